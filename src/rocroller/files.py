@@ -1,0 +1,48 @@
+"""Reading and writing users' files: clear errors, and never a half-written output."""
+
+import os
+import threading
+from pathlib import Path
+
+from rocroller.errors import Error
+
+StrPath = str | os.PathLike[str]
+
+
+def read_bytes(path: StrPath) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {_reason(error)}") from None
+
+
+def read_text(path: StrPath) -> str:
+    """The file's text with a BOM dropped and every line ending as a newline."""
+    data = read_bytes(path)
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise Error(f"cannot read {path}: it is not text; save it as UTF-8") from None
+
+
+def write(path: StrPath, content: str | bytes) -> None:
+    """Replace `path` in one step, so that a kill or a full disk leaves the old file or none."""
+    data = content.encode() if isinstance(content, str) else content
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{os.getpid()}.{threading.get_ident()}.tmp"
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # /dev/stdout, a pipe, a folder
+            Path(path).write_bytes(data)
+            return
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot write {path}: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()
