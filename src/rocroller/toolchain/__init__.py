@@ -1,0 +1,22 @@
+"""Assemble, link, read and disassemble AMDGPU code objects, with no ROCm installed."""
+
+from rocroller.toolchain.assembler import assemble
+from rocroller.toolchain.code_object import (
+    CodeObject,
+    Descriptor,
+    Kernel,
+    read_code_object,
+    source_lines,
+)
+from rocroller.toolchain.disassembler import Disassembled, disassemble
+
+__all__ = [
+    "CodeObject",
+    "Descriptor",
+    "Disassembled",
+    "Kernel",
+    "assemble",
+    "disassemble",
+    "read_code_object",
+    "source_lines",
+]

@@ -1,0 +1,107 @@
+"""Assembly text to a linked code object."""
+
+import re
+from pathlib import Path
+
+from rocroller.errors import Error
+from rocroller.toolchain import llvm
+from rocroller.toolchain.chips import CHIPS, parse_target
+
+_TRIPLE = "amdgcn-amd-amdhsa"
+_FEATURE_OFF_OR_ON = re.compile(r"(\w+)([+-])")
+
+# Fields whose high bits LLVM drops without a word: the pattern, a name, and the largest value
+# before gfx12 and from gfx12 on. Each pattern opens with a literal, which keeps the search fast.
+_TRUNCATED = (
+    (r"buffer_[^\n;/]*\boffset: *([^\n;/]+)", "a buffer offset", 0xFFF, 0x7FFFFF),
+    (r"s_nop[ \t]+([^\n;/]+)", "s_nop's count", 15, 127),
+)
+_PLAIN_NUMBER = re.compile(r"(0x[0-9a-fA-F]+|[1-9]\d*|0)(\s+[a-z].*|\s*)")
+
+
+def assemble(text: str, arch: str, line_info: bool = False) -> bytes:
+    """Assemble and link `text` for `arch`, such as `gfx942` or `gfx90a:sramecc+:xnack-`.
+
+    `line_info` records each instruction's line, for `source_lines`.
+    """
+    import tempfile
+
+    chip, features = parse_target(arch)
+    tools = llvm.chosen_tools()
+    command = _command(tools, chip, features)
+    extra = ["-g"] if tools.is_llvm_mc else ["-debug-info-kind=limited", "-dwarf-version=4"]
+    with tempfile.TemporaryDirectory() as folder:
+        compiled, linked = Path(folder, "k.o"), Path(folder, "k.co")
+        output = ["-filetype=obj"] if tools.is_llvm_mc else ["-filetype", "obj"]
+        output += ["-o", str(compiled), *(extra if line_info else [])]
+        _run_assembler(tools, [*command, *output], text, chip)
+        if not _check_fields(text, chip):
+            printed = [] if tools.is_llvm_mc else ["-filetype", "asm"]
+            _check_fields(_run_assembler(tools, [*command, *printed, "-o", "-"], text, chip), chip)
+        flags = ["-shared", "--no-undefined", "--threads=1"]
+        done = llvm.run([*tools.linker, *flags, str(compiled), "-o", str(linked)])
+        if done.returncode:
+            raise Error(f"cannot link the kernel: {_first_error(done.stderr, text)}")
+        return linked.read_bytes()
+
+
+def _command(tools: llvm.Tools, chip: str, features: list[str]) -> list[str]:
+    switches = [_FEATURE_OFF_OR_ON.sub(r"\2\1", feature) for feature in features]
+    if tools.is_llvm_mc:
+        attributes = [f"-mattr={switch}" for switch in switches]
+        return [*tools.assembler, f"-triple={_TRIPLE}", f"-mcpu={chip}", *attributes, "-"]
+    # -cc1as is clang's assembler itself; its driver would only add start-up time.
+    attributes = [word for switch in switches for word in ("-target-feature", switch)]
+    return [*tools.assembler, "-cc1as", "-triple", _TRIPLE, "-target-cpu", chip, *attributes, "-"]
+
+
+def _run_assembler(tools: llvm.Tools, command: list[str], text: str, chip: str) -> str:
+    done = llvm.run(command, text.encode(errors="replace"))
+    # An LLVM that does not know the chip only warns, and assembles for another.
+    if not done.returncode and b"not a recognized processor" not in done.stderr:
+        return done.stdout.decode(errors="replace")
+    complaint = _first_error(done.stderr, text)
+    if tools.bundled:
+        raise Error(f"cannot assemble for {chip}: {complaint}")
+    program, needed = tools.assembler[0], CHIPS[chip].first_llvm
+    found = llvm.release(program)
+    made_by = f"LLVM {found}" if found else "not an LLVM assembler"
+    if found and found >= needed:
+        raise Error(f"{program} ({made_by}) cannot assemble for {chip}: {complaint}")
+    raise Error(
+        f"{program} is {made_by}, but {chip} needs LLVM {needed} or later; unset "
+        "ROCROLLER_ASSEMBLER and ROCROLLER_DEBUG_ASSEMBLER_PATH to use the bundled one"
+    )
+
+
+def _first_error(stderr: bytes, text: str) -> str:
+    printed = stderr.decode(errors="replace")
+    if found := re.search(r"<stdin>:(\d+):\d+: error: (.*)", printed):
+        number = int(found[1])
+        line = "".join(text.split("\n")[number - 1 : number]).strip()
+        return f"line {number}: {found[2]}" + (f": {line[:200]}" if line else "")
+    if found := re.search(r"error: (.*)", printed):
+        return found[1]
+    return printed.strip().partition("\n")[0] or "the tool stopped without a message"
+
+
+def _check_fields(text: str, chip: str) -> bool:
+    """Refuse values that would be truncated. False if some are expressions, and so unchecked."""
+    all_plain = True
+    for pattern, name, older, newer in _TRUNCATED:
+        limit = newer if chip.startswith("gfx12") else older
+        for found in re.finditer(pattern, text):
+            number = _PLAIN_NUMBER.fullmatch(found[1])
+            if number and int(number[1], 0) <= limit:
+                continue
+            line = text[text.rfind("\n", 0, found.start()) + 1 : found.end()].strip()
+            if re.search(r";|//|^#", line):
+                continue
+            if not number:
+                all_plain = False
+                continue
+            raise Error(
+                f"cannot assemble for {chip}: {name} is at most {limit}, and the assembler "
+                f"would silently truncate this one: {line}"
+            )
+    return all_plain
