@@ -1,0 +1,19 @@
+"""What to compute, apart from how."""
+
+from rocroller.command.command import Command
+from rocroller.command.gemm import gemm
+from rocroller.command.node import Node, Operand, Product
+from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Scalar, Tensor
+
+__all__ = [
+    "SCALE_BLOCK",
+    "SHUFFLED_SCALES",
+    "Blocking",
+    "Command",
+    "Node",
+    "Operand",
+    "Product",
+    "Scalar",
+    "Tensor",
+    "gemm",
+]

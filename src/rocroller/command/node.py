@@ -1,0 +1,170 @@
+"""The value of one output element, as a graph of operations.
+
+Arithmetic is done in the wide types f32, f64, i32, u32 and bool. Narrower types occur only where
+a value is loaded, converted or stored.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from rocroller.command.tensor import Scalar, Tensor
+from rocroller.dtypes import DType, bool_, f32, f64, i32, u32
+from rocroller.errors import Error
+
+MAX_DEPTH = 1000
+
+_FLOATS, _INTS = (f32, f64), (i32, u32)
+_NUMBERS = _FLOATS + _INTS
+# What each back end implements: name -> (operands, their types). `minimum` and `maximum` pass a
+# NaN on, as NumPy's do. `div` and `sqrt` are good to an ulp or so over the whole range; `rcp`,
+# `exp2` and `log2` are the hardware's, and may flush denormals. Shift counts are taken modulo 32.
+PRIMITIVES: dict[str, tuple[int, tuple[DType, ...]]] = {
+    **dict.fromkeys(("add", "sub", "mul", "minimum", "maximum"), (2, _NUMBERS)),
+    **dict.fromkeys(("lt", "le", "eq", "ne"), (2, _NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
+    **dict.fromkeys(("and", "or", "xor"), (2, (*_INTS, bool_))),
+    **dict.fromkeys(("shl", "shr"), (2, _INTS)),
+    **dict.fromkeys(("rcp", "exp2", "log2", "sqrt"), (1, (f32,))),
+    "not": (1, (*_INTS, bool_)),
+    "div": (2, _FLOATS),
+    "fma": (3, _FLOATS),
+    "floor": (1, _FLOATS),
+}
+COMPARISONS = ("lt", "le", "eq", "ne")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a matrix product, with E8M0 scales per block of k, or one for it all."""
+
+    tensor: Tensor
+    scale: Tensor | Scalar | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`."""
+
+    a: Operand
+    b: Operand
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operation. Nodes are interned by `node`: equal graphs are the same object.
+
+    Besides the PRIMITIVES there are `select`, `convert` and `bitcast`, the functions that `expand`
+    rewrites, and the leaves, whose `source` is given here: `load` (a Tensor), `scalar` (a Scalar),
+    `product` (a Product), `index` (an axis) and `constant` (its bit pattern).
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[Node, ...]
+    source: Any
+    depth: int
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}>"
+
+
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def node(op: str, dtype: DType, args: tuple[Node, ...] = (), source: Any = None) -> Node:
+    """The one Node with these fields. Nothing but its depth is checked."""
+    depth = 1 + max((arg.depth for arg in args), default=0)
+    if depth > MAX_DEPTH:
+        raise Error(f"the expression is over {MAX_DEPTH} operations deep; split it in two kernels")
+    with _interning:
+        return _interned.setdefault((op, dtype, args, source), Node(op, dtype, args, source, depth))
+
+
+def load(tensor: Tensor, unless_zero: Node | None = None) -> Node:
+    """A tensor's element. If the scalar `unless_zero` is 0 it is 0, and the tensor is not read."""
+    return node("load", tensor.dtype, (unless_zero,) if unless_zero else (), tensor)
+
+
+def scalar(argument: Scalar) -> Node:
+    return node("scalar", argument.dtype, (), argument)
+
+
+def product(a: Operand, b: Operand, dtype: DType | None = None) -> Node:
+    source = Product(a, b, dtype or a.tensor.dtype.wide)
+    return node("product", source.dtype, (), source)
+
+
+def index(axis: str) -> Node:
+    """The element's own position along b, m or n."""
+    return node("index", u32, (), axis)
+
+
+def constant(value: float, dtype: DType) -> Node:
+    with np.errstate(over="ignore"):
+        pattern = np.array(value).astype(dtype.numpy).tobytes()
+    return node("constant", dtype, (), int.from_bytes(pattern, "little"))
+
+
+def apply(op: str, *args: Node) -> Node:
+    """One of the PRIMITIVES, on operands of one type."""
+    count, types = PRIMITIVES[op]
+    dtype = args[0].dtype
+    if len(args) != count or dtype not in types or any(arg.dtype is not dtype for arg in args):
+        given = ", ".join(arg.dtype.name for arg in args)
+        wanted = " or ".join(type_.name for type_ in types)
+        raise Error(f"{op} takes {count} of {wanted}, not ({given}); convert with .astype")
+    return node(op, bool_ if op in COMPARISONS else dtype, args)
+
+
+def select(test: Node, a: Node, b: Node) -> Node:
+    if test.dtype is not bool_ or a.dtype is not b.dtype or a.dtype is not a.dtype.wide:
+        raise Error("select takes a bool and two values of one wide type; convert with .astype")
+    return node("select", a.dtype, (test, a, b))
+
+
+def bitcast(value: Node, dtype: DType) -> Node:
+    if not {value.dtype, dtype} <= {f32, i32, u32}:
+        raise Error(f"cannot view {value.dtype} as {dtype}; only f32, i32 and u32 share their bits")
+    return value if value.dtype is dtype else node("bitcast", dtype, (value,))
+
+
+def convert(value: Node, dtype: DType) -> Node:
+    """`value` as `dtype`, in steps between wide types or between a type and its wide one.
+
+    Floats round to nearest even, and saturate to 8 bits or fewer. A float becomes a 32-bit integer
+    by truncation, saturating, with 0 for NaN. Integers wrap.
+    """
+    if value.dtype is not dtype:
+        for step in (value.dtype.wide, dtype.wide, dtype):
+            if step is value.dtype:
+                continue
+            if step is bool_:
+                value = apply("ne", value, constant(0, value.dtype))
+            elif value.dtype is bool_:
+                value = select(value, constant(1, step), constant(0, step))
+            else:
+                same_bits = value.dtype in _INTS and step in _INTS
+                value = node("bitcast" if same_bits else "convert", step, (value,))
+    return value
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """Every node under `roots`, once, after its arguments."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done)

@@ -1,0 +1,118 @@
+"""The arguments of a Command: tensors and scalars.
+
+Every Command works on the axes b (batch), m, n and k. A tensor has some of them, and is broadcast
+along the rest. Sizes, strides and addresses are known only at launch, as the symbols made here.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rocroller import expr
+from rocroller.dtypes import DType
+from rocroller.errors import Error
+
+AXES = ("b", "m", "n", "k")
+ALIGNMENTS = (16, 8, 4, 2, 1)
+SCALE_BLOCK = 32  # elements along k that share one scale
+
+
+def size(axis: str) -> expr.Int:
+    """The launch's extent along `axis`."""
+    return expr.symbol(axis)
+
+
+def check_name(name: str, what: str) -> None:
+    """Names become symbols in assembly and C, so they are held to what both allow."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,399}", name):
+        raise Error(f"{what} cannot be named {name!r}; use ASCII letters, digits and underscores")
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A pre-shuffled operand or scale: blocks of rows × k elements, each stored in one piece.
+
+    Blocks follow each other along k. A row of blocks starts `rows` times the tensor's stride after
+    the last one. The array is padded with zeros to whole blocks.
+
+    `digits` orders a block's elements, fastest first. Each is (axis, weight, radix), and stands for
+    `index // weight % radix` on the axis "row" or "k".
+    """
+
+    rows: int
+    k: int
+    digits: tuple[tuple[str, int, int], ...]
+
+    @staticmethod
+    def tiles(rows: int, k: int) -> Blocking:
+        """Plain blocks, k fastest. With 16 rows of 16 bytes it is AITER's weight shuffle."""
+        return Blocking(rows, k, (("k", 1, k), ("row", 1, rows)))
+
+    def offset(self, row: Any, k: Any) -> Any:
+        """Where an element lies in its row of blocks. Takes ints, arrays or expressions."""
+        offset, step = k // self.k * (self.rows * self.k), 1
+        for axis, weight, radix in self.digits:
+            offset = offset + (row if axis == "row" else k) // weight % radix * step
+            step *= radix
+        return offset
+
+
+# AITER's `e8m0_shuffle`: one dword holds a lane's scales for two row tiles and two k steps.
+SHUFFLED_SCALES = Blocking(32, 8, (("row", 16, 2), ("k", 4, 2), ("row", 1, 16), ("k", 1, 4)))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An array in device memory.
+
+    `unit` is the axis whose stride is 1, if any. `align` promises that the address, the other
+    strides and the extent along `unit` are all multiples of that many bytes, which allows wide
+    accesses. A tensor without axes is a scalar in device memory.
+    """
+
+    name: str
+    dtype: DType
+    axes: tuple[str, ...]
+    unit: str | None = None
+    align: int = 16
+    blocking: Blocking | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "a tensor")
+        if list(self.axes) != [axis for axis in AXES if axis in self.axes]:
+            raise Error(f"{self.name} has axes {self.axes}; list some of b, m, n, k in that order")
+        if self.unit not in (*self.axes, None) or self.unit == "b":
+            raise Error(f"the contiguous axis of {self.name} must be its m, n or k, or None")
+        least = max(self.dtype.bits // 8, 1)
+        if self.align not in ALIGNMENTS or self.align < least:
+            raise Error(f"{self.name} cannot have alignment {self.align}; use {least} to 16 bytes")
+        if self.blocking and self.unit != "k":
+            raise Error(f"{self.name} can be pre-shuffled only with k as its contiguous axis")
+
+    @property
+    def address(self) -> expr.Int:
+        return expr.symbol(f"{self.name}.address")
+
+    def stride(self, axis: str) -> expr.Int:
+        """Elements between neighbours along `axis`."""
+        if axis not in self.axes:
+            return 0
+        return 1 if axis == self.unit else expr.symbol(f"{self.name}.stride_{axis}")
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number passed by value: f32, f64, i32 or u32, or e8m0 as the scale of a whole operand."""
+
+    name: str
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "a scalar")
+
+    @property
+    def bits(self) -> expr.Int:
+        """Its bit pattern at launch, as an unsigned number."""
+        return expr.symbol(f"{self.name}.bits", 2**64 - 1)

@@ -1,0 +1,82 @@
+"""What the host must do to launch a generated kernel.
+
+Everything is an expression over the launch's values, so that Python and C can both evaluate it:
+the sizes `b`, `m`, `n` and `k`; `X.address` and `X.stride_<axis>` (elements) for each tensor;
+`X.bits` for each scalar; `workspace.address`; and the kernel's `knobs`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rocroller import expr
+from rocroller.command import Command, Tensor
+from rocroller.command.tensor import size
+from rocroller.expr import Int
+
+WORKSPACE_ADDRESS = expr.symbol("workspace.address")
+# A workspace opens with this many bytes of counters. They must be zero before its first use, and
+# every kernel leaves them zero, so one workspace serves any kernels that run one after another.
+COUNTER_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One kernel argument, at its natural alignment after the last."""
+
+    name: str
+    type: str  # "pointer", or the type that its bits have: "u32", "u64", "f32", ...
+    value: Int
+    points_into: str | None = None  # for a pointer: a tensor's name, or "workspace"
+
+    @property
+    def size(self) -> int:
+        return 8 if self.type in ("pointer", "u64", "f64") else 4
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """A launch is refused unless `holds` is true. `need` completes "the kernel needs ..."."""
+
+    holds: Int
+    need: str
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A kernel's arguments, grid and limits. Nothing is launched if the grid has a zero."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    grid: tuple[Int, Int, Int]  # workgroups
+    block: tuple[int, int, int]
+    predicates: tuple[Predicate, ...]
+    workspace_bytes: Int = 0
+    dynamic_lds: int = 0
+    knobs: Mapping[str, int] = field(default_factory=dict)  # run-time choices, with defaults
+
+
+def shape_predicates(command: Command) -> list[Predicate]:
+    """What every back end needs: sizes that fit 31 bits, and each tensor's promised alignment."""
+    predicates = [
+        Predicate(expr.at_most(size(axis), expr.INDEX_MAX - 2**16), f"{axis} below 2^31 - 2^16")
+        for axis in command.axes + ("k",) * bool(command.product)
+    ]
+    return predicates + [_aligned(command, tensor) for tensor in command.tensors]
+
+
+def _aligned(command: Command, tensor: Tensor) -> Predicate:
+    excess = tensor.address % tensor.align
+    rows = tensor.blocking.rows if tensor.blocking else 1
+    for axis in tensor.axes:
+        if axis != tensor.unit:
+            step = tensor.stride(axis) * (1 if axis == "b" else rows)
+            unused = expr.less(command.extent(tensor, axis), 2)
+            excess |= expr.select(unused, 0, step * tensor.dtype.bits % (8 * tensor.align))
+        elif tensor.align > 1 and not tensor.blocking:
+            excess |= command.extent(tensor, axis) * tensor.dtype.bits % (8 * tensor.align)
+    what = "address, strides and contiguous extent"
+    return Predicate(
+        expr.equal(excess, 0), f"the {what} of {tensor.name} in multiples of {tensor.align} bytes"
+    )

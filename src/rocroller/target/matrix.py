@@ -1,0 +1,134 @@
+"""The matrix instructions of each chip family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from rocroller import dtypes
+from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8_fnuz, i8, i32
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """D[m, n] += A[m, k] * B[n, k] on one wave, for a square tile of `edge` rows.
+
+    Lane `l` holds row `l % edge` of A and of B, and column `l % edge` of D. Lanes with the same
+    `l // edge` are a group. The groups take turns along k, and along the rows of D.
+    """
+
+    mnemonic: str
+    edge: int
+    k: int
+    a: DType
+    b: DType
+    accumulator: DType
+    cycles: int
+    row_run: int = 4  # adjacent rows of D in one lane
+    k_groups: int = 0  # groups with different k; 0 for all, 1 where all hold the same
+    modifiers: str = ""
+    scaled: str = ""  # the mnemonic of the form that takes block scales
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.edge, self.edge, self.k
+
+    def row(self, group: Any, slot: Any, wave_size: int) -> Any:
+        """The row of D that a lane group holds in one of its slots."""
+        run = self.row_run
+        return slot // run * (run * wave_size // self.edge) + group * run + slot % run
+
+
+def _rows(
+    mnemonic: str,
+    a: DType,
+    b: DType,
+    accumulator: DType,
+    *shapes: tuple[int, int, int],
+    **more: Any,
+) -> tuple[MatrixInstruction, ...]:
+    """One instruction for each (edge, k, cycles). `{}` in the mnemonic stands for the shape."""
+    return tuple(
+        MatrixInstruction(mnemonic.format(f"{e}x{e}x{k}"), e, k, a, b, accumulator, cycles, **more)
+        for e, k, cycles in shapes
+    )
+
+
+def _fp8_pairs(
+    mnemonic: str, e4m3: DType, e5m2: DType, *shapes: tuple[int, int, int], **more: Any
+) -> tuple[MatrixInstruction, ...]:
+    names = {e4m3: "fp8", e5m2: "bf8"}
+    return tuple(
+        row
+        for a in names
+        for b in names
+        for row in _rows(f"{mnemonic}_{names[a]}_{names[b]}", a, b, f32, *shapes, **more)
+    )
+
+
+FORMAT_CODES = {fp8: 0, bf8: 1, dtypes.fp6: 2, dtypes.bf6: 3, dtypes.fp4: 4}
+_F8F6F4 = tuple(
+    MatrixInstruction(
+        f"v_mfma_f32_{edge}x{edge}x{k}_f8f6f4",
+        edge,
+        k,
+        a,
+        b,
+        f32,
+        cycles=edge * (2 if 8 in (a.bits, b.bits) else 1),
+        modifiers=f"cbsz:{FORMAT_CODES[a]} blgp:{FORMAT_CODES[b]}",
+        scaled=f"v_mfma_scale_f32_{edge}x{edge}x{k}_f8f6f4",
+    )
+    for edge, k in ((16, 128), (32, 64))
+    for a in FORMAT_CODES
+    for b in FORMAT_CODES
+)
+
+CDNA1 = (
+    *_rows("v_mfma_f32_{}f32", f32, f32, f32, (16, 4, 32), (32, 2, 64)),
+    *_rows("v_mfma_f32_{}f16", f16, f16, f32, (16, 16, 32), (32, 8, 64)),
+    *_rows("v_mfma_f32_{}bf16", bf16, bf16, f32, (16, 8, 32), (32, 4, 64)),
+    *_rows("v_mfma_i32_{}i8", i8, i8, i32, (16, 16, 32), (32, 8, 64)),
+)
+CDNA2 = (
+    *CDNA1,
+    *_rows("v_mfma_f32_{}bf16_1k", bf16, bf16, f32, (16, 16, 32), (32, 8, 64)),
+    *_rows("v_mfma_f64_{}f64", f64, f64, f64, (16, 4, 32), row_run=1),
+)
+_CDNA3_AND_4 = (
+    *_rows("v_mfma_f32_{}_f32", f32, f32, f32, (16, 4, 32), (32, 2, 64)),
+    *_rows("v_mfma_f32_{}_f16", f16, f16, f32, (16, 16, 16), (32, 8, 32)),
+    *_rows("v_mfma_f32_{}_bf16", bf16, bf16, f32, (16, 16, 16), (32, 8, 32)),
+    *_rows("v_mfma_i32_{}_i8", i8, i8, i32, (16, 32, 16), (32, 16, 32)),
+)
+CDNA3 = (
+    *_CDNA3_AND_4,
+    *_fp8_pairs("v_mfma_f32_{}", fp8_fnuz, bf8_fnuz, (16, 32, 16), (32, 16, 32)),
+    *_rows("v_mfma_f64_{}_f64", f64, f64, f64, (16, 4, 32), row_run=1),
+)
+CDNA4 = (
+    *_CDNA3_AND_4,
+    *_fp8_pairs("v_mfma_f32_{}", fp8, bf8, (16, 32, 16), (32, 16, 32)),
+    *_rows("v_mfma_f64_{}_f64", f64, f64, f64, (16, 4, 64), row_run=1),
+    *_rows("v_mfma_f32_{}_f16", f16, f16, f32, (16, 32, 16), (32, 16, 32)),
+    *_rows("v_mfma_f32_{}_bf16", bf16, bf16, f32, (16, 32, 16), (32, 16, 32)),
+    *_rows("v_mfma_i32_{}_i8", i8, i8, i32, (16, 64, 16), (32, 32, 32)),
+    *_F8F6F4,
+)
+
+_SIGNED = "neg_lo:[1,1,0]"
+RDNA3 = (
+    *_rows("v_wmma_f32_{}_f16", f16, f16, f32, (16, 16, 32), row_run=1, k_groups=1),
+    *_rows("v_wmma_f32_{}_bf16", bf16, bf16, f32, (16, 16, 32), row_run=1, k_groups=1),
+    *_rows(
+        "v_wmma_i32_{}_iu8", i8, i8, i32, (16, 16, 32), row_run=1, k_groups=1, modifiers=_SIGNED
+    ),
+)
+RDNA4 = (
+    *_rows("v_wmma_f32_{}_f16", f16, f16, f32, (16, 16, 16), row_run=8),
+    *_rows("v_wmma_f32_{}_bf16", bf16, bf16, f32, (16, 16, 16), row_run=8),
+    *_rows("v_wmma_f16_{}_f16", f16, f16, f16, (16, 16, 16), row_run=8),
+    *_rows("v_wmma_bf16_{}_bf16", bf16, bf16, bf16, (16, 16, 16), row_run=8),
+    *_rows("v_wmma_i32_{}_iu8", i8, i8, i32, (16, 16, 8), row_run=8, modifiers=_SIGNED),
+    *_fp8_pairs("v_wmma_f32_{}", fp8, bf8, (16, 16, 8), row_run=8),
+)
