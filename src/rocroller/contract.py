@@ -36,6 +36,16 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """A tensor as Hopper's copy engine (TMA) sees it. The driver encodes it in 128 bytes."""
+
+    name: str
+    element_bytes: int
+    box: tuple[int, int]  # elements in one copy: along the contiguous axis, then the next
+    fields: tuple[Int, ...]  # address, 3 extents (contiguous axis first), 2 strides in bytes
+
+
+@dataclass(frozen=True)
 class Predicate:
     """A launch is refused unless `holds` is true. `need` completes "the kernel needs ..."."""
 
@@ -55,6 +65,7 @@ class Contract:
     workspace_bytes: Int = 0
     dynamic_lds: int = 0
     knobs: Mapping[str, int] = field(default_factory=dict)  # run-time choices, with defaults
+    tensor_maps: tuple[TensorMap, ...] = ()  # passed by value, ahead of `arguments`
 
 
 def shape_predicates(command: Command) -> list[Predicate]:
