@@ -1,0 +1,165 @@
+"""What a Command computes, in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rocroller.command.command import Command
+from rocroller.command.expand import FUNCTIONS, expand
+from rocroller.command.node import Node, Operand, Product
+from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor
+from rocroller.dtypes import DType, bool_, f64
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+
+_OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "fma": lambda a, b, c: a * b + c,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "abs": np.abs,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": lambda a, count: a << (count & 31),
+    "shr": lambda a, count: a >> (count & 31),
+    "rcp": np.reciprocal,
+    "exp2": np.exp2,
+    "log2": np.log2,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "select": np.where,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "floor_divide": np.floor_divide,
+    "remainder": np.remainder,
+}
+
+
+def reference(
+    command: Command,
+    values: Mapping[str, Any],
+    sizes: Mapping[str, int] | None = None,
+    rounded: bool = True,
+) -> dict[str, np.ndarray]:
+    """The outputs, by name, for the input tensors and scalars in `values`.
+
+    A tensor is an array of its elements in the order of its axes, neither packed nor shuffled.
+    `sizes` gives any extent that no input has. Each operation is done in float64 and rounded to its
+    type; without `rounded`, floats stay float64 to the end.
+    """
+    command = expand(command, only=FUNCTIONS.keys() - _OPERATIONS.keys())
+    extents = {
+        axis: extent
+        for tensor in command.tensors
+        if values.get(tensor.name) is not None
+        for axis, extent in zip(tensor.axes, np.shape(values[tensor.name]), strict=True)
+    } | dict(sizes or {})
+    evaluation = _Evaluation(command.axes, extents, values)
+    results: dict[Node, np.ndarray] = {}
+    with np.errstate(all="ignore"):
+        for node in command.nodes:
+            result = evaluation.of(node, *(results[arg] for arg in node.args))
+            if rounded or node.dtype.kind != "float":
+                result = cast(result, node.dtype)
+            results[node] = result
+    shape = tuple(extents[axis] for axis in command.axes)
+    return {
+        out.name: np.broadcast_to(results[value], shape).copy() for out, value in command.outputs
+    }
+
+
+def cast(values: Any, dtype: DType) -> np.ndarray:
+    """`values` as `dtype`, by a kernel's rules: see `node.convert`."""
+    import ml_dtypes
+
+    values = np.asarray(values)
+    if values.dtype == dtype.numpy or dtype is bool_:
+        return values.astype(dtype.numpy, copy=False)
+    if dtype.kind == "float" and dtype.bits <= 8:
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        values = np.clip(values.astype(np.float64), -largest, largest)
+    elif dtype.kind != "float" and values.dtype.kind not in "iub":
+        limits = np.iinfo(dtype.wide.numpy)
+        whole = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, limits.max)
+        values = whole.astype(dtype.wide.numpy)
+    with np.errstate(all="ignore"):
+        return np.asarray(values).astype(dtype.numpy)
+
+
+def operand_values(operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
+    """One side of a product as float64 [..., rows, k], with its scales applied."""
+    elements = np.asarray(values[operand.tensor.name]).astype(np.float64)
+    if isinstance(operand.scale, Scalar):
+        return elements * float(values[operand.scale.name])
+    if isinstance(operand.scale, Tensor):
+        scales = np.asarray(values[operand.scale.name]).view(operand.scale.dtype.numpy)
+        spread = np.repeat(scales.astype(np.float64), SCALE_BLOCK, -1)
+        return elements * spread[..., : elements.shape[-1]]
+    return elements
+
+
+class _Evaluation:
+    """Evaluates one node, as an array that broadcasts against the outputs."""
+
+    def __init__(
+        self, axes: tuple[str, ...], extents: Mapping[str, int], values: Mapping[str, Any]
+    ) -> None:
+        self.axes, self.extents, self.values = axes, extents, values
+
+    def of(self, node: Node, *args: np.ndarray) -> np.ndarray:
+        if node.op == "load":
+            if args and args[0] == 0:
+                return np.zeros((), node.dtype.numpy)
+            return self._spread(self.values[node.source.name], node.source.axes)
+        if node.op == "scalar":
+            return cast(self.values[node.source.name], node.dtype)
+        if node.op == "constant":
+            return np.array(node.source, f"u{node.dtype.numpy.itemsize}").view(node.dtype.numpy)
+        if node.op == "index":
+            if node.source not in self.axes:
+                return np.zeros((), np.uint32)
+            return self._spread(np.arange(self.extents[node.source]), (node.source,))
+        if node.op == "product":
+            return self._product(node.source)
+        if node.op == "bitcast":
+            return cast(args[0], node.args[0].dtype).view(node.dtype.numpy)
+        wide = [
+            np.asarray(value, f64.numpy if arg.dtype.kind == "float" else None)
+            for value, arg in zip(args, node.args, strict=True)
+        ]
+        if node.op == "convert":
+            return wide[0].astype(np.float64) if node.dtype.kind == "float" else wide[0]
+        return np.asarray(_OPERATIONS[node.op](*wide))
+
+    def _product(self, product: Product) -> np.ndarray:
+        a, b = (operand_values(side, self.values) for side in (product.a, product.b))
+        sums = a @ np.swapaxes(b, -1, -2)
+        return sums if product.dtype.kind == "float" else sums.astype(np.int64)
+
+    def _spread(self, array: Any, axes: tuple[str, ...]) -> np.ndarray:
+        return np.asarray(array)[
+            tuple(slice(None) if a in axes else None for a in self.axes) or ...
+        ]
