@@ -1,0 +1,120 @@
+"""A kernel with a product: one producer warpgroup feeds the consumers through a ring."""
+
+from __future__ import annotations
+
+from rocroller import expr
+from rocroller.command import Command
+from rocroller.contract import COUNTER_BYTES, Contract, Predicate
+from rocroller.hopper import partial_sums, tma
+from rocroller.hopper.epilogue import Epilogue
+from rocroller.hopper.memory import moved
+from rocroller.hopper.multiply import Multiplier
+from rocroller.hopper.producer import Producer
+from rocroller.hopper.ptx import Ptx
+from rocroller.hopper.ring import Ring
+from rocroller.hopper.schedule import Item, Schedule
+from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
+from rocroller.solution import Solution
+from rocroller.solution.hopper_plan import Plan, block_of
+from rocroller.target import Target
+
+
+def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -> Contract:
+    plan = Plan(command, solution, target)
+    plan.check()
+    block = block_of(solution, plan.threads)
+    group = Workgroup(ptx, plan, block)
+    ring, schedule = Ring(ptx, plan, group), Schedule(ptx, plan, group)
+    producer = Producer(ptx, plan, group, ring)
+    consumer_registers, producer_registers = plan.registers
+    with ptx.when(group.is_producer), group.leader():
+        producer.prefetch_maps()
+        ring.initialize()
+    group.sync_cluster("relaxed")
+
+    ptx.comment("producer")
+    with ptx.when(group.is_producer):
+        if producer_registers:
+            ptx.emit("setmaxnreg.dec.sync.aligned.u32", producer_registers)
+        producer.run(schedule)
+        ptx.emit("ret")
+
+    ptx.comment("consumers")
+    if producer_registers:
+        ptx.emit("setmaxnreg.inc.sync.aligned.u32", consumer_registers)
+    _Consumer(ptx, plan, group, ring, schedule).run()
+
+    if plan.cluster_size > 1:
+        ptx.directives += [".explicitcluster", f".reqnctapercluster {plan.cluster_size}, 1, 1"]
+    ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
+    work = schedule.work
+    predicates = [*work.predicates, *tma.predicates(ptx.tensor_maps)]
+    if work.shares_tiles:
+        most = COUNTER_BYTES // (4 * plan.cluster_size * plan.team)
+        predicates.append(
+            Predicate(expr.at_most(work.counter_count, most), f"{most} workgroups at most")
+        )
+    return ptx.contract(
+        work.grid * plan.cluster_size,
+        block,
+        predicates,
+        workspace_bytes=partial_sums.workspace_bytes(plan, schedule),
+        dynamic_lds=plan.shared_bytes,
+        knobs=work.knobs,
+    )
+
+
+class _Consumer:
+    def __init__(
+        self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring, schedule: Schedule
+    ) -> None:
+        self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
+        self._schedule = schedule
+        self._multiplier = Multiplier(ptx, plan, group, ring)
+        self._epilogue = Epilogue(ptx, plan, group, ring)
+
+    def run(self) -> None:
+        ptx, group = self._ptx, self._group
+        await_earlier_kernels(ptx)
+        turn = ptx.index("mov.b32", 0, high=1)
+        with self._schedule.items() as item:
+            if self._plan.solution.ping_pong:
+                self._take_turns(item, turn)
+            else:
+                self._work(item)
+        self._epilogue.drain()
+        if self._plan.cluster_size > 1:  # others may still signal this workgroup, or read its sums
+            group.sync_cluster("relaxed")
+
+    def _take_turns(self, item: Item, turn: expr.Int) -> None:
+        """Two teams alternate, so that one multiplies during the other's epilogue."""
+        ptx, group = self._ptx, self._group
+        team = group.warpgroup // self._plan.team
+        with ptx.when(expr.equal(turn, team)):
+            self._work(item, turn)
+        with ptx.when(turn ^ team):
+            self._ring.skip(item.end_step - item.first_step)
+            group.sync_consumers(turn)
+        ptx.emit("xor.b32", turn, turn, 1)
+
+    def _work(self, item: Item, turn: expr.Int | None = None) -> None:
+        ptx, plan, group, epilogue = self._ptx, self._plan, self._group, self._epilogue
+        corner = moved(item.corner, group.corner(group.member))
+        splits = plan.solution.split_k > 1
+
+        def before_last_wait() -> None:
+            if turn is not None:
+                group.sync_consumers(turn, wait=False)
+            if not splits and not self._schedule.work.shares_tiles:
+                epilogue.start_loads(corner)
+
+        sums = self._multiplier.run(item.first_step, item.end_step, before_last_wait)
+        if splits:
+            partial_sums.finish_in_cluster(ptx, plan, group, epilogue, corner, sums)
+        elif self._schedule.work.shares_tiles:
+            with ptx.when(
+                partial_sums.combine_in_memory(ptx, plan, group, self._schedule, item, sums)
+            ):
+                epilogue.finish_share(corner, sums)
+        else:
+            epilogue.finish_share(corner, sums)

@@ -1,0 +1,110 @@
+"""Sums over K that several workgroups share. They are added in a fixed order, so bits repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
+from rocroller.expr import Int
+from rocroller.hopper.arithmetic import type_name
+from rocroller.hopper.epilogue import Epilogue
+from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.ptx import Ptx, vector
+from rocroller.hopper.schedule import Item, Schedule
+from rocroller.hopper.workgroup import Workgroup
+from rocroller.solution.hopper_plan import ROWS, WARPGROUP, Plan
+
+_QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
+
+
+def finish_in_cluster(
+    ptx: Ptx, plan: Plan, group: Workgroup, epilogue: Epilogue, corner: Place, sums: Sequence[str]
+) -> None:
+    """Split-K: all put their sums in shared memory, then each finishes its part of the chunks."""
+    splits, per_chunk = plan.cluster["k"], plan.chunk_columns // 2
+    start = group.shared + group.member * (len(sums) // 4 * _QUAD_BYTES) + group.thread * 16
+    group.sync_consumers()  # the ring is overwritten
+    _store(ptx, "st.shared", ptx.operand(start), sums)
+    group.sync_cluster()
+    first = (group.position["k"] + group.member * len(plan.chunks)) % splits
+    with ptx.loop("reduce", first, len(plan.chunks), splits) as chunk:
+        across = plan.share[plan.column_axis] // plan.chunk_columns
+        within = {
+            plan.row_axis: chunk // across * ROWS,
+            plan.column_axis: chunk % across * plan.chunk_columns,
+        }
+        epilogue.start_loads(moved(corner, within))
+        address = start + chunk * (per_chunk // 4 * _QUAD_BYTES)
+        peers = [group.peer("k", split) for split in range(splits)]
+        remotes = [ptx.op("mapa.shared::cluster.u32", address, peer) for peer in peers]
+        totals = _load(ptx, "ld.shared::cluster", remotes[0], per_chunk)
+        for remote in remotes[1:]:
+            _add(ptx, plan, totals, _load(ptx, "ld.shared::cluster", remote, per_chunk))
+        epilogue.finish_chunk(moved(corner, within), totals)
+
+
+def workspace_bytes(plan: Plan, schedule: Schedule) -> Int:
+    if not schedule.work.shares_tiles:
+        return 0
+    slot_bytes = plan.cluster_size * plan.tile["m"] * plan.tile["n"] * 4
+    return schedule.work.slot_count * slot_bytes + COUNTER_BYTES
+
+
+def combine_in_memory(
+    ptx: Ptx, plan: Plan, group: Workgroup, schedule: Schedule, item: Item, sums: Sequence[str]
+) -> str:
+    """Stream-K: the last warpgroup to store its part of a share adds them all into `sums`.
+
+    Nobody waits. Returns a predicate that says whether `sums` are now complete.
+    """
+    work, tile = schedule.work, item.scheduled.tile
+    shares, own = plan.cluster_size * plan.team, group.rank * plan.team + group.member
+
+    def in_workspace(index: Int, scale: int, start: Int) -> str:
+        workspace = ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
+        first = ptx.op("mad.wide.u32", start, 1, workspace, kind="b64")
+        return ptx.op("mad.wide.u32", index * shares + own, scale, first, kind="b64")
+
+    def slot(worker: Int) -> str:
+        share_bytes = len(sums) // 4 * _QUAD_BYTES
+        return in_workspace(work.slot(worker, tile), share_bytes, group.thread * 16 + COUNTER_BYTES)
+
+    complete = ptx.op("mov.pred", 1, kind="pred")
+    with ptx.when(work.is_shared(item.scheduled)):
+        _store(ptx, "st.global.cg", slot(schedule.worker), sums)
+        group.sync_warpgroup()
+        first, count = work.sharers(tile)
+        is_last = ptx.op("mov.pred", 0, kind="pred")
+        with group.leader():  # the counter wraps to zero, ready for the next launch
+            counter = f"[{in_workspace(work.counter(tile), 4, 0)}]"
+            earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", counter, count - 1)
+            ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
+        ptx.emit("bar.red.or.pred", complete, group.warpgroup + 1, WARPGROUP, is_last)
+        with ptx.when(complete):
+            for total in sums:
+                ptx.emit("mov.b32", total, 0)
+            with ptx.loop("sharer", first, first + count) as worker:
+                _add(ptx, plan, sums, _load(ptx, "ld.global.cg", slot(worker), len(sums)))
+    return complete
+
+
+def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str]) -> None:
+    for quad, place in _quads(address, sums):
+        ptx.emit(f"{instruction}.v4.b32", place, quad)
+
+
+def _load(ptx: Ptx, instruction: str, address: str, count: int) -> list[str]:
+    sums = [ptx.register() for _ in range(count)]
+    for quad, place in _quads(address, sums):
+        ptx.emit(f"{instruction}.v4.b32", quad, place)
+    return sums
+
+
+def _quads(address: str, sums: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for i in range(0, len(sums), 4):
+        yield vector(sums[i : i + 4]), f"[{address}+{i // 4 * _QUAD_BYTES}]"
+
+
+def _add(ptx: Ptx, plan: Plan, totals: Sequence[str], part: Sequence[str]) -> None:
+    for total, term in zip(totals, part, strict=True):
+        ptx.emit(f"add.{type_name(plan.dtype.wide)}", total, total, term)

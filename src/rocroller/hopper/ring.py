@@ -1,0 +1,101 @@
+"""The ring of stages through which the producer feeds the consumers.
+
+Each stage has two mbarriers. `full` completes when its bytes have landed. `empty` completes when
+every consumer warp that may have been sent those bytes, anywhere in the cluster, is done with them.
+"""
+
+from __future__ import annotations
+
+from rocroller import expr
+from rocroller.expr import Int
+from rocroller.hopper.ptx import Operand, Ptx
+from rocroller.hopper.workgroup import Workgroup
+from rocroller.solution.hopper_plan import WARPGROUP, Plan
+
+
+class Ring:
+    """Each thread keeps its own place in the ring: a stage, and the parity of its round."""
+
+    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup) -> None:
+        self._ptx, self._plan, self._group = ptx, plan, group
+        self._stages = plan.solution.stages
+        self._sharers = group.rank_step["k"]
+        self._stage, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
+
+    def initialize(self) -> None:
+        """For one thread, before any other uses the ring."""
+        plan = self._plan
+        fillers = any(side.by_tma for side in plan.sides.values()) + WARPGROUP * plan.copies
+        for stage in range(self._stages):
+            self._ptx.emit("mbarrier.init.shared::cta.b64", self.full(stage), fillers)
+            readers = 4 * plan.team * self._sharers
+            self._ptx.emit(
+                "mbarrier.init.shared::cta.b64", self._ptx.at(self._empty(stage)), readers
+            )
+        self._ptx.emit("fence.mbarrier_init.release.cluster")
+
+    def start(self, stage: Int) -> Int:
+        return self._group.shared + stage * self._plan.stage_bytes
+
+    def full(self, stage: Int) -> str:
+        return self._ptx.at(self._full(stage))
+
+    def _full(self, stage: Int) -> Int:
+        return self._group.shared + stage * 16 + self._plan.barriers_start
+
+    def _empty(self, stage: Int) -> Int:
+        return self._full(stage) + 8
+
+    def next_empty(self) -> Int:
+        """Wait until the next stage may be filled. In the first round all may."""
+        stage, parity = self._advance()
+        self._wait(self._ptx.at(self._empty(stage)), parity ^ 1)
+        return stage
+
+    def next_full(self) -> Int:
+        stage, parity = self._advance()
+        self._wait(self.full(stage), parity)
+        return stage
+
+    def expect(self, stage: Int, size: int) -> None:
+        """Say how many bytes TMA will bring."""
+        self._ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.full(stage), size)
+
+    def filled(self, stage: Int) -> None:
+        """Hand over what this thread stored itself."""
+        self._ptx.emit("fence.proxy.async.shared::cta")
+        self._ptx.emit("mbarrier.arrive.shared::cta.b64", "_", self.full(stage))
+
+    def release(self, stage: Int, when: Operand = 1) -> None:
+        """Give a warp's claim on a stage back: lane i tells the i-th producer."""
+        ptx, group = self._ptx, self._group
+        when = ptx.all_of(expr.less(group.lane, self._sharers), when)
+        if self._sharers == 1:
+            ptx.emit("mbarrier.arrive.shared::cta.b64", "_", ptx.at(self._empty(stage)), when=when)
+        else:
+            rank = group.position["k"] * self._sharers + group.lane % self._sharers
+            remote = ptx.op("mapa.shared::cluster.u32", self._empty(stage), rank)
+            ptx.emit("mbarrier.arrive.shared::cluster.b64", "_", f"[{remote}]", when=when)
+
+    def skip(self, count: Int) -> None:
+        """Pass over stages that are meant for another consumer."""
+        ptx = self._ptx
+        end = ptx.index("add.s32", self._stage, count)
+        ptx.emit("xor.b32", self._parity, self._parity, end // self._stages % 2)
+        ptx.emit("mov.b32", self._stage, end % self._stages)
+
+    def _advance(self) -> tuple[Int, Int]:
+        ptx = self._ptx
+        stage = ptx.index("mov.b32", self._stage, high=self._stages - 1)
+        parity = ptx.index("mov.b32", self._parity, high=1)
+        wraps = expr.equal(stage, self._stages - 1)
+        ptx.emit("mov.b32", self._stage, expr.select(wraps, 0, stage + 1))
+        ptx.emit("mov.b32", self._parity, parity ^ wraps)
+        return stage, parity
+
+    def _wait(self, barrier: str, parity: Int) -> None:
+        ptx = self._ptx
+        again, parity_register = ptx.label("wait"), ptx.operand(parity)
+        ptx.place(again)
+        test = "mbarrier.try_wait.parity.shared::cta.b64"
+        ptx.emit(f"@!{ptx.op(test, barrier, parity_register, kind='pred')} bra", again)

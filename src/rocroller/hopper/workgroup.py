@@ -1,0 +1,91 @@
+"""Who a thread is, and how the threads of a cluster wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rocroller import expr
+from rocroller.expr import Int
+from rocroller.hopper.ptx import Ptx
+from rocroller.solution.hopper_plan import WARPGROUP, Plan
+
+
+def thread_index(ptx: Ptx, block: tuple[int, int, int]) -> Int:
+    index: Int = 0
+    for name, extent in zip("zyx", block[::-1], strict=True):
+        if extent > 1:
+            index = index * extent + ptx.index("mov.u32", f"%tid.{name}", high=extent - 1)
+    return index
+
+
+def await_earlier_kernels(ptx: Ptx) -> None:
+    """Kernels start while the last one ends. No global memory may be touched before this."""
+    ptx.emit("griddepcontrol.wait")
+    ptx.emit("griddepcontrol.launch_dependents")
+
+
+class Workgroup:
+    """The consumer warpgroups come first, and the producer last."""
+
+    def __init__(self, ptx: Ptx, plan: Plan, block: tuple[int, int, int]) -> None:
+        self._ptx, self._plan = ptx, plan
+        thread = thread_index(ptx, block)
+        # A shuffle tells ptxas that all lanes agree, so it can use its uniform registers.
+        warp = ptx.index("shfl.sync.idx.b32", thread // 32, 0, 31, -1, high=plan.threads // 32 - 1)
+        self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % 32
+        self.thread = thread % WARPGROUP
+        self.shared = ptx.index("mov.u32", "$shared")
+        self.rank: Int = 0
+        if plan.cluster_size > 1:
+            self.rank = ptx.index("mov.u32", "%cluster_ctarank", high=plan.cluster_size - 1)
+        self.rank_step = {
+            "m": 1,
+            "n": plan.cluster["m"],
+            "k": plan.cluster["m"] * plan.cluster["n"],
+        }
+        self.position = {
+            a: self.rank // step % plan.cluster[a] for a, step in self.rank_step.items()
+        }
+
+    @property
+    def is_producer(self) -> Int:
+        return expr.equal(self.warpgroup, self._plan.consumers)
+
+    @property
+    def member(self) -> Int:
+        """A consumer's number among those that work on its tile."""
+        return self.warpgroup % self._plan.team
+
+    def corner(self, member: Int) -> dict[str, Int]:
+        """Where a consumer's share lies in the tile."""
+        share, across = self._plan.share, self._plan.waves["n"]
+        return {"m": member // across * share["m"], "n": member % across * share["n"]}
+
+    def peer(self, axis: str, position: Int) -> Int:
+        """The rank of the workgroup that differs from this one only by its position on `axis`."""
+        return (
+            self.rank - self.position[axis] * self.rank_step[axis] + position * self.rank_step[axis]
+        )
+
+    @contextmanager
+    def leader(self) -> Iterator[None]:
+        """A block for one thread of the warpgroup, the same each time."""
+        with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
+            yield
+
+    def sync_warpgroup(self) -> None:
+        self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)
+
+    def sync_consumers(self, barrier: Int = 0, wait: bool = True) -> None:
+        consumers = self._plan.consumers
+        instruction = "bar.sync" if wait else "bar.arrive"
+        self._ptx.emit(instruction, barrier + consumers + 1, consumers * WARPGROUP)
+
+    def sync_cluster(self, ordering: str = "release") -> None:
+        """Wait for every thread of the cluster that has not ended."""
+        if self._plan.cluster_size == 1:
+            self._ptx.emit("bar.sync", 0)
+        else:
+            self._ptx.emit(f"barrier.cluster.arrive.{ordering}")
+            self._ptx.emit("barrier.cluster.wait")
