@@ -1,0 +1,168 @@
+"""A Command as plain data, as YAML, and as a listing for people."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rocroller import dtypes
+from rocroller.command import node
+from rocroller.command.command import Command
+from rocroller.command.expand import FUNCTIONS, call
+from rocroller.command.node import Node, Operand
+from rocroller.command.tensor import Blocking, Scalar, Tensor
+from rocroller.errors import Error
+
+FORMAT = 1
+MAX_YAML_BYTES = 2**20
+_MAX_NESTING = 16
+_MAX_BLOCK = 2**16
+
+
+def to_data(command: Command) -> dict[str, Any]:
+    """Lists, dicts, strings and ints. Each operation names its operands by their row."""
+    rows = {each: row for row, each in enumerate(command.nodes)}
+    return {
+        "format": FORMAT,
+        "arguments": [_argument_data(argument) for argument in command.arguments],
+        "operations": [_node_data(each, rows) for each in command.nodes],
+        "outputs": [{"name": out.name, "value": rows[value]} for out, value in command.outputs],
+    }
+
+
+def from_data(data: Mapping[str, Any]) -> Command:
+    """The inverse of `to_data`. Every operation is checked as if it were built in code."""
+    with malformed("the Command"):
+        if data["format"] != FORMAT:
+            raise Error(f"the Command has format {data['format']!r:.20}; this rocroller reads 1")
+        arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
+        nodes: dict[int, Node] = {}
+        for row, entry in enumerate(data["operations"]):
+            nodes[row] = _node(entry, [nodes[arg] for arg in entry.get("of", ())], arguments)
+        return Command(tuple((arguments[o["name"]], nodes[o["value"]]) for o in data["outputs"]))
+
+
+def to_yaml(command: Command) -> str:
+    import yaml
+
+    return yaml.safe_dump(to_data(command), default_flow_style=None, sort_keys=False, width=100)
+
+
+def from_yaml(text: str) -> Command:
+    import yaml
+
+    if len(text) > MAX_YAML_BYTES:
+        raise Error(f"a Command's YAML is at most {MAX_YAML_BYTES:,} bytes; this is {len(text):,}")
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        depth = 0
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or depth > _MAX_NESTING:
+                raise Error("a Command's YAML has no aliases or deep nesting; write it out plainly")
+        return from_data(yaml.load(text, loader))
+    except (yaml.YAMLError, ValueError) as error:
+        raise Error(f"the Command is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def listing(command: Command) -> str:
+    """One line for each operation and each output."""
+    names = {each: f"%{row}" for row, each in enumerate(command.nodes)}
+    lines = []
+    for each, name in names.items():
+        operands = [*_leaf_text(each), *(names[arg] for arg in each.args)]
+        lines.append(f"{name}: {each.dtype} = {each.op} {', '.join(operands)}")
+    return "\n".join(lines + [f"{_text(out)} = {names[value]}" for out, value in command.outputs])
+
+
+@contextmanager
+def malformed(what: str) -> Iterator[None]:
+    """Turn the exceptions that data of the wrong shape causes into one Error."""
+    try:
+        yield
+    except KeyError as missing:
+        raise Error(f"{what} is damaged: it lacks {missing!s:.60}; write it again") from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+        raise Error(f"{what} is damaged: a field has the wrong form; write it again") from None
+
+
+def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:
+    data: dict[str, Any] = {"name": argument.name, "type": argument.dtype.name}
+    if isinstance(argument, Tensor):
+        data |= {"axes": "".join(argument.axes), "unit": argument.unit, "align": argument.align}
+        if blocking := argument.blocking:
+            data["blocking"] = [blocking.rows, blocking.k, [list(d) for d in blocking.digits]]
+    return data
+
+
+def _argument(data: Mapping[str, Any]) -> Any:
+    name, dtype = data["name"], dtypes.dtype(data["type"])
+    if "axes" not in data:
+        return Scalar(name, dtype)
+    blocking = _blocking(*data["blocking"]) if data.get("blocking") else None
+    return Tensor(name, dtype, tuple(data["axes"]), data["unit"], data["align"], blocking)
+
+
+def _blocking(rows: int, k: int, digits: list[Any]) -> Blocking:
+    blocking = Blocking(int(rows), int(k), tuple((str(a), int(w), int(r)) for a, w, r in digits))
+    numbers = [blocking.rows, blocking.k, *(x for digit in blocking.digits for x in digit[1:])]
+    if min(numbers) < 1 or not math.prod(d[2] for d in blocking.digits) == rows * k <= _MAX_BLOCK:
+        raise ValueError("the digits do not cover the block")
+    return blocking
+
+
+def _node_data(each: Node, rows: Mapping[Node, int]) -> dict[str, Any]:
+    data: dict[str, Any] = {"op": each.op, "type": each.dtype.name}
+    if each.args:
+        data["of"] = [rows[arg] for arg in each.args]
+    if each.op == "product":
+        sides = (each.source.a, each.source.b)
+        data["source"] = [[side.tensor.name, side.scale and side.scale.name] for side in sides]
+    elif each.source is not None:
+        data["source"] = getattr(each.source, "name", each.source)
+    return data
+
+
+def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any]) -> Node:
+    op, dtype, source = data["op"], dtypes.dtype(data["type"]), data.get("source")
+    if op in node.PRIMITIVES or op in FUNCTIONS:
+        return call(op, *args)
+    if op == "load" and isinstance(arguments[source], Tensor):
+        return node.load(arguments[source], *args)
+    if op == "scalar" and isinstance(arguments[source], Scalar):
+        return node.scalar(arguments[source])
+    if op == "product":
+        a, b = (Operand(arguments[name], scale and arguments[scale]) for name, scale in source)
+        return node.product(a, b, dtype)
+    if op == "index" and source in ("b", "m", "n"):
+        return node.index(source)
+    if op == "constant" and 0 <= source < 2**dtype.bits:
+        return node.node(op, dtype, (), int(source))
+    if op == "select":
+        return node.select(*args)
+    if op in ("convert", "bitcast"):
+        (value,) = args
+        return getattr(node, op)(value, dtype)
+    raise Error(f"the Command has an operation {op!r:.40} that is unknown or has a wrong source")
+
+
+def _leaf_text(each: Node) -> list[str]:
+    if each.op == "product":
+        sides = (each.source.a, each.source.b)
+        return [" * ".join(_text(x) for x in (side.tensor, side.scale) if x) for side in sides]
+    if each.op == "constant":
+        return [str(np.array(each.source, f"u{each.dtype.numpy.itemsize}").view(each.dtype.numpy))]
+    return [] if each.source is None else [_text(each.source)]
+
+
+def _text(source: Tensor | Scalar | str) -> str:
+    if not isinstance(source, Tensor):
+        return source if isinstance(source, str) else source.name
+    axes = ", ".join(axis + ":1" * (axis == source.unit) for axis in source.axes)
+    shuffled = " shuffled" if source.blocking else ""
+    return f"{source.name}[{axes}] ({source.dtype}{shuffled}, align {source.align})"

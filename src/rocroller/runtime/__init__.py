@@ -1,0 +1,24 @@
+"""Devices, arrays, launches, saved kernels and the cache."""
+
+from rocroller.runtime.device import Device, Emulator, Gpu
+from rocroller.runtime.devices import default_arch, device_for, local_gpu
+from rocroller.runtime.foreign import ForeignKernel
+from rocroller.runtime.generation import build
+from rocroller.runtime.launch import Launch, bind
+from rocroller.runtime.view import View, download, upload
+
+__all__ = [
+    "Device",
+    "Emulator",
+    "ForeignKernel",
+    "Gpu",
+    "Launch",
+    "View",
+    "bind",
+    "build",
+    "default_arch",
+    "device_for",
+    "download",
+    "local_gpu",
+    "upload",
+]

@@ -1,0 +1,203 @@
+"""The array libraries: NumPy, PyTorch and CuPy. None but NumPy is ever imported here."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from rocroller import dtypes
+from rocroller.dtypes import DType, fp4, u8
+from rocroller.errors import Error
+from rocroller.runtime import devices
+from rocroller.runtime.view import View, dense_strides, host_view
+
+
+class Library:
+    """What the runtime needs of an array library, as NumPy does it."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def view(self, array: Any) -> View:
+        return host_view(np.asarray(array))
+
+    def layout(self, array: Any) -> Any:
+        """Equal for arrays whose Views differ only in address."""
+        return array.dtype, array.shape, array.strides
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def allocator(
+        self, like: Any, shape: Sequence[int], order: Sequence[int], dtype: DType
+    ) -> Callable[[], Any]:
+        """Makes empty arrays beside `like`. `order` lists their dimensions, slowest first."""
+        stored, inverse = [shape[dim] for dim in order], np.argsort(order).tolist()
+        return lambda: self.module.empty(stored, dtype.numpy).transpose(inverse)
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, array: np.ndarray, like: Any) -> Any:
+        return array
+
+    def stream_finder(self, index: int) -> Callable[[], int]:
+        """Gives the handle of the library's current stream on a GPU."""
+        return lambda: 0
+
+    def using(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        """Makes `stream` the current one on a GPU."""
+        return nullcontext()
+
+
+class _CuPy(Library):
+    def view(self, array: Any) -> View:
+        gpu = devices.gpu("hip" if self.module.cuda.runtime.is_hip else "cuda", array.device.id)
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return View(array.data.ptr, array.shape, strides, dtypes.dtype(array.dtype), gpu, array)
+
+    def layout(self, array: Any) -> Any:
+        return array.dtype, array.shape, array.strides, array.device.id
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def allocator(
+        self, like: Any, shape: Sequence[int], order: Sequence[int], dtype: DType
+    ) -> Callable[[], Any]:
+        allocate, index = super().allocator(like, shape, order, dtype), like.device.id
+
+        def allocate_there() -> Any:
+            with self.module.cuda.Device(index):
+                return allocate()
+
+        return allocate_there
+
+    def assign(self, target: Any, source: Any) -> None:
+        with target.device:
+            target[...] = source
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.get()
+
+    def from_numpy(self, array: np.ndarray, like: Any) -> Any:
+        with like.device:
+            return self.module.asarray(array)
+
+    def stream_finder(self, index: int) -> Callable[[], int]:
+        return lambda: self.module.cuda.get_current_stream(index).ptr
+
+    def using(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        return self.module.cuda.ExternalStream(stream, index)
+
+
+class _Torch(Library):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.address = module.Tensor.data_ptr  # type: ignore[method-assign]
+
+    def view(self, array: Any) -> View:
+        if array.layout is not self.module.strided or array.is_neg():
+            raise Error("the tensor is sparse or lazily negated; make it dense with .to_dense()")
+        if not array.is_cpu and not array.is_cuda:
+            raise Error(f"a tensor on {array.device} cannot be used; move it to the CPU or a GPU")
+        if array.is_cpu:
+            view = host_view(self.to_numpy(array))
+        else:  # PyTorch calls AMD's GPUs "cuda" too
+            gpu = devices.gpu("hip" if self.module.version.hip else "cuda", array.get_device())
+            shape, dtype = tuple(array.shape), self._dtype(array)
+            view = View(array.data_ptr(), shape, array.stride(), dtype, gpu, array)
+        if self._holds_pairs(array):
+            return view.unpacked(
+                fp4, -2 if view.strides[-2:-1] == (1,) != view.strides[-1:] else -1
+            )
+        return view
+
+    def layout(self, array: Any) -> Any:
+        return array.dtype, array.shape, array.stride(), array.get_device(), array.is_neg()
+
+    def allocator(
+        self, like: Any, shape: Sequence[int], order: Sequence[int], dtype: DType
+    ) -> Callable[[], Any]:
+        options = {"dtype": self._torch_type(dtype), "device": like.device}
+        strides = dense_strides(shape, order)
+        return functools.partial(self.module.empty_strided, tuple(shape), strides, **options)
+
+    def assign(self, target: Any, source: Any) -> None:
+        self._as_integers(target).copy_(self._as_integers(source))
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return self._as_integers(array).cpu().numpy().view(self._dtype(array).numpy)
+
+    def from_numpy(self, array: np.ndarray, like: Any) -> Any:
+        integers = self.module.from_numpy(array.view(f"i{array.itemsize}"))
+        return integers.view(self._torch_type(dtypes.dtype(array.dtype))).to(like.device)
+
+    def stream_finder(self, index: int) -> Callable[[], int]:
+        # The public way builds a Stream object, which takes longer than the rest of a launch.
+        if raw := getattr(self.module._C, "_cuda_getCurrentRawStream", None):
+            return functools.partial(raw, index)
+        return lambda: self.module.cuda.current_stream(index).cuda_stream
+
+    def using(self, stream: int, index: int) -> AbstractContextManager[Any]:
+        cuda = self.module.cuda
+        return cuda.stream(
+            cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index)
+        )
+
+    def _holds_pairs(self, array: Any) -> bool:
+        return str(array.dtype) == "torch.float4_e2m1fn_x2"
+
+    def _dtype(self, array: Any) -> DType:
+        return u8 if self._holds_pairs(array) else dtypes.dtype(array.dtype)
+
+    def _torch_type(self, dtype: DType) -> Any:
+        if not hasattr(self.module, dtype.numpy_name):
+            raise Error(f"this PyTorch has no type for {dtype}; choose another, or use NumPy")
+        return getattr(self.module, dtype.numpy_name)
+
+    def _as_integers(self, array: Any) -> Any:
+        return array.detach().view(getattr(self.module, f"int{8 * array.element_size()}"))
+
+
+# Module -> its array class, and how to handle it.
+_LIBRARIES = {
+    "numpy": ("ndarray", Library),
+    "torch": ("Tensor", _Torch),
+    "cupy": ("ndarray", _CuPy),
+}
+
+
+def library(value: Any) -> Library | None:
+    """The library that `value` is an array of, if it is one."""
+    return _library_of_type(type(value))  # type: ignore[arg-type]
+
+
+def view(array: Any) -> View:
+    if (found := library(array)) is None:
+        raise Error(f"expected a NumPy, PyTorch or CuPy array, not {type(array).__name__}")
+    return found.view(array)
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle of a PyTorch or CuPy stream, or a handle given as an int."""
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or not 0 <= handle < 2**64:
+        raise Error(f"stream cannot be {stream!r:.60}; give a PyTorch or CuPy stream, or a handle")
+    return handle
+
+
+@functools.cache
+def _library_of_type(type_: type) -> Library | None:
+    for name, (array_class, handler) in _LIBRARIES.items():
+        if (module := sys.modules.get(name)) and issubclass(type_, getattr(module, array_class)):
+            return handler(module)
+    return None

@@ -1,0 +1,72 @@
+"""Finding the machine's GPUs, and the device that runs a target's kernels."""
+
+from __future__ import annotations
+
+import threading
+from importlib import import_module
+
+from rocroller import log, settings
+from rocroller.errors import Error
+from rocroller.runtime.device import Device, Emulator, Gpu
+from rocroller.target import CHIPS, lookup
+
+# Modules of this package. Each has `gpus() -> list[Gpu]`, which raises an Error that says why
+# if there are none, and `current() -> int`, the index of the thread's current device.
+DRIVERS = ("hip", "cuda")
+
+_found: dict[str, list[Gpu] | str] = {}
+_finding = threading.Lock()
+
+
+def gpus(driver: str) -> list[Gpu] | str:
+    """A driver's GPUs, or the reason why it has none."""
+    with _finding:
+        if driver not in _found:
+            try:
+                with settings.override(break_on_throw=False):  # having no GPU is no fault
+                    _found[driver] = import_module(f"rocroller.runtime.{driver}").gpus()
+            except (Error, ImportError) as error:
+                _found[driver] = str(error)
+        return _found[driver]
+
+
+def gpu(driver: str, index: int) -> Gpu:
+    found = gpus(driver)
+    if isinstance(found, str):
+        raise Error(f"cannot use {driver.upper()} device {index}: {found}")
+    if not 0 <= index < len(found):
+        raise Error(f"there is no {driver.upper()} device {index}; use 0 to {len(found) - 1}")
+    return found[index]
+
+
+def local_gpu(arch: str | None = None) -> Gpu | None:
+    """The current GPU, or another, that runs kernels for `arch`, or for any chip that we know."""
+    if settings.get("emulate"):
+        return None
+    drivers = DRIVERS if arch is None else ["hip" if lookup(arch).is_amd else "cuda"]
+    for driver in drivers:
+        if isinstance(found := gpus(driver), list):
+            current = found[import_module(f"rocroller.runtime.{driver}").current()]
+            for candidate in (current, *found):
+                if runs(candidate, arch) if arch else candidate.arch.partition(":")[0] in CHIPS:
+                    return candidate
+    return None
+
+
+def runs(gpu: Gpu, arch: str) -> bool:
+    """Whether `gpu` is that chip, and has the features that `arch` asks for."""
+    return set(arch.split(":")) <= set(gpu.arch.split(":"))
+
+
+def default_arch(emulated: str = "gfx942") -> str:
+    """The local GPU's target. Without one it is `emulated`, and a notice says so."""
+    if found := local_gpu():
+        return found.arch.partition(":")[0]
+    log.notice(f"no GPU in use and no arch given: taking {emulated}, on the emulator")
+    return emulated
+
+
+def device_for(arch: str) -> Device:
+    """Where host arrays run: on a GPU of that target if there is one, else on the emulator."""
+    target = lookup(arch)
+    return local_gpu(target.arch) or Emulator(target.arch, target.compute_units)
