@@ -47,20 +47,19 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
     if plan.cluster_size > 1:
         ptx.directives += [".explicitcluster", f".reqnctapercluster {plan.cluster_size}, 1, 1"]
     ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
-    work = schedule.work
-    predicates = [*work.predicates, *tma.predicates(ptx.tensor_maps)]
-    if work.shares_tiles:
+    predicates = [*schedule.predicates, *tma.predicates(ptx.tensor_maps)]
+    if schedule.shares_tiles:
         most = COUNTER_BYTES // (4 * plan.cluster_size * plan.team)
         predicates.append(
-            Predicate(expr.at_most(work.counter_count, most), f"{most} workgroups at most")
+            Predicate(expr.at_most(schedule.counter_count, most), f"{most} workgroups at most")
         )
     return ptx.contract(
-        work.grid * plan.cluster_size,
+        schedule.grid * plan.cluster_size,
         block,
         predicates,
         workspace_bytes=partial_sums.workspace_bytes(plan, schedule),
         dynamic_lds=plan.shared_bytes,
-        knobs=work.knobs,
+        knobs=schedule.knobs,
     )
 
 
@@ -93,25 +92,25 @@ class _Consumer:
         with ptx.when(expr.equal(turn, team)):
             self._work(item, turn)
         with ptx.when(turn ^ team):
-            self._ring.skip(item.end_step - item.first_step)
+            self._ring.skip(item.steps)
             group.sync_consumers(turn)
         ptx.emit("xor.b32", turn, turn, 1)
 
     def _work(self, item: Item, turn: expr.Int | None = None) -> None:
         ptx, plan, group, epilogue = self._ptx, self._plan, self._group, self._epilogue
         corner = moved(item.corner, group.corner(group.member))
-        splits = plan.solution.split_k > 1
+        splits = plan.cluster["k"] > 1
 
         def before_last_wait() -> None:
             if turn is not None:
                 group.sync_consumers(turn, wait=False)
-            if not splits and not self._schedule.work.shares_tiles:
+            if not splits and not self._schedule.shares_tiles:
                 epilogue.start_loads(corner)
 
-        sums = self._multiplier.run(item.first_step, item.end_step, before_last_wait)
+        sums = self._multiplier.run(item.steps, before_last_wait)
         if splits:
             partial_sums.finish_in_cluster(ptx, plan, group, epilogue, corner, sums)
-        elif self._schedule.work.shares_tiles:
+        elif self._schedule.shares_tiles:
             with ptx.when(
                 partial_sums.combine_in_memory(ptx, plan, group, self._schedule, item, sums)
             ):

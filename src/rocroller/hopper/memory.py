@@ -28,6 +28,10 @@ class Run(NamedTuple):
     def places(self) -> list[Place]:
         return [{**self.start, self.axis: self.start[self.axis] + i} for i in range(self.count)]
 
+    def words(self, tensor: Tensor) -> int:
+        """Registers that hold the run: 64-bit elements have one each, and the rest are packed."""
+        return min(-(-self.count * tensor.dtype.bits // 32), self.count)
+
     def accesses(self, tensor: Tensor) -> Iterator[Run]:
         """The parts that one instruction each can move. None straddles the tensor's edge."""
         widest = tensor.align * 8 // tensor.dtype.bits if tensor.unit == self.axis else 1
@@ -39,7 +43,7 @@ def load(ptx: Ptx, tensor: Tensor, access: Run, when: Operand = 1) -> list[str]:
     """Registers with the bytes of one access, or zeros where it lies outside the tensor."""
     bits = access.count * tensor.dtype.bits
     kind = "b64" if tensor.dtype.bits == 64 else "b32"
-    words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(max(bits // int(kind[1:]), 1))]
+    words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(access.words(tensor))]
     address = _address(ptx, tensor, access.start)
     mask = ptx.all_of(when, *_inside(tensor, access.start))
     ptx.emit(f"ld.global{shape(bits, words)}", vector(words), address, when=mask)

@@ -29,32 +29,27 @@ class Multiplier:
             for column in range(0, plan.share[plan.column_axis], plan.columns)
         ]
 
-    def run(
-        self, first_step: Int, end_step: Int, before_last_wait: Callable[[], None]
-    ) -> list[str]:
-        """The sums over a range of K steps, in the order of `Plan.chunks`."""
+    def run(self, steps: Int, before_last_wait: Callable[[], None]) -> list[str]:
+        """The sums over the next `steps` stages, chunk after chunk."""
         ptx, plan = self._ptx, self._plan
         sums = [[ptx.op("mov.b32", 0) for _ in range(plan.columns // 2)] for _ in self._pieces]
         if plan.promotes:
-            with ptx.loop("multiply", first_step, end_step):
+            with ptx.repeat("multiply", steps):
                 self._promoting_step(sums)
             before_last_wait()
         else:
             # One step's products run while the next is issued, so stages go back a step late.
-            lag = min(plan.solution.stages - 1, 1)
             held = ptx.index("mov.b32", 0)
-            with ptx.loop("multiply", first_step, end_step) as step:
+            with ptx.repeat("multiply", steps) as step:
                 stage = self._ring.next_full()
                 depths = range(0, plan.tile["k"], plan.depth)
                 self._issue(stage, list(zip(self._pieces, sums, strict=True)), depths)
-                ptx.emit("wgmma.wait_group.sync.aligned", lag)
-                self._ring.release(
-                    held if lag else stage, expr.less(first_step, step) if lag else 1
-                )
+                ptx.emit("wgmma.wait_group.sync.aligned", 1)
+                self._ring.release(held, expr.less(0, step))
                 ptx.emit("mov.b32", held, stage)
             before_last_wait()
             ptx.emit("wgmma.wait_group.sync.aligned", 0)
-            self._ring.release(held, expr.less(first_step, end_step) if lag else 0)
+            self._ring.release(held)
         return [register for piece in sums for register in piece]
 
     def _promoting_step(self, sums: Sequence[Sequence[str]]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from rocroller import expr
 from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import type_name
@@ -12,7 +13,7 @@ from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import ROWS, WARPGROUP, Plan
+from rocroller.solution.hopper_plan import WARPGROUP, Plan
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 
@@ -26,38 +27,34 @@ def finish_in_cluster(
     group.sync_consumers()  # the ring is overwritten
     _store(ptx, "st.shared", ptx.operand(start), sums)
     group.sync_cluster()
-    first = (group.position["k"] + group.member * len(plan.chunks)) % splits
-    with ptx.loop("reduce", first, len(plan.chunks), splits) as chunk:
-        across = plan.share[plan.column_axis] // plan.chunk_columns
-        within = {
-            plan.row_axis: chunk // across * ROWS,
-            plan.column_axis: chunk % across * plan.chunk_columns,
-        }
-        epilogue.start_loads(moved(corner, within))
+    first = (group.position["k"] + group.member * plan.chunks) % splits
+    with ptx.loop("reduce", (plan.chunks + splits - 1 - first) // splits) as turn:
+        chunk = first + turn * splits
+        chunk_corner = moved(corner, plan.chunk_corner(chunk))
+        epilogue.start_loads(chunk_corner)
         address = start + chunk * (per_chunk // 4 * _QUAD_BYTES)
         peers = [group.peer("k", split) for split in range(splits)]
         remotes = [ptx.op("mapa.shared::cluster.u32", address, peer) for peer in peers]
         totals = _load(ptx, "ld.shared::cluster", remotes[0], per_chunk)
         for remote in remotes[1:]:
             _add(ptx, plan, totals, _load(ptx, "ld.shared::cluster", remote, per_chunk))
-        epilogue.finish_chunk(moved(corner, within), totals)
+        epilogue.finish_chunk(chunk_corner, totals)
 
 
 def workspace_bytes(plan: Plan, schedule: Schedule) -> Int:
-    if not schedule.work.shares_tiles:
+    if not schedule.shares_tiles:
         return 0
     slot_bytes = plan.cluster_size * plan.tile["m"] * plan.tile["n"] * 4
-    return schedule.work.slot_count * slot_bytes + COUNTER_BYTES
+    return schedule.slot_count * slot_bytes + COUNTER_BYTES
 
 
 def combine_in_memory(
     ptx: Ptx, plan: Plan, group: Workgroup, schedule: Schedule, item: Item, sums: Sequence[str]
 ) -> str:
-    """Stream-K: the last warpgroup to store its part of a share adds them all into `sums`.
+    """The last warpgroup to store its part of a share adds them all into `sums`.
 
     Nobody waits. Returns a predicate that says whether `sums` are now complete.
     """
-    work, tile = schedule.work, item.scheduled.tile
     shares, own = plan.cluster_size * plan.team, group.rank * plan.team + group.member
 
     def in_workspace(index: Int, scale: int, start: Int) -> str:
@@ -67,24 +64,29 @@ def combine_in_memory(
 
     def slot(worker: Int) -> str:
         share_bytes = len(sums) // 4 * _QUAD_BYTES
-        return in_workspace(work.slot(worker, tile), share_bytes, group.thread * 16 + COUNTER_BYTES)
+        return in_workspace(
+            schedule.slot(worker, item.tile), share_bytes, group.thread * 16 + COUNTER_BYTES
+        )
 
     complete = ptx.op("mov.pred", 1, kind="pred")
-    with ptx.when(work.is_shared(item.scheduled)):
-        _store(ptx, "st.global.cg", slot(schedule.worker), sums)
+    with ptx.when(item.is_shared):
+        _store(ptx, "st.global.cg", slot(schedule.cluster), sums)
         group.sync_warpgroup()
-        first, count = work.sharers(tile)
+        first, count = schedule.sharers(item.tile)
         is_last = ptx.op("mov.pred", 0, kind="pred")
         with group.leader():  # the counter wraps to zero, ready for the next launch
-            counter = f"[{in_workspace(work.counter(tile), 4, 0)}]"
+            counter = f"[{in_workspace(schedule.counter(item.tile), 4, 0)}]"
             earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", counter, count - 1)
             ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
         ptx.emit("bar.red.or.pred", complete, group.warpgroup + 1, WARPGROUP, is_last)
         with ptx.when(complete):
+            # Two terms give the same bits in either order, so then this one stays in registers.
+            two = expr.equal(count, 2)
             for total in sums:
-                ptx.emit("mov.b32", total, 0)
-            with ptx.loop("sharer", first, first + count) as worker:
-                _add(ptx, plan, sums, _load(ptx, "ld.global.cg", slot(worker), len(sums)))
+                ptx.emit("selp.b32", total, total, 0, ptx.predicate(two))
+            start = expr.select(two, first * 2 + 1 - schedule.cluster, first)
+            with ptx.repeat("sharer", expr.select(two, 1, count)) as i:
+                _add(ptx, plan, sums, _load(ptx, "ld.global.cg", slot(start + i), len(sums)))
     return complete
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 
 from rocroller import expr
+from rocroller.command import Node
 from rocroller.command.tensor import size
 from rocroller.expr import Int
 from rocroller.hopper import memory
@@ -14,11 +16,11 @@ from rocroller.hopper.memory import Place, Run, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.schedule import Schedule
-from rocroller.hopper.tma import Boxes
+from rocroller.hopper.tma import Tiles
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution.hopper_plan import WARPGROUP, Plan, Side
 
-_MAX_BOX_LINES = 256
+_PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 _REGISTERS_IN_FLIGHT = 64  # of a thread that copies
 
 
@@ -27,23 +29,30 @@ class Producer:
 
     def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
-        self._boxes = {
-            side: Boxes(ptx, side.tensor, side.layout, _box_lines(side))
+        self._elements = Elements(ptx, plan.command)
+        self._tiles = {
+            side: Tiles(ptx, side.tensor, side.layout, side.sharers, group.position[side.across])
             for side in plan.sides.values()
             if side.by_tma
         }
 
     def prefetch_maps(self) -> None:
-        for boxes in self._boxes.values():
-            boxes.prefetch_map()
+        for tiles in self._tiles.values():
+            tiles.prefetch_map()
 
     def run(self, schedule: Schedule) -> None:
         ptx, plan = self._ptx, self._plan
         with self._leader(not plan.copies):
             await_earlier_kernels(ptx)
             with schedule.items() as item:
-                with ptx.loop("load", item.first_step, item.end_step) as step:
-                    self._fill({**item.corner, "k": step * plan.tile["k"]})
+                # The map of an empty K has one element, which the one step must pass over.
+                first_k = (
+                    item.first_step * plan.tile["k"] + expr.less(size("k"), 1) * plan.tile["k"]
+                )
+                with ptx.repeat("load", item.steps) as step:
+                    self._fill({**item.corner, "k": first_k + step * plan.tile["k"]})
+                    if plan.prefetched_loads:
+                        self._prefetch(item.corner, item.steps - step)
                 if plan.staged_loads:
                     self._fill_for_epilogue(item.corner)
 
@@ -53,10 +62,10 @@ class Producer:
     def _fill(self, corner: Place) -> None:
         plan, ring = self._plan, self._ring
         stage = ring.next_empty()
-        if self._boxes:
+        if self._tiles:
             with self._leader(plan.copies):
-                ring.expect(stage, sum(side.layout.size for side in self._boxes))
-                for side in self._boxes:
+                ring.expect(stage, sum(side.layout.size for side in self._tiles))
+                for side in self._tiles:
                     self._request(side, corner, stage)
         if plan.copies:
             for side in plan.sides.values():
@@ -66,18 +75,11 @@ class Producer:
 
     def _request(self, side: Side, corner: Place, stage: Int) -> None:
         """Load this workgroup's lines of a tile, for all that share it."""
-        group, layout, boxes = self._group, side.layout, self._boxes[side]
-        across = "n" if side.axis == "m" else "m"
-        lines, ranks = layout.lines // side.sharers, None
+        group, ring, ranks = self._group, self._ring, None
         if side.sharers > 1:
-            pattern = sum(1 << i * group.rank_step[across] for i in range(side.sharers))
-            ranks = expr.shift_left(pattern, group.peer(across, 0))
-        for panel in range(layout.panels):
-            for line in range(0, lines, boxes.lines):
-                first_line = group.position[across] * lines + line
-                within = {layout.inner: panel * layout.width, layout.outer: first_line}
-                address = self._ring.start(stage) + side.start + layout.offset(within)
-                boxes.load(moved(corner, within), address, self._ring.full(stage), ranks)
+            pattern = sum(1 << i * group.rank_step[side.across] for i in range(side.sharers))
+            ranks = expr.shift_left(pattern, group.peer(side.across, 0))
+        self._tiles[side].load(corner, ring.start(stage) + side.start, ring.full(stage), ranks)
 
     def _copy(self, side: Side, corner: Place, start: Int) -> None:
         """Move a tile through registers, with adjacent threads at adjacent addresses."""
@@ -106,27 +108,32 @@ class Producer:
                     f"st.shared{memory.shape(bits, words)}", address, vector(words), when=in_tile
                 )
 
+    def _prefetch(self, corner: Place, steps_left: Int) -> None:
+        """Over a tile's last steps, bring the epilogue's matrices into L2, a chunk each step."""
+        ptx, plan = self._ptx, self._plan
+        chunks = plan.chunks * plan.team
+        index = ptx.index("sub.s32", chunks + _PREFETCH_STEPS, steps_left)
+        with ptx.when(ptx.op("setp.lt.u32", index, chunks, kind="pred")):
+            for load in plan.prefetched_loads:
+                place = self._chunk(load, corner, index // plan.team, index % plan.team)
+                Tiles(ptx, load.source, plan.chunk_layout(load.source)).prefetch(place)
+
     def _fill_for_epilogue(self, corner: Place) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
-        elements = Elements(ptx, plan.command)
-        for first in range(0, len(plan.chunks), plan.chunks_per_stage):
-            chunks = range(first, min(first + plan.chunks_per_stage, len(plan.chunks)))
+        sizes = sum(plan.chunk_layout(load.source).size for load in plan.staged_loads)
+        for first in range(0, plan.chunks, plan.chunks_per_stage):
+            chunks = range(first, min(first + plan.chunks_per_stage, plan.chunks))
             stage = ring.next_empty()
-            ring.expect(stage, len(chunks) * plan.team * len(plan.staged_loads) * plan.chunk_bytes)
-            for load in plan.staged_loads:
-                layout = plan.chunk_layout(load.source)
-                boxes = Boxes(ptx, load.source, layout, layout.lines)
-                tile = dict(corner)
-                if load.args:  # a box past the last row is zeros, and reads nothing
-                    beyond = expr.maximum(size("m"), 1)
-                    tile["m"] = ptx.index("selp.b32", corner["m"], beyond, elements.is_read(load))
-                for chunk in chunks:
-                    for member in range(plan.team):
-                        place = moved(moved(tile, self._group.corner(member)), plan.chunks[chunk])
-                        address = ring.start(stage) + plan.staged_offset(load, chunk, member)
-                        boxes.load(place, address, ring.full(stage))
+            ring.expect(stage, len(chunks) * plan.team * sizes)
+            for chunk, load, member in product(chunks, plan.staged_loads, range(plan.team)):
+                start = ring.start(stage) + plan.staged_offset(load, chunk, member)
+                tiles = Tiles(ptx, load.source, plan.chunk_layout(load.source))
+                tiles.load(self._chunk(load, corner, chunk, member), start, ring.full(stage))
 
-
-def _box_lines(side: Side) -> int:
-    lines = side.layout.lines // side.sharers
-    return next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
+    def _chunk(self, load: Node, corner: Place, chunk: Int, member: Int) -> Place:
+        """Where to fetch a chunk. One that must not be read is fetched from past the last row."""
+        place = moved(moved(corner, self._group.corner(member)), self._plan.chunk_corner(chunk))
+        if not load.args:
+            return place
+        row = self._ptx.index("selp.b32", place["m"], size("m"), self._elements.is_read(load))
+        return {**place, "m": row}

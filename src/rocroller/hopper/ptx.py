@@ -113,15 +113,21 @@ class Ptx:
             yield
 
     @contextmanager
-    def loop(self, name: str, start: Int, stop: Int, step: Int = 1) -> Iterator[Int]:
-        """A counted loop, with the same trips in every lane of a warp."""
-        counter, top = self.op("mov.b32", start), self.label(name)
-        with self.when(self.op("setp.lt.s32", counter, stop, kind="pred")):
-            self.place(top)
+    def repeat(self, name: str, count: Int) -> Iterator[Int]:
+        """A loop of at least one trip, with as many in every lane of a warp."""
+        counter, limit, top = self.op("mov.b32", 0), self.operand(count), self.label(name)
+        self.place(top)
+        with self._scope():
             self.emit('.pragma "nounroll"')
-            yield expr.symbol(counter, max(expr.bounds(stop)[1], 1))
-            self.emit("add.s32", counter, counter, step)
-            self.emit("bra.uni", top, when=self.op("setp.lt.s32", counter, stop, kind="pred"))
+            yield expr.symbol(counter, INDEX_MAX)
+            self.emit("add.s32", counter, counter, 1)
+            self.emit("bra.uni", top, when=self.op("setp.lt.s32", counter, limit, kind="pred"))
+
+    @contextmanager
+    def loop(self, name: str, count: Int) -> Iterator[Int]:
+        """Like `repeat`, perhaps with no trip."""
+        with self.when(expr.less(0, count)), self.repeat(name, count) as index:
+            yield index
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

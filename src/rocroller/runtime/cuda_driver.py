@@ -1,121 +1,152 @@
-"""The CUDA driver, through `cuda-bindings`: contexts, loading PTX, and launches."""
+"""The CUDA driver, through `cuda-bindings`."""
 
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from rocroller.contract import Contract
 from rocroller.errors import Error
+from rocroller.runtime.device import Dim3, Gpu, Start
 
 try:
     from cuda.bindings import driver
 except ImportError:
-    raise Error("running on sm_90a needs cuda-bindings: pip install 'rocroller[cuda]'") from None
+    raise Error("NVIDIA GPUs need cuda-bindings: pip install 'rocroller[cuda]'") from None
 
 _MAP_BYTES, _MAP_FIELDS = 128, 6
 _LOG_BYTES = 4096
 
 
-def call(function: Any, *args: Any) -> Any:
-    """A driver function's result, or an Error that names its failure."""
-    status, *results = function(*args)
-    if status:
-        text = driver.cuGetErrorString(status)[1] or b"unknown error"
-        raise Error(f"{function.__name__} failed with {status.name}: {text.decode()}")
-    return results[0] if results else None
+class _Function(NamedTuple):
+    handle: Any
+    contract: Contract
+    offsets: list[int]  # of each parameter, when the tensor maps come before the argument block
 
 
-@cache
 def device_count() -> int:
-    """0 where there is no driver or no GPU."""
-    try:
-        call(driver.cuInit, 0)
-        return int(call(driver.cuDeviceGetCount))
-    except (Error, RuntimeError, OSError):  # cuda-bindings raises these if libcuda is missing
-        return 0
+    _call(driver.cuInit, 0)
+    return int(_call(driver.cuDeviceGetCount))
 
 
-class Context:
+def current_device() -> int:
+    status, device = driver.cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+class CudaGpu(Gpu):
     """A device's primary context, which PyTorch and CuPy use too."""
 
-    def __init__(self, ordinal: int) -> None:
-        if ordinal >= device_count():
-            raise Error(f"there is no CUDA device {ordinal}; check the driver with nvidia-smi")
-        self.device = call(driver.cuDeviceGet, ordinal)
-        self._handle = call(driver.cuDevicePrimaryCtxRetain, self.device)
-        self._address = int(self._handle)
+    def __init__(self, index: int) -> None:
+        self._device = _call(driver.cuDeviceGet, index)
+        name = _call(driver.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode()
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        arch = f"sm_{major}{minor}" + "a" * (major >= 9)
+        super().__init__(index, name, arch, self._attribute("MULTIPROCESSOR_COUNT"))
 
-    def attribute(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call(driver.cuDeviceGetAttribute, attribute, self.device))
+    def load(self, code_object: bytes, contract: Contract) -> _Function:
+        with self._current(), _outside_capture():
+            handle = _call(
+                driver.cuModuleGetFunction, _compile(code_object), contract.name.encode()
+            )
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(driver.cuFuncSetAttribute, handle, limit, contract.dynamic_lds)
+        offsets, end = [], 0
+        for size in [_MAP_BYTES] * len(contract.tensor_maps) + [a.size for a in contract.arguments]:
+            offsets.append(end + -end % size)
+            end = offsets[-1] + size
+        return _Function(handle, contract, offsets)
 
-    def is_current(self) -> bool:
-        return int(driver.cuCtxGetCurrent()[1]) == self._address
+    def prepare(
+        self, function: _Function, grid: Dim3, arguments: bytes, map_fields: Sequence[int]
+    ) -> Start:
+        handle, contract, offsets = function
+        with self._current():
+            maps = [
+                _encode(each.element_bytes, each.box, *map_fields[first : first + _MAP_FIELDS])
+                for first, each in zip(
+                    range(0, len(map_fields), _MAP_FIELDS), contract.tensor_maps, strict=True
+                )
+            ]
+        block = ctypes.create_string_buffer(b"".join([*maps, arguments]))
+        first = ctypes.addressof(block)
+        pointers = (ctypes.c_void_p * len(offsets))(*[first + offset for offset in offsets])
+        parameters, context = ctypes.addressof(pointers), int(self._context)
+        shape = (grid, contract.block, contract.dynamic_lds)
+
+        def start(stream: int, _keep_alive: Any = (block, pointers)) -> None:
+            config = _configuration(shape, stream)
+            if int(driver.cuCtxGetCurrent()[1]) != context:
+                with self._current():
+                    _call(driver.cuLaunchKernelEx, config, handle, parameters, 0)
+            elif status := driver.cuLaunchKernelEx(config, handle, parameters, 0)[0]:
+                raise _failure(driver.cuLaunchKernelEx, status)
+
+        return start
+
+    def allocate(self, size: int) -> int:
+        with self._current(), _outside_capture():
+            return int(_call(driver.cuMemAlloc, size))
+
+    def free(self, address: int) -> None:
+        with suppress(Error), self._current(), _outside_capture():
+            _call(driver.cuMemFree, address)
+
+    def zero(self, address: int, size: int) -> None:
+        with self._current(), _outside_capture():
+            stream = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            try:
+                _call(driver.cuMemsetD8Async, address, 0, size, stream)
+                _call(driver.cuStreamSynchronize, stream)
+            finally:
+                _call(driver.cuStreamDestroy, stream)
+
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        with self._current():
+            _call(driver.cuMemcpyHtoDAsync, address, host_address, size, stream)
+            _call(driver.cuStreamSynchronize, stream)
+
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        with self._current():
+            _call(driver.cuMemcpyDtoHAsync, host_address, address, size, stream)
+            _call(driver.cuStreamSynchronize, stream)
+
+    def synchronize(self, stream: int) -> None:
+        with self._current():
+            _call(driver.cuStreamSynchronize, stream)
+
+    def time(self, work: Callable[[], object], stream: int) -> float:
+        with self._current(), _event() as before, _event() as after:
+            _call(driver.cuEventRecord, before, stream)
+            work()
+            _call(driver.cuEventRecord, after, stream)
+            _call(driver.cuEventSynchronize, after)
+            return float(_call(driver.cuEventElapsedTime, before, after)) / 1000
+
+    @cached_property
+    def _context(self) -> Any:
+        """Made at first use, since a context takes memory on its GPU."""
+        return _call(driver.cuDevicePrimaryCtxRetain, self._device)
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        call(driver.cuCtxPushCurrent, self._handle)
+    def _current(self) -> Iterator[None]:
+        _call(driver.cuCtxPushCurrent, self._context)
         try:
             yield
         finally:
             driver.cuCtxPopCurrent()
 
-
-class Function:
-    """A loaded kernel. It is never unloaded, since a captured graph may outlive this object."""
-
-    def __init__(self, context: Context, code_object: bytes, contract: Contract) -> None:
-        self._context = context
-        with context.entered():
-            self.handle = call(
-                driver.cuModuleGetFunction, _load(code_object), contract.name.encode()
-            )
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call(driver.cuFuncSetAttribute, self.handle, limit, contract.dynamic_lds)
-        self._maps = [(m.element_bytes, m.box) for m in contract.tensor_maps]
-        self._encoded = lru_cache(maxsize=1024)(self._encode)
-
-        # One buffer holds the parameters. The driver copies them out before a launch returns.
-        offsets, end = [], 0
-        for size in [_MAP_BYTES] * len(self._maps) + [a.size for a in contract.arguments]:
-            offsets.append(end + -end % size)
-            end = offsets[-1] + size
-        self._buffer = ctypes.create_string_buffer(end + 8)
-        start = ctypes.addressof(self._buffer)
-        self._pointers = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-        self._parameters = ctypes.addressof(self._pointers)
-        self._config = _configure(contract)
-        self._grid: Sequence[int] = ()
-        self._stream: int | None = None
-        self._lock = threading.Lock()
-
-    def launch(
-        self, grid: Sequence[int], arguments: bytes, stream: int, map_fields: tuple[int, ...]
-    ) -> None:
-        if not self._context.is_current():
-            with self._context.entered():
-                return self.launch(grid, arguments, stream, map_fields)
-        config = self._config
-        with self._lock:
-            if grid != self._grid or stream != self._stream:
-                config.gridDimX, config.gridDimY, config.gridDimZ = self._grid = grid
-                config.hStream = self._stream = stream
-            self._buffer.raw = self._encoded(map_fields) + arguments
-            call(driver.cuLaunchKernelEx, config, self.handle, self._parameters, 0)
-
-    def _encode(self, fields: tuple[int, ...]) -> bytes:
-        return b"".join(
-            _tensor_map(*form, fields[i * _MAP_FIELDS : (i + 1) * _MAP_FIELDS])
-            for i, form in enumerate(self._maps)
-        )
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call(driver.cuDeviceGetAttribute, attribute, self._device))
 
 
-def _load(ptx: bytes) -> Any:
+def _compile(ptx: bytes) -> Any:
     log, option = bytearray(_LOG_BYTES), driver.CUjit_option
     options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     status, module = driver.cuModuleLoadDataEx(ptx + b"\0", 2, options, [log, _LOG_BYTES])
@@ -123,39 +154,77 @@ def _load(ptx: bytes) -> Any:
         reason = log.partition(b"\0")[0].decode(errors="replace").strip().partition("\n")[0]
         raise Error(
             f"the CUDA driver refused the kernel ({reason or status.name}); "
-            "it needs an H100 or H200 and a driver for CUDA 12.3 or later"
+            "it needs a driver for CUDA 12.3 or later"
         )
     return module
 
 
-def _configure(contract: Contract) -> Any:
+@lru_cache(maxsize=1024)
+def _configuration(shape: tuple[Dim3, Dim3, int], stream: int) -> Any:
     """Our kernels wait for earlier ones themselves, so they may start before those have ended."""
     early = driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
-    config.blockDimX, config.blockDimY, config.blockDimZ = contract.block
-    config.sharedMemBytes, config.attrs, config.numAttrs = contract.dynamic_lds, [early], 1
+    grid, block, config.sharedMemBytes = shape
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
     return config
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(element_bytes: int, box: tuple[int, int], fields: tuple[int, ...]) -> bytes:
-    address, *extents = fields[:4]
+def _encode(element_bytes: int, box: tuple[int, int], address: int, *sizes: int) -> bytes:
+    """A tensor map. Its swizzle is as wide as a line of its box."""
+    extents, strides = sizes[:3], sizes[3:]
     span = box[0] * element_bytes
     swizzle = f"{span}B" if span > 16 else "NONE"
-    encoded = call(
+    encoded = _call(
         driver.cuTensorMapEncodeTiled,
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
         len(extents),
         address,
         [driver.cuuint64_t(extent) for extent in extents],
-        [driver.cuuint64_t(stride) for stride in fields[4:]],
+        [driver.cuuint64_t(stride) for stride in strides],
         [driver.cuuint32_t(extent) for extent in (*box, 1)],
         [driver.cuuint32_t(1)] * len(extents),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        _PROMOTION,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
+
+
+_PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+
+
+@contextmanager
+def _outside_capture() -> Iterator[None]:
+    """Allow this thread the calls that would break a graph capture in progress."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+    try:
+        yield
+    finally:
+        _call(driver.cuThreadExchangeStreamCaptureMode, before)
+
+
+@contextmanager
+def _event() -> Iterator[Any]:
+    event = _call(driver.cuEventCreate, 0)
+    try:
+        yield event
+    finally:
+        _call(driver.cuEventDestroy, event)
+
+
+def _call(function: Any, *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise _failure(function, status)
+    return results[0] if results else None
+
+
+def _failure(function: Any, status: Any) -> Error:
+    return Error(f"{function.__name__} failed with {status.name} ({int(status)})")

@@ -27,7 +27,7 @@ BARRIER_BYTES = 512
 # Types that can meet in one wgmma, and its accumulator.
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32))
 # Consumer warpgroups -> registers for each of their threads, and for the producer's.
-_REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
+_REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32), 4: (112, 32)}
 _SPARE_REGISTERS = 24  # for all but the sums
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
 _SCHEDULE_FIELDS = {"group_axis", "group_size", "split_k", "stream_k", "persistent", "workgroups"}
@@ -56,14 +56,14 @@ class Panels(NamedTuple):
         """Elements in one line."""
         return self.span // self.element_bytes
 
-    def offset(self, place: Any) -> Any:
+    def offset(self, place: Any, swizzle: Any = 0) -> Any:
         """An element's byte, before the permutation."""
         panel, within = place[self.inner] // self.width, place[self.inner] % self.width
-        return (panel * self.lines + place[self.outer]) * self.span + within * self.element_bytes
+        line = panel * self.lines + place[self.outer]
+        return line * self.span + (within * self.element_bytes ^ swizzle)
 
     def swizzled(self, place: Any) -> Any:
-        offset = self.offset(place)
-        return offset ^ offset // 128 % (self.span // 16) * 16
+        return self.offset(place, place[self.outer] % 8 * self.span // 128 * 16)
 
 
 class Side(NamedTuple):
@@ -75,6 +75,11 @@ class Side(NamedTuple):
     start: int
     sharers: int  # workgroups of the cluster that need the same tile, and load a part each
     by_tma: bool
+
+    @property
+    def across(self) -> str:
+        """The axis along which its sharers lie."""
+        return _other(self.axis)
 
 
 def check_types(command: Command, target: Target) -> None:
@@ -154,7 +159,10 @@ class Plan:
 
     @cached_property
     def cluster(self) -> dict[str, int]:
-        return dict(zip("mnk", (*self.solution.cluster, self.solution.split_k), strict=True))
+        """A cluster shares loads, or else a split of K. Other splits meet in the workspace."""
+        splits = self.solution.split_k
+        inside = self.solution.cluster == (1, 1) and splits <= MAX_CLUSTER
+        return dict(zip("mnk", (*self.solution.cluster, splits if inside else 1), strict=True))
 
     @property
     def cluster_size(self) -> int:
@@ -262,49 +270,62 @@ class Plan:
     # The epilogue works through a warpgroup's sums in chunks of 64 rows.
 
     @cached_property
-    def chunk_columns(self) -> int:
-        matrices = [t for t in self.command.elementwise if {"m", "n"} <= {*t.axes}]
-        held = sum(t.dtype.bits for t in matrices if not self.can_stage(t))
-        return math.gcd(
-            self.share[self.column_axis], 64 if held <= 16 else 32 if held <= 64 else 16
-        )
-
-    @property
-    def chunk_bytes(self) -> int:
-        return ROWS * self.chunk_columns * 2
+    def _matrices(self) -> list[Tensor]:
+        return [tensor for tensor in self.command.elementwise if {"m", "n"} <= {*tensor.axes}]
 
     @cached_property
-    def chunks(self) -> list[dict[str, int]]:
-        """The corner of each."""
-        rows = range(0, self.share[self.row_axis], ROWS)
-        columns = range(0, self.share[self.column_axis], self.chunk_columns)
-        return [
-            {self.row_axis: row, self.column_axis: column} for row in rows for column in columns
-        ]
+    def chunk_columns(self) -> int:
+        """Fewer where the tensors are wide or many, since a chunk of each is held in registers."""
+        bits = [tensor.dtype.bits for tensor in self._matrices]
+        narrow = max(bits) <= 16 and sum(bits) <= 32 and self.sums + 64 < self.sum_registers
+        return math.gcd(
+            self.share[self.column_axis], 64 if narrow else 32 if sum(bits) <= 64 else 16
+        )
 
-    def can_stage(self, tensor: Tensor) -> bool:
-        """Whether TMA can move chunks of a tensor, and ldmatrix or stmatrix regroup them."""
-        matrix = {"m", "n"} <= {*tensor.axes} and tensor.unit is not None
-        return matrix and tensor.align == 16 and tensor.dtype.bits == 16
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """Shared memory for a chunk of any one tensor."""
+        staged = filter(self._can_stage, self._matrices)
+        return _aligned(max((self.chunk_layout(tensor).size for tensor in staged), default=1))
+
+    @property
+    def chunks(self) -> int:
+        return self.sums * 2 // self.chunk_columns
+
+    def chunk_corner(self, chunk: Any) -> dict[str, Any]:
+        across = self.share[self.column_axis] // self.chunk_columns
+        row, column = chunk // across * ROWS, chunk % across * self.chunk_columns
+        return {self.row_axis: row, self.column_axis: column}
 
     def chunk_layout(self, tensor: Tensor) -> Panels:
         extents = {self.row_axis: ROWS, self.column_axis: self.chunk_columns}
-        inner = str(tensor.unit)
-        return Panels(inner, _other(inner), 2, extents[inner] * 2, extents[_other(inner)], 1)
+        inner, element = str(tensor.unit), tensor.dtype.bits // 8
+        span = min(extents[inner] * element, 128)
+        panels = extents[inner] * element // span
+        return Panels(inner, _other(inner), element, span, extents[_other(inner)], panels)
+
+    def _can_stage(self, tensor: Tensor) -> bool:
+        fits = tensor in self._matrices and tensor.unit and tensor.dtype.bits <= 32
+        return bool(fits) and tensor.align == 16 and self.chunk_layout(tensor).span >= 16
 
     @cached_property
     def staged_outputs(self) -> list[Tensor]:
         outputs = [tensor for tensor, _ in self.command.outputs]
-        return list(filter(self.can_stage, outputs)) if self.solution.store_lds else []
+        return list(filter(self._can_stage, outputs)) if self.solution.store_lds else []
+
+    @cached_property
+    def prefetched_loads(self) -> list[Node]:
+        """The epilogue's inputs that TMA can bring into L2 ahead of time."""
+        loads = [node for node in self.command.nodes if node.op == "load"]
+        return [] if self.copies else [load for load in loads if self._can_stage(load.source)]
 
     @cached_property
     def staged_loads(self) -> list[Node]:
-        """The epilogue's inputs that follow a tile's last K step through the ring."""
+        """Those that follow a tile's last K step through the ring."""
         solution = self.solution
-        if self.copies or solution.ping_pong or solution.split_k > 1 or solution.stream_k != "None":
+        if solution.ping_pong or solution.split_k > 1 or solution.stream_k != "None":
             return []
-        loads = [n for n in self.command.nodes if n.op == "load" and self.can_stage(n.source)]
-        return loads[: self.stage_bytes // (self.team * self.chunk_bytes)]
+        return self.prefetched_loads[: self.stage_bytes // (self.team * self.chunk_bytes)]
 
     @cached_property
     def chunks_per_stage(self) -> int:
@@ -320,7 +341,7 @@ class Plan:
     @property
     def ring_bytes(self) -> int:
         """Partial sums of split-K take the ring's place when the last step is done."""
-        partial_sums = self.tile["m"] * self.tile["n"] * 4 * (self.solution.split_k > 1)
+        partial_sums = self.tile["m"] * self.tile["n"] * 4 * (self.cluster["k"] > 1)
         return max(self.solution.stages * self.stage_bytes, partial_sums)
 
     @cached_property
@@ -328,7 +349,7 @@ class Plan:
         """For each consumer: as many as fit, up to a whole tile's."""
         room = self.target.lds_bytes - self.ring_bytes - BARRIER_BYTES
         fitting = max(room // (self.consumers * self.chunk_bytes), 1)
-        return min(fitting, len(self.chunks) * len(self.staged_outputs))
+        return min(fitting, self.chunks * len(self.staged_outputs))
 
     @property
     def barriers_start(self) -> int:
@@ -344,7 +365,9 @@ class Plan:
         self._check_schedule()
         solution = self.solution
         if solution.store_lds and not self.staged_outputs:
-            raise Error("store_lds needs a 16-bit output aligned to 16 bytes; leave it out")
+            raise Error(
+                "store_lds needs an output of at most 32 bits, aligned to 16 bytes; leave it out"
+            )
         needed = self.sums + self.promotes * self.columns // 2
         if needed > self.sum_registers:
             raise Error(
@@ -379,7 +402,11 @@ class Plan:
     def _check_schedule(self) -> None:
         solution = self.solution
         if self.cluster_size > MAX_CLUSTER:
-            raise Error(f"cluster × split_k is over {MAX_CLUSTER} workgroups; use less of either")
+            raise Error(
+                f"cluster={solution.cluster} is too large; use {MAX_CLUSTER} workgroups at most"
+            )
+        if solution.stages < 2:
+            raise Error("loads and products overlap on Hopper, which takes stages=2 or more")
         if solution.ping_pong and not solution.persistent:
             raise Error("ping_pong alternates between a workgroup's tiles; set persistent too")
         for side in self.sides.values():
