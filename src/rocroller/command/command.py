@@ -69,6 +69,17 @@ class Command:
         """The axes of the outputs: those of b, m and n that any tensor has."""
         return tuple(axis for axis in "bmn" if any(axis in t.axes for t in self.tensors))
 
+    @property
+    def fast_axis(self) -> str:
+        """The one of m and n along which the first output's elements are adjacent, or nearest."""
+        return self.outputs[0][0].unit or ("m" if self.axes[-1:] == ("m",) else "n")
+
+    @property
+    def vector_length(self) -> int:
+        """Elements along that axis that make 16 bytes of the narrowest tensor contiguous in it."""
+        contiguous = [t.dtype.bits for t in self.elementwise if t.unit == self.fast_axis]
+        return 128 // min(contiguous, default=32)
+
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
         scales = (self.product.a.scale, self.product.b.scale) if self.product else ()

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from rocroller.dtypes import DType
 from rocroller.target.matrix import MatrixInstruction
 
+WORKGROUP_SIMDS = 4  # a workgroup spreads over a CDNA CU, or over a pair of RDNA CUs
+
 
 @dataclass(frozen=True)
 class Target:
@@ -26,6 +28,7 @@ class Target:
     accumulators: str = "none"  # AGPRs: "none", a "separate" file, or "unified" with the VGPRs
     scalar_registers: int = 102
     lds_banks: int = 32
+    lds_quad_groups: tuple[tuple[int, ...], ...] = ()  # fours of lanes that a 16-byte read joins
     direct_load_bytes: tuple[int, ...] = ()  # widths of the loads that write LDS themselves
     transposing_read_bits: tuple[int, ...] = ()  # element sizes that an LDS read can transpose
     fp8_types: tuple[DType, ...] = ()  # its E4M3 and its E5M2
@@ -42,3 +45,20 @@ class Target:
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
+
+    def register_budget(self, threads: int) -> int:
+        """The most registers that a lane can have when one workgroup has the CU to itself."""
+        waves_per_simd = -(-threads // (self.wave_size * WORKGROUP_SIMDS))
+        granule = 24 if self.simd_registers == 1536 else 16 if self.wave_size == 32 else 8
+        return self.simd_registers // waves_per_simd // granule * granule
+
+    def lds_lane_groups(self, width: int) -> list[list[int]]:
+        """The sets of lanes that LDS serves in one cycle when each reads `width` bytes."""
+        if width == 16 and self.lds_quad_groups:
+            return [
+                [half + 4 * quad + lane for quad in quads for lane in range(4)]
+                for half in range(0, self.wave_size, 32)
+                for quads in self.lds_quad_groups
+            ]
+        count = min(self.lds_banks * 4 // max(width, 4), 32)
+        return [list(range(first, first + count)) for first in range(0, self.wave_size, count)]

@@ -150,7 +150,9 @@ class WorkSchedule:
         elif self._solution.group_size:
             place[along], place[across] = self._in_bands(tile, across, along)
         else:
-            place[along], place[across] = self._divide(tile, f"tiles_{across}", self._counts[across])
+            place[along], place[across] = self._divide(
+                tile, f"tiles_{across}", self._counts[across]
+            )
         return place
 
     def _in_bands(self, tile: Int, across: str, along: str) -> tuple[Int, Int]:

@@ -1,0 +1,111 @@
+"""The assembly back end: select, schedule, allocate, wait, and hand the text to the assembler."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from rocroller import settings, toolchain, trace
+from rocroller.amdgpu import text
+from rocroller.amdgpu.allocate import Allocation, allocate
+from rocroller.amdgpu.hazards import insert_wait_states
+from rocroller.amdgpu.mir import Inst, Kind
+from rocroller.amdgpu.schedule import schedule
+from rocroller.amdgpu.select import AmdWave
+from rocroller.amdgpu.waits import insert_waits
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.solution import Solution
+from rocroller.solution.fit import threads
+from rocroller.target import Target
+from rocroller.tile.generated import Generated
+from rocroller.tile.lower import Lowered, lower
+
+FILE_REGISTERS = 256
+
+
+@dataclass(frozen=True)
+class Allocated:
+    lowered: Lowered[AmdWave]
+    code: list[Inst]
+    allocation: Allocation
+
+
+def generate(command: Command, solution: Solution, target: Target, name: str) -> Generated:
+    kernel = allocated(command, solution, target, name)
+    lowered = kernel.lowered
+    with trace.range("waits"):
+        code = insert_waits(kernel.code, lowered.wave.builder.isa)
+    with trace.range("hazards"):
+        code = insert_wait_states(code, target)
+    with trace.range("text"):
+        offsets = text.argument_offsets(lowered.contract)
+        for argument, place in lowered.wave.indices.offsets.items():
+            place.offset = offsets[argument]
+        assembly = text.assembly(
+            code, kernel.allocation, lowered.contract, target, lowered.lds_bytes, repr(solution)
+        )
+    code_object = toolchain.assemble(assembly, target.arch)
+    return Generated(
+        command,
+        solution,
+        target.arch,
+        "asm",
+        lowered.contract,
+        assembly,
+        code_object,
+        lowered.passes,
+    )
+
+
+def allocated(command: Command, solution: Solution, target: Target, name: str) -> Allocated:
+    """The scheduled code on physical registers."""
+    for file in _accumulator_files(command, solution, target):
+        lowered = lower(command, solution, target, name, partial(AmdWave, accumulator_file=file))
+        with trace.range("schedule"):
+            code = [*lowered.wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
+            code = schedule(code, solution.scheduler)
+        with trace.range("allocate"):
+            allocation = allocate(code)
+        shortage = _shortage(allocation.used, target, math.prod(lowered.contract.block))
+        if not shortage or settings.get("ignore_out_of_registers"):
+            return Allocated(lowered, code, allocation)
+    m, n, k = solution.tile
+    smaller = (
+        f"{m}x{n}x{k // 2}" if command.product and k % 32 == 0 else f"{m}x{max(n // 2, 1)}x{k}"
+    )
+    raise Error(
+        f"the {m}x{n}x{k} tile needs {shortage}; use less prefetch, or a smaller tile such as {smaller}"
+    )
+
+
+def _accumulator_files(command: Command, solution: Solution, target: Target) -> str:
+    """The files to try. The epilogue reads VGPRs without a move, so they come first if they may do."""
+    if not command.product or target.accumulators != "unified":
+        return "a" if target.accumulators == "separate" else "v"
+    count = threads(command, solution, target)
+    words = (
+        solution.tile[0]
+        * solution.tile[1]
+        * solution.k_waves
+        * command.product.dtype.bits
+        // 32
+        // count
+    )
+    if target.register_budget(count) <= FILE_REGISTERS:
+        return "v"
+    return "va" if words <= FILE_REGISTERS // 4 else "a"
+
+
+def _shortage(used: dict[str, int], target: Target, threads: int) -> str:
+    budget = target.register_budget(threads)
+    needs = [
+        (used["v"], FILE_REGISTERS, "VGPRs"),
+        (used["a"], FILE_REGISTERS, "AGPRs"),
+        (text.vector_registers(target, used), budget, f"registers a lane with {threads} threads"),
+        (used["s"], target.scalar_registers, "SGPRs"),
+    ]
+    return next(
+        (f"{n} {what}, and {target.name} has {most}" for n, most, what in needs if n > most), ""
+    )

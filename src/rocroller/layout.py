@@ -1,0 +1,113 @@
+"""Who holds which element, and where an element lies in LDS.
+
+Every formula here takes ints, NumPy arrays and index expressions alike. So the layout that
+addresses a kernel's instructions is the one whose bank conflicts are counted and drawn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+BANK_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Side:
+    """How one axis of a workgroup's tile is dealt to waves and their matrix instructions.
+
+    A wave owns `jam` adjacent tiles of `edge` rows. Sets of `pack` tiles take turns, `run` rows at
+    a time. With edge 16, pack 2 and run 4, tile 0 has the rows 0-3, 8-11, 16-19 and 24-27, and
+    tile 1 those between. A lane that holds four results of each then holds eight adjacent ones.
+    """
+
+    axis: str
+    waves: int
+    jam: int
+    edge: int
+    pack: int = 1
+    run: int = 1
+
+    @property
+    def wave_extent(self) -> int:
+        return self.jam * self.edge
+
+    @property
+    def extent(self) -> int:
+        return self.waves * self.wave_extent
+
+    def position(self, tile: int, row: Any) -> Any:
+        """Where a row of one of a wave's tiles lies, from the wave's first."""
+        first = tile // self.pack * self.pack * self.edge + tile % self.pack * self.run
+        if self.pack == 1:
+            return first + row
+        return first + row // self.run * (self.run * self.pack) + row % self.run
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """Lines of bytes in LDS. In each line, units of `unit` bytes are permuted by an XOR.
+
+    Each swizzle term (step, count, factor) contributes `line // step % count * factor`.
+    """
+
+    line_bytes: int
+    unit: int
+    swizzle: tuple[tuple[int, int, int], ...] = ()
+
+    def permute(self, line: Any, byte: Any) -> Any:
+        """Where a byte lies in its line. The permutation is its own inverse."""
+        mask: Any = 0
+        for step, count, factor in self.swizzle:
+            mask = mask ^ (line // step % count * (factor * self.unit))
+        return byte ^ mask
+
+    def address(self, line: Any, byte: Any) -> Any:
+        return line * self.line_bytes + self.permute(line, byte)
+
+    def without_conflicts(self, line: np.ndarray, byte: np.ndarray, banks: int) -> SharedLayout:
+        """This layout, swizzled for accesses whose simultaneous lanes are each one row of these.
+
+        The XOR is linear in the bits of the line, so each bit's mask is chosen in turn.
+        """
+        units = self.line_bytes // self.unit
+        choices = np.arange(min(units & -units, banks * BANK_BYTES // self.unit))
+        bits = [line >> bit & 1 for bit in range(int(line.max()).bit_length())]
+        masks = [0] * len(bits)
+        for bit in [*range(len(bits))] * 2:
+            masks[bit] = 0
+            others = np.bitwise_xor.reduce([b * m for b, m in zip(bits, masks, strict=True)])
+            tried = others ^ (bits[bit] * choices[:, None, None])
+            clashes = _clashes(line * self.line_bytes + (byte ^ tried * self.unit), banks)
+            masks[bit] = int(clashes.argmin())
+            if clashes.min() == 0:
+                break
+        return replace(self, swizzle=_terms(masks))
+
+
+def _clashes(addresses: np.ndarray, banks: int) -> np.ndarray:
+    """For each candidate, the pairs of simultaneous lanes that start in one bank at two words."""
+    words = addresses // BANK_BYTES
+    apart = words[..., None] - words[..., None, :]
+    return ((apart % banks == 0) & (apart != 0)).sum(axis=(1, 2, 3))
+
+
+def _terms(masks: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
+    """One term for each run of line bits whose masks are single bits that double."""
+    terms: list[tuple[int, int, int]] = []
+    for bit, mask in enumerate(masks):
+        step, count, factor = terms[-1] if terms else (0, 0, 0)
+        if mask.bit_count() == 1 and step * count == 1 << bit and factor * count == mask:
+            terms[-1] = (step, count * 2, factor)
+        elif mask:
+            terms.append((1 << bit, 2, mask))
+    return tuple(terms)
+
+
+def largest_power_of_two(dividing: int, most: int) -> int:
+    """The largest power of two up to `most` that divides a number. Every one divides 0."""
+    most = 1 << max(most.bit_length() - 1, 0)
+    return min(dividing & -dividing or most, most)

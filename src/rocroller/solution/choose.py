@@ -1,0 +1,63 @@
+"""Picks a Solution for a problem, by rule and with no search on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.solution.solution import Solution
+from rocroller.target import Target, lookup
+
+ELEMENTWISE_THREADS = 256
+
+
+def choose(
+    command: Command, arch: Target | str, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> Solution:
+    target = lookup(arch)
+    given = Solution.from_dict(fixed)
+    fixed = {
+        field.name: getattr(given, field.name) for field in fields(given) if field.name in fixed
+    }
+    if missing := [a for a in command.axes + ("k",) * bool(command.product) if a not in sizes]:
+        raise Error(
+            f"choosing a Solution needs the size of {', '.join(missing)}; add it to `sizes`"
+        )
+    sizes = {axis: int(sizes.get(axis, 1)) for axis in "bmnk"}
+    if not target.is_amd:
+        from rocroller.solution.choose_hopper import choose as choose_for_hopper
+
+        return choose_for_hopper(command, target, sizes, fixed)
+    if command.product:
+        from rocroller.solution.choose_gemm import ranked
+
+        return ranked(command, target, sizes, fixed, count=1)[0]
+    return _elementwise(command, target, sizes, fixed)
+
+
+def _elementwise(
+    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> Solution:
+    """Full-width accesses, two to a thread if there is work enough, on as few rows as fill them."""
+    waves = fixed.get("waves", (ELEMENTWISE_THREADS // target.wave_size, 1))
+    threads = math.prod(fixed.get("workgroup_size") or (*waves, target.wave_size))
+    fast = command.fast_axis
+    vector = command.vector_length
+    vectors = math.prod(sizes[axis] for axis in command.axes) // vector
+    repeats = 2 if vectors >= 8 * threads * target.compute_units and len(command.nodes) < 64 else 1
+    across = threads
+    if "m" in command.axes and "n" in command.axes:
+        transposed = any(t.unit not in (fast, None) and fast in t.axes for t in command.elementwise)
+        wanted = 4 if transposed else -(-sizes[fast] // vector)
+        across = min(
+            d for d in range(1, threads + 1) if threads % d == 0 and d >= min(wanted, threads)
+        )
+        extents = (across * vector, threads // across * repeats)
+    else:
+        extents = (across * vector * repeats, 1)
+    m, n = extents if fast == "m" else extents[::-1]
+    return Solution(**{"tile": (m, n, 1), "waves": waves, **fixed})

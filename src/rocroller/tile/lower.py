@@ -1,0 +1,151 @@
+"""Lowers a Command, through Tile IR, to the operations of a back end's Wave."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rocroller import expr, trace
+from rocroller.command import Command
+from rocroller.command.expand import expand
+from rocroller.contract import Contract, Predicate, shape_predicates
+from rocroller.expr import Int, less
+from rocroller.solution import Solution
+from rocroller.solution.fit import fit, threads
+from rocroller.target import Target
+from rocroller.tile import passes, results
+from rocroller.tile.epilogue import Epilogue
+from rocroller.tile.ir import Op, Program
+from rocroller.tile.partials import Partials
+from rocroller.tile.plan import Plan, plan
+from rocroller.tile.product import ProductLowering
+from rocroller.tile.wave import Wave
+from rocroller.tile.work import Item, WorkSchedule
+
+W = TypeVar("W", bound=Wave)
+
+
+@dataclass(frozen=True)
+class Lowered(Generic[W]):
+    wave: W
+    contract: Contract
+    passes: tuple[tuple[str, Program], ...]
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.passes[-1][1].lds_bytes
+
+
+def lower(
+    command: Command,
+    solution: Solution,
+    target: Target,
+    name: str,
+    new_wave: Callable[[Target, tuple[int, int, int]], W],
+) -> Lowered[W]:
+    with trace.range("plan"):
+        command = expand(command)
+        solution = fit(command, solution, target)
+        planned = plan(command, solution, target) if command.product else None
+        programs = passes.run(planned)
+    with trace.range("lower"):
+        x, y, z = (*(solution.workgroup_size or [threads(command, solution, target)]), 1, 1)[:3]
+        wave = new_wave(target, (x, y, z))
+        lowering = _Lowering(wave, command, solution, planned, programs[-1][1])
+        return Lowered(wave, lowering.run(name), tuple(programs))
+
+
+class _Lowering:
+    def __init__(
+        self, wave: Wave, command: Command, solution: Solution, plan: Plan | None, program: Program
+    ) -> None:
+        self._wave, self._command, self._solution = wave, command, solution
+        self._plan, self._program = plan, program
+        if plan:
+            self._extents = dict(zip("mnk", solution.tile, strict=True))
+        else:
+            self._extents = results.elementwise_extents(command, solution)
+        if "b" in command.axes:
+            self._extents["b"] = 1
+        self._work = WorkSchedule(solution, self._extents, wave.target.compute_units, wave.host)
+        self._predicates = shape_predicates(command) + self._work.predicates
+        self._workspace: Int = 0
+
+    def run(self, name: str) -> Contract:
+        wave, work = self._wave, self._work
+        (items,) = self._program.ops
+        with wave.section("find the work"):
+            self._worker = wave.hold(work.worker(wave.workgroup))
+            count = wave.hold(work.item_count(self._worker))
+        if work.loops:
+            index = wave.variable(0)
+            with wave.loop():
+                wave.leave_unless(less(index, count))
+                self._item(items, wave.hold(index))
+                wave.assign(index, index + 1)
+        else:
+            self._item(items, 0)
+        launchable = expr.less(work.grid * math.prod(wave.block), 2**32)
+        predicates = [*self._predicates, Predicate(launchable, "under 2^32 threads in all")]
+        return Contract(
+            name,
+            tuple(sorted(wave.arguments.values(), key=lambda argument: -argument.size)),
+            (work.grid, 1, 1),
+            wave.block,
+            tuple(p for p in dict.fromkeys(predicates) if p.holds != 1),
+            self._workspace,
+            knobs=work.knobs,
+        )
+
+    def _item(self, items: Op, index: Int) -> None:
+        wave = self._wave
+        with wave.section("prologue"):
+            self._own = Item(*map(wave.hold, self._work.item(self._worker, index)))
+            self._place = {
+                a: wave.hold(at) for a, at in self._work.coordinates(self._own.tile).items()
+            }
+            self._steps(items.body[:1])
+        self._steps(items.body[1:])
+
+    def _steps(self, ops: tuple[Op, ...]) -> None:
+        for op in ops:
+            getattr(self, f"_{op.kind}")(op)
+
+    def _product(self, op: Op) -> None:
+        assert self._plan
+        product = ProductLowering(
+            self._wave, self._command, self._plan, self._program, self._own, self._place
+        )
+        product.lower(op.body)
+        self._accumulators = product.accumulators
+        self._partials = Partials(self._wave, self._plan.geometry, product.accumulators)
+        self._predicates += product.predicates
+
+    def _barrier(self, op: Op) -> None:
+        self._wave.note(str(op))
+        self._wave.barrier(op.guards)
+
+    def _sum_waves(self, op: Op) -> None:
+        with self._wave.section("add the waves' sums"), self._partials.sum_waves():
+            self._steps(op.body)
+
+    def _sum_workgroups(self, op: Op) -> None:
+        self._workspace, counters_fit = self._partials.workspace(self._work)
+        self._predicates.append(counters_fit)
+        with self._partials.sum_workgroups(self._work, self._worker, self._own):
+            self._steps(op.body)
+
+    def _store(self, op: Op) -> None:
+        wave, command = self._wave, self._command
+        with wave.section("epilogue"):
+            if self._plan:
+                arrange = results.regrouped if self._solution.store_lds else results.in_accumulators
+                layout = arrange(wave, command, self._plan.geometry, self._accumulators)
+            else:
+                layout = results.in_thread_order(wave, command, self._solution)
+            corner = {axis: at * self._extents.get(axis, 1) for axis, at in self._place.items()}
+            epilogue = Epilogue(wave, command, layout, corner)
+            epilogue.lower(min(wave.target.register_budget(math.prod(wave.block)) // 6, 64))
+            self._predicates += epilogue.predicates

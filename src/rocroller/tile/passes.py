@@ -1,0 +1,97 @@
+"""The passes over Tile IR, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rocroller import trace
+from rocroller.errors import Error
+from rocroller.tile.barriers import place_barriers
+from rocroller.tile.build import build
+from rocroller.tile.ir import Op, Program
+from rocroller.tile.pipeline import pipeline
+from rocroller.tile.plan import Plan
+
+LDS_ALIGNMENT = 256  # a whole row of banks, which is what the swizzles assume
+
+
+def run(plan: Plan | None) -> list[tuple[str, Program]]:
+    """The program as built, and after each pass."""
+    programs = [("build", build(plan))]
+    if plan:
+        for step in (pipeline, place_barriers, peel, remove_dead, unroll, place_lds):
+            with trace.range(step.__name__):
+                programs.append((step.__name__, step(programs[-1][1], plan)))
+    return programs
+
+
+def peel(program: Program, plan: Plan) -> Program:
+    """Put before the loop the trips that fill the pipeline.
+
+    None drains it: a load for a tile past the last finds an empty buffer descriptor.
+    """
+
+    def with_prologue(product: Op) -> list[Op]:
+        clear, loop = product.body
+        lead = max(op.tile or 0 for op in loop.body)
+        early = [
+            replace(op.shifted(-trip, f"_before{trip}"), window=None)
+            for trip in range(lead, 0, -1)
+            for op in loop.body
+            if op.kind not in ("multiply", "next")
+        ]
+        # Clearing takes a while, so it goes where the first loads are waited for.
+        waits = (i for i, op in enumerate(early) if op.kind in ("stage", "barrier") and _alive(op))
+        at = next(waits, len(early))
+        return [replace(product, body=(*early[:at], clear, *early[at:], loop))]
+
+    return program.rewrite("product", with_prologue)
+
+
+def remove_dead(program: Program, plan: Plan) -> Program:
+    """Drop the peeled steps for tiles before the first."""
+
+    def prune(product: Op) -> list[Op]:
+        *early, loop = product.body
+        kept = [replace(op, guards=_live_guards(op)) for op in early if _alive(op)]
+        return [replace(product, body=(*kept, loop))]
+
+    return program.rewrite("product", prune)
+
+
+def unroll(program: Program, plan: Plan) -> Program:
+    """Repeat the loop's body until every buffer and register that it names is a fixed one."""
+
+    def repeat(loop: Op) -> Iterator[Op]:
+        later = [op.shifted(i, f"_again{i}") for i in range(1, plan.unroll) for op in loop.body]
+        yield replace(loop, body=(*loop.body, *later))
+
+    return program.rewrite("loop", repeat)
+
+
+def place_lds(program: Program, plan: Plan) -> Program:
+    """Give each buffer its offset. The steps after the product use the same bytes again."""
+    places, end = {}, 0
+    for name, route in plan.routes.items():
+        if route.stages:
+            size = -(-route.stream.buffer_bytes // LDS_ALIGNMENT) * LDS_ALIGNMENT
+            places[name] = tuple(range(end, end + route.stages * size, size))
+            end += route.stages * size
+    geometry = plan.geometry
+    end = max(end, geometry.exchange_bytes + geometry.regroup_bytes)
+    if end > geometry.target.lds_bytes:
+        raise Error(
+            f"a {'x'.join(map(str, plan.solution.tile))} tile with {plan.solution.stages} LDS "
+            f"buffer(s) needs {end} bytes of LDS, and {geometry.target.name} has "
+            f"{geometry.target.lds_bytes}; use a smaller tile or fewer buffers"
+        )
+    return replace(program, lds=places, lds_bytes=end)
+
+
+def _live_guards(op: Op) -> tuple[tuple[str, int], ...]:
+    return tuple(guard for guard in op.guards if guard[1] >= 0)
+
+
+def _alive(op: Op) -> bool:
+    return bool(_live_guards(op)) if op.kind == "barrier" else (op.tile or 0) >= 0

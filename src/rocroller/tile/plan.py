@@ -1,0 +1,70 @@
+"""All that is decided about a product before there is a program."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from rocroller.command import Command
+from rocroller.layout import SharedLayout
+from rocroller.solution import Solution
+from rocroller.target import Target
+from rocroller.tile import fragments
+from rocroller.tile.fragments import Part
+from rocroller.tile.geometry import Geometry, geometry
+from rocroller.tile.stream import Stream, streams
+
+
+@dataclass(frozen=True)
+class Route:
+    """A stream with its reads, and the rings of buffers that it passes through."""
+
+    stream: Stream
+    parts: list[Part]
+    layout: SharedLayout | None  # of its LDS buffers
+    stages: int  # LDS buffers
+    staging: int  # K tiles of registers between memory and LDS
+    ahead: int  # parts that are read during an earlier K tile
+    ring: int  # blocks of registers for parts
+
+    @property
+    def period(self) -> int:
+        """K tiles after which every ring is back where it was."""
+        ring_tiles = self.ring // math.gcd(self.ring, len(self.parts)) if self.ahead else 1
+        return math.lcm(self.stages or 1, self.staging or 1, ring_tiles)
+
+    def slot(self, tile: int, part: int) -> int:
+        return ((tile if self.ahead else 0) * len(self.parts) + part) % self.ring
+
+
+@dataclass(frozen=True)
+class Plan:
+    solution: Solution
+    geometry: Geometry
+    routes: dict[str, Route]
+
+    @property
+    def unroll(self) -> int:
+        return math.lcm(*(route.period for route in self.routes.values()))
+
+
+def plan(command: Command, solution: Solution, target: Target) -> Plan:
+    shape = geometry(command, solution, target)
+    return Plan(solution, shape, {s.name: _route(s, solution) for s in streams(shape, solution)})
+
+
+def _route(stream: Stream, solution: Solution) -> Route:
+    parts = fragments.parts(stream)
+    count = len(parts)
+    if not stream.in_lds:
+        tiles = max(solution.prefetch, 2) if solution.prefetch else 1
+        return Route(stream, parts, None, 0, 0, max(tiles - 1, 1) * count, tiles * count)
+    ahead = min(-(-solution.lds_prefetch * count // len(stream.geometry.phases)), count)
+    ring = min(count, 2)
+    if ahead:
+        # A ring that divides two K tiles costs an unrolling, which is free with even `stages`.
+        tiles = 2 if solution.stages % 2 == 0 or ahead == count else 1
+        ring = next(r for r in range(ahead + 1, 2 * count + 1) if tiles * count % r == 0)
+    layout = fragments.shared_layout(stream, parts[0].accesses[0], solution.swizzle)
+    staging = max(solution.prefetch, 1) if stream.path == "lds" else 0
+    return Route(stream, parts, layout, solution.stages, staging, ahead, ring)

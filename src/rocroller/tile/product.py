@@ -1,0 +1,128 @@
+"""Lowers a `product`: its prologue, and the main loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rocroller.command import Command, Scalar
+from rocroller.contract import Argument, Predicate
+from rocroller.expr import Int, less
+from rocroller.layout import Side
+from rocroller.tile.feeder import Feeder
+from rocroller.tile.ir import Op, Program
+from rocroller.tile.plan import Plan
+from rocroller.tile.wave import Field, Registers, Wave
+from rocroller.tile.work import Item
+
+Accumulators = dict[tuple[int, int], Registers]  # by row tile and column tile
+SCALE_OF_ONE = 127
+UNPACK_LEAD = 3  # matrix instructions between the rearranging of a fragment and its first use
+
+
+class ProductLowering:
+    def __init__(
+        self,
+        wave: Wave,
+        command: Command,
+        plan: Plan,
+        program: Program,
+        item: Item,
+        place: Mapping[str, Int],
+    ) -> None:
+        self._wave, self._plan, self._geometry = wave, plan, plan.geometry
+        self._feeders = {
+            name: Feeder(wave, command, route, program.lds.get(name, ()), item, place)
+            for name, route in plan.routes.items()
+        }
+        self._tiles_left = wave.variable(item.k_count)
+        geometry = self._geometry
+        words = geometry.result_bytes // (4 * wave.target.wave_size)
+        self.accumulators: Accumulators = {
+            (row, column): wave.registers(words, "accumulators", accumulate=True)
+            for column in range(geometry.columns.jam)
+            for row in range(geometry.rows.jam)
+        }
+        self._whole_scales = {
+            s.axis: self._whole_scale(s) for s in (geometry.rows, geometry.columns)
+        }
+
+    @property
+    def predicates(self) -> list[Predicate]:
+        return [p for feeder in self._feeders.values() for p in feeder.source.predicates]
+
+    def lower(self, ops: tuple[Op, ...], in_loop: bool = False) -> None:
+        wave = self._wave
+        for op in ops:
+            wave.note(str(op) if op.kind != "loop" else "main loop")
+            wave.due(op.window[0] if op.window else 0)
+            tile = op.tile or 0
+            if op.stream:
+                feeder, ragged = self._feeders[op.stream], tile == 0 and not in_loop
+                with wave.scope(ragged and op.kind != "read"):
+                    getattr(feeder, op.kind)(op, tile, ragged)
+                if feeder.finishes_tile(op) and not ragged:
+                    feeder.source.advance(less(tile + 1, self._tiles_left))
+            elif op.kind == "loop":
+                with wave.loop(hot=True):
+                    self.lower(op.body, in_loop=True)
+            elif op.kind == "barrier":
+                wave.barrier([self._feeders[name].region(its) for name, its in op.guards])
+            elif op.kind == "multiply":
+                self._multiply(op, tile, op.part or 0)
+            elif op.kind == "next":
+                self._next(tile + 1)
+            else:
+                clear(wave, self.accumulators)
+
+    def _next(self, done: int) -> None:
+        if done == self._plan.unroll:
+            self._wave.assign(self._tiles_left, self._tiles_left - done)
+            done = 0
+        self._wave.leave_unless(less(done, self._tiles_left))
+
+    def _multiply(self, op: Op, tile: int, index: int) -> None:
+        """An accumulator's instructions are as far apart as they can be, so none waits."""
+        wave, geometry = self._wave, self._geometry
+        phase, sides = geometry.phases[index], (geometry.rows, geometry.columns)
+        order = [
+            (s, r, c) for s in phase.k_steps for c in phase.columns for r in range(sides[0].jam)
+        ]
+        assert op.window
+        start, pace = op.window[0], (op.window[1] - op.window[0]) / len(order)
+        ready: dict[tuple[str, int, int], Registers] = {}
+        for i, (step, row, column) in enumerate(order):
+            wave.due(start + (i - UNPACK_LEAD) * pace)
+            operands, scales = [], []
+            for side, its in zip(sides, (row, column), strict=True):
+                name = "a" if side.axis == "m" else "b"
+                if (name, its, step) not in ready:
+                    bytes_ = self._feeders[name].fragment(tile, index, (its, step))
+                    ready[name, its, step] = wave.gather(bytes_)
+                operands.append(ready[name, its, step])
+                if feeder := self._feeders.get(f"scale_{name}"):
+                    scales += feeder.fragment(tile, index, (its, step))
+                elif scale := self._whole_scales[side.axis]:
+                    scales.append(scale)
+            wave.due(start + i * pace)
+            wave.multiply(
+                geometry.instruction,
+                self.accumulators[row, column],
+                (operands[0], operands[1]),
+                (scales[0], scales[1]) if scales else None,
+            )
+
+    def _whole_scale(self, side: Side) -> Field | None:
+        """The one scale of a side that has no scale tensor, if the product is scaled at all."""
+        product, wave = self._geometry.product, self._wave
+        scale = self._geometry.operand(side).scale
+        if not (product.a.scale or product.b.scale) or not isinstance(scale, Scalar | None):
+            return None
+        word = wave.registers(1)
+        bits = wave.declare(Argument(scale.name, "u32", scale.bits)) if scale else SCALE_OF_ONE
+        wave.set(word, [wave.value(bits)])
+        return Field(word, 0)
+
+
+def clear(wave: Wave, accumulators: Accumulators) -> None:
+    for registers in accumulators.values():
+        wave.set(registers, [0] * len(registers))

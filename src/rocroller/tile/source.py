@@ -1,0 +1,179 @@
+"""Loads of one stream from global memory.
+
+An item's last K tile is taken first. It alone can be ragged, so it alone needs masks, and they stay
+out of the loop. The other tiles are whole, and are read through a buffer that slides along k. Rows
+past the edge need no mask: what they bring reaches only results that are not stored.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rocroller import expr
+from rocroller.command import Command
+from rocroller.command.tensor import size
+from rocroller.contract import Predicate
+from rocroller.dtypes import u32
+from rocroller.expr import Int, ceil_div, less, minimum, select
+from rocroller.layout import largest_power_of_two
+from rocroller.tile.addressing import Addressing
+from rocroller.tile.stream import Stream
+from rocroller.tile.wave import Registers, Wave, bytes_of, masked
+from rocroller.tile.work import Item
+
+KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
+NARROW_LOADS_IN_FLIGHT = 32
+
+
+class Request(NamedTuple):
+    """`width` bytes of a K tile, for the lanes where `wanted` holds."""
+
+    line: Int
+    byte: Int
+    width: int
+    wanted: Int = 1
+
+
+class Source:
+    def __init__(
+        self,
+        wave: Wave,
+        command: Command,
+        stream: Stream,
+        item: Item,
+        place: Mapping[str, Int],
+        accesses: int,
+    ) -> None:
+        self._wave, self._stream = wave, stream
+        tensor, side = stream.tensor, stream.side
+        addressing = Addressing(wave, command, tensor)
+        line_axis = side.axis if stream.k_in_line else "k"
+        self._stride = addressing.stride(line_axis)
+        self._loop_stride = self._stride
+        if accesses > KEPT_OFFSETS and stream.lines > 1:
+            self._loop_stride = wave.variable(self._stride)
+        self.predicates = [addressing.within_reach({line_axis: stream.lines}, stream.line_bytes)]
+        self.predicates += self._tail_predicates(command, addressing)
+
+        rows = wave.host(side.axis, size(side.axis)) - place[side.axis] * side.extent
+        rows = minimum(expr.maximum(rows, 0), side.extent)
+        last = item.k_first + item.k_count - 1
+        depth = wave.host("k_blocks" if stream.is_scale else "k", command.extent(tensor, "k"))
+        k_left = minimum(expr.maximum(depth - last * stream.depth, 0), stream.depth)
+        self._lines_left, self._bits_left = stream.cover(rows, k_left)
+
+        row_step, self._step = stream.lines * self._stride, stream.line_bytes
+        start = addressing.batch_start(place)
+        if stream.k_in_line:
+            start = wave.offset(start, place[side.axis] * stream.lines, self._stride)
+        else:
+            start, self._step = wave.offset(start, place[side.axis], stream.line_bytes), row_step
+        ragged_bytes = self._span(self._lines_left, ceil_div(self._bits_left, 8))
+        ragged_start = wave.offset(start, last, self._step)
+        self._ragged = wave.buffer(ragged_start, select(less(0, k_left), ragged_bytes, 0))
+
+        lines, bits = stream.cover(rows, stream.depth)
+        # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
+        # bytes that round this one up are still the tensor's.
+        line_bytes = ceil_div(bits, 8) if stream.k_in_line else ceil_div(bits, 32) * 4
+        self._whole_bytes = self._span(lines, line_bytes)
+        self._whole = wave.buffer(
+            wave.offset(start, item.k_first, self._step),
+            select(less(1, item.k_count), self._whole_bytes, 0),
+        )
+
+    def loads_ragged_whole(self, width: int) -> bool:
+        """Whether one access of `width` bytes never has to be cut short in the ragged tile."""
+        return self._piece(width) == width
+
+    def locate(self, request: Request, ragged: bool) -> tuple[Any, Int]:
+        """The buffer and offset for one access."""
+        line, lines_on = expr.split_constant(request.line)
+        byte, bytes_on = expr.split_constant(request.byte)
+        offset = line * self._stride + byte + lines_on * self._loop_stride + bytes_on
+        if not ragged:
+            return self._whole, masked(offset, request.wanted)
+        if self._stream.k_in_line:
+            inside = less(request.byte * 8, self._bits_left)
+        else:
+            inside = less(request.line, self._lines_left)
+        return self._ragged, masked(offset, request.wanted, inside)
+
+    def load(self, requests: Iterable[tuple[Request, Registers]], ragged: bool) -> None:
+        for _ in self.load_each(requests, ragged):
+            pass
+
+    def load_each(
+        self, requests: Iterable[tuple[Request, Registers]], ragged: bool
+    ) -> Iterator[tuple[Request, Registers]]:
+        """Loads each request into its registers, and yields it once it has all been issued."""
+        unfinished: deque[tuple[Request, Registers, Callable[[], None]]] = deque()
+        for request, into in requests:
+            unfinished.append((request, into, self._start(request, into, ragged)))
+            pieces = request.width // self._piece(request.width)
+            while unfinished and (not ragged or len(unfinished) * pieces >= NARROW_LOADS_IN_FLIGHT):
+                unfinished[0][2]()
+                yield unfinished.popleft()[:2]
+        for request, into, finish in unfinished:
+            finish()
+            yield request, into
+
+    def advance(self, exists: Int) -> None:
+        """Slides on to the next K tile. If there is none, the buffer is left empty."""
+        self._wave.move(self._whole, self._step, select(exists, self._whole_bytes, 0))
+
+    def _start(self, request: Request, into: Registers, ragged: bool) -> Callable[[], None]:
+        """Issues a request's loads, and returns what then puts their bytes in place."""
+        wave, piece = self._wave, self._piece(request.width) if ragged else request.width
+        in_place = piece >= 4 or piece == request.width
+        narrow = []
+        for at in range(0, request.width, piece):
+            part = into[at // 4 : -(-(at + piece) // 4)] if in_place else wave.registers(1)
+            with wave.scope(ragged and piece < request.width):
+                wave.load(
+                    part, *self.locate(request._replace(byte=request.byte + at), ragged), piece
+                )
+            narrow += [] if in_place else bytes_of(part, 0, piece)
+
+        def finish() -> None:
+            if narrow:
+                wave.gather(narrow, into)
+            if (
+                ragged
+                and piece == 1
+                and self._stream.k_in_line
+                and self._stream.tensor.dtype.bits < 8
+            ):
+                self._clear_past_end(request, into)
+
+        return finish
+
+    def _clear_past_end(self, request: Request, words: Registers) -> None:
+        """A line's last byte may hold bits of no element."""
+        wave = self._wave
+        for i in range(len(words)):
+            with wave.scope():
+                valid = expr.maximum(self._bits_left - (request.byte + 4 * i) * 8, 0)
+                mask = select(less(valid, 32), expr.shift_left(1, valid) - 1, -1)
+                wave.set(words[i], wave.compute("and", u32, [words[i]], [wave.value(mask)]))
+
+    def _piece(self, width: int) -> int:
+        """The widest load that the tensor's end, or a line's end along k, cannot cut through."""
+        align = self._stream.tensor.align
+        if self._stream.tensor.blocking or (align >= 4 and not self._stream.k_in_line):
+            return width
+        return largest_power_of_two(width, align)
+
+    def _span(self, lines: Int, line_bytes: Int) -> Int:
+        return (lines - 1) * self._stride + line_bytes
+
+    def _tail_predicates(self, command: Command, addressing: Addressing) -> list[Predicate]:
+        tensor = self._stream.tensor
+        if self._stream.k_in_line or tensor.align >= 4:
+            return []
+        one_tile = expr.at_most(command.extent(tensor, "k"), self._stream.depth)
+        apart = expr.at_most(4 - tensor.align, addressing.host_stride("k"))
+        need = f"a stride of {tensor.name} along k of {4 - tensor.align} bytes or more"
+        return [Predicate(one_tile | apart, need)]

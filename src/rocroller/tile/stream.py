@@ -1,0 +1,121 @@
+"""One tensor's way from memory to the matrix instructions: an operand, or an operand's scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rocroller.command import SCALE_BLOCK, Tensor
+from rocroller.expr import ceil_div
+from rocroller.layout import Side, largest_power_of_two
+from rocroller.solution import Solution
+from rocroller.tile.geometry import ACCESS_BYTES, Geometry, reads_transposed
+
+FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A K tile of the tensor is `lines` runs of `line_bytes` adjacent bytes, a stride apart.
+
+    An LDS buffer is a copy of those lines, which the whole workgroup fills, a chunk to a lane.
+    """
+
+    name: str
+    tensor: Tensor
+    side: Side
+    geometry: Geometry
+    path: str
+    is_scale: bool
+
+    @property
+    def in_lds(self) -> bool:
+        return self.path != "registers"
+
+    @property
+    def k_in_line(self) -> bool:
+        return self.tensor.unit == "k"
+
+    @property
+    def transposed(self) -> bool:
+        return not self.is_scale and reads_transposed(self.geometry.target, self.tensor, self.path)
+
+    @property
+    def depth(self) -> int:
+        """Its elements along k in one K tile."""
+        return self.geometry.depth // (SCALE_BLOCK if self.is_scale else 1)
+
+    def locate(self, row: Any, k: Any) -> tuple[Any, Any]:
+        """An element's line, and its first bit in that line."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if blocking:
+            return row // blocking.rows, blocking.offset(row, k) * bits
+        return (row, k * bits) if self.k_in_line else (k, row * bits)
+
+    def cover(self, rows: Any, k: Any) -> tuple[Any, Any]:
+        """The lines, and the bits of each, that so many rows and elements along k take."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if blocking:
+            block_bits = blocking.rows * blocking.k * bits
+            return ceil_div(rows, blocking.rows), ceil_div(k, blocking.k) * block_bits
+        return self.locate(rows, k)
+
+    @cached_property
+    def lines(self) -> int:
+        return self.cover(self.side.extent, self.depth)[0]
+
+    @cached_property
+    def line_bytes(self) -> int:
+        return self.cover(self.side.extent, self.depth)[1] // 8
+
+    @property
+    def is_padded(self) -> bool:
+        return self.transposed and self.tensor.dtype.bits == 6
+
+    @cached_property
+    def chunk(self) -> int:
+        """Bytes that a lane moves at once on the way to LDS."""
+        if self.is_padded:
+            return FP6_READ_BYTES
+        share = max(self.lines * self.line_bytes // self.geometry.threads, 4)
+        widest = largest_power_of_two(self.line_bytes, min(share, ACCESS_BYTES))
+        if self.path == "direct":
+            return max(width for width in self.geometry.target.direct_load_bytes if width <= widest)
+        return widest
+
+    @property
+    def pitch(self) -> int:
+        """Bytes that a chunk takes in LDS."""
+        return ACCESS_BYTES if self.is_padded else self.chunk
+
+    def to_lds(self, byte: Any) -> Any:
+        return byte // self.chunk * self.pitch if self.is_padded else byte
+
+    def from_lds(self, byte: Any) -> Any:
+        return byte // self.pitch * self.chunk if self.is_padded else byte
+
+    @property
+    def chunks(self) -> int:
+        return self.lines * self.line_bytes // self.chunk
+
+    @property
+    def pieces(self) -> int:
+        """Chunks that each lane moves. Lanes past the last chunk fill padding."""
+        return -(-self.chunks // self.geometry.threads)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.pieces * self.geometry.threads * self.pitch
+
+
+def streams(geometry: Geometry, solution: Solution) -> list[Stream]:
+    """The scales come first: they are small, so they should not queue behind the operands."""
+    found = []
+    for side in (geometry.rows, geometry.columns):
+        letter, operand = "a" if side.axis == "m" else "b", geometry.operand(side)
+        for name, tensor in ((f"scale_{letter}", operand.scale), (letter, operand.tensor)):
+            if isinstance(tensor, Tensor):
+                path = getattr(solution, f"load_{name}")
+                found.append(Stream(name, tensor, side, geometry, path, name != letter))
+    return sorted(found, key=lambda stream: not stream.is_scale)
