@@ -60,14 +60,13 @@ def chosen_tools() -> Tools:
 
 
 def find_program(*names: str) -> str | None:
-    """The first of `names` in ROCm's folders or on PATH, else the newest such as `clang-22`."""
+    """One of `names`: ROCm's, else the newest on PATH such as `clang-22`, else a plain one."""
     import shutil
 
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
-    folders = [str(rocm / "llvm" / "bin"), str(rocm / "bin"), *os.get_exec_path()]
-    versioned = [f"{name}-{release}" for release in range(30, 14, -1) for name in names]
-    found = (shutil.which(name, path=os.pathsep.join(folders)) for name in (*names, *versioned))
-    return next(filter(None, found), None)
+    in_rocm = [str(rocm / folder / name) for name in names for folder in ("llvm/bin", "bin")]
+    versioned = [f"{name}-{release}" for release in range(30, 19, -1) for name in names]
+    return next(filter(None, map(shutil.which, [*in_rocm, *versioned, *names])), None)
 
 
 def release(program: str) -> int | None:

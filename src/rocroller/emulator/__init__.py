@@ -1,0 +1,7 @@
+"""Run AMD GPU code objects on the CPU, and check them for what would go wrong on hardware."""
+
+from rocroller.emulator.machine import run
+from rocroller.emulator.report import BankConflicts, Finding, Report
+from rocroller.toolchain import assemble
+
+__all__ = ["BankConflicts", "Finding", "Report", "assemble", "run"]

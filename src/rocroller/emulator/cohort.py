@@ -1,0 +1,98 @@
+"""Waves that have taken the same path, and so step together as NumPy arrays."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rocroller.emulator.isa.registers import Array, Registers
+from rocroller.emulator.launch import Launch
+from rocroller.emulator.memory import Scratchpad
+from rocroller.emulator.report import Finding, Report, Site
+
+if TYPE_CHECKING:
+    from rocroller.emulator.sanitizers.poison import Twin
+    from rocroller.emulator.sanitizers.waits import Counters
+
+
+class State(Enum):
+    RUNNING = "running"
+    AT_BARRIER = "at a barrier"
+    ENDED = "ended"
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Workgroups that are resident together. Their LDS is one array, and so is private memory."""
+
+    first_wave: int
+    lds: Scratchpad
+    private: Scratchpad
+    lds_patterns: dict[Any, Any] = field(default_factory=dict)
+    race_free: set[Any] = field(default_factory=set)
+    arrival_times: Array | None = None
+
+    def arrivals(self) -> Array:
+        """For each dword of LDS, the time of the last load to LDS that filled it."""
+        if self.arrival_times is None:
+            self.arrival_times = np.zeros(len(self.lds.values.data) // 4, np.int64)
+        return self.arrival_times
+
+
+@dataclass(slots=True, eq=False)
+class Cohort:
+    """`waves` are numbered through the launch. What depends only on the path is held once."""
+
+    batch: Batch
+    waves: Array
+    registers: Registers
+    twin: "Twin"
+    counters: "Counters"
+    pc: int
+    state: State = State.RUNNING
+    indexing: tuple[str, int] | None = None  # the operands and offset of s_set_gpr_idx_on
+    hazards: Any = None
+    lds_uses: dict[Any, int] = field(default_factory=dict)  # since the last barrier, and when
+    signalled: tuple[int, set[int]] = (0, set())  # when, and what was then unfinished
+    steps: int = 0
+    last_progress: int = 0  # the step at which it last reached new global memory
+    last_places: dict[int, int] = field(default_factory=dict)
+    snapshot: Any = None
+    stuck_at: int | None = None  # the version of memory with which it can only spin
+
+    def part(self, chosen: Array) -> "Cohort":
+        """The waves for which `chosen` is true, as a cohort of their own."""
+        return replace(
+            self,
+            waves=self.waves[chosen],
+            registers=self.registers.of_waves(chosen),
+            twin=self.twin.of_waves(chosen),
+            counters=self.counters.copy(),
+            lds_uses=dict(self.lds_uses),
+            last_places=dict(self.last_places),
+        )
+
+
+class Findings:
+    """Collects the sanitizers' findings into a report, one for each kind and pair of places."""
+
+    def __init__(self, launch: Launch, report: Report) -> None:
+        self._launch, self._report = launch, report
+        self._seen: dict[tuple[str, int, int | None], Finding] = {}
+
+    def site(self, address: int) -> Site:
+        return self._launch.program.site(address)
+
+    def add(
+        self, kind: str, address: int, wave: int, message: str, other: int | None = None
+    ) -> None:
+        """`{other}` in the message stands for the instruction at the address `other`."""
+        if known := self._seen.get((kind, address, other)):
+            known.count += 1
+            return
+        second = None if other is None else self.site(other)
+        message = message.replace("{other}", str(second))
+        finding = Finding(kind, message, self.site(address), self._launch.wave(wave), second)
+        self._seen[kind, address, other] = finding
+        self._report.findings.append(finding)

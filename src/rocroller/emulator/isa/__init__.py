@@ -1,0 +1,1 @@
+"""What instructions mean: decoding, arithmetic and addresses. Nothing here touches memory."""

@@ -1,0 +1,306 @@
+"""Joins a formula from the tables to an instruction's operands and modifiers."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+
+from rocroller.emulator.isa import registers
+from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
+from rocroller.emulator.isa.formulas import Formula, Slot, Table
+from rocroller.emulator.isa.lanes import Dpp
+from rocroller.emulator.isa.numerics import TYPES, flush, fma
+from rocroller.emulator.isa.operands import Part, Reader, constant_bits, reader, then, writer
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.scalar_table import scalar_table
+from rocroller.emulator.isa.vector_table import pack, vector_table, wide
+
+_SELECTIONS = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16)}
+_UNUSED = {"UNUSED_PAD": "zero", "UNUSED_SEXT": "sign", "UNUSED_PRESERVE": "keep"}
+_KEEPS_DENORMALS = {
+    "f16": registers.KEEP_OTHER_DENORMALS,
+    "f32": registers.KEEP_F32_DENORMALS,
+    "f64": registers.KEEP_OTHER_DENORMALS,
+}
+_IMPLIED = {"scc": registers.SCC, "vcc": registers.VCC, "exec": registers.EXEC}
+_LANE_NUMBERS = np.arange(64, dtype=np.uint32)[None]
+
+Modifiers = dict[str, Any]
+Compute = Callable[[Registers], Any]
+
+
+def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
+    name = instruction.name
+    if name.startswith("v_pk_"):
+        return _packed(instruction, modifiers, chip)
+    if name.startswith(("v_fma_mix", "v_mad_mix")):
+        return _mixed(instruction, modifiers, chip)
+    table = scalar_table(chip) if name.startswith("s_") else vector_table(chip)
+    if name.startswith("v_bitop3_"):
+        t, table = name.removeprefix("v_bitop3_"), Table()
+        table.define(name, f"{t} = {t} {t} {t}", partial(_truth_table, modifiers.pop("bitop3", 0)))
+    if name not in table:
+        raise Unknown("it")
+    return _plain(instruction, table[name], modifiers, chip)
+
+
+def build_dual(first: Instruction, second: Instruction, text: str, chip: Chip) -> Operation:
+    """Two instructions issued as one: both read their sources before either writes."""
+    x, y = (build(_as_single(each), {}, chip) for each in (first, second))
+    run_x, run_y, row = x.run, y.run, first.operands[0].first
+    assert run_x and run_y
+
+    def run(r: Registers) -> None:
+        old = r.v[row].copy()
+        run_x(r)
+        new, r.v[row] = r.v[row].copy(), old
+        run_y(r)
+        r.v[row] = new
+
+    whole = first._replace(text=text)
+    return Operation(whole, Unit.VECTOR, x.reads | y.reads, x.writes | y.writes, run=run)
+
+
+def _as_single(half: Instruction) -> Instruction:
+    implied = (Operand("s", registers.VCC),) if "cndmask" in half.name else ()
+    return half._replace(name=half.name.replace("dual_", ""), operands=half.operands + implied)
+
+
+def _truth_table(truths: int, a: Array, b: Array, c: Array) -> Array:
+    terms = (
+        (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        for row in range(8)
+        if truths >> row & 1
+    )
+    return reduce(or_, terms, a & 0)
+
+
+def _plain(
+    instruction: Instruction, formula: Formula, modifiers: Modifiers, chip: Chip
+) -> Operation:
+    is_vector = instruction.name.startswith("v_")
+    written = sum(not slot.place for slot in formula.results)
+    if len(instruction.operands) != written + sum(not slot.place for slot in formula.sources):
+        raise Unknown("its operands")
+    op_sel = modifiers.pop("op_sel", (0, 0, 0, 0))
+    dpp = Dpp(modifiers, chip) if "dpp" in instruction.encoding else None
+
+    targets = [
+        _implied(slot, instruction, chip) if slot.place else instruction.operands[position]
+        for position, slot in enumerate(formula.results)
+    ]
+    parts = [
+        _result_part(instruction, target, slot.type, op_sel, modifiers, chip)
+        for target, slot in zip(targets, formula.results, strict=True)
+    ]
+    reads, readers, position = EXEC_BITS * is_vector, [], 0
+    for slot in formula.sources:
+        if slot.place:
+            operand = _implied(slot, instruction, chip)
+            readers.append(_implied_reader(slot, operand, op_sel))
+        else:
+            operand = instruction.operands[written + position]
+            part = _source_part(operand, slot.type, position, op_sel, modifiers)
+            readers.append(reader(operand, slot.type, part))
+            position += 1
+        reads |= operand.bits
+    if dpp:
+        readers[0] = partial(lambda read, r: dpp.exchange(r, read(r)), readers[0])
+
+    compute = _computation(formula, readers, modifiers, "class" in instruction.name)
+    writers = [
+        writer(t, s.type, p) for t, s, p in zip(targets, formula.results, parts, strict=True)
+    ]
+    if len(writers) == 1 and not dpp:
+        write = writers[0]
+
+        def run(r: Registers) -> None:
+            write(r, compute(r), r.active)
+
+    else:
+
+        def run(r: Registers) -> None:
+            lanes = dpp.lanes_written(r) if dpp else r.active
+            results = compute(r) if len(writers) > 1 else (compute(r),)
+            for write, values in zip(writers, results, strict=True):
+                write(r, values, lanes)
+
+    writes = keeps = 0
+    for target, part in zip(targets, parts, strict=True):
+        writes |= target.bits
+        keeps |= target.bits if dpp or (part and part.rest == "keep") else 0
+    unit = Unit.VECTOR if is_vector else Unit.SCALAR
+    return Operation(instruction, unit, reads, writes, keeps, run)
+
+
+def _implied(slot: Slot, instruction: Instruction, chip: Chip) -> Operand:
+    if slot.place in ("dst", "second"):
+        return instruction.operands[slot.place == "second"]
+    if slot.place not in _IMPLIED:
+        return Operand()
+    bits = chip.lanes if slot.type == "mask" else 8 * TYPES[slot.type].itemsize
+    return Operand("s", _IMPLIED[slot.place], bits // 32)
+
+
+def _implied_reader(slot: Slot, operand: Operand, op_sel: tuple[int, ...]) -> Reader:
+    if slot.place == "mode":
+        return lambda r: r.mode
+    if slot.place == "lane":
+        return lambda r: _LANE_NUMBERS[:, : r.shape[1]]
+    return reader(operand, slot.type, _source_part(operand, slot.type, -1, op_sel, {}))
+
+
+def _width(type_name: str) -> int:
+    return 64 if type_name == "mask" else 8 * TYPES[type_name].itemsize
+
+
+def _source_part(
+    operand: Operand, type_name: str, position: int, op_sel: tuple[int, ...], modifiers: Modifiers
+) -> Part | None:
+    if (selection := modifiers.pop(f"src{position}_sel", None)) in _SELECTIONS:
+        return Part(*_SELECTIONS[selection])
+    if _width(type_name) == 8:
+        return Part(8 * modifiers.pop("byte_sel", 0), 8)
+    is_high = operand.half or (position < len(op_sel) and op_sel[position])
+    return Part(16, 16) if is_high and _width(type_name) == 16 else None
+
+
+def _result_part(
+    instruction: Instruction,
+    target: Operand,
+    type_name: str,
+    op_sel: tuple[int, ...],
+    modifiers: Modifiers,
+    chip: Chip,
+) -> Part | None:
+    width = _width(type_name)
+    if "dst_sel" in modifiers:
+        selection, rest = modifiers.pop("dst_sel"), _UNUSED[modifiers.pop("dst_unused")]
+        return Part(*_SELECTIONS[selection], rest) if selection in _SELECTIONS else None
+    if width >= 32 or target.file != "v":
+        return None
+    if width == 8:
+        return Part(8 * modifiers.pop("byte_sel", op_sel[-2] + 2 * op_sel[-1]), 8)
+    # gfx9 zeroes the upper half, except in the instructions that exist only as VOP3.
+    zeroes = chip.generation == 9 and (instruction.encoding or "legacy" in instruction.name)
+    return Part(16 * (target.half or op_sel[-1]), 16, "zero" if zeroes else "keep")
+
+
+def _computation(
+    formula: Formula, readers: list[Reader], modifiers: Modifiers, sees_denormals: bool = False
+) -> Compute:
+    """The formula on its sources, with output modifiers and the mode's treatment of denormals."""
+    function, result_type = formula.compute, formula.results[0].type
+    factor = modifiers.pop("mul", 1) / modifiers.pop("div", 1)
+    if factor != 1:
+        function = _after(function, lambda values: values * factor)
+    if modifiers.pop("clamp", False):
+        function = _clamped(function, result_type, len(formula.results))
+    needed = [0 if sees_denormals else _KEEPS_DENORMALS.get(s.type, 0) for s in formula.sources]
+    for_result = _KEEPS_DENORMALS.get(result_type, 0) if len(formula.results) == 1 else 0
+    all_needed = reduce(or_, needed, for_result)
+
+    def compute(r: Registers) -> Any:
+        sources = [read(r) for read in readers]
+        flushed = all_needed & ~r.mode
+        if not flushed:
+            return function(*sources)
+        result = function(
+            *(flush(s) if n & flushed else s for s, n in zip(sources, needed, strict=True))
+        )
+        return flush(result.astype(TYPES[result_type])) if for_result & flushed else result
+
+    return compute
+
+
+def _after(function: Callable[..., Any], change: Callable[[Array], Array]) -> Callable[..., Any]:
+    return lambda *sources: change(function(*sources))
+
+
+def _clamped(function: Callable[..., Any], type_name: str, results: int) -> Callable[..., Any]:
+    if type_name in _KEEPS_DENORMALS and results == 1:
+        return _after(function, lambda values: np.fmin(np.fmax(values, 0), 1))
+    if _width(type_name) == 64:
+        raise Unknown("its clamp")
+    limits = np.iinfo(TYPES[type_name])
+
+    def saturated(*sources: Array) -> Any:
+        exact = function(*(s if _is_packed(function) else wide(s) for s in sources))
+        if results == 1:
+            return np.clip(exact, limits.min, limits.max)
+        return np.clip(exact[0], limits.min, limits.max), *exact[1:]
+
+    return saturated
+
+
+def _is_packed(function: Callable[..., Any]) -> bool:
+    """Dot products unpack their own sources, and are exact already."""
+    return isinstance(function, partial)
+
+
+def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
+    """One formula on the low halves of the operands, and again on the high halves."""
+    target, *sources = instruction.operands
+    formula = vector_table(chip).get(instruction.name.replace("v_pk_", "v_"))
+    if formula is None:
+        raise Unknown("it")
+    sources += [target] * (len(formula.sources) - len(sources))  # an accumulator
+    picks = modifiers.pop("op_sel", (0, 0, 0)), modifiers.pop("op_sel_hi", (1, 1, 1))
+    signs = modifiers.pop("neg_lo", (0, 0, 0)), modifiers.pop("neg_hi", (0, 0, 0))
+    clamp, dtype = modifiers.pop("clamp", False), TYPES[formula.results[0].type]
+    halves = []
+    for half in (0, 1):
+        chosen = list(zip(sources, picks[half], signs[half], strict=False))
+        if instruction.name == "v_pk_mov_b32":
+            chosen = [(sources[half], picks[0][half], 0)]
+        readers = [
+            _half_reader(operand._replace(negated=bool(negated)), slot.type, is_high)
+            for (operand, is_high, negated), slot in zip(chosen, formula.sources, strict=True)
+        ]
+        halves.append(_computation(formula, readers, {"clamp": clamp}))
+    write = writer(target, f"u{16 * dtype.itemsize}")
+
+    def run(r: Registers) -> None:
+        write(r, pack(*(half(r).astype(dtype, copy=False) for half in halves)), r.active)
+
+    reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
+    return Operation(instruction, Unit.VECTOR, reads, target.bits, run=run)
+
+
+def _half_reader(operand: Operand, type_name: str, is_high: int) -> Reader:
+    if _width(type_name) == 16:
+        if not operand.file:  # a float constant is a half for float instructions only
+            bits = constant_bits(operand, type_name if type_name == "f16" else "u32")
+            operand = operand._replace(value=bits)
+        return reader(operand, type_name, Part(16 * is_high, 16))
+    if operand.file:
+        return reader(operand._replace(first=operand.first + is_high, count=1), type_name)
+    is_negative = isinstance(operand.value, int) and operand.value < 0
+    return reader(operand._replace(value=-is_negative) if is_high else operand, type_name)
+
+
+def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
+    """A multiply-add in f32, of which each source and the result may be a half."""
+    target, *sources = instruction.operands
+    picks, are_halves = modifiers.pop("op_sel", (0, 0, 0)), modifiers.pop("op_sel_hi", (0, 0, 0))
+    readers = [
+        then(reader(operand, "f16", Part(16 * pick, 16)), lambda half: half.astype(np.float32))
+        if is_half
+        else reader(operand, "f32")
+        for operand, pick, is_half in zip(sources, picks, are_halves, strict=True)
+    ]
+    single = Slot("f32", "")
+    compute = _computation(Formula((single,), (single,) * 3, fma), readers, modifiers)
+    part = (
+        Part(16 * ("mixhi" in instruction.name), 16) if instruction.name.endswith("f16") else None
+    )
+    write = writer(target, "f16" if part else "f32", part)
+    reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
+
+    def run(r: Registers) -> None:
+        write(r, compute(r), r.active)
+
+    return Operation(instruction, Unit.VECTOR, reads, target.bits, target.bits if part else 0, run)

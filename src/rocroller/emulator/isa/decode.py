@@ -1,0 +1,170 @@
+"""The disassembler's text as an Instruction, and the Operation that an Instruction becomes."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rocroller.emulator.isa import registers
+from rocroller.emulator.isa.registers import Registers
+
+if TYPE_CHECKING:
+    from rocroller.emulator.isa.accesses import Access
+    from rocroller.emulator.isa.matrix import Shape
+
+# Flat addresses with these upper halves mean LDS, and a lane's private memory.
+SHARED_APERTURE, PRIVATE_APERTURE = 1 << 56, 2 << 56
+
+
+class Unknown(Exception):
+    """An instruction, operand or modifier that the emulator does not implement."""
+
+
+class Operand(NamedTuple):
+    """Rows of the vector file (`v`) or the scalar file (`s`), or with no file a constant."""
+
+    file: str = ""
+    first: int = 0
+    count: int = 1
+    value: int | float = 0
+    is_literal: bool = False
+    half: int | None = None  # v1.l and v1.h
+    negated: bool = False
+    absolute: bool = False
+    sign_extended: bool = False
+
+    @property
+    def bits(self) -> int:
+        """Its registers, as a set."""
+        first = self.first + (registers.SCALAR_ROWS if self.file == "v" else 0)
+        return ((1 << self.count) - 1) << first if self.file else 0
+
+
+class Instruction(NamedTuple):
+    """`name` is the mnemonic without `encoding`, a suffix such as `_e32` or `_sdwa`."""
+
+    text: str
+    name: str
+    encoding: str
+    operands: tuple[Operand, ...]
+    modifiers: dict[str, Any]
+
+
+class Unit(Enum):
+    """The part of the chip that an instruction goes to."""
+
+    SCALAR = "scalar"
+    VECTOR = "vector"
+    MATRIX = "matrix"
+    SCALAR_MEMORY = "scalar memory"
+    VECTOR_MEMORY = "vector memory"
+    LDS = "lds"
+    CONTROL = "control"
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """An instruction made ready to run. It does not depend on its address, so it can be shared.
+
+    `reads`, `writes` and `keeps` are sets of registers; `keeps` are those written only in part.
+    `run` does all that it does to registers, except for the data of an `access` to memory.
+    """
+
+    instruction: Instruction
+    unit: Unit
+    reads: int = 0
+    writes: int = 0
+    keeps: int = 0
+    run: Callable[[Registers], None] | None = None
+    access: "Access | None" = None
+    matrix: "Shape | None" = None
+    waits: dict[str, int] | None = None  # the most operations that each counter may have left
+    touches: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.touches = self.reads | self.writes
+
+
+_SPECIAL = {name: Operand("s", row) for name, row in registers.NAMED_SCALARS.items()} | {
+    "vcc": Operand("s", registers.VCC, 2),
+    "exec": Operand("s", registers.EXEC, 2),
+    "src_scc": Operand("s", registers.SCC),
+    "flat_scratch": Operand(),  # the emulator finds private memory without it
+    "flat_scratch_lo": Operand(),
+    "flat_scratch_hi": Operand(),
+    "null": Operand(),
+    "off": Operand(),
+    "src_shared_base": Operand(value=SHARED_APERTURE),
+    "src_private_base": Operand(value=PRIVATE_APERTURE),
+}
+_FILES = {
+    "v": ("v", 0),
+    "a": ("v", registers.FIRST_ACCUMULATOR),
+    "s": ("s", 0),
+    "ttmp": ("s", registers.TTMP),
+}
+_REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)(?:\.([lh]))?|\[(\d+):(\d+)\])")
+_NUMBER = re.compile(r"-?(?:0x[0-9a-f]+|\d+(\.\d+)?)")
+_MNEMONIC = re.compile(r"(.*?)(_e32|_e64_dpp|_e64|_sdwa|_dpp|)")
+_MODIFIER = re.compile(r"(\w+)(?::(.*)|\((.*)\))?")
+
+
+def decode(text: str) -> Instruction:
+    spaced = (
+        re.sub(r"\(.*?\)", lambda found: found[0].replace(" ", ""), text) if "(" in text else text
+    )
+    mnemonic, *words = spaced.split()
+    operands, modifiers = [], {}
+    for word in words:
+        parsed = _word(word.removesuffix(","))
+        if isinstance(parsed, Operand):
+            operands.append(parsed)
+        else:
+            modifiers[parsed[0]] = parsed[1]
+    return Instruction(text, *_name_and_encoding(mnemonic), tuple(operands), modifiers)
+
+
+@lru_cache(maxsize=4096)
+def _name_and_encoding(mnemonic: str) -> tuple[str, str]:
+    found = _MNEMONIC.fullmatch(mnemonic)
+    assert found
+    return found[1], found[2]
+
+
+@lru_cache(maxsize=65536)
+def _word(word: str) -> Operand | tuple[str, Any]:
+    if (operand := _operand(word)) is not None:
+        return operand
+    if not (found := _MODIFIER.fullmatch(word)):
+        return word, True
+    value = found[2] or found[3]
+    if value is None:
+        return word, True
+    if value.startswith("["):
+        return found[1], tuple(map(int, value[1:-1].split(",")))
+    return found[1], int(value, 0) if _NUMBER.fullmatch(value) else value
+
+
+def _operand(word: str) -> Operand | None:
+    if word in _SPECIAL:
+        return _SPECIAL[word]
+    if found := _REGISTER.fullmatch(word):
+        file, base = _FILES[found[1]]
+        first, last = int(found[2] or found[4]), int(found[2] or found[5])
+        half = "lh".index(found[3]) if found[3] else None
+        return Operand(file, base + first, last - first + 1, half=half)
+    if found := _NUMBER.fullmatch(word):
+        return Operand(value=float(word) if found[1] else int(word, 0), is_literal="x" in word)
+    for opening, closing, change in (
+        ("-", "", {"negated": True}),
+        ("neg(", ")", {"negated": True}),
+        ("|", "|", {"absolute": True}),
+        ("sext(", ")", {"sign_extended": True}),
+        ("lit(", ")", {}),
+    ):
+        if word.startswith(opening):
+            inner = _operand(word.removeprefix(opening).removesuffix(closing))
+            return inner and inner._replace(**change)  # type: ignore[arg-type]
+    return None

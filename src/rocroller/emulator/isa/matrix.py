@@ -1,0 +1,280 @@
+"""MFMA and WMMA instructions.
+
+A layout names the digits of an operand's storage, outermost first: registers, then the wave `w`,
+then lanes, then the elements within a register. `b` is the block. The digits of a row (`i`) or
+column (`j`) are numbered from the least significant. For v_mfma_f32_32x32x8_f16, D is
+`i2 i0 w i1 j0`: row 8*i2 + 4*i1 + i0 is in register 4*i2 + i0 of lane 32*i1 + j0. B is stored
+as its transpose, so A and B share their layouts.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rocroller.emulator.isa import numerics
+from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
+from rocroller.emulator.isa.numerics import TYPES
+from rocroller.emulator.isa.operands import constant_bits, reader
+from rocroller.emulator.isa.registers import Array, Registers
+
+_NAME = re.compile(
+    r"v_(?:mfma|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
+)
+_FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # as cbsz and blgp number them
+_NARROW_BITS = {"fp8": 8, "bf8": 8, "fp6": 6, "bf6": 6, "fp4": 4, "i4": 4, "u4": 4, "xf32": 32}
+# For each blgp, the group of 16 lanes whose B each group takes.
+_LANE_GROUPS = {
+    1: (0, 1, 0, 1),
+    2: (2, 3, 2, 3),
+    3: (1, 2, 3, 0),
+    **{4 + group: (group,) * 4 for group in range(4)},
+}
+
+
+class Shape(NamedTuple):
+    """`blocks` products of an `edge` x `depth` matrix and a `depth` x `edge` matrix."""
+
+    edge: int
+    depth: int
+    blocks: int
+    a: str
+    b: str
+    result: str
+    passes: int  # of four cycles each
+
+
+class Layout(NamedTuple):
+    stored: tuple[int, ...]
+    order: tuple[int, ...]
+    logical: tuple[int, ...]
+
+    def digits(self, storage: Array) -> Array:
+        """A view of `storage` with its digits in the order wave, block, row, column."""
+        return storage.reshape(self.stored).transpose(self.order)
+
+    def matrices(self, storage: Array) -> Array:
+        return self.digits(storage).reshape(self.logical)
+
+
+def _layout(digits: str, **sizes: int) -> Layout:
+    names, sizes = digits.split(), sizes | {"w": -1}
+    ranked = sorted(names, key=lambda name: ("wbij".index(name[0]), -int(name[1:] or 0)))
+    logical = [prod(sizes[name] for name in names if name[0] == axis) for axis in "wbij"]
+    return Layout(
+        tuple(sizes[name] for name in names), tuple(map(names.index, ranked)), tuple(logical)
+    )
+
+
+def _bits(element: str) -> int:
+    return _NARROW_BITS.get(element) or 8 * TYPES[element].itemsize
+
+
+@cache
+def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
+    """Where A or B lies, once each lane's registers are read as one string of elements."""
+    blocks = 2 if chip.family == "rdna3" else shape.blocks  # each half of the wave has a copy
+    groups = chip.lanes // (shape.edge * blocks)
+    per_lane = shape.depth // groups
+    # Some formats hold two runs of consecutive k in a lane, one from each half of the depth.
+    is_split = per_lane * _bits(element) == {"cdna4": 256, "rdna4": 128}.get(chip.family)
+    runs = 2 if is_split else 1
+    return _layout(
+        "w j1 b i0 j2 j0", j1=groups, b=blocks, i0=shape.edge, j2=runs, j0=per_lane // runs
+    )
+
+
+@cache
+def result_layout(shape: Shape, chip: Chip) -> Layout:
+    edge, blocks, groups = shape.edge, shape.blocks, chip.lanes // shape.edge
+    if chip.family == "rdna4":
+        packed = 32 // _bits(shape.result)
+        return _layout("i1 w i2 j0 i0", i1=8 // packed, i2=2, j0=16, i0=packed)
+    if edge == 4:
+        digits = "w i0 b j0" if shape.result == "f64" else "i0 w b j0"
+        return _layout(digits, i0=4, b=blocks, j0=4)
+    run = 1 if chip.family == "rdna3" or shape.result == "f64" else 4
+    return _layout(
+        "b i2 i0 w i1 j0", b=blocks, i2=edge // groups // run, i0=run, i1=groups, j0=edge
+    )
+
+
+def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Shape:
+    found = _NAME.fullmatch(instruction.name)
+    if not found:
+        raise Unknown("it")
+    result, edge, depth, a, b = (
+        found[1],
+        int(found[2]),
+        int(found[3]),
+        found[4],
+        found[5] or found[4],
+    )
+    if a == "f8f6f4":
+        a, b = (_FORMATS[modifiers.pop(field, 0)] for field in ("cbsz", "blgp"))
+    elif a.startswith("iu"):
+        a, b = ("ui"[is_signed] + a[2:] for is_signed in modifiers.pop("neg_lo", (0, 0))[:2])
+    elements = instruction.operands[0].count * chip.lanes * 32 // max(32, _bits(result))
+    blocks = max(1, elements // edge**2)
+    passes = {4: 2, 16: 8, 32: 16}[edge]
+    if a == "f64":
+        passes = 4 if edge == 4 else 16 if chip.family == "cdna4" else 8
+    elif chip.generation > 9:
+        passes = (8 if chip.family == "rdna3" else 4) // (2 if _bits(a) < 16 else 1)
+        passes *= 2 if chip.family == "rdna3" and _bits(a) == 8 else 1
+    elif chip.family in ("cdna3", "cdna4") and blocks == 1 and a != "f32":
+        is_slow = found[4] == "f8f6f4" and 8 in (_bits(a), _bits(b))
+        passes //= 1 if is_slow else 2
+    return Shape(edge, depth, blocks, a, b, result, passes)
+
+
+@cache
+def _decoder(element: str, chip: Chip) -> Callable[[Array], Array]:
+    """Turns each lane's bytes into its elements' values. f32 holds them all exactly, but f64."""
+    if element in ("f32", "f64"):
+        return lambda data: data.view(TYPES[element])
+    if element == "xf32":
+        return lambda data: (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    bits = _bits(element)
+    if element[0] in "iu":
+        codes = np.arange(1 << bits)
+        sign = (1 << bits - 1) * (element[0] == "i")
+        table = ((codes ^ sign) - sign).astype(np.float32)
+    elif bits == 16:
+        table = numerics.values_of(TYPES[element])
+        if chip.family == "cdna2":  # its 16-bit matrix instructions flush denormals
+            table = numerics.flush(table.astype(np.float16) if element == "f16" else table)
+        table = table.astype(np.float32)
+        return lambda data: table.take(data.view(np.uint16))
+    else:
+        table = numerics.values_of(numerics.narrow_type(element, chip))
+    return lambda data: table.take(numerics.split_fields(data, bits))
+
+
+def _scale_reader(operand: Operand, byte: int, edge: int) -> Callable[[Registers], Array]:
+    """E8M0 scales as [wave, block, row, 32 of the depth, 1]."""
+    read, powers = reader(operand), np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
+    shift = 23 if isinstance(operand.value, float) else 8 * byte
+
+    def scales(r: Registers) -> Array:
+        codes = np.broadcast_to(read(r) >> shift & 255, r.shape)
+        return powers[codes].reshape(len(codes), 1, -1, edge, 1).swapaxes(2, 3)
+
+    return scales
+
+
+@lru_cache(maxsize=4096)
+def _input_reader(
+    operand: Operand, shape: Shape, element: str, chip: Chip, is_b: bool, groups: tuple[int, ...]
+) -> Callable[[Registers], Array]:
+    """Reads A or B as [wave, block, row, column]. Fragments are used many times: decode once."""
+    layout, decode = input_layout(shape, element, chip), _decoder(element, chip)
+    count = prod(layout.logical[1:]) * _bits(element) // (32 * chip.lanes)
+    rows, key = slice(operand.first, operand.first + count), (operand.first, is_b)
+    if operand.file != "v":
+        raise Unknown("a constant as A or B of it")
+    tag = repr((shape, groups)).encode()
+
+    def read(r: Registers) -> Array:
+        words = r.v[rows]
+        content = words.tobytes()
+        known = r.decoded.get((key, tag))
+        if known and known[0] == content:
+            return known[1]
+        data = words.transpose(1, 2, 0).copy().view(np.uint8)
+        if groups:
+            data = data.reshape(len(data), 4, -1)[:, groups].reshape(data.shape)
+        values = layout.matrices(decode(data))
+        values = np.ascontiguousarray(values.swapaxes(2, 3) if is_b else values)
+        r.decoded[key, tag] = content, values
+        return values
+
+    return read
+
+
+def _accumulator_view(
+    operand: Operand, shape: Shape, chip: Chip, half: int
+) -> Callable[..., Array]:
+    """C or D with its digits in logical order. It is a view of the registers, except in f64."""
+    dtype, layout = TYPES[shape.result], result_layout(shape, chip)
+    rows = slice(operand.first, operand.first + operand.count)
+    if not operand.file:
+        bits = np.array(constant_bits(operand, shape.result)).astype(f"u{dtype.itemsize}")
+        return lambda r: bits.view(dtype)
+    if dtype.itemsize == 8:
+        return lambda r: layout.digits(_paired(r.v[rows]).copy().view(dtype))
+    if dtype.itemsize == 2 and chip.family == "rdna3":  # one element to a register
+        return lambda r: layout.digits(r.v[rows].view(dtype)[..., half::2])
+    return lambda r: layout.digits(r.v[rows].view(dtype))
+
+
+def _paired(words: Array) -> Array:
+    """A view with the two registers of each f64 along the last axis."""
+    return np.moveaxis(words.reshape(-1, 2, *words.shape[1:]), 1, -1)
+
+
+def _product(
+    instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip
+) -> Callable[[Registers], Array]:
+    _, a, b, _, *scales = instruction.operands
+    groups = _LANE_GROUPS.get(modifiers.pop("blgp", 0), ())
+    read_a = _input_reader(a, shape, shape.a, chip, False, ())
+    read_b = _input_reader(b, shape, shape.b, chip, True, groups)
+    if scales:
+        low, high = modifiers.pop("op_sel", (0, 0)), modifiers.pop("op_sel_hi", (0, 0))
+        for_a, for_b = (_scale_reader(scales[x], low[x] + 2 * high[x], shape.edge) for x in (0, 1))
+
+        def scaled(values: Array, factors: Array) -> Array:
+            return (values.reshape(*values.shape[:3], -1, 32) * factors).reshape(values.shape)
+
+        return lambda r: (
+            scaled(read_a(r), for_a(r))
+            @ (scaled(read_b(r).swapaxes(2, 3), for_b(r)).swapaxes(2, 3))
+        )
+    if chip.family == "rdna3":
+        # Each half of the wave works from its own copy, so copies that differ spoil the result.
+        odd_rows = (np.arange(16) % 2 == 1)[:, None]
+        return lambda r: np.where(odd_rows, *(read_a(r) @ read_b(r)).swapaxes(0, 1)[::-1])
+    if shared := (1 << modifiers.pop("cbsz", 0)) - 1:  # one block of A serves several
+        blocks = np.arange(shape.blocks) & ~shared | modifiers.pop("abid", 0) & shared
+        return lambda r: read_a(r)[:, blocks] @ read_b(r)
+    return lambda r: read_a(r) @ read_b(r)
+
+
+def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
+    shape = shape_of(instruction, modifiers, chip)
+    product = _product(instruction, shape, modifiers, chip)
+    d, *sources = instruction.operands
+    is_half = chip.family == "rdna3" and _bits(shape.result) == 16
+    half = modifiers.pop("op_sel", (0, 0, 0))[2] if is_half else 0
+    view_c, view_d = (_accumulator_view(each, shape, chip, half) for each in (sources[2], d))
+    layout = result_layout(shape, chip)
+    digits = tuple(layout.stored[axis] for axis in layout.order)
+    negate_a, negate_b, negate_c = modifiers.pop("neg", (0, 0, 0))
+    saturates = shape.result == "i32" and modifiers.pop("clamp", False)
+
+    def run(r: Registers) -> None:
+        np.add(product(r).reshape(digits), view_c(r), out=view_d(r), casting="unsafe")
+
+    def run_integer(r: Registers) -> None:
+        total = product(r).astype(np.int64).reshape(digits) + view_c(r)
+        view_d(r)[...] = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
+
+    def run_double(r: Registers) -> None:
+        total = (-1) ** (negate_a + negate_b) * product(r).reshape(digits)
+        total = total + (-1) ** negate_c * view_c(r)
+        words = _paired(r.v[d.first : d.first + d.count])
+        stored = total.transpose(np.argsort(layout.order)).copy()
+        words[...] = stored.reshape(*words.shape[:-1], 1).view(np.uint32)
+
+    reads = 0
+    for source in sources:
+        reads |= source.bits
+    chosen = {"i32": run_integer, "f64": run_double}.get(shape.result, run)
+    return Operation(
+        instruction, Unit.MATRIX, reads, d.bits, d.bits * is_half, chosen, matrix=shape
+    )

@@ -1,0 +1,127 @@
+"""From an instruction's text to its Operation."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers
+from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
+from rocroller.emulator.isa.operands import reader, writer
+from rocroller.emulator.isa.registers import Registers
+
+# What each conditional branch tests, and whether it jumps when that is zero.
+BRANCHES = {
+    f"s_cbranch_{name}": (first, jumps_on_zero)
+    for first, names in (
+        (registers.SCC, ("scc1", "scc0")),
+        (registers.VCC, ("vccnz", "vccz")),
+        (registers.EXEC, ("execnz", "execz")),
+    )
+    for jumps_on_zero, name in enumerate(names)
+}
+# The machine carries these out itself, and they end a straight run of code.
+FLOW = {
+    *BRANCHES,
+    *("s_branch", "s_endpgm", "s_trap", "s_getpc_b64", "s_setpc_b64", "s_swappc_b64"),
+    *("s_barrier", "s_barrier_signal", "s_barrier_wait"),
+    *("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_idx"),
+}
+# Cache maintenance, and the kind of memory operation that each counts as.
+CACHE_OPERATIONS = {
+    **dict.fromkeys(["buffer_wbl2", "global_wb", "global_wbinv"], "store"),
+    **dict.fromkeys(["buffer_inv", "buffer_invl2", "global_inv"], "load"),
+    **dict.fromkeys(["buffer_wbinvl1", "buffer_wbinvl1_vol"], "load"),
+    **dict.fromkeys(["s_dcache_inv", "s_dcache_inv_vol", "s_dcache_wb"], "scalar"),
+    **dict.fromkeys(["buffer_gl0_inv", "buffer_gl1_inv", "s_gl1_inv"], ""),
+}
+# These change timing, and never a result.
+_HINTS = {
+    *("s_nop", "v_nop", "s_sleep", "s_wakeup", "s_setprio", "s_clause", "s_delay_alu"),
+    *("s_wait_alu", "s_waitcnt_depctr", "s_inst_prefetch", "s_set_inst_prefetch_distance"),
+    *("s_icache_inv", "s_ttracedata", "s_prefetch_inst", "s_prefetch_data"),
+}
+_MEMORY = re.compile(r"ds_|buffer_|global_|flat_|scratch_|s_(buffer_)?(load|store|atomic)")
+_MODE_FIELDS = {"s_round_mode": "MODE,0,4", "s_denorm_mode": "MODE,4,4"}
+
+
+@lru_cache(maxsize=50_000)
+def operation(text: str, chip: Chip) -> Operation:
+    """The Operation for one line of disassembly. Raises Unknown."""
+    if " :: " in text:
+        first, second = map(decode, text.split(" :: "))
+        return alu.build_dual(first, second, text, chip)
+    return build(decode(text), chip)
+
+
+def build(instruction: Instruction, chip: Chip) -> Operation:
+    name, modifiers = instruction.name, dict(instruction.modifiers)
+    if name in _HINTS or name in CACHE_OPERATIONS or "MSG_DEALLOC_VGPRS" in modifiers.values():
+        return Operation(instruction, Unit.VECTOR if name == "v_nop" else Unit.CONTROL)
+    if name in FLOW:
+        return _flow(instruction, chip)
+    if name.startswith("s_wait"):
+        return Operation(instruction, Unit.CONTROL, waits=_waits(instruction, chip))
+    if name.startswith(("s_setreg", "s_getreg")) or name in _MODE_FIELDS:
+        return _mode_access(instruction)
+    if name.startswith(("v_mfma", "v_wmma")):
+        builder = matrix.build
+    elif name in lanes.LANE_MOVES:
+        builder = lanes.build
+    else:
+        builder = accesses.build if _MEMORY.match(name) else alu.build
+    built = builder(instruction, modifiers, chip)
+    if modifiers:
+        raise Unknown(f"its modifier {next(iter(modifiers))}")
+    return built
+
+
+def _flow(instruction: Instruction, chip: Chip) -> Operation:
+    name, operands = instruction.name, instruction.operands
+    writes = operands[0].bits if name in ("s_getpc_b64", "s_swappc_b64") else 0
+    reads = operands[-1].bits if operands and name != "s_getpc_b64" else 0
+    if name in BRANCHES:
+        first, _ = BRANCHES[name]
+        reads = registers.scalars(first, 1 if first == registers.SCC else chip.lanes // 32)
+    if name.startswith("s_barrier_") and (reads or int(operands[0].value) & 0xFFFF != 0xFFFF):
+        raise Unknown("a named barrier in it")
+    return Operation(instruction, Unit.CONTROL, reads, writes)
+
+
+def _waits(instruction: Instruction, chip: Chip) -> dict[str, int]:
+    counters = instruction.name.split("_")[2:]
+    counts: dict[str, Any] = instruction.modifiers
+    if counters == ["idle"]:
+        counts = dict.fromkeys(chip.counter_limits, 0)
+    elif counters:
+        if any(operand.file for operand in instruction.operands):
+            raise Unknown("a count from a register in it")
+        count = int(instruction.operands[-1].value)
+        fields = (count >> 8 & 63, count & 63) if len(counters) == 2 else (count,)
+        counts = dict(zip(counters, fields, strict=True))
+    return {name: count for name, count in counts.items() if name in chip.counter_limits}
+
+
+def _mode_access(instruction: Instruction) -> Operation:
+    """Reading and writing MODE, the only hardware register that bears on results."""
+    field = _MODE_FIELDS.get(instruction.name) or str(instruction.modifiers.get("hwreg"))
+    register, *place = field.split(",")
+    (operand,) = instruction.operands
+    if "FLAT_SCR" in register and "setreg" in instruction.name:
+        return Operation(instruction, Unit.CONTROL)
+    if register not in ("MODE", "HW_REG_MODE", "HW_REG_WAVE_MODE"):
+        raise Unknown("its hardware register")
+    shift, width = map(int, place or (0, 32))
+    bits, read, write = ((1 << width) - 1) << shift, reader(operand), writer(operand)
+
+    def get(r: Registers) -> None:
+        write(r, r.s[0] * 0 + ((r.mode & bits) >> shift), None)
+
+    def put(r: Registers) -> None:
+        r.mode = r.mode & ~bits | int(read(r)[0, 0]) << shift & bits
+        if r.mode & registers.ROUNDING:
+            raise Unknown("the rounding mode set by it")
+
+    if "getreg" in instruction.name:
+        return Operation(instruction, Unit.SCALAR, writes=operand.bits, run=get)
+    return Operation(instruction, Unit.SCALAR, reads=operand.bits, run=put)

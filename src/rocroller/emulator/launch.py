@@ -1,0 +1,203 @@
+"""A launch: its checked shape, its memory, and the registers that its waves start with."""
+
+import operator
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rocroller.emulator import arguments
+from rocroller.emulator.arguments import Triple
+from rocroller.emulator.isa import registers
+from rocroller.emulator.isa.registers import EXEC, TTMP, Array, Registers, scalars, vectors
+from rocroller.emulator.memory import GlobalMemory
+from rocroller.emulator.program import Program
+from rocroller.emulator.report import Wave
+from rocroller.errors import Error
+
+_MOST_LANES, _MOST_PRIVATE_BYTES = 1024, 1 << 17
+_WAVE32 = 1 << 10
+# With preloaded arguments the hardware skips the code that would load them.
+_PRELOAD_PROLOGUE_BYTES = 256
+# A descriptor of private memory: lanes interleaved, and no limit.
+_PRIVATE_BUFFER = (0, 1 << 31, 0xFFFFFFFF, 1 << 23)
+
+
+def _triple(value: Any, what: str, fill: int) -> Triple:
+    try:
+        items = [operator.index(item) for item in (value if np.iterable(value) else [value])]
+    except TypeError:
+        items = []
+    if not 1 <= len(items) <= 3 or not all(0 <= item < 1 << 32 for item in items):
+        raise Error(f"{what} must be one to three whole numbers below 2^32, not {value!r}")
+    x, y, z = items + [fill] * (3 - len(items))
+    return x, y, z
+
+
+class Launch:
+    def __init__(
+        self,
+        program: Program,
+        kernel: str | None,
+        grid: Any,
+        block: Any,
+        args: Sequence[Any],
+        dynamic_lds: int = 0,
+        workgroups: Sequence[Any] | None = None,
+    ) -> None:
+        self.program, self.chip = program, program.chip
+        self.kernel = program.code_object.kernel(kernel)
+        self.descriptor = self.kernel.descriptor
+        self.grid, self.block = _triple(grid, "the grid", 1), _triple(block, "the block", 1)
+        self.lds_bytes = self.descriptor.lds_bytes + _triple(dynamic_lds, "dynamic_lds", 0)[0]
+        self.lds_stride = self.lds_bytes + -self.lds_bytes % 16  # between workgroups of a batch
+        self.waves_per_workgroup = -(-prod(self.block) // self.chip.lanes)
+        self._sample = None if workgroups is None else self._checked_sample(workgroups)
+        self.workgroup_count = prod(self.grid) if self._sample is None else len(self._sample)
+        self._check()
+        self.allocated = self._allocated_registers()
+        self.entry = self.kernel.address
+        if self.descriptor.kernarg_preload & 127:
+            self.entry += _PRELOAD_PROLOGUE_BYTES
+
+        self.args = list(args)  # global memory holds only the arrays' addresses
+        self.memory = GlobalMemory()
+        hidden = arguments.hidden_values(self.grid, self.block, dynamic_lds)
+        self._user_words = self._user_scalars(
+            arguments.pack(self.kernel, self.args, self.memory, hidden)
+        )
+        self.code_base = self.memory.add_constant("the code object", self._image())
+
+    def _checked_sample(self, workgroups: Sequence[Any]) -> list[Triple]:
+        sample = list(dict.fromkeys(_triple(each, "a workgroup", 0) for each in workgroups))
+        for workgroup in sample:
+            if any(map(operator.ge, workgroup, self.grid)):
+                raise Error(f"workgroup {workgroup} is outside the grid {self.grid}")
+        return sample
+
+    def _check(self) -> None:
+        name, chip, metadata = self.kernel.name, self.chip, self.kernel.metadata
+        most = metadata.get(".max_flat_workgroup_size")
+        most = min(most, _MOST_LANES) if isinstance(most, int) else _MOST_LANES
+        if not 1 <= prod(self.block) <= most:
+            raise Error(f"{name} runs blocks of 1 to {most} work-items, not {self.block}")
+        required = metadata.get(".reqd_workgroup_size")
+        if required and required != list(self.block):
+            raise Error(f"{name} requires the block {required}, not {self.block}")
+        if self.lds_bytes > chip.lds_bytes:
+            raise Error(
+                f"{name} needs {self.lds_bytes} bytes of LDS; {chip.name} has {chip.lds_bytes}"
+            )
+        if self.descriptor.private_bytes > _MOST_PRIVATE_BYTES:
+            raise Error(
+                f"{name} needs more than {_MOST_PRIVATE_BYTES} bytes of private memory a lane"
+            )
+        if chip.lanes == 32 and not self.descriptor.properties & _WAVE32:
+            raise Error(
+                f"{name} is built for wave64, but the emulator runs {chip.name} in wave32 only"
+            )
+        if self.descriptor.rsrc1 >> 12 & registers.ROUNDING:
+            raise Error(f"{name} sets a rounding mode; the emulator only rounds to nearest even")
+
+    def _allocated_registers(self) -> int:
+        chip, rsrc1 = self.chip, self.descriptor.rsrc1
+        total = ((rsrc1 & 63) + 1) * (4 if chip.family == "cdna1" else 8)
+        plain, accumulators = total, total if chip.family == "cdna1" else 0
+        if chip.shares_register_file:
+            plain = min(total, 4 * ((self.descriptor.rsrc3 & 63) + 1))
+            accumulators = total - plain
+        # gfx9 hands out SGPRs in sixteens, and VCC is the last two.
+        numbered = min(102, 16 * ((rsrc1 >> 7 & 7) + 1) - 2) if chip.generation == 9 else 106
+        return (
+            registers.ALL_SCALARS ^ scalars(numbered, registers.VCC - numbered)
+            | vectors(0, min(plain, 256))
+            | vectors(registers.FIRST_ACCUMULATOR, min(accumulators, 256))
+        )
+
+    def _image(self) -> bytes:
+        """The code object as it is loaded, for code that reads its own constants."""
+        image = bytearray()
+        for address, content in sorted(self.program.code_object.sections.items()):
+            if address < 1 << 28:
+                image = image.ljust(address, b"\0") + content
+        return bytes(image)
+
+    def _user_scalars(self, block: bytes) -> list[int]:
+        """The first SGPRs, which are the same in every wave."""
+        descriptor = self.descriptor
+        block_address = self.memory.add_constant("the argument block", block)
+        items = [(g * b) % 2**32 for g, b in zip(self.grid, self.block, strict=True)]
+        sizes = descriptor.private_bytes, self.lds_bytes
+        packet = struct.pack("<2xH3H2x5I8xQ16x", 3, *self.block, *items, *sizes, block_address)
+        packet_address = self.memory.add_constant("the dispatch packet", packet)
+        choices = (  # in the order of the descriptor's property bits
+            _PRIVATE_BUFFER,
+            divmod(packet_address, 2**32)[::-1],
+            (0, 0),  # the queue
+            divmod(block_address, 2**32)[::-1],
+            (0, 0),  # the dispatch's id
+            (0, 0),  # flat scratch
+            (descriptor.private_bytes,),
+        )
+        words = [
+            w for bit, each in enumerate(choices) if descriptor.properties >> bit & 1 for w in each
+        ]
+        first, count = divmod(descriptor.kernarg_preload, 128)
+        return words + np.frombuffer(block, np.uint32)[first : first + min(count, 32)].tolist()
+
+    def workgroup(self, number: int) -> Triple:
+        """The position of the workgroup that starts `number`-th."""
+        if self._sample is not None:
+            return self._sample[number]
+        width, height, _ = self.grid
+        return number % width, number // width % height, number // (width * height)
+
+    def wave(self, number: int) -> Wave:
+        workgroup, within = divmod(int(number), self.waves_per_workgroup)
+        return Wave(self.workgroup(workgroup), within)
+
+    def batches(self, most_waves: int) -> Iterator[list[int]]:
+        """The workgroups' numbers, a few at a time."""
+        numbers = iter(range(self.workgroup_count))
+        while batch := list(islice(numbers, max(1, most_waves // self.waves_per_workgroup))):
+            yield batch
+
+    def start(self, waves: Array) -> tuple[Registers, int]:
+        """The registers of the numbered waves at launch, and the set of those that are defined."""
+        chip, rsrc1, rsrc2 = self.chip, self.descriptor.rsrc1, self.descriptor.rsrc2
+        rows = self.allocated.bit_length() - registers.SCALAR_ROWS
+        state = Registers(
+            np.full((rows, len(waves), chip.lanes), 0xFFFFFFFF, np.uint32),
+            np.full((registers.SCALAR_ROWS, len(waves), 1), 0xFFFFFFFF, np.uint32),
+            mode=rsrc1 >> 12 & 0xFF | registers.SATURATE_NARROW * (rsrc1 >> 26 & 1),
+        )
+        workgroups, within = np.divmod(waves, self.waves_per_workgroup)
+        x, y, z = np.array([self.workgroup(number) for number in workgroups.tolist()]).T
+        values: dict[int, Any] = dict(enumerate(self._user_words))
+        system = [position for axis, position in enumerate((x, y, z)) if rsrc2 >> 7 + axis & 1]
+        if chip.generation == 12:
+            system = []
+            values |= {TTMP + 9: x, TTMP + 7: y | z << 16, TTMP + 8: within << 25}
+        if rsrc2 >> 10 & 1:
+            system.append((within == 0) << 31 | within << 20 | self.waves_per_workgroup)
+        if rsrc2 & 1:
+            system.append(0 * x)  # the wave's offset in private memory
+        values |= dict(enumerate(system, rsrc2 >> 1 & 31))
+        for row, value in values.items():
+            state.s[row, :, 0] = value
+        state.s[registers.SCC] = 1
+
+        item = within[:, None] * chip.lanes + np.arange(chip.lanes)
+        state.set_lane_mask(EXEC, item < prod(self.block))
+        state.exec_changed()
+        width, height, _ = self.block
+        ids = [item % width, item // width % height, item // (width * height)][
+            : (rsrc2 >> 11 & 3) + 1
+        ]
+        if chip.packs_workitem_ids:
+            ids = [sum(each << 10 * axis for axis, each in enumerate(ids))]
+        state.v[: len(ids)] = ids
+        return state, sum(map(scalars, values)) | registers.EXEC_BITS | vectors(0, len(ids))

@@ -1,0 +1,1 @@
+"""The checks that run beside a kernel. Each reports findings, and changes no result."""

@@ -1,0 +1,266 @@
+"""Data that passes between workgroups.
+
+Two workgroups may touch the same bytes only if both read, both use atomics, or a chain orders
+them: the first waits for its access, and writes L2 back where L2 is not shared; it sets a flag;
+the second sees the flag, and drops stale cache lines unless its load bypasses them. Barriers
+extend the chain through a workgroup. A flag is a word that a wave writes with an atomic or a
+coherent store, all its active lanes naming that one word.
+
+What a wave knows is a vector clock: for each other wave, up to what time its loads and stores
+have finished, its stores have been written back, and its flags have been seen.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.isa.accesses import Access
+from rocroller.emulator.isa.registers import Array
+from rocroller.emulator.launch import Launch
+from rocroller.emulator.memory import Region
+from rocroller.emulator.sanitizers.stamps import Stamps
+
+# Reads of an array that nobody has written yet are kept, up to this many, in case somebody does.
+_MOST_EARLY_READS = 1 << 20
+_ATOMIC_STAMP, _WAVE_BITS = 1 << 31, (1 << 31) - 1
+
+Clock = dict[tuple[str, int], int]  # from (loads, stores, written back or flags; wave) to a time
+Callback = Callable[[Cohort], None]
+
+
+class Event(NamedTuple):
+    time: int
+    address: int  # of the instruction
+    access: Access
+    size: int
+    offsets: Array  # in the region
+    waves: Callable[[], Array]  # the wave of each offset
+
+
+@dataclass(slots=True)
+class _History:
+    """A stamp is a time, whether the access was atomic, and a wave."""
+
+    writers: Stamps | None = None
+    readers: Stamps | None = None
+    early_reads: deque[Event] = field(default_factory=deque)
+    early_count: int = 0
+    flags: dict[int, Clock] = field(default_factory=dict)
+
+
+def _joined(*clocks: Clock) -> Clock:
+    joined = dict(clocks[0])
+    for clock in clocks[1:]:
+        _advance(joined, clock)
+    return joined
+
+
+def _advance(clock: Clock, other: Clock) -> None:
+    clock.update({key: time for key, time in other.items() if time > clock.get(key, -1)})
+
+
+def _finished(cohort: Cohort, now: int) -> tuple[int, int]:
+    """The times up to which the cohort's global loads, and its stores, have all finished."""
+    loads = stores = now
+    for pending in cohort.counters:
+        if pending.kind in ("store", "atomic"):
+            stores = min(stores, pending.time - 1)
+        elif pending.kind:
+            loads = min(loads, pending.time - 1)
+    return loads, stores
+
+
+class Coherence:
+    def __init__(self, launch: Launch, findings: Findings) -> None:
+        self._launch, self._findings = launch, findings
+        self._group = launch.waves_per_workgroup
+        self._histories: dict[Region, _History] = {}
+        self._events: dict[int, tuple[int, Access, bool]] = {}  # by time; the last is "a flag"
+        self._known: dict[int, Clock] = {}  # by wave
+        self._fresh: dict[int, Clock] = {}  # what it knew when it last dropped stale lines
+        self._invalidating: dict[int, set[str]] = {}
+        self._at_barrier: dict[int, tuple[int, int, int]] = {}  # loads, stores, and when
+        self._with_news: set[int] = set()  # workgroups
+
+    def observe(self, cohort: Cohort, region: Region, event: Event) -> Callback | None:
+        """Check and record an access. What it learns from flags counts once it has finished."""
+        history = self._histories.get(region) or self._histories.setdefault(region, _History())
+        access = event.access
+        if history.writers is None:
+            if access.kind == "load":
+                self._remember(history, event, region)
+                return None
+            history.writers, history.readers = (Stamps(region.end - region.start) for _ in "wr")
+            while history.early_reads:
+                self._stamp(history, history.early_reads.popleft(), False)
+        waves = event.waves()
+        is_flag = access.kind != "load" and access.is_coherent and event.size <= 8
+        is_flag = is_flag and not np.any((np.diff(waves) == 0) & (np.diff(event.offsets) != 0))
+        assert history.readers
+        self._compare(region, event, is_flag, history.writers.get(event.offsets, event.size))
+        if access.kind != "load":
+            self._compare(region, event, is_flag, history.readers.get(event.offsets, event.size))
+        self._stamp(history, event, is_flag)
+        if access.kind == "store":  # other workgroups of the cohort may store in this very step
+            self._compare(region, event, is_flag, history.writers.get(event.offsets, event.size))
+        if not is_flag and not (history.flags and access.is_coherent and access.result):
+            return None
+        return self._pass_flags(cohort, history, event, is_flag)
+
+    def _remember(self, history: _History, event: Event, region: Region) -> None:
+        if region.writable:
+            history.early_reads.append(event)
+            history.early_count += len(event.offsets)
+            while history.early_count > _MOST_EARLY_READS:
+                history.early_count -= len(history.early_reads.popleft().offsets)
+
+    def _stamp(self, history: _History, event: Event, is_flag: bool) -> None:
+        kind = event.access.kind
+        self._events[event.time] = event.address, event.access, is_flag
+        stamps = history.readers if kind == "load" else history.writers
+        assert stamps
+        values = event.waves() | event.time << 32 | _ATOMIC_STAMP * (kind == "atomic")
+        stamps.set(event.offsets, event.size, values)
+
+    def _compare(self, region: Region, event: Event, is_flag: bool, earlier: Array | None) -> None:
+        if earlier is None:
+            return
+        waves = event.waves()
+        foreign = (earlier != 0) & (
+            (earlier & _WAVE_BITS) // self._group != (waves // self._group)[:, None]
+        )
+        if event.access.kind == "atomic":
+            foreign &= earlier & _ATOMIC_STAMP == 0
+        pieces, cells = np.nonzero(foreign)
+        if not len(pieces):
+            return
+        stamps, waves = earlier[pieces, cells], waves[pieces]
+        is_new = np.append(True, (np.diff(stamps) != 0) | (np.diff(waves) != 0))
+        pairs = zip(stamps[is_new].tolist(), waves[is_new].tolist(), strict=True)
+        for (stamp, wave), piece in dict(zip(pairs, pieces[is_new].tolist(), strict=True)).items():
+            time, other_wave = stamp >> 32, stamp & _WAVE_BITS
+            if problem := self._problem(event.access, is_flag, wave, time, other_wave):
+                other, access, _ = self._events[time]
+                message = (
+                    f"{'reads' if event.access.kind == 'load' else 'writes'} byte "
+                    f"{event.offsets[piece]} of {region.name}, which {self._launch.wave(other_wave)} "
+                    f"{'reads' if access.kind == 'load' else 'writes'} in {{other}}, {problem}"
+                )
+                self._findings.add("global-race", event.address, wave, message, other)
+
+    def _problem(self, access: Access, is_flag: bool, wave: int, time: int, other: int) -> str:
+        """What is missing between another workgroup's access and this one, if anything."""
+        _, earlier, was_flag = self._events[time]
+        is_signalling = access.is_coherent and earlier.is_coherent and (is_flag or was_flag)
+        if is_signalling and "store" not in {access.kind} & {earlier.kind}:
+            return ""
+
+        def has_finished(clock: Clock) -> bool:
+            facts = ["loads"] if earlier.kind == "load" else ["stores", "written back"]
+            return any(clock.get((fact, other), 0) >= time for fact in facts + ["flags"] * was_flag)
+
+        def is_visible(clock: Clock) -> bool:
+            if earlier.kind == "load" or earlier.is_coherent or self._launch.chip.l2_is_shared:
+                return has_finished(clock)
+            return clock.get(("written back", other), 0) >= time
+
+        known = self._known.get(wave, {})
+        if not has_finished(known):
+            return "and no wait and flag order the two"
+        if not is_visible(known):
+            return "but that store may still be in another XCD's L2: it needs sc1, or buffer_wbl2"
+        if (
+            access.kind == "load"
+            and not access.is_coherent
+            and not is_visible(self._fresh.get(wave, {}))
+        ):
+            return "but may get a stale cache line: bypass or invalidate the cache after the flag"
+        return ""
+
+    def _pass_flags(
+        self, cohort: Cohort, history: _History, event: Event, is_flag: bool
+    ) -> Callback:
+        access, learned = event.access, {}
+        loads, stores = _finished(cohort, event.time - 1)
+        watched = slice(None) if is_flag else np.isin(event.offsets, list(history.flags))
+        pairs = zip(event.waves()[watched].tolist(), event.offsets[watched].tolist(), strict=True)
+        for wave, offset in dict.fromkeys(pairs):
+            if access.result:
+                _advance(learned.setdefault(wave, {}), history.flags.get(offset, {}))
+            if is_flag:
+                if access.kind == "store":
+                    history.flags[offset] = {}
+                own = {
+                    ("loads", wave): loads,
+                    ("stores", wave): stores,
+                    ("flags", wave): event.time,
+                }
+                released = _joined(self._known.get(wave, {}), self._at_last_barrier(wave), own)
+                _advance(history.flags.setdefault(offset, {}), released)
+        return lambda waiter: self._learn(waiter, learned)
+
+    def _siblings(self, wave: int) -> range:
+        return range(wave - wave % self._group, wave - wave % self._group + self._group)
+
+    def _at_last_barrier(self, wave: int) -> Clock:
+        return {
+            (fact, sibling): time
+            for sibling in self._siblings(wave)
+            for fact, time in zip(
+                ("loads", "stores"), self._at_barrier.get(sibling, ()), strict=False
+            )
+        }
+
+    def _learn(self, cohort: Cohort, learned: dict[int, Clock]) -> None:
+        for wave in cohort.waves.tolist():
+            if learned.get(wave):
+                self._known[wave] = _joined(self._known.get(wave, {}), learned[wave])
+                self._invalidating.pop(wave, None)
+                self._with_news.add(wave // self._group)
+
+    def maintain_cache(self, cohort: Cohort, words: set[str], now: int) -> Callback | None:
+        """A cache instruction, given as its name and modifiers."""
+        if {"buffer_wbl2", "sc1"} <= words:
+            learned = {
+                wave: {
+                    ("written back", each): now
+                    if each == wave
+                    else self._at_barrier.get(each, (0,))[-1]
+                    for each in self._siblings(wave)
+                }
+                for wave in cohort.waves.tolist()
+            }
+            return lambda waiter: self._learn(waiter, learned)
+        for wave in cohort.waves.tolist():
+            done = self._invalidating.setdefault(wave, set())
+            done |= words
+            if any(needed <= done for needed in self._launch.chip.invalidate):
+                self._fresh[wave] = self._known.get(wave, {})
+                self._with_news.add(wave // self._group)
+        return None
+
+    def signal_barrier(self, cohort: Cohort, now: int) -> None:
+        self._at_barrier.update(
+            dict.fromkeys(cohort.waves.tolist(), (*_finished(cohort, now), now))
+        )
+
+    def pass_barrier(self, cohorts: list[Cohort]) -> None:
+        """The waves of each workgroup pool what they know. They share a cache, too."""
+        if not self._with_news:
+            return
+        workgroups = {wave // self._group for cohort in cohorts for wave in cohort.waves.tolist()}
+        for workgroup in self._with_news & workgroups:
+            waves = self._siblings(workgroup * self._group)
+            for clocks in (self._known, self._fresh):
+                clocks.update(dict.fromkeys(waves, _joined(*(clocks.get(w, {}) for w in waves))))
+        self._with_news -= workgroups
+
+    def forget(self, cohort: Cohort) -> None:
+        """Drop what only waves that have ended could use."""
+        for table in (self._known, self._fresh, self._invalidating):
+            for wave in cohort.waves.tolist() if table else ():
+                table.pop(wave, None)
