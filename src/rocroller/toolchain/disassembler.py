@@ -51,7 +51,8 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "k.co")
         path.write_bytes(code_object.data)
-        done = llvm.run([program, "-d", "-z", f"--mcpu={code_object.arch}", str(path)])
+        target = [f"--mcpu={code_object.arch}", f"--mattr={_features(code_object.arch)}"]
+        done = llvm.run([program, "-d", "-z", *target, str(path)])
     if done.returncode:
         raise Error(_DAMAGED)
     listing, instructions = done.stdout.decode(errors="replace"), []
@@ -61,6 +62,11 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
         text = "" if text.startswith(".") else " ".join(text.split())
         instructions.append(Disassembled(int(address, 16), 4 * len(words.split()), text))
     return instructions
+
+
+def _features(chip: str) -> str:
+    """From gfx11 on, an operand can be the upper half of a register, which LLVM must be told."""
+    return "+real-true16" if chip.startswith(("gfx11", "gfx12")) else ""
 
 
 @cache
@@ -92,7 +98,7 @@ class _Worker:
         answer = b""
         try:
             with self._lock, suppress(OSError, ValueError):
-                requests.write(f"{chip} {code.hex()}\n".encode())
+                requests.write(f"{chip} {_features(chip)} {code.hex()}\n".encode())
                 requests.flush()
                 answer = answers.readline()
         finally:

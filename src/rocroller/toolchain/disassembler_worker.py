@@ -1,32 +1,50 @@
 """The child process that runs LLVM's disassembler, which can crash on bytes that are not code.
 
 It is started as a script with the library's path, and imports nothing of rocroller's. A request
-is a line `CHIP HEX`. The answer is a line of tab-separated `SIZE TEXT`, one per instruction.
+is a line `CHIP FEATURES HEX`. The answer is a line with `SIZE TEXT` for each instruction,
+separated by tabs.
 """
 
 import ctypes
 import sys
 from collections.abc import Iterator
 
+_LONGEST = 20  # bytes in an instruction
+
 
 def _load(path: str) -> ctypes.CDLL:
     library, pointer, size = ctypes.CDLL(path), ctypes.c_void_p, ctypes.c_size_t
     for part in ("TargetInfo", "TargetMC", "Disassembler"):
         getattr(library, "LLVMInitializeAMDGPU" + part)()
-    library.LLVMCreateDisasmCPU.restype = pointer
-    library.LLVMCreateDisasmCPU.argtypes = [pointer] * 3 + [ctypes.c_int, pointer, pointer]
+    library.LLVMCreateDisasmCPUFeatures.restype = pointer
+    library.LLVMCreateDisasmCPUFeatures.argtypes = [pointer] * 4 + [ctypes.c_int, pointer, pointer]
     library.LLVMDisasmInstruction.restype = size
     library.LLVMDisasmInstruction.argtypes = [pointer, pointer, size, size, pointer, size]
     return library
 
 
-def _decode(library: ctypes.CDLL, context: int, code: bytes) -> Iterator[bytes]:
-    source, text = ctypes.create_string_buffer(code), ctypes.create_string_buffer(512)
-    start, place = ctypes.addressof(source), 0
+def _spellings(code: bytes, chip: bytes) -> Iterator[bytes]:
+    """`code`, then `code` with unused sources cleared.
+
+    For RDNA, newer assemblers fill the sources that a VOP3 instruction lacks with the constant 0.
+    The hardware ignores those fields, but older disassemblers insist on zero bits.
+    """
+    yield code
+    if not chip.startswith(b"gfx9") and len(code) >= 8 and code[3] >> 2 == 0b110101:
+        sources = int.from_bytes(code[4:8], "little")
+        for shift in (18, 9):
+            if sources >> shift & 0x1FF != 0x80:
+                return
+            sources ^= 0x80 << shift
+            yield code[:4] + sources.to_bytes(4, "little") + code[8:]
+
+
+def _decode(library: ctypes.CDLL, context: int, code: bytes, chip: bytes) -> Iterator[bytes]:
+    text, place = ctypes.create_string_buffer(512), 0
     while place < len(code):
-        size = library.LLVMDisasmInstruction(
-            context, start + place, len(code) - place, place, text, len(text)
-        )
+        for words in _spellings(code[place : place + _LONGEST], chip):
+            if size := library.LLVMDisasmInstruction(context, words, len(words), place, text, 512):
+                break
         yield b"%d %s" % (size, b" ".join(text.value.split())) if size else b"4 "
         place += size or 4
 
@@ -34,11 +52,11 @@ def _decode(library: ctypes.CDLL, context: int, code: bytes) -> Iterator[bytes]:
 def _serve(path: str) -> None:
     library, contexts = _load(path), {}
     for request in sys.stdin.buffer:
-        chip, _, code = request.partition(b" ")
+        chip, features, code = request.split(b" ")
         if chip not in contexts:
-            triple = b"amdgcn-amd-amdhsa"
-            contexts[chip] = library.LLVMCreateDisasmCPU(triple, chip, None, 0, None, None)
-        answer = _decode(library, contexts[chip], bytes.fromhex(code.decode()))
+            create, triple = library.LLVMCreateDisasmCPUFeatures, b"amdgcn-amd-amdhsa"
+            contexts[chip] = create(triple, chip, features, None, 0, None, None)
+        answer = _decode(library, contexts[chip], bytes.fromhex(code.decode()), chip)
         sys.stdout.buffer.write(b"\t".join(answer) + b"\n")
         sys.stdout.buffer.flush()
 

@@ -1,2 +1,66 @@
-def check(*args):
-    pass
+"""Too few wait states, along the path that the waves really take.
+
+The outcome for a block depends only on what came just before it, so a loop is checked once.
+"""
+
+from typing import Any, NamedTuple
+
+from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.decode import Operation
+from rocroller.emulator.isa.registers import EXEC_BITS, name_of
+from rocroller.emulator.program import Block
+from rocroller.emulator.sanitizers import dependencies
+from rocroller.emulator.sanitizers.hazard_rules import profile
+
+Steps = list[tuple[int, Operation]]
+Recent = tuple[tuple[int, Operation, int], ...]  # address, operation, and wait states since
+
+
+class Hazard(NamedTuple):
+    address: int
+    other: int
+    message: str
+    missing: int = 1  # wait states
+
+
+def check(cohort: Cohort, block: Block, chip: Chip, findings: Findings) -> None:
+    if cohort.hazards not in block.hazards:
+        block.hazards[cohort.hazards] = find(block.steps, chip, cohort.hazards)
+    found, cohort.hazards = block.hazards[cohort.hazards]
+    for hazard in found:
+        findings.add("hazard", hazard.address, cohort.waves[0], hazard.message, hazard.other)
+
+
+def find(steps: Steps, chip: Chip, before: Any = None) -> tuple[list[Hazard], Any]:
+    """The hazards in `steps`, and the state to give as `before` for the steps that follow."""
+    recent, tracked = before or ((), None)
+    found, recent = _too_few_wait_states(steps, chip, recent)
+    unwaited, tracked = dependencies.find(steps, chip, tracked)
+    return found + [Hazard(*each) for each in unwaited], (recent, tracked)
+
+
+def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list[Hazard], Recent]:
+    window = [(address, each, profile(each, chip), -since) for address, each, since in recent]
+    found, now = [], 0
+    for address, operation in steps:
+        own, touches = profile(operation, chip), operation.touches | EXEC_BITS
+        if window and own.roles:
+            window = [entry for entry in window if now - entry[3] < entry[2].reach]
+            for other, _, earlier, then in window:
+                for role, registers, states, spares in earlier.shadows * bool(
+                    earlier.shaded & touches
+                ):
+                    used = own.roles.get(role, 0) & registers
+                    if used and now - then < states and spares != own.identity:
+                        message = (
+                            f"uses {name_of(used)} only {now - then} wait states after {{other}}, "
+                            f"and needs {states}"
+                        )
+                        found.append(Hazard(address, other, message, states - (now - then)))
+        now += own.states
+        if own.shadows:
+            window.append((address, operation, own, now))
+    return found, tuple(
+        (at, each, now - then) for at, each, own, then in window if now - then < own.reach
+    )
