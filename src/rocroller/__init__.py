@@ -1,6 +1,106 @@
 """A GPU kernel generator: state a computation, get tuned assembly."""
 
-from rocroller.errors import Error
+from rocroller import settings, trace
+from rocroller.api.compiling import compile
+from rocroller.api.functions import (
+    exp,
+    gelu,
+    leaky_relu,
+    maximum,
+    minimum,
+    random,
+    relu,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+    where,
+)
+from rocroller.api.gemm import matmul
+from rocroller.api.kernel import Kernel, load
+from rocroller.api.narrow import Scaled, convert_fp8, quantize, scaled, shuffle
+from rocroller.api.specs import spec
+from rocroller.api.value import Value, random_bits
+from rocroller.command import Command
+from rocroller.dtypes import (
+    DType,
+    bf6,
+    bf8,
+    bf8_fnuz,
+    bf16,
+    bool_,
+    e8m0,
+    f16,
+    f32,
+    f64,
+    fp4,
+    fp6,
+    fp8,
+    fp8_fnuz,
+    i8,
+    i16,
+    i32,
+    u8,
+    u16,
+    u32,
+)
+from rocroller.errors import Error, UnsupportedError
+from rocroller.runtime import ForeignKernel, Launch
+from rocroller.solution import Solution
 from rocroller.version import __version__
 
-__all__ = ["Error", "__version__"]
+__all__ = [
+    "Command",
+    "DType",
+    "Error",
+    "ForeignKernel",
+    "Kernel",
+    "Launch",
+    "Scaled",
+    "Solution",
+    "UnsupportedError",
+    "Value",
+    "__version__",
+    "bf6",
+    "bf8",
+    "bf8_fnuz",
+    "bf16",
+    "bool_",
+    "compile",
+    "convert_fp8",
+    "e8m0",
+    "exp",
+    "f16",
+    "f32",
+    "f64",
+    "fp4",
+    "fp6",
+    "fp8",
+    "fp8_fnuz",
+    "gelu",
+    "i8",
+    "i16",
+    "i32",
+    "leaky_relu",
+    "load",
+    "matmul",
+    "maximum",
+    "minimum",
+    "quantize",
+    "random",
+    "random_bits",
+    "relu",
+    "scaled",
+    "settings",
+    "shuffle",
+    "sigmoid",
+    "silu",
+    "spec",
+    "sqrt",
+    "tanh",
+    "trace",
+    "u8",
+    "u16",
+    "u32",
+    "where",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from rocroller import expr
 from rocroller.command.node import Node, Operand, Product, in_order
@@ -37,6 +38,18 @@ class Command:
         if self.product:
             _check_operand(self.product.a, "m")
             _check_operand(self.product.b, "n")
+
+    def __str__(self) -> str:
+        return _serialize().listing(self)
+
+    def to_yaml(self) -> str:
+        """The Command as text that `from_yaml` reads."""
+        return _serialize().to_yaml(self)
+
+    @staticmethod
+    def from_yaml(text: str) -> Command:
+        """The Command that `to_yaml` wrote."""
+        return _serialize().from_yaml(text)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -85,6 +98,12 @@ class Command:
         scales = (self.product.a.scale, self.product.b.scale) if self.product else ()
         blocked = axis == "k" and tensor in scales
         return expr.ceil_div(size(axis), SCALE_BLOCK) if blocked else size(axis)
+
+
+def _serialize() -> Any:
+    from rocroller.command import serialize  # which imports this module
+
+    return serialize
 
 
 def _check_operand(operand: Operand, row: str) -> None:

@@ -178,7 +178,7 @@ _LIBRARIES = {
 
 def library(value: Any) -> Library | None:
     """The library that `value` is an array of, if it is one."""
-    return _library_of_type(type(value))  # type: ignore[arg-type]
+    return library_of_type(type(value))  # type: ignore[arg-type]
 
 
 def view(array: Any) -> View:
@@ -196,7 +196,7 @@ def stream_handle(stream: Any) -> int:
 
 
 @functools.cache
-def _library_of_type(type_: type) -> Library | None:
+def library_of_type(type_: type) -> Library | None:
     for name, (array_class, handler) in _LIBRARIES.items():
         if (module := sys.modules.get(name)) and issubclass(type_, getattr(module, array_class)):
             return handler(module)

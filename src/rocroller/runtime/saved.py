@@ -31,6 +31,11 @@ def is_saved(data: bytes) -> bool:
     return data.endswith(_MAGIC) and len(data) >= _FOOTER.size
 
 
+def is_cut_short(data: bytes) -> bool:
+    """Whether `data` has the start of a record but no footer."""
+    return b'\0{"format":' in data and not is_saved(data)
+
+
 def dumps(generated: Generated, extra: Mapping[str, Any] | None = None) -> bytes:
     """A saved kernel. `extra` is plain data that `loads` hands back."""
     record = {

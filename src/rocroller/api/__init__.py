@@ -1,0 +1,1 @@
+"""The library as users meet it: `compile`, `matmul`, Kernel and the tracing language."""

@@ -1,0 +1,111 @@
+"""`rr.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rocroller import runtime, trace
+from rocroller.api import tracing
+from rocroller.api.arrangement import Arrangement
+from rocroller.api.choice import choose_arch, choose_solution
+from rocroller.api.kernel import Kernel, as_tuple, output_parts
+from rocroller.api.lowering import Lowering
+from rocroller.api.parts import parts_of
+from rocroller.api.signature import Signature
+from rocroller.command import Command
+from rocroller.command.tensor import ALIGNMENTS
+from rocroller.errors import Error
+from rocroller.runtime.launcher import Launcher
+from rocroller.solution import Solution
+
+_TYPICAL_SIZES = {"b": 1, "m": 4096, "n": 4096, "k": 4096}
+
+
+class Problem(NamedTuple):
+    """What to compute, and for which sizes and device its examples ask."""
+
+    command: Command
+    signature: Signature
+    sizes: Mapping[str, int]
+    gpu: runtime.Gpu | None
+
+
+def compile(
+    function: Callable[..., Any] | Command,
+    /,
+    *examples: Any,
+    arch: str | None = None,
+    solution: Solution | Mapping[str, Any] | None = None,
+    workgroup_size: int | Sequence[int] | None = None,
+    backend: str | None = None,
+    name: str | None = None,
+    out: Any = None,
+    align: int | None = None,
+) -> Kernel:
+    """Trace a function of arrays and numbers, or take a Command, and make one kernel of it.
+
+    Args:
+        function: It runs once, on a Value for each example.
+        examples: Arrays, `rr.spec`s, `rr.scaled` operands, numbers or None. They fix types, ranks
+            and layouts, and guide the Solution. Sizes and numbers are given at each call.
+        arch: The target. By default that of the examples' GPU, of the local GPU, or the emulator.
+        solution: A Solution, or a dict of the fields to keep while the rest are chosen.
+        workgroup_size: One, two or three dimensions.
+        backend: On AMD chips, "asm" (the default) or "rocdl".
+        name: The kernel's symbol. By default, the function's name.
+        out: Examples of the outputs, if they will not be new arrays.
+        align: Assume at most this many bytes of alignment. With 1, any size or slice is accepted.
+    """
+    with trace.range("compile"):
+        problem = state(function, examples, as_tuple(out), align)
+        arch = choose_arch(problem.command, arch, problem.gpu)
+        fixed = {} if workgroup_size is None else {"workgroup_size": workgroup_size}
+        if isinstance(solution, Solution):
+            chosen = replace(solution, **fixed)  # type: ignore[arg-type]
+            if solution.workgroup_size not in (None, chosen.workgroup_size):
+                raise Error("workgroup_size differs from the Solution's; give only one of them")
+        elif solution is None or isinstance(solution, Mapping):
+            fields = {**(solution or {}), **fixed}
+            checked = Solution.from_dict(fields)
+            fields = {field: getattr(checked, field) for field in fields}
+            with trace.range("choose"):
+                chosen = choose_solution(problem.command, arch, problem.sizes, fields)
+        else:
+            raise Error(f"solution must be an rr.Solution or a dict, not {type(solution).__name__}")
+        own_name = tracing.identifier(getattr(function, "__name__", ""), "kernel")
+        symbol = "kernel" if own_name == "lambda" else own_name
+        generated = runtime.build(problem.command, chosen, arch, str(name or symbol), backend)
+        return Kernel(Launcher(generated), problem.signature)
+
+
+def state(
+    function: Callable[..., Any] | Command,
+    examples: Sequence[Any],
+    outs: Sequence[Any] = (),
+    align: int | None = None,
+) -> Problem:
+    """Trace `function`, and check that its examples fit what comes of it."""
+    written = output_parts(outs)
+    if isinstance(function, Command):
+        command, signature = function, Signature.of_command(function)
+        if align is not None:
+            raise Error("a Command states the alignment of each Tensor; leave align out")
+        if not examples and not outs:
+            return Problem(command, signature, _TYPICAL_SIZES, None)
+        if len(examples) != len(signature.parameters):
+            raise Error(f"give no examples, or one for each of {', '.join(signature.parameters)}")
+        arguments = list(map(parts_of, examples, signature.parameters))
+    else:
+        if align not in (None, *ALIGNMENTS):
+            raise Error(f"align cannot be {align!r:.40}; give 1, 2, 4, 8 or 16 bytes")
+        with trace.range("trace"):
+            names = tracing.parameter_names(function, len(examples))
+            arguments = list(map(parts_of, examples, names))
+            results, returns_tuple = tracing.trace(function, arguments)
+            views = [part.view for part in written]
+            lowering = Lowering(results, names, arguments, views, align or ALIGNMENTS[0])
+            command, signature = lowering.finish(returns_tuple)
+    arrangement = Arrangement(command, signature, arguments, written, dry=True)
+    return Problem(command, signature, arrangement.sizes, arrangement.gpu)

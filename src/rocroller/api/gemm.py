@@ -1,0 +1,104 @@
+"""`rr.matmul`."""
+
+from __future__ import annotations
+
+import functools
+from numbers import Real
+from typing import Any
+
+from rocroller import dtypes, runtime, settings
+from rocroller.api.choice import choose_arch, choose_solution, representative_rows
+from rocroller.api.compiling import state
+from rocroller.api.functions import where
+from rocroller.api.kernel import Kernel, as_tuple
+from rocroller.api.promotion import promote
+from rocroller.api.repeat import describe
+from rocroller.api.specs import is_array, view_of
+from rocroller.api.value import Value
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.runtime.launcher import Launcher
+from rocroller.solution import Solution
+
+_MAX_LAYOUTS = 4096
+_by_layout: dict[Any, Kernel] = {}
+settings.listeners.append(_by_layout.clear)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 0.0,
+    out: Any = None,
+    out_dtype: Any = None,
+    arch: str | None = None,
+    stream: Any = None,
+) -> Any:
+    """alpha * (a @ b) + beta * c, by a kernel that is compiled at first need and then kept.
+
+    `a` and `b` are as for `@` in NumPy, or made by `rr.scaled`. `c` broadcasts, and is not read
+    when `beta` is 0. `alpha` and `beta` are numbers or arrays. The result has `out_dtype`, else the
+    type of `out`, else the promoted type of the arrays.
+    """
+    args = (a, b, c, _factor(alpha, 1), _factor(beta, 0))
+    outs = as_tuple(out)
+    layout, slots = describe((*args, None, *outs))
+    # Integer products stay exact for whole factors, so those take another kernel.
+    key = (layout, out_dtype, arch, _is_whole(args[3]) and _is_whole(args[4]))
+    kernel = _by_layout.get(key)
+    if kernel is None:
+        if len(_by_layout) >= _MAX_LAYOUTS:
+            _by_layout.clear()
+        kernel = _by_layout[key] = kernel_for(args, outs, out_dtype, arch)
+    if kernel.command.product.dtype.kind != "float" and key[-1]:  # type: ignore[union-attr]
+        args = _with_whole_factors(args)
+        layout, slots = describe((*args, None, *outs))
+    return kernel._run(args, outs, stream, None, layout, slots)
+
+
+def kernel_for(
+    args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any, arch: str | None
+) -> Kernel:
+    """The kernel for (a, b, c, alpha, beta), where None stands for a factor that has no effect."""
+    if args[2] is None and args[4] is not None:
+        raise Error("beta is not 0, but there is no c; pass c, or leave beta out")
+    if args[0] is None or args[1] is None:
+        raise Error("a and b must be arrays, not None")
+    if out_dtype is None and outs and is_array(outs[0]):
+        out_dtype = view_of(outs[0]).dtype
+    if is_array(args[0]) and view_of(args[0]).dtype.kind != "float":
+        args = _with_whole_factors(args) if all(map(_is_whole, args[3:])) else args
+
+    def gemm(a: Value, b: Value, c: Value | None, alpha: Value | None, beta: Value | None) -> Value:
+        total = a @ b if alpha is None else alpha * (a @ b)
+        if c is not None and beta is not None:
+            total = total + (where(beta == 0, 0, beta * c) if is_array(args[4]) else beta * c)
+        promoted = promote([total.dtype] if c is None else [total.dtype, c.dtype])
+        return total.astype(promoted if out_dtype is None else dtypes.dtype(out_dtype))
+
+    command, signature, sizes, gpu = state(gemm, args, outs)
+    arch = choose_arch(command, arch, gpu)
+    solution = choose_solution(command, arch, {**sizes, "m": representative_rows(sizes["m"])}, {})
+    return Kernel(_launcher(command, solution, arch), signature)
+
+
+@functools.cache
+def _launcher(command: Command, solution: Solution, arch: str) -> Launcher:
+    """Kept for good, so that each kernel is loaded on a device once."""
+    return Launcher(runtime.build(command, solution, arch, "matmul"))
+
+
+def _factor(value: Any, neutral: int) -> Any:
+    if type(value) is float or isinstance(value, Real):
+        return None if value == neutral else float(value)
+    return value
+
+
+def _is_whole(factor: Any) -> bool:
+    return factor is None or (type(factor) is float and factor.is_integer() and abs(factor) < 2**31)
+
+
+def _with_whole_factors(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*args[:3], *(None if factor is None else int(factor) for factor in args[3:]))

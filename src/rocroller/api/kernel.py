@@ -1,0 +1,266 @@
+"""A compiled kernel: calling it, asking what it accepts, and saving it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rocroller import files
+from rocroller.api.arrangement import Arrangement
+from rocroller.api.narrow import Scaled
+from rocroller.api.parts import Part, parts_of
+from rocroller.api.repeat import Repeat, describe
+from rocroller.api.signature import Signature
+from rocroller.api.specs import Spec, is_array, whole_numbers
+from rocroller.command import Command, serialize
+from rocroller.errors import Error
+from rocroller.runtime import ForeignKernel, Launch, arrays, device_for, saved
+from rocroller.runtime.launch import symbol_values
+from rocroller.runtime.launcher import Launcher, RefusedError
+from rocroller.solution import Solution
+
+_MAX_REPEATS = 1024
+_WAY_OUT = "compile one with these arguments as examples, or with align=1 for any size"
+
+
+class Kernel:
+    """One kernel for one target. `rr.compile` and `rr.load` make one.
+
+    Attributes:
+        name: Its symbol in the code object.
+        arch: Its target.
+        command: What it computes.
+        solution: How.
+        assembly: Its text: AMDGPU assembly, or PTX.
+        code_object: What the driver loads.
+        mlir: Its MLIR text, from the "rocdl" back end; else None.
+        workgroup_size: As given to `rr.compile`, or as chosen.
+        predicates: What it needs of its arguments, beyond their types and shapes, in words.
+    """
+
+    def __init__(self, launcher: Launcher, signature: Signature) -> None:
+        generated, contract = launcher.generated, launcher.contract
+        self._launcher, self._signature = launcher, signature
+        self._repeats: dict[Any, Repeat] = {}
+        self.name: str = contract.name
+        self.arch: str = generated.arch
+        self.command: Command = generated.command
+        self.solution: Solution = generated.solution
+        self.assembly: str = generated.assembly
+        self.code_object: bytes = generated.code_object
+        self.mlir: str | None = generated.mlir
+        self.workgroup_size = generated.solution.workgroup_size or _trimmed(contract.block)
+        self.predicates = tuple(predicate.need for predicate in contract.predicates)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}({', '.join(self._signature.parameters)}) for {self.arch}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (self._to_bytes(),)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        out: Any = None,
+        stream: Any = None,
+        workspace: Any = None,
+        workgroup_size: Any = None,
+        **named: Any,
+    ) -> Any:
+        """Run the kernel, and return its result or a tuple of them.
+
+        Device arrays are used in place, and the call returns once the launch is queued. Host arrays
+        run on a GPU of the kernel's target if there is one, else on the emulator.
+
+        Args:
+            out: The array, or tuple of arrays, to write to. It may be one of the inputs.
+            stream: A PyTorch or CuPy stream, or a handle. By default, the library's current one.
+            workspace: Scratch of `workspace_bytes`, zeroed before its first use. By default each
+                stream has its own.
+            workgroup_size: If given, it must be the kernel's.
+        """
+        if named or workgroup_size is not None or len(args) != len(self._signature.parameters):
+            args = self._positional(args, named, workgroup_size)
+        outs = as_tuple(out)
+        return self._run(args, outs, stream, workspace, *describe((*args, workspace, *outs)))
+
+    def bind(
+        self,
+        /,
+        *args: Any,
+        out: Any = None,
+        workspace: Any = None,
+        workgroup_size: Any = None,
+        **named: Any,
+    ) -> Launch:
+        """All that other host code needs to launch the kernel on these arguments. Nothing runs."""
+        arrangement = self._arrange(self._positional(args, named, workgroup_size), as_tuple(out))
+        if arrangement.pending:
+            raise Error("out overlaps an input or is not laid out as the kernel writes; omit it")
+        return self._launch(arrangement, workspace)
+
+    def supports(self, /, *args: Any, out: Any = None, **named: Any) -> bool:
+        """Whether a call with these arguments, which may be specs, would be accepted."""
+        return self.why_not(*args, out=out, **named) is None
+
+    def why_not(self, /, *args: Any, out: Any = None, **named: Any) -> str | None:
+        """The reason for which a call with these arguments would be refused, or None."""
+        try:
+            self._dry_launch(args, out, named)
+        except Error as error:
+            return str(error)
+        return None
+
+    def workspace_bytes(self, /, *args: Any, out: Any = None, **named: Any) -> int:
+        """The scratch memory that a call with these arguments needs."""
+        return self._dry_launch(args, out, named).workspace_bytes
+
+    def save(self, path: files.StrPath) -> None:
+        """Write one file, which `rr.load` reads and which is also a plain code object."""
+        files.write(path, self._to_bytes())
+
+    def export_c(self, folder: files.StrPath) -> Path:
+        """Write `<name>.co`, and `<name>.h` for C or C++ that has only HIP. Returns the header."""
+        from rocroller.runtime.c_header import c_header
+
+        header = c_header(self._launcher.generated)
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            raise Error(f"cannot make the folder {folder}: {error}") from None
+        self.save(Path(folder, f"{self.name}.co"))
+        files.write(path := Path(folder, f"{self.name}.h"), header)
+        return path
+
+    def _to_bytes(self) -> bytes:
+        return saved.dumps(self._launcher.generated, {"signature": self._signature.to_data()})
+
+    def _positional(
+        self, args: tuple[Any, ...], named: Mapping[str, Any], workgroup_size: Any = None
+    ) -> tuple[Any, ...]:
+        if workgroup_size is not None:
+            given = whole_numbers(workgroup_size, "workgroup_size")
+            if given != self.workgroup_size:
+                raise Error(f"{self.name} needs workgroups of {self.workgroup_size}, not {given}")
+        names = self._signature.parameters
+        if len(args) > len(names) or named.keys() != set(names[len(args) :]):
+            shown = ", ".join([f"{len(args)} by position", *named])
+            raise Error(f"{self.name} takes the arguments ({', '.join(names)}), but got {shown}")
+        return (*args, *(named[name] for name in names[len(args) :]))
+
+    def _run(
+        self,
+        args: tuple[Any, ...],
+        outs: tuple[Any, ...],
+        stream: Any,
+        workspace: Any,
+        key: Any,
+        slots: list[Any],
+    ) -> Any:
+        if stream is not None and (first := _on_a_gpu((*args, *outs))):
+            # Copies and new arrays must belong to the stream too, which their library sees to.
+            library, index = first
+            with library.using(arrays.stream_handle(stream), index):
+                return self._run(args, outs, None, workspace, key, slots)
+        repeat = self._repeats.get(key)
+        outputs = repeat(slots, outs) if repeat else None
+        if outputs is None:
+            outputs = self._run_anew(args, outs, stream, workspace, key)
+        return tuple(outputs) if self._signature.returns_tuple else outputs[0]
+
+    def _run_anew(
+        self, args: tuple[Any, ...], outs: tuple[Any, ...], stream: Any, workspace: Any, key: Any
+    ) -> Sequence[Any]:
+        arrangement = self._arrange(args, outs)
+        launch, library = self._launch(arrangement, workspace), arrays.library(arrangement.example)
+        assert library
+        if gpu := arrangement.gpu:
+            stream = library.stream_finder(gpu.index)()
+        launch.run(arrays.stream_handle(stream or 0))
+        for out, stand_in in arrangement.pending:
+            library.assign(out, stand_in)
+        if gpu and not arrangement.copied:
+            if len(self._repeats) >= _MAX_REPEATS:
+                self._repeats.clear()
+            repeat = Repeat(self.command, self._signature, args, arrangement, launch.plan)
+            self._repeats[key] = repeat
+        return arrangement.outputs
+
+    def _arrange(self, args: Sequence[Any], outs: Sequence[Any], dry: bool = False) -> Arrangement:
+        arguments = list(map(parts_of, args, self._signature.parameters))
+        written = output_parts(outs)
+        given = [*written, *(part for parts in arguments for part in parts.values())]
+        if not dry and any(isinstance(p, Part) and isinstance(p.array, Spec) for p in given):
+            raise Error("a spec has no data; call the kernel with arrays")
+        return Arrangement(self.command, self._signature, arguments, written, dry)
+
+    def _dry_launch(self, args: tuple[Any, ...], out: Any, named: Mapping[str, Any]) -> Launch:
+        return self._launch(self._arrange(self._positional(args, named), as_tuple(out), dry=True))
+
+    def _launch(self, arrangement: Arrangement, workspace: Any = None) -> Launch:
+        device, views = arrangement.gpu or device_for(self.arch), arrangement.views
+        values = symbol_values(self.command, arrangement.sizes, views, arrangement.scalars)
+        values |= self._launcher.knobs(device)
+        scratch = None if workspace is None else arrays.view(workspace)
+        try:
+            outputs = tuple(arrangement.outputs)
+            return Launch(self._launcher, device, views, values, outputs, scratch)
+        except RefusedError as error:
+            sizes = ", ".join(f"{axis} = {size}" for axis, size in arrangement.sizes.items())
+            way_out = f"; {_WAY_OUT}" if "multiples of" in str(error) else ""
+            raise RefusedError(f"{error} (here {sizes}){way_out}") from None
+
+
+def load(path: files.StrPath, name: str | None = None) -> Kernel | ForeignKernel:
+    """The Kernel that `Kernel.save` wrote. No generator runs.
+
+    Any other AMD code object gives a ForeignKernel; `name` picks one of several in it.
+    """
+    data = files.read_bytes(path)
+    if saved.is_saved(data):
+        kernel = _from_bytes(data, str(path))
+        if name not in (None, kernel.name):
+            raise Error(f"{path} holds {kernel.name}, not {name}")
+        return kernel
+    if saved.is_cut_short(data):
+        raise Error(f"{path} is cut short; save or copy it again")
+    try:
+        return ForeignKernel(data, name)
+    except Error as error:
+        raise Error(f"cannot load {path}: {error}") from None
+
+
+def as_tuple(out: Any) -> tuple[Any, ...]:
+    return () if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
+
+
+def output_parts(outs: Sequence[Any]) -> list[Part]:
+    if not all(map(is_array, outs)):
+        raise Error("out must be an array, or a tuple with an array for each result")
+    return [parts_of(out, "out")["data"] for out in outs]
+
+
+def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:
+    generated, extra = saved.loads(data, origin)
+    with serialize.malformed(origin):
+        stored = extra.get("signature")
+        signature = (
+            Signature.from_data(stored) if stored else Signature.of_command(generated.command)
+        )
+    return Kernel(Launcher(generated), signature)
+
+
+def _on_a_gpu(values: Sequence[Any]) -> tuple[arrays.Library, int] | None:
+    """The library and device index of the first array, if that is on a GPU."""
+    for value in values:
+        array = value.data if isinstance(value, Scaled) else value
+        if library := arrays.library(array):
+            gpu = library.view(array).gpu
+            return (library, gpu.index) if gpu else None
+    return None
+
+
+def _trimmed(block: tuple[int, ...]) -> tuple[int, ...]:
+    return _trimmed(block[:-1]) if len(block) > 1 and block[-1] == 1 else block

@@ -1,0 +1,86 @@
+"""The short path for a call on device arrays that are laid out as in an earlier call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rocroller.api.arrangement import Arrangement
+from rocroller.api.narrow import Scaled
+from rocroller.api.signature import Signature
+from rocroller.command import Command, Scalar
+from rocroller.runtime import arrays
+from rocroller.runtime.launcher import Plan
+from rocroller.runtime.scalars import scalar_bits
+
+_library_of = arrays.library_of_type
+
+
+def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """All that decides how a call is arranged, and what is left: its addresses and numbers."""
+    key: list[Any] = []
+    slots: list[Any] = []
+    for argument in arguments:
+        if library := _library_of(type(argument)):
+            slots.append(address := library.address(argument))
+            key += library.layout(argument), address % 16
+        elif type(argument) is Scaled:
+            layouts, addresses = describe((argument.data, argument.scales))
+            form = argument.dtype, argument.stored_shape, argument.transposed, argument.shuffled
+            key.append((layouts, form))
+            slots += addresses
+        else:
+            key.append(type(argument))
+            slots.append(argument)
+    return tuple(key), slots
+
+
+class Repeat:
+    """A call that needed no copy, reduced to: allocate, gather addresses, launch.
+
+    Its slots are those that `describe` gives for the arguments, the workspace, then the outputs.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        signature: Signature,
+        arguments: Sequence[Any],
+        arrangement: Arrangement,
+        plan: Plan,
+    ) -> None:
+        starts = [len(describe(arguments[:index])[1]) for index in range(len(arguments) + 1)]
+        self._workspace = starts[-1]
+        slot = {use.name: starts[use.parameter] + (use.part == "scales") for use in signature.uses}
+        written = [tensor.name for tensor, _ in command.outputs]
+        slot |= {name: self._workspace + 1 + index for index, name in enumerate(written)}
+        self._tensors = [slot[tensor.name] for tensor in command.tensors]
+        self._scalars = [(s, slot[s.name]) for s in command.arguments if isinstance(s, Scalar)]
+        views = arrangement.views
+        # For outputs that the caller gives: the distances at which they would overlap an input.
+        self._overlaps = [
+            (slot[a], slot[b], range(1 - views[a].span, views[b].span), arrangement.in_step(a, b))
+            for a in written
+            for b in views
+            if a != b
+        ]
+        library = arrays.library(arrangement.example)
+        assert library and arrangement.gpu
+        self._address, self._stream = library.address, library.stream_finder(arrangement.gpu.index)
+        self._allocators, self._launch = arrangement.allocators, plan.launch
+
+    def __call__(self, slots: list[Any], outs: Sequence[Any]) -> Sequence[Any] | None:
+        """The outputs, or None if this call must take the long path after all."""
+        if outs:
+            for first, second, near, in_step in self._overlaps:
+                distance = slots[first] - slots[second]
+                if distance in near and (distance or not in_step):
+                    return None
+        else:
+            outs = [allocate() for allocate in self._allocators]
+            slots += map(self._address, outs)
+        varying = [slots[index] for index in self._tensors]
+        for scalar, index in self._scalars:
+            varying.append(scalar_bits(scalar, slots[index]))
+        self._launch(varying, self._stream(), slots[self._workspace] or 0)
+        return outs
