@@ -69,7 +69,7 @@ def allocated(command: Command, solution: Solution, target: Target, name: str) -
         with trace.range("allocate"):
             allocation = allocate(code)
         shortage = _shortage(allocation.used, target, math.prod(lowered.contract.block))
-        if not shortage or settings.get("ignore_out_of_registers"):
+        if not shortage:
             return Allocated(lowered, code, allocation)
     m, n, k = solution.tile
     smaller = (

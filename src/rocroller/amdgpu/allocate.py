@@ -21,8 +21,7 @@ Interval = tuple[int, int]
 @dataclass(frozen=True)
 class Allocation:
     used: dict[str, int]  # registers of each file
-    intervals: dict[Var, Interval]
-    resident: list[Var]  # those that a hot loop keeps
+    in_loop: list[Var]  # those that are alive in a hot loop
 
 
 def allocate(code: list[Inst]) -> Allocation:
@@ -46,7 +45,12 @@ def allocate(code: list[Inst]) -> Allocation:
     for var in intervals:
         for register in var.slices.values():
             register.bind(var.place or 0)
-    return Allocation(used, intervals, resident)
+    in_loop = [
+        var
+        for var, (start, end) in intervals.items()
+        if any(start < bottom and top < end for top, bottom in hot_loops)
+    ]
+    return Allocation(used, in_loop)
 
 
 def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval]]:
@@ -82,14 +86,14 @@ def _sweep(
     latest_start = max((start for start, _, _ in placed), default=0)
     for var in rest:
         start, end = intervals[var]
+        while active and active[0][0] < start:
+            busy &= ~heapq.heappop(active)[1]
         if start > latest_start and placed:  # from here on they are like any that is active
             for _, until, mask in placed:
                 if until >= start:
                     heapq.heappush(active, (until, mask))
                     busy |= mask
             placed = []
-        while active and active[0][0] < start:
-            busy &= ~heapq.heappop(active)[1]
         mask = _place(var, busy | _taken(placed, start, end))
         heapq.heappush(active, (end, mask))
         busy |= mask

@@ -55,7 +55,8 @@ class _Scheduler:
         # One slot of each shadow is kept for a wait, unless the others would then not fit.
         slots = matrix[0].detail.cycles // ISSUE_CYCLES - 2 if matrix else 0
         self.shadow = max(slots, 2 * (len(block) - len(matrix)) // max(len(matrix), 1), 1)
-        self.since_matrix = 0
+        self.pace = 1 / max(len(matrix), 1)
+        self.since_matrix = self.shadow  # the branch has used up the last one
         self.random = random.Random(settings.get("random_seed") or 0)
 
     def run(self, rule: Callable[[_Scheduler, int], Any]) -> list[Inst]:
@@ -95,10 +96,9 @@ class _Scheduler:
 
 def _priority(state: _Scheduler, i: int) -> Any:
     """By time, but the matrix pipe is fed before its shadow runs out."""
-    is_matrix = state.block[i].kind is Kind.MATRIX
-    if is_matrix:
-        return (state.since_matrix < state.shadow), state.due[i] + 1e-9, i
-    return True, state.due[i] + state.stalls(i) / len(state.block) * 4, i
+    stalls, is_matrix = state.stalls(i), state.block[i].kind is Kind.MATRIX
+    starved = is_matrix and not stalls and state.since_matrix >= state.shadow
+    return not starved, state.due[i] + stalls * state.pace * 2, is_matrix, i
 
 
 def _cooperative(state: _Scheduler, i: int) -> Any:

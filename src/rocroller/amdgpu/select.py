@@ -34,6 +34,7 @@ class AmdWave(Wave):
         self._exits: list[str] = []
 
     def section(self, title: str) -> AbstractContextManager[None]:
+        self.note("")
         self.builder.emit(Inst(Kind.COMMENT, title))
         return self.builder.scope(Scope(start=self.builder.placeholder()))
 

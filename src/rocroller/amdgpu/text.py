@@ -71,7 +71,7 @@ def _first_accumulator(used: dict[str, int]) -> int:
 
 def _register_map(allocation: Allocation) -> Iterator[str]:
     yield "; {v} VGPRs, {a} AGPRs, {s} SGPRs".format(**allocation.used)
-    named = sorted((v for v in allocation.resident if v.name), key=lambda v: (v.file, v.place))
+    named = sorted((v for v in allocation.in_loop if v.name), key=lambda v: (v.file, v.place))
     for (file, name), group in itertools.groupby(named, lambda var: (var.file, var.name)):
         members = list(group)
         first, last = members[0].place or 0, (members[-1].place or 0) + members[-1].size - 1

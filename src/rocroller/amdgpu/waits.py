@@ -95,7 +95,8 @@ class _Queue:
     def _with_settled(self, needed: int, now: int) -> int:
         age = now - self.times.get(needed, now)
         settled = LDS_SETTLED if Kind.LDS in self.counter.kinds else max(age * MEMORY_SETTLED, 512)
-        while needed < self.issued and now - self.times.get(needed + 1, now) >= settled:
+        newest = self.issued - (Kind.LOAD in self.counter.kinds)  # memory never runs dry for this
+        while needed < newest and now - self.times.get(needed + 1, now) >= settled:
             needed += 1
         return needed
 

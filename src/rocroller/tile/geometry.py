@@ -178,10 +178,11 @@ def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
         scales = [operand.scale for operand in operands.values()]
         if any(isinstance(s, Tensor) and s.unit == "k" and not s.blocking for s in scales):
             k_pack = largest_power_of_two(k_steps, 4)
-    elif any(operand.tensor.unit == "k" for operand in operands.values()):
+    else:
         groups = instruction.k_groups or target.wave_size // edge
         lane_bits = instruction.k // groups * instruction.a.bits
-        k_pack = step_size = largest_power_of_two(k_steps, ACCESS_BYTES * 8 // lane_bits)
+        step_size = largest_power_of_two(k_steps, ACCESS_BYTES * 8 // lane_bits)
+        k_pack = step_size if any(o.tensor.unit == "k" for o in operands.values()) else 1
     return Geometry(
         target,
         instruction,

@@ -76,10 +76,11 @@ class _Lowering:
     def run(self, name: str) -> Contract:
         wave, work = self._wave, self._work
         (items,) = self._program.ops
-        with wave.section("find the work"):
-            self._worker = wave.hold(work.worker(wave.workgroup))
-            count = wave.hold(work.item_count(self._worker))
+        self._worker = work.worker(wave.workgroup)
         if work.loops:
+            with wave.section("count the work"):
+                self._worker = wave.hold(self._worker)
+                count = wave.hold(work.item_count(self._worker))
             index = wave.variable(0)
             with wave.loop():
                 wave.leave_unless(less(index, count))
@@ -102,6 +103,7 @@ class _Lowering:
     def _item(self, items: Op, index: Int) -> None:
         wave = self._wave
         with wave.section("prologue"):
+            self._worker = wave.hold(self._worker)
             self._own = Item(*map(wave.hold, self._work.item(self._worker, index)))
             self._place = {
                 a: wave.hold(at) for a, at in self._work.coordinates(self._own.tile).items()

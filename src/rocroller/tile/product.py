@@ -60,8 +60,9 @@ class ProductLowering:
                 feeder, ragged = self._feeders[op.stream], tile == 0 and not in_loop
                 with wave.scope(ragged and op.kind != "read"):
                     getattr(feeder, op.kind)(op, tile, ragged)
-                if feeder.finishes_tile(op) and not ragged:
-                    feeder.source.advance(less(tile + 1, self._tiles_left))
+                if feeder.finishes_tile(op):
+                    step = feeder.source.open if ragged else feeder.source.advance
+                    step(less(tile + 1, self._tiles_left))
             elif op.kind == "loop":
                 with wave.loop(hot=True):
                     self.lower(op.body, in_loop=True)
@@ -75,6 +76,7 @@ class ProductLowering:
                 clear(wave, self.accumulators)
 
     def _next(self, done: int) -> None:
+        self._wave.due(1 - 2 * self._geometry.instruction.cycles / self._geometry.tile_cycles)
         if done == self._plan.unroll:
             self._wave.assign(self._tiles_left, self._tiles_left - done)
             done = 0

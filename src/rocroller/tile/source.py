@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rocroller import expr
@@ -20,7 +21,7 @@ from rocroller.expr import Int, ceil_div, less, minimum, select
 from rocroller.layout import largest_power_of_two
 from rocroller.tile.addressing import Addressing
 from rocroller.tile.stream import Stream
-from rocroller.tile.wave import Registers, Wave, bytes_of, masked
+from rocroller.tile.wave import Registers, Value, Wave, bytes_of, masked
 from rocroller.tile.work import Item
 
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
@@ -64,25 +65,36 @@ class Source:
         k_left = minimum(expr.maximum(depth - last * stream.depth, 0), stream.depth)
         self._lines_left, self._bits_left = stream.cover(rows, k_left)
 
-        row_step, self._step = stream.lines * self._stride, stream.line_bytes
-        start = addressing.batch_start(place)
-        if stream.k_in_line:
-            start = wave.offset(start, place[side.axis] * stream.lines, self._stride)
-        else:
-            start, self._step = wave.offset(start, place[side.axis], stream.line_bytes), row_step
-        ragged_bytes = self._span(self._lines_left, ceil_div(self._bits_left, 8))
-        ragged_start = wave.offset(start, last, self._step)
-        self._ragged = wave.buffer(ragged_start, select(less(0, k_left), ragged_bytes, 0))
+        self._addressing, self._place, self._item, self._rows = addressing, place, item, rows
+        self._k_left = k_left
+        self._step = stream.line_bytes if stream.k_in_line else stream.lines * self._stride
 
-        lines, bits = stream.cover(rows, stream.depth)
+    def open(self, exists: Int) -> None:
+        """Points the sliding buffer at the first whole tile. This waits until the ragged tile's
+        loads are issued, so as not to delay them."""
+        wave, stream = self._wave, self._stream
+        lines, bits = stream.cover(self._rows, stream.depth)
         # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
         # bytes that round this one up are still the tensor's.
         line_bytes = ceil_div(bits, 8) if stream.k_in_line else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
-        self._whole = wave.buffer(
-            wave.offset(start, item.k_first, self._step),
-            select(less(1, item.k_count), self._whole_bytes, 0),
-        )
+        start = wave.offset(self._start_of_k, self._item.k_first, self._step)
+        self._whole = wave.buffer(start, select(exists, self._whole_bytes, 0))
+
+    @cached_property
+    def _start_of_k(self) -> Value:
+        stream, start = self._stream, self._addressing.batch_start(self._place)
+        tile = self._place[stream.side.axis]
+        if stream.k_in_line:
+            return self._wave.offset(start, tile * stream.lines, self._stride)
+        return self._wave.offset(start, tile, stream.line_bytes)
+
+    @cached_property
+    def _ragged(self) -> Any:
+        last = self._item.k_first + self._item.k_count - 1
+        start = self._wave.offset(self._start_of_k, last, self._step)
+        size = self._span(self._lines_left, ceil_div(self._bits_left, 8))
+        return self._wave.buffer(start, select(less(0, self._k_left), size, 0))
 
     def loads_ragged_whole(self, width: int) -> bool:
         """Whether one access of `width` bytes never has to be cut short in the ragged tile."""

@@ -1,0 +1,125 @@
+"""Builds GEMMs, and runs them on data whose sums are exact, so that any wrong bit shows."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rocroller import dtypes, runtime
+from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Operand, Scalar, Tensor, gemm
+from rocroller.command.reference import reference
+from rocroller.command.storage import stored
+from rocroller.solution import Solution
+
+GUARD = 0x7F  # as a float of any width, this is huge or NaN
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`scales` has "separate", "single", "shuffled" or None for each side. `pad` is in units of
+    the alignment, and moves each tensor's first byte as well as its lines."""
+
+    arch: str
+    sizes: tuple[int, int, int]
+    a: str = "f16"
+    b: str | None = None
+    d: str = "f32"
+    accumulator: str | None = None
+    trans: str = "TN"
+    output_unit: str = "m"
+    scales: tuple[str | None, str | None] = (None, None)
+    shuffled_b: bool = False
+    batch: int = 0
+    align: int = 16
+    pad: int = 0
+    beta: float = 0.5
+    solution: dict = field(default_factory=dict)
+
+    @property
+    def extents(self):
+        return dict(zip("mnk", self.sizes, strict=True)) | {"b": self.batch or 1}
+
+    def command(self):
+        a = self._operand("A", self.a, "m", self.trans[0] == "T", self.scales[0])
+        b = self._operand("B", self.b or self.a, "n", self.trans[1] == "N", self.scales[1])
+        if self.shuffled_b:
+            blocking = Blocking.tiles(16, 128 // b.tensor.dtype.bits)
+            b = replace(b, tensor=replace(b.tensor, blocking=blocking, align=16))
+        c, d = (self._tensor(name, self.d, ("m", "n"), self.output_unit) for name in "CD")
+        return gemm(a, b, c, d, self.accumulator and dtypes.dtype(self.accumulator))
+
+    def _operand(self, name, dtype, row, k_contiguous, scale):
+        tensor = self._tensor(name, dtype, (row, "k"), "k" if k_contiguous else row)
+        if scale == "single":
+            return Operand(tensor, Scalar(f"scale_{name}", dtypes.e8m0))
+        scales = scale and self._tensor(f"scale_{name}", "e8m0", (row, "k"), tensor.unit)
+        if scale == "shuffled":
+            scales = replace(scales, unit="k", align=16, blocking=SHUFFLED_SCALES)
+        return Operand(tensor, scales)
+
+    def _tensor(self, name, dtype, axes, unit):
+        dtype, extent = dtypes.dtype(dtype), self.extents[unit]
+        if name.startswith("scale") and unit == "k":
+            extent = -(-extent // SCALE_BLOCK)
+        bits = math.gcd(extent * dtype.bits, 8 * self.align)
+        align = max(bits // 8, dtype.bits // 8, 1)
+        return Tensor(name, dtype, ("b",) * bool(self.batch) + axes, unit, align)
+
+
+def generate(case, backend=None):
+    command = case.command()
+    solution = case.solution
+    if not isinstance(solution, Solution):
+        solution = Solution(**solution)
+    return runtime.build(command, solution, case.arch, backend=backend, cached=False)
+
+
+def check(case, kernel=None, seed=0, **options):
+    """Runs the case with every sanitizer on, and returns the emulator's report."""
+    kernel = kernel or generate(case)
+    command, random = kernel.command, np.random.default_rng(seed)
+    values = {"alpha": 2.0, "beta": case.beta}
+    for argument in command.arguments:
+        if argument.name not in values:
+            values[argument.name] = _elements(argument, case, random)
+    expected = reference(command, values, case.extents)["D"]
+    arrays, blocks = dict(values), {}
+    for tensor in command.tensors:
+        arrays[tensor.name], blocks[tensor.name] = guarded(tensor, values[tensor.name], case.pad)
+    arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
+    report = runtime.bind(kernel, arrays, case.extents, **options).run()
+    np.testing.assert_array_equal(arrays["D"].astype(float), expected.astype(float))
+    arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
+    assert (blocks["D"] == GUARD).all(), "bytes around D were written"
+    return report
+
+
+def guarded(tensor, elements, pad):
+    """The array that a kernel reads, and the block of guard bytes that it lies in."""
+    array = stored(tensor, elements)
+    unit = tensor.axes.index(tensor.unit)
+    lines = np.moveaxis(array, unit, -1)
+    step = math.lcm(tensor.align, 3 if tensor.dtype.bits == 6 else 1)
+    pitch = lines.shape[-1] * array.itemsize
+    if not tensor.blocking:
+        pitch = -(-max(pitch, 4) // step) * step + pad * step
+    count = math.prod(lines.shape[:-1])
+    block = np.full(count * pitch + 512, GUARD, np.uint8)
+    start = -block.ctypes.data % 64 + 64 + pad * tensor.align
+    strides = [pitch * math.prod(lines.shape[i + 1 : -1]) for i in range(lines.ndim - 1)]
+    view = np.ndarray(lines.shape, array.dtype, block, start, (*strides, array.itemsize))
+    view[...] = lines
+    return np.moveaxis(view, -1, unit), block
+
+
+def _elements(argument, case, random):
+    if isinstance(argument, Scalar):
+        return 2.0 ** random.integers(-1, 2)
+    extents = case.extents
+    if argument.dtype is dtypes.e8m0:
+        extents["k"] = -(-extents["k"] // SCALE_BLOCK)
+    shape = [extents[axis] for axis in argument.axes]
+    if argument.dtype is dtypes.e8m0:
+        return (2.0 ** random.integers(-1, 2, shape)).astype(argument.dtype.numpy)
+    most = 1 if case.accumulator else 3
+    return random.integers(-most, most + 1, shape).astype(float).astype(argument.dtype.numpy)

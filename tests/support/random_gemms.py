@@ -1,0 +1,91 @@
+"""Seeded random GEMMs, over every type, chip and field of a Solution."""
+
+import random
+
+from rocroller import dtypes
+from rocroller.solution.solution import LOAD_PATHS, SCHEDULERS, STREAM_K_MODES
+from rocroller.target import CHIPS
+from support.gemms import Gemm
+
+ARCHS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx950", "gfx950", "gfx1100", "gfx1201"]
+
+
+def random_gemm(seed, archs=ARCHS):
+    pick = random.Random(seed)
+    target = CHIPS[pick.choice(archs)]
+    kinds = sorted({(i.a.bits, i.b.bits, bool(i.scaled)) for i in target.instructions})
+    kind = pick.choice(kinds)
+    instruction = pick.choice(
+        [i for i in target.instructions if (i.a.bits, i.b.bits, bool(i.scaled)) == kind]
+    )
+    solution = _solution(pick, target, instruction)
+    scales = (None, None)
+    if instruction.scaled:
+        scales = tuple(pick.choice([None, "separate", "separate", "single"]) for _ in "ab")
+        if solution["tile"][2] % 256 == 0 and pick.random() < 0.5:
+            scales = ("shuffled", "shuffled")
+    unit = pick.choice([1, 1, 2, 8, 32])
+    sizes = [
+        pick.randint(0 if pick.random() < 0.1 else 1, 2 * t // unit + 1) * unit
+        for t in solution["tile"]
+    ]
+    sizes[2] *= pick.choice([1, 1, 3])
+    narrow = instruction.accumulator.bits == 16
+    trans = pick.choice(["TN", "TN", "NT", "NN", "TT"])
+    return Gemm(
+        target.name,
+        (sizes[0], sizes[1], min(sizes[2], 200) if narrow else sizes[2]),
+        a=instruction.a.name,
+        b=instruction.b.name,
+        d=pick.choice(["f32", "f16", "bf16", *(t.name for t in target.fp8_types[:1])])
+        if instruction.a is not dtypes.f64
+        else "f64",
+        accumulator=instruction.accumulator.name if narrow else None,
+        trans=trans,
+        output_unit=pick.choice("mn"),
+        scales=scales,
+        shuffled_b=trans[1] == "N" and instruction.b.bits != 6 and pick.random() < 0.15,
+        batch=pick.choice([0, 0, 0, 2]),
+        align=pick.choice([16, 16, 16, 4, 1]),
+        pad=pick.choice([0, 0, 1, 3]),
+        beta=pick.choice([0.5, 0.0]),
+        solution=solution,
+    )
+
+
+def _solution(pick, target, instruction):
+    waves = pick.choice([(1, 1), (2, 2), (2, 2), (1, 4), (2, 1), (3, 1), (4, 2)])
+    k_waves = pick.choice([1, 1, 1, 2])
+    jams = [pick.choice([1, 2, 2, 3, 4] if instruction.edge == 16 else [1, 2]) for _ in "mn"]
+    steps = pick.choice([1, 2, 2, 3, 4] if instruction.k < 64 else [1, 2])
+    paths = [path for path in LOAD_PATHS if path != "direct" or target.direct_load_bytes]
+    schedule = pick.choice(
+        [
+            {},
+            {},
+            {"split_k": pick.randint(2, 5)},
+            {"persistent": True},
+            {"stream_k": pick.choice(STREAM_K_MODES)},
+        ]
+    )
+    return {
+        "tile": (
+            *(w * j * instruction.edge for w, j in zip(waves, jams, strict=True)),
+            steps * k_waves * instruction.k,
+        ),
+        "waves": waves,
+        "k_waves": k_waves,
+        "instruction": instruction.shape,
+        **{f"load_{name}": pick.choice(paths) for name in ("a", "b", "scale_a", "scale_b")},
+        "stages": pick.choice([1, 1, 2, 2, 3]),
+        "prefetch": pick.choice([0, 1, 1, 2, 3]),
+        "lds_prefetch": pick.choice([0, 1, 1, 2, 9]),
+        **{flag: pick.random() < 0.6 for flag in ("interleave", "swizzle", "wide_stores")},
+        "store_lds": pick.random() < 0.3,
+        "scheduler": pick.choice(SCHEDULERS),
+        "group_axis": pick.choice("mn"),
+        "group_size": pick.choice([0, 1, 2, 5]),
+        "xcds": pick.choice([0, 3, 8]),
+        "workgroups": pick.choice([1, 3, 4, 7, 40]),
+        **schedule,
+    }
