@@ -91,4 +91,6 @@ class Epilogue:
         ptx.emit("fence.proxy.async.shared::cta")
         group.sync_warpgroup()
         with group.leader():
-            tma.Tiles(ptx, tensor, plan.chunk_layout(tensor)).store(corner, group.shared + offset)
+            tma.Tiles(ptx, plan, tensor, plan.chunk_layout(tensor)).store(
+                corner, group.shared + offset
+            )

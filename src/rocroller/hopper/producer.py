@@ -21,7 +21,7 @@ from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution.hopper_plan import WARPGROUP, Plan, Side
 
 _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
-_REGISTERS_IN_FLIGHT = 64  # of a thread that copies
+_REGISTERS_IN_FLIGHT = 48  # of a thread that copies
 
 
 class Producer:
@@ -31,7 +31,9 @@ class Producer:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._elements = Elements(ptx, plan.command)
         self._tiles = {
-            side: Tiles(ptx, side.tensor, side.layout, side.sharers, group.position[side.across])
+            side: Tiles(
+                ptx, plan, side.tensor, side.layout, side.sharers, group.position[side.across]
+            )
             for side in plan.sides.values()
             if side.by_tma
         }
@@ -116,7 +118,7 @@ class Producer:
         with ptx.when(ptx.op("setp.lt.u32", index, chunks, kind="pred")):
             for load in plan.prefetched_loads:
                 place = self._chunk(load, corner, index // plan.team, index % plan.team)
-                Tiles(ptx, load.source, plan.chunk_layout(load.source)).prefetch(place)
+                Tiles(ptx, plan, load.source, plan.chunk_layout(load.source)).prefetch(place)
 
     def _fill_for_epilogue(self, corner: Place) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
@@ -127,7 +129,7 @@ class Producer:
             ring.expect(stage, len(chunks) * plan.team * sizes)
             for chunk, load, member in product(chunks, plan.staged_loads, range(plan.team)):
                 start = ring.start(stage) + plan.staged_offset(load, chunk, member)
-                tiles = Tiles(ptx, load.source, plan.chunk_layout(load.source))
+                tiles = Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
                 tiles.load(self._chunk(load, corner, chunk, member), start, ring.full(stage))
 
     def _chunk(self, load: Node, corner: Place, chunk: Int, member: Int) -> Place:

@@ -5,16 +5,16 @@ It fills what lies outside a tensor with zeros and drops stores there, so edges 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rocroller import expr
-from rocroller.command import Tensor
+from rocroller.command import Command, Tensor
 from rocroller.command.tensor import size
 from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
 from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.solution.hopper_plan import Panels
+from rocroller.solution.hopper_plan import Panels, Plan
 
 _COPY = "cp.async.bulk.tensor.3d"
 _MAX_BOX_LINES = 256
@@ -25,20 +25,14 @@ class Tiles:
     """A tensor's tiles in one layout. Of `parts` equal ranges of lines, this copies one."""
 
     def __init__(
-        self, ptx: Ptx, tensor: Tensor, layout: Panels, parts: int = 1, part: Int = 0
+        self, ptx: Ptx, plan: Plan, tensor: Tensor, layout: Panels, parts: int = 1, part: Int = 0
     ) -> None:
         self._ptx, self._tensor, self._layout = ptx, tensor, layout
         self._axes = (layout.inner, layout.outer, "b")
         lines = layout.lines // parts
         box_lines = next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
         self._first_lines = [part * lines + line for line in range(0, lines, box_lines)]
-        # The driver refuses an empty or null tensor, and any bad stride, even if never used.
-        extents = [expr.maximum(size(a), 1) if a in tensor.axes else 1 for a in self._axes]
-        strides = [
-            expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(axis)), 16)
-            for axis, extent in zip(self._axes[1:], extents[1:], strict=True)
-        ]
-        fields = (expr.maximum(tensor.address, 16), *extents, *strides)
+        fields = _fields(plan.command, tensor, self._axes)
         self._map = TensorMap(tensor.name, layout.element_bytes, (layout.width, box_lines), fields)
 
     def prefetch_map(self) -> None:
@@ -77,6 +71,21 @@ class Tiles:
                     ptx.operand(place[a] if a in self._tensor.axes else 0) for a in self._axes
                 ]
                 yield f"[{ptx.tensor_map(self._map)}, {vector(indices)}]", layout.offset(within)
+
+
+def _fields(command: Command, tensor: Tensor, axes: Sequence[str]) -> tuple[Int, ...]:
+    """A map needs mapped memory even if no box touches it, and good strides even if none is used.
+
+    So an empty or absent tensor becomes one element of the output's memory.
+    """
+    is_empty = expr.less(size("k"), 1) if "k" in tensor.axes else expr.less(tensor.address, 1)
+    address = expr.select(is_empty, command.outputs[0][0].address // 16 * 16, tensor.address)
+    extents = [expr.select(is_empty, 1, size(a)) if a in tensor.axes else 1 for a in axes]
+    strides = [
+        expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(axis)), 16)
+        for axis, extent in zip(axes[1:], extents[1:], strict=True)
+    ]
+    return address, *extents, *strides
 
 
 def await_stores(ptx: Ptx, pending: int) -> None:

@@ -193,8 +193,10 @@ class Plan:
 
     @cached_property
     def row_axis(self) -> str:
-        given = self.solution.instruction
-        return "m" if (given[0] == ROWS if given else self.share["m"] % ROWS == 0) else "n"
+        """The axis that has the fewer rows, since wide instructions read the least."""
+        if given := self.solution.instruction:
+            return "m" if given[0] == ROWS else "n"
+        return min("mn", key=lambda axis: (self.share[axis] % ROWS != 0, self.share[axis]))
 
     @property
     def column_axis(self) -> str:
@@ -361,7 +363,7 @@ class Plan:
 
     def check(self) -> None:
         check_fields(self.solution, _PRODUCT_FIELDS | _SCHEDULE_FIELDS, f"on {self.target.name}")
-        self._check_shape()
+        self.check_shape()
         self._check_schedule()
         solution = self.solution
         if solution.store_lds and not self.staged_outputs:
@@ -380,7 +382,7 @@ class Plan:
                 f"of shared memory, over {self.target.lds_bytes}; use fewer or a smaller tile"
             )
 
-    def _check_shape(self) -> None:
+    def check_shape(self) -> None:
         tile, waves, given = self.solution.tile, self.solution.waves, self.solution.instruction
         if self.consumers not in _REGISTERS:
             raise Error(f"waves={waves} makes {self.consumers} consumer warpgroups; use 1 to 4")

@@ -1,0 +1,116 @@
+"""The Solution for Hopper: of some hundred candidates, the one that a small model finds fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.solution.hopper_cost import Candidate, Problem
+from rocroller.solution.hopper_plan import BARRIER_BYTES, Plan, check_types, vector_of
+from rocroller.solution.solution import Solution
+from rocroller.target import Target
+
+_NARROW, _WIDE = (8, 16, 32, 48, 64, 80, 96, 112), (128, 144, 160, 176, 192, 208, 224, 240, 256)
+# A tile's rows (multiples of wgmma's 64), the warpgroups that share them, ping-pong, its columns.
+_GEOMETRIES = (
+    (64, 1, False, (*_NARROW, 128, 192, 256)),
+    (128, 2, False, _NARROW + _WIDE),
+    (192, 3, False, (64, 96, 128)),
+    (256, 2, False, (64, 96, 128, 144, 160)),
+    (128, 1, True, (64, 96, 128, 160, 176, 192)),
+    (192, 1, True, (128,)),
+)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
+_MAX_STAGES = 12
+_ELEMENTWISE_WAVES = (1, 8)
+
+
+def choose(
+    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> Solution:
+    """`fixed` fields are kept."""
+    check_types(command, target)
+    sizes = {axis: max(sizes.get(axis, 1), 1) for axis in "bmnk"}
+    given = Solution.from_dict(fixed)
+    fixed = {name: getattr(given, name) for name in fixed}
+    if not command.product:
+        return Solution(**_elementwise(command, target, sizes, fixed) | fixed)
+    problem, refusals = Problem.of(command, target, sizes), []
+    for candidate in sorted(candidates(problem, fixed), key=problem.cycles):
+        try:
+            return complete(candidate, command, target, fixed)
+        except Error as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def candidates(problem: Problem, fixed: Mapping[str, Any]) -> list[Candidate]:
+    kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
+    if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
+        kept.setdefault("split_k", 1)
+    found = _candidates(problem, prune=not kept)
+    return list(dict.fromkeys(each._replace(**kept) for each in found) if kept else found)
+
+
+def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
+    for (rows, warpgroups, ping_pong, widths), turn in product(_GEOMETRIES, (1, -1)):
+        for columns in widths:
+            (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
+            # Thin tiles go twice as deep, so that a stage is worth its barriers.
+            depth = (256 if m + n <= 128 else 128) // problem.element_bytes
+            tiles = problem.b * -(-problem.m // m) * -(-problem.n // n)
+            for split_k, cluster in product(_SPLITS, ((1, 1), (2, 1), (1, 2))):
+                crowded = split_k > 1 and (ping_pong or tiles * split_k > problem.units)
+                idle = m * (cluster[0] - 1) >= problem.m or n * (cluster[1] - 1) >= problem.n
+                if not (prune and (crowded or idle or (problem.copies and cluster != (1, 1)))):
+                    yield Candidate(
+                        (m, n, depth), (waves[0], waves[1]), cluster, split_k, ping_pong
+                    )
+
+
+def complete(
+    candidate: Candidate, command: Command, target: Target, fixed: Mapping[str, Any]
+) -> Solution:
+    """Add the fields that follow from a candidate, and check the whole."""
+    m, n, _ = candidate.tile
+    # The tiles that run together share the fewest operand bytes in L2 if they form a square.
+    band = math.sqrt(target.compute_units * m * n) / (m * candidate.cluster[0])
+    fields = candidate._asdict() | {
+        "persistent": candidate.split_k == 1 and fixed.get("stream_k", "None") == "None",
+        "group_size": 2 ** max(round(math.log2(band)), 0),
+        "store_lds": True,
+    }
+    draft = Plan(command, Solution(**fields | fixed), target)
+    draft.check_shape()
+    buffers = draft.consumers * min(draft.chunks, 1 if candidate.ping_pong else 2)
+    room = target.lds_bytes - BARRIER_BYTES - buffers * draft.chunk_bytes
+    fields["stages"] = min(max(room // draft.stage_bytes, 2), _MAX_STAGES)
+    fields["store_lds"] = bool(draft.staged_outputs)
+    solution = Solution(**fields | fixed)
+    Plan(command, solution, target).check()
+    return solution
+
+
+def _elementwise(
+    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """32 bytes of the widest tensor for each thread, in a tile as flat as the sizes fill."""
+    along, count = vector_of(command)
+    waves = fixed.get("waves", _ELEMENTWISE_WAVES)
+    if "workgroup_size" in fixed and "waves" not in fixed and fixed["workgroup_size"]:
+        waves = (1, max(math.prod(fixed["workgroup_size"]) // target.wave_size, 1))
+    threads = math.prod(waves) * target.wave_size
+    elements = threads * 256 // max(tensor.dtype.bits for tensor in command.tensors)
+    width = elements
+    if {"m", "n"} <= {*command.axes}:
+        crossing = any(len(t.axes) > 1 and t.unit not in (along, None) for t in command.tensors)
+        while width % (2 * count) == 0 and (
+            -sizes[along] % width > sizes[along] // 4 or (crossing and width > 32)
+        ):
+            width //= 2
+    m, n = (width, elements // width)[:: 1 if along == "m" else -1]
+    return {"tile": (m, n, 1), "waves": waves}
