@@ -7,6 +7,7 @@ only spins, more workgroups are let in. When there are none, that is a deadlock.
 
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,17 +128,28 @@ class Machine:
         )
 
     def _take_turns(self) -> bool:
-        """Give each cohort a turn, then open barriers. False if nothing could move."""
-        has_moved, waiting = False, self._cohorts
-        self._cohorts = []
-        while waiting:
-            cohort = waiting.pop(0)
-            parts: list[Cohort] = []
-            if self._can_run(cohort):
-                has_moved, parts = True, self._advance(cohort)
-            waiting[:0] = parts
-            if not parts:
-                self._cohorts.append(cohort)
+        """Run the cohorts a block each in turn until they stop, then open barriers.
+
+        False if nothing could move.
+        """
+        queue = deque((cohort, cohort.steps) for cohort in self._cohorts if self._can_run(cohort))
+        has_moved = bool(queue)
+        while queue:
+            cohort, turn_start = queue.popleft()
+            block = self._program.block(cohort.pc)
+            if cohort.indexing:
+                block = self._program.indexed(block, *cohort.indexing)
+            self._execute(cohort, block)
+            parts = self._leave(cohort, block)
+            if parts:
+                place = self._cohorts.index(cohort)
+                self._cohorts[place : place + 1] = parts
+            for part in parts or [cohort]:
+                is_idle = part.steps - max(turn_start, part.last_progress) > _STEPS_PER_TURN
+                if (is_idle and part.pc < block.end) or part.steps >= self._most_steps:
+                    self._look_for_spin(part)
+                elif part.state is State.RUNNING:
+                    queue.append((part, turn_start))
         for batch in dict.fromkeys(cohort.batch for cohort in self._cohorts):
             has_moved |= self._open_barriers(batch)
         return has_moved
@@ -181,22 +193,6 @@ class Machine:
                 if self._coherence:
                     self._coherence.forget(cohort)
         return True
-
-    def _advance(self, cohort: Cohort) -> list[Cohort]:
-        """Run a cohort for one turn. If its waves part, gives the cohorts that replace it."""
-        turn_start = cohort.steps
-        while cohort.state is State.RUNNING:
-            block = self._program.block(cohort.pc)
-            if cohort.indexing:
-                block = self._program.indexed(block, *cohort.indexing)
-            self._execute(cohort, block)
-            if parts := self._leave(cohort, block):
-                return parts
-            is_idle = cohort.steps - max(turn_start, cohort.last_progress) > _STEPS_PER_TURN
-            if (is_idle and cohort.pc < block.end) or cohort.steps >= self._most_steps:
-                self._look_for_spin(cohort)
-                break
-        return []
 
     def _look_for_spin(self, cohort: Cohort) -> None:
         """A cohort that comes back to the same state spins until memory changes."""
