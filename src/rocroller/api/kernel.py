@@ -184,7 +184,7 @@ class Kernel:
         if gpu and not arrangement.copied:
             if len(self._repeats) >= _MAX_REPEATS:
                 self._repeats.clear()
-            repeat = Repeat(self.command, self._signature, args, arrangement, launch.plan)
+            repeat = Repeat(self.command, self._signature, args, arrangement, launch._plan)
             self._repeats[key] = repeat
         return arrangement.outputs
 

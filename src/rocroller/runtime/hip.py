@@ -19,7 +19,6 @@ from rocroller.runtime.device import Dim3, Gpu, Start
 
 _INT_OUT, _HANDLE_OUT = POINTER(c_int), POINTER(c_void_p)
 SIGNATURES: dict[str, list[Any]] = {  # each returns a hipError_t
-    "hipRuntimeGetVersion": [_INT_OUT],
     "hipGetLastError": [],
     "hipGetDeviceCount": [_INT_OUT],
     "hipGetDevice": [_INT_OUT],

@@ -64,6 +64,7 @@ class Launch:
 
     @cached_property
     def args(self) -> list[Any]:
+        """The argument block. Device arrays appear as their addresses."""
         views = dict(self._views)
         if self.workspace_bytes:
             views["workspace"] = self._workspace = self._workspace or self._new_workspace()
@@ -88,7 +89,7 @@ class Launch:
         return None
 
     @cached_property
-    def plan(self) -> Plan:
+    def _plan(self) -> Plan:
         """Repeats this launch on its GPU, with other addresses and scalars."""
         assert isinstance(self.device, Gpu)
         return Plan(self._launcher, self.device, self._values)
@@ -102,7 +103,7 @@ class Launch:
         values = self._values
         if views is not self._views:
             values = values | {f"{name}.address": view.address for name, view in views.items()}
-        self.plan.launch([values[name] for name in self._launcher.varying], stream, workspace)
+        self._plan.launch([values[name] for name in self._launcher.varying], stream, workspace)
 
     def _emulate(self, emulator: Emulator, options: Mapping[str, Any]) -> Any:
         if not lookup(emulator.arch).is_amd:

@@ -1,0 +1,62 @@
+"""What users depend on: the public names, the saved format, and the examples."""
+
+import inspect
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rocroller as rr
+
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+
+
+def public_names():
+    for name in rr.__all__:
+        value = getattr(rr, name)
+        yield name, value
+        if inspect.ismodule(value):
+            yield from ((f"{name}.{each}", getattr(value, each)) for each in value.__all__)
+        elif value in (rr.Kernel, rr.ForeignKernel, rr.Launch, rr.Scaled, rr.Value):
+            for member, item in vars(value).items():
+                if (member == "__call__" or member[0] != "_") and not isinstance(item, bool | None):
+                    yield f"{name}.{member}", item
+
+
+def surface():
+    lines = []
+    for name, value in public_names():
+        if inspect.isroutine(value) and callable(value):
+            signature = inspect.signature(value)
+            bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+            name += str(inspect.Signature(bare))
+        lines.append(name)
+    return "\n".join(sorted(lines)) + "\n"
+
+
+def test_the_public_names_are_those_of_the_snapshot():
+    assert surface() == SNAPSHOT.read_text(), f"if that is meant, run `python {__file__}`"
+
+
+def test_public_names_are_documented():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in rr.__all__ if f"`{name}" not in page] == []
+    assert [name for name, value in public_names() if callable(value) and not value.__doc__] == []
+
+
+def test_the_stored_kernel_still_loads_and_runs():
+    kernel = rr.load(ROOT / "tests" / "samples" / "kernel-1.co")
+    x = np.arange(24, dtype=np.float32).reshape(3, 8)
+    np.testing.assert_array_equal(kernel(2.0, x, x[0]), 2 * x + x[0])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_examples_check_their_own_results(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    assert "matches NumPy" in capsys.readouterr().out
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text(surface())

@@ -1,0 +1,215 @@
+"""The HIP path, on a stand-in library that hands the bytes it receives to the emulator."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.stand_in_hip import StandIn, compile_library, fake_cupy
+
+import rocroller as rr
+from rocroller import runtime
+from rocroller.api.kernel import Kernel
+from rocroller.cli.main import exit_code, rocroller
+from rocroller.runtime import devices, hip
+
+RNG = np.random.default_rng(0)
+
+
+def whole(*shape, dtype=np.float16):
+    return RNG.integers(-3, 4, shape).astype(dtype)
+
+
+def layer(x, w, scale):
+    return (x @ w.T * scale).astype(rr.f32)
+
+
+def python(code, **environment):
+    command, environment = [sys.executable, "-c", code], os.environ | environment
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    library = StandIn(tmp_path_factory.mktemp("hip"))
+    with pytest.MonkeyPatch.context() as patch, rr.settings.override(hip_library=library.path):
+        patch.setattr(devices, "_found", {"cuda": "not looked for"})
+        patch.setattr(hip, "_in_process", lambda: None)
+        patch.setitem(sys.modules, "cupy", fake_cupy(library))
+        hip.library.cache_clear()
+        yield library
+        devices._found.clear()
+    hip.library.cache_clear()
+
+
+@pytest.fixture
+def cupy(stand_in):
+    stand_in.launches.clear()
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def split(stand_in):
+    x = whole(16, 512)
+    return rr.compile(layer, x, x, 1.0, solution={"split_k": 2})
+
+
+def test_the_local_gpu_gives_the_target(stand_in):
+    gpu = runtime.local_gpu()
+    assert (gpu.name, gpu.compute_units, runtime.default_arch("gfx950")) == (
+        "Stand-in",
+        6,
+        "gfx942",
+    )
+    assert runtime.device_for("gfx942:sramecc+") is gpu
+    for other in ("gfx950", "gfx942:xnack+"):
+        assert isinstance(runtime.device_for(other), runtime.Emulator)
+
+
+def test_host_arrays_are_copied_there_and_back(stand_in, cupy):
+    x, w, wide = whole(9, 80)[:, 3:70], whole(24, 67), np.full((9, 40), 7, np.float32)
+    held = len(stand_in.memory)
+    rr.compile(layer, x, w, 2.0, align=1)(x, w, 0.5, out=wide[:, 5:29])
+    np.testing.assert_array_equal(wide[:, 5:29], x.astype(float) @ w.T / 2)
+    assert (wide[:, :5] == 7).all() and (wide[:, 29:] == 7).all()
+    assert len(stand_in.launches) == 1 and len(stand_in.memory) == held
+
+
+def test_device_arrays_pass_without_a_copy_and_repeat_on_the_short_path(
+    stand_in, cupy, monkeypatch
+):
+    for scale in (1.5, -0.5, 0.25):
+        x, w = whole(8, 32), whole(16, 32)
+        there = [cupy.asarray(x), cupy.asarray(w).swapaxes(0, 1)]
+        result = rr.matmul(*there, alpha=scale)
+        np.testing.assert_array_equal(result.get(), x @ w.T * np.float16(scale))
+        assert set(stand_in.launches[-1].pointers) == {a.data.ptr for a in (*there, result)}
+        monkeypatch.setattr(Kernel, "_run_anew", None)
+
+
+def test_the_short_path_still_checks_overlap_and_alignment(cupy):
+    x = whole(64, dtype=np.float32)
+    there = cupy.asarray(x)
+    kernel = rr.compile(lambda x: x + 1, there[:32])
+    kernel(there[:32], out=cupy.asarray(x[:32]))
+    kernel(there[:32], out=there[:32])
+    kernel(there[:32], out=there[4:36])
+    np.testing.assert_array_equal(there.get()[4:36], x[:32] + 2)
+    with pytest.raises(rr.Error, match="multiples of 16 bytes"):
+        kernel(there[1:33])
+
+
+def test_each_stream_has_its_own_scratch_and_nothing_breaks_a_capture(stand_in, cupy, split):
+    x = whole(16, 512)
+    there, out = cupy.asarray(x), cupy.empty((16, 16), np.float32)
+    stand_in.variable("capturing").value = 1
+    try:
+        split(there, there, 1.0, out=out, stream=40)
+        with cupy.cuda.ExternalStream(48, 0):
+            split(there, there, 1.0, out=out)
+        split(there, there, 1.0, out=out, stream=40)
+    finally:
+        stand_in.variable("capturing").value = 0
+    first, second, third = stand_in.launches
+    assert (first.stream, second.stream, third.stream) == (40, 48, 40)
+    assert first.arguments == third.arguments != second.arguments
+    np.testing.assert_array_equal(out.get(), x.astype(float) @ x.T)
+
+
+def test_modules_load_once_on_each_device(stand_in, cupy, split):
+    loaded, x = stand_in.variable("modules_loaded").value, whole(16, 512)
+    copies = []
+    for index in (0, 1, 1, 0):
+        with cupy.cuda.Device(index):
+            copies.append(cupy.asarray(x))
+        assert split(copies[-1], copies[-1], 1.0).device.id == index
+    assert [launch.device for launch in stand_in.launches] == [0, 1, 1, 0]
+    assert stand_in.variable("modules_loaded").value == loaded + 2 and hip.current() == 0
+    for other in (copies[1], x):
+        with pytest.raises(rr.Error, match="move the arrays to one device"):
+            split(copies[0], other, 1.0)
+
+
+def test_a_kernel_for_another_chip_is_refused(cupy):
+    x = cupy.asarray(whole(8))
+    with pytest.raises(rr.Error, match="is for gfx90a, not GPU 0"):
+        rr.compile(lambda x: -x, x, arch="gfx90a")(x)
+
+
+def test_events_time_launches_and_errors_are_named(stand_in, cupy):
+    x, gpu = cupy.asarray(whole(8)), runtime.local_gpu()
+    launch = rr.compile(lambda x: -x, x).bind(x)
+    assert gpu.time(lambda: [launch.run() for _ in range(3)], 0) == pytest.approx(0.003)
+    assert stand_in.variable("live_events").value == 0
+    with pytest.raises(rr.Error, match=r"hipMalloc failed with hipErrorOutOfMemory \(2\)"):
+        gpu.allocate(2**40)
+
+
+def test_a_foreign_kernel_runs_on_hip(stand_in, cupy):
+    x = whole(100, dtype=np.float32)
+    kernel = rr.compile(lambda x, s: x * s, x, 1.0)
+    launch = kernel.bind(x, 3.0)
+    rr.ForeignKernel(kernel.code_object).launch(launch.grid, launch.block, launch.args)
+    np.testing.assert_array_equal(launch.outputs[0], 3 * x)
+    assert len(stand_in.launches) == 1
+
+
+CALLER = """
+#include "layer.h"
+
+int call(const void* x, const void* w, void* out, int m, int n, int k, int stride) {
+    layer_args args = {.m = m, .n = n, .k = k, .x_data = x, .x_stride_m = stride, .w_data = w,
+                       .w_stride_n = k, .out_data = out, .out_stride_m = n, .scale_value = -2};
+    void* workspace = NULL;
+    if (!layer_supports(&args)) return layer_launch(&args, NULL, 0) ? -1 : -2;
+    size_t size = layer_workspace_bytes(&args);
+    if (size && !hipMalloc(&workspace, size)) memset(workspace, 0, size);
+    return layer_launch(&args, workspace, 0);
+}
+"""
+
+
+@pytest.mark.parametrize("solution", [{}, {"split_k": 2}, {"stream_k": "Standard"}])
+def test_a_c_caller_launches_an_exported_kernel(stand_in, cupy, solution, tmp_path):
+    x, w = whole(40, 264), whole(72, 264)
+    kernel = rr.compile(layer, x, w, 1.0, solution=solution)
+    header = kernel.export_c(tmp_path / "new" / "folder")
+    assert rr.load(header.with_suffix(".co")).code_object == kernel.code_object
+    header.with_name("caller.c").write_text(CALLER)
+    strict = ("-std=c99", "-Wall", "-Wextra", "-Werror", stand_in.path)
+    caller = compile_library(header.with_name("caller.c"), tmp_path / "caller.so", *strict)
+    there = [cupy.asarray(x), cupy.asarray(w), cupy.empty((40, 72), np.float32)]
+    call, pointers = ctypes.CDLL(str(caller)).call, [ctypes.c_void_p(a.data.ptr) for a in there]
+    assert call(*pointers, 40, 72, 264, 264) == 0
+    np.testing.assert_array_equal(there[2].get(), -2.0 * x.astype(float) @ w.T)
+    kernel(*there[:2], -2.0, out=there[2])
+    assert stand_in.launches[0].grid == stand_in.launches[1].grid
+    assert call(*pointers, 40, 72, 264, 265) == call(*pointers, -1, 72, 264, 264) == -1
+    assert call(*pointers, 0, 72, 264, 264) == 0 and len(stand_in.launches) == 2
+
+
+def test_doctor_runs_its_kernel_on_the_gpu(stand_in, cupy, capsys):
+    assert exit_code(rocroller, ["doctor"], "rocroller") == 0
+    assert re.search(r"kernel +correct .*Stand-in", capsys.readouterr().out)
+
+
+def test_the_hip_that_is_already_in_the_process_is_used(stand_in, tmp_path):
+    own = shutil.copy(stand_in.path, tmp_path / "libamdhip64-1a2b3c.so.6")
+    code = f"import ctypes; ctypes.CDLL({str(own)!r}); from rocroller.runtime import hip; "
+    assert python(code + "print(hip.library()._name)", ROCROLLER_HIP_LIBRARY="/none") == f"{own}\n"
+
+
+def test_the_real_library_has_every_function_and_reports_no_device():
+    real = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", "libamdhip64.so")
+    if not real.exists() or Path("/dev/kfd").exists():
+        pytest.skip("needs HIP under ROCM_PATH (conda-forge's hip-runtime-amd), and no AMD GPU")
+    code = "from rocroller.runtime import *; from rocroller.runtime.devices import gpus; "
+    printed = python(code + "print(gpus('hip'), device_for('gfx942').name)")
+    assert printed == "hipGetDeviceCount failed with hipErrorNoDevice (100) the emulator\n"

@@ -1,0 +1,27 @@
+"""Running traced functions through the Command's reference, to test the API with no generator."""
+
+import numpy as np
+
+from rocroller.api.arrangement import Arrangement
+from rocroller.api.compiling import state
+from rocroller.api.parts import parts_of
+from rocroller.command.reference import reference
+
+
+def elements(view):
+    """The array that a kernel would see, given only the View's address and strides."""
+    first = view.owner[(slice(1),) * view.owner.ndim + (None,)].reshape(-1)
+    strides = [stride * first.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(first, view.shape, strides)
+
+
+def evaluate(function, *examples, then=None):
+    """The results for `then` (else the examples), and whether an array had to be copied."""
+    command, signature, _, _ = state(function, examples)
+    arguments = list(map(parts_of, then or examples, signature.parameters))
+    arranged = Arrangement(command, signature, arguments, [])
+    values = {name: elements(view) for name, view in arranged.views.items()}
+    for name, result in reference(command, values | arranged.scalars, arranged.sizes).items():
+        values[name][...] = result
+    outputs = arranged.outputs
+    return (tuple(outputs) if signature.returns_tuple else outputs[0]), arranged.copied
