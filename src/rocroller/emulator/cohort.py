@@ -29,8 +29,8 @@ class Batch:
     first_wave: int
     lds: Scratchpad
     private: Scratchpad
-    lds_patterns: dict[Any, Any] = field(default_factory=dict)
-    race_free: set[Any] = field(default_factory=set)
+    lds_uses: dict[Any, Any] = field(default_factory=dict)  # by instruction and addresses
+    race_free: set[Any] = field(default_factory=set)  # logs that have been checked
     arrival_times: Array | None = None
 
     def arrivals(self) -> Array:
@@ -53,13 +53,24 @@ class Cohort:
     state: State = State.RUNNING
     indexing: tuple[str, int] | None = None  # the operands and offset of s_set_gpr_idx_on
     hazards: Any = None
-    lds_uses: dict[Any, int] = field(default_factory=dict)  # since the last barrier, and when
+    lds_log: dict[Any, int] = field(default_factory=dict)  # since the last barrier, and when
     signalled: tuple[int, set[int]] = (0, set())  # when, and what was then unfinished
     steps: int = 0
     last_progress: int = 0  # the step at which it last reached new global memory
     last_places: dict[int, int] = field(default_factory=dict)
+    seen_version: int = 0  # of global memory, when it last ran
     snapshot: Any = None
-    stuck_at: int | None = None  # the version of memory with which it can only spin
+    is_looping: bool = False  # it came back to its snapshot
+    is_stuck: bool = False  # and only a write to global memory can change that
+
+    def reach(self, address: int, place: int) -> None:
+        """Note the `place` in global memory that an instruction reached. A new one is progress."""
+        if self.last_places.get(address) != place:
+            self.last_places[address], self.last_progress = place, self.steps
+
+    def first_wave(self, marks: Array) -> int:
+        """The first wave with a mark, given marks as [wave, ...]."""
+        return int(self.waves[np.nonzero(marks)[0][0]])
 
     def part(self, chosen: Array) -> "Cohort":
         """The waves for which `chosen` is true, as a cohort of their own."""
@@ -69,7 +80,7 @@ class Cohort:
             registers=self.registers.of_waves(chosen),
             twin=self.twin.of_waves(chosen),
             counters=self.counters.copy(),
-            lds_uses=dict(self.lds_uses),
+            lds_log=dict(self.lds_log),
             last_places=dict(self.last_places),
         )
 
@@ -77,8 +88,8 @@ class Cohort:
 class Findings:
     """Collects the sanitizers' findings into a report, one for each kind and pair of places."""
 
-    def __init__(self, launch: Launch, report: Report) -> None:
-        self._launch, self._report = launch, report
+    def __init__(self, launch: Launch, report: Report, sanitize: bool) -> None:
+        self._launch, self._report, self.sanitize = launch, report, sanitize
         self._seen: dict[tuple[str, int, int | None], Finding] = {}
 
     def site(self, address: int) -> Site:
@@ -88,6 +99,8 @@ class Findings:
         self, kind: str, address: int, wave: int, message: str, other: int | None = None
     ) -> None:
         """`{other}` in the message stands for the instruction at the address `other`."""
+        if not self.sanitize and kind != "bounds":
+            return
         if known := self._seen.get((kind, address, other)):
             known.count += 1
             return

@@ -59,11 +59,8 @@ class Region:
     content: Bytes
     writable: list[tuple[int, int]] = field(default_factory=list)  # ranges of addresses
 
-    def may_write(self, addresses: Array, size: int) -> Array:
-        allowed = np.zeros(addresses.shape, bool)
-        for start, end in self.writable:
-            allowed |= (addresses >= start) & (addresses + size <= end)
-        return allowed
+    def spans(self, for_writing: bool) -> list[tuple[int, int]]:
+        return self.writable if for_writing else [(self.start, self.end)]
 
 
 class GlobalMemory:
@@ -71,8 +68,10 @@ class GlobalMemory:
         self.regions: list[Region] = []
         self.version = 0  # counts the writes
 
-    def add(self, name: str, data: Array, low_bits: int = 0) -> Region:
-        start = (len(self.regions) + 1 << _REGION_BITS) + (1 << _REGION_BITS - 1) + low_bits
+    def add(self, name: str, data: Array, low_bits: int = 0, can_straddle: bool = False) -> Region:
+        # Its middle lies on a multiple of 4 GiB, so that a carry dropped from an address shows.
+        middle = (len(self.regions) + 1 << _REGION_BITS) + (1 << _REGION_BITS - 1)
+        start = middle - len(data) // 512 * 256 * can_straddle + low_bits
         self.regions.append(Region(name, start, start + len(data), Bytes(data)))
         return self.regions[-1]
 
@@ -91,7 +90,7 @@ class GlobalMemory:
         addresses = {}
         for names in sorted(clusters, key=lambda names: list(arrays).index(names[0])):
             low, high = spans[names[0]][0], max(spans[name][1] for name in names)
-            region = self.add(" or ".join(names), _host_bytes(low, high), low % 256)
+            region = self.add(" or ".join(names), _host_bytes(low, high), low % 256, True)
             shift = region.start - low
             for name in names:
                 addresses[name] = arrays[name].__array_interface__["data"][0] + shift

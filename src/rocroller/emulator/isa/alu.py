@@ -198,7 +198,7 @@ def _computation(
     if factor != 1:
         function = _after(function, lambda values: values * factor)
     if modifiers.pop("clamp", False):
-        function = _clamped(function, result_type, len(formula.results))
+        function = _clamped(function, formula)
     needed = [0 if sees_denormals else _KEEPS_DENORMALS.get(s.type, 0) for s in formula.sources]
     for_result = _KEEPS_DENORMALS.get(result_type, 0) if len(formula.results) == 1 else 0
     all_needed = reduce(or_, needed, for_result)
@@ -220,25 +220,23 @@ def _after(function: Callable[..., Any], change: Callable[[Array], Array]) -> Ca
     return lambda *sources: change(function(*sources))
 
 
-def _clamped(function: Callable[..., Any], type_name: str, results: int) -> Callable[..., Any]:
-    if type_name in _KEEPS_DENORMALS and results == 1:
+def _clamped(function: Callable[..., Any], formula: Formula) -> Callable[..., Any]:
+    """Floats are held to [0, 1], and integers saturate."""
+    type_name, has_one_result = formula.results[0].type, len(formula.results) == 1
+    if type_name in _KEEPS_DENORMALS and has_one_result:
         return _after(function, lambda values: np.fmin(np.fmax(values, 0), 1))
-    if _width(type_name) == 64:
+    if type_name[0] not in "iu" or _width(type_name) == 64:
         raise Unknown("its clamp")
     limits = np.iinfo(TYPES[type_name])
+    are_numbers = [slot.type[0] in "iu" for slot in formula.sources]
 
     def saturated(*sources: Array) -> Any:
-        exact = function(*(s if _is_packed(function) else wide(s) for s in sources))
-        if results == 1:
+        exact = function(*(wide(s) if n else s for s, n in zip(sources, are_numbers, strict=True)))
+        if has_one_result:
             return np.clip(exact, limits.min, limits.max)
         return np.clip(exact[0], limits.min, limits.max), *exact[1:]
 
     return saturated
-
-
-def _is_packed(function: Callable[..., Any]) -> bool:
-    """Dot products unpack their own sources, and are exact already."""
-    return isinstance(function, partial)
 
 
 def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:

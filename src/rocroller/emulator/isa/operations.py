@@ -4,11 +4,13 @@ import re
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
-from rocroller.emulator.isa.registers import Registers
+from rocroller.emulator.isa.registers import Array, Registers
 
 # What each conditional branch tests, and whether it jumps when that is zero.
 BRANCHES = {
@@ -88,6 +90,18 @@ def _flow(instruction: Instruction, chip: Chip) -> Operation:
     return Operation(instruction, Unit.CONTROL, reads, writes)
 
 
+def choices(flow: Operation, r: Registers) -> Array:
+    """For each wave, the value that decides what a flow instruction does: for a branch, whether."""
+    name, operands = flow.instruction.name, flow.instruction.operands
+    if name in BRANCHES:
+        first, jumps_on_zero = BRANCHES[name]
+        return r.s[first : first + flow.reads.bit_count(), :, 0].any(0) != jumps_on_zero
+    if name in ("s_setpc_b64", "s_swappc_b64", "s_set_gpr_idx_on", "s_set_gpr_idx_idx"):
+        value = reader(operands[-1], "u64" if "pc" in name else "u32")(r)
+        return np.broadcast_to(value[:, 0], r.shape[:1])
+    return np.zeros(1, int)
+
+
 def _waits(instruction: Instruction, chip: Chip) -> dict[str, int]:
     counters = instruction.name.split("_")[2:]
     counts: dict[str, Any] = instruction.modifiers
@@ -115,7 +129,7 @@ def _mode_access(instruction: Instruction) -> Operation:
     bits, read, write = ((1 << width) - 1) << shift, reader(operand), writer(operand)
 
     def get(r: Registers) -> None:
-        write(r, r.s[0] * 0 + ((r.mode & bits) >> shift), None)
+        write(r, np.full((1, 1), (r.mode & bits) >> shift), None)
 
     def put(r: Registers) -> None:
         r.mode = r.mode & ~bits | int(read(r)[0, 0]) << shift & bits

@@ -86,8 +86,13 @@ def _median(least: Function, most: Function) -> Function:
     return lambda a, b, c: most(least(a, b), least(most(a, b), c))
 
 
-def _low24(value: Array) -> Array:
-    return wide(value << 8 >> 8)
+def _times24(a: Array, b: Array, sign: str) -> Array:
+    return _low24(a, sign) * _low24(b, sign)
+
+
+def _low24(value: Array, sign: str) -> Array:
+    bits = wide(value) & 0xFFFFFF
+    return (bits ^ 0x800000) - 0x800000 if sign == "i" else bits
 
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
@@ -186,11 +191,11 @@ def _integers(table: Table) -> None:
         define(f"v_med3_{t}", three, _median(np.minimum, np.maximum))
     for s in "ui":
         t, half = f"{s}32", f"{s}16"
-        two = f"{t} = {t} {t}"
+        two, times24 = f"{t} = {t} {t}", partial(_times24, sign=s)
         define(f"v_mul_hi_{t}", two, lambda a, b: wide(a) * b >> 32)
-        define(f"v_mul_{t}_{s}24", two, lambda a, b: _low24(a) * _low24(b))
-        define(f"v_mul_hi_{t}_{s}24", two, lambda a, b: _low24(a) * _low24(b) >> 32)
-        define(f"v_mad_{t}_{s}24", f"{two} {t}", lambda a, b, c: _low24(a) * _low24(b) + c)
+        define(f"v_mul_{t}_{s}24", two, times24)
+        define(f"v_mul_hi_{t}_{s}24", two, lambda a, b, f=times24: f(a, b) >> 32)
+        define(f"v_mad_{t}_{s}24", f"{two} {t}", _chained(times24, operator.add))
         define(f"v_mad_{t}_{half}", f"{t} = {half} {half} {t}", lambda a, b, c: wide(a) * b + c)
         define(
             f"v_mad_{half} v_mad_legacy_{half}",

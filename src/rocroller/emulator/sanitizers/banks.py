@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa.accesses import Access
+from rocroller.emulator.isa.accesses import Access, Places
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.registers import Array
 
 
 class Service(NamedTuple):
@@ -55,14 +54,17 @@ def service(access: Access, size: int, chip: Chip) -> Service:
     return Service(_consecutive(32 if size <= 4 else 16 if size == 8 else 8), 32, size)
 
 
-def extra_cycles(addresses: Array, live: Array | None, served: Service) -> int:
-    """The cycles lost by all waves, given their addresses as [wave, lane]."""
+def extra_cycles(access: Access, places: Places, chip: Chip) -> int:
+    """The cycles that all waves lose in one access."""
     # Moving every lane by whole dwords changes nothing, and makes most waves alike.
-    relative = (addresses - (addresses.min(1, keepdims=True) & ~3)).astype(np.int32)
-    if live is not None:
-        relative = np.where(live, relative, np.int32(-1))
-    waves = Counter(map(bytes, relative))
-    return sum(count * _of_one_wave(wave, served) for wave, count in waves.items())
+    relative = places.addresses - (places.addresses.min(1, keepdims=True) & ~3)
+    if places.live is not None:
+        relative = np.where(places.live, relative, -1)
+    rows = relative.swapaxes(1, 2).astype(np.int32, order="C").reshape(-1, chip.lanes)
+    served = service(access, places.size, chip)
+    return sum(
+        count * _of_one_wave(row, served) for row, count in Counter(map(bytes, rows)).items()
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -8,14 +8,14 @@ from typing import Any
 
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Operation, Unit
-from rocroller.emulator.isa.registers import ALL_VECTORS, VCC, VCC_BITS, name_of, scalars
+from rocroller.emulator.isa.registers import ALL_VECTORS, M0, VCC_BITS, name_of, scalars
 from rocroller.emulator.sanitizers.hazard_rules import is_transcendental
 
 Steps = list[tuple[int, Operation]]
 Found = list[tuple[int, int, str]]  # address, the other instruction's address, message
 
 _VECTOR_UNITS = (Unit.VECTOR, Unit.MATRIX)
-_NUMBERED = scalars(0, VCC + 2)
+_NUMBERED = scalars(0, M0)
 _EVEN = int("01" * 64, 2)
 # Each counter's bits in the immediate of the wait.
 _FIELDS = {"sa_sdst": 0x1, "va_vcc": 0x2, "va_sdst": 0xE00, "va_vdst": 0xF000}

@@ -35,6 +35,7 @@ class Profile(NamedTuple):
     shaded: int  # all registers in its shadows
     reach: int  # the longest shadow
     states: int  # how many wait states it counts for
+    passes: int  # for how many it holds CDNA's matrix pipe
 
 
 def is_transcendental(operation: Operation) -> bool:
@@ -54,7 +55,9 @@ def profile(operation: Operation, chip: Chip) -> Profile:
     identity = _chain(operation, operands[3].bits, chip) if operation.matrix else name
     shaded = reduce(or_, (shadow.registers for shadow in shadows), 0)
     reach = max((shadow.states for shadow in shadows), default=0)
-    return Profile(_roles(operation, chip), identity, shadows, shaded, reach, states)
+    shape = operation.matrix if chip.generation == 9 else None
+    passes = shape.passes if shape and _matrix_class(shape, chip) == "xdl" else 0
+    return Profile(_roles(operation, chip), identity, shadows, shaded, reach, states, passes)
 
 
 def _chain(operation: Operation, accumulator: int, chip: Chip) -> object:

@@ -3,6 +3,8 @@
 The outcome for a block depends only on what came just before it, so a loop is checked once.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rocroller.emulator.cohort import Cohort, Findings
@@ -11,7 +13,7 @@ from rocroller.emulator.isa.decode import Operation
 from rocroller.emulator.isa.registers import EXEC_BITS, name_of
 from rocroller.emulator.program import Block
 from rocroller.emulator.sanitizers import dependencies
-from rocroller.emulator.sanitizers.hazard_rules import profile
+from rocroller.emulator.sanitizers.hazard_rules import Profile, profile
 
 Steps = list[tuple[int, Operation]]
 Recent = tuple[tuple[int, Operation, int], ...]  # address, operation, and wait states since
@@ -40,27 +42,50 @@ def find(steps: Steps, chip: Chip, before: Any = None) -> tuple[list[Hazard], An
     return found + [Hazard(*each) for each in unwaited], (recent, tracked)
 
 
+@dataclass(slots=True)
+class _Cast:
+    """A recent instruction, and the time in wait states at which it was done issuing."""
+
+    address: int
+    operation: Operation
+    profile: Profile
+    time: int
+
+
 def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list[Hazard], Recent]:
-    window = [(address, each, profile(each, chip), -since) for address, each, since in recent]
+    window = [_Cast(address, each, profile(each, chip), -since) for address, each, since in recent]
     found, now = [], 0
     for address, operation in steps:
         own, touches = profile(operation, chip), operation.touches | EXEC_BITS
-        if window and own.roles:
-            window = [entry for entry in window if now - entry[3] < entry[2].reach]
-            for other, _, earlier, then in window:
-                for role, registers, states, spares in earlier.shadows * bool(
-                    earlier.shaded & touches
-                ):
-                    used = own.roles.get(role, 0) & registers
-                    if used and now - then < states and spares != own.identity:
-                        message = (
-                            f"uses {name_of(used)} only {now - then} wait states after {{other}}, "
-                            f"and needs {states}"
-                        )
-                        found.append(Hazard(address, other, message, states - (now - then)))
+        if own.roles:
+            window = [cast for cast in window if now - cast.time < cast.profile.reach]
+            for cast in window:
+                if cast.profile.shaded & touches:
+                    found += _in_shadow(address, own, cast, now - cast.time)
+        if own.passes:
+            _wait_for_pipe([cast for cast in window if cast.profile.passes], now)
         now += own.states
         if own.shadows:
-            window.append((address, operation, own, now))
-    return found, tuple(
-        (at, each, now - then) for at, each, own, then in window if now - then < own.reach
-    )
+            window.append(_Cast(address, operation, own, now))
+    live = (cast for cast in window if now - cast.time < cast.profile.reach)
+    return found, tuple((cast.address, cast.operation, now - cast.time) for cast in live)
+
+
+def _in_shadow(address: int, own: Profile, cast: _Cast, since: int) -> Iterator[Hazard]:
+    for role, registers, states, spares in cast.profile.shadows:
+        used = own.roles.get(role, 0) & registers
+        if used and since < states and spares != own.identity:
+            message = (
+                f"uses {name_of(used)} {since} wait states after {{other}}, and needs {states}"
+            )
+            yield Hazard(address, cast.address, message, states - since)
+
+
+def _wait_for_pipe(earlier: list[_Cast], now: int) -> None:
+    """An MFMA cannot start until the last has made its passes, and results ripen meanwhile.
+
+    LLVM does not count on that, but AMD's hand-written kernels do.
+    """
+    stall = earlier[-1].profile.passes - 1 - (now - earlier[-1].time) if earlier else 0
+    for cast in earlier:
+        cast.time -= max(0, stall)

@@ -7,18 +7,19 @@ logs is concurrent, whatever order the emulator ran it in, and is checked in one
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 from math import gcd
-from typing import NamedTuple
 
 import numpy as np
 
 from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Launch
+from rocroller.emulator.pieces import VERBS, Request, chosen
+from rocroller.emulator.sanitizers.waits import LOAD_TO_LDS
 
 _ORDER = {"store": 0, "atomic": 1, "load": 2}
-_VERBS = {"store": "writes", "atomic": "updates", "load": "reads"}
+_MOST_WAVES = 32  # in a workgroup
 
 
 @dataclass(slots=True, eq=False)
@@ -27,76 +28,107 @@ class Use:
 
     address: int
     kind: str
-    size: int
-    offsets: Array  # of each piece accessed, in the batch's LDS
-    waves: Array  # the wave of each piece
-    live: Array | None  # which pieces of [wave, lane, piece] those are
+    places: Places
+    offsets: Array  # of each live piece, in the batch's LDS
+    waves: Array  # the wave of each live piece
     made_by: Array  # the waves of the cohort
     extra_cycles: int = 0
-    is_shared: bool = False  # whether several waves write one place with it
+    is_shared: bool = False  # whether several lanes write one place
 
 
-class _Cells(NamedTuple):
-    use: Use
-    cells: Array
-    waves: Array
+def observe(request: Request, use: Use, launch: Launch, findings: Findings) -> None:
+    """Log an access that has just been made, and check what cannot wait for the barrier."""
+    cohort = request.cohort
+    if launch.waves_per_workgroup > 1:
+        cohort.lds_log[use] = request.time
+    if use.is_shared:
+        _check_agreement(request, use, launch, findings)
+    if request.access.locate_in_lds:
+        dwords = (use.offsets >> 2)[:, None] + np.arange(use.places.size // 4)
+        cohort.batch.arrivals()[dwords] = request.time
+    elif cohort.batch.arrival_times is not None:
+        _check_arrived(cohort, use, findings)
+
+
+def _check_agreement(request: Request, use: Use, launch: Launch, findings: Findings) -> None:
+    """Waves may write one place with one instruction if they write the same, as Triton's do."""
+    assert request.sent
+    lds = request.cohort.batch.lds.values
+    lost = (lds.read(use.offsets, use.places.size) != chosen(request.sent.values, use.places)).any(
+        1
+    )
+    if not lost.any():
+        return
+    winners = np.zeros(len(lds.data), np.int64)
+    winners[use.offsets] = use.waves
+    if (lost := lost & (winners[use.offsets] != use.waves)).any():
+        offset = use.offsets[lost.argmax()]
+        byte, other = offset % launch.lds_stride, launch.wave(winners[offset]).number
+        message = f"writes LDS byte {byte}, to which wave {other} writes another value"
+        findings.add("lds-race", use.address, use.waves[lost.argmax()], message, use.address)
+
+
+def _check_arrived(cohort: Cohort, use: Use, findings: Findings) -> None:
+    """A wave must wait even for its own loads to LDS."""
+    loads = [pending for pending in cohort.counters if pending.kind == LOAD_TO_LDS]
+    if not loads:
+        return
+    times = cohort.batch.arrivals()[use.offsets >> 2]
+    if times.max() < loads[0].time:
+        return
+    for load in loads:
+        if (marks := times == load.time).any():
+            message = f"{VERBS[use.kind]} LDS that {{other}} has yet to fill"
+            findings.add("wait", use.address, use.waves[marks.argmax()], message, load.address)
 
 
 def check(cohorts: list[Cohort], launch: Launch, findings: Findings) -> None:
     """Check the logs of cohorts that together hold whole workgroups, then drop what is over."""
-    logs = frozenset((use, cohort.waves.tobytes()) for cohort in cohorts for use in cohort.lds_uses)
+    logs = frozenset((use, cohort.waves.tobytes()) for cohort in cohorts for use in cohort.lds_log)
     batch = cohorts[0].batch
     if logs not in batch.race_free and any(use.kind != "load" for use, _ in logs):
         _find_races(cohorts, launch, findings)
         batch.race_free.add(logs)
     for cohort in cohorts:
         signal_time, unfinished = cohort.signalled
-        cohort.lds_uses = {
+        cohort.lds_log = {
             use: time
-            for use, time in cohort.lds_uses.items()
+            for use, time in cohort.lds_log.items()
             if time > signal_time or time in unfinished
         }
 
 
-def _cells(cohorts: list[Cohort], grain: int) -> Iterator[_Cells]:
+def _logged(cohorts: list[Cohort]) -> Iterator[tuple[Use, Array, Array]]:
+    """Each access in the logs, with the offsets and waves that belong to its cohort."""
     for cohort in cohorts:
-        for use in cohort.lds_uses:
-            offsets, waves = use.offsets, use.waves
-            if use.made_by is not cohort.waves:  # the cohort has split since
-                mine = np.isin(waves, cohort.waves)
-                offsets, waves = offsets[mine], waves[mine]
-            yield _Cells(
-                use, (offsets // grain)[:, None] + np.arange(use.size // grain), waves[:, None]
-            )
+        for use in cohort.lds_log:
+            if use.made_by is cohort.waves:
+                yield use, use.offsets, use.waves
+            else:  # the cohort has split since
+                mine = np.isin(use.waves, cohort.waves)
+                yield use, use.offsets[mine], use.waves[mine]
 
 
 def _find_races(cohorts: list[Cohort], launch: Launch, findings: Findings) -> None:
-    uses = {use for cohort in cohorts for use in cohort.lds_uses}
-    grain = reduce(gcd, (gcd(use.size, _alignment(use.offsets)) for use in uses))
-    accesses = sorted(_cells(cohorts, grain), key=lambda each: _ORDER[each.use.kind])
-    # For each cell, the last access to write it and that access's wave within its workgroup.
-    writers = np.full(len(cohorts[0].batch.lds.values.data) // grain + 1, -1, np.int32)
-    per_workgroup = launch.waves_per_workgroup
-    first_atomic = sum(each.use.kind == "store" for each in accesses)
-    for index, (use, cells, waves) in enumerate(accesses):
-        within, earlier = waves % per_workgroup, writers[cells]
-        clash = (earlier >= 0) & (earlier & 63 != within)
+    accesses = sorted(_logged(cohorts), key=lambda each: _ORDER[each[0].kind])
+    sizes = (int(np.bitwise_or.reduce(at, initial=use.places.size)) for use, at, _ in accesses)
+    grain = gcd(16, *sizes)
+    # For each cell of `grain` bytes, the last access to write it, and by which wave.
+    writers = np.full(len(cohorts[0].batch.lds.values.data) // grain, -1, np.int32)
+    first_atomic = sum(use.kind == "store" for use, _, _ in accesses)
+    for index, (use, offsets, waves) in enumerate(accesses):
+        cells = (offsets // grain)[:, None] + np.arange(use.places.size // grain)
+        within, earlier = (waves % launch.waves_per_workgroup)[:, None], writers[cells]
+        clash = (earlier >= 0) & (earlier % _MOST_WAVES != within)
         if use.kind == "atomic":
-            clash &= earlier >> 6 < first_atomic
+            clash &= earlier // _MOST_WAVES < first_atomic
         if clash.any():
             piece, cell = np.argwhere(clash)[0]
-            other, wave = divmod(int(earlier[piece, cell]), 64)
+            other, wave = divmod(int(earlier[piece, cell]), _MOST_WAVES)
             message = (
-                f"{_VERBS[use.kind]} LDS byte {cells[piece, cell] * grain % launch.lds_stride}, which "
-                f"wave {wave} writes in {{other}}, with no wait and barrier between them"
+                f"{VERBS[use.kind]} LDS byte {cells[piece, cell] * grain % launch.lds_stride}, "
+                f"which wave {wave} writes in {{other}}, with no wait and barrier between them"
             )
-            findings.add(
-                "lds-race", use.address, waves[piece, 0], message, accesses[other].use.address
-            )
+            findings.add("lds-race", use.address, waves[piece], message, accesses[other][0].address)
         if use.kind != "load":
-            writers[cells] = index << 6 | within
-
-
-def _alignment(offsets: Array) -> int:
-    bits = int(np.bitwise_or.reduce(offsets, initial=16))
-    return bits & -bits
+            writers[cells] = index * _MOST_WAVES + within

@@ -12,12 +12,15 @@ from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Operation, Unit
 
 
+LOAD_TO_LDS = "load to LDS"
+
+
 class Pending(NamedTuple):
     address: int
     time: int
     writes: int  # registers
     stream: str | None  # operations of one stream finish in order
-    kind: str = ""  # of a global access: load, store, atomic, or "load to LDS"
+    kind: str = ""  # of a global access: load, store, atomic, or LOAD_TO_LDS
     when_done: Callable[[Any], None] | None = None  # called with the cohort that waited
 
 

@@ -1,0 +1,134 @@
+"""Running one block of code on a cohort, with the sanitizers beside it."""
+
+import numpy as np
+
+from rocroller.emulator.cohort import Cohort, Findings, State
+from rocroller.emulator.isa.accesses import cache_controls
+from rocroller.emulator.isa.decode import Operation, Unit, Unknown
+from rocroller.emulator.isa.operands import writer
+from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, choices
+from rocroller.emulator.isa.registers import SCALAR_ROWS, name_of
+from rocroller.emulator.launch import Launch
+from rocroller.emulator.program import Block
+from rocroller.emulator.report import Report
+from rocroller.emulator.sanitizers import hazards, waits
+from rocroller.emulator.sanitizers.coherence import Callback
+from rocroller.emulator.transfers import Transfers
+from rocroller.errors import Error
+
+
+class Executor:
+    def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
+        self._launch, self._report, self._findings = launch, report, findings
+        self.transfers = Transfers(launch, report, findings)
+        self.coherence = self.transfers.global_unit.coherence
+
+    def advance(self, cohort: Cohort) -> list[Cohort]:
+        """Run the next block. Gives the cohort, or its parts if the waves go different ways."""
+        block = self._launch.program.block(cohort.pc)
+        if cohort.indexing:
+            block = self._launch.program.indexed(block, *cohort.indexing)
+        if block.touches & ~self._launch.allocated:
+            self._report_unallocated(cohort, block)
+        if self._findings.sanitize:
+            hazards.check(cohort, block, self._launch.chip, self._findings)
+        cohort.steps += len(block.steps)
+        self._report.instructions += len(block.steps) * len(cohort.waves)
+        self._run(cohort, block)
+        return self._leave(cohort, block)
+
+    def _run(self, cohort: Cohort, block: Block) -> None:
+        r, twin, counters = cohort.registers, cohort.twin, cohort.counters
+        try:
+            for address, operation in block.steps:
+                if operation.touches & counters.in_flight:
+                    self._report_early_use(cohort, address, operation)
+                if operation.run:
+                    if operation.touches & twin.undefined:
+                        twin.run(operation, r)
+                    else:
+                        operation.run(r)
+                    if operation.unit is Unit.LDS:  # it moves between lanes, through LDS's crossbar
+                        self._count(cohort, address, "lds", operation.writes)
+                elif operation.access:
+                    self.transfers.perform(cohort, address, operation)
+                elif operation.waits:
+                    counters.wait(operation.waits, cohort)
+                elif operation.instruction.name in CACHE_OPERATIONS:
+                    self._maintain_cache(cohort, address, operation)
+        except Unknown as unknown:
+            raise self._launch.program.refusal(address, unknown) from None
+
+    def _count(
+        self,
+        cohort: Cohort,
+        address: int,
+        kind: str,
+        writes: int,
+        when_done: Callback | None = None,
+    ) -> None:
+        stream = waits.stream_of((kind,), self._launch.chip)
+        pending = waits.Pending(address, -1, writes, stream, when_done=when_done)
+        cohort.counters.issue(pending, (kind,), cohort)
+
+    def _maintain_cache(self, cohort: Cohort, address: int, operation: Operation) -> None:
+        name, when_done = operation.instruction.name, None
+        if self.coherence:
+            words = {name} | cache_controls(dict(operation.instruction.modifiers))
+            when_done = self.coherence.maintain_cache(cohort, words, self.transfers.time)
+        if kind := CACHE_OPERATIONS[name]:
+            self._count(cohort, address, kind, 0, when_done)
+
+    def _report_early_use(self, cohort: Cohort, address: int, operation: Operation) -> None:
+        for pending, used, verb in cohort.counters.conflicts(operation):
+            message = f"{verb} {name_of(used)} with no wait that covers {{other}}"
+            message += "" if pending.stream else ", which may finish out of order"
+            self._findings.add("wait", address, cohort.waves[0], message, pending.address)
+
+    def _report_unallocated(self, cohort: Cohort, block: Block) -> None:
+        for address, operation in block.steps:
+            if beyond := operation.touches & ~self._launch.allocated:
+                message = f"uses {name_of(beyond)}, which the kernel descriptor does not allocate"
+                self._findings.add("register", address, cohort.waves[0], message)
+        missing = block.touches.bit_length() - SCALAR_ROWS - len(cohort.registers.v)
+        if missing > 0:  # go on as if it did, to find what else is wrong
+            for file, fill in ((cohort.registers, 0xFFFFFFFF), (cohort.twin.registers, 0)):
+                file.v = np.pad(file.v, ((0, missing), (0, 0), (0, 0)), constant_values=fill)
+
+    def _leave(self, cohort: Cohort, block: Block) -> list[Cohort]:
+        address, operation = block.steps[-1]
+        chosen = choices(operation, cohort.registers)
+        if operation.reads & cohort.twin.undefined:
+            twin = cohort.twin.catch_up(cohort.registers, operation.reads)
+            if (differs := chosen != choices(operation, twin)).any():
+                message = "where it goes depends on a value that was never written"
+                self._findings.add("undefined", address, cohort.first_wave(differs), message)
+        values = list(dict.fromkeys(chosen.tolist()))
+        parts = [cohort.part(chosen == value) for value in values] if values[1:] else [cohort]
+        for part, value in zip(parts, values, strict=True):
+            self._go(part, block, value)
+        return parts
+
+    def _go(self, cohort: Cohort, block: Block, choice: int) -> None:
+        """Carry out a block's last operation."""
+        (address, operation), launch = block.steps[-1], self._launch
+        name, _, operands, modifiers = operation.instruction[1:]
+        jumps = name == "s_branch" or (name in BRANCHES and choice)
+        cohort.pc = block.target if jumps else block.end
+        if name in ("s_getpc_b64", "s_swappc_b64"):
+            link = np.full((1, 1), launch.code_base + block.end)
+            writer(operands[0], "u64")(cohort.registers, link, None)
+            cohort.twin.undefined &= ~operation.writes
+        if name in ("s_setpc_b64", "s_swappc_b64"):
+            cohort.pc = choice - launch.code_base
+        elif name.startswith("s_set_gpr_idx"):
+            which = str(modifiers.get("gpr_idx") or (cohort.indexing or ("",))[0])
+            cohort.indexing = None if name.endswith("off") else (which, choice & 255)
+        elif name == "s_trap":
+            raise Error(f"{launch.wave(cohort.waves[0])} traps in {launch.program.site(address)}")
+        if name in ("s_barrier", "s_barrier_signal", "s_endpgm"):
+            cohort.signalled = self.transfers.time, {pending.time for pending in cohort.counters}
+            if self.coherence:
+                self.coherence.signal_barrier(cohort, self.transfers.time)
+        if name in ("s_barrier", "s_barrier_wait", "s_endpgm"):
+            cohort.state = State.ENDED if name == "s_endpgm" else State.AT_BARRIER
