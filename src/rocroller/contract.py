@@ -41,8 +41,9 @@ class TensorMap:
 
     name: str
     element_bytes: int
-    box: tuple[int, int]  # elements in one copy: along the contiguous axis, then the next
-    fields: tuple[Int, ...]  # address, 3 extents (contiguous axis first), 2 strides in bytes
+    box: tuple[int, int]  # a whole box: elements along the contiguous axis, and lines
+    # Address, 3 extents (contiguous axis first), 2 strides in bytes, and the lines in one copy.
+    fields: tuple[Int, ...]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
     with ptx.when(group.is_producer), group.leader():
         producer.prefetch_maps()
         ring.initialize()
-    group.sync_cluster("relaxed")
+        partial_sums.open_inboxes(ptx, plan, group)
+        ptx.emit("fence.mbarrier_init.release.cluster")
+    group.sync_cluster()
 
     ptx.comment("producer")
     with ptx.when(group.is_producer):
@@ -82,8 +84,8 @@ class _Consumer:
             else:
                 self._work(item)
         self._epilogue.drain()
-        if self._plan.cluster_size > 1:  # others may still signal this workgroup, or read its sums
-            group.sync_cluster("relaxed")
+        if self._plan.cluster_size > 1:  # others may still signal this workgroup
+            group.sync_cluster()
 
     def _take_turns(self, item: Item, turn: expr.Int) -> None:
         """Two teams alternate, so that one multiplies during the other's epilogue."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from rocroller import expr
 from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
 from rocroller.expr import Int
+from rocroller.hopper import ring
 from rocroller.hopper.arithmetic import type_name
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.memory import Place, moved
@@ -18,26 +19,59 @@ from rocroller.solution.hopper_plan import WARPGROUP, Plan
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 
 
+def open_inboxes(ptx: Ptx, plan: Plan, group: Workgroup) -> None:
+    """For one thread: the mbarriers that count the sums which each consumer is sent."""
+    for member in range(plan.team if plan.cluster["k"] > 1 else 0):
+        ptx.emit("mbarrier.init.shared::cta.b64", ptx.at(_inbox(plan, group, member)), 1)
+
+
+def _inbox(plan: Plan, group: Workgroup, member: Int) -> Int:
+    return group.shared + member * 8 + plan.barriers_start + 16 * plan.solution.stages
+
+
 def finish_in_cluster(
     ptx: Ptx, plan: Plan, group: Workgroup, epilogue: Epilogue, corner: Place, sums: Sequence[str]
 ) -> None:
-    """Split-K: all put their sums in shared memory, then each finishes its part of the chunks."""
-    splits, per_chunk = plan.cluster["k"], plan.chunk_columns // 2
-    start = group.shared + group.member * (len(sums) // 4 * _QUAD_BYTES) + group.thread * 16
-    group.sync_consumers()  # the ring is overwritten
-    _store(ptx, "st.shared", ptx.operand(start), sums)
-    group.sync_cluster()
-    first = (group.position["k"] + group.member * plan.chunks) % splits
-    with ptx.loop("reduce", (plan.chunks + splits - 1 - first) // splits) as turn:
-        chunk = first + turn * splits
-        chunk_corner = moved(corner, plan.chunk_corner(chunk))
+    """The workgroups that split K take turns to own a chunk, and send each owner their sums."""
+    splits, own_split, count = plan.cluster["k"], group.position["k"], plan.chunk_columns // 2
+    part_bytes, inbox = count // 4 * _QUAD_BYTES, _inbox(plan, group, group.member)
+    earlier = group.member * plan.chunks
+
+    def address(chunk: Int, split: Int) -> Int:
+        part = (earlier + chunk) // splits * splits + split
+        return group.shared + group.thread * 16 + part * part_bytes
+
+    first = (own_split + earlier * (splits - 1)) % splits
+    owned = (plan.chunks + splits - 1 - first) // splits
+    with group.leader():
+        incoming = owned * (splits - 1) * part_bytes
+        ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", ptx.at(inbox), incoming)
+    group.sync_cluster()  # the sums take the rings' place
+    for chunk in range(plan.chunks):
+        part, owner = sums[chunk * count : (chunk + 1) * count], (earlier + chunk) % splits
+        with ptx.when(expr.equal(owner, own_split)):
+            _store(ptx, "st.shared", ptx.operand(address(chunk, own_split)), part)
+        with ptx.when(owner ^ own_split):
+            remote, barrier = (
+                ptx.op("mapa.shared::cluster.u32", local, group.peer("k", owner))
+                for local in (address(chunk, own_split), inbox)
+            )
+            _store(
+                ptx,
+                "st.async.shared::cluster.mbarrier::complete_tx::bytes",
+                remote,
+                part,
+                f"[{barrier}]",
+            )
+    with ptx.loop("reduce", owned) as turn:
+        owned_chunk = first + turn * splits
+        chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
         epilogue.start_loads(chunk_corner)
-        address = start + chunk * (per_chunk // 4 * _QUAD_BYTES)
-        peers = [group.peer("k", split) for split in range(splits)]
-        remotes = [ptx.op("mapa.shared::cluster.u32", address, peer) for peer in peers]
-        totals = _load(ptx, "ld.shared::cluster", remotes[0], per_chunk)
-        for remote in remotes[1:]:
-            _add(ptx, plan, totals, _load(ptx, "ld.shared::cluster", remote, per_chunk))
+        ring.wait(ptx, ptx.at(inbox), 0)
+        parts = (ptx.operand(address(owned_chunk, split)) for split in range(splits))
+        totals = _load(ptx, "ld.shared", next(parts), count)
+        for start in parts:
+            _add(ptx, plan, totals, _load(ptx, "ld.shared", start, count))
         epilogue.finish_chunk(chunk_corner, totals)
 
 
@@ -90,9 +124,9 @@ def combine_in_memory(
     return complete
 
 
-def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str]) -> None:
+def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str], *more: str) -> None:
     for quad, place in _quads(address, sums):
-        ptx.emit(f"{instruction}.v4.b32", place, quad)
+        ptx.emit(f"{instruction}.v4.b32", place, quad, *more)
 
 
 def _load(ptx: Ptx, instruction: str, address: str, count: int) -> list[str]:

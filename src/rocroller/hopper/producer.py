@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from itertools import product
 
 from rocroller import expr
 from rocroller.command import Node
@@ -15,7 +14,7 @@ from rocroller.hopper.elements import Elements
 from rocroller.hopper.memory import Place, Run, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
-from rocroller.hopper.schedule import Schedule
+from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.tma import Tiles
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution.hopper_plan import WARPGROUP, Plan, Side
@@ -40,48 +39,47 @@ class Producer:
 
     def prefetch_maps(self) -> None:
         for tiles in self._tiles.values():
-            tiles.prefetch_map()
+            tiles.prefetch_maps()
 
     def run(self, schedule: Schedule) -> None:
         ptx, plan = self._ptx, self._plan
         with self._leader(not plan.copies):
             await_earlier_kernels(ptx)
             with schedule.items() as item:
-                # The map of an empty K has one element, which the one step must pass over.
-                first_k = (
-                    item.first_step * plan.tile["k"] + expr.less(size("k"), 1) * plan.tile["k"]
-                )
-                with ptx.repeat("load", item.steps) as step:
-                    self._fill({**item.corner, "k": first_k + step * plan.tile["k"]})
-                    if plan.prefetched_loads:
-                        self._prefetch(item.corner, item.steps - step)
+                self._fill(item)
                 if plan.staged_loads:
                     self._fill_for_epilogue(item.corner)
 
     def _leader(self, wanted: bool) -> AbstractContextManager[None]:
         return self._group.leader() if wanted else nullcontext()
 
-    def _fill(self, corner: Place) -> None:
-        plan, ring = self._plan, self._ring
-        stage = ring.next_empty()
-        if self._tiles:
-            with self._leader(plan.copies):
-                ring.expect(stage, sum(side.layout.size for side in self._tiles))
-                for side in self._tiles:
-                    self._request(side, corner, stage)
-        if plan.copies:
-            for side in plan.sides.values():
-                if not side.by_tma:
-                    self._copy(side, corner, ring.start(stage) + side.start)
-            ring.filled(stage)
+    def _fill(self, item: Item) -> None:
+        ptx, plan, ring, depth = self._ptx, self._plan, self._ring, self._plan.tile["k"]
+        loaders = {s: tiles.loader(item.corner, self._ranks(s)) for s, tiles in self._tiles.items()}
+        incoming = ptx.operand(sum(t.operand_bytes(item.corner) for t in self._tiles.values()))
+        # The map of an empty K has one element, which the one step must pass over.
+        first = ptx.index("mov.b32", (item.first_step + expr.less(size("k"), 1)) * depth)
+        with ptx.repeat("load", item.steps) as step:
+            k, stage = first + step * depth, ring.next_empty()
+            if loaders:
+                with self._leader(plan.copies):
+                    ring.expect(stage, incoming)
+                    for side, load in loaders.items():
+                        load(k, ring.start(stage) + side.start, ring.full(stage))
+            if plan.copies:
+                for side in plan.sides.values():
+                    if not side.by_tma:
+                        self._copy(side, {**item.corner, "k": k}, ring.start(stage) + side.start)
+                ring.filled(stage)
+            if plan.prefetched_loads:
+                self._prefetch(item.corner, item.steps - step)
 
-    def _request(self, side: Side, corner: Place, stage: Int) -> None:
-        """Load this workgroup's lines of a tile, for all that share it."""
-        group, ring, ranks = self._group, self._ring, None
-        if side.sharers > 1:
-            pattern = sum(1 << i * group.rank_step[side.across] for i in range(side.sharers))
-            ranks = expr.shift_left(pattern, group.peer(side.across, 0))
-        self._tiles[side].load(corner, ring.start(stage) + side.start, ring.full(stage), ranks)
+    def _ranks(self, side: Side) -> Int | None:
+        """The mask of the workgroups that share a tile, if it is shared."""
+        if side.sharers == 1:
+            return None
+        pattern = sum(1 << i * self._group.rank_step[side.across] for i in range(side.sharers))
+        return expr.shift_left(pattern, self._group.peer(side.across, 0))
 
     def _copy(self, side: Side, corner: Place, start: Int) -> None:
         """Move a tile through registers, with adjacent threads at adjacent addresses."""
@@ -123,14 +121,17 @@ class Producer:
     def _fill_for_epilogue(self, corner: Place) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
         sizes = sum(plan.chunk_layout(load.source).size for load in plan.staged_loads)
-        for first in range(0, plan.chunks, plan.chunks_per_stage):
-            chunks = range(first, min(first + plan.chunks_per_stage, plan.chunks))
+        per_stage = plan.chunks_per_stage
+        with ptx.repeat("inputs", -(-plan.chunks // per_stage)) as turn:
+            count = expr.minimum(plan.chunks - turn * per_stage, per_stage) * plan.team
             stage = ring.next_empty()
-            ring.expect(stage, len(chunks) * plan.team * sizes)
-            for chunk, load, member in product(chunks, plan.staged_loads, range(plan.team)):
-                start = ring.start(stage) + plan.staged_offset(load, chunk, member)
-                tiles = Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
-                tiles.load(self._chunk(load, corner, chunk, member), start, ring.full(stage))
+            ring.expect(stage, count * sizes)
+            with ptx.repeat("chunk", count) as index:
+                chunk, member = turn * per_stage + index // plan.team, index % plan.team
+                for load in plan.staged_loads:
+                    start = ring.start(stage) + plan.staged_offset(load, chunk, member)
+                    tiles = Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
+                    tiles.load(self._chunk(load, corner, chunk, member), start, ring.full(stage))
 
     def _chunk(self, load: Node, corner: Place, chunk: Int, member: Int) -> Place:
         """Where to fetch a chunk. One that must not be read is fetched from past the last row."""

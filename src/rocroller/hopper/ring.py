@@ -32,7 +32,6 @@ class Ring:
             self._ptx.emit(
                 "mbarrier.init.shared::cta.b64", self._ptx.at(self._empty(stage)), readers
             )
-        self._ptx.emit("fence.mbarrier_init.release.cluster")
 
     def start(self, stage: Int) -> Int:
         return self._group.shared + stage * self._plan.stage_bytes
@@ -49,15 +48,15 @@ class Ring:
     def next_empty(self) -> Int:
         """Wait until the next stage may be filled. In the first round all may."""
         stage, parity = self._advance()
-        self._wait(self._ptx.at(self._empty(stage)), parity ^ 1)
+        wait(self._ptx, self._ptx.at(self._empty(stage)), parity ^ 1)
         return stage
 
     def next_full(self) -> Int:
         stage, parity = self._advance()
-        self._wait(self.full(stage), parity)
+        wait(self._ptx, self.full(stage), parity)
         return stage
 
-    def expect(self, stage: Int, size: int) -> None:
+    def expect(self, stage: Int, size: Operand) -> None:
         """Say how many bytes TMA will bring."""
         self._ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.full(stage), size)
 
@@ -93,9 +92,10 @@ class Ring:
         ptx.emit("mov.b32", self._parity, parity ^ wraps)
         return stage, parity
 
-    def _wait(self, barrier: str, parity: Int) -> None:
-        ptx = self._ptx
-        again, parity_register = ptx.label("wait"), ptx.operand(parity)
-        ptx.place(again)
-        test = "mbarrier.try_wait.parity.shared::cta.b64"
-        ptx.emit(f"@!{ptx.op(test, barrier, parity_register, kind='pred')} bra", again)
+
+def wait(ptx: Ptx, barrier: str, parity: Int) -> None:
+    """Wait until an mbarrier has completed the round with this parity."""
+    again, parity_register = ptx.label("wait"), ptx.operand(parity)
+    ptx.place(again)
+    done = ptx.op("mbarrier.try_wait.parity.shared::cta.b64", barrier, parity_register, kind="pred")
+    ptx.emit(f"@!{done} bra", again)

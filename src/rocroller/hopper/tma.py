@@ -1,11 +1,12 @@
 """Copies of whole tiles between global and shared memory, by the tensor memory accelerator.
 
-It fills what lies outside a tensor with zeros and drops stores there, so edges need no code.
+It fills what lies outside a tensor with zeros and drops stores there. But a line of zeros takes it
+over twice as long as one of data, so loads leave out the rows whose sums nobody will store.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rocroller import expr
 from rocroller.command import Command, Tensor
@@ -16,7 +17,8 @@ from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.solution.hopper_plan import Panels, Plan
 
-_COPY = "cp.async.bulk.tensor.3d"
+_LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
 _MAX_BOX_LINES = 256
 _STRIDE_LIMIT = 2**40
 
@@ -29,48 +31,90 @@ class Tiles:
     ) -> None:
         self._ptx, self._tensor, self._layout = ptx, tensor, layout
         self._axes = (layout.inner, layout.outer, "b")
+        self._fields = _fields(plan.command, tensor, self._axes)
         lines = layout.lines // parts
-        box_lines = next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
-        self._first_lines = [part * lines + line for line in range(0, lines, box_lines)]
-        fields = _fields(plan.command, tensor, self._axes)
-        self._map = TensorMap(tensor.name, layout.element_bytes, (layout.width, box_lines), fields)
+        self._box_lines = next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
+        self._first_lines = [part * lines + line for line in range(0, lines, self._box_lines)]
 
-    def prefetch_map(self) -> None:
-        self._ptx.emit("prefetch.tensormap", f"[{self._ptx.tensor_map(self._map)}]")
+    def prefetch_maps(self) -> None:
+        for address in dict.fromkeys([self._map(), self._edge_map()]):
+            self._ptx.emit("prefetch.tensormap", f"[{address}]")
 
     def prefetch(self, corner: Place) -> None:
         """Bring a tile into L2."""
-        for box, _ in self._boxes(corner):
-            self._ptx.emit("cp.async.bulk.prefetch.tensor.3d.L2.global", box)
+        for place, _ in self._boxes(corner):
+            self._ptx.emit(
+                "cp.async.bulk.prefetch.tensor.3d.L2.global", self._box(self._map(), place)
+            )
 
-    def load(self, corner: Place, start: Int, barrier: str, ranks: Int | None = None) -> None:
-        """`ranks` is a mask of the cluster's workgroups that all get these lines."""
-        ptx, mask = self._ptx, []
-        instruction = f"{_COPY}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        if ranks is not None:
-            instruction += ".multicast::cluster"
-            mask = [ptx.op("cvt.u16.u32", ranks, kind="b16")]
-        for box, offset in self._boxes(corner):
-            ptx.emit(instruction, ptx.at(start + offset), box, barrier, *mask)
+    def load(self, corner: Place, start: Int, barrier: str) -> None:
+        for place, offset in self._boxes(corner):
+            self._ptx.emit(
+                _LOAD, self._ptx.at(start + offset), self._box(self._map(), place), barrier
+            )
+
+    def loader(self, corner: Place, ranks: Int | None) -> Callable[[Int, Int, str], None]:
+        """Prepares to load an operand's rows that exist, given k, an address and a barrier.
+
+        `ranks` is a mask of the cluster's workgroups that get them.
+        """
+        ptx, boxes = self._ptx, []
+        instruction = _LOAD if ranks is None else f"{_LOAD}.multicast::cluster"
+        mask = [] if ranks is None else [ptx.op("cvt.u16.u32", ranks, kind="b16")]
+        for place, offset in self._boxes({**corner, "k": 0}):
+            left, tensor_map = self._rows_left(place), self._map()
+            if (edge := self._edge_map()) != tensor_map:
+                is_edge = ptx.predicate(expr.less(left, self._box_lines))
+                tensor_map = ptx.op("selp.b64", edge, tensor_map, is_edge, kind="b64")
+            boxes.append((tensor_map, place, offset, ptx.predicate(expr.less(0, left))))
+
+        def load(k: Int, start: Int, barrier: str) -> None:
+            for tensor_map, place, offset, exists in boxes:
+                box = self._box(tensor_map, moved(place, {"k": k}))
+                ptx.emit(instruction, ptx.at(start + offset), box, barrier, *mask, when=exists)
+
+        return load
+
+    def operand_bytes(self, corner: Place) -> Int:
+        """What a `loader` brings, all parts together."""
+        layout, left = self._layout, expr.maximum(self._rows_left(corner), 0)
+        if layout.inner == "k":
+            return expr.minimum(left, layout.lines) * (layout.panels * layout.span)
+        panels = expr.minimum(expr.ceil_div(left, layout.width), layout.panels)
+        return panels * (layout.lines * layout.span)
 
     def store(self, corner: Place, start: Int) -> None:
-        for box, offset in self._boxes(corner):
-            self._ptx.emit(
-                f"{_COPY}.global.shared::cta.bulk_group", box, self._ptx.at(start + offset)
-            )
+        for place, offset in self._boxes(corner):
+            self._ptx.emit(_STORE, self._box(self._map(), place), self._ptx.at(start + offset))
         self._ptx.emit("cp.async.bulk.commit_group")
 
-    def _boxes(self, corner: Place) -> Iterator[tuple[str, Int]]:
-        """Each box as an operand, and its offset in the tile."""
-        ptx, layout = self._ptx, self._layout
+    def _rows_left(self, place: Place) -> Int:
+        axis = self._tensor.axes[-2]
+        return size(axis) - place[axis]
+
+    def _map(self, lines: Int | None = None) -> str:
+        box = (self._layout.width, self._box_lines)
+        fields = (*self._fields, self._box_lines if lines is None else lines)
+        name, element_bytes = self._tensor.name, self._layout.element_bytes
+        return self._ptx.tensor_map(TensorMap(name, element_bytes, box, fields))
+
+    def _edge_map(self) -> str:
+        """For an operand's last box, which has fewer lines if its lines are rows."""
+        if self._layout.inner != "k":
+            return self._map()
+        return self._map((size(self._layout.outer) + self._box_lines - 1) % self._box_lines + 1)
+
+    def _boxes(self, corner: Place) -> Iterator[tuple[Place, Int]]:
+        """Each box's place in the tensor, and its offset in the tile."""
+        layout = self._layout
         for panel in range(layout.panels):
             for line in self._first_lines:
                 within = {layout.inner: panel * layout.width, layout.outer: line}
-                place = moved(corner, within)
-                indices = [
-                    ptx.operand(place[a] if a in self._tensor.axes else 0) for a in self._axes
-                ]
-                yield f"[{ptx.tensor_map(self._map)}, {vector(indices)}]", layout.offset(within)
+                yield moved(corner, within), layout.offset(within)
+
+    def _box(self, tensor_map: str, place: Place) -> str:
+        indices = (place[axis] if axis in self._tensor.axes else 0 for axis in self._axes)
+        return f"[{tensor_map}, {vector(map(self._ptx.operand, indices))}]"
 
 
 def _fields(command: Command, tensor: Tensor, axes: Sequence[str]) -> tuple[Int, ...]:
@@ -94,10 +138,11 @@ def await_stores(ptx: Ptx, pending: int) -> None:
 
 
 def predicates(maps: list[TensorMap]) -> list[Predicate]:
-    return [
+    found = [
         Predicate(
-            expr.less(expr.maximum(*tensor_map.fields[-2:]), _STRIDE_LIMIT),
+            expr.less(expr.maximum(*tensor_map.fields[4:6]), _STRIDE_LIMIT),
             f"the strides of {tensor_map.name} below 2^40 bytes",
         )
         for tensor_map in maps
     ]
+    return list(dict.fromkeys(found))

@@ -82,10 +82,10 @@ class Workgroup:
         instruction = "bar.sync" if wait else "bar.arrive"
         self._ptx.emit(instruction, barrier + consumers + 1, consumers * WARPGROUP)
 
-    def sync_cluster(self, ordering: str = "release") -> None:
-        """Wait for every thread of the cluster that has not ended."""
+    def sync_cluster(self) -> None:
+        """Wait for every thread of the cluster that has not ended. It orders no memory."""
         if self._plan.cluster_size == 1:
             self._ptx.emit("bar.sync", 0)
         else:
-            self._ptx.emit(f"barrier.cluster.arrive.{ordering}")
+            self._ptx.emit("barrier.cluster.arrive.relaxed")
             self._ptx.emit("barrier.cluster.wait")

@@ -17,7 +17,7 @@ try:
 except ImportError:
     raise Error("NVIDIA GPUs need cuda-bindings: pip install 'rocroller[cuda]'") from None
 
-_MAP_BYTES, _MAP_FIELDS = 128, 6
+_MAP_BYTES, _MAP_FIELDS = 128, 7
 _LOG_BYTES = 4096
 
 
@@ -68,7 +68,7 @@ class CudaGpu(Gpu):
         handle, contract, offsets = function
         with self._current():
             maps = [
-                _encode(each.element_bytes, each.box, *map_fields[first : first + _MAP_FIELDS])
+                _encode(each.element_bytes, each.box[0], *map_fields[first : first + _MAP_FIELDS])
                 for first, each in zip(
                     range(0, len(map_fields), _MAP_FIELDS), contract.tensor_maps, strict=True
                 )
@@ -174,10 +174,10 @@ def _configuration(shape: tuple[Dim3, Dim3, int], stream: int) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _encode(element_bytes: int, box: tuple[int, int], address: int, *sizes: int) -> bytes:
+def _encode(element_bytes: int, width: int, address: int, *sizes: int) -> bytes:
     """A tensor map. Its swizzle is as wide as a line of its box."""
-    extents, strides = sizes[:3], sizes[3:]
-    span = box[0] * element_bytes
+    extents, strides, lines = sizes[:3], sizes[3:5], sizes[5]
+    span = width * element_bytes
     swizzle = f"{span}B" if span > 16 else "NONE"
     encoded = _call(
         driver.cuTensorMapEncodeTiled,
@@ -186,7 +186,7 @@ def _encode(element_bytes: int, box: tuple[int, int], address: int, *sizes: int)
         address,
         [driver.cuuint64_t(extent) for extent in extents],
         [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(extent) for extent in (*box, 1)],
+        [driver.cuuint32_t(extent) for extent in (width, lines, 1)],
         [driver.cuuint32_t(1)] * len(extents),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),

@@ -10,7 +10,7 @@ from typing import Any
 from rocroller.command import Command
 from rocroller.errors import Error
 from rocroller.solution.hopper_cost import Candidate, Problem
-from rocroller.solution.hopper_plan import BARRIER_BYTES, Plan, check_types, vector_of
+from rocroller.solution.hopper_plan import BARRIER_BYTES, MAX_CLUSTER, Plan, check_types, vector_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -24,7 +24,8 @@ _GEOMETRIES = (
     (128, 1, True, (64, 96, 128, 160, 176, 192)),
     (192, 1, True, (128,)),
 )
-_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
 _MAX_STAGES = 12
 _ELEMENTWISE_WAVES = (1, 8)
 
@@ -52,6 +53,10 @@ def candidates(problem: Problem, fixed: Mapping[str, Any]) -> list[Candidate]:
     kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
     if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
         kept.setdefault("split_k", 1)
+    if kept.get("split_k") == 1:
+        kept.setdefault("split_in_cluster", False)
+    elif "split_k" in kept and kept["split_k"] <= MAX_CLUSTER:
+        kept.setdefault("split_in_cluster", "cluster" not in kept)
     found = _candidates(problem, prune=not kept)
     return list(dict.fromkeys(each._replace(**kept) for each in found) if kept else found)
 
@@ -62,14 +67,32 @@ def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
-            tiles = problem.b * -(-problem.m // m) * -(-problem.n // n)
-            for split_k, cluster in product(_SPLITS, ((1, 1), (2, 1), (1, 2))):
-                crowded = split_k > 1 and (ping_pong or tiles * split_k > problem.units)
-                idle = m * (cluster[0] - 1) >= problem.m or n * (cluster[1] - 1) >= problem.n
-                if not (prune and (crowded or idle or (problem.copies and cluster != (1, 1)))):
-                    yield Candidate(
-                        (m, n, depth), (waves[0], waves[1]), cluster, split_k, ping_pong
-                    )
+            for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
+                yield Candidate(
+                    (m, n, depth), (waves[0], waves[1]), cluster, split_k, inside, ping_pong
+                )
+
+
+def _schedules(
+    problem: Problem, tile: tuple[int, int], ping_pong: bool, prune: bool
+) -> Iterator[tuple[tuple[int, int], int, bool]]:
+    """Clusters and splits. Splits and clusters over 2 serve only to fill one round."""
+    counts = [-(-size // edge) for size, edge in zip((problem.m, problem.n), tile, strict=True)]
+    for cluster in _CLUSTERS[: 1 if problem.copies else None]:
+        sharers = math.prod(cluster)
+        workgroups = problem.b * math.prod(c + -c % n for c, n in zip(counts, cluster, strict=True))
+        if prune and any(
+            n > 1 and (count < n or edge % (8 * n))
+            for n, count, edge in zip(cluster, counts, tile[::-1], strict=True)
+        ):
+            continue
+        if sharers <= 2 or (workgroups <= problem.resident(sharers) and not ping_pong):
+            yield cluster, 1, False
+        for split_k, inside in product(() if ping_pong else _SPLITS, (True, False)):
+            size = sharers * split_k if inside else sharers
+            filled = workgroups * split_k / problem.resident(size)
+            if size <= MAX_CLUSTER and (1 / 4 if split_k > 2 else 0) < filled <= 1:
+                yield cluster, split_k, inside
 
 
 def complete(
@@ -79,8 +102,9 @@ def complete(
     m, n, _ = candidate.tile
     # The tiles that run together share the fewest operand bytes in L2 if they form a square.
     band = math.sqrt(target.compute_units * m * n) / (m * candidate.cluster[0])
+    loops = candidate.split_k == 1 and math.prod(candidate.cluster) <= 2
     fields = candidate._asdict() | {
-        "persistent": candidate.split_k == 1 and fixed.get("stream_k", "None") == "None",
+        "persistent": loops and fixed.get("stream_k", "None") == "None",
         "group_size": 2 ** max(round(math.log2(band)), 0),
         "store_lds": True,
     }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rocroller.command import Command
 from rocroller.command.expand import expand
-from rocroller.solution.hopper_plan import MAX_CLUSTER, ROWS, Plan
+from rocroller.solution.hopper_plan import ROWS, Plan
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -21,8 +21,8 @@ class Rates(NamedTuple):
 
     blend: float = 6  # the norm by which limits combine: the higher, the closer to a maximum
     shared_line: float = 0.8
-    incoming_line: float = 2.0
-    l2_line: float = 2.4  # when all multiprocessors ask
+    incoming_line: float = 1.5
+    l2_line: float = 2.0  # when all multiprocessors ask
     memory_line: float = 0.07  # for the whole chip
     step: float = 60
     promotion: float = 250
@@ -37,7 +37,7 @@ class Rates(NamedTuple):
     workspace_meeting: float = 2500
     launch: float = 3000
     overlap: float = 0.1  # the part of a ping-pong epilogue that still shows
-    ragged: float = 0.8  # the cost of a line outside the tensor, against one inside
+    ragged: float = 0.3  # the cost of a line outside the tensor, against one inside
 
 
 RATES = Rates()
@@ -53,6 +53,7 @@ class Candidate(NamedTuple):
     waves: tuple[int, int]
     cluster: tuple[int, int]
     split_k: int
+    split_in_cluster: bool
     ping_pong: bool
 
 
@@ -75,16 +76,19 @@ class Problem(NamedTuple):
         element_bytes, units = plan.dtype.bits // 8, target.compute_units
         return Problem(b, m, n, k, element_bytes, plan.promotes, plan.copies, operations, units)
 
+    def resident(self, cluster_size: int) -> int:
+        """Workgroups that run at once."""
+        return max(int(self.units * _USABLE.get(cluster_size, 0.75)), 1)
+
     def cycles(self, candidate: Candidate, rates: Rates = RATES) -> float:
-        (m, n, _), waves, (across_m, across_n), splits, ping_pong = candidate
-        in_cluster = across_m * across_n == 1 and splits <= MAX_CLUSTER
-        size = splits if in_cluster else across_m * across_n
+        (m, n, _), waves, (across_m, across_n), splits, in_cluster, ping_pong = candidate
+        size = across_m * across_n * (splits if in_cluster else 1)
         tiles_m, tiles_n = (
             _up(self.m, m * across_m) * across_m,
             _up(self.n, n * across_n) * across_n,
         )
         workgroups = self.b * tiles_m * tiles_n * splits
-        rounds = _up(workgroups, int(self.units * _USABLE.get(size, 0.75)))
+        rounds = _up(workgroups, self.resident(size))
         busy = workgroups / (rounds * self.units)
 
         team, (rows, columns) = waves[0] * waves[1], sorted((m / waves[0], n / waves[1]))

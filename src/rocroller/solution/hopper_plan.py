@@ -27,10 +27,18 @@ BARRIER_BYTES = 512
 # Types that can meet in one wgmma, and its accumulator.
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32))
 # Consumer warpgroups -> registers for each of their threads, and for the producer's.
-_REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32), 4: (112, 32)}
+_REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _SPARE_REGISTERS = 24  # for all but the sums
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
-_SCHEDULE_FIELDS = {"group_axis", "group_size", "split_k", "stream_k", "persistent", "workgroups"}
+_SCHEDULE_FIELDS = {
+    "split_in_cluster",
+    "group_axis",
+    "group_size",
+    "split_k",
+    "stream_k",
+    "persistent",
+    "workgroups",
+}
 
 
 class Panels(NamedTuple):
@@ -159,10 +167,8 @@ class Plan:
 
     @cached_property
     def cluster(self) -> dict[str, int]:
-        """A cluster shares loads, or else a split of K. Other splits meet in the workspace."""
-        splits = self.solution.split_k
-        inside = self.solution.cluster == (1, 1) and splits <= MAX_CLUSTER
-        return dict(zip("mnk", (*self.solution.cluster, splits if inside else 1), strict=True))
+        splits = self.solution.split_k if self.solution.split_in_cluster else 1
+        return dict(zip("mnk", (*self.solution.cluster, splits), strict=True))
 
     @property
     def cluster_size(self) -> int:
@@ -259,7 +265,9 @@ class Plan:
     def registers(self) -> tuple[int, int]:
         """For each consumer thread and each producer thread; 0 for an even share."""
         even = min(2**16 // self.threads // 8 * 8, 255)
-        return (even, 0) if self.copies else _REGISTERS[self.consumers]
+        if self.copies:
+            return even, 0
+        return (240, 24) if self.consumers == 2 and self.sums > 160 else _REGISTERS[self.consumers]
 
     @property
     def sum_registers(self) -> int:
@@ -277,12 +285,14 @@ class Plan:
 
     @cached_property
     def chunk_columns(self) -> int:
-        """Fewer where the tensors are wide or many, since a chunk of each is held in registers."""
+        """Fewer where registers are short, and where a split of K must share chunks out evenly."""
         bits = [tensor.dtype.bits for tensor in self._matrices]
-        narrow = max(bits) <= 16 and sum(bits) <= 32 and self.sums + 64 < self.sum_registers
-        return math.gcd(
-            self.share[self.column_axis], 64 if narrow else 32 if sum(bits) <= 64 else 16
-        )
+        roomy = max(bits) <= 16 and sum(bits) <= 32 and self.sums + 64 < self.sum_registers
+        most = 64 if roomy else 32 if sum(bits) <= 64 else 16
+        columns, splits = math.gcd(self.share[self.column_axis], most), self.cluster["k"]
+        while columns > 16 and self.team * self.sums * 2 // columns % splits:
+            columns //= 2
+        return columns
 
     @cached_property
     def chunk_bytes(self) -> int:
@@ -343,8 +353,9 @@ class Plan:
     @property
     def ring_bytes(self) -> int:
         """Partial sums of split-K take the ring's place when the last step is done."""
-        partial_sums = self.tile["m"] * self.tile["n"] * 4 * (self.cluster["k"] > 1)
-        return max(self.solution.stages * self.stage_bytes, partial_sums)
+        splits = self.cluster["k"]
+        parts = -(-self.team * self.chunks // splits) * splits if splits > 1 else 0
+        return max(self.solution.stages * self.stage_bytes, parts * ROWS * self.chunk_columns * 4)
 
     @cached_property
     def store_buffers(self) -> int:
@@ -405,8 +416,10 @@ class Plan:
         solution = self.solution
         if self.cluster_size > MAX_CLUSTER:
             raise Error(
-                f"cluster={solution.cluster} is too large; use {MAX_CLUSTER} workgroups at most"
+                f"a cluster of {self.cluster_size} workgroups is too large; use {MAX_CLUSTER} at most"
             )
+        if solution.split_in_cluster and solution.split_k == 1:
+            raise Error("split_in_cluster needs a split; set split_k too")
         if solution.stages < 2:
             raise Error("loads and products overlap on Hopper, which takes stages=2 or more")
         if solution.ping_pong and not solution.persistent:

@@ -70,6 +70,7 @@ class Solution:
         persistent: Launch only `workgroups`, each looping over tiles.
         workgroups: How many `stream_k` and `persistent` launch; 0 is one for each compute unit.
         cluster: On Hopper, workgroups along m and n that share their loads.
+        split_in_cluster: On Hopper, `split_k` joins the cluster and sums through shared memory.
         workgroup_size: The launch's workgroup, in one to three dimensions. It must hold `waves`.
     """
 
@@ -98,6 +99,7 @@ class Solution:
     persistent: bool = False
     workgroups: int = 0
     cluster: tuple[int, int] = (1, 1)
+    split_in_cluster: bool = False
     workgroup_size: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
