@@ -16,6 +16,10 @@ class UnsupportedError(Error):
     """The target chip cannot do what was asked. The client exits with code 3."""
 
 
+class OutOfRegistersError(Error):
+    """A Solution needs more registers than the chip has."""
+
+
 class InternalError(Error):
     """A check inside rocroller failed: a fault of ours, not of the input."""
 

@@ -3,10 +3,13 @@
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 from rocroller.errors import Error
 
 StrPath = str | os.PathLike[str]
+MAX_YAML_BYTES = 2**21
+MAX_YAML_NESTING = 16
 
 
 def read_bytes(path: StrPath) -> bytes:
@@ -24,6 +27,25 @@ def read_text(path: StrPath) -> str:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise Error(f"cannot read {path}: it is not text; save it as UTF-8") from None
+
+
+def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
+    """Plain data. Aliases and deep nesting are refused, as a small file could expand without end."""
+    import yaml
+
+    if len(text) > limit:
+        raise Error(f"{origin} is {len(text):,} bytes of YAML; the limit is {limit:,}")
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        depth = 0
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_NESTING:
+                raise Error(f"{origin} has YAML aliases or deep nesting; write it out plainly")
+        return yaml.load(text, loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise Error(f"{origin} is not valid YAML: {' '.join(str(error).split()):.300}") from None
 
 
 def write(path: StrPath, content: str | bytes) -> None:

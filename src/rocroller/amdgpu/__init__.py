@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from rocroller import settings, toolchain, trace
+from rocroller import toolchain, trace
 from rocroller.amdgpu import text
 from rocroller.amdgpu.allocate import Allocation, allocate
 from rocroller.amdgpu.hazards import insert_wait_states
@@ -15,7 +15,7 @@ from rocroller.amdgpu.schedule import schedule
 from rocroller.amdgpu.select import AmdWave
 from rocroller.amdgpu.waits import insert_waits
 from rocroller.command import Command
-from rocroller.errors import Error
+from rocroller.errors import OutOfRegistersError
 from rocroller.solution import Solution
 from rocroller.solution.fit import threads
 from rocroller.target import Target
@@ -75,7 +75,7 @@ def allocated(command: Command, solution: Solution, target: Target, name: str) -
     smaller = (
         f"{m}x{n}x{k // 2}" if command.product and k % 32 == 0 else f"{m}x{max(n // 2, 1)}x{k}"
     )
-    raise Error(
+    raise OutOfRegistersError(
         f"the {m}x{n}x{k} tile needs {shortage}; use less prefetch, or a smaller tile such as {smaller}"
     )
 

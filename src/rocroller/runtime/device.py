@@ -18,6 +18,10 @@ Start: TypeAlias = Callable[[int], None]  # queues a prepared launch on the stre
 _PER_THREAD_STREAM = 2  # in HIP and CUDA, this handle means another stream in each thread
 
 
+class FindingsError(Error):
+    """The emulator's sanitizers found a fault in a kernel."""
+
+
 @dataclass(frozen=True)
 class Emulator:
     """Runs AMD kernels on host arrays, under the sanitizers."""
@@ -42,7 +46,9 @@ class Emulator:
         report = emulator.run(code_object, grid, block, args, kernel, dynamic_lds, **options)
         if report.findings:
             count, first = len(report.findings), " ".join(str(report.findings[0]).split())
-            raise Error(f"the emulator found {count} fault(s) in {kernel}; the first: {first}")
+            raise FindingsError(
+                f"the emulator found {count} fault(s) in {kernel}; the first: {first}"
+            )
         return report
 
 

@@ -20,8 +20,10 @@ MAX_LANE_RESULTS = 256
 def fit(command: Command, solution: Solution, target: Target) -> Solution:
     """`solution`, with any load path that cannot serve its tensor changed to one that can."""
     _check_types(command, target)
-    if solution.cluster != (1, 1):
-        raise Error(f"{target.name} has no workgroup clusters; leave `cluster` out")
+    if solution.cluster != (1, 1) or solution.split_in_cluster:
+        raise Error(
+            f"{target.name} has no workgroup clusters; leave out cluster and split_in_cluster"
+        )
     count = threads(command, solution, target)
     if count > MAX_THREADS:
         raise Error(f"a workgroup of {count} threads is over the limit of 1024; use fewer waves")

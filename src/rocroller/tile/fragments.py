@@ -126,7 +126,7 @@ def _runs(stream: Stream, tile: int, step: int) -> list[_Run]:
     return [(line, bit // 8, count * bits // 8) for line, bit in places]
 
 
-def _every_lane(stream: Stream, row: int = 0, k: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def every_lane(stream: Stream, row: int = 0, k: int = 0) -> tuple[np.ndarray, np.ndarray]:
     geometry = stream.geometry
     return lane_origin(
         stream, *np.divmod(np.arange(geometry.threads), geometry.target.wave_size), row, k
@@ -134,9 +134,9 @@ def _every_lane(stream: Stream, row: int = 0, k: int = 0) -> tuple[np.ndarray, n
 
 
 def _check_separable(stream: Stream, row: int, ks: list[int], places: list[Any]) -> None:
-    own_line, own_byte = _every_lane(stream)
+    own_line, own_byte = every_lane(stream)
     for k, (line, bit) in zip(ks, places, strict=True):
-        lines, bytes_ = _every_lane(stream, row, k)
+        lines, bytes_ = every_lane(stream, row, k)
         if (lines != own_line + line).any() or (bytes_ != own_byte + bit // 8).any():
             raise Error(
                 f"the blocks of the pre-shuffled {stream.tensor.name} do not line up with a wave's "
@@ -147,7 +147,7 @@ def _check_separable(stream: Stream, row: int, ks: list[int], places: list[Any])
 def _join(stream: Stream, runs: list[_Run]) -> dict[tuple[int, int], tuple[_Run, int]]:
     """For each byte of the runs, the access that brings it and its place in that access."""
     if not stream.transposed:
-        common = int(np.gcd.reduce(_every_lane(stream)[1], initial=stream.line_bytes))
+        common = int(np.gcd.reduce(every_lane(stream)[1], initial=stream.line_bytes))
         widest = largest_power_of_two(common, ACCESS_BYTES)
         left = {(line, byte + i) for line, byte, count in runs for i in range(count)}
         runs = []

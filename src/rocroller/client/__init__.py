@@ -1,0 +1,1 @@
+"""The GEMM client: the original's flags, output and files, over this generator."""

@@ -1,0 +1,137 @@
+"""Where the client's kernel comes from and goes to: the generator, and files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rocroller import files, log, runtime, settings, toolchain
+from rocroller.client import describe, documents, problem, tuning
+from rocroller.client import options as table
+from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
+from rocroller.command import Command
+from rocroller.errors import Error, OutOfRegistersError
+from rocroller.runtime import saved
+from rocroller.solution import Solution
+from rocroller.target import lookup
+from rocroller.tile.generated import Generated
+
+_OWN_ACCUMULATORS = {"int8": "int32", "double": "double"}
+_MX_TYPES = ("fp6", "bf6", "fp4")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`options` is complete: nothing in it is left for a default or the chooser to decide."""
+
+    options: Options
+    command: Command
+    solution: Solution
+
+
+def recipe(given: Mapping[str, Any]) -> Recipe:
+    """With no tuning flag the chooser picks all. With any, the rest take the original's defaults,
+    unless --auto is on."""
+    options = DEFAULTS | _implied(given) | dict(given)
+    target = lookup(options["arch"] or runtime.default_arch(_emulated_arch(options)))
+    tuned = table.in_groups(given, TUNING)
+    automatic = options["auto"] or not tuned or not target.is_amd
+    command = problem.command(options, target, tuned if automatic else options)
+    if scheduler := settings.get("scheduler"):
+        tuned = {"scheduler": scheduler, **tuned}
+        options |= tuned
+    if automatic:
+        solution = tuning.chosen(options, tuned, command, target, problem.sizes(options))
+    else:
+        solution = tuning.stated(options, command, target)
+    spelled = tuning.as_options(solution, command, target)
+    settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
+    options |= spelled if automatic else {name: spelled[name] for name in settled}
+    options["arch"] = target.arch
+    tuning.notice_unused(given, options)
+    return Recipe(options, command, solution)
+
+
+def generate(recipe: Recipe) -> Generated:
+    options = recipe.options
+    backend = options["backend"] or ("rocdl" if options["mlir"] else None)
+
+    def build(solution: Solution) -> Generated:
+        name = describe.kernel_name(options)
+        return runtime.build(recipe.command, solution, options["arch"], name, backend, cached=False)
+
+    try:
+        return build(recipe.solution)
+    except OutOfRegistersError:
+        for solution in tuning.shallower(recipe.solution, options):
+            try:
+                kernel = build(solution)
+            except OutOfRegistersError:
+                continue
+            log.notice(
+                f"registers hold only {solution.prefetch} K tile(s) of loads and "
+                f"{solution.lds_prefetch} early read(s) from LDS, so the prefetch is cut to that"
+            )
+            return kernel
+        raise
+
+
+def save(kernel: Generated, options: Options) -> list[Path]:
+    """Writes what --asm, --co and --mlir ask for, and gives the paths."""
+    contents: dict[Path, str | bytes] = {}
+    sidecar = documents.solution_text(options)
+    for flag, suffix in (("asm", ".s"), ("co", ".co")):
+        if options[flag] is not None:
+            path = Path(options[flag] or kernel.contract.name + suffix)
+            if not path.name or path.suffix.lower() in {".s", ".co", ".yaml"} - {suffix}:
+                raise Error(f"--{flag} cannot be {path}; give a name that ends in {suffix}")
+            if flag == "asm":
+                contents[path] = kernel.assembly
+            binary = path if flag == "co" else path.with_suffix(".co")
+            contents[binary] = saved.dumps(kernel, {"client": sidecar})
+            contents[path.with_suffix(".yaml")] = sidecar
+    if options["mlir"]:
+        if kernel.mlir is None:
+            raise Error("--mlir needs --backend=rocdl")
+        contents[Path(options["mlir"])] = kernel.mlir
+    for path, content in contents.items():
+        files.write(path, content)
+    return list(contents)
+
+
+def load(name: str) -> tuple[Generated, Options]:
+    """A kernel that `save` wrote, with its types and tuning. Assembly is assembled again."""
+    path = Path(name)
+    binary = path.with_suffix(".co") if path.suffix.lower() in (".s", ".yaml", ".yml") else path
+    kernel, extra = saved.loads(files.read_bytes(binary), str(binary))
+    if not isinstance(extra.get("client"), str):
+        raise Error(f"{binary} is not a kernel of the GEMM client; run it with rr.load")
+    options = documents.parse(extra["client"], str(binary))
+    if path.suffix.lower() == ".s":
+        text = files.read_text(path)
+        code = (
+            toolchain.assemble(text, kernel.arch) if lookup(kernel.arch).is_amd else text.encode()
+        )
+        kernel = replace(kernel, assembly=text, code_object=code)
+    sidecar = path if path.suffix.lower() == ".yml" else path.with_suffix(".yaml")
+    if sidecar.exists():  # the width of the bands is a run-time value, which users edit there
+        width = documents.read(str(sidecar)).get("workgroupMappingValue", -1)
+        options |= {"workgroupMappingValue": width} if width > 0 else {}
+    return kernel, table.in_groups(DEFAULTS, TYPES, TUNING) | options
+
+
+def _implied(given: Mapping[str, Any]) -> Options:
+    implied = {"type_acc": _OWN_ACCUMULATORS.get(given.get("type_A", ""), "float")}
+    for x in "AB":
+        if given.get(f"scale_{x}", "None") != "None":
+            implied[f"scaleType_{x}"] = "E8M0"
+        if given.get(f"scale_{x}") == "Separate":
+            implied["scaleBlockSize"] = 32
+    return implied
+
+
+def _emulated_arch(options: Options) -> str:
+    is_mx = any(options[f"type_{x}"] in _MX_TYPES or options[f"scale_{x}"] != "None" for x in "AB")
+    return "gfx950" if is_mx else "gfx942"

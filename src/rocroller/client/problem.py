@@ -1,0 +1,93 @@
+"""From the client's options to a Command and a Problem."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rocroller import command as commands
+from rocroller.client.options import Options
+from rocroller.command import (
+    SCALE_BLOCK,
+    SHUFFLED_SCALES,
+    Blocking,
+    Command,
+    Operand,
+    Scalar,
+    Tensor,
+)
+from rocroller.dtypes import DType, dtype, e8m0
+from rocroller.errors import Error
+from rocroller.target import Target
+from rocroller.verify import Problem
+
+DEFAULT_SCALE_BLOCK = (64, 4)
+
+
+def element_type(name: str, target: Target) -> DType:
+    encodings = dict(zip(("fp8", "bf8"), target.fp8_types, strict=False))
+    return encodings.get(name) or dtype(name)
+
+
+def sizes(options: Options) -> dict[str, int]:
+    batch = 1 if options["batch"] is None else options["batch"]
+    return {"b": batch, "m": options["M"], "n": options["N"], "k": options["K"]}
+
+
+def command(options: Options, target: Target, tile: Options) -> Command:
+    """Each tensor is as aligned as both this problem and any whole number of the `tile`s are."""
+    if options["scaleBlockSize"] not in (-1, 0, SCALE_BLOCK):
+        raise Error(f"--scaleBlockSize cannot be {options['scaleBlockSize']}; the hardware's is 32")
+    extents = {axis: math.gcd(n, tile.get(f"mac_{axis}", 0)) for axis, n in sizes(options).items()}
+
+    def tensor(name: str, axes: tuple[str, str], unit: str) -> Tensor:
+        type_ = element_type(options[f"type_{name}"], target)
+        bits = math.gcd(extents[unit], options[f"ld{name.lower()}"] or 0) * type_.bits
+        batch = ("b",) * (options["batch"] is not None)
+        return Tensor(name, type_, batch + axes, unit, max(math.gcd(bits, 128) // 8, 1))
+
+    a = _operand(options, tensor("A", ("m", "k"), "k" if options["trans_A"] == "T" else "m"))
+    b = _operand(options, tensor("B", ("n", "k"), "k" if options["trans_B"] == "N" else "n"))
+    c, d = (tensor(name, ("m", "n"), "m") for name in "CD")
+    return commands.gemm(a, b, c, d, dtype(options["type_acc"]), options["betaInFma"])
+
+
+def problem(options: Options, knobs: dict[str, int]) -> Problem:
+    scalars = {name: options[name] for name in ("alpha", "beta")}
+    for name in "AB":
+        value = options[f"scaleValue_{name}"]
+        if not 2.0**-127 <= abs(value) < 2.0**128:
+            raise Error(f"--scaleValue_{name} cannot be {value}; E8M0 holds 2^-127 to 2^127")
+        scalars[f"scale_{name}"] = 2.0 ** (math.frexp(value)[1] - 1)
+    leading = {name: ld for name in "ABCD" if (ld := options[f"ld{name.lower()}"])}
+    fills = {name: options[f"initMode_{name}"] for name in "ABC"}
+    return Problem(sizes(options), scalars, fills, leading, knobs)
+
+
+def _operand(options: Options, tensor: Tensor) -> Operand:
+    name, data = tensor.name, tensor
+    if all(block := options[f"pretile{name}"] or (0,)):
+        rows, k = block if name == "A" else block[::-1]
+        data = _blocked(tensor, Blocking.tiles(rows, k), f"--pretile{name}")
+    mode = options[f"scale_{name}"]
+    if mode != "Separate":
+        return Operand(data, Scalar(f"scale_{name}", e8m0) if mode == "SingleScale" else None)
+    # A row of scales is a few bytes, so no alignment is assumed: any K then runs on one kernel.
+    scale = Tensor(f"scale_{name}", e8m0, tensor.axes, tensor.unit, align=1)
+    block = options["sts"][:2] if name == "A" else options["sts"][2:]
+    if options["scaleSkipPermlane"] == "PreSwizzleScaleGFX950":
+        if any(block) and block != (SHUFFLED_SCALES.rows, SHUFFLED_SCALES.k):
+            raise Error("--scaleSkipPermlane=PreSwizzleScaleGFX950 needs --sts=32x8/32x8")
+        scale = _blocked(scale, SHUFFLED_SCALES, "--scaleSkipPermlane")
+    elif options["scaleSkipPermlane"] != "None" or options["pretileScale"]:
+        blocking = Blocking.tiles(*(block if all(block) else DEFAULT_SCALE_BLOCK))
+        scale = _blocked(scale, blocking, "--scaleSkipPermlane or --pretileScale")
+    return Operand(data, scale)
+
+
+def _blocked(tensor: Tensor, blocking: Blocking, flag: str) -> Tensor:
+    if tensor.unit != "k":
+        raise Error(f"{flag} needs K contiguous; use --trans_A=T --trans_B=N")
+    if blocking.k * tensor.dtype.bits % 8 or blocking.rows * blocking.k * tensor.dtype.bits % 128:
+        raise Error(f"{flag} needs blocks of a multiple of 16 bytes, with rows of whole bytes")
+    return replace(tensor, blocking=blocking, align=16)

@@ -1,0 +1,257 @@
+"""Carries out the client's subcommands, printing what the original prints."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import yaml
+
+from rocroller import emulator, files, log, runtime, toolchain, trace
+from rocroller.client import describe, documents, kernels, problem
+from rocroller.client import options as table
+from rocroller.client.arguments import Arguments
+from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
+from rocroller.client.visualize import visualize
+from rocroller.command import serialize
+from rocroller.errors import Error
+from rocroller.runtime import Device, Gpu, saved
+from rocroller.runtime.device import FindingsError
+from rocroller.runtime.launcher import RefusedError
+from rocroller.target import lookup
+from rocroller.tile.generated import Generated
+from rocroller.verify import Trial, Verdict
+
+WRONG_RESULT = 2
+UNCHECKED_RNORM = 1e12
+_RESOURCES = {"sgprCount": ".sgpr_count", "vgprCount": ".vgpr_count", "agprCount": ".agpr_count"}
+_RESOURCES["ldsBytes"] = ".group_segment_fixed_size"
+
+say = click.echo
+
+
+def run(arguments: Arguments) -> int:
+    """The exit code."""
+    steps, given = arguments.steps, _with_files(arguments.given)
+    if not steps:
+        steps = {"benchmark": None} if "load" in given else {"generate": None, "benchmark": None}
+    launches = [step for step in ("validate", "benchmark") if step in steps]
+    _check_flags(given, "generate" in steps, bool(launches))
+    with trace.timers() as nanoseconds:
+        if path := steps.get("info"):
+            _info(path)
+        if path := steps.get("example"):
+            _write(path, documents.solution_text(kernels.recipe(given).options))
+        if path := steps.get("exampleProblem"):
+            _write(path, documents.problem_text(DEFAULTS | given))
+        code = 0
+        if "generate" in steps or launches:
+            kernel, options = _generate(given) if "generate" in steps else _load(given)
+            for line in visualize(kernel, problem.sizes(options)) if options["visualize"] else ():
+                say(line)
+            if launches:
+                code = _Run(kernel, options, launches).finish(nanoseconds)
+    if "timers" in given:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [("timer", "nanoseconds"), *nanoseconds.items()]
+        )
+        _write(given["timers"], text.getvalue())
+    return code
+
+
+def _with_files(given: Options) -> Options:
+    """Flags override the files that they name."""
+    stored: Options = {}
+    for flag, groups in (("config", (TYPES, TUNING)), ("loadRunParams", (PROBLEM,))):
+        if flag in given:
+            stored |= table.in_groups(documents.read(given[flag]), *groups)
+            say(f"NOTE: {' and '.join(groups).lower()} options come from {given[flag]}")
+    for name, value in given.items():
+        if stored.get(name, value) != value:
+            say(f"NOTE: --{name}={value} overrides the file's {stored[name]}")
+    return stored | given
+
+
+def _check_flags(given: Options, generates: bool, launches: bool) -> None:
+    if launches and not generates and "load" not in given:
+        raise Error("there is no kernel to run; add `generate`, or --load X.co")
+    if generates and "load" in given:
+        raise Error("generate and --load both give a kernel; keep one")
+    needs = dict.fromkeys(("asm", "co", "mlir"), (generates, "generate"))
+    needs |= dict.fromkeys(("load", "yaml"), (launches, "validate or benchmark"))
+    for flag, (met, step) in needs.items():
+        if flag in given and not met:
+            raise click.UsageError(f"--{flag} belongs to {step}.")
+
+
+def _write(path: str, text: str) -> None:
+    files.write(path, text)
+    say(f"Wrote: {path}")
+
+
+def _info(path: str) -> None:
+    data = files.read_bytes(path)
+    kernel = saved.loads(data, path)[0] if saved.is_saved(data) else None
+    if kernel is None or lookup(kernel.arch).is_amd:
+        metadata = toolchain.read_code_object(kernel.code_object if kernel else data).metadata
+        say(yaml.safe_dump(metadata, explicit_start=True, explicit_end=True), nl=False)
+    if kernel:
+        say(f"Command:\n{serialize.listing(kernel.command)}")
+
+
+def _generate(given: Options) -> tuple[Generated, Options]:
+    recipe = kernels.recipe(given)
+    options = recipe.options
+    if isinstance(_device(options), Gpu):
+        say(
+            f"Setting {'HIP' if lookup(options['arch']).is_amd else 'CUDA'} device to {options['device']}"
+        )
+    say(f"Generating for architecture: {options['arch']}")
+    say(describe.solution_listing(options))
+    say(f"Generating: {describe.kernel_name(options)}...")
+    kernel = kernels.generate(recipe)
+    for path in kernels.save(kernel, options):
+        say(f"Wrote: {path}")
+    return kernel, options
+
+
+def _load(given: Options) -> tuple[Generated, Options]:
+    say(f"Loading kernel from: {given['load']}")
+    kernel, own = kernels.load(given["load"])
+    if "workgroupMappingValue" in given and "group_size" in kernel.contract.knobs:
+        own["workgroupMappingValue"] = given["workgroupMappingValue"]
+    for name, value in given.items():
+        if own.get(name, value) != value and value != -1:
+            log.notice(f"--{name} has no effect: the loaded kernel has {own[name]}")
+    if ("b" in kernel.command.axes) != ("batch" in given) and given.get("batch", 1) != 1:
+        raise Error("the loaded kernel takes no batch; generate one with --batch")
+    options = DEFAULTS | given | own
+    say(describe.solution_listing(options))
+    return kernel, options
+
+
+def _device(options: Options) -> Device:
+    device = runtime.device_for(options["arch"])
+    if isinstance(device, Gpu):
+        return runtime.devices.gpu(
+            "hip" if lookup(options["arch"]).is_amd else "cuda", options["device"]
+        )
+    if options["device"]:
+        raise Error(
+            f"there is no {options['arch']} GPU {options['device']}; leave --device out to emulate"
+        )
+    return device
+
+
+class _Run:
+    def __init__(self, kernel: Generated, options: Options, steps: list[str]) -> None:
+        self._kernel, self._options, self._steps = kernel, options, steps
+        self._device = _device(options)
+        self._seconds: list[float] = []
+        self._verdict: Verdict | None = None
+
+    def finish(self, nanoseconds: Mapping[str, int]) -> int:
+        trial = self._prepare()
+        checks = "validate" in self._steps or not self._options["no-check"]
+        say("Launching GPU kernel(s)...")
+        try:
+            self._launch(trial, checks)
+            self._verdict = trial.verdict() if checks else None
+        except FindingsError as findings:
+            self._verdict = Verdict(
+                wrong=1, error_squares=math.nan, reference_squares=1, example=str(findings)
+            )
+        self._print_outcome()
+        if self._options["yaml"]:
+            _write(self._options["yaml"], self._result(nanoseconds))
+        return WRONG_RESULT if self._verdict and not self._verdict.correct else 0
+
+    def _prepare(self) -> Trial:
+        options = self._options
+        wanted = {"workgroups": options["numWGs"], "group_size": options["workgroupMappingValue"]}
+        knobs = {k: v for k, v in wanted.items() if k in self._kernel.contract.knobs and v > 0}
+        say("Running...\nGenerating input data...")
+        try:
+            trial = Trial(self._kernel, problem.problem(options, knobs), self._device)
+        except RefusedError as refusal:
+            way_out = (
+                "generate it with these sizes"
+                if options["load"]
+                else "try a smaller tile or problem"
+            )
+            raise Error(
+                f"{refusal}; {way_out}".replace(self._kernel.contract.name, "the kernel")
+            ) from None
+        trial.fill()
+        say("Generating launch parameters and runtime arguments...")
+        say(describe.problem_listing(options))
+        return trial
+
+    def _launch(self, trial: Trial, checks: bool) -> None:
+        options, grid = self._options, math.prod(trial.launch.grid)
+        timed = "benchmark" in self._steps and grid > 0
+        if isinstance(self._device, Gpu):
+            if timed:
+                rounds = (options[f"num_{name}"] for name in ("warmup", "outer", "inner"))
+                self._seconds = trial.measure(*rounds, rotating_bytes=options["rotating_buff_size"])
+            else:
+                trial.run()
+            return
+        if checks:
+            trial.run()
+            count = len(trial.sample.workgroups) if trial.sample else grid
+            part = (
+                f", and checked {len(trial.sample.tiles)} whole tile(s) of D"
+                if trial.sample
+                else ""
+            )
+            say(
+                f"Emulated {count} of {grid} workgroups on the CPU, with no {options['arch']} GPU{part}."
+            )
+        if timed and hasattr(emulator, "estimate"):
+            launch = trial.launch
+            estimate = emulator.estimate(
+                self._kernel.code_object, launch.grid, launch.block, launch.args
+            )
+            self._seconds = [estimate.microseconds / 1e6]
+
+    def _print_outcome(self) -> None:
+        if self._seconds:
+            seconds = statistics.fmean(self._seconds)
+            operations = 2 * math.prod(problem.sizes(self._options).values())
+            label = "" if isinstance(self._device, Gpu) else " (modelled, not measured)"
+            say(f"Average runtime (s): {seconds:g}{label}")
+            say(f"Average GFLOPS:      {operations / seconds / 1e9:g}{label}")
+        if verdict := self._verdict:
+            say(
+                f"Result: {'Correct' if verdict.correct else 'Incorrect'}\nRNorm: {verdict.rnorm:g}"
+            )
+            if not verdict.correct:
+                count = f"{verdict.wrong} of {verdict.elements} elements are wrong: " * bool(
+                    verdict.elements
+                )
+                say(f"WARNING: Result incorrect. {count}{verdict.example}", err=True)
+
+    def _result(self, nanoseconds: Mapping[str, int]) -> str:
+        verdict, assembling = self._verdict, nanoseconds.get("assemble", 0)
+        outcome: dict[str, Any] = {
+            "kernelGenerate": max(nanoseconds.get("generate", 0) - assembling, 0),
+            "kernelAssemble": assembling,
+            "kernelExecute": [round(seconds * 1e9) for seconds in self._seconds],
+            "checked": verdict is not None,
+            "correct": verdict is None or verdict.correct,
+            "rnorm": verdict.rnorm if verdict else UNCHECKED_RNORM,
+        }
+        if self._seconds and not isinstance(self._device, Gpu):
+            outcome["timing"] = "modelled"
+        resources = {}
+        if lookup(self._kernel.arch).is_amd:
+            metadata = toolchain.read_code_object(self._kernel.code_object).kernel().metadata
+            resources = {name: metadata.get(key, 0) for name, key in _RESOURCES.items()}
+        return documents.result_text(self._options, outcome, resources)

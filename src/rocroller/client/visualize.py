@@ -1,0 +1,71 @@
+"""Maps of which thread, workgroup and K step read each element of A and B."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import msgpack
+import numpy as np
+
+from rocroller import files, settings
+from rocroller.errors import Error, UnsupportedError
+from rocroller.solution.fit import fit
+from rocroller.target import lookup
+from rocroller.tile.generated import Generated
+from rocroller.tile.loaders import Loaders, loaders
+from rocroller.tile.plan import plan
+
+UNTOUCHED = -10
+MAX_CELLS = 2**25
+
+
+def visualize(kernel: Generated, sizes: Mapping[str, int]) -> Iterator[str]:
+    """Writes gemm.vis and eight .dat files to the current folder, and yields what to announce."""
+    target, tile = lookup(kernel.arch), kernel.solution.tile
+    if not target.is_amd:
+        raise UnsupportedError(
+            f"--visualize shows threads' loads, and on {target.name} TMA makes them"
+        )
+    if max(sizes["m"], sizes["n"]) * sizes["k"] > MAX_CELLS:
+        raise Error(
+            f"--visualize draws matrices of at most {MAX_CELLS:,} elements; use smaller sizes"
+        )
+    log_name = settings.get("log_file") + "gemm.vis"
+    yield f"Visualizing to {log_name}"
+    routes = plan(kernel.command, fit(kernel.command, kernel.solution, target), target).routes
+    lines = [f"Workgroups: {-(-sizes['m'] // tile[0])}x{-(-sizes['n'] // tile[1])}x{sizes['b']}"]
+    for name, axis in (("A", "m"), ("B", "n")):
+        route = routes[name.lower()]
+        owners, by_rows = loaders(route), route.stream.k_in_line
+        for stem, cells in _maps(owners, route.stream.in_lds, sizes[axis], sizes["k"]).items():
+            stored = cells if by_rows and stem != "LDS" else cells.T
+            content = {"sizes": stored.shape[::-1], "data": stored.ravel().tolist()}
+            files.write(f"{stem}_{name}.dat", msgpack.packb(content))
+            yield f"Wrote {stem}_{name}.dat"
+        lines += _listing(name, owners, sizes["k" if by_rows else axis], by_rows)
+    files.write(log_name, "\n".join(lines) + "\n")
+
+
+def _maps(owners: Loaders, in_lds: bool, rows: int, k: int) -> dict[str, np.ndarray]:
+    """Each is indexed [row, k]."""
+    height, depth = owners.thread.shape
+    items, workgroups = np.full((2, rows, k), UNTOUCHED)
+    numbers = owners.thread * (owners.element.max() + 1) + owners.element
+    items[:height, :depth] = numbers[:rows, :k]
+    workgroups[:, :depth] = np.arange(rows)[:, None] // height
+    return {
+        "workitem": items,
+        "LDS": owners.thread if in_lds else np.full_like(owners.thread, -1),
+        "workgroups": workgroups,
+        "loop_idx": np.broadcast_to(np.arange(k) // depth, (rows, k)),
+    }
+
+
+def _listing(name: str, owners: Loaders, leading: int, by_rows: bool) -> Iterator[str]:
+    order = np.lexsort((owners.element.ravel(), owners.thread.ravel()))
+    for row, k in zip(*np.unravel_index(order, owners.thread.shape), strict=True):
+        fast, slow = (k, row) if by_rows else (row, k)
+        yield (
+            f"Index of {name} for thread {owners.thread[row, k]} Element {owners.element[row, k]} "
+            f"({row}, {k}): {fast + slow * leading} ({fast}, {slow})"
+        )

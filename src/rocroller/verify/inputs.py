@@ -1,0 +1,134 @@
+"""Input data, and the arrays that hold it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocroller.command import Tensor
+from rocroller.command.reference import cast
+from rocroller.command.storage import stored
+from rocroller.dtypes import DType, e8m0
+from rocroller.errors import Error
+
+MAX_BYTES = 2**37  # of one array. Only the pages that a sample needs are ever touched.
+LEAST_PITCH = 4  # bytes; kernels need lines this far apart
+
+
+def _signs(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return 1 - 2 * ((rows + columns) % 2)
+
+
+# Each takes a generator, the block's shape, and its row and column numbers.
+_PATTERNS: dict[str, Callable[..., np.ndarray]] = {
+    "Bounded": lambda random, shape, *_: random.uniform(-1, 1, shape),
+    "BoundedAlternatingSign": lambda random, shape, *at: random.random(shape) * _signs(*at),
+    "Unbounded": lambda random, shape, *_: (
+        random.uniform(-1, 1, shape) * 2.0 ** random.integers(-4, 5, shape)
+    ),
+    "Identity": lambda random, shape, rows, columns: (rows == columns) * 1.0,
+    "Ones": lambda random, shape, *_: np.ones(shape),
+    "Zeros": lambda random, shape, *_: np.zeros(shape),
+    "TrigonometricFromFloat": lambda random, shape, *_: np.cos(random.uniform(0, 2 * np.pi, shape)),
+    "NormalFromFloat": lambda random, shape, *_: random.standard_normal(shape),
+}
+_UNIT_VALUED = ("Identity", "Ones", "Zeros")
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A pattern of values, with a mean and a deviation if it is NormalFromFloat."""
+
+    pattern: str = "Bounded"
+    mean: float = 0
+    deviation: float = 1
+
+    @staticmethod
+    def parse(text: str) -> Fill:
+        match = re.fullmatch(r"\s*(\w+)\s*(?:\(([^,]+),([^,]+)\))?\s*", text)
+        name = next((n for n in _PATTERNS if match and n.lower() == match[1].lower()), None)
+        if not match or not name or (match[2] and name != "NormalFromFloat"):
+            raise ValueError(f"one of {', '.join(_PATTERNS)}(mean, deviation)")
+        return Fill(name, *(float(number) for number in match.groups()[1:] if number))
+
+    def __str__(self) -> str:
+        normal = self.pattern == "NormalFromFloat"
+        return f"{self.pattern}({self.mean}, {self.deviation})" if normal else self.pattern
+
+    def block(self, dtype: DType, rows: range, columns: range, seed: list[int]) -> np.ndarray:
+        random, shape = (
+            np.random.default_rng([*seed, rows.start, columns.start]),
+            (len(rows), len(columns)),
+        )
+        exact = self.pattern in _UNIT_VALUED
+        if dtype is e8m0:
+            return cast(np.ones(shape) if exact else 2.0 ** random.integers(-2, 1, shape), dtype)
+        values = _PATTERNS[self.pattern](
+            random, shape, np.array(rows, int)[:, None], np.array(columns, int)
+        )
+        values = values * self.deviation + self.mean
+        if dtype.kind != "float" and not exact:
+            values = np.clip(np.rint(values * 127), -127, 127)
+        return cast(values, dtype)
+
+
+class Storage:
+    """A tensor as a kernel reads it, in the order of its axes. It starts as zeros."""
+
+    def __init__(self, tensor: Tensor, extents: Mapping[str, int], leading: int | None) -> None:
+        self._tensor = tensor
+        blocking, dtype = tensor.blocking, tensor.dtype
+        rows, columns = (extents[axis] for axis in tensor.axes[-2:])
+        if blocking:
+            rows, columns = rows + -rows % blocking.rows, columns + -columns % blocking.k
+        self._by_rows = tensor.unit == tensor.axes[-1]
+        lines, length = (rows, columns) if self._by_rows else (columns, rows)
+        length += -length % (8 // math.gcd(8, dtype.bits))
+        pitch = line_pitch(tensor, length, leading)
+        count = extents["b"] if "b" in tensor.axes else 1
+        if count * lines * pitch > MAX_BYTES:
+            size = count * lines * pitch / 2**30
+            raise Error(
+                f"{tensor.name} would take {size:,.0f} GiB, over the limit of 128; use smaller sizes"
+            )
+        memory = np.zeros(count * lines * pitch + 16, np.uint8)
+        element = dtype.numpy if dtype.bits >= 8 else np.dtype(np.uint8)
+        shape = (count, lines, dtype.bytes_for(length) // element.itemsize)
+        strides = (lines * pitch, pitch, element.itemsize)
+        array = np.ndarray(shape, element, memory, -memory.ctypes.data % 16, strides)
+        self._batches = array if self._by_rows else array.swapaxes(1, 2)
+        self.array = self._batches if "b" in tensor.axes else self._batches[0]
+
+    def put(self, batch: int, corner: tuple[int, int], elements: np.ndarray) -> None:
+        """`corner` must lie on a whole byte and a whole block."""
+        tensor = self._tensor
+        block = (
+            stored(tensor, elements[None])[0] if "b" in tensor.axes else stored(tensor, elements)
+        )
+        first = list(corner)
+        first[self._by_rows] = tensor.dtype.bytes_for(first[self._by_rows]) // block.itemsize
+        self._batches[
+            batch, first[0] : first[0] + block.shape[0], first[1] : first[1] + block.shape[1]
+        ] = block
+
+    def get(self, batch: int, rows: range, columns: range) -> np.ndarray:
+        return self._batches[batch, rows.start : rows.stop, columns.start : columns.stop]
+
+
+def line_pitch(tensor: Tensor, length: int, leading: int | None) -> int:
+    """Bytes between lines of `length` elements, with the leading dimension if one is given."""
+    bits = tensor.dtype.bits
+    if leading is None:
+        whole = math.lcm(bits, 8) // 8
+        least = 0 if tensor.blocking else LEAST_PITCH + -LEAST_PITCH % whole
+        return max(tensor.dtype.bytes_for(length), least)
+    if leading < length or leading * bits % 8 or tensor.blocking:
+        raise Error(
+            f"the leading dimension of {tensor.name} cannot be {leading}; it must be at least "
+            f"{length}, be whole bytes, and belong to a matrix that is not pre-shuffled"
+        )
+    return leading * bits // 8

@@ -1,0 +1,102 @@
+"""Which workgroups to emulate when the whole problem would take too long."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rocroller import expr
+from rocroller.errors import Error
+from rocroller.solution.fit import matrix_instruction
+from rocroller.target import lookup
+from rocroller.tile.generated import Generated
+from rocroller.tile.work import WorkSchedule
+
+# In matrix instructions over all waves, which is what the emulator's time follows.
+WHOLE_WORK = 300_000
+SAMPLE_WORK = 150_000
+MOST_WORK = 50_000_000
+TILE_WORK = 200  # a tile's prologue and epilogue, as so many of them
+MAX_ITEMS = 2**20
+
+Place = tuple[int, int, int]  # a tile's position along b, m and n
+
+
+class Sample(NamedTuple):
+    """Workgroups, and the tiles that they compute between them from start to end."""
+
+    workgroups: list[int]
+    tiles: list[Place]
+
+
+def sample(kernel: Generated, sizes: Mapping[str, int], knobs: Mapping[str, int]) -> Sample | None:
+    """Tiles at the corners, on the edges and at random; None if all can be run."""
+    solution, product, target = kernel.solution, kernel.command.product, lookup(kernel.arch)
+    assert product
+    m, n, k = solution.tile
+    counts = (sizes["b"], -(-sizes["m"] // m), -(-sizes["n"] // n))
+    step_work = m * n * k // math.prod(matrix_instruction(product, solution, target).shape)
+    if math.prod(counts) * (-(-sizes["k"] // k) * step_work + TILE_WORK) <= WHOLE_WORK:
+        return None
+    owners, steps = _owners(kernel, {**sizes, **knobs})
+    chosen: set[int] = set()
+    for count, place in enumerate(_interesting(counts)):
+        wider = chosen | set(owners[place])
+        work = sum(steps[workgroup] * step_work + TILE_WORK for workgroup in wider)
+        if work > MOST_WORK:
+            raise Error("even one tile of this problem is too long to emulate; use a smaller K")
+        if work > SAMPLE_WORK and (count >= 2 or (count and work > 4 * SAMPLE_WORK)):
+            break
+        chosen = wider
+    tiles = [place for place, its in owners.items() if chosen.issuperset(its)]
+    return Sample(sorted(chosen), tiles)
+
+
+def _interesting(counts: Place) -> list[Place]:
+    """The last tile comes first, as the only one that can be ragged on both sides."""
+    pick = random.Random(0)
+    ends = [(count - 1, 0) for count in counts]
+    corners = sorted(
+        itertools.product(*ends), key=lambda c: (any(c) and not all(c[1:]), not any(c))
+    )
+    inside = [tuple(map(pick.randrange, counts)) for _ in range(64)]
+    edges = [
+        (b, ends[1][i % 2], n) if i < 2 else (b, m, ends[2][i % 2])
+        for i, (b, m, n) in enumerate(inside[:4])
+    ]
+    return list(dict.fromkeys([*corners, *edges, *inside[4:]]))  # type: ignore[list-item]
+
+
+def _owners(
+    kernel: Generated, values: Mapping[str, int]
+) -> tuple[dict[Place, list[int]], list[int]]:
+    """The workgroups that add to each tile, and the K steps that each one takes in all."""
+    extents = dict(zip("mnk", kernel.solution.tile, strict=True))
+    extents |= {"b": 1} if "b" in kernel.command.axes else {}
+
+    def known(name: str, value: expr.Int) -> int:
+        return expr.evaluator([value])(values)[0]
+
+    work = WorkSchedule(kernel.solution, extents, 0, known)
+    grid = known("grid", work.grid)
+    tiles = math.prod(-(-values[axis] // extents.get(axis, 1)) for axis in "bmn")
+    if max(grid, tiles) > MAX_ITEMS:
+        raise Error(
+            f"the emulator samples from at most {MAX_ITEMS:,} tiles; use smaller sizes or a larger tile"
+        )
+    worker = work.worker(expr.symbol("workgroup", expr.INDEX_MAX))
+    item = work.item(worker, expr.symbol("index", expr.INDEX_MAX))
+    place = work.coordinates(item.tile)
+    count_items = expr.evaluator([work.item_count(worker)])
+    describe = expr.evaluator([item.k_count, place["b"], place["m"], place["n"]])
+    owners, steps = defaultdict(list), [0] * grid
+    for workgroup in range(grid):
+        for index in range(count_items({"workgroup": workgroup})[0]):
+            k_count, b, m, n = describe({"workgroup": workgroup, "index": index})
+            owners[b, m, n].append(workgroup)
+            steps[workgroup] += k_count
+    return owners, steps
