@@ -30,8 +30,9 @@ def build(
     for text in settings.review():
         log.notice(text)
     watched = any(map(settings.get, _WATCHING)) or log.enabled("debug")
+    own_record = isinstance(arch, Target) or settings.get("architecture_file")
     key = None
-    if cached and settings.get("cache") and not watched and not isinstance(arch, Target):
+    if cached and settings.get("cache") and not watched and not own_record:
         with trace.range("cache"):
             request = [serialize.to_data(command), solution.to_dict(), lookup(arch).arch]
             key = cache.key([*request, name, backend])

@@ -1,13 +1,31 @@
 """One data record per chip."""
 
+import os
 from dataclasses import replace
+from functools import lru_cache
 
+from rocroller import settings
 from rocroller.errors import Error
 from rocroller.target.chips import CHIPS
 from rocroller.target.matrix import MatrixInstruction
 from rocroller.target.record import Target
 
-__all__ = ["CHIPS", "MatrixInstruction", "Target", "lookup"]
+__all__ = ["CHIPS", "MatrixInstruction", "Target", "chips", "lookup"]
+
+
+def chips() -> dict[str, Target]:
+    """The records in use: the built-in ones, under any ROCROLLER_ARCHITECTURE_FILE."""
+    path = settings.get("architecture_file")
+    if not path:
+        return CHIPS
+    return _overridden(path, os.stat(path).st_mtime_ns if os.path.exists(path) else 0)
+
+
+@lru_cache(4)
+def _overridden(path: str, modified: int) -> dict[str, Target]:
+    from rocroller.target import overrides
+
+    return overrides.read(path)
 
 
 def lookup(arch: Target | str) -> Target:
@@ -15,8 +33,8 @@ def lookup(arch: Target | str) -> Target:
     if isinstance(arch, Target):
         return arch
     name, *features = str(arch).strip().lower().split(":")
-    if name not in CHIPS:
-        raise Error(f"unknown architecture {name!r}; use one of {', '.join(CHIPS)}")
-    chip = CHIPS[name]
-    chosen = tuple(f"{feature}+" for feature in chip.optional_features if f"{feature}+" in features)
-    return replace(chip, features=chosen)
+    known = chips()
+    if name not in known:
+        raise Error(f"unknown architecture {name!r:.60}; use one of {', '.join(known)}")
+    chosen = tuple(f"{its}+" for its in known[name].optional_features if f"{its}+" in features)
+    return replace(known[name], features=chosen) if chosen else known[name]

@@ -1,0 +1,155 @@
+"""Target records as files: ours, and the original's architecture files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from rocroller import files, log
+from rocroller.dtypes import DType, dtype
+from rocroller.errors import Error
+from rocroller.target.chips import CHIPS
+from rocroller.target.matrix import MatrixInstruction
+from rocroller.target.record import Target
+
+FORMAT = 1
+MAX_BYTES = 2**26  # the original lists every opcode of every target
+_SUFFIXES = (".yaml", ".yml", ".msgpack")
+_FIXED = ("family", "wave_size", "accumulators")  # the generator's code depends on these
+_CAPABILITIES = {
+    "DefaultWavefrontSize": "wave_size",
+    "MaxLdsSize": "lds_bytes",
+    "DefaultRemapXCCValue": "xcds",
+}
+
+
+def to_data(target: Target) -> dict[str, Any]:
+    """A record as plain data."""
+    names = [field.name for field in fields(Target) if field.name not in ("name", "features")]
+    return {name: _plain(getattr(target, name)) for name in names}
+
+
+def dumps(targets: Iterable[Target], path: str) -> str | bytes:
+    """A file's content, in the format that its name says."""
+    document = {"format": FORMAT, "targets": {target.name: to_data(target) for target in targets}}
+    if _is_msgpack(path):
+        import msgpack
+
+        return msgpack.packb(document)
+    import yaml
+
+    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=100)
+
+
+def read(path: str) -> dict[str, Target]:
+    """The built-in records, with what the file says laid over them."""
+    document = _document(path)
+    try:
+        if "Architectures" in document:
+            changes = _from_original(document["Architectures"])
+        elif document.get("format", FORMAT) == FORMAT:
+            changes = document["targets"]
+        else:
+            raise Error(f"{path} has a newer format than {FORMAT}; upgrade rocroller")
+        return CHIPS | {str(n).lower(): _changed(str(n).lower(), its) for n, its in changes.items()}
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise Error(
+            f"{path} is not an architecture file: {reason:.200}; see `rocroller arch export`"
+        ) from None
+
+
+def _is_msgpack(path: str) -> bool:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise Error(f"{path} must end in {', '.join(_SUFFIXES)}")
+    return suffix == ".msgpack"
+
+
+def _document(path: str) -> Any:
+    if not _is_msgpack(path):
+        return files.parse_yaml(files.read_text(path), path, MAX_BYTES)
+    import msgpack
+
+    try:
+        return msgpack.unpackb(files.read_bytes(path))
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise Error(f"{path} is not valid MessagePack; export it again") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, MatrixInstruction):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple | frozenset):
+        return [_plain(item) for item in (value if isinstance(value, tuple) else sorted(value))]
+    return value.name if isinstance(value, DType) else value
+
+
+def _positive(value: Any) -> int:
+    if not isinstance(value, int) or not 0 < value < 2**40:
+        raise ValueError(f"{value!r:.40} is not a positive whole number")
+    return value
+
+
+def _word(value: Any) -> str:
+    """Such text goes into assembly."""
+    if not isinstance(value, str) or not all(c.isalnum() or c in "_:[], " for c in value):
+        raise ValueError(f"{value!r:.40} is not a name")
+    return value
+
+
+def _instruction(data: Mapping[str, Any]) -> MatrixInstruction:
+    readers: dict[str, Callable[[Any], Any]] = dict.fromkeys(("a", "b", "accumulator"), dtype)
+    readers |= dict.fromkeys(("mnemonic", "modifiers", "scaled"), _word) | {"k_groups": int}
+    row = MatrixInstruction(**{k: readers.get(k, _positive)(v) for k, v in data.items()})
+    if row.edge not in (16, 32) or row.k.bit_count() != 1 or row.row_run not in (1, 4, 8):
+        raise ValueError(f"{row.mnemonic} has a layout that the generator does not know")
+    return row
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "family": _word,
+    "accumulators": _word,
+    "lds_quad_groups": lambda groups: tuple(tuple(int(q) % 8 for q in its) for its in groups),
+    "direct_load_bytes": lambda widths: tuple(map(_positive, widths)),
+    "transposing_read_bits": lambda bits: tuple(map(_positive, bits)),
+    "fp8_types": lambda names: tuple(map(dtype, names)),
+    "traits": lambda names: frozenset(map(_word, names)),
+    "optional_features": lambda names: tuple(map(_word, names)),
+    "instructions": lambda rows: tuple(map(_instruction, rows)),
+}
+
+
+def _changed(name: str, data: Mapping[str, Any]) -> Target:
+    """A chip that we have no record of says which one it is `like`."""
+    base = CHIPS.get(data.get("like", name))
+    if base is None:
+        raise ValueError(f"{name} is a new chip, and does not say which it is `like`")
+    changes = {key: _READERS.get(key, _positive)(its) for key, its in data.items() if key != "like"}
+    for key in _FIXED:
+        if changes.get(key, getattr(base, key)) != getattr(base, key):
+            raise ValueError(f"the {key} of {name} is {getattr(base, key)}, and cannot be changed")
+    return replace(base, name=_word(name), **changes)
+
+
+def _from_original(architectures: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """There a capability holds when its key is present, whatever its value."""
+    changes = {}
+    for arch, entry in sorted(architectures.items(), reverse=True):  # the plain name last, to win
+        name, capabilities = arch.partition(":")[0].lower(), entry.get("Capabilities") or {}
+        if name not in CHIPS:
+            log.notice(f"the architecture file's {name} is left out: there is no such chip here")
+            continue
+        change = {
+            its: capabilities[key] for key, its in _CAPABILITIES.items() if capabilities.get(key)
+        }
+        opcodes = entry.get("InstructionInfos") or {}
+        listed = [row for row in CHIPS[name].instructions if row.mnemonic in opcodes]
+        if not capabilities.keys() & {"HasMFMA", "HasWMMA"}:
+            change["instructions"] = []
+        elif listed:
+            change["instructions"] = _plain(tuple(listed))
+        changes[name] = change
+    return changes
