@@ -10,6 +10,7 @@ from rocroller.errors import Error
 from rocroller.toolchain import Kernel
 
 Triple = tuple[int, int, int]
+_MOST_BYTES = 1 << 20
 _FLOAT_NAMES = ("f16", "f32", "f64", "half", "float", "double")
 
 
@@ -30,42 +31,46 @@ def _entries(kernel: Kernel) -> list[dict[str, Any]]:
     return entries
 
 
-def pack(
-    kernel: Kernel, args: Sequence[Any], memory: GlobalMemory, hidden: dict[str, int]
-) -> bytes:
-    """The argument block, with `args` at natural alignment and `hidden` where the metadata says."""
-    declared = declared_arguments(kernel)
-    is_one_to_one = not any(isinstance(arg, bytes | bytearray) for arg in args)
-    names = [f"argument {position}" for position in range(len(args))]
-    if is_one_to_one and len(declared) == len(args):
-        names = [
-            f"{n} ({e['.name']})" if ".name" in e else n
-            for n, e in zip(names, declared, strict=True)
-        ]
-    else:
-        is_one_to_one = False
-    arrays = {
-        name: arg for name, arg in zip(names, args, strict=True) if isinstance(arg, np.ndarray)
-    }
-    if any(array.dtype.hasobject for array in arrays.values()):
-        raise Error("an array of Python objects cannot be a kernel's argument; give it a dtype")
-    addresses = memory.add_arrays(arrays)
+def _matched(kernel: Kernel, args: Sequence[Any]) -> list[tuple[str, dict[str, Any] | None]]:
+    """A name for each argument, and its metadata if the two lists pair up."""
+    entries: list[Any] = declared_arguments(kernel)
+    if len(entries) != len(args) or any(isinstance(arg, bytes) for arg in args):
+        entries = [None] * len(args)
+    return [
+        (
+            f"argument {position}" + (f" ({entry['.name']})" if ".name" in (entry or ()) else ""),
+            entry,
+        )
+        for position, entry in enumerate(entries)
+    ]
 
+
+def typed(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+    """`args` as arrays, bytes and NumPy scalars only."""
+    if isinstance(args, np.ndarray | bytes | str) or not np.iterable(args):
+        raise Error(f"args must be a list of the kernel's arguments, not a {type(args).__name__}")
+    args = [bytes(arg) if isinstance(arg, bytearray) else arg for arg in args]
+    return [_typed(arg, *match) for arg, match in zip(args, _matched(kernel, args), strict=True)]
+
+
+def pack(kernel: Kernel, args: list[Any], memory: GlobalMemory, hidden: dict[str, int]) -> bytes:
+    """The argument block, with typed `args` in order, and `hidden` where the metadata says."""
+    declared, matched = declared_arguments(kernel), _matched(kernel, args)
+    named = {name: arg for (name, _), arg in zip(matched, args, strict=True)}
+    addresses = memory.add_arrays({n: a for n, a in named.items() if isinstance(a, np.ndarray)})
     block = bytearray()
-    for position, (name, arg) in enumerate(zip(names, args, strict=True)):
-        entry = declared[position] if is_one_to_one else None
-        if isinstance(arg, bytes | bytearray):
-            block += arg
+    for name, entry in matched:
+        value = np.uint64(addresses[name]) if name in addresses else named[name]
+        if isinstance(value, bytes):
+            block += value
             continue
-        is_pointer = arg is None or name in addresses
-        value = np.uint64(addresses.get(name, 0)) if is_pointer else _scalar(arg, name, entry)
         if entry and entry[".size"] != value.nbytes:
-            given = "a pointer" if is_pointer else value.dtype
+            given = "a pointer" if name in addresses else value.dtype
             raise Error(
                 f"{name} of {kernel.name} has {entry['.size']} bytes, but {given} was given"
             )
         start = entry[".offset"] if entry else len(block) + -len(block) % value.nbytes
-        block = block.ljust(min(start, 1 << 20), bytes([POISON])) + value.tobytes()
+        block = block.ljust(min(start, _MOST_BYTES), bytes([POISON])) + value.tobytes()
 
     needed = max((entry[".offset"] + entry[".size"] for entry in declared), default=0)
     if declared and not needed <= len(block) <= needed + -needed % 16:
@@ -76,16 +81,20 @@ def pack(
     return _with_hidden(block, kernel, hidden)
 
 
-def _scalar(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
-    """A NumPy scalar. A Python number takes its size, and its type if stated, from the metadata."""
-    if isinstance(arg, np.generic):
+def _typed(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
+    """A Python number takes its size, and its type if stated, from the metadata."""
+    if arg is None:
+        return np.uint64(0)
+    if isinstance(arg, np.ndarray) and arg.dtype.hasobject:
+        raise Error(f"{name} is an array of Python objects; give it a numeric dtype")
+    if isinstance(arg, np.ndarray | np.generic | bytes) and not isinstance(arg, str):
         return arg
     if not isinstance(arg, int | float):
         raise Error(
             f"{name} is a {type(arg).__name__}; give an array, a NumPy scalar, bytes or None"
         )
     if entry is None or entry[".size"] not in (1, 2, 4, 8):
-        raise Error(f"the metadata gives no size for {name}; state its type, as in np.int32({arg})")
+        raise Error(f"the metadata gives no size for {name}; state its type, such as int32")
     stated = str(entry.get(".type_name") or entry.get(".value_type") or "").lower()
     is_float = stated in _FLOAT_NAMES or (isinstance(arg, float) and not stated)
     try:
@@ -111,7 +120,7 @@ def hidden_values(grid: Triple, block: Triple, dynamic_lds: int) -> dict[str, in
 def _with_hidden(block: bytearray, kernel: Kernel, hidden: dict[str, int]) -> bytes:
     for entry in _entries(kernel):
         kind, start, size = entry[".value_kind"], entry[".offset"], entry[".size"]
-        if kind.startswith("hidden") and 0 <= start < 1 << 20 and 0 < size <= 8:
+        if kind.startswith("hidden") and 0 <= start < _MOST_BYTES and 0 < size <= 8:
             block = block.ljust(start, b"\0")
             block[start : start + size] = (hidden.get(kind, 0) % 256**size).to_bytes(size, "little")
     # Compilers widen scalar loads, which may then run a little past the last argument.

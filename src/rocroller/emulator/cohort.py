@@ -34,7 +34,7 @@ class Batch:
     arrival_times: Array | None = None
 
     def arrivals(self) -> Array:
-        """For each dword of LDS, the time of the last load to LDS that filled it."""
+        """For each dword of LDS, the time and the wave of the last load to LDS that filled it."""
         if self.arrival_times is None:
             self.arrival_times = np.zeros(len(self.lds.values.data) // 4, np.int64)
         return self.arrival_times

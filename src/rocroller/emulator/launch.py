@@ -63,7 +63,9 @@ class Launch:
         if self.descriptor.kernarg_preload & 127:
             self.entry += _PRELOAD_PROLOGUE_BYTES
 
-        self.args = list(args)  # global memory holds only the arrays' addresses
+        self.args = arguments.typed(
+            self.kernel, args
+        )  # global memory holds only the arrays' addresses
         self.memory = GlobalMemory()
         hidden = arguments.hidden_values(self.grid, self.block, dynamic_lds)
         self._user_words = self._user_scalars(

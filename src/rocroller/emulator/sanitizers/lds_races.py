@@ -45,9 +45,13 @@ def observe(request: Request, use: Use, launch: Launch, findings: Findings) -> N
         _check_agreement(request, use, launch, findings)
     if request.access.locate_in_lds:
         dwords = (use.offsets >> 2)[:, None] + np.arange(use.places.size // 4)
-        cohort.batch.arrivals()[dwords] = request.time
+        cohort.batch.arrivals()[dwords] = _stamps(request.time, use)[:, None]
     elif cohort.batch.arrival_times is not None:
         _check_arrived(cohort, use, findings)
+
+
+def _stamps(time: int, use: Use) -> Array:
+    return time * _MOST_WAVES + use.waves % _MOST_WAVES
 
 
 def _check_agreement(request: Request, use: Use, launch: Launch, findings: Findings) -> None:
@@ -73,11 +77,11 @@ def _check_arrived(cohort: Cohort, use: Use, findings: Findings) -> None:
     loads = [pending for pending in cohort.counters if pending.kind == LOAD_TO_LDS]
     if not loads:
         return
-    times = cohort.batch.arrivals()[use.offsets >> 2]
-    if times.max() < loads[0].time:
+    stamps = cohort.batch.arrivals()[use.offsets >> 2]
+    if stamps.max() < loads[0].time * _MOST_WAVES:
         return
     for load in loads:
-        if (marks := times == load.time).any():
+        if (marks := stamps == _stamps(load.time, use)).any():
             message = f"{VERBS[use.kind]} LDS that {{other}} has yet to fill"
             findings.add("wait", use.address, use.waves[marks.argmax()], message, load.address)
 
