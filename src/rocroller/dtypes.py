@@ -29,9 +29,11 @@ class DType:
     @property
     def numpy(self) -> np.dtype:
         """NumPy's type for one element. Types under 8 bits take a byte each there."""
-        import ml_dtypes
+        if self.numpy_name not in np.sctypeDict:
+            import ml_dtypes  # slow to import, so only for the types that it adds
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name, self.numpy_name))
+            return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        return np.dtype(self.numpy_name)
 
     @property
     def wide(self) -> DType:
