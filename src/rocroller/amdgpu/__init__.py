@@ -46,7 +46,8 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
         assembly = text.assembly(
             code, kernel.allocation, lowered.contract, target, lowered.lds_bytes, repr(solution)
         )
-    code_object = toolchain.assemble(assembly, target.arch)
+    with trace.range("assemble"):
+        code_object = toolchain.assemble(assembly, target.arch)
     return Generated(
         command,
         solution,

@@ -49,7 +49,7 @@ def _cycles(
     instruction = design.instruction
     workgroups = sizes["b"] * -(-sizes["m"] // m) * -(-sizes["n"] // n) * splits
     steps = max(-(-sizes["k"] // (k * splits)), 1)
-    rounds = -(-workgroups // target.compute_units)
+    rounds = max(-(-workgroups // target.compute_units), 1)
     matrix = (
         m
         * n

@@ -33,7 +33,7 @@ _GFX90A = replace(
     memory_gb_per_s=1600,
     simd_registers=512,
     accumulators="unified",
-    traits=frozenset({"packed_f32"}),
+    traits=frozenset({"packed_f32", "flushes_16_bit_operands"}),
     instructions=matrix.CDNA2,
 )
 _GFX942 = replace(
@@ -45,6 +45,7 @@ _GFX942 = replace(
     memory_gb_per_s=5300,
     l2_bytes=4 * MIB,
     xcds=8,
+    traits=frozenset({"packed_f32"}),
     fp8_types=(fp8_fnuz, bf8_fnuz),
     instructions=matrix.CDNA3,
 )

@@ -53,7 +53,7 @@ def imported(path: str, base: Target) -> Imported:
     target = replace(
         base,
         instructions=rows,
-        traits=frozenset(trait for trait, name in _TRAITS.items() if name in names),
+        traits=base.traits - set(_TRAITS) | {t for t, name in _TRAITS.items() if name in names},
         transposing_read_bits=tuple(
             bits for bits, name in _TRANSPOSING_READS.items() if name in names
         ),

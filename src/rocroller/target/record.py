@@ -32,7 +32,7 @@ class Target:
     direct_load_bytes: tuple[int, ...] = ()  # widths of the loads that write LDS themselves
     transposing_read_bits: tuple[int, ...] = ()  # element sizes that an LDS read can transpose
     fp8_types: tuple[DType, ...] = ()  # its E4M3 and its E5M2
-    traits: frozenset[str] = frozenset()  # single instructions that not all of the family have
+    traits: frozenset[str] = frozenset()  # instructions and quirks that not all chips have
     optional_features: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # the chosen ones, such as "xnack+"
     instructions: tuple[MatrixInstruction, ...] = field(default=(), repr=False, hash=False)

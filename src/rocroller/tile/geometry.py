@@ -163,8 +163,8 @@ def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
             most = ACCESS_BYTES * 8 // tensor.dtype.bits
         elif axis == row_axis and solution.wide_stores:
             wanted = ACCESS_BYTES * 8 // output.dtype.bits
-            in_order = transposed and transposed_run(tensor.dtype.bits) > instruction.row_run
-            if not in_order and not (isinstance(scale, Tensor) and scale.blocking):
+            # Transposing reads and shuffled scales are efficient only with rows in their order.
+            if not transposed and not (isinstance(scale, Tensor) and scale.blocking):
                 run, most = instruction.row_run, wanted // instruction.row_run
         if axis == row_axis and regroup_tiles:
             most = min(most, regroup_tiles)

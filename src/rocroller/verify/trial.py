@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from rocroller import runtime
@@ -15,6 +16,7 @@ from rocroller.command import SCALE_BLOCK, Operand, Tensor
 from rocroller.command.reference import cast, operand_values
 from rocroller.runtime import Device, Gpu, Launch
 from rocroller.runtime.launcher import Launcher
+from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.verify.accuracy import Verdict, judge
 from rocroller.verify.inputs import Fill, Storage
@@ -106,11 +108,16 @@ class Trial:
         scalars, product, verdict = self.problem.scalars, self._product, Verdict()
         wide = np.float64 if product.dtype.bits == 64 else np.float32
         alpha, beta = (float(wide(scalars.get(name, 0))) for name in ("alpha", "beta"))
+        traits = lookup(self.kernel.arch).traits
+        flushes = product.a.tensor.dtype.bits == 16 and "flushes_16_bit_operands" in traits
         for batch, rows, columns in self._blocks():
             a, b = (
                 operand_values(operand, {**scalars, **self._operand(operand, batch, its)})
                 for operand, its in ((product.a, rows), (product.b, columns))
             )
+            if flushes:
+                smallest = float(ml_dtypes.finfo(product.a.tensor.dtype.numpy).smallest_normal)
+                a, b = (np.where(np.abs(x) < smallest, 0, x) for x in (a, b))
             addend: Any = 0.0
             if self._addend and beta:
                 addend = beta * self._elements(self._addend, batch, rows, columns).astype(float)

@@ -1,0 +1,51 @@
+---
+architecture:
+  ArchString: gfx90a
+  Xnack: false
+  Sramecc: false
+mac_m: 128
+mac_n: 64
+mac_k: 64
+wave_m: 32
+wave_n: 32
+wave_k: 8
+wave_b: 1
+workgroup_size_x: 128
+workgroup_size_y: 2
+workgroupMapping: [0, 2]
+workgroupRemapXCC: false
+workgroupRemapXCCValue: -1
+unroll_x: 0
+unroll_y: 0
+loadLDS_A: true
+loadLDS_B: true
+storeLDS_D: true
+direct2LDS_A: false
+direct2LDS_B: false
+prefetch: true
+prefetchInFlight: 0
+prefetchLDSFactor: 0
+prefetchMixMemOps: false
+betaInFma: true
+scheduler: Priority
+matchMemoryAccess: true
+trans_A: N
+trans_B: N
+type_A: half
+type_B: half
+type_C: half
+type_D: half
+type_acc: float
+scale_A: None
+scaleType_A: None
+scale_B: None
+scaleType_B: None
+scaleBlockSize: -1
+loadScaleLDS_A: false
+loadScaleLDS_B: false
+swizzleScale: false
+prefetchScale: false
+streamK: false
+streamKTwoTile: false
+version: rocroller/1
+...

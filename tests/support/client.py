@@ -1,0 +1,34 @@
+"""Runs the `rocroller` command in this process."""
+
+import contextlib
+import io
+from typing import NamedTuple
+
+from rocroller import log
+from rocroller.cli.main import exit_code, rocroller
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def correct(self):
+        return self.code == 0 and "Result: Correct" in self.out
+
+
+def run(*words):
+    """A string is split at spaces; any other word stays whole."""
+    args = [
+        part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])
+    ]
+    out, err = io.StringIO(), io.StringIO()
+    log._noticed.clear()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = exit_code(rocroller, args, "rocroller")
+    return Outcome(code, out.getvalue(), err.getvalue())
+
+
+def gemm(*words):
+    return run("gemm", *words)
