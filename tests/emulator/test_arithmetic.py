@@ -3,6 +3,8 @@
 Each is compiled three ways, which reach the vector, the scalar and the packed instructions.
 """
 
+from fractions import Fraction
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -29,8 +31,6 @@ def truncated_quotient(a, b):
 
 
 def exact_fma(a, b, c):
-    from fractions import Fraction
-
     rough = (a.astype(float) * b + c).tolist()
     return np.array([
         float(Fraction(x) * Fraction(y) + Fraction(z)) if np.isfinite(r) and abs(r) < 1e300 else r
@@ -131,9 +131,10 @@ def source(t):
         text += (
             f"\nKERNEL {form}(const GLOBAL {value}* restrict in, GLOBAL {value}* restrict out) {{"
         )
-        text += f"u32 i = {index}, n = {COUNT // width}; {value} a = in[i], b = in[n + i], c = in[2 * n + i];"
+        text += f"u32 i = {index}, n = {COUNT // width};"
+        text += f"{value} a = in[i], b = in[n + i], c = in[2 * n + i];"
         for row, expression in enumerate(expressions(t, form)):
-            text += f"\nout[{row} * n + i] = {expression.replace('(T)', f'({value})(T)') if width == 4 else expression};"
+            text += f"\nout[{row} * n + i] = {expression.replace('(T)', f'({value})(T)')};"
         text += "}"
     return text
 

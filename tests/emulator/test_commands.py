@@ -9,7 +9,9 @@ from support import assembly
 from rocroller import emulator
 from rocroller.cli import main
 
-DOUBLE = "global_load_dword v2, v1, s[10:11]; {}; v_add_u32 v2, v2, v2; global_store_dword v1, v2, s[8:9]"
+DOUBLE = (
+    "global_load_dword v2, v1, s[10:11]; {}; v_add_u32 v2, v2, v2;global_store_dword v1, v2, s[8:9]"
+)
 
 
 @pytest.fixture

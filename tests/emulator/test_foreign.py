@@ -19,7 +19,8 @@ KERNEL collatz(GLOBAL u32* steps) {
     steps[i] = count;
 }
 
-KERNEL sum(const GLOBAL i32* in, GLOBAL i32* parts, GLOBAL u32* arrived, GLOBAL i32* total, u32 groups) {
+KERNEL sum(const GLOBAL i32* in, GLOBAL i32* parts, GLOBAL u32* arrived,
+           GLOBAL i32* total, u32 groups) {
     SHARED i32 cells[128];
     cells[ITEM] = in[GROUP * 128 + ITEM];
     for (u32 half = 64; half; half /= 2) {
@@ -28,15 +29,25 @@ KERNEL sum(const GLOBAL i32* in, GLOBAL i32* parts, GLOBAL u32* arrived, GLOBAL 
     }
     if (ITEM == 0) {
         parts[GROUP] = cells[0];
-        if (__scoped_atomic_fetch_add(arrived, 1, __ATOMIC_ACQ_REL, __MEMORY_SCOPE_DEVICE) == groups - 1) {
+        u32 turn = __scoped_atomic_fetch_add(arrived, 1, __ATOMIC_ACQ_REL, __MEMORY_SCOPE_DEVICE);
+        if (turn == groups - 1) {
             for (u32 i = 0; i < groups; ++i) *total += parts[i];
             *arrived = 0;
         }
     }
 }
 
+typedef u32 u32x16 __attribute__((ext_vector_type(16)));
+KERNEL pick(GLOBAL u32x16* rows, const GLOBAL u32* which) {
+    u32x16 row = rows[ITEM];
+    row[which[ITEM]] = row[which[0]] + 100;
+    rows[ITEM] = row;
+}
+
 static const u16 primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
-static __attribute__((noinline)) void count(u32* cell) { __atomic_fetch_add(cell, 1, __ATOMIC_RELAXED); }
+static __attribute__((noinline)) void count(u32* cell) {
+    __atomic_fetch_add(cell, 1, __ATOMIC_RELAXED);
+}
 
 KERNEL histogram(const GLOBAL u8* in, GLOBAL u32* out) {
     volatile u32 own[40];
@@ -65,6 +76,12 @@ def test_clang_kernels(arch):
     values, (arrived, total) = random.integers(-99, 99, 640, np.int32), np.zeros((2, 1), np.int32)
     run("sum", 5, 128, values, np.zeros(5, np.int32), arrived, total, 5)
     assert (total[0], arrived[0]) == (values.sum(), 0)
+
+    rows, which = random.integers(0, 99, (64, 16), np.uint32), random.integers(0, 16, 64, np.uint32)
+    expected = rows.copy()
+    expected[np.arange(64), which] = rows[:, which[0]] + 100
+    run("pick", 1, 64, rows, which)
+    assert (rows == expected).all()
 
     codes, counts = random.integers(0, 256, 192, np.uint8), np.zeros(20, np.uint32)
     run("histogram", 3, 64, codes, counts)
@@ -99,7 +116,7 @@ def test_triton_gemm(arch, dtype, trans, edge):
     assert (got == expected).all()
 
 
-# These overwrite LDS that other waves may still be reading. docs/emulator.md has the evidence.
+# docs/emulator.md explains the findings on these, and on the block-scaled FP8 kernels.
 AITER_RACES = ("I8_BpreShuffle_112x256", *(f"Fp4_BpreShuffle_{m}x256" for m in (160, 192, 224)))
 AITER = foreign_aiter.code_objects() or [
     pytest.param(None, marks=pytest.mark.skip(reason="set ROCROLLER_AITER_DIR to AITER's hsa/"))
@@ -112,4 +129,10 @@ def test_aiter_gemm(path):
     report, got, expected = foreign_aiter.run_gemm(path)
     np.testing.assert_allclose(got.astype(float), expected, rtol=2**-7)  # some truncate to bf16
     kinds = {finding.kind for finding in report.findings}
-    assert kinds == ({"lds-race"} if path.stem.endswith(AITER_RACES) else set())
+    if "blockscale" in path.stem:
+        assert {finding.instruction.text.split()[0] for finding in report.findings} == {
+            "v_pk_fma_f32"
+        }
+        assert kinds == {"hazard"}
+    else:
+        assert kinds == ({"lds-race"} if path.stem.endswith(AITER_RACES) else set())

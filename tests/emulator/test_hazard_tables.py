@@ -16,7 +16,8 @@ from rocroller.emulator.isa.operations import operation
 from rocroller.emulator.sanitizers import hazards
 
 CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
-FLOAT = "implicit $mode, implicit $exec"
+EXEC = "implicit $exec"
+FLOAT = f"implicit $mode, {EXEC}"
 
 
 def registers(file, first, count):
@@ -68,37 +69,37 @@ def matrix_instructions(arch, places):
 
 def plain_instructions(arch):
     """All of them use v0, s0, VCC, EXEC or M0, so that most pairs depend on each other."""
-    yield f"{v(0)} = V_MOV_B32_e32 {v(90)}, implicit $exec"
-    yield f"{v(91)} = V_MOV_B32_e32 {v(0)}, implicit $exec"
-    yield f"{v(91)} = V_MOV_B32_e32 {s(0)}, implicit $exec"
+    yield f"{v(0)} = V_MOV_B32_e32 {v(90)}, {EXEC}"
+    yield f"{v(91)} = V_MOV_B32_e32 {v(0)}, {EXEC}"
+    yield f"{v(91)} = V_MOV_B32_e32 {s(0)}, {EXEC}"
     yield f"{v(0)} = V_EXP_F32_e32 {v(0)}, {FLOAT}"
-    yield f"{s(0)} = V_READFIRSTLANE_B32 {v(0)}, implicit $exec"
+    yield f"{s(0)} = V_READFIRSTLANE_B32 {v(0)}, {EXEC}"
     yield f"{s(9)} = V_READLANE_B32 {v(90)}, {s(0)}"
-    yield f"V_CMP_EQ_U32_e32 {v(0)}, {v(90)}, implicit-def $vcc, implicit $exec"
-    yield f"V_CMPX_EQ_U32_e32 {v(90)}, {v(90)}, implicit-def $vcc, implicit-def $exec, implicit $exec"
-    yield f"{v(91)} = V_CNDMASK_B32_e32 {v(90)}, {v(90)}, implicit $vcc, implicit $exec"
+    yield f"V_CMP_EQ_U32_e32 {v(0)}, {v(90)}, implicit-def $vcc, {EXEC}"
+    yield f"V_CMPX_EQ_U32_e32 {v(90)}, {v(90)}, implicit-def $vcc, implicit-def $exec, {EXEC}"
+    yield f"{v(91)} = V_CNDMASK_B32_e32 {v(90)}, {v(90)}, implicit $vcc, {EXEC}"
     yield (
         f"{v(91)} = V_DIV_FMAS_F32_e64 0, {v(90)}, 0, {v(90)}, 0, {v(90)}, 0, 0, "
-        "implicit $mode, implicit $vcc, implicit $exec"
+        f"implicit $vcc, {FLOAT}"
     )
-    yield f"{v(91)} = V_MOV_B32_dpp {v(91)}, {v(0)}, 1, 15, 15, 0, implicit $exec"
-    yield f"{v(0)} = V_MOV_B32_sdwa 0, {v(90)}, 0, 5, 0, 6, implicit $exec"
+    yield f"{v(91)} = V_MOV_B32_dpp {v(91)}, {v(0)}, 1, 15, 15, 0, {EXEC}"
+    yield f"{v(0)} = V_MOV_B32_sdwa 0, {v(90)}, 0, 5, 0, 6, {EXEC}"
     if arch != "gfx908":
-        yield f"{v(0)} = V_MAD_U16_gfx9_e64 8, {v(90)}, 0, {v(90)}, 0, {v(90)}, 0, 0, implicit $exec"
-    yield f"{v(0)} = V_DOT4C_I32_I8_e32 {v(90)}, {v(90)}, {v(0)}, implicit $exec"
+        yield f"{v(0)} = V_MAD_U16_gfx9_e64 8, {v(90)}, 0, {v(90)}, 0, {v(90)}, 0, 0, {EXEC}"
+    yield f"{v(0)} = V_DOT4C_I32_I8_e32 {v(90)}, {v(90)}, {v(0)}, {EXEC}"
     yield "$m0 = S_MOV_B32 0"
     yield f"{s(0)} = S_MOV_B32 {s(0)}"
-    yield f"{v(0)} = BUFFER_LOAD_DWORD_OFFEN {v(90)}, {s(0, 4)}, 0, 0, 0, 0, implicit $exec"
+    yield f"{v(0)} = BUFFER_LOAD_DWORD_OFFEN {v(90)}, {s(0, 4)}, 0, 0, 0, 0, {EXEC}"
     yield f"GLOBAL_LOAD_LDS_DWORD {v(90, 2)}, 0, 0, implicit $exec, implicit $m0"
     for offset in ("0", s(8)):
-        yield f"BUFFER_STORE_DWORDX4_OFFEN {v(0, 4)}, {v(90)}, {s(4, 4)}, {offset}, 0, 0, 0, implicit $exec"
-    yield f"GLOBAL_STORE_DWORDX4_SADDR {v(90)}, {v(0, 4)}, {s(0, 2)}, 0, 0, implicit $exec"
-    yield f"DS_WRITE_B32_gfx9 {v(90)}, {v(0)}, 0, 0, implicit $exec"
-    yield f"{v(0)} = DS_READ_B32_gfx9 {v(90)}, 0, 0, implicit $exec"
-    yield f"$agpr0 = V_ACCVGPR_WRITE_B32_e64 {v(0)}, implicit $exec"
-    yield f"{v(0)} = V_ACCVGPR_READ_B32_e64 $agpr0, implicit $exec"
+        yield f"BUFFER_STORE_DWORDX4_OFFEN {v(0, 4)}, {v(90)}, {s(4, 4)}, {offset}, 0, 0, 0, {EXEC}"
+    yield f"GLOBAL_STORE_DWORDX4_SADDR {v(90)}, {v(0, 4)}, {s(0, 2)}, 0, 0, {EXEC}"
+    yield f"DS_WRITE_B32_gfx9 {v(90)}, {v(0)}, 0, 0, {EXEC}"
+    yield f"{v(0)} = DS_READ_B32_gfx9 {v(90)}, 0, 0, {EXEC}"
+    yield f"$agpr0 = V_ACCVGPR_WRITE_B32_e64 {v(0)}, {EXEC}"
+    yield f"{v(0)} = V_ACCVGPR_READ_B32_e64 $agpr0, {EXEC}"
     if arch == "gfx950":
-        yield f"{v(0)}, {v(1)} = V_PERMLANE32_SWAP_B32_e32 {v(0)}, {v(1)}, implicit $exec"
+        yield f"{v(0)}, {v(1)} = V_PERMLANE32_SWAP_B32_e32 {v(0)}, {v(1)}, {EXEC}"
 
 
 def padded_by_llvm(arch, pairs):

@@ -30,6 +30,9 @@ CASES = [
     ("s_mov_b32 s12, 0x0d0c0004; v_perm_b32 v2, v0, v2, s12", 0xFF006300 | LANE),
     ("v_alignbit_b32 v2, v0, v2, 4", (LANE << 28) % 2**32 | 6),
     ("v_dot4_i32_i8 v2, v1, -1, v2; s_nop 2", (99 - (4 * LANE).astype("i1").astype(int)) % 2**32),
+    ("v_lshlrev_b32 v3, 8, v0; v_cvt_scalef32_pk_f16_fp4 v2, v3, 2.0 op_sel:[1,0,0]; s_nop 0;"
+     "v_cvt_scalef32_pk_fp4_f16 v2, v2, 2.0 op_sel:[0,0,0,1]; s_nop 0; v_bfe_u32 v2, v2, 16, 8",
+     LANE),
     (IN_LDS + "ds_add_rtn_u32 v3, v1, v2; ds_read_b32 v2, v1", LANE + 99),
     (IN_LDS + "ds_read_u16_d16_hi v2, v1", LANE << 16),  # with ECC the low half is lost
     (IN_LDS + "v_mov_b32 v3, 0; ds_read2_b32 v[2:3], v3 offset0:5 offset1:9", 0 * LANE + 5),
@@ -61,6 +64,7 @@ def test_instruction(body, expected):
             5 * LANE + 99,
         ),
         ("s_mov_b32 s12, 0x76543210; v_permlanex16_b32 v2, v0, s12, 0xfedcba98", LANE ^ 16),
+        ("s_mov_b32 m0, 1; v_movrels_b32 v2, v0", 4 * LANE),
         ("v_mov_b32_dpp v2, v0 dpp8:[7,6,5,4,3,2,1,0]", LANE ^ 7),
         ("v_add_nc_u16 v2.h, v0.l, v1.l", 5 * LANE << 16 | 99),
     ],

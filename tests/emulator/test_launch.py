@@ -64,7 +64,8 @@ def test_store_that_cannot_land(target, complaint):
 
 def test_buffer_range_check_takes_each_dword():
     body = """
-        s_mov_b64 s[12:13], s[10:11]; s_mov_b32 s14, 26; s_mov_b32 s15, 0x20000; v_lshlrev_b32 v1, 4, v0
+        s_mov_b64 s[12:13], s[10:11]; s_mov_b32 s14, 26; s_mov_b32 s15, 0x20000
+        v_lshlrev_b32 v1, 4, v0
         buffer_load_dwordx4 v[4:7], v1, s[12:15], 0 offen; s_waitcnt vmcnt(0)
         global_store_dwordx4 v1, v[4:7], s[8:9]
     """

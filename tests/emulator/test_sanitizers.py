@@ -141,7 +141,8 @@ HAND_OVER = """
     v_lshl_add_u32 v3, s2, 8, v1; global_store_dword v3, v0, s[8:9] {store}; {release}
     s_mov_b64 exec, 1; v_mov_b32 v4, 1; global_atomic_add v5, v1, v4, s[10:11] {returning}
     s_waitcnt vmcnt(0); v_readfirstlane_b32 s12, v5; s_mov_b64 exec, -1
-    s_cmp_eq_u32 s12, 1; s_cbranch_scc0 end; {acquire}; global_load_dword v2, v1, s[8:9] {load}; end:
+    s_cmp_eq_u32 s12, 1; s_cbranch_scc0 end; {acquire}; global_load_dword v2, v1, s[8:9] {load}
+    end:
 """
 WAIT, WRITE_BACK = "s_waitcnt vmcnt(0)", "buffer_wbl2 sc1; s_waitcnt vmcnt(0)"
 

@@ -17,7 +17,8 @@ PRELUDE = """
 #define GROUP __builtin_amdgcn_workgroup_id_x()
 #define BARRIER() do { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); \\
     __builtin_amdgcn_s_barrier(); __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"); } while (0)
-typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long u64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
+typedef unsigned long u64;
 typedef signed char i8; typedef short i16; typedef int i32; typedef long i64;
 typedef _Float16 f16; typedef float f32; typedef double f64; typedef __bf16 bf16;
 """

@@ -52,7 +52,7 @@ class _Job:
             raise Error(f"{file} is for {self.code_object.arch}, not {arch}; leave --arch out")
         self.kernel = self.code_object.kernel(launch["kernel"])
         self.grid, self.dynamic_lds = launch["grid"], launch["dynamic_lds"]
-        self.block = launch["block"] or self.kernel.metadata.get(".reqd_workgroup_size")
+        self.block: Any = launch["block"] or self.kernel.metadata.get(".reqd_workgroup_size")
         if not self.block:
             raise click.UsageError(f"{self.kernel.name} does not fix its size: give --block.")
         parsed = {word: _argument(word) for word in args}  # a word given twice is one array
@@ -167,7 +167,8 @@ def _counted(count: int, noun: str) -> str:
 def _summary(job: _Job, report: emulator.Report) -> str:
     return (
         f"Emulated {job.kernel.name} for {job.code_object.arch}: "
-        f"{_counted(report.workgroups, 'workgroup')}, {_counted(report.instructions, 'instruction')}, "
+        f"{_counted(report.workgroups, 'workgroup')}, "
+        f"{_counted(report.instructions, 'instruction')}, "
         f"{report.bytes_loaded:,} bytes loaded and {report.bytes_stored:,} stored"
     )
 

@@ -6,7 +6,7 @@ from rocroller.emulator.cohort import Cohort, Findings, State
 from rocroller.emulator.isa.accesses import cache_controls
 from rocroller.emulator.isa.decode import Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import writer
-from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, choices
+from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES, choices
 from rocroller.emulator.isa.registers import SCALAR_ROWS, name_of
 from rocroller.emulator.launch import Launch
 from rocroller.emulator.program import Block
@@ -28,8 +28,6 @@ class Executor:
         block = self._launch.program.block(cohort.pc)
         if cohort.indexing:
             block = self._launch.program.indexed(block, *cohort.indexing)
-        if block.touches & ~self._launch.allocated:
-            self._report_unallocated(cohort, block)
         if self._findings.sanitize:
             hazards.check(cohort, block, self._launch.chip, self._findings)
         cohort.steps += len(block.steps)
@@ -38,6 +36,8 @@ class Executor:
         return self._leave(cohort, block)
 
     def _run(self, cohort: Cohort, block: Block) -> None:
+        if block.touches & ~self._launch.allocated:
+            self._report_unallocated(cohort, block)
         r, twin, counters = cohort.registers, cohort.twin, cohort.counters
         try:
             for address, operation in block.steps:
@@ -124,6 +124,9 @@ class Executor:
         elif name.startswith("s_set_gpr_idx"):
             which = str(modifiers.get("gpr_idx") or (cohort.indexing or ("",))[0])
             cohort.indexing = None if name.endswith("off") else (which, choice & 255)
+        elif name in RELATIVE_MOVES:
+            move = launch.program.shifted(address, operation, RELATIVE_MOVES[name], choice)
+            self._run(cohort, Block([(address, move)], block.end))
         elif name == "s_trap":
             raise Error(f"{launch.wave(cohort.waves[0])} traps in {launch.program.site(address)}")
         if name in ("s_barrier", "s_barrier_signal", "s_endpgm"):

@@ -1,7 +1,9 @@
 """A kernel's code as straight runs of operations, each decoded when it is first reached."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 from rocroller.emulator.isa import operations
@@ -18,8 +20,11 @@ class Block:
 
     steps: list[tuple[int, Operation]]
     end: int  # the address after the last
-    touches: int
+    touches: int = field(init=False)
     hazards: dict[Any, Any] = field(default_factory=dict)  # the hazard check's memo
+
+    def __post_init__(self) -> None:
+        self.touches = reduce(or_, (operation.touches for _, operation in self.steps))
 
     @property
     def target(self) -> int:
@@ -40,35 +45,38 @@ class Program:
 
     def block(self, start: int) -> Block:
         if start not in self._blocks:
-            steps, address, touches, name = [], start, 0, ""
+            steps, address, name = [], start, ""
             while name not in operations.FLOW:
                 operation = self._operation(address)
                 steps.append((address, operation))
                 address += self._listing[address].size
-                touches, name = touches | operation.touches, operation.instruction.name
-            self._blocks[start] = Block(steps, address, touches)
+                name = operation.instruction.name
+            self._blocks[start] = Block(steps, address)
         return self._blocks[start]
 
     def indexed(self, block: Block, operands: str, offset: int) -> Block:
-        """`block` as it runs after s_set_gpr_idx_on: `offset` is added to those vector operands."""
+        """`block` as it runs after s_set_gpr_idx_on, with `offset` added to those operands."""
         positions = [
             n for n, name in enumerate(("DST", "SRC0", "SRC1", "SRC2")) if name in operands
         ]
-        steps, touches = [], 0
-        for address, operation in block.steps:
-            if operation.unit is Unit.VECTOR:
-                moved = tuple(
-                    each._replace(first=each.first + offset)
-                    if position in positions and each.file == "v"
-                    else each
-                    for position, each in enumerate(operation.instruction.operands)
-                )
-                operation = operations.build(
-                    operation.instruction._replace(operands=moved), self.chip
-                )
-            steps.append((address, operation))
-            touches |= operation.touches
-        return Block(steps, block.end, touches)
+        steps = [
+            (
+                address,
+                self.shifted(address, each, positions, offset)
+                if each.unit is Unit.VECTOR
+                else each,
+            )
+            for address, each in block.steps
+        ]
+        return Block(steps, block.end)
+
+    def shifted(
+        self, address: int, operation: Operation, positions: Container[int], offset: int
+    ) -> Operation:
+        try:
+            return operations.shifted(operation.instruction, positions, min(offset, 512), self.chip)
+        except Unknown as unknown:
+            raise self.refusal(address, unknown) from None
 
     def refusal(self, address: int, unknown: Unknown) -> Error:
         return Error(f"cannot run {self.site(address)}: the emulator does not implement {unknown}")

@@ -61,7 +61,7 @@ _WIDTHS = {
     "dword": 4,
 }
 _SIGNED = {"sbyte", "sshort", "i8", "i16"}
-_COMBINATIONS: dict[str, Callable[..., Array]] = {
+_COMBINATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "rsub": lambda old, new: new - old,
@@ -290,7 +290,9 @@ def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     operands, offsets = list(instruction.operands), [modifiers.pop("offset", 0)]
     if found := _DS_MOVE.fullmatch(instruction.name):
         kind = "load" if found[1] in ("read", "load") else "store"
-        fields = _width(found[4].split("_")) | {"transposed_bits": int(found[5] or 0)}
+        fields: dict[str, Any] = _width(found[4].split("_")) | {
+            "transposed_bits": int(found[5] or 0)
+        }
         if found[2]:
             step = fields["size"] * (64 if found[3] else 1)
             offsets = [modifiers.pop(name, 0) * step for name in ("offset0", "offset1")]

@@ -12,13 +12,17 @@ from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
 from rocroller.emulator.isa.formulas import Formula, Slot, Table
 from rocroller.emulator.isa.lanes import Dpp
-from rocroller.emulator.isa.numerics import TYPES, flush, fma
+from rocroller.emulator.isa.numerics import TYPES, flush, fma, pack, wide
 from rocroller.emulator.isa.operands import Part, Reader, constant_bits, reader, then, writer
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
 from rocroller.emulator.isa.scalar_table import scalar_table
-from rocroller.emulator.isa.vector_table import pack, vector_table, wide
+from rocroller.emulator.isa.vector_table import vector_table
 
-_SELECTIONS = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16)}
+_SELECTIONS = {
+    f"{name}_{n}": Part(width * n, width)
+    for name, width in (("BYTE", 8), ("WORD", 16))
+    for n in range(32 // width)
+}
 _UNUSED = {"UNUSED_PAD": "zero", "UNUSED_SEXT": "sign", "UNUSED_PRESERVE": "keep"}
 _KEEPS_DENORMALS = {
     "f16": registers.KEEP_OTHER_DENORMALS,
@@ -161,9 +165,9 @@ def _source_part(
     operand: Operand, type_name: str, position: int, op_sel: tuple[int, ...], modifiers: Modifiers
 ) -> Part | None:
     if (selection := modifiers.pop(f"src{position}_sel", None)) in _SELECTIONS:
-        return Part(*_SELECTIONS[selection])
+        return _SELECTIONS[selection]
     if _width(type_name) == 8:
-        return Part(8 * modifiers.pop("byte_sel", 0), 8)
+        return Part(8 * modifiers.pop("byte_sel", op_sel[0] + 2 * op_sel[1]), 8)
     is_high = operand.half or (position < len(op_sel) and op_sel[position])
     return Part(16, 16) if is_high and _width(type_name) == 16 else None
 
@@ -179,7 +183,7 @@ def _result_part(
     width = _width(type_name)
     if "dst_sel" in modifiers:
         selection, rest = modifiers.pop("dst_sel"), _UNUSED[modifiers.pop("dst_unused")]
-        return Part(*_SELECTIONS[selection], rest) if selection in _SELECTIONS else None
+        return _SELECTIONS[selection]._replace(rest=rest) if selection in _SELECTIONS else None
     if width >= 32 or target.file != "v":
         return None
     if width == 8:

@@ -27,7 +27,7 @@ class Operand(NamedTuple):
 
     file: str = ""
     first: int = 0
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]  # it hides tuple.count
     value: int | float = 0
     is_literal: bool = False
     half: int | None = None  # v1.l and v1.h

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa import numerics
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
-from rocroller.emulator.isa.numerics import TYPES
+from rocroller.emulator.isa.numerics import TYPES, decoder, width_of
 from rocroller.emulator.isa.operands import constant_bits, reader
 from rocroller.emulator.isa.registers import Array, Registers
 
@@ -26,7 +25,6 @@ _NAME = re.compile(
     r"v_(?:mfma|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
 )
 _FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # as cbsz and blgp number them
-_NARROW_BITS = {"fp8": 8, "bf8": 8, "fp6": 6, "bf6": 6, "fp4": 4, "i4": 4, "u4": 4, "xf32": 32}
 # For each blgp, the group of 16 lanes whose B each group takes.
 _LANE_GROUPS = {
     1: (0, 1, 0, 1),
@@ -70,10 +68,6 @@ def _layout(digits: str, **sizes: int) -> Layout:
     )
 
 
-def _bits(element: str) -> int:
-    return _NARROW_BITS.get(element) or 8 * TYPES[element].itemsize
-
-
 @cache
 def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
     """Where A or B lies, once each lane's registers are read as one string of elements."""
@@ -81,7 +75,7 @@ def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
     groups = chip.lanes // (shape.edge * blocks)
     per_lane = shape.depth // groups
     # Some formats hold two runs of consecutive k in a lane, one from each half of the depth.
-    is_split = per_lane * _bits(element) == {"cdna4": 256, "rdna4": 128}.get(chip.family)
+    is_split = per_lane * width_of(element) == {"cdna4": 256, "rdna4": 128}.get(chip.family)
     runs = 2 if is_split else 1
     return _layout(
         "w j1 b i0 j2 j0", j1=groups, b=blocks, i0=shape.edge, j2=runs, j0=per_lane // runs
@@ -92,7 +86,7 @@ def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
 def result_layout(shape: Shape, chip: Chip) -> Layout:
     edge, blocks, groups = shape.edge, shape.blocks, chip.lanes // shape.edge
     if chip.family == "rdna4":
-        packed = 32 // _bits(shape.result)
+        packed = 32 // width_of(shape.result)
         return _layout("i1 w i2 j0 i0", i1=8 // packed, i2=2, j0=16, i0=packed)
     if edge == 4:
         digits = "w i0 b j0" if shape.result == "f64" else "i0 w b j0"
@@ -118,41 +112,18 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
         a, b = (_FORMATS[modifiers.pop(field, 0)] for field in ("cbsz", "blgp"))
     elif a.startswith("iu"):
         a, b = ("ui"[is_signed] + a[2:] for is_signed in modifiers.pop("neg_lo", (0, 0))[:2])
-    elements = instruction.operands[0].count * chip.lanes * 32 // max(32, _bits(result))
+    elements = instruction.operands[0].count * chip.lanes * 32 // max(32, width_of(result))
     blocks = max(1, elements // edge**2)
     passes = {4: 2, 16: 8, 32: 16}[edge]
     if a == "f64":
         passes = 4 if edge == 4 else 16 if chip.family == "cdna4" else 8
     elif chip.generation > 9:
-        passes = (8 if chip.family == "rdna3" else 4) // (2 if _bits(a) < 16 else 1)
-        passes *= 2 if chip.family == "rdna3" and _bits(a) == 8 else 1
+        passes = (8 if chip.family == "rdna3" else 4) // (2 if width_of(a) < 16 else 1)
+        passes *= 2 if chip.family == "rdna3" and width_of(a) == 8 else 1
     elif chip.family in ("cdna3", "cdna4") and blocks == 1 and a != "f32":
-        is_slow = found[4] == "f8f6f4" and 8 in (_bits(a), _bits(b))
+        is_slow = found[4] == "f8f6f4" and 8 in (width_of(a), width_of(b))
         passes //= 1 if is_slow else 2
     return Shape(edge, depth, blocks, a, b, result, passes)
-
-
-@cache
-def _decoder(element: str, chip: Chip) -> Callable[[Array], Array]:
-    """Turns each lane's bytes into its elements' values. f32 holds them all exactly, but f64."""
-    if element in ("f32", "f64"):
-        return lambda data: data.view(TYPES[element])
-    if element == "xf32":
-        return lambda data: (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
-    bits = _bits(element)
-    if element[0] in "iu":
-        codes = np.arange(1 << bits)
-        sign = (1 << bits - 1) * (element[0] == "i")
-        table = ((codes ^ sign) - sign).astype(np.float32)
-    elif bits == 16:
-        table = numerics.values_of(TYPES[element])
-        if chip.family == "cdna2":  # its 16-bit matrix instructions flush denormals
-            table = numerics.flush(table.astype(np.float16) if element == "f16" else table)
-        table = table.astype(np.float32)
-        return lambda data: table.take(data.view(np.uint16))
-    else:
-        table = numerics.values_of(numerics.narrow_type(element, chip))
-    return lambda data: table.take(numerics.split_fields(data, bits))
 
 
 def _scale_reader(operand: Operand, byte: int, edge: int) -> Callable[[Registers], Array]:
@@ -172,8 +143,8 @@ def _input_reader(
     operand: Operand, shape: Shape, element: str, chip: Chip, is_b: bool, groups: tuple[int, ...]
 ) -> Callable[[Registers], Array]:
     """Reads A or B as [wave, block, row, column]. Fragments are used many times: decode once."""
-    layout, decode = input_layout(shape, element, chip), _decoder(element, chip)
-    count = prod(layout.logical[1:]) * _bits(element) // (32 * chip.lanes)
+    layout, decode = input_layout(shape, element, chip), decoder(element, chip)
+    count = prod(layout.logical[1:]) * width_of(element) // (32 * chip.lanes)
     rows, key = slice(operand.first, operand.first + count), (operand.first, is_b)
     if operand.file != "v":
         raise Unknown("a constant as A or B of it")
@@ -239,8 +210,9 @@ def _product(
         # Each half of the wave works from its own copy, so copies that differ spoil the result.
         odd_rows = (np.arange(16) % 2 == 1)[:, None]
         return lambda r: np.where(odd_rows, *(read_a(r) @ read_b(r)).swapaxes(0, 1)[::-1])
-    if shared := (1 << modifiers.pop("cbsz", 0)) - 1:  # one block of A serves several
-        blocks = np.arange(shape.blocks) & ~shared | modifiers.pop("abid", 0) & shared
+    shared, chosen = (1 << modifiers.pop("cbsz", 0)) - 1, modifiers.pop("abid", 0)
+    if shared:  # one block of A serves several
+        blocks = (np.arange(shape.blocks) & ~shared | chosen & shared) % shape.blocks
         return lambda r: read_a(r)[:, blocks] @ read_b(r)
     return lambda r: read_a(r) @ read_b(r)
 
@@ -249,7 +221,7 @@ def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Op
     shape = shape_of(instruction, modifiers, chip)
     product = _product(instruction, shape, modifiers, chip)
     d, *sources = instruction.operands
-    is_half = chip.family == "rdna3" and _bits(shape.result) == 16
+    is_half = chip.family == "rdna3" and width_of(shape.result) == 16
     half = modifiers.pop("op_sel", (0, 0, 0))[2] if is_half else 0
     view_c, view_d = (_accumulator_view(each, shape, chip, half) for each in (sources[2], d))
     layout = result_layout(shape, chip)

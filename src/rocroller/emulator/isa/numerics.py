@@ -1,5 +1,6 @@
 """Number formats, and the arithmetic that NumPy lacks or does another way than the GPU."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -36,6 +37,45 @@ def values_of(dtype: Any) -> Array:
     """The value of every code of a float type of up to 16 bits."""
     codes = np.arange(1 << ml_dtypes.finfo(dtype).bits, dtype=f"u{np.dtype(dtype).itemsize}")
     return codes.view(dtype).astype(np.float32)
+
+
+def width_of(element: str) -> int:
+    """The bits of a type, which ends its name."""
+    return int(element.lstrip("bfipux"))
+
+
+@cache
+def decoder(element: str, chip: Chip) -> Callable[[Array], Array]:
+    """Turns each lane's bytes into its elements' values. f32 holds them all exactly, but f64."""
+    if element in ("f32", "f64"):
+        return lambda data: data.view(TYPES[element])
+    if element == "xf32":
+        return lambda data: (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    bits = width_of(element)
+    if element[0] in "iu":
+        sign = (1 << bits - 1) * (element[0] == "i")
+        table = ((np.arange(1 << bits) ^ sign) - sign).astype(np.float32)
+    else:
+        dtype = TYPES[element] if bits == 16 else narrow_type(element, chip)
+        table = values_of(dtype)
+        if chip.family == "cdna2":  # its matrix and dot instructions flush denormals
+            table = np.where(abs(table) < float(ml_dtypes.finfo(dtype).tiny), 0 * table, table)
+    if bits == 16:
+        return lambda data: table.take(data.view(np.uint16))
+    return lambda data: table.take(split_fields(data, bits))
+
+
+def same(value: Array) -> Array:
+    return value
+
+
+def wide(value: Array) -> Array:
+    return value.astype(np.int64)
+
+
+def pack(low: Array, high: Array) -> Array:
+    """Two values side by side, in an unsigned integer of twice their width."""
+    return unsigned(low) | unsigned(high).astype(f"u{2 * low.itemsize}") << 8 * low.itemsize
 
 
 def unsigned(values: Array) -> Array:
@@ -139,6 +179,10 @@ def leading_zeros(values: Array) -> Array:
     for shift in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> shift
     return np.where(values == 0, -1, width - np.bitwise_count(smeared).astype(np.int32))
+
+
+def leading_signs(values: Array) -> Array:
+    return leading_zeros(unsigned(values ^ values >> 8 * values.itemsize - 1))
 
 
 def trailing_zeros(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """From an instruction's text to its Operation."""
 
 import re
+from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
-from rocroller.emulator.isa.registers import Array, Registers
+from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, Array, Registers
 
 # What each conditional branch tests, and whether it jumps when that is zero.
 BRANCHES = {
@@ -22,12 +23,19 @@ BRANCHES = {
     )
     for jumps_on_zero, name in enumerate(names)
 }
+# Moves that add M0 to a register's number, and the operands whose number it is.
+RELATIVE_MOVES = {
+    f"{unit}_movrel{letters}_b{bits}": operands
+    for unit, bits in (("v", 32), ("s", 32), ("s", 64))
+    for letters, operands in (("s", (1,)), ("d", (0,)), ("sd", (0, 1)))
+}
 # The machine carries these out itself, and they end a straight run of code.
 FLOW = {
     *BRANCHES,
     *("s_branch", "s_endpgm", "s_trap", "s_getpc_b64", "s_setpc_b64", "s_swappc_b64"),
     *("s_barrier", "s_barrier_signal", "s_barrier_wait"),
     *("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_idx"),
+    *RELATIVE_MOVES,
 }
 # Cache maintenance, and the kind of memory operation that each counts as.
 CACHE_OPERATIONS = {
@@ -85,9 +93,25 @@ def _flow(instruction: Instruction, chip: Chip) -> Operation:
     if name in BRANCHES:
         first, _ = BRANCHES[name]
         reads = registers.scalars(first, 1 if first == registers.SCC else chip.lanes // 32)
+    if name in RELATIVE_MOVES:
+        reads = registers.scalars(registers.M0)
     if name.startswith("s_barrier_") and (reads or int(operands[0].value) & 0xFFFF != 0xFFFF):
         raise Unknown("a named barrier in it")
     return Operation(instruction, Unit.CONTROL, reads, writes)
+
+
+def shifted(
+    instruction: Instruction, positions: Container[int], offset: int, chip: Chip
+) -> Operation:
+    """`instruction` with `offset` added to the numbers of some of its registers."""
+    file, operands = instruction.name[0], list(instruction.operands)
+    for position, operand in enumerate(operands):
+        if position in positions and operand.file == file:
+            operands[position] = operand._replace(first=operand.first + offset)
+            if operands[position].bits & ~(ALL_VECTORS if file == "v" else ALL_SCALARS):
+                raise Unknown("an index past the last register in it")
+    name = re.sub("movrel[sd]+", "mov", instruction.name)
+    return build(instruction._replace(name=name, operands=tuple(operands)), chip)
 
 
 def choices(flow: Operation, r: Registers) -> Array:
@@ -99,7 +123,7 @@ def choices(flow: Operation, r: Registers) -> Array:
     if name in ("s_setpc_b64", "s_swappc_b64", "s_set_gpr_idx_on", "s_set_gpr_idx_idx"):
         value = reader(operands[-1], "u64" if "pc" in name else "u32")(r)
         return np.broadcast_to(value[:, 0], r.shape[:1])
-    return np.zeros(1, int)
+    return r.s[registers.M0, :, 0] if name in RELATIVE_MOVES else np.zeros(1, int)
 
 
 def _waits(instruction: Instruction, chip: Chip) -> dict[str, int]:

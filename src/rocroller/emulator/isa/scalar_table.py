@@ -8,17 +8,15 @@ import numpy as np
 from rocroller.emulator.isa import numerics
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.formulas import Table
-from rocroller.emulator.isa.numerics import unsigned
+from rocroller.emulator.isa.numerics import same, wide
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.isa.vector_table import (
     FLOAT_COMPARISONS,
     INTEGER_COMPARISONS,
     Function,
-    same,
     shift_left,
     shift_right,
     vector_table,
-    wide,
     with_carry,
 )
 
@@ -74,6 +72,10 @@ def _saving_exec(logic: Function) -> Function:
     return lambda a, old: (old.copy(), *_nonzero(logic)(a, old))
 
 
+def _writing_exec(logic: Function) -> Function:
+    return lambda a, old: (logic(a, old), *_nonzero(logic)(a, old))
+
+
 def _bits(table: Table, size: int) -> None:
     define, t, u, i = table.define, f"b{size}", f"u{size}", f"i{size}"
     for spellings, logic in _LOGIC.items():
@@ -81,6 +83,7 @@ def _bits(table: Table, size: int) -> None:
             define(f"s_{name}_{t}", f"{t} b32@scc = {t} {t}", _nonzero(logic))
             saving = f"{t} {t}@exec b32@scc = {t} {t}@exec"
             define(f"s_{name}_saveexec_{t}", saving, _saving_exec(logic))
+            define(f"s_{name}_wrexec_{t}", saving, _writing_exec(logic))
     define(f"s_mov_{t}", f"{t} = {t}", same)
     define(f"s_cmov_{t}", f"{t} = b32@scc {t} {t}@dst", np.where)
     define(f"s_cselect_{t}", f"{t} = b32@scc {t} {t}", np.where)
@@ -96,6 +99,11 @@ def _bits(table: Table, size: int) -> None:
     define(f"s_ff1_i32_{t} s_ctz_i32_{t}", f"i32 = {t}", numerics.trailing_zeros)
     define(f"s_ff0_i32_{t}", f"i32 = {t}", lambda a: numerics.trailing_zeros(~a))
     define(f"s_flbit_i32_{t} s_clz_i32_{u}", f"i32 = {t}", numerics.leading_zeros)
+    define(
+        f"s_flbit_i32_{i} s_cls_i32_{i}".replace("_i32_i32", "_i32"),
+        f"i32 = {i}",
+        numerics.leading_signs,
+    )
     define(f"s_bitset0_{t}", f"{t} = {t}@dst u32", lambda a, b: a & ~_bit(a, b))
     define(f"s_bitset1_{t}", f"{t} = {t}@dst u32", lambda a, b: a | _bit(a, b))
     define(f"s_bitcmp0_{t}", f"b32@scc = {t} u32", lambda a, b: a & _bit(a, b) == 0)
@@ -139,7 +147,7 @@ def _integers(table: Table) -> None:
     define(
         "s_flbit_i32 s_cls_i32",
         "i32 = i32",
-        lambda a: numerics.leading_zeros(unsigned(a ^ a >> 31)),
+        numerics.leading_signs,
     )
     define("s_bfm_b64", "b64 = u32 u32", lambda a, b: ((1 << wide(a & 63)) - 1) << (b & 63))
     define("s_pack_ll_b32_b16", "b32 = b32 b32", lambda a, b: a & 0xFFFF | b << 16)

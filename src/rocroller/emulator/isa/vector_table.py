@@ -3,15 +3,17 @@
 import operator
 from collections.abc import Callable
 from functools import cache, partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from rocroller.emulator.isa import numerics
 from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.conversion_table import conversion_table
 from rocroller.emulator.isa.formulas import Table
-from rocroller.emulator.isa.numerics import TYPES, fma, maximum, minimum, unsigned
-from rocroller.emulator.isa.registers import SATURATE_NARROW, Array
+from rocroller.emulator.isa.numerics import fma, maximum, minimum, pack, same, wide
+from rocroller.emulator.isa.registers import Array
 
 Function = Callable[..., Any]
 
@@ -49,19 +51,6 @@ TRANSCENDENTALS: dict[str, Function] = {
 }
 
 
-def same(value: Array) -> Array:
-    return value
-
-
-def wide(value: Array) -> Array:
-    return value.astype(np.int64)
-
-
-def pack(low: Array, high: Array) -> Array:
-    """Two values side by side, in an unsigned integer of twice their width."""
-    return unsigned(low) | unsigned(high).astype(f"u{2 * low.itemsize}") << 8 * low.itemsize
-
-
 def shift_left(value: Array, amount: Array) -> Array:
     return value << (amount & 8 * value.itemsize - 1).astype(value.dtype, copy=False)
 
@@ -96,7 +85,8 @@ def _low24(value: Array, sign: str) -> Array:
 
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
-    source, result = pack(low, high), np.zeros((1, 1), np.uint64)
+    source = pack(low, high)
+    result: Array = np.zeros((1, 1), np.uint64)
     for shift in (0, 8, 16, 24):
         choice = (selectors >> shift & 255).astype(np.uint64)
         byte = source >> 8 * choice & 255
@@ -120,15 +110,19 @@ def _count_lanes_below(first: int, mask: Array, base: Array, lane: Array) -> Arr
     return np.bitwise_count(mask & below) + base
 
 
-def _dot(element: str, a: Array, b: Array, c: Array) -> Array:
-    kind = np.float64 if c.dtype.kind == "f" else np.int64
-    x, y = (np.array(each)[..., None].view(TYPES[element]).astype(kind) for each in (a, b))
-    return (x * y).sum(-1) + c
+def _dot(first: str, second: str, chip: Chip, a: Array, b: Array, c: Array) -> Array:
+    x, y = (
+        numerics.decoder(element, chip)(np.array(words)[..., None].view(np.uint8))
+        for element, words in ((first, a), (second, b))
+    )
+    total = (x.astype(np.float64) * y).sum(-1)
+    return total.astype(np.int64) + c if c.dtype.kind in "iu" else total + c.astype(np.float64)
 
 
 def _bits(table: Table) -> None:
     define = table.define
     define("v_mov_b32 v_accvgpr_read_b32 v_accvgpr_write_b32 v_accvgpr_mov_b32", "b32 = b32", same)
+    define("v_permlane64_b32", "b32 = b32@dst b32", lambda old, _: old)  # in wave32
     define("v_swap_b32", "b32 b32 = b32@dst b32@second", lambda a, b: (b.copy(), a.copy()))
     define("v_swap_b16", "b16 b16 = b16@dst b16@second", lambda a, b: (b.copy(), a.copy()))
     for t in ("b16", "b32", "b64"):
@@ -171,9 +165,7 @@ def _bits(table: Table) -> None:
     define("v_bcnt_u32_b32", "u32 = b32 u32", lambda a, b: np.bitwise_count(a) + b)
     define("v_ffbh_u32 v_clz_i32_u32", "i32 = u32", numerics.leading_zeros)
     define("v_ffbl_b32 v_ctz_i32_b32", "i32 = u32", numerics.trailing_zeros)
-    define(
-        "v_ffbh_i32 v_cls_i32", "i32 = i32", lambda a: numerics.leading_zeros(unsigned(a ^ a >> 31))
-    )
+    define("v_ffbh_i32 v_cls_i32", "i32 = i32", numerics.leading_signs)
     define("v_mbcnt_lo_u32_b32", "u32 = b32 u32 u32@lane", partial(_count_lanes_below, 0))
     define("v_mbcnt_hi_u32_b32", "u32 = b32 u32 u32@lane", partial(_count_lanes_below, 32))
     define("v_prng_b32", "b32 = b32", lambda a: a << 1 ^ (a >> 31) * 197)
@@ -205,9 +197,6 @@ def _integers(table: Table) -> None:
         define(
             f"v_mad_{s}64_{t} v_mad_co_{s}64_{t}", f"{s}64 mask = {t} {t} {s}64", _multiply_add_64
         )
-        define(f"v_dot4_{t}_{s}8", f"{t} = b32 b32 {t}", partial(_dot, f"{s}8"))
-        define(f"v_dot2_{t}_{half}", f"{t} = b32 b32 {t}", partial(_dot, half))
-    define("v_dot4c_i32_i8", "i32 = b32 b32 i32@dst", partial(_dot, "i8"))
     define("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, b, c: (a << (b & 7)) + c)
     carried = "u32 mask = u32 u32"
     for names, compute in {
@@ -282,71 +271,19 @@ def _floats(table: Table, t: str) -> None:
     define(f"v_div_fixup_{t}", three, numerics.div_fixup)
 
 
-def _conversions(table: Table) -> None:
-    define = table.define
-    for real, whole in (("f16", "16"), ("f32", "32"), ("f64", "32")):
-        for integer in (f"i{whole}", f"u{whole}"):
-            to_integer = partial(numerics.to_integer, dtype=TYPES[integer])
-            define(f"v_cvt_{real}_{integer}", f"{real} = {integer}", same)
-            define(f"v_cvt_{integer}_{real}", f"{integer} = {real}", to_integer)
-    for pair in ("f16_f32", "f32_f16", "f32_f64", "f64_f32", "f32_bf16", "i32_i16", "u32_u16"):
-        define(f"v_cvt_{pair}", pair.replace("_", " = "), same)
-    for byte in range(4):
-        define(f"v_cvt_f32_ubyte{byte}", "f32 = b32", lambda a, shift=8 * byte: a >> shift & 255)
-    define(
-        "v_cvt_flr_i32_f32 v_cvt_floor_i32_f32",
-        "i32 = f32",
-        lambda a: numerics.to_integer(np.floor(a), np.int32),
-    )
-    define("v_pack_b32_f16", "b32 = f16 f16", pack)
-    for names, source, convert in (
-        ("v_cvt_pkrtz_f16_f32 v_cvt_pk_rtz_f16_f32", "f32", numerics.to_half_toward_zero),
-        ("v_cvt_pk_f16_f32", "f32", lambda a: a.astype(np.float16)),
-        ("v_cvt_pk_bf16_f32", "f32", lambda a: a.astype(TYPES["bf16"])),
-        ("v_cvt_pk_u16_u32", "u32", partial(numerics.to_integer, dtype=np.uint16)),
-        ("v_cvt_pk_i16_i32", "i32", partial(numerics.to_integer, dtype=np.int16)),
+def _dots(table: Table, chip: Chip) -> None:
+    for count, element, total in (
+        *((2, element, "f32") for element in ("f16", "bf16")),
+        *((32 // bits, f"{s}{bits}", f"{s}32") for s in "ui" for bits in (4, 8, 16)),
     ):
-        define(names, f"b32 = {source} {source}", lambda a, b, f=convert: pack(f(a), f(b)))
+        name, dot = f"{total}_{element}", partial(_dot, element, element, chip)
+        table.define(f"v_dot{count}_{name}", f"{total} = b32 b32 {total}", dot)
+        accumulating = f"v_dot{count}c_{name} v_dot{count}acc_{name}"
+        table.define(accumulating, f"{total} = b32 b32 {total}@dst", dot)
+    for a, b in product(("fp8", "bf8"), repeat=2):
+        table.define(f"v_dot4_f32_{a}_{b}", "f32 = b32 b32 f32", partial(_dot, a, b, chip))
     for t in ("f16", "bf16"):
-        define(f"v_dot2_f32_{t}", "f32 = b32 b32 f32", partial(_dot, t))
-        define(f"v_dot2c_f32_{t} v_dot2acc_f32_{t}", "f32 = b32 b32 f32@dst", partial(_dot, t))
-        define(
-            f"v_cvt_sr_{t}_f32",
-            "b16 = f32 u32",
-            lambda a, random, dtype=TYPES[t]: numerics.to_narrow(a, dtype, False, random),
-        )
-
-
-def _eight_bit_conversions(table: Table, name: str, dtype: Any) -> None:
-    def widen(codes: Array) -> Array:
-        return numerics.values_of(dtype)[codes & 255]
-
-    def narrow(a: Array, mode: int, random: Array | None = None) -> Array:
-        return numerics.to_narrow(a, dtype, mode & SATURATE_NARROW, random)
-
-    def power(scale: Array) -> Array:  # only the exponent of a scale counts
-        return np.where(
-            np.isfinite(scale), np.ldexp(1.0, (scale.view(np.int32) >> 23 & 255) - 127), np.nan
-        )
-
-    def widen_two(codes: Array, factor: Any = 1) -> Array:
-        return pack(*((widen(each) * factor).astype(np.float32) for each in (codes, codes >> 8)))
-
-    define = table.define
-    define(f"v_cvt_f32_{name}", "f32 = b8", widen)
-    define(f"v_cvt_pk_f32_{name}", "b64 = b16", widen_two)
-    define(
-        f"v_cvt_pk_{name}_f32",
-        "b16 = f32 f32 b32@mode",
-        lambda a, b, mode: pack(narrow(a, mode), narrow(b, mode)),
-    )
-    define(f"v_cvt_sr_{name}_f32", "b8 = f32 b32@mode u32", narrow)
-    define(f"v_cvt_scalef32_pk_f32_{name}", "b64 = b16 f32", lambda a, s: widen_two(a, power(s)))
-    define(
-        f"v_cvt_scalef32_pk_{name}_f32",
-        "b16 = f32 f32 f32 b32@mode",
-        lambda a, b, s, mode: pack(narrow(a / power(s), mode), narrow(b / power(s), mode)),
-    )
+        table.define(f"v_dot2_{t}_{t}", f"{t} = b32 b32 {t}", partial(_dot, t, t, chip))
 
 
 def _comparisons(table: Table, chip: Chip) -> None:
@@ -369,13 +306,11 @@ def _comparisons(table: Table, chip: Chip) -> None:
 
 @cache
 def vector_table(chip: Chip) -> Table:
-    table = Table()
+    table = conversion_table(chip)
     _bits(table)
     _integers(table)
     for t in ("f16", "f32", "f64"):
         _floats(table, t)
-    _conversions(table)
-    for name in ("fp8", "bf8"):
-        _eight_bit_conversions(table, name, numerics.narrow_type(name, chip))
+    _dots(table, chip)
     _comparisons(table, chip)
     return table

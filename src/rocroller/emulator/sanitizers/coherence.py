@@ -147,7 +147,8 @@ class Coherence:
                 other, access, _ = self._events[time]
                 message = (
                     f"{'reads' if event.access.kind == 'load' else 'writes'} byte "
-                    f"{event.offsets[piece]} of {region.name}, which {self._launch.wave(other_wave)} "
+                    f"{event.offsets[piece]} of {region.name}, which "
+                    f"{self._launch.wave(other_wave)} "
                     f"{'reads' if access.kind == 'load' else 'writes'} in {{other}}, {problem}"
                 )
                 self._findings.add("global-race", event.address, wave, message, other)
@@ -156,7 +157,7 @@ class Coherence:
         """What is missing between another workgroup's access and this one, if anything."""
         _, earlier, was_flag = self._events[time]
         is_signalling = access.is_coherent and earlier.is_coherent and (is_flag or was_flag)
-        if is_signalling and "store" not in {access.kind} & {earlier.kind}:
+        if is_signalling and not access.kind == earlier.kind == "store":
             return ""
 
         def has_finished(clock: Clock) -> bool:
@@ -184,7 +185,8 @@ class Coherence:
     def _pass_flags(
         self, cohort: Cohort, history: _History, event: Event, is_flag: bool
     ) -> Callback:
-        access, learned = event.access, {}
+        access = event.access
+        learned: dict[int, Clock] = {}
         loads, stores = _finished(cohort, event.time - 1)
         watched = slice(None) if is_flag else np.isin(event.offsets, list(history.flags))
         pairs = zip(event.waves()[watched].tolist(), event.offsets[watched].tolist(), strict=True)

@@ -35,7 +35,6 @@ class Profile(NamedTuple):
     shaded: int  # all registers in its shadows
     reach: int  # the longest shadow
     states: int  # how many wait states it counts for
-    passes: int  # for how many it holds CDNA's matrix pipe
 
 
 def is_transcendental(operation: Operation) -> bool:
@@ -55,9 +54,7 @@ def profile(operation: Operation, chip: Chip) -> Profile:
     identity = _chain(operation, operands[3].bits, chip) if operation.matrix else name
     shaded = reduce(or_, (shadow.registers for shadow in shadows), 0)
     reach = max((shadow.states for shadow in shadows), default=0)
-    shape = operation.matrix if chip.generation == 9 else None
-    passes = shape.passes if shape and _matrix_class(shape, chip) == "xdl" else 0
-    return Profile(_roles(operation, chip), identity, shadows, shaded, reach, states, passes)
+    return Profile(_roles(operation, chip), identity, shadows, shaded, reach, states)
 
 
 def _chain(operation: Operation, accumulator: int, chip: Chip) -> object:
@@ -201,7 +198,7 @@ def _matrix(operation: Operation, shape: Shape, chip: Chip) -> Iterator[Shadow]:
         as_addend = (0, passes, passes)
     else:
         read = written = stored = passes + 3 + (is_cdna4 and passes > 2)
-        as_addend = (passes + 1 + is_cdna4, *[passes + 1 + (is_cdna4 and passes > 2)] * 2)
+        as_addend = (passes + 1 + is_cdna4, read - 2, read - 2)
     yield from (Shadow("A or B", result, read), Shadow("result read", result, read))
     yield from (Shadow(role, result, written) for role in ("vector result", "memory result"))
     yield Shadow("memory source", result, stored)

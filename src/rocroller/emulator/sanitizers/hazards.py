@@ -4,7 +4,6 @@ The outcome for a block depends only on what came just before it, so a loop is c
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rocroller.emulator.cohort import Cohort, Findings
@@ -42,8 +41,7 @@ def find(steps: Steps, chip: Chip, before: Any = None) -> tuple[list[Hazard], An
     return found + [Hazard(*each) for each in unwaited], (recent, tracked)
 
 
-@dataclass(slots=True)
-class _Cast:
+class _Cast(NamedTuple):
     """A recent instruction, and the time in wait states at which it was done issuing."""
 
     address: int
@@ -54,7 +52,8 @@ class _Cast:
 
 def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list[Hazard], Recent]:
     window = [_Cast(address, each, profile(each, chip), -since) for address, each, since in recent]
-    found, now = [], 0
+    found: list[Hazard] = []
+    now = 0
     for address, operation in steps:
         own, touches = profile(operation, chip), operation.touches | EXEC_BITS
         if own.roles:
@@ -62,8 +61,6 @@ def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list
             for cast in window:
                 if cast.profile.shaded & touches:
                     found += _in_shadow(address, own, cast, now - cast.time)
-        if own.passes:
-            _wait_for_pipe([cast for cast in window if cast.profile.passes], now)
         now += own.states
         if own.shadows:
             window.append(_Cast(address, operation, own, now))
@@ -79,13 +76,3 @@ def _in_shadow(address: int, own: Profile, cast: _Cast, since: int) -> Iterator[
                 f"uses {name_of(used)} {since} wait states after {{other}}, and needs {states}"
             )
             yield Hazard(address, cast.address, message, states - since)
-
-
-def _wait_for_pipe(earlier: list[_Cast], now: int) -> None:
-    """An MFMA cannot start until the last has made its passes, and results ripen meanwhile.
-
-    LLVM does not count on that, but AMD's hand-written kernels do.
-    """
-    stall = earlier[-1].profile.passes - 1 - (now - earlier[-1].time) if earlier else 0
-    for cast in earlier:
-        cast.time -= max(0, stall)

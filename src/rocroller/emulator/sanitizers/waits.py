@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Operation, Unit
 
-
 LOAD_TO_LDS = "load to LDS"
 
 
@@ -73,7 +72,8 @@ class Counters:
     def wait(self, counts: dict[str, int], cohort: Any) -> None:
         for counter, count in counts.items():
             later: dict[str | None, int] = {}
-            left, done = [], []
+            left: list[Pending] = []
+            done: list[Pending] = []
             for pending in reversed(self.queues[counter]):
                 after = later.get(pending.stream, 0)
                 (done if after >= count else left).append(pending)
