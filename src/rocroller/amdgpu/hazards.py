@@ -95,17 +95,13 @@ def _matrix_rules(extra: int, f32_extra: int, f64_states: int) -> tuple[Rule, ..
 def _gfx9_rules(store_states: int) -> tuple[Rule, ...]:
     return (
         Rule(_VALU, ("s",), _VMEM, 5),
-        Rule(
-            _only(K.SALU),
-            ("",),
-            _only(K.LOAD_TO_LDS),
-            1,
-            lambda i: i.defs[:1] if M0 in i.defs else (),
-        ),
         Rule(_only(K.STORE), ("v", "a"), _VALU | _MATRIX, store_states, _wide_data, _written),
     )
 
 
+# LLVM keeps m0 and a load to LDS apart on every gfx9. The CDNA3 and CDNA4 manuals ask that only of
+# global and scratch loads, and AMD's own kernels for those chips issue them back to back.
+_M0 = Rule(_only(K.SALU), ("",), _only(K.LOAD_TO_LDS), 1, lambda i: (M0,) * (M0 in i.defs))
 _GFX94X = (
     *_gfx9_rules(store_states=2),
     Rule(_VALU, ("s",), _VALU, 2),
@@ -116,6 +112,7 @@ _GFX94X = (
 RULES: dict[str, tuple[Rule, ...]] = {
     "cdna1": (
         *_gfx9_rules(store_states=1),
+        _M0,
         Rule(_VALU, ("v",), _only(K.MATRIX, K.ACC_WRITE), 2),
         Rule(_only(K.ACC_WRITE), ("a",), _MATRIX, 1),
         Rule(_only(K.ACC_WRITE), ("a",), _only(K.ACC_READ), 3),
@@ -129,7 +126,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(_VALU, ("v",), _MEMORY, lambda inst: 2 if inst.kind is K.ACC_READ else 0),
     ),
-    "cdna2": (*_gfx9_rules(store_states=1), *_matrix_rules(3, 3, 11)),
+    "cdna2": (*_gfx9_rules(store_states=1), _M0, *_matrix_rules(3, 3, 11)),
     "cdna3": (*_GFX94X, *_matrix_rules(3, 2, 11)),
     "cdna4": (*_GFX94X, *_matrix_rules(4, 2, 19)),
     "rdna1": (

@@ -18,12 +18,12 @@ class Counter(NamedTuple):
     kinds: frozenset[Kind]
     most: int
     wait: str  # the instruction, with {} for the count; those of s_waitcnt join into one
+    writes_in_order: bool = True  # so a load may target registers that an earlier one will fill
 
 
 @dataclass(frozen=True)
 class Isa:
     counters: tuple[Counter, ...]
-    buffer_flags: int  # a descriptor's last word: raw, with a range check in bytes
     acquire: tuple[str, ...]  # the agent-scope fences of LLVM's AMDGPUUsage
     release: tuple[str, ...] = ()
     returning: str = "glc"
@@ -45,7 +45,6 @@ _CDNA1 = Isa(
         Counter(_LOADS | _STORES, 63, "s_waitcnt vmcnt({})"),
         Counter(_LDS_AND_SCALAR, 15, "s_waitcnt lgkmcnt({})"),
     ),
-    buffer_flags=0x00020000,
     acquire=("buffer_wbinvl1_vol",),
     packed_thread_ids=False,
 )
@@ -62,18 +61,17 @@ _RDNA1 = Isa(
         Counter(_STORES, 63, "s_waitcnt_vscnt null, {}"),
         Counter(_LDS_AND_SCALAR, 63, "s_waitcnt lgkmcnt({})"),
     ),
-    buffer_flags=0x31016000,
     acquire=("buffer_gl1_inv", "buffer_gl0_inv"),
     scalar_operands=2,
     packed_thread_ids=False,
     renamed={"v_add_u32": "v_add_nc_u32", "v_sub_u32": "v_sub_nc_u32"},
     end_padding=(".p2alignl 7, 0xbf9f0000", ".fill 96, 4, 0xbf9f0000"),
 )
-_RDNA3 = replace(_RDNA1, buffer_flags=0x31004000, packed_thread_ids=True)
+_RDNA3 = replace(_RDNA1, packed_thread_ids=True)
 _RDNA4 = replace(
     _RDNA3,
     counters=(
-        Counter(_LOADS, 63, "s_wait_loadcnt {}"),
+        Counter(_LOADS, 63, "s_wait_loadcnt {}", writes_in_order=False),
         Counter(_STORES, 63, "s_wait_storecnt {}"),
         Counter(frozenset({Kind.LDS}), 63, "s_wait_dscnt {}"),
         Counter(frozenset({Kind.SMEM}), 31, "s_wait_kmcnt {}"),

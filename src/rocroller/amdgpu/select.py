@@ -120,7 +120,7 @@ class AmdWave(Wave):
         # The word's upper half is the stride. An address outside the tensor must not reach it.
         self.builder.salu("s_and_b32", descriptor[1], pointer[1], 0xFFFF)
         self.indices.into(descriptor[2], size)
-        self.builder.move(descriptor[3], self._isa.buffer_flags)
+        self.builder.move(descriptor[3], self.target.buffer_flags)
         return descriptor
 
     def move(self, buffer: Reg, step: Int, size: Int) -> None:

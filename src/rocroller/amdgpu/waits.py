@@ -68,7 +68,9 @@ class _Queue:
     def wait_for(self, inst: Inst, now: int) -> str | None:
         pending, kind = self.pending, inst.kind
         needed = pending.get(_ANY_STORE) if kind is Kind.ATOMIC else None
-        for register in inst.uses + inst.defs:
+        follows = kind in self.counter.kinds and kind is not Kind.SMEM
+        overwrites = () if follows and self.counter.writes_in_order else inst.defs
+        for register in inst.uses + overwrites:
             if register.file or kind is Kind.BARRIER:
                 for unit in register.units:
                     if unit in pending and (needed is None or pending[unit] > needed):

@@ -130,7 +130,7 @@ def c_header(generated: Generated) -> str:
         arch=generated.arch,
         listing=textwrap.indent(serialize.listing(command), " * "),
         fields=_indented(fields),
-        code=_indented(textwrap.wrap(", ".join(map(str, generated.code_object)), 96)),
+        code=_indented(textwrap.wrap(", ".join(map(str, generated.compiled().code_object)), 96)),
         compute_units=target.compute_units,
         negative=negative,
         empty=" || ".join(f"!args->{axis}" for axis in command.axes) or "0",

@@ -40,7 +40,7 @@ def build(
                 return found
     generated = backends.generate(command, solution, arch, name, backend)
     write_artifacts(generated)
-    if key:
+    if key and generated.code_object:
         cache.store(key, generated)
     return generated
 

@@ -109,7 +109,7 @@ class Launch:
         if not lookup(emulator.arch).is_amd:
             reason = found if isinstance(found := gpus("cuda"), str) else "none is in use"
             raise UnsupportedError(f"{emulator.arch} is not emulated, and needs its GPU: {reason}")
-        code = self._launcher.generated.code_object
+        code = self._launcher.generated.compiled().code_object
         with trace.range(f"launch {self.name}"):
             geometry = (self.grid, self.block)
             return emulator.run(code, self.name, *geometry, self.args, self.dynamic_lds, **options)

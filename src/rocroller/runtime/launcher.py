@@ -112,7 +112,9 @@ class Launcher:
                 raise Error(f"{self.contract.name} is for {arch}, not {gpu}; compile it for that")
             with self._loading, trace.range("load"):
                 if gpu not in self._functions:
-                    self._functions[gpu] = gpu.load(self.generated.code_object, self.contract)
+                    self._functions[gpu] = gpu.load(
+                        self.generated.compiled().code_object, self.contract
+                    )
         return self._functions[gpu]
 
 

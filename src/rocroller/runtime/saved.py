@@ -50,7 +50,11 @@ def dumps(generated: Generated, extra: Mapping[str, Any] | None = None) -> bytes
         "mlir": generated.mlir,
         "extra": dict(extra or {}),
     }
-    body = generated.code_object + b"\0" + json.dumps(record, separators=(",", ":")).encode()
+    body = (
+        generated.compiled().code_object
+        + b"\0"
+        + json.dumps(record, separators=(",", ":")).encode()
+    )
     return body + _FOOTER.pack(len(generated.code_object), zlib.crc32(body), _MAGIC)
 
 

@@ -76,6 +76,7 @@ _GFX1012 = Target(
     l2_bytes=2 * MIB,
     simds=2,
     simd_registers=1024,
+    buffer_flags=0x31016000,
     optional_features=("xnack",),
 )
 _GFX1030 = replace(
@@ -97,6 +98,7 @@ _GFX1100 = replace(
     memory_gb_per_s=960,
     l2_bytes=6 * MIB,
     simd_registers=1536,
+    buffer_flags=0x31004000,
     instructions=matrix.RDNA3,
 )
 _GFX1201 = replace(

@@ -27,6 +27,7 @@ class Target:
     simd_registers: int = 512  # per lane, shared by the waves of one SIMD
     accumulators: str = "none"  # AGPRs: "none", a "separate" file, or "unified" with the VGPRs
     scalar_registers: int = 102
+    buffer_flags: int = 0x00020000  # a descriptor's last word: raw, range-checked in bytes
     lds_banks: int = 32
     lds_quad_groups: tuple[tuple[int, ...], ...] = ()  # fours of lanes that a 16-byte read joins
     direct_load_bytes: tuple[int, ...] = ()  # widths of the loads that write LDS themselves

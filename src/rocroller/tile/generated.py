@@ -7,6 +7,7 @@ from typing import Any
 
 from rocroller.command import Command
 from rocroller.contract import Contract
+from rocroller.errors import Error
 from rocroller.solution import Solution
 
 
@@ -23,3 +24,9 @@ class Generated:
     code_object: bytes
     passes: tuple[tuple[str, Any], ...] = ()  # the Tile IR after each pass; not kept when saved
     mlir: str | None = None
+
+    def compiled(self) -> Generated:
+        """Itself, if it has code. A ROCDL kernel has only its text when MLIR is not installed."""
+        if not self.code_object:
+            raise Error("compiling the ROCDL dialect needs MLIR: pip install 'rocroller[mlir]'")
+        return self

@@ -104,11 +104,13 @@ def regrouped(
 
     @cache
     def turn(column: int, first_tile: int) -> dict[tuple[int, int], list[Any]]:
+        wave.order_lanes()
         for first, slots in _row_runs(geometry, range(tiles), ACCESS_BYTES // size):
             own = [(first_tile + tile, slot) for tile, slot in slots]
             data = packed(wave, dtype, _take(geometry, accumulators, column, own))
             at = layout.address(wave.lane % edge, (_lane_row(wave, geometry) + first) * size)
             wave.write(data, start + at, len(slots) * size, SCRATCH)
+        wave.order_lanes()
         found: dict[tuple[int, int], list[Any]] = {step: [] for step in steps}
         for (row, line), elements in found.items():
             for first in range(row, row + length, per_read):

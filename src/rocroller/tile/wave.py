@@ -97,6 +97,9 @@ class Wave(ABC):
     def barrier(self, regions: Sequence[Hashable]) -> None:
         """Waits until every wave's accesses to these regions of LDS are done."""
 
+    def order_lanes(self) -> None:  # noqa: B027 (hardware keeps a wave's LDS accesses in order)
+        """Keeps LDS accesses before this ahead of those after it, for all lanes of the wave."""
+
     # Integers and addresses
 
     @abstractmethod

@@ -1,0 +1,35 @@
+"""The MLIR back end: the same lowering as text in the ROCDL dialect, which LLVM compiles."""
+
+from __future__ import annotations
+
+from rocroller import toolchain, trace
+from rocroller.command import Command
+from rocroller.rocdl import compiler
+from rocroller.rocdl.emit import RocdlWave
+from rocroller.solution import Solution
+from rocroller.target import Target
+from rocroller.tile.generated import Generated
+from rocroller.tile.lower import lower
+
+
+def generate(command: Command, solution: Solution, target: Target, name: str) -> Generated:
+    """Without the `[mlir]` extra the kernel has its text, but no code to run."""
+    lowered = lower(command, solution, target, name, RocdlWave)
+    text = lowered.wave.module(lowered.contract, lowered.lds_bytes)
+    assembly, code_object = "", b""
+    if compiler.is_installed():
+        with trace.range("mlir"):
+            assembly = compiler.to_assembly(text, target)
+        with trace.range("assemble"):
+            code_object = toolchain.assemble(assembly, target.arch)
+    return Generated(
+        command,
+        solution,
+        target.arch,
+        "rocdl",
+        lowered.contract,
+        assembly,
+        code_object,
+        lowered.passes,
+        text,
+    )
