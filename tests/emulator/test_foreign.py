@@ -107,7 +107,7 @@ TRITON = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype", "trans", "edge"), TRITON)
 def test_triton_gemm(arch, dtype, trans, edge):
-    tile = {"mxfp4": "128x128x256", "fp8": "64x128x128"}.get(dtype, "128x64x64")
+    tile = {"mxfp4": "64x64x256", "fp8": "64x128x128"}.get(dtype, "128x64x64")
     compiled = foreign_triton.compile_gemm(arch, dtype, tile, trans, edge)
     report, got, expected = foreign_triton.run_gemm(
         *compiled, arch, dtype, tile, trans, (256, 256, 1024)

@@ -111,6 +111,9 @@ CASES = [
     case("reads what another workgroup will store", "global-race",
          "v_lshl_add_u32 v1, s2, 8, v1; global_load_dword v2, v1, s[8:9] offset:{};"
          f"s_waitcnt vmcnt(0); {STORE}", 4, 0, grid=2),
+    case("reads another wave's store", "global-race",
+         f"{NEIGHBOUR}; global_store_dword v1, v0, s[8:9]; s_waitcnt vmcnt(0); {{}};"
+         "global_load_dword v2, v3, s[8:9]", "", "s_barrier", block=128),
     case("stores in a later batch", "global-race",
          f"s_and_b32 s2, s2, {{}}; v_mov_b32 v2, 0; v_lshl_add_u32 v1, s2, 2, v1; {STORE}",
          127, 255, grid=129, block=1),

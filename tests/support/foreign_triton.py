@@ -1,40 +1,24 @@
 """Triton's GEMM, compiled for an AMD chip and launched on the emulator."""
 
-import argparse
-import functools
-import importlib.util
 import tempfile
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from rocroller import emulator
-from support import shared
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-@functools.cache
-def _peer():
-    pytest.importorskip("triton")
-    spec = importlib.util.spec_from_file_location("peer", shared.path("tools/triton_peer.py"))
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def compile_gemm(arch, dtype, tile, trans="TN", edge=16):
+    """The code object and its launch contract. Skips the test without Triton."""
+    triton = pytest.importorskip("triton")
+    from support import foreign_triton_kernel
 
-
-def compile_gemm(arch, dtype, tile, trans="TN", edge=16, warps=4):
-    """The code object and its launch contract."""
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "k.co")
-        options = argparse.Namespace(
-            arch=arch, dtype=dtype, tile=tile, trans=trans, out=out, warps=warps, nonkdim=edge
-        )
-        vars(options).update(stages=2, kpack=1, llvm_attrs="", shuffled_scales=False)
-        contract = _peer().compile_gemm(options)
-        return out.read_bytes(), contract
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        return foreign_triton_kernel.compile_gemm(arch, dtype, tile, trans, edge)
 
 
 def mx_values(codes, scales):

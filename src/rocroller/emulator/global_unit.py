@@ -29,7 +29,7 @@ Waves = Callable[[], Array]  # the wave of each piece, which is seldom needed
 class GlobalUnit:
     def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
         self._memory, self._report, self._findings = launch.memory, report, findings
-        is_shared = findings.sanitize and launch.workgroup_count > 1
+        is_shared = findings.sanitize and launch.workgroup_count * launch.waves_per_workgroup > 1
         self.coherence = Coherence(launch, findings) if is_shared else None
 
     def serve(self, request: Request, places: Places) -> tuple[Data, Callback | None]:
@@ -90,7 +90,7 @@ class GlobalUnit:
         for region in self._memory.regions:
             inside = np.zeros(len(addresses), bool)
             for start, end in region.spans(writes):
-                inside |= (addresses >= start) & (addresses + size <= end)
+                inside |= (addresses >= start) & (addresses <= end - size)
             if inside.any():
                 strays &= ~inside
                 yield region, inside

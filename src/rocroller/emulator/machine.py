@@ -183,7 +183,7 @@ class Machine:
             return False
         lds_races.check(ready, self._launch, self._findings)
         if self._executor.coherence:
-            self._executor.coherence.pass_barrier(ready)
+            self._executor.coherence.pass_barrier(ready, self._executor.transfers.time)
         for cohort in ready:
             if cohort.state is State.AT_BARRIER:
                 cohort.state = State.RUNNING

@@ -59,7 +59,7 @@ def decoder(element: str, chip: Chip) -> Callable[[Array], Array]:
         dtype = TYPES[element] if bits == 16 else narrow_type(element, chip)
         table = values_of(dtype)
         if chip.family == "cdna2":  # its matrix and dot instructions flush denormals
-            table = np.where(abs(table) < float(ml_dtypes.finfo(dtype).tiny), 0 * table, table)
+            table = np.where(abs(table) < float(ml_dtypes.finfo(dtype).tiny), np.float32(0), table)
     if bits == 16:
         return lambda data: table.take(data.view(np.uint16))
     return lambda data: table.take(split_fields(data, bits))

@@ -1,10 +1,10 @@
-"""Data that passes between workgroups.
+"""Data that passes between waves through global memory.
 
 Two workgroups may touch the same bytes only if both read, both use atomics, or a chain orders
 them: the first waits for its access, and writes L2 back where L2 is not shared; it sets a flag;
 the second sees the flag, and drops stale cache lines unless its load bypasses them. Barriers
-extend the chain through a workgroup. A flag is a word that a wave writes with an atomic or a
-coherent store, all its active lanes naming that one word.
+extend the chain through a workgroup, and are all that its own waves need. A flag is a word that a
+wave writes with an atomic or a coherent store, all its active lanes naming that one word.
 
 What a wave knows is a vector clock: for each other wave, up to what time its loads and stores
 have finished, its stores have been written back, and its flags have been seen.
@@ -84,6 +84,7 @@ class Coherence:
         self._fresh: dict[int, Clock] = {}  # what it knew when it last dropped stale lines
         self._invalidating: dict[int, set[str]] = {}
         self._at_barrier: dict[int, tuple[int, int, int]] = {}  # loads, stores, and when
+        self._released: dict[int, int] = {}  # when each workgroup last passed a barrier
         self._with_news: set[int] = set()  # workgroups
 
     def observe(self, cohort: Cohort, region: Region, event: Event) -> Callback | None:
@@ -130,9 +131,7 @@ class Coherence:
         if earlier is None:
             return
         waves = event.waves()
-        foreign = (earlier != 0) & (
-            (earlier & _WAVE_BITS) // self._group != (waves // self._group)[:, None]
-        )
+        foreign = (earlier != 0) & (earlier & _WAVE_BITS != waves[:, None])
         if event.access.kind == "atomic":
             foreign &= earlier & _ATOMIC_STAMP == 0
         pieces, cells = np.nonzero(foreign)
@@ -143,7 +142,7 @@ class Coherence:
         pairs = zip(stamps[is_new].tolist(), waves[is_new].tolist(), strict=True)
         for (stamp, wave), piece in dict(zip(pairs, pieces[is_new].tolist(), strict=True)).items():
             time, other_wave = stamp >> 32, stamp & _WAVE_BITS
-            if problem := self._problem(event.access, is_flag, wave, time, other_wave):
+            if problem := self._problem(event, is_flag, wave, time, other_wave):
                 other, access, _ = self._events[time]
                 message = (
                     f"{'reads' if event.access.kind == 'load' else 'writes'} byte "
@@ -153,9 +152,9 @@ class Coherence:
                 )
                 self._findings.add("global-race", event.address, wave, message, other)
 
-    def _problem(self, access: Access, is_flag: bool, wave: int, time: int, other: int) -> str:
-        """What is missing between another workgroup's access and this one, if anything."""
-        _, earlier, was_flag = self._events[time]
+    def _problem(self, event: Event, is_flag: bool, wave: int, time: int, other: int) -> str:
+        """What is missing between another wave's access and this one, if anything."""
+        access, (address, earlier, was_flag) = event.access, self._events[time]
         is_signalling = access.is_coherent and earlier.is_coherent and (is_flag or was_flag)
         if is_signalling and not access.kind == earlier.kind == "store":
             return ""
@@ -170,6 +169,10 @@ class Coherence:
             return clock.get(("written back", other), 0) >= time
 
         known = self._known.get(wave, {})
+        if other in self._siblings(wave):  # they share a cache, and compilers repeat stores
+            is_ordered = time <= self._released.get(wave // self._group, 0) or has_finished(known)
+            is_repeat = address == event.address and access.kind == "store"
+            return "" if is_ordered or is_repeat else "with no barrier between them"
         if not has_finished(known):
             return "and no wait and flag order the two"
         if not is_visible(known):
@@ -250,11 +253,10 @@ class Coherence:
             dict.fromkeys(cohort.waves.tolist(), (*_finished(cohort, now), now))
         )
 
-    def pass_barrier(self, cohorts: list[Cohort]) -> None:
+    def pass_barrier(self, cohorts: list[Cohort], now: int) -> None:
         """The waves of each workgroup pool what they know. They share a cache, too."""
-        if not self._with_news:
-            return
         workgroups = {wave // self._group for cohort in cohorts for wave in cohort.waves.tolist()}
+        self._released.update(dict.fromkeys(workgroups, now))
         for workgroup in self._with_news & workgroups:
             waves = self._siblings(workgroup * self._group)
             for clocks in (self._known, self._fresh):

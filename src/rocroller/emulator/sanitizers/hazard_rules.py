@@ -108,8 +108,9 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
         roles = {"memory source": reads & ALL_VECTORS, "memory result": writes}
         if unit is Unit.VECTOR_MEMORY:
             roles["memory scalar"] = reads & ALL_SCALARS
-            # LLVM pads buffer loads to LDS too. AMD's manuals do not, nor do AMD's own kernels.
-            roles["LDS base"] = 0 if name.startswith("buffer") else reads & _M0_BITS
+            # LLVM pads buffer loads to LDS too. AMD's manual does not, nor do its kernels for these.
+            is_exempt = name.startswith("buffer") and chip.family in ("cdna3", "cdna4")
+            roles["LDS base"] = 0 if is_exempt else reads & _M0_BITS
         return roles
     return {}
 
