@@ -18,7 +18,7 @@ x, bias = rr.spec((4096, 4096), rr.bf16), rr.spec(4096, rr.bf16)
 rr.compile(lambda x, w, bias: rr.silu(x @ w.T + bias), x, x, bias, arch="gfx942")
 """
 RANGES = 200_000
-LOOP = f"for _ in range({RANGES}):\n    with {{}}('name'): pass"
+LOOP = f"def loop():\n    for _ in range({RANGES}):\n        with {{}}('name'): pass\nloop()"
 
 
 def seconds(setup, work, **variables):
@@ -31,18 +31,15 @@ def seconds(setup, work, **variables):
 
 
 def report(what, ours, peer, theirs, unit, scale):
-    ratio = ours / theirs
-    print(
-        f"{what:<28}{ours * scale:7.2f} {unit}   {peer}: {theirs * scale:.2f} {unit}   ratio {ratio:.2f}"
-    )
+    ours, theirs = ours * scale, theirs * scale
+    print(f"{what:<28}{ours:7.2f} {unit}   {peer}: {theirs:.2f} {unit}   ratio {ours / theirs:.2f}")
 
 
 def main():
     library = "import rocroller as rr"
     added, numpy = seconds("import numpy", library), seconds("", "import numpy")
     report("import, beyond NumPy's", added, "import numpy", numpy, "ms", 1e3)
-    with tempfile.TemporaryDirectory() as folder:
-        cached = seconds(library, COMPILE, ROCROLLER_CACHE_DIR=folder)
+    cached = seconds(library, COMPILE)
     fresh = seconds(library, COMPILE, ROCROLLER_CACHE="0")
     report("compile from the disk cache", cached, "generating", fresh, "ms", 1e3)
     off = seconds(library, LOOP.format("rr.trace.range"))
@@ -51,4 +48,8 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        # Modules come from bytecode, as an installed package's do.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ |= {"PYTHONPYCACHEPREFIX": folder, "ROCROLLER_CACHE_DIR": folder}
+        main()

@@ -1,8 +1,4 @@
-"""Named ranges of time, for profilers, timers and trace files. Off by default, and nearly free.
-
-with rr.trace.range("layer 3"):
-    ...
-"""
+"""Named ranges of time, for profilers, timers and trace files. Off by default, and nearly free."""
 
 from __future__ import annotations
 
@@ -140,12 +136,10 @@ class _Range:
         self._name = name
 
     def __enter__(self) -> None:
-        if active:
-            push(self._name)
+        push(self._name)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if _stacks:
-            pop()
+        pop()
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
@@ -154,6 +148,17 @@ class _Range:
                 return function(*args, **kwargs)
 
         return cast(_Function, ranged)
+
+
+_ENTER_AND_EXIT = (_Range.__enter__, _Range.__exit__)
+_DO_NOTHING = "".format  # takes any arguments and returns a false value, with no Python frame
+
+
+def _switch(on: bool) -> None:
+    global active
+    active = on
+    methods = _ENTER_AND_EXIT if on else (_DO_NOTHING, _DO_NOTHING)
+    _Range.__enter__, _Range.__exit__ = methods  # type: ignore[method-assign, assignment]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -176,19 +181,20 @@ def timers() -> Iterator[dict[str, int]]:
 
 
 def _listening() -> tuple[_Sink, ...]:
-    global _sinks, active
+    global _sinks
     if (sinks := _sinks) is None:
         found = [_profiler(name) for name in _PROFILER_LIBRARIES if settings.get(name)]
         if path := settings.get("trace_file"):
             found.append(_trace_files.setdefault(path, _TraceFile(path)))
         sinks = _sinks = (*filter(None, found), *_timers)
-        active = bool(sinks)
+        _switch(bool(sinks))
     return sinks
 
 
 def _reconsider() -> None:
-    global _sinks, active
-    _sinks, active = None, True
+    global _sinks
+    _sinks = None
+    _switch(True)
     _save_trace_files(but=settings.get("trace_file"))
 
 

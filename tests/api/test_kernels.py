@@ -1,9 +1,12 @@
 """Whole kernels against NumPy. On the emulator, any finding of a sanitizer is an error."""
 
 import pickle
+import runpy
+import shutil
 
 import numpy as np
 import pytest
+from support import shared
 from support.on_numpy import evaluate
 
 import rocroller as rr
@@ -14,6 +17,7 @@ from rocroller.target import CHIPS, lookup
 from rocroller.toolchain import read_code_object
 
 RNG = np.random.default_rng(1)
+SQUARE = (4096, 4096)
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e30, -1e-30, 1.0]
 
 
@@ -192,6 +196,47 @@ def test_a_product_with_float_c_and_fp8_d(arch, options):
         np.testing.assert_array_equal(got.astype(float), wanted.astype(float))
 
 
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 80))]
+)
+def test_random_layouts_and_broadcasts(seed):
+    rng = np.random.default_rng(seed)
+    chip = rng.choice([name for name, chip in CHIPS.items() if chip.instructions and chip.is_amd])
+
+    def scrambled(shape):
+        order, pads = rng.permutation(len(shape)), rng.choice([0, 0, 3, 8], len(shape))
+        stored = [shape[dim] + pads[dim] for dim in order]
+        base = rng.integers(-3, 4, stored).astype(np.float16).transpose(np.argsort(order))
+        repeats = rng.random(len(shape)) < 0.15
+        part = base[tuple(slice(1 if r else n) for r, n in zip(repeats, shape, strict=True))]
+        return np.broadcast_to(part, shape)
+
+    batch, m, n, k = rng.choice([1, 2, 3]), *rng.choice([1, 5, 16, 40, 67], 3)
+    shapes = ((batch, m, k), (batch, k, n), (batch, m, n))
+    a, b, c = (scrambled(shape[rng.integers(2) :]) for shape in shapes)
+    for function, args in ((lambda a, b, c: a @ b + c, (a, b, c)), (add, (c, scrambled((m, n))))):
+        np.testing.assert_array_equal(run(function, *args, arch=chip), function(*args), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype"), [("gfx942", rr.bf16), ("gfx950", rr.bf16), ("gfx950", rr.fp4)]
+)
+def test_a_fused_epilogue_leaves_the_main_loop_as_it_was(chip, dtype, tmp_path):
+    loop_stats = runpy.run_path(str(shared.path("tools/loopstats.py")))["loop_stats"]
+    if not shutil.which("llvm-objdump-22"):
+        pytest.skip("needs llvm-objdump-22")
+    x, bias, up = (rr.spec(*each) for each in ((SQUARE, dtype), (4096, rr.bf16), (SQUARE, rr.bf16)))
+    if dtype is rr.fp4:
+        x = rr.scaled(x, rr.spec((4096, 128), rr.e8m0))
+    plain = rr.compile(lambda x, w: x @ w.T, x, x, arch=chip)
+    fused = rr.compile(lambda x, w, b, up: layer(x, w, b) * up, x, x, bias, up, arch=chip)
+    figures = []
+    for kernel in (plain, fused):
+        kernel.save(tmp_path / "k.co")
+        figures.append(loop_stats(tmp_path / "k.co") | {"total_instructions": None})
+    assert figures[0] == figures[1] and figures[0]["loop_instructions"] > 100
+
+
 def test_a_command_built_directly(arch):
     a, b = Tensor("A", rr.f16, ("m", "k"), "k"), Tensor("B", rr.f16, ("n", "k"), "k")
     c, d = (Tensor(name, rr.f32, ("m", "n"), "m") for name in "CD")
@@ -223,6 +268,12 @@ def test_sizes_and_layouts_are_given_at_each_call(compiled_layer):
     repeated = np.broadcast_to(x[:1], x.shape)
     assert_close(compiled_layer(repeated, bias=bias, w=w), np.tile(expected[:1], (19, 1)), 1e-3)
     assert compiled_layer(x[:0], w, bias).shape == (0, 40)
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    x = np.zeros(2**24, np.float32)
+    with pytest.raises(rr.Error, match="do not fit in memory"):
+        run(add, x[:, None], x, arch="gfx942")
 
 
 def test_out_may_be_a_slice_another_layout_or_an_input(compiled_layer):

@@ -106,6 +106,11 @@ def test_an_example_with_one_row_serves_many():
     assert not copied
 
 
+def test_an_argument_that_was_none_is_not_ignored_later():
+    with pytest.raises(rr.Error, match="b must be None"):
+        evaluate(lambda a, b: a if b is None else a + b, normal(4), None, then=[normal(4)] * 2)
+
+
 def test_a_batch_of_rows_is_one_tall_product():
     problem = state(matmul, [rr.spec((8, 128, 64), rr.bf16), rr.spec((64, 32), rr.bf16)])
     assert problem.sizes == {"m": 1024, "n": 32, "k": 64}
@@ -198,6 +203,8 @@ def deep(x):
     ("function", "examples", "message"),
     [
         (deep, [normal(4)], "operations deep"),
+        (add, [rr.spec(10**12, rr.f32), 1.0], r"below 2\^31"),
+        (add, [normal(4), np.complex64(1j)], "b is a complex64"),
         (add, [normal(4)], "one example for each"),
         (add, [normal(4), normal(5)], "do not broadcast"),
         (add, [normal(4), [1, 2]], "b is a list"),

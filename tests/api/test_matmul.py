@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rocroller as rr
-from rocroller.api import gemm
+from rocroller.api import dispatch
 from rocroller.dtypes import pack
 
 RNG = np.random.default_rng(2)
@@ -60,11 +60,11 @@ def test_int8_stays_exact_with_whole_factors():
 def test_few_kernels_serve_every_m(monkeypatch):
     solutions = set()
 
-    def note(command, solution, arch):
+    def note(command, solution, arch, name):
         solutions.add((command, solution))
         raise rr.Error("enough")
 
-    monkeypatch.setattr(gemm, "_launcher", note)
+    monkeypatch.setattr(dispatch, "_launcher", note)
     w = rr.spec((4096, 4096), rr.bf16)
     for m in [*range(1, 40), *range(40, 4097, 97)]:
         with pytest.raises(rr.Error, match="enough"):

@@ -23,7 +23,7 @@ def test_the_stored_sample_opens_as_people_save_it():
         ("a: &a [1, 1]\nb: [*a, *a]", "aliases"),
         ("[" * 10_000, "nesting"),
         ("!!python/object/apply:os.getpid []", "not valid YAML"),
-        ("#" * 2**21, "at most"),
+        ("#" * 2**21, "the limit is"),
     ],
     ids=["empty", "newer", "bomb", "deep", "code", "huge"],
 )

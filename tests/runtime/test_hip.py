@@ -41,7 +41,7 @@ def stand_in(tmp_path_factory):
     library = StandIn(tmp_path_factory.mktemp("hip"))
     with pytest.MonkeyPatch.context() as patch, rr.settings.override(hip_library=library.path):
         patch.setattr(devices, "_found", {"cuda": "not looked for"})
-        patch.setattr(hip, "_in_process", lambda: None)
+        patch.setattr(hip, "_in_process", list)
         patch.setitem(sys.modules, "cupy", fake_cupy(library))
         hip.library.cache_clear()
         yield library
@@ -206,10 +206,18 @@ def test_the_hip_that_is_already_in_the_process_is_used(stand_in, tmp_path):
     assert python(code + "print(hip.library()._name)", ROCROLLER_HIP_LIBRARY="/none") == f"{own}\n"
 
 
+def test_a_second_hip_in_the_process_is_refused(cupy, monkeypatch):
+    monkeypatch.setattr(hip, "_in_process", lambda: ["/a/libamdhip64.so", "/b/libamdhip64.so"])
+    with pytest.raises(rr.Error, match="import PyTorch or CuPy before"):
+        rr.compile(lambda x: -x, whole(8))(whole(8))
+
+
 def test_the_real_library_has_every_function_and_reports_no_device():
     real = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", "libamdhip64.so")
     if not real.exists() or Path("/dev/kfd").exists():
         pytest.skip("needs HIP under ROCM_PATH (conda-forge's hip-runtime-amd), and no AMD GPU")
     code = "from rocroller.runtime import *; from rocroller.runtime.devices import gpus; "
-    printed = python(code + "print(gpus('hip'), device_for('gfx942').name)")
+    printed = python(
+        code + "print(gpus('hip'), device_for('gfx942').name)", LD_LIBRARY_PATH=str(real.parent)
+    )
     assert printed == "hipGetDeviceCount failed with hipErrorNoDevice (100) the emulator\n"

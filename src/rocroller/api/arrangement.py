@@ -49,6 +49,8 @@ class Arrangement:
 
         if outs and len(outs) != len(command.outputs):
             raise Error(f"out must be {len(command.outputs)} array(s), not {len(outs)}")
+        if unused := [signature.parameters[i] for i in signature.absent if arguments[i]]:
+            raise Error(f"{unused[0]} must be None, as its example was; compile a kernel with it")
         given = {use: self._given(use) for use in signature.uses}
         parts = {use: part for use, part in given.items() if use.dims is not None}
         self.scalars = {u.name: x for u, x in given.items() if u.name and u.dims is None}
@@ -176,7 +178,10 @@ class Arrangement:
             assert library
             dtype = tensor.dtype if like is None else arrays.view(like).dtype
             self.allocators.append(library.allocator(model, view.shape, order, dtype))
-            array = self.allocators[-1]()
+            try:
+                array = self.allocators[-1]()
+            except (MemoryError, ValueError):
+                raise Error(f"{view.shape} elements do not fit in memory; split the work") from None
             view = arrays.view(array)._replace(dtype=tensor.dtype)
         fitted = signature.collapse(view, dims, extents, tensor.axes, tensor.unit)
         assert fitted

@@ -41,7 +41,12 @@ def choose_solution(
     return Solution.choose(command, arch, {"b": 1, "m": 1, "n": 1, "k": 1, **sizes}, **fixed)
 
 
-def representative_rows(m: int) -> int:
-    """The M whose Solution serves `m`, so that a server with every batch size needs few kernels."""
-    power = 1 << max(m - 1, 15).bit_length()
-    return power if power <= 1024 else m + -m % (power // 8)
+def representative_rows(m: int, arch: str | None = None) -> int:
+    """The M whose Solution serves `m`, so that a server with every batch size needs few kernels.
+
+    With no `arch`, the steps are the finest that any target has.
+    """
+    power = 1 << (m - 1).bit_length()
+    # On Hopper the best tile was measured to follow M closely, which is worth more kernels.
+    per_octave = (1 if power <= 1024 else 4) if arch and lookup(arch).is_amd else 8
+    return m + -m % max(power // (2 * per_octave), 16)

@@ -17,6 +17,8 @@ from rocroller.api.signature import Signature
 from rocroller.command import Command
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error
+from rocroller.expr import INDEX_MAX
+from rocroller.runtime.devices import runs
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 
@@ -77,7 +79,10 @@ def compile(
         own_name = tracing.identifier(getattr(function, "__name__", ""), "kernel")
         symbol = "kernel" if own_name == "lambda" else own_name
         generated = runtime.build(problem.command, chosen, arch, str(name or symbol), backend)
-        return Kernel(Launcher(generated), problem.signature)
+        launcher = Launcher(generated)
+        if problem.gpu and runs(problem.gpu, arch):  # now, so that no graph capture has to
+            launcher.function(problem.gpu)
+        return Kernel(launcher, problem.signature)
 
 
 def state(
@@ -108,4 +113,7 @@ def state(
             lowering = Lowering(results, names, arguments, views, align or ALIGNMENTS[0])
             command, signature = lowering.finish(returns_tuple)
     arrangement = Arrangement(command, signature, arguments, written, dry=True)
+    for axis, size in arrangement.sizes.items():
+        if size > INDEX_MAX:
+            raise Error(f"{axis} is {size:,}, and a kernel's sizes are below 2^31; split the work")
     return Problem(command, signature, arrangement.sizes, arrangement.gpu)

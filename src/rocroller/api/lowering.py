@@ -62,7 +62,8 @@ class Lowering:
         ]
         self._output_unit = "n"
         groups = self._product_groups(*products[0]) if products else self._elementwise_groups()
-        self._signature = Signature(names, (), len(self._shape), groups, False)
+        absent = tuple(index for index, parts in enumerate(examples) if not parts)
+        self._signature = Signature(names, (), len(self._shape), groups, False, absent)
         self._uses: list[Use] = []
 
     def finish(self, returns_tuple: bool) -> tuple[Command, Signature]:

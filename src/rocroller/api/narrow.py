@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.specs import Spec, is_array, spec, swapped, view_of, whole_numbers
+from rocroller.api.specs import Spec, is_array, is_number, spec, swapped, view_of, whole_numbers
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.reference import cast
 from rocroller.dtypes import FP8_TYPES, DType, bf6, bf8, e8m0, fp4, fp6, fp8, u8
@@ -63,21 +62,21 @@ class Scaled:
         return self.mT
 
     @property
-    def blockings(self) -> tuple[Blocking | None, Blocking | None]:
+    def _blockings(self) -> tuple[Blocking | None, Blocking | None]:
         """How the data, and how the scales, are pre-shuffled."""
         data, scales = _SHUFFLED[self.shuffled]
         row_bytes = 16 if self.dtype.bits != 6 else 24
         tiles = Blocking.tiles(16, row_bytes * 8 // self.dtype.bits)
         return tiles if data else None, SHUFFLED_SCALES if scales else None
 
-    def views(self) -> tuple[View, View | None]:
+    def _views(self) -> tuple[View, View | None]:
         """The elements and any block scales, untransposed and without their padding."""
         *batch, k = self.stored_shape
-        data = _cropped(_as(self.dtype, self.data), self.stored_shape, self.blockings[0], "data")
+        data = _cropped(_as(self.dtype, self.data), self.stored_shape, self._blockings[0], "data")
         if not is_array(self.scales):
             return data, None
         shape = (*batch, -(-k // SCALE_BLOCK))
-        return data, _cropped(_as(e8m0, self.scales), shape, self.blockings[1], "scales")
+        return data, _cropped(_as(e8m0, self.scales), shape, self._blockings[1], "scales")
 
     def dequantize(self) -> Any:
         """The values as a float32 array, of the data's library and on its device."""
@@ -95,7 +94,7 @@ class Scaled:
     def _on_host(self) -> tuple[np.ndarray, np.ndarray | None]:
         parts = []
         for array, view, blocking in zip(
-            (self.data, self.scales), self.views(), self.blockings, strict=True
+            (self.data, self.scales), self._views(), self._blockings, strict=True
         ):
             if view is None:
                 continue
@@ -131,7 +130,7 @@ def scaled(
     dtype = stored if dtype is None else dtypes.dtype(dtype)
     if shuffled not in _SHUFFLED:
         raise Error(f"shuffled cannot be {shuffled!r:.40}; give 'data', 'scales', 'both' or None")
-    if not (scales is None or is_array(scales) or isinstance(scales, Real | np.generic)):
+    if not (scales is None or is_array(scales) or is_number(scales)):
         raise Error(f"scales must be an array or a power of two, not {type(scales).__name__}")
     if scales is not None and dtype not in MX_TYPES:
         raise Error(f"{dtype} has no block scales; use one of {', '.join(map(str, MX_TYPES))}")
@@ -139,7 +138,7 @@ def scaled(
         shape, data = shape or data.shape, storage.packed(data)
     extents = _as(dtype, data).shape if shape is None else whole_numbers(shape, "shape")
     result = Scaled(data, scales, dtype, extents, shuffled=shuffled)
-    result.views()
+    result._views()
     return result
 
 
@@ -189,10 +188,10 @@ def shuffle(operand: Any, parts: str | None = None) -> Scaled:
         raise Error("only a matrix can be shuffled; give it two axes")
     result = replace(source, shuffled=parts)
     if isinstance(source.data, Spec):
-        views = zip(("data", "scales"), source.views(), result.blockings, strict=True)
+        views = zip(("data", "scales"), source._views(), result._blockings, strict=True)
         padded = {name: spec(_padded(v.shape, b), v.dtype) for name, v, b in views if v and b}
         return replace(result, **padded)  # type: ignore[arg-type]
-    stored = zip(("data", "scales"), source._on_host(), result.blockings, strict=True)
+    stored = zip(("data", "scales"), source._on_host(), result._blockings, strict=True)
     changes = {
         name: _store(storage.shuffle(elements, blocking) if blocking else elements, source.data)
         for name, elements, blocking in stored

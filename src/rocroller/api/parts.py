@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rocroller.api.narrow import Scaled, scaled
-from rocroller.api.specs import is_array, swapped, view_of
+from rocroller.api.specs import is_array, is_number, swapped, view_of
 from rocroller.command import Blocking
 from rocroller.errors import Error
 from rocroller.runtime import View
@@ -30,7 +29,7 @@ Parts: TypeAlias = dict[str, Any]
 def parts_of(argument: Any, name: str) -> Parts:
     if argument is None:
         return {}
-    if isinstance(argument, Real | np.generic):
+    if is_number(argument):
         return {"data": argument.item() if isinstance(argument, np.bool_) else argument}
     if isinstance(argument, Scaled):
         return _scaled_parts(argument)
@@ -53,7 +52,7 @@ def _scaled_parts(operand: Scaled) -> Parts:
     parts: Parts = {} if operand.scales is None else {"scales": operand.scales}
     k_dim = len(operand.shape) - 1 - operand.transposed
     arrays = {"data": operand.data, "scales": operand.scales}
-    for name, view, blocking in zip(arrays, operand.views(), operand.blockings, strict=True):
+    for name, view, blocking in zip(arrays, operand._views(), operand._blockings, strict=True):
         if view is None:
             continue
         array = arrays[name]

@@ -13,7 +13,7 @@ from rocroller.runtime import arrays
 from rocroller.runtime.launcher import Plan
 from rocroller.runtime.scalars import scalar_bits
 
-_library_of = arrays.library_of_type
+_library_of: Any = arrays.library_of_type
 
 
 def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:

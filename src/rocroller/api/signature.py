@@ -38,6 +38,7 @@ class Signature:
     rank: int
     groups: Mapping[str, tuple[Dim, ...]]
     returns_tuple: bool
+    absent: tuple[int, ...] = ()  # the parameters that must be None
 
     @staticmethod
     def of_command(command: Command) -> Signature:
@@ -74,7 +75,8 @@ class Signature:
         ]
         groups = {axis: tuple(dims) for axis, dims in data["groups"].items()}
         parameters = tuple(map(str, data["parameters"]))
-        return Signature(parameters, tuple(uses), int(data["rank"]), groups, data["returns_tuple"])
+        rank, absent = int(data["rank"]), tuple(map(int, data["absent"]))
+        return Signature(parameters, tuple(uses), rank, groups, data["returns_tuple"], absent)
 
     def sizes(self, extents: Extents) -> dict[str, int]:
         return {

@@ -5,7 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from rocroller import dtypes
 from rocroller.dtypes import DType
@@ -57,6 +60,11 @@ def view_of(array: Any) -> View:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, Spec) or arrays.library(value) is not None
+
+
+def is_number(value: Any) -> bool:
+    """A real Python or NumPy scalar. NumPy counts most of ml_dtypes' floats as of kind "V"."""
+    return isinstance(value, Real) or (isinstance(value, np.generic) and value.dtype.kind in "bfV")
 
 
 def swapped(items: Sequence[Any], first: int, second: int) -> tuple[Any, ...]:

@@ -7,8 +7,9 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from rocroller.api.parts import Part, Parts
 from rocroller.api.value import Access, Tracer, Value, number_type
@@ -74,7 +75,7 @@ def _value(index: int, parts: Parts, tracer: Tracer, float_type: DType) -> Value
     data = parts["data"]
     if not isinstance(data, Part):
         dtype = number_type(data)
-        if isinstance(data, Integral) and (data >= 2**31 or getattr(data, "dtype", 0) == "uint32"):
+        if dtype is i32 and (data >= 2**31 or isinstance(data, np.uint32)):
             dtype = u32
         passed = {f32: float_type, bool_: i32}.get(dtype, dtype)
         number = node.node("number", passed, (), index)

@@ -17,7 +17,7 @@ import numpy as np
 
 from rocroller import dtypes
 from rocroller.api.promotion import promote
-from rocroller.api.specs import swapped
+from rocroller.api.specs import is_number, swapped
 from rocroller.command import Node, node
 from rocroller.command.expand import call, round_stochastically
 from rocroller.dtypes import DType, bool_, e8m0, f32, i32, u32
@@ -103,8 +103,8 @@ class Value:
         return apply("not", self)
 
     def __truediv__(self, other: Any) -> Value:
-        if isinstance(other, Real) and math.frexp(other)[0] == 0.5 and 1e-30 < other < 1e30:
-            return self * (1 / other)  # exact, and far cheaper
+        if isinstance(other, Real) and math.frexp(other)[0] == 0.5 and 1e-30 < float(other) < 1e30:
+            return self * (1 / float(other))  # exact, and far cheaper
         return apply("div", self, other, at_least=f32)
 
     def __rtruediv__(self, other: Any) -> Value:
@@ -242,7 +242,7 @@ def common_type(operands: Any, at_least: DType = bool_) -> DType:
 def number_type(number: Any) -> DType:
     if isinstance(number, bool | np.bool_):
         return bool_
-    if isinstance(number, Real | np.generic):
+    if is_number(number):
         return i32 if isinstance(number, Integral) else f32
     kind = type(number).__name__
     raise Error(f"a kernel cannot use a {kind} from outside its function; make it an argument")

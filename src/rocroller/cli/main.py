@@ -71,13 +71,12 @@ def exit_code(command: click.Command, args: Sequence[str] | None, name: str) -> 
     try:
         for text in settings.review():
             log.notice(text)
-        code = command.main(args, name, standalone_mode=False)
+        with command.make_context(name, list(sys.argv[1:] if args is None else args)) as context:
+            code = command.invoke(context)
         sys.stdout.flush()
         return code if isinstance(code, int) else 0
-    except SystemExit as stop:  # a command's own sys.exit, or click's after a broken pipe
-        if isinstance(stop.__context__, BrokenPipeError):
-            return _pipe_closed()
-        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
     except BrokenPipeError:
         return _pipe_closed()
     except click.exceptions.NoArgsIsHelpError as help_:

@@ -93,12 +93,12 @@ def reference(
 
 def cast(values: Any, dtype: DType) -> np.ndarray:
     """`values` as `dtype`, by a kernel's rules: see `node.convert`."""
-    import ml_dtypes
-
     values = np.asarray(values)
     if values.dtype == dtype.numpy or dtype is bool_:
         return values.astype(dtype.numpy, copy=False)
     if dtype.kind == "float" and dtype.bits <= 8:
+        import ml_dtypes
+
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         values = np.clip(values.astype(np.float64), -largest, largest)
     elif dtype.kind != "float" and values.dtype.kind not in "iub":

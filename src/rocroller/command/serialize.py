@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rocroller import dtypes
+from rocroller import dtypes, files
 from rocroller.command import node
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, call
@@ -19,7 +19,6 @@ from rocroller.errors import Error
 
 FORMAT = 1
 MAX_YAML_BYTES = 2**20
-_MAX_NESTING = 16
 _MAX_BLOCK = 2**16
 
 
@@ -53,21 +52,7 @@ def to_yaml(command: Command) -> str:
 
 
 def from_yaml(text: str) -> Command:
-    import yaml
-
-    if len(text) > MAX_YAML_BYTES:
-        raise Error(f"a Command's YAML is at most {MAX_YAML_BYTES:,} bytes; this is {len(text):,}")
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        depth = 0
-        for event in yaml.parse(text, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if isinstance(event, yaml.AliasEvent) or depth > _MAX_NESTING:
-                raise Error("a Command's YAML has no aliases or deep nesting; write it out plainly")
-        return from_data(yaml.load(text, loader))
-    except (yaml.YAMLError, ValueError) as error:
-        raise Error(f"the Command is not valid YAML: {' '.join(str(error).split())}") from None
+    return from_data(files.parse_yaml(text, "the Command", MAX_YAML_BYTES))
 
 
 def listing(command: Command) -> str:
@@ -129,7 +114,8 @@ def _node_data(each: Node, rows: Mapping[Node, int]) -> dict[str, Any]:
 
 
 def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any]) -> Node:
-    op, dtype, source = data["op"], dtypes.dtype(data["type"]), data.get("source")
+    op, dtype = data["op"], dtypes.dtype(data["type"])
+    source: Any = data.get("source")
     if op in node.PRIMITIVES or op in FUNCTIONS:
         return call(op, *args)
     if op == "load" and isinstance(arguments[source], Tensor):

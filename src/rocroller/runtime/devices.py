@@ -31,6 +31,8 @@ def gpus(driver: str) -> list[Gpu] | str:
 
 
 def gpu(driver: str, index: int) -> Gpu:
+    if isinstance(_found.get(driver), str):
+        _found.pop(driver, None)  # a library that was imported since may have brought the driver
     found = gpus(driver)
     if isinstance(found, str):
         raise Error(f"cannot use {driver.upper()} device {index}: {found}")

@@ -16,7 +16,6 @@ from rocroller.runtime.devices import device_for
 from rocroller.runtime.launch import common_gpu
 from rocroller.runtime.view import download, upload
 from rocroller.target import CHIPS
-from rocroller.toolchain import read_code_object
 
 
 class ForeignKernel:
@@ -27,6 +26,8 @@ class ForeignKernel:
     """
 
     def __init__(self, code_object: bytes, name: str | None = None) -> None:
+        from rocroller.toolchain import read_code_object
+
         parsed = read_code_object(code_object)
         kernel = parsed.kernel(name)
         self.code_object, self.name, self.arch = parsed.data, kernel.name, parsed.arch
@@ -77,7 +78,7 @@ def _three(sizes: int | Sequence[int], what: str) -> Dim3:
     given = np.atleast_1d(sizes)
     if given.ndim > 1 or given.size > 3 or given.dtype.kind not in "iu" or given.min() < 0:
         raise Error(f"{what} cannot be {sizes!r:.60}; give one to three whole numbers")
-    x, y, z, *_ = (*given.tolist(), 1, 1)
+    x, y, z = [*map(int, given), 1, 1][:3]
     return x, y, z
 
 

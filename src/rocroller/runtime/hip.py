@@ -72,7 +72,7 @@ def library() -> ctypes.CDLL:
     """The HIP that is in the process, since a second copy would not know PyTorch's streams."""
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
     installed = [*(str(rocm / name) for name in _NAMES), *_NAMES]
-    named = _in_process() or settings.get("hip_library")
+    named = next(iter(_in_process()), settings.get("hip_library"))
     for path in [named] if named else installed:
         try:
             hip = ctypes.CDLL(path)
@@ -83,7 +83,7 @@ def library() -> ctypes.CDLL:
         except AttributeError:
             raise Error(f"{path} is not HIP 6 or later; install a newer ROCm") from None
         except OSError as error:
-            if named:
+            if named or os.path.exists(path):
                 raise Error(f"cannot load HIP: {error}") from None
     raise Error("libamdhip64 was not found; install ROCm, or set ROCM_PATH")
 
@@ -106,6 +106,11 @@ def current() -> int:
 
 class HipGpu(Gpu):
     def load(self, code_object: bytes, contract: Contract) -> _Function:
+        if len(copies := _in_process()) > 1:
+            both = " and ".join(copies)
+            raise Error(
+                f"two HIPs are loaded, {both}; import PyTorch or CuPy before using rocroller"
+            )
         with self._current(), _outside_capture():
             module = _result("hipModuleLoadData", c_void_p, code_object)
             handle = _result("hipModuleGetFunction", c_void_p, module, contract.name.encode())
@@ -217,9 +222,8 @@ def _failure(name: str, code: int) -> Error:
     return Error(f"{name} failed with {library().hipGetErrorName(code).decode()} ({code})")
 
 
-def _in_process() -> str | None:
+def _in_process() -> list[str]:
     with suppress(OSError):
         mapped = Path("/proc/self/maps").read_text(errors="replace")
-        if found := re.search(r" (/.*/libamdhip64[^/\s]*\.so[.\w-]*)$", mapped, re.MULTILINE):
-            return found[1]
-    return None
+        return sorted(set(re.findall(r" (/.*/libamdhip64[^/\s]*\.so[.\w-]*)$", mapped, re.M)))
+    return []
