@@ -19,6 +19,7 @@ from rocroller.api.functions import (
 from rocroller.api.gemm import matmul
 from rocroller.api.kernel import Kernel, load
 from rocroller.api.narrow import Scaled, convert_fp8, quantize, scaled, shuffle
+from rocroller.api.precompiling import precompile
 from rocroller.api.specs import spec
 from rocroller.api.value import Value, random_bits
 from rocroller.command import Command
@@ -86,6 +87,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "precompile",
     "quantize",
     "random",
     "random_bits",
@@ -104,3 +106,9 @@ __all__ = [
     "u32",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "nn":  # it imports PyTorch
+        return __import__("rocroller.nn").nn
+    raise AttributeError(f"module 'rocroller' has no attribute {name!r}")

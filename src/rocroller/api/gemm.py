@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from numbers import Real
 from typing import Any
 
-from rocroller import dtypes, runtime, settings
-from rocroller.api.choice import choose_arch, choose_solution, representative_rows
-from rocroller.api.compiling import state
+from rocroller import dtypes
+from rocroller.api.compiling import Problem, state
+from rocroller.api.dispatch import by_layout, kernel_of
 from rocroller.api.functions import where
-from rocroller.api.kernel import Kernel, as_tuple
+from rocroller.api.kernel import as_tuple, in_torch_compile
 from rocroller.api.promotion import promote
 from rocroller.api.repeat import describe
 from rocroller.api.specs import is_array, view_of
 from rocroller.api.value import Value
-from rocroller.command import Command
 from rocroller.errors import Error
-from rocroller.runtime.launcher import Launcher
-from rocroller.solution import Solution
-
-_MAX_LAYOUTS = 4096
-_by_layout: dict[Any, Kernel] = {}
-settings.listeners.append(_by_layout.clear)
 
 
 def matmul(
@@ -42,26 +34,46 @@ def matmul(
     when `beta` is 0. `alpha` and `beta` are numbers or arrays. The result has `out_dtype`, else the
     type of `out`, else the promoted type of the arrays.
     """
-    args = (a, b, c, _factor(alpha, 1), _factor(beta, 0))
-    outs = as_tuple(out)
+    args, outs = arguments(a, b, c, alpha, beta), as_tuple(out)
+    if not in_torch_compile():
+        return run(args, outs, out_dtype, arch, stream)
+    from rocroller.api import operators
+
+    if stream is not None:
+        return operators.outside_graph(run, args, outs, out_dtype, arch, stream)
+    dtype = out_dtype.name if isinstance(out_dtype, dtypes.DType) else out_dtype and str(out_dtype)
+    return operators.call(("matmul", dtype, arch), args, outs)[0]
+
+
+def arguments(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:
+    """The same, with None for a factor that has no effect."""
+    return a, b, c, _factor(alpha, 1), _factor(beta, 0)
+
+
+def run(
+    args: tuple[Any, ...],
+    outs: tuple[Any, ...],
+    out_dtype: Any,
+    arch: str | None,
+    stream: Any = None,
+) -> Any:
     layout, slots = describe((*args, None, *outs))
     # Integer products stay exact for whole factors, so those take another kernel.
     key = (layout, out_dtype, arch, _is_whole(args[3]) and _is_whole(args[4]))
-    kernel = _by_layout.get(key)
+    try:
+        kernel = by_layout.get(key)
+    except TypeError:
+        raise Error("out_dtype must be an element type, and arch a name such as 'gfx942'") from None
     if kernel is None:
-        if len(_by_layout) >= _MAX_LAYOUTS:
-            _by_layout.clear()
-        kernel = _by_layout[key] = kernel_for(args, outs, out_dtype, arch)
+        problem = problem_for(args, outs, out_dtype)
+        kernel = by_layout.keep(key, kernel_of(problem, arch, "matmul"))
     if kernel.command.product.dtype.kind != "float" and key[-1]:  # type: ignore[union-attr]
         args = _with_whole_factors(args)
         layout, slots = describe((*args, None, *outs))
     return kernel._run(args, outs, stream, None, layout, slots)
 
 
-def kernel_for(
-    args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any, arch: str | None
-) -> Kernel:
-    """The kernel for (a, b, c, alpha, beta), where None stands for a factor that has no effect."""
+def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) -> Problem:
     if args[2] is None and args[4] is not None:
         raise Error("beta is not 0, but there is no c; pass c, or leave beta out")
     if args[0] is None or args[1] is None:
@@ -78,16 +90,7 @@ def kernel_for(
         promoted = promote([total.dtype] if c is None else [total.dtype, c.dtype])
         return total.astype(promoted if out_dtype is None else dtypes.dtype(out_dtype))
 
-    command, signature, sizes, gpu = state(gemm, args, outs)
-    arch = choose_arch(command, arch, gpu)
-    solution = choose_solution(command, arch, {**sizes, "m": representative_rows(sizes["m"])}, {})
-    return Kernel(_launcher(command, solution, arch), signature)
-
-
-@functools.cache
-def _launcher(command: Command, solution: Solution, arch: str) -> Launcher:
-    """Kept for good, so that each kernel is loaded on a device once."""
-    return Launcher(runtime.build(command, solution, arch, "matmul"))
+    return state(gemm, args, outs)
 
 
 def _factor(value: Any, neutral: int) -> Any:

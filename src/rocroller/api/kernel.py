@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from rocroller import files
 from rocroller.api.arrangement import Arrangement
@@ -22,6 +26,7 @@ from rocroller.solution import Solution
 
 _MAX_REPEATS = 1024
 _WAY_OUT = "compile one with these arguments as examples, or with align=1 for any size"
+_living: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
 
 
 class Kernel:
@@ -52,6 +57,9 @@ class Kernel:
         self.mlir: str | None = generated.mlir
         self.workgroup_size = generated.solution.workgroup_size or _trimmed(contract.block)
         self.predicates = tuple(predicate.need for predicate in contract.predicates)
+        # Compiled graphs name a kernel by this. PyTorch caches them on disk, so it is no counter.
+        self._token = hashlib.sha256(self.code_object + repr(signature).encode()).hexdigest()[:32]
+        _living[id(self)] = self
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(self._signature.parameters)}) for {self.arch}>"
@@ -84,7 +92,14 @@ class Kernel:
         if named or workgroup_size is not None or len(args) != len(self._signature.parameters):
             args = self._positional(args, named, workgroup_size)
         outs = as_tuple(out)
-        return self._run(args, outs, stream, workspace, *describe((*args, workspace, *outs)))
+        if not in_torch_compile():
+            return self._run_now(args, outs, stream, workspace)
+        from rocroller.api import operators
+
+        if stream is not None or workspace is not None:
+            return operators.outside_graph(self._run_now, args, outs, stream, workspace)
+        outputs = operators.call(("kernel", self._token), args, outs)
+        return tuple(outputs) if self._signature.returns_tuple else outputs[0]
 
     def bind(
         self,
@@ -149,6 +164,15 @@ class Kernel:
             shown = ", ".join([f"{len(args)} by position", *named])
             raise Error(f"{self.name} takes the arguments ({', '.join(names)}), but got {shown}")
         return (*args, *(named[name] for name in names[len(args) :]))
+
+    def _run_now(
+        self,
+        args: tuple[Any, ...],
+        outs: tuple[Any, ...],
+        stream: Any = None,
+        workspace: Any = None,
+    ) -> Any:
+        return self._run(args, outs, stream, workspace, *describe((*args, workspace, *outs)))
 
     def _run(
         self,
@@ -218,6 +242,8 @@ def load(path: files.StrPath, name: str | None = None) -> Kernel | ForeignKernel
 
     Any other AMD code object gives a ForeignKernel; `name` picks one of several in it.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"rr.load takes the path of a file, not a {type(path).__name__}")
     data = files.read_bytes(path)
     if saved.is_saved(data):
         kernel = _from_bytes(data, str(path))
@@ -230,6 +256,19 @@ def load(path: files.StrPath, name: str | None = None) -> Kernel | ForeignKernel
         return ForeignKernel(data, name)
     except Error as error:
         raise Error(f"cannot load {path}: {error}") from None
+
+
+def in_torch_compile() -> bool:
+    """Whether `torch.compile` is tracing this call."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
+def find(token: str) -> Kernel:
+    for reference in _living.valuerefs():
+        if (kernel := reference()) and kernel._token == token:
+            return kernel
+    raise Error("this graph calls a kernel that the process lacks; compile or load that first")
 
 
 def as_tuple(out: Any) -> tuple[Any, ...]:

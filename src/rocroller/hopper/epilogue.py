@@ -46,9 +46,7 @@ class Epilogue:
                 stage = self._ring.next_full() if stage is None else stage
                 self._read_stage(stage, chunk, chunk_corner)
                 if (chunk + 1) % plan.chunks_per_stage == 0 or chunk + 1 == plan.chunks:
-                    ptx.emit("fence.proxy.async.shared::cta")
-                    ptx.emit("bar.warp.sync", -1)
-                    self._ring.release(stage)
+                    self._ring.release_after_reads(stage)
                     stage = None
             self.finish_chunk(chunk_corner, sums[chunk * count : (chunk + 1) * count])
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from rocroller import expr
 from rocroller.command import Command
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
+from rocroller.dtypes import f32
 from rocroller.hopper import partial_sums, tma
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.memory import moved
 from rocroller.hopper.multiply import Multiplier
+from rocroller.hopper.multiply_f32 import F32Multiplier
 from rocroller.hopper.producer import Producer
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring
@@ -71,7 +73,9 @@ class _Consumer:
     ) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._schedule = schedule
-        self._multiplier = Multiplier(ptx, plan, group, ring)
+        self._multiplier = (F32Multiplier if plan.dtype is f32 else Multiplier)(
+            ptx, plan, group, ring
+        )
         self._epilogue = Epilogue(ptx, plan, group, ring)
 
     def run(self) -> None:

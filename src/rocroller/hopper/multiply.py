@@ -50,7 +50,14 @@ class Multiplier:
             before_last_wait()
             ptx.emit("wgmma.wait_group.sync.aligned", 0)
             self._ring.release(held)
-        return [register for piece in sums for register in piece]
+        return self._by_chunks(sums)
+
+    def _by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
+        plan, in_order = self._plan, [register for piece in sums for register in piece]
+        corners = [plan.chunk_corner(chunk) for chunk in range(plan.chunks)]
+        width = plan.share[plan.column_axis]
+        firsts = [(c[plan.row_axis] // ROWS * width + c[plan.column_axis]) // 2 for c in corners]
+        return [in_order[first + i] for first in firsts for i in range(plan.chunk_columns // 2)]
 
     def _promoting_step(self, sums: Sequence[Sequence[str]]) -> None:
         """While this warpgroup adds, the other one has the tensor cores."""

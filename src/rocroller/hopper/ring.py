@@ -76,6 +76,12 @@ class Ring:
             remote = ptx.op("mapa.shared::cluster.u32", self._empty(stage), rank)
             ptx.emit("mbarrier.arrive.shared::cluster.b64", "_", f"[{remote}]", when=when)
 
+    def release_after_reads(self, stage: Int) -> None:
+        """Like `release`, for a stage that the warp's lanes have read themselves."""
+        self._ptx.emit("fence.proxy.async.shared::cta")
+        self._ptx.emit("bar.warp.sync", -1)
+        self.release(stage)
+
     def skip(self, count: Int) -> None:
         """Pass over stages that are meant for another consumer."""
         ptx = self._ptx

@@ -102,7 +102,7 @@ class Problem(NamedTuple):
         lines_m, lines_n = (i + (t - i) * rates.ragged for i, t in ((inside_m, m), (inside_n, n)))
         depth = candidate.tile[2] * self.element_bytes / 128
         limits = (
-            m * n / 32 * busy**rates.idle_refund,
+            m * n / (32 if self.element_bytes < 4 else 3) * busy**rates.idle_refund,
             (team * pieces * (ROWS + width) + m + n) * rates.shared_line,
             (lines_m + lines_n) * rates.incoming_line * (_COPY_SLOWDOWN if self.copies else 1),
             (lines_m / across_n + lines_n / across_m) * rates.l2_line * busy,

@@ -24,8 +24,8 @@ DEPTH_BYTES = 32  # of one wgmma
 MAX_CLUSTER = 8
 BARRIER_BYTES = 512
 
-# Types that can meet in one wgmma, and its accumulator.
-_FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32))
+# Types that can meet in a product, and its accumulator.
+_FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32), ({f32}, f32))
 # Consumer warpgroups -> registers for each of their threads, and for the producer's.
 _REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _SPARE_REGISTERS = 24  # for all but the sums
@@ -106,8 +106,8 @@ def check_types(command: Command, target: Target) -> None:
             {a.dtype, b.dtype} <= types and product.dtype is wide for types, wide in _FAMILIES
         ):
             raise UnsupportedError(
-                f"{target.name} has no matrix instruction for {a.dtype} × {b.dtype} summed in "
-                f"{product.dtype}; use two f16, two bf16, or fp8 and bf8 into f32, or int8 into i32"
+                f"{target.name} cannot multiply {a.dtype} × {b.dtype} summed in "
+                f"{product.dtype}; use one of f16, bf16, f32, fp8 with bf8, or int8"
             )
 
 
@@ -229,8 +229,8 @@ class Plan:
         return columns <= 256 and columns % step == 0
 
     def _inner(self, axis: str) -> str:
-        """wgmma transposes only 16-bit operands. Threads turn the others as they copy them."""
-        return axis if self.operands[axis].unit == axis and self.dtype.bits == 16 else "k"
+        """wgmma cannot transpose 8-bit operands, so threads turn those as they copy them."""
+        return axis if self.operands[axis].unit == axis and self.dtype.bits > 8 else "k"
 
     def _by_tma(self, axis: str) -> bool:
         return self.operands[axis].align == 16 and self.operands[axis].unit == self._inner(axis)
@@ -286,9 +286,9 @@ class Plan:
     @cached_property
     def chunk_columns(self) -> int:
         """Fewer where registers are short, and where a split of K must share chunks out evenly."""
-        bits = [tensor.dtype.bits for tensor in self._matrices]
+        bits = [max(t.dtype.bits, 32 * (t.align < 16)) for t in self._matrices]
         roomy = max(bits) <= 16 and sum(bits) <= 32 and self.sums + 64 < self.sum_registers
-        most = 64 if roomy else 32 if sum(bits) <= 64 else 16
+        most = 64 if roomy else 32 if sum(bits) <= (32 if self.copies else 64) else 16
         columns, splits = math.gcd(self.share[self.column_axis], most), self.cluster["k"]
         while columns > 16 and self.team * self.sums * 2 // columns % splits:
             columns //= 2
@@ -305,8 +305,9 @@ class Plan:
         return self.sums * 2 // self.chunk_columns
 
     def chunk_corner(self, chunk: Any) -> dict[str, Any]:
-        across = self.share[self.column_axis] // self.chunk_columns
-        row, column = chunk // across * ROWS, chunk % across * self.chunk_columns
+        """Chunks go down the rows first, so that what a column needs is not held for long."""
+        blocks = self.share[self.row_axis] // ROWS
+        row, column = chunk % blocks * ROWS, chunk // blocks * self.chunk_columns
         return {self.row_axis: row, self.column_axis: column}
 
     def chunk_layout(self, tensor: Tensor) -> Panels:
@@ -382,6 +383,7 @@ class Plan:
                 "store_lds needs an output of at most 32 bits, aligned to 16 bytes; leave it out"
             )
         needed = self.sums + self.promotes * self.columns // 2
+        needed += (self.dtype is f32) * self.share[self.column_axis]  # its operands
         if needed > self.sum_registers:
             raise Error(
                 f"tile {solution.tile} needs {needed} registers a thread for its sums, and "

@@ -1,0 +1,74 @@
+"""Without a GPU: every variant assembles, with no spill and no serialised wgmma."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.hopper import ELEMENTWISE, VARIANTS, Variant
+
+import rocroller as rr
+
+QUICK = ("fused", "ping_pong", "skinny", "split_and_multicast", "stream_k", "fp8", "unaligned")
+SHAPES = [(4096, 4096, 4096), (4864, 4096, 4160), (8192, 8192, 512), (1024, 1024, 16384)]
+SHAPES += [(m, 4096, 4096) for m in (1, 48, 144, 336, 544, 1184, 2656, 3072)]
+
+
+@pytest.fixture(scope="module")
+def assemble(tmp_path_factory):
+    wheels = importlib.util.find_spec("nvidia")
+    folders = wheels.submodule_search_locations if wheels else []
+    found = [path for folder in folders for path in Path(folder).glob("*/bin/ptxas")]
+    ptxas = found[0] if found else shutil.which("ptxas")
+    if not ptxas:
+        pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc-cu12")
+    folder = tmp_path_factory.mktemp("ptx")
+
+    def report(text):
+        (folder / "k.ptx").write_text(text)
+        command = [ptxas, "-arch=sm_90a", "-v", "k.ptx", "-o", "k.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    return report
+
+
+def faults(report):
+    found = [line for line in report.splitlines() if re.search(r"\(C7\d+\)|warn", line)]
+    return found + [report] * (" 0 bytes spill stores" not in report)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS],
+)
+def test_variant(assemble, name):
+    assert faults(assemble(VARIANTS[name].compile().assembly)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("dtype", "fused"), [(rr.bf16, False), (rr.bf16, True), (rr.fp8, True)])
+def test_chosen_kernel(assemble, shape, dtype, fused):
+    variant = Variant({}, dtype, fused=fused)
+    specs = [rr.spec(extents, type_) for extents, type_, _ in variant.layouts(*shape)[:4]]
+    assert faults(assemble(rr.compile(variant.function(), *specs, arch="sm_90a").assembly)) == []
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_elementwise(assemble, name):
+    function, dtype = ELEMENTWISE[name]
+    x = rr.spec((64, 64), dtype)
+    assert faults(assemble(rr.compile(function, x, x, arch="sm_90a").assembly)) == []
+
+
+def test_the_check_sees_a_serialised_wgmma_and_a_spill(assemble):
+    text = VARIANTS["plain"].compile().assembly
+    first_sum = re.search(r"wgmma.mma_async\S+ \{(%r\d+)", text)[1]
+    meddling = text.replace("wgmma.commit", f"neg.f32 {first_sum}, {first_sum}; wgmma.commit")
+    assert "GMMA" in faults(assemble(meddling))[0]
+    text = VARIANTS["unaligned"].compile().assembly
+    assert faults(assemble(text.replace(".reqntid 384", ".reqntid 640")))

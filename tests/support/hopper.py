@@ -1,0 +1,156 @@
+"""The variants of Hopper kernels. CI assembles each, and the `gpu` tests run each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import rocroller as rr
+from rocroller.command.reference import cast
+
+
+class Variant(NamedTuple):
+    fields: dict
+    dtype: rr.DType = rr.bf16
+    out: rr.DType = rr.bf16
+    fused: bool = True
+    transposed: str = ""  # which of x, w and y (with r) are column-major
+    batch: tuple = ()
+    align: int = 16
+
+    def function(self):
+        def layer(x, w, bias, r):
+            product = x @ w.mT
+            return (rr.silu(product + bias) * r if self.fused else product).astype(self.out)
+
+        return layer
+
+    def layouts(self, m, n, k):
+        """The shape, type and transposition of x, w, bias, r and y."""
+        x, w, y = (name in self.transposed for name in "xwy")
+        result = ((*self.batch, m, n), self.out, y)
+        operands = ((*self.batch, m, k), self.dtype, x), ((*self.batch, n, k), self.dtype, w)
+        return [*operands, ((n,), self.out, False), result, result]
+
+    def compile(self):
+        *inputs, out = (
+            rr.spec((*shape[:-2], shape[-1], shape[-2]), dtype).swapaxes(-1, -2)
+            if turned
+            else rr.spec(shape, dtype)
+            for shape, dtype, turned in self.layouts(1024, 2048, 512)
+        )
+        options = {"solution": self.fields, "align": self.align, "out": out}
+        return rr.compile(self.function(), *inputs, arch="sm_90a", **options)
+
+
+def tiled(m, n, k, waves, cluster=(1, 1), **fields):
+    base = {"split_k": 1, "ping_pong": False, "split_in_cluster": False}
+    return base | {"tile": (m, n, k), "waves": waves, "cluster": cluster, **fields}
+
+
+LARGE = tiled(128, 256, 64, (2, 1), (2, 1))
+SQUARE = tiled(128, 128, 64, (2, 1))
+BYTES = tiled(128, 256, 128, (2, 1), (2, 1))
+VARIANTS = {
+    "plain": Variant(LARGE, fused=False),
+    "fused": Variant(LARGE),
+    "one_tile_each": Variant(SQUARE | {"persistent": False, "store_lds": False, "group_size": 0}),
+    "batched_few_workgroups": Variant(LARGE | {"workgroups": 6}, batch=(3,)),
+    "all_transposed": Variant(LARGE, transposed="xwy"),
+    "half_into_float": Variant(LARGE, rr.f16, rr.f32, transposed="x"),
+    "float_output_transposed": Variant(LARGE, out=rr.f32, transposed="wy"),
+    "fp8_output": Variant(LARGE, out=rr.fp8),
+    "ping_pong": Variant(tiled(128, 192, 64, (1, 1), (2, 1), ping_pong=True, workgroups=4)),
+    "three_consumers": Variant(tiled(192, 96, 64, (3, 1)), transposed="w"),
+    "swapped": Variant(tiled(208, 128, 64, (1, 2), (1, 2))),
+    "skinny": Variant(tiled(8, 64, 128, (1, 1), store_lds=False)),
+    "narrow_swizzle": Variant(tiled(256, 128, 32, (2, 1), (2, 2))),
+    "cluster_of_eight": Variant(SQUARE | {"cluster": (4, 2)}, transposed="xw"),
+    "split_in_cluster": Variant(tiled(128, 208, 64, (2, 1), split_k=3, split_in_cluster=True)),
+    "split_and_multicast": Variant(
+        SQUARE | {"cluster": (2, 1), "split_k": 2, "split_in_cluster": True}
+    ),
+    "split_in_two": Variant(SQUARE | {"cluster": (1, 2), "split_k": 2}),
+    "split_in_eleven": Variant(tiled(64, 64, 64, (1, 1), split_k=11), batch=(2,)),
+    "stream_k": Variant(LARGE | {"stream_k": "Standard"}, fused=False),
+    "stream_k_two_tile": Variant(LARGE | {"stream_k": "TwoTile", "workgroups": 8}),
+    "stream_k_whole_first": Variant(SQUARE | {"stream_k": "TwoTileDPFirst", "workgroups": 5}),
+    "fp8": Variant(BYTES, rr.fp8),
+    "bf8_three_consumers": Variant(tiled(192, 128, 128, (3, 1), (1, 2)), rr.bf8, fused=False),
+    "fp8_transposed": Variant(tiled(128, 64, 128, (2, 1)), rr.fp8, transposed="x"),
+    "int8": Variant(BYTES, rr.i8, rr.i32, fused=False),
+    "int8_split": Variant(
+        tiled(64, 64, 128, (1, 1), split_k=8, split_in_cluster=True), rr.i8, rr.i32, False
+    ),
+    "float": Variant(SQUARE | {"tile": (128, 128, 32)}, rr.f32, rr.f32),
+    "float_transposed": Variant(
+        tiled(128, 64, 32, (2, 1), split_k=2), rr.f32, rr.f32, transposed="xw"
+    ),
+    "unaligned": Variant(SQUARE, align=2),
+    "unaligned_transposed": Variant(SQUARE, rr.f16, rr.f16, transposed="xwy", align=4),
+    "workgroup_in_3d": Variant(SQUARE | {"workgroup_size": (32, 4, 3)}),
+}
+
+_TYPES = (
+    rr.f64,
+    rr.f32,
+    rr.f16,
+    rr.bf16,
+    rr.fp8,
+    rr.bf8,
+    rr.i32,
+    rr.u32,
+    rr.i16,
+    rr.i8,
+    rr.u8,
+    rr.bool_,
+)
+# Elementwise functions of two arrays, and the arrays' type. Together they use every primitive.
+ELEMENTWISE = {
+    **{
+        f"from_{dtype}": (lambda x, y: tuple(x.astype(other) for other in _TYPES), dtype)
+        for dtype in _TYPES
+    },
+    **{
+        f"arithmetic_{dtype}": (
+            lambda x, y: (
+                x + y,
+                x - y,
+                x * y,
+                -x,
+                abs(x),
+                rr.maximum(x, y),
+                rr.minimum(x, y),
+                rr.where((x < y) ^ ~(x <= y) | (x == y) & (x != y), x, y),
+            ),
+            dtype,
+        )
+        for dtype in (rr.f64, rr.f32, rr.bf16, rr.i32, rr.u32)
+    },
+    **{
+        f"functions_{dtype}": (
+            lambda x, y: (x / y, rr.exp(x), rr.tanh(x), rr.gelu(x, "tanh"), rr.silu(x)),
+            dtype,
+        )
+        for dtype in (rr.f64, rr.f32, rr.f16)
+    },
+    **{
+        f"bits_{dtype}": (
+            lambda x, y: (x & y, x | y, x ^ y, ~x, x << y, x >> y, x // y, x % y),
+            dtype,
+        )
+        for dtype in (rr.i32, rr.u32)
+    },
+    "functions_only_f32": (lambda x, y: (rr.sqrt(x), rr.gelu(x)), rr.f32),
+    "select_bools": (lambda x, y: (rr.where(x, y, ~y),), rr.bool_),
+    "random": (lambda x, y: (rr.random(x, 7) + x * 0,), rr.f32),
+}
+
+
+def samples(dtype, shape, seed):
+    """Random values of a type. Floats include the special ones."""
+    rng = np.random.default_rng(seed)
+    if dtype.kind != "float":
+        whole = rng.integers(-(2**31), 2**31, shape) >> rng.integers(0, 32, shape)
+        return whole % 2 == 1 if dtype is rr.bool_ else whole.astype(dtype.numpy)
+    special = rng.choice([np.nan, np.inf, -np.inf, 0.0, 1e9, -3e9, 500.0], shape)
+    return cast(np.where(rng.random(shape) < 0.1, special, rng.normal(0, 3, shape)), dtype)
