@@ -68,6 +68,8 @@ def _solution(pick, target, instruction):
             {"stream_k": pick.choice(STREAM_K_MODES)},
         ]
     )
+    if waves[0] * waves[1] * k_waves == 8 and pick.random() < 0.5:
+        schedule |= {"ping_pong": True, "stages": pick.choice([2, 3]), "lds_prefetch": 0}
     return {
         "tile": (
             *(w * j * instruction.edge for w, j in zip(waves, jams, strict=True)),

@@ -9,6 +9,7 @@ from functools import partial
 from rocroller import toolchain, trace
 from rocroller.amdgpu import text
 from rocroller.amdgpu.allocate import Allocation, allocate
+from rocroller.amdgpu.branches import within_reach
 from rocroller.amdgpu.hazards import insert_wait_states
 from rocroller.amdgpu.mir import Inst, Kind
 from rocroller.amdgpu.schedule import schedule
@@ -38,7 +39,7 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
     with trace.range("waits"):
         code = insert_waits(kernel.code, lowered.wave.builder.isa)
     with trace.range("hazards"):
-        code = insert_wait_states(code, target)
+        code = within_reach(insert_wait_states(code, target))
     with trace.range("text"):
         offsets = text.argument_offsets(lowered.contract)
         for argument, place in lowered.wave.indices.offsets.items():

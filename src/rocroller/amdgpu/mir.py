@@ -98,6 +98,7 @@ class Kind(Enum):
     LDS = auto()
     BARRIER = auto()
     WAIT = auto()
+    PRIORITY = auto()
     BRANCH = auto()
     LABEL = auto()
     COMMENT = auto()

@@ -16,7 +16,7 @@ from rocroller import settings
 from rocroller.amdgpu.mir import M0, Inst, Kind
 
 ISSUE_CYCLES = 4
-_BOUNDARIES = (Kind.LABEL, Kind.BRANCH, Kind.COMMENT)
+_BOUNDARIES = (Kind.LABEL, Kind.BRANCH, Kind.COMMENT, Kind.PRIORITY)
 _SLOW = (Kind.LOAD, Kind.LDS)
 
 

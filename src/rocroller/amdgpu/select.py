@@ -69,6 +69,12 @@ class AmdWave(Wave):
             yield
         self.builder.emit(Inst(Kind.LABEL, label))
 
+    @contextmanager
+    def urgent(self) -> Iterator[None]:
+        self.builder.emit(Inst(Kind.PRIORITY, "s_setprio", (1,)))
+        yield
+        self.builder.emit(Inst(Kind.PRIORITY, "s_setprio", (0,)))
+
     def note(self, text: str) -> None:
         self.builder.tag = Tag(text, 0)
 

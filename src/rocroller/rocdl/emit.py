@@ -108,6 +108,12 @@ class RocdlWave(Wave):
             yield
         self._jump(end, end)
 
+    @contextmanager
+    def urgent(self) -> Iterator[None]:
+        self._f.do("rocdl.s.setprio 1")
+        yield
+        self._f.do("rocdl.s.setprio 0")
+
     def note(self, text: str) -> None:
         self._f.do(f"// {text}")
 

@@ -15,6 +15,8 @@ from rocroller.target import CHIPS, MatrixInstruction, Target
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
+_ELEMENTWISE_FIELDS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
+_ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}
 
 
 def fit(command: Command, solution: Solution, target: Target) -> Solution:
@@ -29,9 +31,14 @@ def fit(command: Command, solution: Solution, target: Target) -> Solution:
         raise Error(f"a workgroup of {count} threads is over the limit of 1024; use fewer waves")
     product = command.product
     if product is None:
-        if solution.split_k > 1 or solution.stream_k != "None" or solution.k_waves > 1:
-            raise Error("split_k, stream_k and k_waves divide a matrix product, and there is none")
+        if unused := [name for name in solution.changed() if name not in _ELEMENTWISE_FIELDS]:
+            raise Error(f"{unused[0]} is for a matrix product, and there is none; leave it out")
         return solution
+    eight_waves = count == 8 * target.wave_size
+    if solution.ping_pong and (not eight_waves or solution.stages < 2 or solution.lds_prefetch):
+        raise Error(
+            "ping-pong needs 8 waves, 2 or more LDS buffers and no early LDS reads; use those"
+        )
     if solution.workgroup_size and math.prod(solution.workgroup_size) != count:
         raise Error(
             f"workgroup_size {solution.workgroup_size} does not hold the Solution's waves, which "

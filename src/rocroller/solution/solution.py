@@ -57,7 +57,7 @@ class Solution:
         lds_prefetch: Reads of the next K tile's LDS buffer that are made during the present one.
             A read feeds as many matrix instructions along k as one access allows.
         interleave: Spread loads and LDS writes between the matrix instructions.
-        ping_pong: Keep the two waves of each SIMD half a K tile apart, so they take turns.
+        ping_pong: Have the two waves of each SIMD take turns to load and to multiply.
         swizzle: Permute LDS so that reads have no bank conflicts.
         wide_stores: Order each wave's rows so that a lane holds 16 adjacent bytes of the output.
         store_lds: Regroup results through LDS, so that adjacent lanes store adjacent bytes.
@@ -111,8 +111,7 @@ class Solution:
             raise Error("split_k conflicts with stream_k and persistent; keep one of them")
 
     def __repr__(self) -> str:
-        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
-        shown = dict.fromkeys(["tile", "waves", *changed])
+        shown = dict.fromkeys(["tile", "waves", *self.changed()])
         return f"Solution({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @staticmethod
@@ -123,6 +122,10 @@ class Solution:
         from rocroller.solution.choose import choose
 
         return choose(command, arch, sizes, fixed)
+
+    def changed(self) -> list[str]:
+        """The fields that do not have their default."""
+        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain data, for JSON or YAML."""

@@ -15,7 +15,11 @@ from rocroller.tile.plan import Plan
 
 
 def place_barriers(program: Program, plan: Plan) -> Program:
-    program = program.rewrite("loop", lambda loop: [_in_loop(loop, plan)])
+    return program.rewrite("loop", lambda loop: [_in_loop(loop, plan)])
+
+
+def guard_reuse(program: Program, plan: Plan) -> Program:
+    """LDS is used again by the steps after the product, and by the next item."""
     return program.rewrite("work", lambda work: [_around_product(work, plan)])
 
 
@@ -54,7 +58,6 @@ def _in_loop(loop: Op, plan: Plan) -> Op:
 
 
 def _around_product(work: Op, plan: Plan) -> Op:
-    """LDS is used again by the steps after the product, and by the next item."""
     product, *ending = work.body
     solution = plan.solution
     buffers = tuple((name, i) for name, route in plan.routes.items() for i in range(route.stages))

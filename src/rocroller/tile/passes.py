@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from rocroller import trace
 from rocroller.errors import Error
-from rocroller.tile.barriers import place_barriers
+from rocroller.tile.barriers import guard_reuse, place_barriers
 from rocroller.tile.build import build
 from rocroller.tile.ir import Op, Program
+from rocroller.tile.ping_pong import take_turns
 from rocroller.tile.pipeline import pipeline
 from rocroller.tile.plan import Plan
 
@@ -20,7 +21,8 @@ def run(plan: Plan | None) -> list[tuple[str, Program]]:
     """The program as built, and after each pass."""
     programs = [("build", build(plan))]
     if plan:
-        for step in (pipeline, place_barriers, peel, remove_dead, unroll, place_lds):
+        overlap = (take_turns,) if plan.solution.ping_pong else (pipeline, place_barriers)
+        for step in (*overlap, guard_reuse, peel, remove_dead, unroll, place_lds):
             with trace.range(step.__name__):
                 programs.append((step.__name__, step(programs[-1][1], plan)))
     return programs

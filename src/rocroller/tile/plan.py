@@ -60,7 +60,7 @@ def _route(stream: Stream, solution: Solution) -> Route:
         tiles = max(solution.prefetch, 2) if solution.prefetch else 1
         return Route(stream, parts, None, 0, 0, max(tiles - 1, 1) * count, tiles * count)
     ahead = min(-(-solution.lds_prefetch * count // len(stream.geometry.phases)), count)
-    ring = min(count, 2)
+    ring = 1 if solution.ping_pong else min(count, 2)
     if ahead:
         # A ring that divides two K tiles costs an unrolling, which is free with even `stages`.
         tiles = 2 if solution.stages % 2 == 0 or ahead == count else 1

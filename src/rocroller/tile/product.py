@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from rocroller.command import Command, Scalar
 from rocroller.contract import Argument, Predicate
@@ -64,16 +65,26 @@ class ProductLowering:
                     step = feeder.source.open if ragged else feeder.source.advance
                     step(less(tile + 1, self._tiles_left))
             elif op.kind == "loop":
+                self._stagger(late=True)
                 with wave.loop(hot=True):
                     self.lower(op.body, in_loop=True)
+                self._stagger(late=False)
             elif op.kind == "barrier":
                 wave.barrier([self._feeders[name].region(its) for name, its in op.guards])
             elif op.kind == "multiply":
-                self._multiply(op, tile, op.part or 0)
+                with wave.urgent() if self._plan.solution.ping_pong else nullcontext():
+                    self._multiply(op, tile, op.part or 0)
             elif op.kind == "next":
                 self._next(tile + 1)
             else:
                 clear(wave, self.accumulators)
+
+    def _stagger(self, late: bool) -> None:
+        """In ping-pong, one more barrier puts half of the waves a turn behind, or back in step."""
+        if self._plan.solution.ping_pong:
+            half, wave = self._geometry.waves // 2, self._wave
+            with wave.when(less(half - 1, wave.index) if late else less(wave.index, half)):
+                wave.barrier([])
 
     def _next(self, done: int) -> None:
         self._wave.due(1 - 2 * self._geometry.instruction.cycles / self._geometry.tile_cycles)

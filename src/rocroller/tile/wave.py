@@ -86,6 +86,10 @@ class Wave(ABC):
         """Runs only if `test`, which is common to the wave."""
 
     @abstractmethod
+    def urgent(self) -> AbstractContextManager[None]:
+        """What is inside stays together, and issues ahead of the SIMD's other waves."""
+
+    @abstractmethod
     def note(self, text: str) -> None:
         """Names the step of Tile IR that the next operations belong to."""
 

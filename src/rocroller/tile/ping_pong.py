@@ -1,0 +1,50 @@
+"""The ping-pong schedule, which takes the place of pipelining and barrier placement in the loop.
+
+A SIMD holds two of the eight waves. Barriers cut the loop into turns of memory work and turns of
+matrix work, and half of the waves run one turn behind, so the two of a SIMD always do opposite
+things. An access by a late wave and one by an early wave therefore need two barriers between them.
+Those around the last phase's products hand over both the buffer just read and the one just filled.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rocroller.tile.ir import Op, Program
+from rocroller.tile.plan import Plan
+
+
+def take_turns(program: Program, plan: Plan) -> Program:
+    return program.rewrite("loop", lambda loop: [replace(loop, body=_turns(loop.body, plan))])
+
+
+def _turns(body: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
+    solution, phases = plan.solution, len(plan.geometry.phases)
+    shared = [name for name, route in plan.routes.items() if route.stream.in_lds]
+    fills, reloads, rest = [], [], []
+    for op in body:
+        if op.kind in ("fetch", "stage", "copy"):
+            fills.append(
+                replace(op, tile=solution.stages - 1 + solution.prefetch * (op.kind == "fetch"))
+            )
+        elif op.kind == "load":
+            route = plan.routes[op.stream]
+            (fills if solution.prefetch else reloads).append(
+                replace(op, tile=route.ahead // len(route.parts))
+            )
+        else:
+            rest.append(op)
+    fills.sort(key=lambda op: (op.kind == "fetch") == (solution.prefetch > 0))
+    ops: list[Op] = []
+    for op in rest:
+        if op.kind != "multiply":
+            ops += [*reloads, op] if op.kind == "next" else [op]
+            continue
+        guards = tuple((name, tile) for name in shared for tile in (0, 1) if op.part == phases - 1)
+        ops += fills if op.part == 0 else []
+        ops += [
+            Op(f"to_{op.id}", "barrier", guards=guards),
+            op,
+            Op(f"from_{op.id}", "barrier", guards=guards),
+        ]
+    return tuple(replace(op, window=(i / len(ops), (i + 1) / len(ops))) for i, op in enumerate(ops))
