@@ -62,6 +62,9 @@ CASES = [
     case("matrix result", "hazard", f"{MFMA}; s_nop {{}}; v_mov_b32 v2, v4", 5, 6),
     case("another opcode on the accumulator", "hazard",
          f"{MFMA}; v_mfma_f32_16x16x16_{{}} v[4:7], v[8:9], v[8:9], v[4:7]", "bf16", "f16"),
+    case("C overwritten while it is read", "hazard",
+         "v_mfma_f32_16x16x16_f16 v[12:15], v[8:9], v[8:9], v[16:19]; {}; v_mov_b32 v16, 0",
+         "s_nop 0", MFMA),
     case("across a back edge", "hazard",
          f"s_mov_b32 s12, 0; again: v_mov_b32 v2, v4; s_add_u32 s12, s12, 1; s_cmp_lt_u32 s12, 2;"
          f"{MFMA}; s_nop {{}}; s_cbranch_scc1 again", 4, 5),

@@ -24,6 +24,7 @@ class Shadow(NamedTuple):
     registers: int
     states: int
     spares: object = None  # instructions with this `identity` get the value forwarded
+    lasts_while_in_pipe: bool = False  # so it is over once the next MFMA has started
 
 
 class Profile(NamedTuple):
@@ -210,5 +211,6 @@ def _matrix(operation: Operation, shape: Shape, chip: Chip) -> Iterator[Shadow]:
         yield Shadow("C of double", result, 4)
     elif passes == 2 and chip.family != "cdna2":
         yield Shadow(f"all of C {result:x}", result, 2)
-    if kind == "xdl":  # it is still reading C
-        yield from (Shadow(role, addend, passes - 1) for role in ("vector result", "memory result"))
+    if kind == "xdl":  # it reads C during its passes
+        for role in ("vector result", "memory result"):
+            yield Shadow(role, addend, passes - 1, lasts_while_in_pipe=True)

@@ -60,7 +60,7 @@ def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list
             window = [cast for cast in window if now - cast.time < cast.profile.reach]
             for cast in window:
                 if cast.profile.shaded & touches:
-                    found += _in_shadow(address, own, cast, now - cast.time)
+                    found += _in_shadow(address, own, cast, now - cast.time, window)
         now += own.states
         if own.shadows:
             window.append(_Cast(address, operation, own, now))
@@ -68,10 +68,15 @@ def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list
     return found, tuple((cast.address, cast.operation, now - cast.time) for cast in live)
 
 
-def _in_shadow(address: int, own: Profile, cast: _Cast, since: int) -> Iterator[Hazard]:
-    for role, registers, states, spares in cast.profile.shadows:
+def _in_shadow(
+    address: int, own: Profile, cast: _Cast, since: int, window: list[_Cast]
+) -> Iterator[Hazard]:
+    for role, registers, states, spares, lasts_while_in_pipe in cast.profile.shadows:
         used = own.roles.get(role, 0) & registers
         if used and since < states and spares != own.identity:
+            later = (each.profile.roles for each in window if each.time > cast.time)
+            if lasts_while_in_pipe and any("C of xdl" in roles for roles in later):
+                continue
             message = (
                 f"uses {name_of(used)} {since} wait states after {{other}}, and needs {states}"
             )
