@@ -109,7 +109,7 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
         roles = {"memory source": reads & ALL_VECTORS, "memory result": writes}
         if unit is Unit.VECTOR_MEMORY:
             roles["memory scalar"] = reads & ALL_SCALARS
-            # LLVM pads buffer loads to LDS too. AMD's manual does not, nor do its kernels for these.
+            # LLVM pads buffer loads to LDS too. AMD's manual and kernels for these two do not.
             is_exempt = name.startswith("buffer") and chip.family in ("cdna3", "cdna4")
             roles["LDS base"] = 0 if is_exempt else reads & _M0_BITS
         return roles
