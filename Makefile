@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint format docs
+.PHONY: demo test test-slow lint format docs
 
 demo: .venv/installed
 	mkdir -p build/demo
@@ -16,8 +16,8 @@ demo: .venv/installed
 test: .venv/installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(PYTEST_FLAGS)
 
-test-all: .venv/installed
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(PYTEST_FLAGS)
+test-slow: .venv/installed
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 -m slow $(PYTEST_FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

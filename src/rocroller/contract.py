@@ -69,26 +69,36 @@ class Contract:
     tensor_maps: tuple[TensorMap, ...] = ()  # passed by value, ahead of `arguments`
 
 
-def shape_predicates(command: Command) -> list[Predicate]:
-    """What every back end needs: sizes that fit 31 bits, and each tensor's promised alignment."""
+def shape_predicates(
+    command: Command, starts: Mapping[Tensor, int] | None = None
+) -> list[Predicate]:
+    """What every back end needs: sizes that fit 31 bits, and each tensor's promised alignment.
+
+    `starts` gives the bytes that a tensor's lines must start on, where the hardware asks for less
+    than the promise.
+    """
     predicates = [
         Predicate(expr.at_most(size(axis), expr.INDEX_MAX - 2**16), f"{axis} below 2^31 - 2^16")
         for axis in command.axes + ("k",) * bool(command.product)
     ]
-    return predicates + [_aligned(command, tensor) for tensor in command.tensors]
+    for tensor in command.tensors:
+        predicates.append(
+            _lines_start_on(command, tensor, (starts or {}).get(tensor, tensor.align))
+        )
+        if tensor.unit and tensor.align > 1 and not tensor.blocking:
+            excess = command.extent(tensor, tensor.unit) * tensor.dtype.bits % (8 * tensor.align)
+            need = f"the contiguous extent of {tensor.name} in multiples of {tensor.align} bytes"
+            predicates.append(Predicate(expr.equal(excess, 0), need))
+    return predicates
 
 
-def _aligned(command: Command, tensor: Tensor) -> Predicate:
-    excess = tensor.address % tensor.align
+def _lines_start_on(command: Command, tensor: Tensor, align: int) -> Predicate:
+    excess = tensor.address % align
     rows = tensor.blocking.rows if tensor.blocking else 1
     for axis in tensor.axes:
         if axis != tensor.unit:
             step = tensor.stride(axis) * (1 if axis == "b" else rows)
             unused = expr.less(command.extent(tensor, axis), 2)
-            excess |= expr.select(unused, 0, step * tensor.dtype.bits % (8 * tensor.align))
-        elif tensor.align > 1 and not tensor.blocking:
-            excess |= command.extent(tensor, axis) * tensor.dtype.bits % (8 * tensor.align)
-    what = "address, strides and contiguous extent"
-    return Predicate(
-        expr.equal(excess, 0), f"the {what} of {tensor.name} in multiples of {tensor.align} bytes"
-    )
+            excess |= expr.select(unused, 0, step * tensor.dtype.bits % (8 * align))
+    need = f"the address and strides of {tensor.name} in multiples of {align} bytes"
+    return Predicate(expr.equal(excess, 0), need)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -58,6 +59,9 @@ class Expr:
     def __mod__(self, other: Int) -> Int:
         return _remainder(self, other)
 
+    def __rmod__(self, other: int) -> Int:
+        return _node("mod", (other, self), 0, other)
+
     def __xor__(self, other: Int) -> Int:
         return _bitwise("xor", self, other)
 
@@ -99,6 +103,7 @@ _OPERATIONS = {
     ),
 }
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_interning = threading.Lock()
 
 
 def symbol(name: Any, high: int = HOST_MAX, low: int = 0, divisor: int = 1) -> Int:
@@ -186,7 +191,8 @@ def _node(op: str, args: tuple[Any, ...], low: int, high: int, divisor: int = 1)
     key = (op, args, low, high, divisor)
     found = _interned.get(key)
     if found is None:
-        found = _interned[key] = Expr(*key)
+        with _interning:
+            found = _interned.setdefault(key, Expr(*key))
     return found
 
 

@@ -102,8 +102,9 @@ def test_the_short_path_still_checks_overlap_and_alignment(cupy):
     kernel(there[:32], out=there[:32])
     kernel(there[:32], out=there[4:36])
     np.testing.assert_array_equal(there.get()[4:36], x[:32] + 2)
+    np.testing.assert_array_equal(kernel(there[1:33]).get(), there.get()[1:33] + 1)
     with pytest.raises(rr.Error, match="multiples of 16 bytes"):
-        kernel(there[1:33])
+        kernel(there[:33])
 
 
 def test_each_stream_has_its_own_scratch_and_nothing_breaks_a_capture(stand_in, cupy, split):
@@ -191,7 +192,7 @@ def test_a_c_caller_launches_an_exported_kernel(stand_in, cupy, solution, tmp_pa
     np.testing.assert_array_equal(there[2].get(), -2.0 * x.astype(float) @ w.T)
     kernel(*there[:2], -2.0, out=there[2])
     assert stand_in.launches[0].grid == stand_in.launches[1].grid
-    assert call(*pointers, 40, 72, 264, 265) == call(*pointers, -1, 72, 264, 264) == -1
+    assert call(*pointers, 40, 72, 263, 264) == call(*pointers, -1, 72, 264, 264) == -1
     assert call(*pointers, 0, 72, 264, 264) == 0 and len(stand_in.launches) == 2
 
 

@@ -16,8 +16,8 @@ GUARD = 0x7F  # as a float of any width, this is huge or NaN
 
 @dataclass(frozen=True)
 class Gemm:
-    """`scales` has "separate", "single", "shuffled" or None for each side. `pad` is in units of
-    the alignment, and moves each tensor's first byte as well as its lines."""
+    """`scales` has "separate", "single", "shuffled" or None for each side. `pad` moves each
+    tensor's first byte as well as its lines, by so many dwords, or elements if it has no alignment."""
 
     arch: str
     sizes: tuple[int, int, int]
@@ -99,13 +99,14 @@ def guarded(tensor, elements, pad):
     array = stored(tensor, elements)
     unit = tensor.axes.index(tensor.unit)
     lines = np.moveaxis(array, unit, -1)
-    step = math.lcm(tensor.align, 3 if tensor.dtype.bits == 6 else 1)
+    align = max(min(tensor.align, 4), array.itemsize)
+    step = math.lcm(align, 3 if tensor.dtype.bits == 6 else 1)
     pitch = lines.shape[-1] * array.itemsize
     if not tensor.blocking:
         pitch = -(-max(pitch, 4) // step) * step + pad * step
     count = math.prod(lines.shape[:-1])
     block = np.full(count * pitch + 512, GUARD, np.uint8)
-    start = -block.ctypes.data % 64 + 64 + pad * tensor.align
+    start = -block.ctypes.data % 64 + 64 + pad * align
     strides = [pitch * math.prod(lines.shape[i + 1 : -1]) for i in range(lines.ndim - 1)]
     view = np.ndarray(lines.shape, array.dtype, block, start, (*strides, array.itemsize))
     view[...] = lines

@@ -111,14 +111,10 @@ class Builder:
     def valu(
         self, op: str, into: Reg, *sources: Operand, kind: Kind = Kind.VALU, suffix: str = ""
     ) -> Reg:
-        for source in sources:
-            if source.__class__ is int or source.file != "v":  # type: ignore[union-attr]
-                sources = self._legal(op, sources)
-                uses = tuple(x for x in sources if x.__class__ is Reg)
-                break
-        else:
-            uses = sources
-        self.emit(Inst(kind, self.isa.renamed.get(op, op), (into, *sources), (into,), uses, suffix))  # type: ignore[arg-type]
+        if not all(map(_is_vgpr, sources)):
+            sources = self._legal(op, sources)
+        uses = tuple(x for x in sources if isinstance(x, Reg))
+        self.emit(Inst(kind, self.isa.renamed.get(op, op), (into, *sources), (into,), uses, suffix))
         return into
 
     def move(self, into: Reg, source: Operand) -> None:
@@ -161,7 +157,8 @@ class Builder:
         """One instruction reads only so many scalars, and few forms have room for a literal."""
         if op in _COMMUTING and _is_vgpr(sources[0]):
             sources = sources[::-1]
-        legal, scalars = list(sources), []
+        legal = list(sources)
+        scalars: list[Operand] = []
         any_literal = self.isa.scalar_operands > 1
         for i in reversed(range(len(legal))):  # a select's mask comes last, and must stay scalar
             source = legal[i]

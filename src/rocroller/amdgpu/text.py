@@ -79,7 +79,7 @@ def _register_map(allocation: Allocation) -> Iterator[str]:
 
 
 def _code(code: list[Inst]) -> Iterator[str]:
-    explained = set()
+    explained: set[str] = set()
     for inst in code:
         if inst.kind is Kind.LABEL:
             yield f"{inst.op}:"

@@ -123,7 +123,7 @@ def load(name: str) -> tuple[Generated, Options]:
 
 
 def _implied(given: Mapping[str, Any]) -> Options:
-    implied = {"type_acc": _OWN_ACCUMULATORS.get(given.get("type_A", ""), "float")}
+    implied: Options = {"type_acc": _OWN_ACCUMULATORS.get(given.get("type_A", ""), "float")}
     for x in "AB":
         if given.get(f"scale_{x}", "None") != "None":
             implied[f"scaleType_{x}"] = "E8M0"

@@ -66,7 +66,8 @@ def problem(options: Options, knobs: dict[str, int]) -> Problem:
 
 def _operand(options: Options, tensor: Tensor) -> Operand:
     name, data = tensor.name, tensor
-    if all(block := options[f"pretile{name}"] or (0,)):
+    block = options[f"pretile{name}"]
+    if block and all(block):
         rows, k = block if name == "A" else block[::-1]
         data = _blocked(tensor, Blocking.tiles(rows, k), f"--pretile{name}")
     mode = options[f"scale_{name}"]

@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -150,7 +150,7 @@ def _device(options: Options) -> Device:
 
 
 class _Run:
-    def __init__(self, kernel: Generated, options: Options, steps: list[str]) -> None:
+    def __init__(self, kernel: Generated, options: Options, steps: Sequence[str]) -> None:
         self._kernel, self._options, self._steps = kernel, options, steps
         self._device = _device(options)
         self._seconds: list[float] = []
@@ -198,8 +198,8 @@ class _Run:
         timed = "benchmark" in self._steps and grid > 0
         if isinstance(self._device, Gpu):
             if timed:
-                rounds = (options[f"num_{name}"] for name in ("warmup", "outer", "inner"))
-                self._seconds = trial.measure(*rounds, rotating_bytes=options["rotating_buff_size"])
+                names = ("num_warmup", "num_outer", "num_inner", "rotating_buff_size")
+                self._seconds = trial.measure(*(options[name] for name in names))
             else:
                 trial.run()
             return

@@ -22,7 +22,7 @@ def ranked(
 ) -> list[Solution]:
     """The `count` Solutions that promise most, the best first."""
     scheduled = fixed.keys() & {"split_k", "stream_k", "persistent"}
-    timed = []
+    timed: list[tuple[float, int, Design, int]] = []
     for design in designs(command, target, tuple(sorted(fixed.items()))):
         for splits in [fixed.get("split_k", 1)] if scheduled else SPLITS:
             cycles, workgroups = _cycles(design, splits, target, sizes)

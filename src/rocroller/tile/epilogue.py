@@ -75,7 +75,8 @@ class Epilogue:
         position, step = self._first[node.source], 0
         if node.source in results.axes:
             which = results.axes.index(node.source)
-            position, step = position + results.lane[which] + vector[which], 1 - which
+            position += results.lane[which] + (vector.fast, vector.slow)[which]
+            step = 1 - which
         with wave.scope():
             return [wave.value(position + i * step) for i in range(results.length)]
 

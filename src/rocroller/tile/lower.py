@@ -70,7 +70,11 @@ class _Lowering:
         if "b" in command.axes:
             self._extents["b"] = 1
         self._work = WorkSchedule(solution, self._extents, wave.target.compute_units, wave.host)
-        self._predicates = shape_predicates(command) + self._work.predicates
+        # ROCm runs the GPU with unaligned access on. Only loads that write LDS want whole dwords.
+        starts = {tensor: max(tensor.dtype.bits // 8, 1) for tensor in command.tensors}
+        streams = [route.stream for route in plan.routes.values()] if plan else []
+        starts |= {stream.tensor: 4 for stream in streams if stream.path == "direct"}
+        self._predicates = shape_predicates(command, starts) + self._work.predicates
         self._workspace: Int = 0
 
     def run(self, name: str) -> Contract:

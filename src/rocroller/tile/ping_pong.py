@@ -21,7 +21,9 @@ def take_turns(program: Program, plan: Plan) -> Program:
 def _turns(body: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
     solution, phases = plan.solution, len(plan.geometry.phases)
     shared = [name for name, route in plan.routes.items() if route.stream.in_lds]
-    fills, reloads, rest = [], [], []
+    fills: list[Op] = []
+    reloads: list[Op] = []
+    rest = []
     for op in body:
         if op.kind in ("fetch", "stage", "copy"):
             fills.append(

@@ -30,7 +30,7 @@ _PATTERNS: dict[str, Callable[..., np.ndarray]] = {
     "Unbounded": lambda random, shape, *_: (
         random.uniform(-1, 1, shape) * 2.0 ** random.integers(-4, 5, shape)
     ),
-    "Identity": lambda random, shape, rows, columns: (rows == columns) * 1.0,
+    "Identity": lambda random, shape, *at: np.equal(*at) * 1.0,
     "Ones": lambda random, shape, *_: np.ones(shape),
     "Zeros": lambda random, shape, *_: np.zeros(shape),
     "TrigonometricFromFloat": lambda random, shape, *_: np.cos(random.uniform(0, 2 * np.pi, shape)),
