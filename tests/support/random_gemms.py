@@ -68,6 +68,9 @@ def _solution(pick, target, instruction):
             {"stream_k": pick.choice(STREAM_K_MODES)},
         ]
     )
+    loops = schedule.get("persistent") or schedule.get("stream_k", "None") != "None"
+    if loops and k_waves == 1 and pick.random() < 0.5:
+        schedule |= {"overlap_tiles": True, "store_lds": False}
     if waves[0] * waves[1] * k_waves == 8 and pick.random() < 0.5:
         schedule |= {"ping_pong": True, "stages": pick.choice([2, 3]), "lds_prefetch": 0}
     return {

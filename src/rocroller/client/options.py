@@ -155,6 +155,8 @@ _TABLE = (
     _switch("streamKTwoTileDPFirst", TUNING, False, "the same, after the whole tiles"),
     Option("splitK", TUNING, read.whole(1, 1024), 1, "workgroups that share each tile"),
     _switch("persistent", TUNING, False, "each workgroup loops over tiles"),
+    _switch("overlapTiles", TUNING, False, "and starts its next tile's loads before it stores"),
+    _switch("splitInCluster", TUNING, False, "on Hopper, split-K sums through the cluster's memory"),
     Option("cluster", TUNING, read.numbers("MxN", 1, 2), (1, 1), "on Hopper, workgroups that share loads"),
     *_each("xy", lambda x: Option(f"unroll_{x}", TUNING, _SMALL, 0, "only in the kernel's name", no_effect="the tile and the workgroup size set the unrolling")),
     _switch("match_memory_access", TUNING, True, "always on", no_effect="loads always follow the contiguous dimension"),

@@ -29,7 +29,9 @@ _SAME = {  # Solution field -> the option that is just another name for it
     "scheduler": "scheduler",
     "split_k": "splitK",
     "persistent": "persistent",
+    "overlap_tiles": "overlapTiles",
     "cluster": "cluster",
+    "split_in_cluster": "splitInCluster",
 }
 _PREFETCH = ("prefetch", "prefetchInFlight")
 _STREAM_K = ("streamK", "streamKTwoTile", "streamKTwoTileDPFirst")

@@ -34,6 +34,12 @@ def fit(command: Command, solution: Solution, target: Target) -> Solution:
         if unused := [name for name in solution.changed() if name not in _ELEMENTWISE_FIELDS]:
             raise Error(f"{unused[0]} is for a matrix product, and there is none; leave it out")
         return solution
+    loops = solution.persistent or solution.stream_k != "None"
+    if solution.overlap_tiles and (not loops or solution.store_lds or solution.k_waves > 1):
+        raise Error(
+            "overlapping tiles needs persistent tiles or stream-K, and an epilogue that leaves LDS "
+            "alone; use no store through LDS and no waves along k"
+        )
     eight_waves = count == 8 * target.wave_size
     if solution.ping_pong and (not eight_waves or solution.stages < 2 or solution.lds_prefetch):
         raise Error(

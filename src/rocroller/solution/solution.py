@@ -68,9 +68,11 @@ class Solution:
         stream_k: Deal K steps evenly to `workgroups`: those of all tiles ("Standard"), or of the
             last one to two rounds of tiles, before ("TwoTile") or after the whole ones.
         persistent: Launch only `workgroups`, each looping over tiles.
+        overlap_tiles: With either, start a tile's loads before storing the one before it.
         workgroups: How many `stream_k` and `persistent` launch; 0 is one for each compute unit.
         cluster: On Hopper, workgroups along m and n that share their loads.
         split_in_cluster: On Hopper, `split_k` joins the cluster and sums through shared memory.
+        launch_next: On Hopper, let the stream's next kernel set itself up while this one runs.
         workgroup_size: The launch's workgroup, in one to three dimensions. It must hold `waves`.
     """
 
@@ -97,9 +99,11 @@ class Solution:
     split_k: int = 1
     stream_k: str = "None"
     persistent: bool = False
+    overlap_tiles: bool = False
     workgroups: int = 0
     cluster: tuple[int, int] = (1, 1)
     split_in_cluster: bool = False
+    launch_next: bool = False
     workgroup_size: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:

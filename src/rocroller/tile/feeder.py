@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,22 +73,21 @@ class Feeder:
 
     def fetch(self, op: Op, tile: int, ragged: bool) -> None:
         staging = self._staging[tile % len(self._staging)]
-        self.source.load(
-            paced(self._wave, op, [*zip(self._chunks(), staging, strict=True)]), ragged
-        )
+        for request, into in paced(self._wave, op, [*zip(self._chunks(), staging, strict=True)]):
+            self.source.load(request, into, ragged)
 
     def stage(self, op: Op, tile: int, ragged: bool) -> None:
-        for piece, data in paced(
-            self._wave, op, [*enumerate(self._staging[tile % len(self._staging)])]
-        ):
+        self.source.settle()
+        staging = self._staging[tile % len(self._staging)]
+        for piece, data in paced(self._wave, op, [*enumerate(staging)]):
             self._write(data, tile, piece)
 
     def copy(self, op: Op, tile: int, ragged: bool) -> None:
         wave, chunk = self._wave, self.stream.chunk
         if ragged and not self.source.loads_ragged_whole(chunk):
-            requests = zip(self._chunks(), self._new_staging(), strict=True)
-            for piece, (_, data) in enumerate(self.source.load_each(requests, ragged)):
-                self._write(data, tile, piece)
+            for piece, request in enumerate(self._chunks()):
+                data = wave.registers(words_for(chunk))
+                self.source.load(request, data, ragged, partial(self._write, data, tile, piece))
             return
         for piece, request in paced(wave, op, [*enumerate(self._chunks())]):
             address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
@@ -103,18 +103,14 @@ class Feeder:
 
     def load(self, op: Op, tile: int, ragged: bool) -> None:
         line, byte = self._origin
-        requests = [
-            (Request(line + access.line, byte + access.byte, access.width), into)
-            for access, into in self._destinations(tile, op.part or 0)
-        ]
-        self.source.load(paced(self._wave, op, requests), ragged)
+        for access, into in paced(self._wave, op, self._destinations(tile, op.part or 0)):
+            request = Request(line + access.line, byte + access.byte, access.width)
+            self.source.load(request, into, ragged)
 
     def finishes_tile(self, op: Op) -> bool:
         """Whether `op` makes a K tile's last access to global memory."""
-        return op.kind in ("fetch", "copy") or (op.kind, op.part) == (
-            "load",
-            len(self._route.parts) - 1,
-        )
+        last_part = op.part == len(self._route.parts) - 1
+        return op.kind in ("fetch", "copy") or (op.kind == "load" and last_part)
 
     def fragment(self, tile: int, phase: int, fragment: Fragment) -> list[Field]:
         """Where the bytes of a fragment are during a phase."""

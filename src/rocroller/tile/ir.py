@@ -4,6 +4,8 @@
 |------------------|-------------------------------------------------------------------------|
 | `work`           | runs its body for each item of the work schedule                        |
 | `product`        | holds all that adds up one item's matrix product                        |
+| `start_item`     | its body, if there is an item: overlapped work has one more trip        |
+| `end_previous`   | its body, for the item before; then leaves if there is no other         |
 | `loop`           | repeats its body until `next` leaves it                                 |
 | `next`           | ends a K tile, and leaves the loop after the last                       |
 | `fetch`, `stage` | a stream's K tile from memory to registers, and from those to LDS       |

@@ -20,7 +20,7 @@ from rocroller.tile.epilogue import Epilogue
 from rocroller.tile.ir import Op, Program
 from rocroller.tile.partials import Partials
 from rocroller.tile.plan import Plan, plan
-from rocroller.tile.product import ProductLowering
+from rocroller.tile.product import ProductLowering, clear, new_accumulators
 from rocroller.tile.wave import Wave
 from rocroller.tile.work import Item, WorkSchedule
 
@@ -76,20 +76,16 @@ class _Lowering:
         starts |= {stream.tensor: 4 for stream in streams if stream.path == "direct"}
         self._predicates = shape_predicates(command, starts) + self._work.predicates
         self._workspace: Int = 0
+        if plan:
+            self._accumulators = new_accumulators(wave, plan.geometry)
+            self._partials = Partials(wave, plan.geometry, self._accumulators)
 
     def run(self, name: str) -> Contract:
         wave, work = self._wave, self._work
         (items,) = self._program.ops
         self._worker = work.worker(wave.workgroup)
         if work.loops:
-            with wave.section("count the work"):
-                self._worker = wave.hold(self._worker)
-                count = wave.hold(work.item_count(self._worker))
-            index = wave.variable(0)
-            with wave.loop():
-                wave.leave_unless(less(index, count))
-                self._item(items, wave.hold(index))
-                wave.assign(index, index + 1)
+            self._each_item(items)
         else:
             self._item(items, 0)
         launchable = expr.less(work.grid * math.prod(wave.block), 2**32)
@@ -104,16 +100,31 @@ class _Lowering:
             knobs=work.knobs,
         )
 
-    def _item(self, items: Op, index: Int) -> None:
+    def _each_item(self, items: Op) -> None:
         wave = self._wave
-        with wave.section("prologue"):
+        with wave.section("count the work"):
             self._worker = wave.hold(self._worker)
-            self._own = Item(*map(wave.hold, self._work.item(self._worker, index)))
-            self._place = {
-                a: wave.hold(at) for a, at in self._work.coordinates(self._own.tile).items()
-            }
+            self._count = wave.hold(self._work.item_count(self._worker))
+        index = wave.variable(0)
+        if self._solution.overlap_tiles:
+            clear(wave, self._accumulators)
+        with wave.loop():
+            if not self._solution.overlap_tiles:
+                wave.leave_unless(less(index, self._count))
+            self._item(items, wave.hold(index))
+            wave.assign(index, index + 1)
+
+    def _item(self, items: Op, index: Int) -> None:
+        with self._wave.section("prologue"):
+            self._worker = self._wave.hold(self._worker)
+            self._turn_to(index)
             self._steps(items.body[:1])
         self._steps(items.body[1:])
+
+    def _turn_to(self, index: Int) -> None:
+        hold = self._wave.hold
+        self._index, self._own = index, Item(*map(hold, self._work.item(self._worker, index)))
+        self._place = {a: hold(at) for a, at in self._work.coordinates(self._own.tile).items()}
 
     def _steps(self, ops: tuple[Op, ...]) -> None:
         for op in ops:
@@ -121,13 +132,30 @@ class _Lowering:
 
     def _product(self, op: Op) -> None:
         assert self._plan
+        wave, steps = self._wave, op.body
         product = ProductLowering(
-            self._wave, self._command, self._plan, self._program, self._own, self._place
+            wave,
+            self._command,
+            self._plan,
+            self._program,
+            self._accumulators,
+            self._own,
+            self._place,
         )
-        product.lower(op.body)
-        self._accumulators = product.accumulators
-        self._partials = Partials(self._wave, self._plan.geometry, product.accumulators)
+        if self._solution.overlap_tiles:
+            start, previous, index = steps[0], steps[1], self._index
+            with wave.when(less(index, self._count)):
+                product.lower(start.body)
+            with wave.when(less(0, index)), wave.section("the tile before"):
+                self._turn_to(index - 1)
+                self._steps(previous.body)
+            wave.leave_unless(less(index, self._count))
+            steps = steps[2:]
+        product.lower(steps)
         self._predicates += product.predicates
+
+    def _clear(self, op: Op) -> None:
+        clear(self._wave, self._accumulators)
 
     def _barrier(self, op: Op) -> None:
         self._wave.note(str(op))

@@ -22,7 +22,7 @@ def run(plan: Plan | None) -> list[tuple[str, Program]]:
     programs = [("build", build(plan))]
     if plan:
         overlap = (take_turns,) if plan.solution.ping_pong else (pipeline, place_barriers)
-        for step in (*overlap, guard_reuse, peel, remove_dead, unroll, place_lds):
+        for step in (*overlap, guard_reuse, peel, remove_dead, overlap_items, unroll, place_lds):
             with trace.range(step.__name__):
                 programs.append((step.__name__, step(programs[-1][1], plan)))
     return programs
@@ -60,6 +60,24 @@ def remove_dead(program: Program, plan: Plan) -> Program:
         return [replace(product, body=(*kept, loop))]
 
     return program.rewrite("product", prune)
+
+
+def overlap_items(program: Program, plan: Plan) -> Program:
+    """Start each item's first loads, and store the item before it while they are under way."""
+
+    def rotate(work: Op) -> list[Op]:
+        product, *rest = work.body
+        at = next(i for i, op in enumerate(product.body) if op.kind == "clear")
+        ending = tuple(op for op in rest if op.kind != "barrier")
+        body = (
+            Op("start_item", "start_item", body=product.body[:at]),
+            Op("end_previous", "end_previous", body=(*ending, product.body[at])),
+            *product.body[at + 1 :],
+        )
+        drain = [op for op in rest if op.kind == "barrier"]
+        return [replace(work, body=(replace(product, body=body), *drain))]
+
+    return program.rewrite("work", rotate) if plan.solution.overlap_tiles else program
 
 
 def unroll(program: Program, plan: Plan) -> Program:

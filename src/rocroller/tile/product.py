@@ -10,6 +10,7 @@ from rocroller.contract import Argument, Predicate
 from rocroller.expr import Int, less
 from rocroller.layout import Side
 from rocroller.tile.feeder import Feeder
+from rocroller.tile.geometry import Geometry
 from rocroller.tile.ir import Op, Program
 from rocroller.tile.plan import Plan
 from rocroller.tile.wave import Field, Registers, Wave
@@ -27,6 +28,7 @@ class ProductLowering:
         command: Command,
         plan: Plan,
         program: Program,
+        accumulators: Accumulators,
         item: Item,
         place: Mapping[str, Int],
     ) -> None:
@@ -36,13 +38,7 @@ class ProductLowering:
             for name, route in plan.routes.items()
         }
         self._tiles_left = wave.variable(item.k_count)
-        geometry = self._geometry
-        words = geometry.result_bytes // (4 * wave.target.wave_size)
-        self.accumulators: Accumulators = {
-            (row, column): wave.registers(words, "accumulators", accumulate=True)
-            for column in range(geometry.columns.jam)
-            for row in range(geometry.rows.jam)
-        }
+        self._accumulators, geometry = accumulators, plan.geometry
         self._whole_scales = {
             s.axis: self._whole_scale(s) for s in (geometry.rows, geometry.columns)
         }
@@ -57,6 +53,9 @@ class ProductLowering:
             wave.note(str(op) if op.kind != "loop" else "main loop")
             wave.due(op.window[0] if op.window else 0)
             tile = op.tile or 0
+            if op.kind in ("barrier", "loop"):
+                for feeder in self._feeders.values():
+                    feeder.source.settle()
             if op.stream:
                 feeder, ragged = self._feeders[op.stream], tile == 0 and not in_loop
                 with wave.scope(ragged and op.kind != "read"):
@@ -77,7 +76,7 @@ class ProductLowering:
             elif op.kind == "next":
                 self._next(tile + 1)
             else:
-                clear(wave, self.accumulators)
+                clear(wave, self._accumulators)
 
     def _stagger(self, late: bool) -> None:
         """In ping-pong, one more barrier puts half of the waves a turn behind, or back in step."""
@@ -119,7 +118,7 @@ class ProductLowering:
             wave.due(start + i * pace)
             wave.multiply(
                 geometry.instruction,
-                self.accumulators[row, column],
+                self._accumulators[row, column],
                 (operands[0], operands[1]),
                 (scales[0], scales[1]) if scales else None,
             )
@@ -134,6 +133,15 @@ class ProductLowering:
         bits = wave.declare(Argument(scale.name, "u32", scale.bits)) if scale else SCALE_OF_ONE
         wave.set(word, [wave.value(bits)])
         return Field(word, 0)
+
+
+def new_accumulators(wave: Wave, geometry: Geometry) -> Accumulators:
+    words = geometry.result_bytes // (4 * wave.target.wave_size)
+    return {
+        (row, column): wave.registers(words, "accumulators", accumulate=True)
+        for column in range(geometry.columns.jam)
+        for row in range(geometry.rows.jam)
+    }
 
 
 def clear(wave: Wave, accumulators: Accumulators) -> None:

@@ -8,7 +8,7 @@ past the edge need no mask: what they bring reaches only results that are not st
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from rocroller.expr import Int, ceil_div, less, minimum, select
 from rocroller.layout import largest_power_of_two
 from rocroller.tile.addressing import Addressing
 from rocroller.tile.stream import Stream
-from rocroller.tile.wave import Registers, Value, Wave, bytes_of, masked
+from rocroller.tile.wave import Registers, Value, Wave, bytes_of, masked, words_for
 from rocroller.tile.work import Item
 
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
@@ -67,6 +67,7 @@ class Source:
 
         self._addressing, self._place, self._item, self._rows = addressing, place, item, rows
         self._k_left = k_left
+        self._unfinished: deque[Callable[[], None]] = deque()
         self._step = stream.line_bytes if stream.k_in_line else stream.lines * self._stride
 
     def open(self, exists: Int) -> None:
@@ -113,37 +114,20 @@ class Source:
             inside = less(request.line, self._lines_left)
         return self._ragged, masked(offset, request.wanted, inside)
 
-    def load(self, requests: Iterable[tuple[Request, Registers]], ragged: bool) -> None:
-        for _ in self.load_each(requests, ragged):
-            pass
-
-    def load_each(
-        self, requests: Iterable[tuple[Request, Registers]], ragged: bool
-    ) -> Iterator[tuple[Request, Registers]]:
-        """Loads each request into its registers, and yields it once it has all been issued."""
-        unfinished: deque[tuple[Request, Registers, Callable[[], None]]] = deque()
-        for request, into in requests:
-            unfinished.append((request, into, self._start(request, into, ragged)))
-            pieces = request.width // self._piece(request.width)
-            while unfinished and (not ragged or len(unfinished) * pieces >= NARROW_LOADS_IN_FLIGHT):
-                unfinished[0][2]()
-                yield unfinished.popleft()[:2]
-        for request, into, finish in unfinished:
-            finish()
-            yield request, into
-
-    def advance(self, exists: Int) -> None:
-        """Slides on to the next K tile. If there is none, the buffer is left empty."""
-        self._wave.move(self._whole, self._step, select(exists, self._whole_bytes, 0))
-
-    def _start(self, request: Request, into: Registers, ragged: bool) -> Callable[[], None]:
-        """Issues a request's loads, and returns what then puts their bytes in place."""
+    def load(
+        self,
+        request: Request,
+        into: Registers,
+        ragged: bool,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Issues a request. Narrow loads leave work for `settle`, which also calls `then`."""
         wave, piece = self._wave, self._piece(request.width) if ragged else request.width
         in_place = piece >= 4 or piece == request.width
         narrow = []
         for at in range(0, request.width, piece):
-            part = into[at // 4 : -(-(at + piece) // 4)] if in_place else wave.registers(1)
-            with wave.scope(ragged and piece < request.width):
+            part = into[at // 4 : words_for(at + piece)] if in_place else wave.registers(1)
+            with wave.scope(piece < request.width):
                 wave.load(
                     part, *self.locate(request._replace(byte=request.byte + at), ragged), piece
                 )
@@ -152,15 +136,22 @@ class Source:
         def finish() -> None:
             if narrow:
                 wave.gather(narrow, into)
-            if (
-                ragged
-                and piece == 1
-                and self._stream.k_in_line
-                and self._stream.tensor.dtype.bits < 8
-            ):
+            if piece == 1 and self._stream.k_in_line and self._stream.tensor.dtype.bits < 8:
                 self._clear_past_end(request, into)
+            then()
 
-        return finish
+        if ragged:
+            self._unfinished.append(finish)
+            self.settle(NARROW_LOADS_IN_FLIGHT // max(len(narrow) // piece, 1))
+
+    def settle(self, keep: int = 0) -> None:
+        """Puts the bytes of narrow loads in place. That waits for them, so it is put off."""
+        while len(self._unfinished) > keep:
+            self._unfinished.popleft()()
+
+    def advance(self, exists: Int) -> None:
+        """Slides on to the next K tile. If there is none, the buffer is left empty."""
+        self._wave.move(self._whole, self._step, select(exists, self._whole_bytes, 0))
 
     def _clear_past_end(self, request: Request, words: Registers) -> None:
         """A line's last byte may hold bits of no element."""
