@@ -231,3 +231,11 @@ def test_a_command_is_compared_printed_and_kept_as_yaml():
     assert command == state(layer, examples).command == rr.Command.from_yaml(command.to_yaml())
     assert command != state(matmul, [normal(4, 4), normal(4, 4)]).command
     assert "product x[m, k:1] (fp4, align 16) * x_scales[m, k:1]" in str(command)
+
+
+def test_f64_rounds_to_half_only_once():
+    ties = 1 + 2.0**-11 * np.array([1, 1, 3, 3])
+    x = np.array([*(ties + 2.0**-40 * np.array([1, -1, 1, -1])), -1e300, 1e-300, np.nan, 65519.999])
+    kernel = rr.compile(lambda x: x.astype(rr.f16), x, arch="gfx942")
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(kernel(x), x.astype(np.float16))

@@ -143,6 +143,8 @@ def convert(value: Node, dtype: DType) -> Node:
     Floats round to nearest even, and saturate to 8 bits or fewer. A float becomes a 32-bit integer
     by truncation, saturating, with 0 for NaN. Integers wrap.
     """
+    if value.dtype is f64 and dtype.kind == "float" and dtype.bits < 32:
+        value = _rounded_to_odd(value)
     if value.dtype is not dtype:
         for step in (value.dtype.wide, dtype.wide, dtype):
             if step is value.dtype:
@@ -155,6 +157,15 @@ def convert(value: Node, dtype: DType) -> Node:
                 same_bits = value.dtype in _INTS and step in _INTS
                 value = node("bitcast" if same_bits else "convert", step, (value,))
     return value
+
+
+def _rounded_to_odd(value: Node) -> Node:
+    """An f64 as an f32 that rounds on to a narrower type just as the f64 itself would."""
+    nearest = convert(value, f32)
+    back, bits, one = convert(nearest, f64), bitcast(nearest, u32), constant(1, u32)
+    too_far = apply("lt", apply("abs", value), apply("abs", back))
+    toward_zero = select(too_far, apply("sub", bits, one), bits)
+    return bitcast(select(apply("ne", value, back), apply("or", toward_zero, one), bits), f32)
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:

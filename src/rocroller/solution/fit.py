@@ -15,6 +15,7 @@ from rocroller.target import CHIPS, MatrixInstruction, Target
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
+_HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
 _ELEMENTWISE_FIELDS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
 _ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}
 
@@ -22,10 +23,8 @@ _ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}
 def fit(command: Command, solution: Solution, target: Target) -> Solution:
     """`solution`, with any load path that cannot serve its tensor changed to one that can."""
     _check_types(command, target)
-    if solution.cluster != (1, 1) or solution.split_in_cluster:
-        raise Error(
-            f"{target.name} has no workgroup clusters; leave out cluster and split_in_cluster"
-        )
+    if foreign := [name for name in solution.changed() if name in _HOPPER_FIELDS]:
+        raise Error(f"{foreign[0]} is for Hopper, not {target.name}; leave it out")
     count = threads(command, solution, target)
     if count > MAX_THREADS:
         raise Error(f"a workgroup of {count} threads is over the limit of 1024; use fewer waves")

@@ -74,7 +74,7 @@ def judge(
             product, a.shape[1], np.abs(exact), np.sqrt((a * a) @ (b * b).T)
         )
         scaled = alpha * exact
-        wide = f64 if product.dtype is f64 else f32
+        wide = f64 if product.dtype is dtype is f64 else f32
         slack += 4 * _unit(wide) * (np.abs(scaled) + np.abs(addend)) + np.finfo(wide.numpy).tiny
         exact = scaled + addend
         slack[~np.isfinite(exact)] = 0
