@@ -336,7 +336,8 @@ def test_damaged_files_are_refused(compiled_layer, tmp_path):
 
 def test_scratch_is_made_or_taken(arch):
     (x, w, bias), expected = layer_arguments(k=512)
-    kernel = rr.compile(layer, x, w, bias, arch=arch, solution={"split_k": 2})
+    fields = {"split_k": 2, "split_in_cluster": False}
+    kernel = rr.compile(layer, x, w, bias, arch=arch, solution=fields)
     assert_close(kernel(x, w, bias), expected, 1e-2)
     scratch = np.zeros(kernel.workspace_bytes(x, w, bias), np.uint8)
     for _ in range(2):

@@ -52,7 +52,9 @@ SQUARE = tiled(128, 128, 64, (2, 1))
 BYTES = tiled(128, 256, 128, (2, 1), (2, 1))
 VARIANTS = {
     "plain": Variant(LARGE, fused=False),
-    "fused": Variant(LARGE),
+    "fused": Variant(LARGE | {"stages": 4}),
+    "inputs_in_buffers": Variant(SQUARE | {"workgroups": 3}),
+    "ping_pong_buffers": Variant(tiled(128, 128, 64, (1, 1), (1, 2), ping_pong=True, workgroups=4)),
     "one_tile_each": Variant(SQUARE | {"persistent": False, "store_lds": False, "group_size": 0}),
     "batched_few_workgroups": Variant(LARGE | {"workgroups": 6}, batch=(3,)),
     "all_transposed": Variant(LARGE, transposed="xwy"),

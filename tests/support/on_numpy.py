@@ -12,7 +12,8 @@ def elements(view):
     """The array that a kernel would see, given only the View's address and strides."""
     first = view.owner[(slice(1),) * view.owner.ndim + (None,)].reshape(-1)
     strides = [stride * first.itemsize for stride in view.strides]
-    return np.lib.stride_tricks.as_strided(first, view.shape, strides)
+    bits = first.view(f"u{first.itemsize}")  # as_strided cannot name every narrow type
+    return np.lib.stride_tricks.as_strided(bits, view.shape, strides).view(first.dtype)
 
 
 def evaluate(function, *examples, then=None):

@@ -77,7 +77,8 @@ def _of_model(model: Any, sizes: Iterable[int]) -> Iterator[tuple[Problem, str |
     for layer in layers.values():
         for rows in sizes:
             args = (spec((rows, layer.in_features), layer.weight.dtype), layer.weight, layer.bias)
-            yield linear.problem_for(args, (), layer.activation), layer.arch, "linear"
+            problem = linear.problem_for(tuple(map(_without_data, args)), (), layer.activation)
+            yield problem._replace(gpu=view_of(layer.weight).gpu), layer.arch, "linear"
 
 
 def _resized(args: tuple[Any, ...], rows: int) -> tuple[Any, ...]:
@@ -86,7 +87,16 @@ def _resized(args: tuple[Any, ...], rows: int) -> tuple[Any, ...]:
         raise Error("a has no rows to vary; give a matrix")
     follows = [is_array(x) and x.shape[-2:-1] == a.shape[-2:-1] for x in others]
     others = [_with_rows(x, rows) if too else x for x, too in zip(others, follows, strict=True)]
-    return _with_rows(a, rows), b, *others
+    return tuple(map(_without_data, (_with_rows(a, rows), b, *others)))
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, Scaled):
+        return replace(value, data=_without_data(value.data), scales=_without_data(value.scales))
+    if not is_array(value):
+        return value
+    view = view_of(value)
+    return Spec(view.shape, view.dtype, view.strides)
 
 
 def _with_rows(array: Any, rows: int) -> Spec | Scaled:

@@ -34,7 +34,9 @@ def doctor(arch: str | None, compare: bool) -> int:
         "rocroller", f"{rr.__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
     _row("packages", ", ".join(map(_version, _PACKAGES)))
-    code = _check("assembler", _assembler)
+    gpu = runtime.local_gpu(arch)
+    for_amd = lookup(arch or (gpu.arch if gpu else "gfx942")).is_amd
+    code = _check("assembler", _assembler if for_amd else lambda: "the CUDA driver")
     for driver in devices.DRIVERS:
         found = devices.gpus(driver)
         if not isinstance(found, str):

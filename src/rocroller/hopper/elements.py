@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from rocroller.command import Command, Node, Tensor
 from rocroller.command.node import in_order
+from rocroller.command.tensor import size
 from rocroller.hopper import arithmetic, memory
 from rocroller.hopper.arithmetic import Value
 from rocroller.hopper.memory import Place, Run
@@ -29,11 +30,14 @@ class Elements:
         for place, value in zip(run.places(), values, strict=True):
             self._ptx.once(self._key(node, place), lambda value=value: value)  # type: ignore[misc]
 
+    def knows(self, node: Node, place: Place) -> bool:
+        return self._ptx.knows(self._key(node, place))
+
     def load(self, node: Node, run: Run) -> None:
         """Start the loads of a run, in accesses as wide as the tensor allows."""
         tensor = node.source
         for access in run.accesses(tensor):
-            if not self._ptx.knows(self._key(node, access.start)):
+            if not self.knows(node, access.start):
                 words = memory.load(self._ptx, tensor, access, self.is_read(node))
                 values = arithmetic.unpack(self._ptx, words, tensor.dtype, access.count)
                 self.define(node, access, values)
@@ -49,6 +53,15 @@ class Elements:
         return self._ptx.once(
             (test, value), lambda: self._ptx.op(test, value, str(zero), kind="pred")
         )
+
+    def fetched_from(self, load: Node, place: Place) -> Place:
+        """Where TMA fetches a matrix's tile. One that must not be read is past the last row."""
+        if not load.args:
+            return place
+        return {
+            **place,
+            "m": self._ptx.index("selp.b32", place["m"], size("m"), self.is_read(load)),
+        }
 
     def words(self, node: Node, run: Run) -> list[str]:
         """A run of a node's values, as memory holds them."""

@@ -22,7 +22,7 @@ _MAX_ELEMENTS = 256  # of one thread
 
 
 def write_elementwise(ptx: Ptx, command: Command, solution: Solution, target: Target) -> Contract:
-    check_fields(solution, ("tile", "waves"), f"without a product on {target.name}")
+    check_fields(solution, ("tile", "waves", "launch_next"), f"without a product on {target.name}")
     block = block_of(solution, math.prod(solution.waves) * target.wave_size)
     along, widest = vector_of(command)
     down = "m" if along == "n" else "n"
@@ -53,7 +53,7 @@ def write_elementwise(ptx: Ptx, command: Command, solution: Solution, target: Ta
     ]
 
     elements = Elements(ptx, command)
-    await_earlier_kernels(ptx)
+    await_earlier_kernels(ptx, solution)
     for run in runs:
         for node in command.nodes:
             if node.op == "load":

@@ -14,7 +14,8 @@ from rocroller.hopper.elements import Elements
 from rocroller.hopper.fragment import Fragment
 from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx
-from rocroller.hopper.ring import Ring
+from rocroller.hopper.ring import Ring, wait
+from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.solution.hopper_plan import Plan
 
@@ -24,16 +25,36 @@ class Epilogue:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._elements, self._fragment = Elements(ptx, plan.command), Fragment(ptx, plan, group)
         self._product = next(node for node in plan.command.nodes if node.op == "product")
-        self._next_buffer = ptx.op("mov.b32", 0)
+        self._next_buffer, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
+
+    def prepare(self, corner: Place) -> Vectors:
+        """Before the main loop: start the loads that have room to wait, for the share at `corner`."""
+        ptx, plan, group = self._ptx, self._plan, self._group
+        if plan.buffered_loads:
+            with group.leader():
+                tma.await_stores(ptx, 0)
+                sizes = sum(plan.chunk_layout(load.source).size for load in plan.buffered_loads)
+                group.expect_inbox(sizes * plan.chunks)
+                with ptx.repeat("chunk", plan.chunks) as chunk:
+                    for i, load in enumerate(plan.buffered_loads):
+                        place = moved(corner, plan.chunk_corner(chunk))
+                        start = self._buffer(chunk * plan.buffers_per_chunk + i)
+                        tiles = tma.Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
+                        tiles.load(self._elements.fetched_from(load, place), start, group.inbox())
+        return Vectors(ptx, plan, group, self._elements, corner)
+
+    def await_buffers(self) -> None:
+        if self._plan.buffered_loads:
+            wait(self._ptx, self._group.inbox(), self._ptx.index("mov.b32", self._parity, high=1))
+            self._ptx.emit("xor.b32", self._parity, self._parity, 1)
 
     def start_loads(self, corner: Place) -> None:
-        """Ask for the inputs of the chunk at `corner` that do not come through the ring."""
-        for node in self._plan.command.nodes:
-            if node.op == "load" and node not in self._plan.staged_loads:
-                for pair in self._fragment.pairs(corner):
-                    self._elements.load(node, pair)
+        """Ask for the inputs of the chunk at `corner` that threads read in place."""
+        for node in self._plan.direct_loads:
+            for pair in self._fragment.pairs(corner):
+                self._elements.load(node, pair)
 
-    def finish_share(self, corner: Place, sums: Sequence[str]) -> None:
+    def finish_share(self, corner: Place, sums: Sequence[str], vectors: Vectors) -> None:
         """All of a consumer's chunks. Each one's inputs are asked for a chunk ahead."""
         plan, ptx = self._plan, self._ptx
         corners = [moved(corner, plan.chunk_corner(chunk)) for chunk in range(plan.chunks)]
@@ -42,9 +63,16 @@ class Epilogue:
             ptx.comment(f"epilogue, chunk {chunk}")
             for ahead in corners[chunk : chunk + 2]:
                 self.start_loads(ahead)
+            vectors.share_out(chunk)
+            if plan.buffered_loads:  # the results take the inputs' place
+                ptx.emit("mov.b32", self._next_buffer, first := chunk * plan.buffers_per_chunk)
+                for i, load in enumerate(plan.buffered_loads):
+                    self._read(load, self._buffer(first + i), chunk_corner)
             if plan.staged_loads:
                 stage = self._ring.next_full() if stage is None else stage
-                self._read_stage(stage, chunk, chunk_corner)
+                for load in plan.staged_loads:
+                    offset = plan.staged_offset(load, chunk, self._group.member)
+                    self._read(load, self._ring.start(stage) + offset, chunk_corner)
                 if (chunk + 1) % plan.chunks_per_stage == 0 or chunk + 1 == plan.chunks:
                     self._ring.release_after_reads(stage)
                     stage = None
@@ -66,14 +94,19 @@ class Epilogue:
             with self._group.leader():
                 tma.await_stores(self._ptx, 0)
 
-    def _read_stage(self, stage: Int, chunk: int, corner: Place) -> None:
-        plan, fragment = self._plan, self._fragment
-        for load in plan.staged_loads:
-            start = self._ring.start(stage) + plan.staged_offset(load, chunk, self._group.member)
-            runs = fragment.runs(load.source, corner)
-            for run, words in zip(runs, fragment.read(load.source, start), strict=True):
-                values = arithmetic.unpack(self._ptx, words, load.dtype, run.count)
-                self._elements.define(load, run, values)
+    def _buffer(self, index: Int) -> Int:
+        plan, group = self._plan, self._group
+        return (
+            group.shared
+            + (group.warpgroup * plan.store_buffers + index) * plan.chunk_bytes
+            + plan.ring_bytes
+        )
+
+    def _read(self, load: Node, start: Int, corner: Place) -> None:
+        runs = self._fragment.runs(load.source, corner)
+        for run, words in zip(runs, self._fragment.read(load.source, start), strict=True):
+            values = arithmetic.unpack(self._ptx, words, load.dtype, run.count)
+            self._elements.define(load, run, values)
 
     def _store_staged(self, tensor: Tensor, value: Node, corner: Place) -> None:
         ptx, plan, group = self._ptx, self._plan, self._group
@@ -81,14 +114,12 @@ class Epilogue:
         buffers = plan.store_buffers
         buffer = ptx.index("mov.b32", self._next_buffer, high=buffers - 1)
         ptx.emit("mov.b32", self._next_buffer, (buffer + 1) % buffers)
-        offset = (group.warpgroup * buffers + buffer) * plan.chunk_bytes + plan.ring_bytes
-        with group.leader():
-            tma.await_stores(ptx, buffers - 1)
+        if not plan.buffered_loads:  # which has waited for them all
+            with group.leader():
+                tma.await_stores(ptx, buffers - 1)
         group.sync_warpgroup()
-        self._fragment.write(tensor, group.shared + offset, words)
+        self._fragment.write(tensor, start := self._buffer(buffer), words)
         ptx.emit("fence.proxy.async.shared::cta")
         group.sync_warpgroup()
         with group.leader():
-            tma.Tiles(ptx, plan, tensor, plan.chunk_layout(tensor)).store(
-                corner, group.shared + offset
-            )
+            tma.Tiles(ptx, plan, tensor, plan.chunk_layout(tensor)).store(corner, start)

@@ -32,7 +32,8 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
     with ptx.when(group.is_producer), group.leader():
         producer.prefetch_maps()
         ring.initialize()
-        partial_sums.open_inboxes(ptx, plan, group)
+        for consumer in range(plan.consumers):
+            ptx.emit("mbarrier.init.shared::cta.b64", ptx.at(group.inbox_address(consumer)), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
     group.sync_cluster()
 
@@ -80,7 +81,7 @@ class _Consumer:
 
     def run(self) -> None:
         ptx, group = self._ptx, self._group
-        await_earlier_kernels(ptx)
+        await_earlier_kernels(ptx, self._plan.solution)
         turn = ptx.index("mov.b32", 0, high=1)
         with self._schedule.items() as item:
             if self._plan.solution.ping_pong:
@@ -105,21 +106,22 @@ class _Consumer:
     def _work(self, item: Item, turn: expr.Int | None = None) -> None:
         ptx, plan, group, epilogue = self._ptx, self._plan, self._group, self._epilogue
         corner = moved(item.corner, group.corner(group.member))
-        splits = plan.cluster["k"] > 1
+        in_cluster, in_memory = plan.cluster["k"] > 1, self._schedule.shares_tiles
+        vectors = epilogue.prepare(corner)
 
         def before_last_wait() -> None:
             if turn is not None:
                 group.sync_consumers(turn, wait=False)
-            if not splits and not self._schedule.shares_tiles:
+            if not in_cluster and not in_memory:
                 epilogue.start_loads(corner)
 
         sums = self._multiplier.run(item.steps, before_last_wait)
-        if splits:
+        epilogue.await_buffers()
+        if in_cluster:
             partial_sums.finish_in_cluster(ptx, plan, group, epilogue, corner, sums)
-        elif self._schedule.shares_tiles:
-            with ptx.when(
-                partial_sums.combine_in_memory(ptx, plan, group, self._schedule, item, sums)
-            ):
-                epilogue.finish_share(corner, sums)
+        elif in_memory:
+            complete = partial_sums.combine_in_memory(ptx, plan, group, self._schedule, item, sums)
+            with ptx.when(complete):
+                epilogue.finish_share(corner, sums, vectors)
         else:
-            epilogue.finish_share(corner, sums)
+            epilogue.finish_share(corner, sums, vectors)

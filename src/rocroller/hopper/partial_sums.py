@@ -19,22 +19,12 @@ from rocroller.solution.hopper_plan import WARPGROUP, Plan
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 
 
-def open_inboxes(ptx: Ptx, plan: Plan, group: Workgroup) -> None:
-    """For one thread: the mbarriers that count the sums which each consumer is sent."""
-    for member in range(plan.team if plan.cluster["k"] > 1 else 0):
-        ptx.emit("mbarrier.init.shared::cta.b64", ptx.at(_inbox(plan, group, member)), 1)
-
-
-def _inbox(plan: Plan, group: Workgroup, member: Int) -> Int:
-    return group.shared + member * 8 + plan.barriers_start + 16 * plan.solution.stages
-
-
 def finish_in_cluster(
     ptx: Ptx, plan: Plan, group: Workgroup, epilogue: Epilogue, corner: Place, sums: Sequence[str]
 ) -> None:
     """The workgroups that split K take turns to own a chunk, and send each owner their sums."""
     splits, own_split, count = plan.cluster["k"], group.position["k"], plan.chunk_columns // 2
-    part_bytes, inbox = count // 4 * _QUAD_BYTES, _inbox(plan, group, group.member)
+    part_bytes, inbox = count // 4 * _QUAD_BYTES, group.inbox_address(group.warpgroup)
     earlier = group.member * plan.chunks
 
     def address(chunk: Int, split: Int) -> Int:
@@ -44,8 +34,7 @@ def finish_in_cluster(
     first = (own_split + earlier * (splits - 1)) % splits
     owned = (plan.chunks + splits - 1 - first) // splits
     with group.leader():
-        incoming = owned * (splits - 1) * part_bytes
-        ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", ptx.at(inbox), incoming)
+        group.expect_inbox(owned * (splits - 1) * part_bytes)
     group.sync_cluster()  # the sums take the rings' place
     for chunk in range(plan.chunks):
         part, owner = sums[chunk * count : (chunk + 1) * count], (earlier + chunk) % splits
@@ -67,7 +56,7 @@ def finish_in_cluster(
         owned_chunk = first + turn * splits
         chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
         epilogue.start_loads(chunk_corner)
-        ring.wait(ptx, ptx.at(inbox), 0)
+        ring.wait(ptx, group.inbox(), 0)
         parts = (ptx.operand(address(owned_chunk, split)) for split in range(splits))
         totals = _load(ptx, "ld.shared", next(parts), count)
         for start in parts:

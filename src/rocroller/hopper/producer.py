@@ -44,7 +44,7 @@ class Producer:
     def run(self, schedule: Schedule) -> None:
         ptx, plan = self._ptx, self._plan
         with self._leader(not plan.copies):
-            await_earlier_kernels(ptx)
+            await_earlier_kernels(ptx, plan.solution)
             with schedule.items() as item:
                 self._fill(item)
                 if plan.staged_loads:
@@ -134,9 +134,5 @@ class Producer:
                     tiles.load(self._chunk(load, corner, chunk, member), start, ring.full(stage))
 
     def _chunk(self, load: Node, corner: Place, chunk: Int, member: Int) -> Place:
-        """Where to fetch a chunk. One that must not be read is fetched from past the last row."""
         place = moved(moved(corner, self._group.corner(member)), self._plan.chunk_corner(chunk))
-        if not load.args:
-            return place
-        row = self._ptx.index("selp.b32", place["m"], size("m"), self._elements.is_read(load))
-        return {**place, "m": row}
+        return self._elements.fetched_from(load, place)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rocroller import expr
 from rocroller.expr import Int
 from rocroller.hopper.ptx import Ptx
+from rocroller.solution import Solution
 from rocroller.solution.hopper_plan import WARPGROUP, Plan
 
 
@@ -19,10 +20,11 @@ def thread_index(ptx: Ptx, block: tuple[int, int, int]) -> Int:
     return index
 
 
-def await_earlier_kernels(ptx: Ptx) -> None:
-    """Kernels start while the last one ends. No global memory may be touched before this."""
+def await_earlier_kernels(ptx: Ptx, solution: Solution) -> None:
+    """A kernel may start before the last one has ended. It touches no tensor before this."""
     ptx.emit("griddepcontrol.wait")
-    ptx.emit("griddepcontrol.launch_dependents")
+    if solution.launch_next:
+        ptx.emit("griddepcontrol.launch_dependents")
 
 
 class Workgroup:
@@ -73,6 +75,18 @@ class Workgroup:
         """A block for one thread of the warpgroup, the same each time."""
         with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
             yield
+
+    def inbox_address(self, consumer: Int) -> Int:
+        """A consumer's own mbarrier, which counts bytes that are sent to it outside the ring."""
+        return (
+            self.shared + consumer * 8 + self._plan.barriers_start + 16 * self._plan.solution.stages
+        )
+
+    def inbox(self) -> str:
+        return self._ptx.at(self.inbox_address(self.warpgroup))
+
+    def expect_inbox(self, size: Int) -> None:
+        self._ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.inbox(), size)
 
     def sync_warpgroup(self) -> None:
         self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)

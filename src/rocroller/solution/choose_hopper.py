@@ -43,7 +43,7 @@ def choose(
     problem, refusals = Problem.of(command, target, sizes), []
     for candidate in sorted(candidates(problem, fixed), key=problem.cycles):
         try:
-            return complete(candidate, command, target, fixed)
+            return complete(candidate, problem, command, target, fixed)
         except Error as refusal:
             refusals.append(refusal)
     raise refusals[0]
@@ -53,12 +53,11 @@ def candidates(problem: Problem, fixed: Mapping[str, Any]) -> list[Candidate]:
     kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
     if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
         kept.setdefault("split_k", 1)
-    if kept.get("split_k") == 1:
-        kept.setdefault("split_in_cluster", False)
-    elif "split_k" in kept and kept["split_k"] <= MAX_CLUSTER:
-        kept.setdefault("split_in_cluster", "cluster" not in kept)
-    found = _candidates(problem, prune=not kept)
-    return list(dict.fromkeys(each._replace(**kept) for each in found) if kept else found)
+    found = list(_candidates(problem, prune=not kept))
+    for name, value in kept.items():  # candidates that were made for a value suit it best
+        matching = [each for each in found if getattr(each, name) == value]
+        found = matching or [each._replace(**{name: value}) for each in found]
+    return list(dict.fromkeys(found))
 
 
 def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
@@ -68,9 +67,10 @@ def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
             for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
-                yield Candidate(
-                    (m, n, depth), (waves[0], waves[1]), cluster, split_k, inside, ping_pong
-                )
+                # Neighbours share the operand of which each asks for more.
+                axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
+                shape = (m, n, depth), (waves[0], waves[1])
+                yield Candidate(*shape, cluster, split_k, inside, ping_pong, axis)
 
 
 def _schedules(
@@ -96,23 +96,32 @@ def _schedules(
 
 
 def complete(
-    candidate: Candidate, command: Command, target: Target, fixed: Mapping[str, Any]
+    candidate: Candidate,
+    problem: Problem,
+    command: Command,
+    target: Target,
+    fixed: Mapping[str, Any],
 ) -> Solution:
     """Add the fields that follow from a candidate, and check the whole."""
-    m, n, _ = candidate.tile
+    (m, n, _), along = candidate.tile, "mn".index(candidate.group_axis)
     # The tiles that run together share the fewest operand bytes in L2 if they form a square.
-    band = math.sqrt(target.compute_units * m * n) / (m * candidate.cluster[0])
+    band = math.sqrt(target.compute_units * m * n) / ((m, n)[along] * candidate.cluster[along])
     loops = candidate.split_k == 1 and math.prod(candidate.cluster) <= 2
     fields = candidate._asdict() | {
         "persistent": loops and fixed.get("stream_k", "None") == "None",
         "group_size": 2 ** max(round(math.log2(band)), 0),
         "store_lds": True,
+        "launch_next": not problem.needs_same_places,
     }
     draft = Plan(command, Solution(**fields | fixed), target)
     draft.check_shape()
     buffers = draft.consumers * min(draft.chunks, 1 if candidate.ping_pong else 2)
-    room = target.lds_bytes - BARRIER_BYTES - buffers * draft.chunk_bytes
-    fields["stages"] = min(max(room // draft.stage_bytes, 2), _MAX_STAGES)
+    stages = [
+        (target.lds_bytes - BARRIER_BYTES - taken) // draft.stage_bytes
+        for taken in (draft.whole_tile_bytes, buffers * draft.chunk_bytes)
+    ]
+    has_room = draft.whole_tile_bytes and stages[0] >= 4
+    fields["stages"] = min(max(stages[0 if has_room else 1], 2), _MAX_STAGES)
     fields["store_lds"] = bool(draft.staged_outputs)
     solution = Solution(**fields | fixed)
     Plan(command, solution, target).check()
@@ -137,4 +146,4 @@ def _elementwise(
         ):
             width //= 2
     m, n = (width, elements // width)[:: 1 if along == "m" else -1]
-    return {"tile": (m, n, 1), "waves": waves}
+    return {"tile": (m, n, 1), "waves": waves, "launch_next": True}

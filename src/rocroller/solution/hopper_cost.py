@@ -1,12 +1,13 @@
 """A rough time for a Hopper GEMM, good only for ranking candidates.
 
-A K step takes as long as the slowest of the tensor cores, shared memory, and the supply from L2.
-Rounds of tiles, epilogues and the meeting of split sums add to that.
+A K step takes as long as the slowest of the tensor cores, shared memory, and the supply from L2 and
+from memory. Rounds of tiles, epilogues and the meeting of split sums add to that.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from rocroller.command import Command
@@ -19,31 +20,37 @@ from rocroller.target import Target
 class Rates(NamedTuple):
     """Cycles of one multiprocessor, fitted to timings on an H100. A line is 128 bytes of K."""
 
-    blend: float = 6  # the norm by which limits combine: the higher, the closer to a maximum
-    shared_line: float = 0.8
-    incoming_line: float = 1.5
-    l2_line: float = 2.0  # when all multiprocessors ask
-    memory_line: float = 0.07  # for the whole chip
-    step: float = 60
-    promotion: float = 250
-    multicast: float = 300
-    idle_refund: float = 0.3  # the chip is bound by power, so idle multiprocessors speed the rest
-    chunk: float = 100
-    output: float = 0.03  # for each element, as are the next three
-    operation: float = 0.01
-    cluster_sum: float = 0.15
-    workspace_sum: float = 0.1
-    cluster_meeting: float = 1000
-    workspace_meeting: float = 2500
-    launch: float = 3000
-    overlap: float = 0.1  # the part of a ping-pong epilogue that still shows
-    ragged: float = 0.3  # the cost of a line outside the tensor, against one inside
+    blend: float = 7.58  # the norm by which limits combine: the higher, the closer to a maximum
+    shared_line: float = 0.515
+    incoming_line: float = 1.47
+    l2_line: float = 5.13  # when all multiprocessors ask
+    l2_heat: float = 0.584  # power sets the clock, so a line costs even when it is hidden
+    merging_units: float = 15.7  # multiprocessors whose requests for one line reach L2 as one
+    neighbour: float = 0.882  # what is left of a request that the next workgroup makes too
+    memory_line: float = 0.0697  # for the whole chip
+    memory_idle: float = 0.181  # how much idle multiprocessors slow that
+    step: float = 70
+    promotion: float = 207
+    promoted_column: float = 2.01
+    first_line: float = 7.42  # before the ring is full
+    cluster: float = 452
+    chunk: float = 222
+    element: float = 0.052  # of the output, as are the next three
+    operation: float = 0.0118
+    cluster_sum: float = 0.264
+    workspace_sum: float = 0.147
+    lone_consumer: float = 1.86  # how much slower its epilogue is
+    overlap: float = 0.0866  # the part of a ping-pong epilogue that still shows
+    cluster_split: float = 90.4
+    workspace_meeting: float = 2520
 
 
 RATES = Rates()
 # Clusters stay inside a group of multiprocessors, so large ones leave some unused.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+_THIN = 300  # products for each element loaded, under which loads set the time
 _COPY_SLOWDOWN = 6  # of threads against TMA
+_SUMS_A_CYCLE = {1: 32, 2: 32, 4: 3}  # that get one line's products, by the bytes of an element
 
 
 class Candidate(NamedTuple):
@@ -55,6 +62,17 @@ class Candidate(NamedTuple):
     split_k: int
     split_in_cluster: bool
     ping_pong: bool
+    group_axis: str
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * (self.split_k if self.split_in_cluster else 1)
+
+    @property
+    def share(self) -> tuple[float, float]:
+        """A warpgroup's rows and columns, as wgmma sees them."""
+        few, many = sorted((self.tile[0] / self.waves[0], self.tile[1] / self.waves[1]))
+        return (many, few) if few % ROWS else (few, many)
 
 
 class Problem(NamedTuple):
@@ -67,71 +85,106 @@ class Problem(NamedTuple):
     copies: bool
     operations: int  # for each element of the output
     units: int
+    l2_bytes: int
 
     @staticmethod
-    def of(command: Command, target: Target, sizes: dict[str, int]) -> Problem:
+    def of(command: Command, target: Target, sizes: Mapping[str, int]) -> Problem:
         plan = Plan(command, Solution(), target)
         operations = sum(bool(node.args) for node in expand(command).nodes)
         b, m, n, k = (sizes[axis] for axis in "bmnk")
-        element_bytes, units = plan.dtype.bits // 8, target.compute_units
-        return Problem(b, m, n, k, element_bytes, plan.promotes, plan.copies, operations, units)
+        kind = (plan.dtype.bits // 8, plan.promotes, plan.copies, operations)
+        return Problem(b, m, n, k, *kind, target.compute_units, target.l2_bytes)
+
+    @property
+    def needs_same_places(self) -> bool:
+        """Whether L2 keeps the operands for a repeat only if each tile goes where it went before.
+
+        L2 has two halves, and each copies what its own multiprocessors read. An early launch puts
+        workgroups wherever one is free, so that both halves end up with everything.
+        """
+        return self.m * self.n < _THIN * (self.m + self.n) and 0.3 < self._l2_loads < 0.9
+
+    @property
+    def _l2_loads(self) -> float:
+        """How many times the operands would fill L2."""
+        return self.b * (self.m + self.n) * self.k * self.element_bytes / self.l2_bytes
 
     def resident(self, cluster_size: int) -> int:
         """Workgroups that run at once."""
         return max(int(self.units * _USABLE.get(cluster_size, 0.75)), 1)
 
     def cycles(self, candidate: Candidate, rates: Rates = RATES) -> float:
-        (m, n, _), waves, (across_m, across_n), splits, in_cluster, ping_pong = candidate
-        size = across_m * across_n * (splits if in_cluster else 1)
-        tiles_m, tiles_n = (
-            _up(self.m, m * across_m) * across_m,
-            _up(self.n, n * across_n) * across_n,
+        (m, n, depth), (across_m, across_n), splits = (
+            candidate.tile,
+            candidate.cluster,
+            candidate.split_k,
         )
-        workgroups = self.b * tiles_m * tiles_n * splits
-        rounds = _up(workgroups, self.resident(size))
-        busy = workgroups / (rounds * self.units)
-
-        team, (rows, columns) = waves[0] * waves[1], sorted((m / waves[0], n / waves[1]))
-        if rows % ROWS:
-            rows, columns = columns, rows
-        width = columns
-        while self.promotes and width > 8 and (rows * columns / 64 + width) / 2 > 216:
-            width /= 2
-        pieces = rows / ROWS * columns / width
-        inside_m, inside_n = self.m / tiles_m, self.n / tiles_n
-        lines_m, lines_n = (i + (t - i) * rates.ragged for i, t in ((inside_m, m), (inside_n, n)))
-        depth = candidate.tile[2] * self.element_bytes / 128
-        limits = (
-            m * n / (32 if self.element_bytes < 4 else 3) * busy**rates.idle_refund,
-            (team * pieces * (ROWS + width) + m + n) * rates.shared_line,
-            (lines_m + lines_n) * rates.incoming_line * (_COPY_SLOWDOWN if self.copies else 1),
-            (lines_m / across_n + lines_n / across_m) * rates.l2_line * busy,
-            self.b * (self.m + self.n) * splits / rounds * rates.memory_line,
-            pieces * (2 * width + self.promotes * rates.promotion * (1 + width / 128))
-            + rates.step / depth,
+        tiles = _up(self.m, m * across_m) * across_m, _up(self.n, n * across_n) * across_n
+        workgroups = self.b * tiles[0] * tiles[1] * splits
+        rounds = _up(workgroups, self.resident(candidate.cluster_size))
+        lines = _up(_up(self.k, depth), splits) * depth * self.element_bytes / 128
+        loop = lines * self._line(
+            candidate, tiles, rounds, workgroups / (rounds * self.units), rates
         )
-        steps = _up(_up(self.k, candidate.tile[2]), splits) * depth
-        loop = steps * sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
 
-        chunks = rows / ROWS * columns / math.gcd(max(int(columns), 1), 64)
-        per_element = (rates.output + self.operations * rates.operation) * (2 if team == 1 else 1)
-        epilogue = chunks * rates.chunk + m * n * per_element
-        if ping_pong:
-            total = (
-                loop
-                + epilogue
-                + (rounds - 1) * max(loop + epilogue * rates.overlap, (loop + epilogue) / 2)
-            )
-        elif splits == 1:
-            total = rounds * (loop + epilogue)
-        elif in_cluster:
-            meeting = rates.cluster_meeting + m * n * rates.cluster_sum
-            total = rounds * (loop + meeting + epilogue / min(splits, chunks * team))
+        rows, columns = candidate.share
+        per_element = rates.element + self.operations * rates.operation
+        epilogue = m * n * per_element * (rates.lone_consumer if candidate.waves == (1, 1) else 1)
+        epilogue += rows / ROWS * columns / math.gcd(int(columns), 64) * rates.chunk
+        if candidate.ping_pong:
+            each = max(loop + epilogue * rates.overlap, (loop + epilogue) / 2)
+            total = loop + epilogue + (rounds - 1) * each
+        elif candidate.split_in_cluster:
+            meeting = splits * rates.cluster_split + m * n * rates.cluster_sum * (1 - 1 / splits)
+            total = rounds * (loop + meeting + epilogue / splits)
         else:
-            meeting = rates.workspace_meeting + splits * (m * n * rates.workspace_sum + rates.chunk)
-            total = rounds * (loop + meeting + epilogue)
-        return rates.launch + total + rates.multicast * (size > 1)
+            parts = 1.5 if splits == 2 else splits  # of two parts, one stays in registers
+            meeting = rates.workspace_meeting + parts * m * n * rates.workspace_sum
+            total = rounds * (loop + meeting * (splits > 1) + epilogue)
+        start = (min(m, self.m) + min(n, self.n)) * rates.first_line
+        return start + total + rates.cluster * (candidate.cluster_size > 1)
+
+    def _line(
+        self, candidate: Candidate, tiles: tuple[int, int], rounds: int, busy: float, rates: Rates
+    ) -> float:
+        """Cycles for 128 bytes of K."""
+        (m, n, depth), team = candidate.tile, candidate.waves[0] * candidate.waves[1]
+        _, width = candidate.share
+        while (
+            self.promotes and width > 8 and m * n / team / 64 + width > (272 if team > 2 else 432)
+        ):
+            width /= 2  # so that the partial sums fit the registers
+        pieces = m * n / team / (ROWS * width)
+        incoming = min(m, self.m) + min(n, self.n)
+        requests = self._requests(candidate, tiles, rates) * busy
+        from_memory = (
+            self.b * (self.m + self.n) * candidate.split_k / rounds * min(self._l2_loads, 1) ** 0.5
+        )
+        promotions = self.promotes * pieces * (rates.promotion + width * rates.promoted_column)
+        limits = (
+            m * n / _SUMS_A_CYCLE[self.element_bytes],
+            (team * pieces * (ROWS + width) + m + n) * rates.shared_line,
+            incoming * rates.incoming_line * (_COPY_SLOWDOWN if self.copies else 1),
+            requests * rates.l2_line,
+            from_memory * rates.memory_line / busy**rates.memory_idle,
+            promotions + rates.step * 128 / (depth * self.element_bytes),
+        )
+        slowest = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
+        return slowest + requests * rates.l2_heat
+
+    def _requests(self, candidate: Candidate, tiles: tuple[int, int], rates: Rates) -> float:
+        """A workgroup's lines that reach L2. Multicast saves some, and so do merged requests."""
+        side = math.sqrt(self.units * candidate.tile[0] * candidate.tile[1])
+        splits, total = 1 if candidate.split_in_cluster else candidate.split_k, 0.0
+        for own, other, extent in ((0, 1, self.m), (1, 0, self.n)):
+            at_once = min(tiles[own], max(side / candidate.tile[own], self.units / tiles[other]))
+            distinct = at_once / candidate.cluster[own] * splits
+            unmerged = distinct / (distinct + rates.merging_units / candidate.cluster_size)
+            if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
+                unmerged *= rates.neighbour
+            total += min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged
+        return total
 
 
 def _up(a: int, b: int) -> int:
-    return -(-a // max(b, 1))
+    return -(-a // b)

@@ -28,9 +28,11 @@ BARRIER_BYTES = 512
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32), ({f32}, f32))
 # Consumer warpgroups -> registers for each of their threads, and for the producer's.
 _REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
+_MAX_EARLY_REGISTERS = 16
 _SPARE_REGISTERS = 24  # for all but the sums
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
 _SCHEDULE_FIELDS = {
+    "launch_next",
     "split_in_cluster",
     "group_axis",
     "group_size",
@@ -226,7 +228,9 @@ class Plan:
     def _is_width(self, columns: int) -> bool:
         transposed = self._inner(self.column_axis) != "k"
         step = 16 if transposed or (self.dtype.kind != "float" and columns > 32) else 8
-        return columns <= 256 and columns % step == 0
+        # ptxas wants one wgmma to fit the registers that a thread starts with.
+        widest = min(2 * (2**16 // self.threads // 8 * 8 - _SPARE_REGISTERS - 8), 256)
+        return columns <= widest and columns % step == 0
 
     def _inner(self, axis: str) -> str:
         """wgmma cannot transpose 8-bit operands, so threads turn those as they copy them."""
@@ -268,6 +272,12 @@ class Plan:
         if self.copies:
             return even, 0
         return (240, 24) if self.consumers == 2 and self.sums > 160 else _REGISTERS[self.consumers]
+
+    @property
+    def loop_registers(self) -> int:
+        """The sums, and fp8's partial sums or f32's operands."""
+        operands = self.share[self.column_axis] if self.dtype is f32 else 0
+        return self.sums + self.promotes * self.columns // 2 + operands
 
     @property
     def sum_registers(self) -> int:
@@ -326,19 +336,73 @@ class Plan:
         outputs = [tensor for tensor, _ in self.command.outputs]
         return list(filter(self._can_stage, outputs)) if self.solution.store_lds else []
 
+    # Each of the epilogue's inputs takes the first of these four ways that is open to it.
+
+    @cached_property
+    def _loads(self) -> list[Node]:
+        return [node for node in self.command.nodes if node.op == "load"]
+
+    @cached_property
+    def _tma_loads(self) -> list[Node]:
+        return [load for load in self._loads if self._can_stage(load.source)]
+
+    @cached_property
+    def early_loads(self) -> list[Node]:
+        """Vectors and scalars that wait in registers during the main loop."""
+        found, room = [], min(self.sum_registers - self.loop_registers + 2, _MAX_EARLY_REGISTERS)
+        for load in self._loads:
+            tensor, columns = load.source, self.share[self.column_axis]
+            count = 2 * self.share[self.row_axis] // ROWS if self.row_axis in tensor.axes else 1
+            if self.column_axis in tensor.axes:
+                if tensor in self._matrices or self.cluster["k"] > 1 or tensor.dtype.bits > 32:
+                    continue
+                count = -(-columns // 64) * (
+                    1 if tensor.align == 16 and tensor.dtype.bits < 32 else 2
+                )
+            if count <= room:
+                found.append(load)
+                room -= count
+        return found
+
+    @property
+    def buffers_per_chunk(self) -> int:
+        return max(len(self._tma_loads), len(self.staged_outputs))
+
+    @property
+    def whole_tile_bytes(self) -> int:
+        """Of the buffers that let matrices wait in shared memory; 0 if none could."""
+        possible = self._tma_loads and self.staged_outputs and self.cluster["k"] == 1
+        return (
+            self.consumers
+            * self.chunks
+            * self.buffers_per_chunk
+            * self.chunk_bytes
+            * bool(possible)
+        )
+
+    @cached_property
+    def buffered_loads(self) -> list[Node]:
+        """Matrices that wait in the buffers for stores during the main loop."""
+        return self._tma_loads if 0 < self.whole_tile_bytes <= self._room else []
+
     @cached_property
     def prefetched_loads(self) -> list[Node]:
-        """The epilogue's inputs that TMA can bring into L2 ahead of time."""
-        loads = [node for node in self.command.nodes if node.op == "load"]
-        return [] if self.copies else [load for load in loads if self._can_stage(load.source)]
+        """Matrices that TMA brings as far as L2."""
+        return [] if self.copies or self.buffered_loads else self._tma_loads
 
     @cached_property
     def staged_loads(self) -> list[Node]:
-        """Those that follow a tile's last K step through the ring."""
+        """Matrices that follow a tile's last K step through the ring."""
         solution = self.solution
         if solution.ping_pong or solution.split_k > 1 or solution.stream_k != "None":
             return []
         return self.prefetched_loads[: self.stage_bytes // (self.team * self.chunk_bytes)]
+
+    @cached_property
+    def direct_loads(self) -> list[Node]:
+        """The rest, which threads read when they need them."""
+        others = {*self.early_loads, *self.buffered_loads, *self.staged_loads}
+        return [load for load in self._loads if load not in others]
 
     @cached_property
     def chunks_per_stage(self) -> int:
@@ -358,11 +422,16 @@ class Plan:
         parts = -(-self.team * self.chunks // splits) * splits if splits > 1 else 0
         return max(self.solution.stages * self.stage_bytes, parts * ROWS * self.chunk_columns * 4)
 
+    @property
+    def _room(self) -> int:
+        return self.target.lds_bytes - self.ring_bytes - BARRIER_BYTES
+
     @cached_property
     def store_buffers(self) -> int:
         """For each consumer: as many as fit, up to a whole tile's."""
-        room = self.target.lds_bytes - self.ring_bytes - BARRIER_BYTES
-        fitting = max(room // (self.consumers * self.chunk_bytes), 1)
+        if self.buffered_loads:
+            return self.chunks * self.buffers_per_chunk
+        fitting = max(self._room // (self.consumers * self.chunk_bytes), 1)
         return min(fitting, self.chunks * len(self.staged_outputs))
 
     @property
@@ -382,9 +451,7 @@ class Plan:
             raise Error(
                 "store_lds needs an output of at most 32 bits, aligned to 16 bytes; leave it out"
             )
-        needed = self.sums + self.promotes * self.columns // 2
-        needed += (self.dtype is f32) * self.share[self.column_axis]  # its operands
-        if needed > self.sum_registers:
+        if (needed := self.loop_registers) > self.sum_registers:
             raise Error(
                 f"tile {solution.tile} needs {needed} registers a thread for its sums, and "
                 f"{self.sum_registers} are free; use a smaller tile, such as 128×128"
