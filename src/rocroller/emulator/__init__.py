@@ -2,6 +2,16 @@
 
 from rocroller.emulator.machine import run
 from rocroller.emulator.report import BankConflicts, Finding, Report
+from rocroller.emulator.timing import Estimate, InstructionCost, estimate
 from rocroller.toolchain import assemble
 
-__all__ = ["BankConflicts", "Finding", "Report", "assemble", "run"]
+__all__ = [
+    "BankConflicts",
+    "Estimate",
+    "Finding",
+    "InstructionCost",
+    "Report",
+    "assemble",
+    "estimate",
+    "run",
+]

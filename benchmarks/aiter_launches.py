@@ -1,0 +1,125 @@
+"""AITER's measured times, and the launches that they were measured on.
+
+The times are a CSV with the columns arch, cu_num, dtype, M, N, K, kernel, splitK, out, bias and us.
+The binaries are in a copy of the `hsa` folder of https://github.com/ROCm/aiter at e4048607a535.
+"""
+
+import csv
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller import toolchain
+
+BLOCK = 256
+_FOLDERS = {
+    "bf16": "bf16gemm",
+    "mxfp4": "f4gemm",
+    "int8": "i8gemm",
+    "fp8_block": "fp8gemm_blockscale",
+}
+
+
+class Row(NamedTuple):
+    arch: str
+    cus: int
+    dtype: str
+    m: int
+    n: int
+    k: int
+    kernel: str
+    split: int
+    out: str
+    bias: bool
+    us: float
+
+    @property
+    def is_shuffled(self):
+        """Whether the kernel takes B shuffled beforehand."""
+        return bool(re.search(r"_b(pre)?shuffle", self.kernel.lower()))
+
+    @property
+    def cleared_bytes(self):
+        """What a memset, in a launch of its own, must clear before the kernel adds to it."""
+        is_split = self.split > (0 if self.dtype == "mxfp4" else 1)
+        return _output(self).nbytes if is_split and "clean" not in self.kernel else 0
+
+
+def add_arguments(parser):
+    parser.add_argument("times", type=Path, help="CSV of AITER's measured times")
+    parser.add_argument("binaries", type=Path, help="AITER's hsa folder")
+
+
+def read_rows(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        return [
+            Row(
+                *(line["arch"], int(line["cu_num"]), line["dtype"]),
+                *(int(line[axis]) for axis in "MNK"),
+                *(line["kernel"], int(line["splitK"]), line["out"]),
+                *(line["bias"] == "1", float(line["us"])),
+            )
+            for line in csv.DictReader(file)
+        ]
+
+
+def stand_in(*shape, dtype=np.uint8):
+    """An array that has a size and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def launch(row, binaries):
+    """The code object, grid, block and arguments."""
+    root = binaries / "hsa" if (binaries / "hsa").is_dir() else binaries
+    code, size = _binary(root / row.arch / _FOLDERS[row.dtype] / row.kernel)
+    tile_m, tile_n = map(int, re.search(r"_(\d+)x(\d+)", row.kernel).groups())
+    family = {"bf16": _bf16, "mxfp4": _mxfp4}.get(row.dtype, _eight_bit)
+    grid, fields = family(row, -(-row.n // tile_n), -(-row.m // tile_m))
+    args = []
+    for offset in range(0, size, 16):  # each field starts a 16-byte slot
+        value = fields.get(offset, 0)
+        if isinstance(value, np.ndarray):
+            args += [value, bytes(8)]
+        else:
+            args += [np.float32(value) if isinstance(value, float) else np.int32(value), bytes(12)]
+    return code, grid, BLOCK, args
+
+
+@cache
+def _binary(path):
+    code = path.read_bytes()
+    last = toolchain.read_code_object(code).kernel().metadata[".args"][-1]
+    return code, last[".offset"] + last[".size"]
+
+
+def _output(row):
+    return stand_in(row.m, row.n * (4 if row.out == "f32" else 2))
+
+
+def _bf16(row, across, down):
+    m, n, k, d = row.m, row.n, row.k, _output(row)
+    fields = {0: d, 32: stand_in(m, 2 * k), 48: stand_in(n, 2 * k), 64: 1.0, 96: d.shape[1]}
+    fields |= {128: d.shape[1], 160: 2 * k, 192: 2 * k, 224: m, 240: n, 256: k, 272: row.split}
+    fields |= {288: int(row.out == "bf16"), 304: stand_in(2 * n), 320: int(row.bias)}
+    return (across, down, row.split), fields | {336: stand_in(4096)}
+
+
+def _mxfp4(row, across, down):
+    m, n, k = row.m, row.n, row.k
+    blocks, depth = k // 32 + -(k // 32) % 8, (k >> row.split) + -(k >> row.split) % 256
+    fields = {0: _output(row), 32: stand_in(m, k // 2), 48: stand_in(n, k // 2), 64: 1.0, 128: n}
+    fields |= {160: k, 192: k, 224: m, 240: n, 256: k, 304: blocks, 336: blocks, 368: row.split}
+    fields |= {272: stand_in(m + -m % 32, blocks), 288: stand_in(n + -n % 32, blocks)}
+    return (across, down, -(-k // depth)), fields
+
+
+def _eight_bit(row, across, down):
+    m, n, k = row.m, row.n, row.k
+    scales = (m, n) if row.dtype == "int8" else (k // 128 * m, k // 128 * n // 128)
+    fields = {0: _output(row), 16: stand_in(m, k), 32: stand_in(n, k), 80: stand_in(4 * n)}
+    fields |= {48: stand_in(4 * scales[0]), 64: stand_in(4 * scales[1]), 96: m, 112: n, 128: k}
+    fields |= {144: k, 160: k, 176: 2 * n, 192: row.split, 208: m, 224: n // 128, 240: k // 128}
+    return (row.split * across, down, 1), fields

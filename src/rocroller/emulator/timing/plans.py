@@ -1,0 +1,193 @@
+"""A block of code, prepared for tracing and for replay.
+
+The tracer never has array data. A register that depends on some is marked as *data*, and whatever
+reads one is left out. What remains is the arithmetic of addresses and branches.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+from rocroller.emulator.isa import registers
+from rocroller.emulator.isa.chips import Chip
+from rocroller.emulator.isa.decode import Operand, Operation, Unit
+from rocroller.emulator.isa.operands import reader
+from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.program import Block
+from rocroller.emulator.sanitizers.waits import counted_as
+from rocroller.emulator.timing.hardware import HARDWARE
+
+
+class Kind(IntEnum):
+    SCALAR = 0
+    VECTOR = 1
+    MATRIX = 2
+    LDS = 3
+    LOAD = 4
+    STORE = 5
+    ATOMIC = 6
+    SCALAR_MEMORY = 7
+    WRITE_BACK = 8
+    WAIT = 9
+    BARRIER = 10
+
+
+# `issue` holds the wave, and includes the scalar instructions that follow. `busy` holds a pipe.
+# `count` is how many operations of `counter` may be unfinished for the wave to go on.
+EVENT = np.dtype(
+    [
+        *[(name, np.int64) for name in ("kind", "address", "counter", "count")],
+        *[(name, np.float64) for name in ("issue", "busy")],
+    ]
+)
+NO_COUNTER = -1
+_LONGEST_VECTOR_RUN = 32  # cycles of vector instructions that make one event
+_L1_BYTES_PER_CYCLE = 64
+_QUARTER_RATE = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|mul_lo_u32|mul_hi_[ui]32$|mad_[ui]64)")
+_COMPARES = re.compile(r"s_cmpk?_|v_cmpx?_(?!class)|s_m(in|ax)_")
+_ACCUMULATORS = registers.vectors(registers.FIRST_ACCUMULATOR, 256)
+_SCC = registers.scalars(registers.SCC)
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """An operation that the tracer needs. `event` is its row among the block's events."""
+
+    address: int
+    operation: Operation
+    event: int
+    has_address: bool = True  # false if that depends on data
+    margin: Callable[[Registers], Array] | None = None  # a comparison's one side less the other
+    decides: bool = False  # the block's branch
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    block: Block
+    steps: list[Step] = field(default_factory=list)
+    data: int = 0  # the registers that hold data afterwards
+    touches: int = 0
+    writes: int = 0
+
+
+def is_arrival(operation: Operation) -> bool:
+    """A wrapping increment that returns the count: how workgroups find which of them is last."""
+    return bool(operation.writes) and "atomic_inc" in operation.instruction.name
+
+
+@lru_cache(maxsize=4096)
+def plan_of(block: Block, data: int, chip: Chip) -> Plan:
+    """What to run of `block` when the registers in `data` hold data."""
+    plan, rows = Plan(block), events_of(block, chip)[1]
+    for (address, operation), row in zip(block.steps, rows, strict=True):
+        is_known = not (operation.reads | operation.keeps) & data
+        if access := operation.access:
+            has_address = not access.address_bits & data
+            plan.steps.append(Step(address, operation, row, has_address))
+            plan.touches |= access.address_bits
+            is_argument = operation.unit is Unit.SCALAR_MEMORY and not access.is_coherent
+            is_known &= is_argument or is_arrival(operation)
+        elif operation.run:
+            clears_sum = operation.writes & _ACCUMULATORS and not operation.reads & ~EXEC_BITS
+            is_known &= operation.unit is not Unit.MATRIX and not clears_sum
+            if is_known:
+                plan.steps.append(Step(address, operation, row, margin=_margin(operation)))
+        if is_known and (operation.writes or operation is block.steps[-1][1]):
+            plan.touches |= operation.touches
+            plan.writes |= operation.writes
+        data = data & ~operation.writes if is_known else data | operation.writes & ~EXEC_BITS
+        if operation.instruction.name in RELATIVE_MOVES:
+            data |= operation.instruction.operands[0].bits
+    plan.data = data
+    _mark_decision(plan)
+    return plan
+
+
+def _margin(operation: Operation) -> Callable[[Registers], Array] | None:
+    if not _COMPARES.match(operation.instruction.name):
+        return None
+    left, right = (_low_word(each) for each in operation.instruction.operands[-2:])
+    return lambda r: left(r) - right(r)
+
+
+def _low_word(operand: Operand) -> Callable[[Registers], Array]:
+    return reader(Operand(operand.file, operand.first, value=operand.value))
+
+
+def _mark_decision(plan: Plan) -> None:
+    branch = plan.block.steps[-1][1]
+    if branch.instruction.name not in BRANCHES:
+        return
+    tested = branch.reads
+    for step in reversed(plan.steps):
+        operation = step.operation
+        if not operation.writes & tested or operation.access:
+            continue
+        if tested == _SCC and operation.instruction.name.startswith(("s_add", "s_sub")):
+            step.margin = _low_word(operation.instruction.operands[0])  # it counts down to a carry
+        if step.margin:
+            step.decides = True
+            return
+        tested = operation.reads
+
+
+@lru_cache(maxsize=4096)
+def events_of(block: Block, chip: Chip) -> tuple[Array, list[int]]:
+    """The block's events, and the row of each instruction's."""
+    hardware, counters = HARDWARE[chip.family], list(chip.counter_limits)
+    events: list[list[float]] = []
+    rows = []
+    for address, operation in block.steps:
+        kind, busy = _kind_and_cycles(operation, chip)
+        issue = max(hardware.issue_cycles, busy if kind is Kind.VECTOR else 0)
+        name, operands = operation.instruction.name, operation.instruction.operands
+        if name in ("s_nop", "s_sleep"):
+            issue = (int(operands[0].value) + 1) * (64 if name == "s_sleep" else issue)
+        elif name in ("s_delay_alu", "s_clause"):
+            issue = 0
+        waits = dict.fromkeys(counters, 0) if name == "s_endpgm" else operation.waits
+        last = events[-1] if events else None
+        extends_run = last and last[0] == kind == Kind.VECTOR and last[-1] < _LONGEST_VECTOR_RUN
+        if waits:
+            events += [[Kind.WAIT, address, counters.index(c), n, 0, 0] for c, n in waits.items()]
+            events[-1][-2] = issue
+        elif last and (kind is Kind.SCALAR or extends_run):
+            last[-2:] = last[-2] + issue, last[-1] + busy
+        elif counter := chip.counters.get(_counted_as(operation)):
+            room = chip.counter_limits[counter] - 1
+            events.append([kind, address, counters.index(counter), room, issue, busy])
+        else:
+            events.append([kind, address, NO_COUNTER, 0, issue, busy])
+        rows.append(len(events) - 1)
+    return np.array(list(map(tuple, events)), EVENT), rows
+
+
+def _counted_as(operation: Operation) -> str:
+    if operation.access or operation.unit is Unit.LDS:
+        return counted_as(operation)[0]
+    return CACHE_OPERATIONS.get(operation.instruction.name, "")
+
+
+def _kind_and_cycles(operation: Operation, chip: Chip) -> tuple[Kind, float]:
+    name, unit, hardware = operation.instruction.name, operation.unit, HARDWARE[chip.family]
+    if operation.matrix:
+        return Kind.MATRIX, 4 * operation.matrix.passes
+    if unit is Unit.VECTOR:
+        is_double = "f64" in name and chip.family not in ("cdna2", "cdna3", "cdna4")
+        slowness = (2 if chip.generation == 9 else 16) if is_double else 1
+        return Kind.VECTOR, hardware.vector_cycles * (4 if _QUARTER_RATE.match(name) else slowness)
+    if unit is Unit.LDS:
+        return Kind.LDS, chip.lanes // 32  # an access gets its own cycles from its addresses
+    if unit is Unit.SCALAR_MEMORY:
+        return Kind.SCALAR_MEMORY, 0
+    if access := operation.access:
+        width = _L1_BYTES_PER_CYCLE * hardware.cus_per_unit
+        return Kind[access.kind.upper()], chip.lanes * max(access.size, 4) / width
+    if name in ("s_barrier", "s_barrier_wait"):
+        return Kind.BARRIER, 0
+    return Kind.WRITE_BACK if CACHE_OPERATIONS.get(name) == "store" else Kind.SCALAR, 0

@@ -1,0 +1,120 @@
+"""The time of one round: of the workgroups that are resident together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller.emulator.isa.registers import Array
+from rocroller.emulator.timing import replay
+from rocroller.emulator.timing.accesses import Accesses
+from rocroller.emulator.timing.hardware import HARDWARE, SIMDS, Parameters
+from rocroller.emulator.timing.plans import Kind
+from rocroller.emulator.timing.streams import Streams
+from rocroller.emulator.timing.workload import Workload
+
+CAUSES = ("matrix", "issue", "lds", "memory", "barriers")
+_MATRIX, _ISSUE, _LDS, _MEMORY, _BARRIERS = range(len(CAUSES))
+_PIPES_AND_CAUSES = {
+    Kind.SCALAR: (replay.NO_PIPE, _ISSUE),
+    Kind.VECTOR: (replay.VECTOR_PIPE, _ISSUE),
+    Kind.MATRIX: (replay.MATRIX_PIPE, _ISSUE),
+    Kind.LDS: (replay.LDS_PIPE, _LDS),
+    Kind.LOAD: (replay.L1_PIPE, _MEMORY),
+    Kind.STORE: (replay.L1_PIPE, _MEMORY),
+    Kind.ATOMIC: (replay.L1_PIPE, _MEMORY),
+    Kind.SCALAR_MEMORY: (replay.NO_PIPE, _MEMORY),
+    Kind.WRITE_BACK: (replay.NO_PIPE, _MEMORY),
+    Kind.WAIT: (replay.WAIT, _MEMORY),
+    Kind.BARRIER: (replay.BARRIER, _BARRIERS),
+}
+_PIPES, _CAUSES = np.array([_PIPES_AND_CAUSES[kind] for kind in Kind]).T
+_LDS_LATENCY, _SCALAR_CACHE_LATENCY = 64, 40  # cycles
+_MOST_REPLAYED_EVENTS = 60_000
+
+Replayer = Callable[[Array, Array, Array], tuple[float, float, Array, Array]]
+
+
+class Round(NamedTuple):
+    cycles: Array  # by cause
+    addresses: Array
+    stalls: Array  # the cycles that a wave waits at each of `addresses`
+
+
+def interpreted(steps: Array, costs: Array, waves: Array) -> tuple[float, float, Array, Array]:
+    stalls, exposed = [0.0] * len(steps), [0.0] * len(steps)
+    times = replay.replay(steps.tolist(), costs.tolist(), waves.tolist(), stalls, exposed)
+    return *times, np.array(stalls), np.array(exposed)
+
+
+class Rounds:
+    """Rounds of `workgroups` in all. If a round `ends` sums, each unit has one last arriver."""
+
+    def __init__(self, work: Workload, workgroups: int, ends: bool) -> None:
+        hardware = HARDWARE[work.family]
+        resident = -(-workgroups // work.units)
+        on_simd = -(-resident * min(work.waves, SIMDS) // SIMDS)
+        # Past some length fewer workgroups are replayed, and each of them takes the pipes longer.
+        replayed = min(on_simd, max(2, _MOST_REPLAYED_EVENTS // work.ordinary.ends[-1]))
+        members = [work.ordinary] * replayed
+        if ends and work.last_arriver:
+            members[0] = work.last_arriver
+        e, self._waves = _together(members)
+        kind, self._addresses = e["kind"], e["address"]
+
+        pipes = _PIPES[kind]
+        if hardware.cus_per_unit > 1:  # RDNA multiplies matrices on its vector ALUs
+            pipes[pipes == replay.VECTOR_PIPE] = replay.MATRIX_PIPE
+        self._steps = np.stack([pipes, e["counter"], e["count"]], 1)
+        self._causes = _CAUSES[kind]
+        for counter in e["counter"][kind == Kind.LDS][:1]:
+            self._causes[(kind == Kind.WAIT) & (e["counter"] == counter)] = _LDS
+
+        self._costs = np.zeros((len(kind), 6))
+        issue, busy, _, _, latency, weight = self._costs.T
+        issue[:], weight[:] = e["issue"], e["weight"]
+        busy[:] = e["busy"] * np.where(kind <= Kind.MATRIX, on_simd, resident) / replayed
+        latency[kind == Kind.LDS] = _LDS_LATENCY
+        latency[kind == Kind.SCALAR_MEMORY] = _SCALAR_CACHE_LATENCY
+        is_far = (kind == Kind.WRITE_BACK) | (kind == Kind.SCALAR_MEMORY) & (e["lines"] > 0)
+        self._far, self._global = np.flatnonzero(is_far), np.flatnonzero(pipes == replay.L1_PIPE)
+
+        runs = np.zeros(len(kind))
+        for first, end, _ in self._waves:
+            runs[first:end] += weight[first:end]
+        self._matrix = (runs * busy)[kind == Kind.MATRIX].sum()
+        self._least = np.bincount(pipes, runs * busy).max()
+        self._global_runs = runs[self._global]
+        self._accesses = Accesses(
+            {name: column[self._global] for name, column in e.items()},
+            work,
+            per_unit=resident / replayed,
+            per_chip=workgroups * work.mean_traffic / replayed,
+        )
+
+    def at(self, p: Parameters, ghz: float, replayer: Replayer) -> Round:
+        accesses = self._accesses.costs(p, ghz)
+        self._costs[self._global, 1:5] = accesses.T
+        self._costs[self._far, 4] = p.cache_latency_ns * ghz
+        time, issue, stalls, exposed = replayer(self._steps, self._costs, self._waves)
+        # No replay of a few trips may beat what the busiest pipe needs for all of them.
+        time = max(time, self._least, *(accesses[:3] @ self._global_runs))
+        shares = np.bincount(self._causes, exposed, len(CAUSES))
+        shares[_ISSUE] += issue + 1e-9
+        cycles = shares * ((time - self._matrix) / shares.sum())
+        cycles[_MATRIX] = self._matrix
+        return Round(cycles, self._addresses, stalls / len(self._waves))
+
+
+def _together(members: list[Streams]) -> tuple[dict[str, Array], Array]:
+    """One table of the workgroups' events, and for each wave its first, its end and its group."""
+    distinct = members[:1] if members[-1] is members[0] else [members[0], members[-1]]
+    waves = []
+    for workgroup, streams in enumerate(members):
+        offset = 0 if streams is members[0] else members[0].ends[-1]
+        bounds = zip([0, *streams.ends], streams.ends, strict=False)
+        waves += [(offset + first, offset + end, workgroup) for first, end in bounds]
+    names = distinct[0].events
+    return {n: np.concatenate([each.events[n] for each in distinct]) for n in names}, np.array(
+        waves
+    )

@@ -1,0 +1,171 @@
+"""All that the model needs to know of a launch. It depends on no fitted parameter.
+
+A survey runs the first wave of some dozens of workgroups. Those that run together on one XCD show
+how much L2 saves, and the rest how even the work is. The heaviest is then traced whole.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rocroller.emulator import program as programs
+from rocroller.emulator.isa.registers import Array
+from rocroller.emulator.launch import Launch
+from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS, Hardware
+from rocroller.emulator.timing.plans import Kind, events_of
+from rocroller.emulator.timing.streams import ARRAY_BITS, Streams, streams_of
+from rocroller.emulator.timing.tracer import DEAD, Tracer
+from rocroller.errors import Error
+
+_MOST_NEIGHBOURS, _SPREAD = 96, 16
+_FIRST_ARRAY = 64  # well clear of the argument block and the code
+_GOLDEN = 0.6180339887  # its multiples fall evenly on a grid of any width
+_MOST_CUS = 1 << 16
+
+
+class Reuse(NamedTuple):
+    """Of the bytes that are new to a workgroup, the shares that miss L2, and all caches."""
+
+    fabric: float
+    memory: float
+
+
+class Workload(NamedTuple):
+    chip: str
+    family: str
+    units: int
+    workgroups: int
+    waves: int  # of a workgroup
+    occupancy: int  # workgroups of a unit
+    ordinary: Streams
+    last_arriver: Streams | None
+    last_share: float  # of workgroups that arrive last
+    mean_work: float  # of a workgroup, against the traced one's
+    mean_traffic: float
+    reuse: dict[tuple[int, bool], Reuse]
+    code_bytes: int
+    inputs: frozenset[str]  # of its matrix instructions
+
+
+def prepared(
+    code_object: bytes, grid: Any, block: Any, args: Sequence[Any], kernel: str | None, lds: int
+) -> tuple[Launch, dict[int, int]]:
+    """A launch in which arrays are only addresses, and the size of each."""
+    sizes, numbers = {}, {}
+    if isinstance(args, list | tuple):
+        args = list(args)
+        for position, array in enumerate(args):
+            if isinstance(array, np.ndarray):
+                start = array.ctypes.data
+                number = numbers.setdefault((start, array.shape), _FIRST_ARRAY + position)
+                sizes[number] = array.nbytes
+                # A device aligns its allocations, so only a view's own offset counts.
+                offset = start - array.base.ctypes.data if isinstance(array.base, np.ndarray) else 0
+                args[position] = np.uint64((number << ARRAY_BITS) + offset % LINE_BYTES)
+    return Launch(programs.load(code_object), kernel, grid, block, args, lds), sizes
+
+
+def workload_of(launch: Launch, sizes: dict[int, int], cus: int | None) -> Workload:
+    chip, hardware = launch.chip, HARDWARE[launch.chip.family]
+    if cus is not None and not (isinstance(cus, int | np.integer) and 1 <= cus <= _MOST_CUS):
+        raise Error(f"cus must be a whole number from 1 to {_MOST_CUS}, not {cus!r}")
+    units = max(1, int(cus or hardware.cus) // hardware.cus_per_unit)
+    count, waves = max(1, launch.workgroup_count), launch.waves_per_workgroup
+    occupancy = _occupancy(launch, hardware)
+    xcds = min(hardware.xcds, units)
+
+    neighbours, spread = _sample(count, units * occupancy, xcds)
+    numbers = np.array(neighbours + spread)
+    survey = Tracer(launch, numbers * waves, 0 * numbers, is_survey=True).run()
+    work, loaded = _work(survey, launch, len(numbers))
+    heaviest = int(np.argmax(work + loaded))
+
+    arrivals = int(survey.arrivals[heaviest])
+    traced = np.tile(numbers[heaviest] * waves + np.arange(waves), 2 if arrivals else 1)
+    trace = Tracer(launch, traced, arrivals * (np.arange(len(traced)) >= waves)).run()
+    resident, last_share = min(occupancy, -(-count // units)), 1 / trace.sharers.max()
+    ordinary, last = streams_of(trace, range(waves), chip, resident, 1), None
+    if arrivals:
+        last = streams_of(trace, range(waves, 2 * waves), chip, resident, last_share)
+
+    mean_work, mean_traffic = (
+        min(1, each[len(neighbours) :].mean() / each[heaviest]) if each[heaviest] else 1
+        for each in (work, loaded)
+    )
+    traffic = {key: n * count * mean_traffic for key, n in (last or ordinary).traffic.items()}
+    blocks = {visit.block for visit in trace.visits if visit.waves[0] % waves == 0}
+    operations = [operation for block in blocks for _, operation in block.steps]
+    return Workload(
+        *(chip.name, chip.family, units, launch.workgroup_count, waves, occupancy),
+        *(ordinary, last, last_share, mean_work, mean_traffic),
+        reuse=_reuse(traffic, _l2_misses(survey, len(neighbours)), sizes, hardware),
+        code_bytes=sum(block.end - block.steps[0][0] for block in blocks),
+        inputs=frozenset(x for op in operations if op.matrix for x in (op.matrix.a, op.matrix.b)),
+    )
+
+
+def _occupancy(launch: Launch, hardware: Hardware) -> int:
+    granule = 4 if launch.chip.family == "cdna1" else 8
+    registers = granule * ((launch.descriptor.rsrc1 & 63) + 1)
+    waves = SIMDS * min(hardware.most_waves, hardware.registers // registers)
+    by_lds = hardware.lds_bytes // max(launch.lds_bytes, 1)
+    return max(1, min(waves // launch.waves_per_workgroup, by_lds))
+
+
+def _sample(count: int, slots: int, xcds: int) -> tuple[list[int], list[int]]:
+    """Workgroups that run together on an XCD in a middle round, and some from all over."""
+    first = (max(1, count // slots) - 1) // 2 * slots
+    neighbours = range(first, min(first + slots, count), xcds)[:_MOST_NEIGHBOURS]
+    spread = [int(n * _GOLDEN % 1 * count) for n in range(_SPREAD)]
+    return list(neighbours), spread if count > _SPREAD else list(range(count))
+
+
+def _work(survey: Tracer, launch: Launch, waves: int) -> tuple[Array, Array]:
+    """Roughly, the cycles that each wave spends on instructions, and on the bytes that it loads."""
+    work, loaded = np.zeros(waves), np.zeros(waves)
+    for visit in survey.visits:
+        events = events_of(visit.block, launch.chip)[0]
+        matrix = events["busy"][events["kind"] == Kind.MATRIX].sum()
+        work[visit.waves] += visit.weights * max(matrix, events["issue"].sum())
+        for _, size, addresses in visit.reaches:
+            loaded[visit.waves] += visit.weights * (addresses != DEAD).sum(1) * size / 4
+    return work, loaded
+
+
+def _l2_misses(survey: Tracer, neighbours: int) -> dict[int, float]:
+    """For each array, the share of loads that no neighbour makes at the same point of its path."""
+    loads: Counter[int] = Counter()
+    misses: Counter[int] = Counter()
+    for visit in survey.visits:
+        own = visit.waves < neighbours
+        for _, size, addresses in visit.reaches:
+            places = addresses[own].max(1, initial=DEAD)
+            if live := places[places != DEAD].tolist():
+                amount = size * visit.weights[own].mean()
+                loads[live[0] >> ARRAY_BITS] += amount * len(live)
+                misses[live[0] >> ARRAY_BITS] += amount * len(set(live))
+    return {array: misses[array] / loads[array] for array in loads}
+
+
+def _reuse(
+    traffic: dict[tuple[int, bool], float],
+    l2_misses: dict[int, float],
+    sizes: dict[int, int],
+    hardware: Hardware,
+) -> dict[tuple[int, bool], Reuse]:
+    """Caches start cold. An array comes from memory once, and again as far as it does not fit."""
+    read = sum(min(n, sizes.get(array, n)) for (array, writes), n in traffic.items() if not writes)
+    overflow = max(0, 1 - hardware.infinity_cache_bytes / max(read, 1)) / hardware.xcds
+    reuse = {}
+    for (array, writes), wanted in traffic.items():
+        size = min(sizes.get(array, wanted), wanted)
+        fabric = wanted if writes else wanted * l2_misses.get(array, 1)
+        if size <= hardware.l2_bytes / 2 and not writes:
+            fabric = min(fabric, size * hardware.xcds)
+        memory = min(size, fabric) + max(0, fabric - size) * overflow
+        if hardware.infinity_cache_bytes and not writes and (array, True) in traffic:
+            memory *= overflow  # the launch reads what it has just written
+        reuse[array, writes] = Reuse(fabric / wanted, memory / wanted) if wanted else Reuse(1, 1)
+    return reuse
