@@ -134,9 +134,8 @@ def compare(kind, shapes, cold):
         speeds = [2e-12 * math.prod(shape) / seconds for seconds in race((ours, theirs), inputs)]
         rows.append({"shape": shape, "rocroller": speeds[0], "peer": speeds[1]})
         name, ratio = "×".join(map(str, shape)), speeds[0] / speeds[1]
-        print(
-            f"{name:<20}{speeds[0]:10.1f}{speeds[1]:15.1f}{ratio:8.3f}   {errors[0]:.2e} {errors[1]:.2e}"
-        )
+        shown = " ".join(f"{each:.2e}" for each in errors)
+        print(f"{name:<20}{speeds[0]:10.1f}{speeds[1]:15.1f}{ratio:8.3f}   {shown}")
     ratios = [row["rocroller"] / row["peer"] for row in rows]
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, least {min(ratios):.3f}")
     return {"peer": peer, "rows": rows}

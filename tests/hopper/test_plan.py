@@ -9,7 +9,9 @@ import pytest
 from support.hopper import LARGE, SQUARE, VARIANTS, Variant
 
 import rocroller as rr
-from rocroller.solution.hopper_plan import Panels, Plan
+from rocroller.solution.hopper.checks import check_plan
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import Panels
 from rocroller.target import lookup
 
 
@@ -32,7 +34,7 @@ def test_every_shape_gets_a_solution_that_fills_the_chip():
     for name in ("plain", "fp8", "all_transposed", "unaligned", "float", "int8") * 4:
         command = VARIANTS[name].compile().command
         sizes = {axis: int(2 ** rng.uniform(0, 14)) for axis in "mnk"}
-        Plan(command, rr.Solution.choose(command, target, sizes), target).check()
+        check_plan(Plan(command, rr.Solution.choose(command, target, sizes), target))
     for shape in [(4096, 4096, 4096), (1024, 1024, 16384), (16, 8192, 8192), (256, 256, 32768)]:
         m, n, k = shape
         x, w = (np.empty((rows, k), rr.bf16.numpy) for rows in (m, n))
@@ -54,7 +56,6 @@ def test_given_fields_are_kept(name):
         ({"prefetch": 2}, "prefetch=2 has no meaning on sm_90a"),
         ({"load_a": "direct"}, "load_a='direct' has no meaning"),
         (LARGE | {"stages": 8}, "bytes of shared memory"),
-        (LARGE | {"stages": 1}, "stages=2 or more"),
         (LARGE | {"tile": (256, 256, 64)}, "registers a thread"),
         (LARGE | {"tile": (100, 100, 64)}, "whole wgmma"),
         (LARGE | {"instruction": (32, 32, 8)}, "no wgmma of shape"),

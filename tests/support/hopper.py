@@ -64,6 +64,13 @@ VARIANTS = {
     "ping_pong": Variant(tiled(128, 192, 64, (1, 1), (2, 1), ping_pong=True, workgroups=4)),
     "three_consumers": Variant(tiled(192, 96, 64, (3, 1)), transposed="w"),
     "swapped": Variant(tiled(208, 128, 64, (1, 2), (1, 2))),
+    "swapped_wide": Variant(tiled(256, 128, 64, (1, 2), (1, 2))),
+    "defaults": Variant(
+        rr.Solution().to_dict() | {"tile": (128, 128, 64), "waves": (2, 2), "cluster": (1, 1)}
+    ),
+    "odd_width": Variant(tiled(128, 112, 64, (2, 1), workgroups=4), fused=False),
+    "odd_width_swapped": Variant(tiled(176, 128, 64, (1, 2), workgroups=4), fused=False),
+    "odd_width_fp8_output": Variant(tiled(128, 240, 64, (2, 1)), out=rr.fp8, fused=False),
     "skinny": Variant(tiled(8, 64, 128, (1, 1), store_lds=False)),
     "narrow_swizzle": Variant(tiled(256, 128, 32, (2, 1), (2, 2))),
     "cluster_of_eight": Variant(SQUARE | {"cluster": (4, 2)}, transposed="xw"),

@@ -11,7 +11,7 @@ from rocroller.hopper.elementwise import write_elementwise
 from rocroller.hopper.gemm import write_gemm
 from rocroller.hopper.ptx import Ptx
 from rocroller.solution import Solution
-from rocroller.solution.hopper_plan import check_types
+from rocroller.solution.hopper.checks import check_types
 from rocroller.target import Target
 from rocroller.tile.generated import Generated
 

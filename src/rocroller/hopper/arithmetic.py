@@ -186,7 +186,7 @@ def _field(ptx: Ptx, value: Value) -> Packed:
 
 
 def _round(ptx: Ptx, wide: Sequence[str], dtype: DType) -> str:
-    name, (a, b, c, d) = FLOAT_NAMES[dtype], [*wide, *wide[:1] * 3][:4]
+    name, (a, b, c, d) = FLOAT_NAMES[dtype], [*wide, *[wide[0]] * 3][:4]
     if dtype.bits == 16:
         return ptx.op(f"cvt.rn.{name}x2.f32", b, a)
     instruction = f"cvt.rn.satfinite.{name}x2.f32"

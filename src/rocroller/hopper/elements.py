@@ -39,7 +39,7 @@ class Elements:
         for access in run.accesses(tensor):
             if not self.knows(node, access.start):
                 words = memory.load(self._ptx, tensor, access, self.is_read(node))
-                values = arithmetic.unpack(self._ptx, words, tensor.dtype, access.count)
+                values = arithmetic.unpack(self._ptx, words, tensor.dtype, access.length)
                 self.define(node, access, values)
 
     def is_read(self, load: Node) -> Operand:

@@ -1,4 +1,4 @@
-"""A kernel without a product. Each workgroup makes one tile, with all its loads in flight at once."""
+"""A kernel without a product. Each workgroup makes one tile, with all its loads in flight."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from rocroller.hopper.memory import Run, moved
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import await_earlier_kernels, thread_index
 from rocroller.solution import Solution
-from rocroller.solution.hopper_plan import block_of, check_fields, vector_of
+from rocroller.solution.hopper.checks import block_of, check_fields
+from rocroller.solution.hopper.tiling import vector_of
 from rocroller.target import Target
 
 _MAX_ELEMENTS = 256  # of one thread
@@ -37,7 +38,8 @@ def write_elementwise(ptx: Ptx, command: Command, solution: Solution, target: Ta
             f"at most {_MAX_ELEMENTS} elements each; use a tile of {threads * widest} elements"
         )
 
-    rest, workgroups = ptx.index("mov.u32", "%ctaid.x"), 1
+    rest = ptx.index("mov.u32", "%ctaid.x")
+    workgroups: Int = 1
     corner: dict[str, Int] = dict.fromkeys("bmn", 0)
     axes = [axis for axis in (along, down, "b") if axis in command.axes]
     for axis in axes:

@@ -6,8 +6,11 @@ Matrices that TMA can move pass through shared memory. Other tensors are read an
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
+from rocroller import expr
 from rocroller.command import Node, Tensor
+from rocroller.command.tensor import size
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic, tma
 from rocroller.hopper.elements import Elements
@@ -17,7 +20,7 @@ from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring, wait
 from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import Plan
+from rocroller.solution.hopper.plan import Plan
 
 
 class Epilogue:
@@ -28,7 +31,7 @@ class Epilogue:
         self._next_buffer, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
 
     def prepare(self, corner: Place) -> Vectors:
-        """Before the main loop: start the loads that have room to wait, for the share at `corner`."""
+        """Before the main loop, start those loads of a share that have room to wait."""
         ptx, plan, group = self._ptx, self._plan, self._group
         if plan.buffered_loads:
             with group.leader():
@@ -76,7 +79,10 @@ class Epilogue:
                 if (chunk + 1) % plan.chunks_per_stage == 0 or chunk + 1 == plan.chunks:
                     self._ring.release_after_reads(stage)
                     stage = None
-            self.finish_chunk(chunk_corner, sums[chunk * count : (chunk + 1) * count])
+            # The branch also keeps ptxas from starting on every chunk at once, and spilling.
+            inside = (expr.less(chunk_corner[axis], size(axis)) for axis in "mn")
+            with ptx.when(ptx.all_of(*inside)) if chunk else nullcontext():
+                self.finish_chunk(chunk_corner, sums[chunk * count : (chunk + 1) * count])
 
     def finish_chunk(self, corner: Place, sums: Sequence[str]) -> None:
         pairs = self._fragment.pairs(corner)
@@ -105,7 +111,7 @@ class Epilogue:
     def _read(self, load: Node, start: Int, corner: Place) -> None:
         runs = self._fragment.runs(load.source, corner)
         for run, words in zip(runs, self._fragment.read(load.source, start), strict=True):
-            values = arithmetic.unpack(self._ptx, words, load.dtype, run.count)
+            values = arithmetic.unpack(self._ptx, words, load.dtype, run.length)
             self._elements.define(load, run, values)
 
     def _store_staged(self, tensor: Tensor, value: Node, corner: Place) -> None:

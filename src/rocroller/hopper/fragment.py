@@ -14,7 +14,7 @@ from rocroller.hopper import memory
 from rocroller.hopper.memory import Place, Run, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import Plan
+from rocroller.solution.hopper.plan import Plan
 
 _ORIGIN = {"m": 0, "n": 0}
 
@@ -63,11 +63,12 @@ class Fragment:
         plan, lane, layout = self._plan, self._lane, self._plan.chunk_layout(tensor)
         if tensor.dtype.bits != 16:
             for run, held in zip(self.runs(tensor, _ORIGIN), words, strict=True):
-                form = ".shared" + memory.shape(run.count * tensor.dtype.bits, held)
+                form = ".shared" + memory.shape(run.length * tensor.dtype.bits, held)
                 yield form, vector(held), self._ptx.at(start + layout.swizzled(run.start))
             return
-        count, transpose = min(len(words), 4), ".trans" * (layout.inner == plan.row_axis)
-        for first in range(0, len(words), count):
+        transpose = ".trans" * (layout.inner == plan.row_axis)
+        for first in range(0, len(words), 4):
+            count = min(len(words) - first, 4)
             block = {  # lanes 8i to 8i + 7 give the lines of the i-th block
                 plan.row_axis: self._warp * 16 + lane // 8 % 2 * 8,
                 plan.column_axis: lane % (8 * count) // 16 * 8 + first * 4,

@@ -17,13 +17,14 @@ from rocroller.hopper.ring import Ring
 from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution import Solution
-from rocroller.solution.hopper_plan import Plan, block_of
+from rocroller.solution.hopper.checks import block_of, check_plan
+from rocroller.solution.hopper.plan import Plan
 from rocroller.target import Target
 
 
 def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -> Contract:
     plan = Plan(command, solution, target)
-    plan.check()
+    check_plan(plan)
     block = block_of(solution, plan.threads)
     group = Workgroup(ptx, plan, block)
     ring, schedule = Ring(ptx, plan, group), Schedule(ptx, plan, group)

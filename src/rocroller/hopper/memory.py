@@ -19,29 +19,29 @@ def moved(place: Place, steps: Place) -> Place:
 
 
 class Run(NamedTuple):
-    """`count` neighbours along `axis`. The first one's index there is a multiple of `count`."""
+    """`length` neighbours along `axis`. The first one's index there is a multiple of that."""
 
     start: Place
     axis: str
-    count: int
+    length: int
 
     def places(self) -> list[Place]:
-        return [{**self.start, self.axis: self.start[self.axis] + i} for i in range(self.count)]
+        return [{**self.start, self.axis: self.start[self.axis] + i} for i in range(self.length)]
 
     def words(self, tensor: Tensor) -> int:
         """Registers that hold the run: 64-bit elements have one each, and the rest are packed."""
-        return min(-(-self.count * tensor.dtype.bits // 32), self.count)
+        return min(-(-self.length * tensor.dtype.bits // 32), self.length)
 
     def accesses(self, tensor: Tensor) -> Iterator[Run]:
         """The parts that one instruction each can move. None straddles the tensor's edge."""
         widest = tensor.align * 8 // tensor.dtype.bits if tensor.unit == self.axis else 1
-        count = min(widest, self.count)
+        count = min(widest, self.length)
         return (Run(place, self.axis, count) for place in self.places()[::count])
 
 
 def load(ptx: Ptx, tensor: Tensor, access: Run, when: Operand = 1) -> list[str]:
     """Registers with the bytes of one access, or zeros where it lies outside the tensor."""
-    bits = access.count * tensor.dtype.bits
+    bits = access.length * tensor.dtype.bits
     kind = "b64" if tensor.dtype.bits == 64 else "b32"
     words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(access.words(tensor))]
     address = _address(ptx, tensor, access.start)
@@ -51,7 +51,7 @@ def load(ptx: Ptx, tensor: Tensor, access: Run, when: Operand = 1) -> list[str]:
 
 
 def store(ptx: Ptx, tensor: Tensor, access: Run, words: Sequence[str]) -> None:
-    instruction = f"st.global{shape(access.count * tensor.dtype.bits, words)}"
+    instruction = f"st.global{shape(access.length * tensor.dtype.bits, words)}"
     address = _address(ptx, tensor, access.start)
     ptx.emit(instruction, address, vector(words), when=ptx.all_of(*_inside(tensor, access.start)))
 

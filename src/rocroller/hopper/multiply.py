@@ -10,7 +10,8 @@ from rocroller.hopper.arithmetic import type_name
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import ROWS, Plan, Side
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import ROWS, Side
 
 # The k over which fp8 products are summed in the tensor core's 14 bits, as cuBLASLt does.
 PROMOTION_DEPTH = 128
@@ -38,19 +39,25 @@ class Multiplier:
                 self._promoting_step(sums)
             before_last_wait()
         else:
-            # One step's products run while the next is issued, so stages go back a step late.
-            held = ptx.index("mov.b32", 0)
-            with ptx.repeat("multiply", steps) as step:
-                stage = self._ring.next_full()
-                depths = range(0, plan.tile["k"], plan.depth)
-                self._issue(stage, list(zip(self._pieces, sums, strict=True)), depths)
-                ptx.emit("wgmma.wait_group.sync.aligned", 1)
-                self._ring.release(held, expr.less(0, step))
-                ptx.emit("mov.b32", held, stage)
-            before_last_wait()
-            ptx.emit("wgmma.wait_group.sync.aligned", 0)
-            self._ring.release(held)
+            self._accumulate(sums, steps, before_last_wait)
         return self._by_chunks(sums)
+
+    def _accumulate(
+        self, sums: Sequence[Sequence[str]], steps: Int, before_last_wait: Callable[[], None]
+    ) -> None:
+        """One step's products run while the next is issued, so stages go back a step late."""
+        ptx, plan, ring = self._ptx, self._plan, self._ring
+        lag, held = min(plan.solution.stages - 1, 1), ptx.index("mov.b32", 0)
+        with ptx.repeat("multiply", steps) as step:
+            stage, depths = ring.next_full(), range(0, plan.tile["k"], plan.depth)
+            self._issue(stage, list(zip(self._pieces, sums, strict=True)), depths)
+            ptx.emit("wgmma.wait_group.sync.aligned", lag)
+            ring.release(held, expr.at_most(lag, step))
+            ptx.emit("mov.b32", held, stage)
+        before_last_wait()
+        if lag:
+            ptx.emit("wgmma.wait_group.sync.aligned", 0)
+            ring.release(held)
 
     def _by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
         plan, in_order = self._plan, [register for piece in sums for register in piece]

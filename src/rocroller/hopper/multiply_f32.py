@@ -13,7 +13,8 @@ from rocroller.hopper.memory import moved, shape
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import Plan, Side
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import Side
 
 _DEPTH = 4  # of one 16-byte read
 

@@ -14,7 +14,8 @@ from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import WARPGROUP, Plan
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import WARPGROUP
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 
@@ -108,8 +109,14 @@ def combine_in_memory(
             for total in sums:
                 ptx.emit("selp.b32", total, total, 0, ptx.predicate(two))
             start = expr.select(two, first * 2 + 1 - schedule.cluster, first)
-            with ptx.repeat("sharer", expr.select(two, 1, count)) as i:
-                _add(ptx, plan, sums, _load(ptx, "ld.global.cg", slot(start + i), len(sums)))
+            others, batch = expr.select(two, 1, count), min(max(64 // len(sums), 1), 4)
+            with ptx.repeat("sharers", expr.ceil_div(others, batch)) as turn:
+                indices = [turn * batch + i for i in range(batch)]
+                reads = [
+                    (slot(start + i), expr.less(i, others) if batch > 1 else 1) for i in indices
+                ]
+                for part in [_load(ptx, "ld.global.cg", at, len(sums), when) for at, when in reads]:
+                    _add(ptx, plan, sums, part)
     return complete
 
 
@@ -118,10 +125,11 @@ def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str], *more:
         ptx.emit(f"{instruction}.v4.b32", place, quad, *more)
 
 
-def _load(ptx: Ptx, instruction: str, address: str, count: int) -> list[str]:
-    sums = [ptx.register() for _ in range(count)]
+def _load(ptx: Ptx, instruction: str, address: str, count: int, when: Int = 1) -> list[str]:
+    """Zeros, unless `when` holds."""
+    sums = [ptx.register() if when == 1 else ptx.op("mov.b32", 0) for _ in range(count)]
     for quad, place in _quads(address, sums):
-        ptx.emit(f"{instruction}.v4.b32", quad, place)
+        ptx.emit(f"{instruction}.v4.b32", quad, place, when=when)
     return sums
 
 

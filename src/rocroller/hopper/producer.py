@@ -17,7 +17,8 @@ from rocroller.hopper.ring import Ring
 from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.tma import Tiles
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
-from rocroller.solution.hopper_plan import WARPGROUP, Plan, Side
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import WARPGROUP, Side
 
 _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 _REGISTERS_IN_FLIGHT = 48  # of a thread that copies

@@ -10,7 +10,8 @@ from rocroller import expr
 from rocroller.expr import Int
 from rocroller.hopper.ptx import Operand, Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import WARPGROUP, Plan
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import WARPGROUP
 
 
 class Ring:

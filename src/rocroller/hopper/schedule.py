@@ -12,7 +12,7 @@ from rocroller.expr import Int
 from rocroller.hopper.memory import Place
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import Plan
+from rocroller.solution.hopper.plan import Plan
 from rocroller.tile import work
 
 

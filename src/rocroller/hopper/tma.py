@@ -15,7 +15,8 @@ from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
 from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.solution.hopper_plan import Panels, Plan
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import Panels
 
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"

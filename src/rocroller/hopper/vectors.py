@@ -13,7 +13,7 @@ from rocroller.hopper.fragment import Fragment
 from rocroller.hopper.memory import Place, Run, moved
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper_plan import Plan
+from rocroller.solution.hopper.plan import Plan
 
 _WARP_COLUMNS = 64  # two for each lane
 
@@ -49,7 +49,7 @@ class Vectors:
                 for access, words in zip(pair.accesses(node.source), held[group], strict=True):
                     if not self._elements.knows(node, access.start):
                         own = [ptx.op("shfl.sync.idx.b32", word, holder, 31, -1) for word in words]
-                        values = arithmetic.unpack(ptx, own, node.dtype, access.count)
+                        values = arithmetic.unpack(ptx, own, node.dtype, access.length)
                         self._elements.define(node, access, values)
 
     def _load(self, node: Node, pair: Run) -> list[list[str]]:

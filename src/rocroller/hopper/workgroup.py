@@ -9,7 +9,8 @@ from rocroller import expr
 from rocroller.expr import Int
 from rocroller.hopper.ptx import Ptx
 from rocroller.solution import Solution
-from rocroller.solution.hopper_plan import WARPGROUP, Plan
+from rocroller.solution.hopper.plan import Plan
+from rocroller.solution.hopper.tiling import WARPGROUP
 
 
 def thread_index(ptx: Ptx, block: tuple[int, int, int]) -> Int:

@@ -9,8 +9,10 @@ from typing import Any
 
 from rocroller.command import Command
 from rocroller.errors import Error
-from rocroller.solution.hopper_cost import Candidate, Problem
-from rocroller.solution.hopper_plan import BARRIER_BYTES, MAX_CLUSTER, Plan, check_types, vector_of
+from rocroller.solution.hopper.checks import MAX_CLUSTER, check_plan, check_shape, check_types
+from rocroller.solution.hopper.cost import Candidate, Problem
+from rocroller.solution.hopper.plan import BARRIER_BYTES, Plan
+from rocroller.solution.hopper.tiling import vector_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -113,9 +115,11 @@ def complete(
         "store_lds": True,
         "launch_next": not problem.needs_same_places,
     }
-    draft = Plan(command, Solution(**fields | fixed), target)
-    draft.check_shape()
-    buffers = draft.consumers * min(draft.chunks, 1 if candidate.ping_pong else 2)
+    draft = Plan(command, Solution.from_dict({**fields, **fixed}), target)
+    check_shape(draft)
+    buffers = draft.consumers * (
+        1 if candidate.ping_pong or draft.chunk_columns > 64 else min(draft.chunks, 2)
+    )
     stages = [
         (target.lds_bytes - BARRIER_BYTES - taken) // draft.stage_bytes
         for taken in (draft.whole_tile_bytes, buffers * draft.chunk_bytes)
@@ -123,8 +127,8 @@ def complete(
     has_room = draft.whole_tile_bytes and stages[0] >= 4
     fields["stages"] = min(max(stages[0 if has_room else 1], 2), _MAX_STAGES)
     fields["store_lds"] = bool(draft.staged_outputs)
-    solution = Solution(**fields | fixed)
-    Plan(command, solution, target).check()
+    solution = Solution.from_dict({**fields, **fixed})
+    check_plan(Plan(command, solution, target))
     return solution
 
 
