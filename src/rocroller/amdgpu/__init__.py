@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from rocroller import toolchain, trace
+from rocroller import settings, toolchain, trace
 from rocroller.amdgpu import text
 from rocroller.amdgpu.allocate import Allocation, allocate
 from rocroller.amdgpu.branches import within_reach
 from rocroller.amdgpu.hazards import insert_wait_states
+from rocroller.amdgpu.holdings import holdings
 from rocroller.amdgpu.mir import Inst, Kind
 from rocroller.amdgpu.schedule import schedule
 from rocroller.amdgpu.select import AmdWave
@@ -58,6 +59,7 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
         assembly,
         code_object,
         lowered.passes,
+        holdings=holdings(kernel.code, code) if settings.get("kernel_analysis") else (),
     )
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import click
 import numpy as np
 
-from rocroller import emulator, files, log, toolchain
+from rocroller import emulator, files, log, runtime, settings, toolchain
 from rocroller.emulator import arguments
 from rocroller.emulator.isa.numerics import TYPES
 from rocroller.emulator.report import Site
 from rocroller.errors import Error
+from rocroller.mlir.host import run_main
+from rocroller.mlir.module import Module, has_main
 
 _MOST_BYTES = 1 << 36  # of a new array
 _FORMS = """\b
@@ -47,7 +49,7 @@ class _Job:
 
     def __init__(self, file: str, args: tuple[str, ...], arch: str | None, **launch: Any) -> None:
         self.file, self.lines = file, list[str]()
-        self.code_object = toolchain.read_code_object(self._read(arch))
+        self.code_object = toolchain.read_code_object(self._read(arch, launch["kernel"]))
         if arch and arch.lower().partition(":")[0] != self.code_object.arch:
             raise Error(f"{file} is for {self.code_object.arch}, not {arch}; leave --arch out")
         self.kernel = self.code_object.kernel(launch["kernel"])
@@ -58,10 +60,15 @@ class _Job:
         parsed = {word: _argument(word) for word in args}  # a word given twice is one array
         self.arrays = [each for each in parsed.values() if isinstance(each, _Array)]
         values = [parsed[w].values if isinstance(parsed[w], _Array) else parsed[w] for w in args]
+        if _is_mlir(file):
+            values = self._module.kernel_arguments(self.kernel.name, values)
         self.args = arguments.typed(self.kernel, values)
 
-    def _read(self, arch: str | None) -> bytes:
+    def _read(self, arch: str | None, kernel: str | None) -> bytes:
         data = files.read_bytes(self.file)
+        if _is_mlir(self.file):
+            self._module = Module(self.file, arch)
+            return self._module.code_object(kernel)
         if data.startswith(b"\x7fELF") or Path(self.file).suffix.lower() not in (
             ".s",
             ".asm",
@@ -88,6 +95,10 @@ class _Job:
                 np.save(content, array.values)
                 files.write(array.destination, content.getvalue())
                 click.echo(f"Saved {array.destination}")
+
+
+def _is_mlir(file: str) -> bool:
+    return Path(file).suffix.lower() == ".mlir"
 
 
 def _argument(word: str) -> Any:
@@ -145,7 +156,7 @@ def _sizes(context: click.Context, option: click.Parameter, text: str | None) ->
 
 def _launch_command(function: Callable[..., int]) -> click.Command:
     for decorate in (
-        click.option("--arch", help="The chip, for assembly with no .amdgcn_target."),
+        click.option("--arch", help="The chip, for MLIR or assembly with no .amdgcn_target."),
         click.option("--kernel", help="Which kernel, if the file has several."),
         click.option("--dynamic-lds", type=click.IntRange(0), default=0, help="Extra LDS bytes."),
         click.option(
@@ -173,14 +184,26 @@ def _summary(job: _Job, report: emulator.Report) -> str:
     )
 
 
+def _runs_main(file: str, args: tuple[str, ...], kernel: str | None, **launch: Any) -> bool:
+    return _is_mlir(file) and not args and not kernel and has_main(file)
+
+
+def _main(file: str, arch: str | None, **launch: Any) -> int:
+    if launch["block"] or launch["grid"] != [1] or launch["dynamic_lds"]:
+        raise click.UsageError(f"{file} launches its own kernels; give --kernel to launch one.")
+    run_main(Module(file, arch), click.echo)
+    return 0
+
+
 @_launch_command
 def run(**options: Any) -> int:
-    """Launch a kernel from FILE, a code object or assembly, and save its outputs.
+    """Launch a kernel from FILE (a code object, assembly or MLIR) and save its outputs.
 
-    It runs on a GPU of its chip if there is one, and else on the emulator.
+    It runs on a GPU of its chip if there is one, and else on the emulator. An MLIR module that has
+    a `main`, and is given no ARGS, runs that.
     """
-    from rocroller import runtime
-
+    if _runs_main(**options):
+        return _main(**options)
     job = _Job(**options)
     if runtime.local_gpu(job.code_object.arch):
         kernel = runtime.ForeignKernel(job.code_object.data, job.kernel.name)
@@ -202,6 +225,9 @@ def check(**options: Any) -> int:
 
     Outputs are saved as by `run`. The exit code is 1 if there is any finding.
     """
+    if _runs_main(**options):
+        with settings.override(emulate=True):
+            return _main(**options)
     job = _Job(**options)
     report = job.emulate()
     numbers = toolchain.source_lines(job.code_object.data) if job.lines else {}

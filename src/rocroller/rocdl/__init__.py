@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocroller import toolchain, trace
+from rocroller import trace
 from rocroller.command import Command
 from rocroller.rocdl import compiler
 from rocroller.rocdl.emit import RocdlWave
@@ -18,10 +18,11 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
     text = lowered.wave.module(lowered.contract, lowered.lds_bytes)
     assembly, code_object = "", b""
     if compiler.is_installed():
-        with trace.range("mlir"):
-            assembly = compiler.to_assembly(text, target)
-        with trace.range("assemble"):
-            code_object = toolchain.assemble(assembly, target.arch)
+        with trace.range("mlir"), compiler.parsed(text, f"the MLIR of {name}") as module:
+            assembly = compiler.assembly(
+                compiler.compiled(module, target, "asm")["kernels"], target
+            )
+            code_object = compiler.compiled(module, target, "co")["kernels"]
     return Generated(
         command,
         solution,

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocroller.command import Command
 from rocroller.contract import Contract
 from rocroller.errors import Error
 from rocroller.solution import Solution
+
+MISSING_MLIR = "compiling the ROCDL dialect needs MLIR: pip install 'rocroller[mlir]'"
+
+
+class Holding(NamedTuple):
+    """Adjacent registers, and the first and last instruction for which they are allocated."""
+
+    file: str
+    first: int
+    size: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -24,9 +36,10 @@ class Generated:
     code_object: bytes
     passes: tuple[tuple[str, Any], ...] = ()  # the Tile IR after each pass; not kept when saved
     mlir: str | None = None
+    holdings: tuple[Holding, ...] = ()  # only with the setting kernel_analysis; not kept either
 
     def compiled(self) -> Generated:
         """Itself, if it has code. A ROCDL kernel has only its text when MLIR is not installed."""
         if not self.code_object:
-            raise Error("compiling the ROCDL dialect needs MLIR: pip install 'rocroller[mlir]'")
+            raise Error(MISSING_MLIR)
         return self
