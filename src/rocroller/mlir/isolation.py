@@ -26,7 +26,7 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
             outcome = None
         child.join()
         complaints = [line.strip() for line in log if "error" in line.lower()]
-    if isinstance(outcome, Error):
+    if isinstance(outcome, Error) and not complaints:
         raise outcome
     if outcome is None or complaints:
         reason = complaints[0] if complaints else "it crashed"

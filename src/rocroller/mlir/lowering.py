@@ -96,6 +96,7 @@ def _lowered(text: str, origin: str, target: Target, form: str) -> dict[str, Any
                 name_of(op): llvm.translate_module_to_llvmir(op.operation)
                 for op in device_modules(module)
             }
+        module.context.emit_error_diagnostics = True  # LLVM reports some, and then carries on
         found = compiler.compiled(module, target, form)
     return found if form == "co" else {k: compiler.assembly(v, target) for k, v in found.items()}
 

@@ -24,6 +24,8 @@ from rocroller.tile.wave import Field, Wave
 
 _GLOBAL, _LDS, _BUFFER = "!llvm.ptr<1>", "!llvm.ptr<3>", "!llvm.ptr<8>"
 _PARAMETER_TYPES = {"pointer": _GLOBAL, "u32": "i32"}
+# Scratch is the device's own memory. Without these promises LLVM makes a compare-and-swap loop.
+_COUNTING = 'syncscope("agent") monotonic {rocdl.no_fine_grained_memory, rocdl.no_remote_memory}'
 _UNIT_SCALE = 0  # with this for both scales LLVM takes the form without any
 
 
@@ -214,9 +216,7 @@ class RocdlWave(Wave):
         f.do('llvm.fence syncscope("agent") release')
         with self.when(expr.equal(self.lane, 0)):
             operands = f"{f.cast('inttoptr', counter, 'i64', _GLOBAL)}, {self._index(count - 1)}"
-            old = f.let(
-                f'llvm.atomicrmw uinc_wrap {operands} syncscope("agent") monotonic : {_GLOBAL}, i32'
-            )
+            old = f.let(f"llvm.atomicrmw uinc_wrap {operands} {_COUNTING} : {_GLOBAL}, i32")
             self.assign(before, expr.symbol(Words((old,))))
         return expr.symbol(
             Words((f.let(f"rocdl.readfirstlane {self._index(before)} : i32"),)), expr.INDEX_MAX
