@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
@@ -110,3 +110,9 @@ def _pipe_closed() -> int:
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
     sys.exit(exit_code(rocroller, args, "rocroller"))
+
+
+def script(command: click.Command, name: str) -> Callable[[], NoReturn]:
+    """The entry point by which a subcommand answers to a name of its own."""
+    command.context_settings["help_option_names"] = ["-h", "--help"]
+    return lambda: sys.exit(exit_code(command, None, name))

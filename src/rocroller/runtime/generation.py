@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from rocroller import backends, files, log, settings, trace
+from rocroller import backends, log, settings, trace
 from rocroller.command import Command, serialize
-from rocroller.runtime import cache
+from rocroller.runtime import artifacts, cache
 from rocroller.solution import Solution
 from rocroller.target import Target, lookup
 from rocroller.tile.generated import Generated
-
-# Settings that ask to watch a generation, which a kernel from the cache does not have.
-_WATCHING = (
-    "save_assembly",
-    "kernel_analysis",
-    "serialize_kernel_graph",
-    "serialize_kernel_graph_dot",
-)
 
 
 def build(
@@ -26,10 +18,10 @@ def build(
     backend: str | None = None,
     cached: bool = True,
 ) -> Generated:
-    """`backends.generate`, with the disk cache before it and `write_artifacts` after."""
+    """`backends.generate`, with the disk cache before it and `artifacts.write` after."""
     for text in settings.review():
         log.notice(text)
-    watched = any(map(settings.get, _WATCHING)) or log.enabled("debug")
+    watched = artifacts.are_wanted()  # a kernel from the cache has no generation to watch
     own_record = isinstance(arch, Target) or settings.get("architecture_file")
     key = None
     if cached and settings.get("cache") and not watched and not own_record:
@@ -39,21 +31,8 @@ def build(
             if found := cache.fetch(key):
                 return found
     generated = backends.generate(command, solution, arch, name, backend)
-    write_artifacts(generated)
+    if watched:
+        generated = artifacts.write(generated)
     if key and generated.code_object:
         cache.store(key, generated)
     return generated
-
-
-def assembly_path(generated: Generated) -> str:
-    default = f"{generated.contract.name}_{generated.arch.replace(':', '-')}.s"
-    return settings.get("assembly_file") or default
-
-
-def write_artifacts(generated: Generated) -> None:
-    """Log and save what the settings ask for about a kernel that has just been generated."""
-    if log.enabled("debug"):
-        log.debug(f"Generated {generated.contract.name} for {generated.arch}: {generated.solution}")
-        log.debug(f"Command:\n{serialize.listing(generated.command)}")
-    if settings.get("save_assembly"):
-        files.write(assembly_path(generated), generated.assembly)

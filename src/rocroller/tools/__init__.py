@@ -1,0 +1,1 @@
+"""Tools that show what is inside a kernel, and how its speed changes."""
