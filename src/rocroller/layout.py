@@ -6,6 +6,7 @@ addresses a kernel's instructions is the one whose bank conflicts are counted an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,17 +20,17 @@ BANK_BYTES = 4
 class Side:
     """How one axis of a workgroup's tile is dealt to waves and their matrix instructions.
 
-    A wave owns `jam` adjacent tiles of `edge` rows. Sets of `pack` tiles take turns, `run` rows at
-    a time. With edge 16, pack 2 and run 4, tile 0 has the rows 0-3, 8-11, 16-19 and 24-27, and
-    tile 1 those between. A lane that holds four results of each then holds eight adjacent ones.
+    A wave owns `jam` adjacent tiles of `edge` rows, whose rows may take turns. `digits` spells a
+    position from its low end, each digit being the next one of the row's or the tile's number.
+    With (("row", 4), ("tile", 2)), tile 0 has the positions 0-3, 8-11, 16-19 and so on, and tile 1
+    those between. A lane that holds four results of each then holds eight adjacent ones.
     """
 
     axis: str
     waves: int
     jam: int
     edge: int
-    pack: int = 1
-    run: int = 1
+    digits: tuple[tuple[str, int], ...] = ()
 
     @property
     def wave_extent(self) -> int:
@@ -41,10 +42,13 @@ class Side:
 
     def position(self, tile: int, row: Any) -> Any:
         """Where a row of one of a wave's tiles lies, from the wave's first."""
-        first = tile // self.pack * self.pack * self.edge + tile % self.pack * self.run
-        if self.pack == 1:
-            return first + row
-        return first + row // self.run * (self.run * self.pack) + row % self.run
+        left, weight = {"row": row, "tile": tile}, 1
+        position: Any = 0
+        rows_left = self.edge // math.prod(radix for of, radix in self.digits if of == "row")
+        for of, radix in (*self.digits, ("row", rows_left), ("tile", self.jam)):
+            position = position + left[of] % radix * weight
+            left[of], weight = left[of] // radix, weight * radix
+        return position
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ SETTINGS = {
     "cache": Setting(_flag, True, "keep compiled kernels on disk"),
     "cache_dir": Setting(str, "", "where, instead of ~/.cache/rocroller"),
     "cache_megabytes": Setting(_count, 1024, "the size past which the least used kernels go"),
+    "tuning_table": Setting(str, "", "the table to use, instead of ~/.local/share/rocroller's"),
     "emulate": Setting(_flag, False, "run NumPy arrays on the emulator even if there is a GPU"),
     "hip_library": Setting(str, "", "load this libamdhip64, unless one is in the process"),
     "roctx": Setting(_flag, False, "send ranges to roctx"),

@@ -10,7 +10,7 @@ from rocroller.api.narrow import MX_TYPES
 from rocroller.command import Command
 from rocroller.dtypes import FP8_TYPES
 from rocroller.errors import Error
-from rocroller.runtime import Gpu, default_arch
+from rocroller.runtime import Gpu, default_arch, tuning_table
 from rocroller.solution import Solution
 from rocroller.target import lookup
 
@@ -36,6 +36,8 @@ def choose_solution(
     command: Command, arch: str, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> Solution:
     """The one place where the library picks a Solution. `fixed` fields are kept."""
+    if not fixed and (tuned := tuning_table.tuned(command, arch, sizes)):
+        return tuned
     if scheduler := settings.get("scheduler"):
         fixed = {"scheduler": scheduler, **fixed}
     return Solution.choose(command, arch, {"b": 1, "m": 1, "n": 1, "k": 1, **sizes}, **fixed)

@@ -11,6 +11,7 @@ from rocroller.api.compiling import Problem
 from rocroller.api.kernel import Kernel
 from rocroller.command import Command
 from rocroller.runtime.launcher import Launcher
+from rocroller.runtime.tuning_table import tuned
 from rocroller.solution import Solution
 
 _MAX_LAYOUTS = 4096
@@ -31,8 +32,8 @@ def kernel_of(problem: Problem, arch: str | None, name: str) -> Kernel:
     """One Solution serves a range of M, and one loaded kernel every problem with that Solution."""
     command, signature, sizes, gpu = problem
     arch = choose_arch(command, arch, gpu)
-    sizes = {**sizes, "m": representative_rows(sizes["m"], arch)}
-    solution = _solution(command, arch, tuple(sizes.items()))
+    typical = {**sizes, "m": representative_rows(sizes["m"], arch)}
+    solution = tuned(command, arch, sizes) or _solution(command, arch, tuple(typical.items()))
     return Kernel(_launcher(command, solution, arch, name), signature)
 
 

@@ -13,7 +13,7 @@ from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
 from rocroller.command import Command
 from rocroller.errors import Error, OutOfRegistersError
-from rocroller.runtime import saved
+from rocroller.runtime import saved, tuning_table
 from rocroller.solution import Solution
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
@@ -31,25 +31,36 @@ class Recipe:
     solution: Solution
 
 
+def completed(given: Mapping[str, Any]) -> Options:
+    """Every option, with its default if it was not given."""
+    options = DEFAULTS | _implied(given) | dict(given)
+    return options | {
+        "arch": lookup(options["arch"] or runtime.default_arch(_emulated_arch(options))).arch
+    }
+
+
 def recipe(given: Mapping[str, Any]) -> Recipe:
     """With no tuning flag the chooser picks all. With any, the rest take the original's defaults,
     unless --auto is on."""
-    options = DEFAULTS | _implied(given) | dict(given)
-    target = lookup(options["arch"] or runtime.default_arch(_emulated_arch(options)))
+    options = completed(given)
+    target = lookup(options["arch"])
     tuned = table.in_groups(given, TUNING)
     automatic = options["auto"] or not tuned or not target.is_amd
     command = problem.command(options, target, tuned if automatic else options)
     if scheduler := settings.get("scheduler"):
         tuned = {"scheduler": scheduler, **tuned}
         options |= tuned
-    if automatic:
-        solution = tuning.chosen(options, tuned, command, target, problem.sizes(options))
+    sizes = problem.sizes(options)
+    if found := None if tuned else tuning_table.tuned(command, target.arch, sizes):
+        solution = found
+        log.notice(f"the Solution is that of the tuning table {tuning_table.path()}")
+    elif automatic:
+        solution = tuning.chosen(options, tuned, command, target, sizes)
     else:
         solution = tuning.stated(options, command, target)
     spelled = tuning.as_options(solution, command, target)
     settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
     options |= spelled if automatic else {name: spelled[name] for name in settled}
-    options["arch"] = target.arch
     tuning.notice_unused(given, options)
     return Recipe(options, command, solution)
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rocroller.errors import Error
+from rocroller.rocdl.compiler import place
 
 T = TypeVar("T")
 
 
-def isolated(function: Callable[..., T], *args: Any) -> T:
+def isolated(origin: str, function: Callable[..., T], *args: Any) -> T:
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
@@ -30,7 +31,8 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
         raise outcome
     if outcome is None or complaints:
         reason = complaints[0] if complaints else "it crashed"
-        raise Error(f"LLVM cannot compile the module for this chip: {reason:.400}")
+        message = reason.partition("error: ")[2] or reason
+        raise Error(f"{place(reason, origin)}: cannot be compiled for this chip: {message:.400}")
     return outcome[0]
 
 

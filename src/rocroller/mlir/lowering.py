@@ -79,7 +79,7 @@ def lowered(text: str, origin: str, arch: str, form: str) -> dict[str, str | byt
         raise UnsupportedError(f"ROCDL is for AMD chips, not {target.name}; give a gfx name")
     if not compiler.is_installed():
         raise Error(MISSING_MLIR)
-    return isolated(_lowered, text, origin, target, form)
+    return isolated(origin, _lowered, text, origin, target, form)
 
 
 def _lowered(text: str, origin: str, target: Target, form: str) -> dict[str, Any]:
@@ -87,6 +87,7 @@ def _lowered(text: str, origin: str, target: Target, form: str) -> dict[str, Any
 
     with compiler.parsed(text, origin) as module:
         outline(module, origin)
+        module.context.emit_error_diagnostics = True  # some passes report one, and carry on
         for device_module in device_modules(module):
             _to_rocdl(device_module, target, origin)
         if form == "rocdl":
@@ -96,7 +97,6 @@ def _lowered(text: str, origin: str, target: Target, form: str) -> dict[str, Any
                 name_of(op): llvm.translate_module_to_llvmir(op.operation)
                 for op in device_modules(module)
             }
-        module.context.emit_error_diagnostics = True  # LLVM reports some, and then carries on
         found = compiler.compiled(module, target, form)
     return found if form == "co" else {k: compiler.assembly(v, target) for k, v in found.items()}
 

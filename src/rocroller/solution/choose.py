@@ -39,6 +39,19 @@ def choose(
     return _elementwise(command, target, sizes, fixed)
 
 
+def shortlist(
+    command: Command, target: Target, sizes: Mapping[str, int], count: int
+) -> list[Solution]:
+    """The Solutions for a product that the rule ranks highest, for a search to start from."""
+    if not target.is_amd:
+        from rocroller.solution.choose_hopper import ranked as ranked_for_hopper
+
+        return ranked_for_hopper(command, target, sizes, count)
+    from rocroller.solution.choose_gemm import ranked
+
+    return ranked(command, target, sizes, {}, count)
+
+
 def _elementwise(
     command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> Solution:

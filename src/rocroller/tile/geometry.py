@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rocroller.command import SCALE_BLOCK, Command, Operand, Product, Tensor
+from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Command, Operand, Product, Tensor
 from rocroller.layout import Side, largest_power_of_two
 from rocroller.solution import Solution
 from rocroller.solution.fit import matrix_instruction
@@ -156,21 +156,11 @@ def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
         regroup_tiles = largest_power_of_two(jams[row_axis], most)
 
     def side(axis: str) -> Side:
-        tensor, scale = operands[axis].tensor, operands[axis].scale
-        transposed = reads_transposed(target, tensor, paths[axis])
-        run, most = 1, 1
-        if tensor.unit == axis and not transposed:  # one access then serves several tiles
-            most = ACCESS_BYTES * 8 // tensor.dtype.bits
-        elif axis == row_axis and solution.wide_stores:
-            wanted = ACCESS_BYTES * 8 // output.dtype.bits
-            # Transposing reads and shuffled scales are efficient only with rows in their order.
-            if not transposed and not (isinstance(scale, Tensor) and scale.blocking):
-                run, most = instruction.row_run, wanted // instruction.row_run
-        if axis == row_axis and regroup_tiles:
-            most = min(most, regroup_tiles)
-        return Side(
-            axis, waves[axis], jams[axis], edge, largest_power_of_two(jams[axis], most), run
-        )
+        jam = regroup_tiles if axis == row_axis and regroup_tiles else jams[axis]
+        store_run = command.vector_length if axis == row_axis and solution.wide_stores else 1
+        transposed = reads_transposed(target, operands[axis].tensor, paths[axis])
+        digits = () if transposed else _digits(operands[axis], instruction, jam, store_run)
+        return Side(axis, waves[axis], jams[axis], edge, digits)
 
     k_steps = solution.tile[2] // (solution.k_waves * instruction.k)
     k_pack = step_size = 1
@@ -195,3 +185,20 @@ def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
         step_size,
         regroup_tiles,
     )
+
+
+def _digits(
+    operand: Operand, instruction: MatrixInstruction, jam: int, store_run: int
+) -> tuple[tuple[str, int], ...]:
+    """The order of a wave's rows that gives the widest reads of them, or else the widest stores."""
+    tensor, run = operand.tensor, instruction.row_run
+    if tensor.unit != "k":  # one access then serves several tiles
+        return (("tile", largest_power_of_two(jam, ACCESS_BYTES * 8 // tensor.dtype.bits)),)
+    pack = largest_power_of_two(jam, store_run // run)
+    if pack == 1:
+        return ()
+    digits = (("row", run), ("tile", pack))
+    if not (isinstance(operand.scale, Tensor) and operand.scale.blocking == SHUFFLED_SCALES):
+        return digits
+    # A dword of shuffled scales serves rows 16 apart, which must stay one lane's.
+    return (*digits, ("row", 16 // (run * pack)), ("tile", 2)) if jam % (2 * pack) == 0 else ()

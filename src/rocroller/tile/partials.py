@@ -7,8 +7,9 @@ fixed order. So nobody waits, no launch can hang, and every run gives the same b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from rocroller import expr
@@ -85,22 +86,24 @@ class Partials:
     def _sum_slots(self, work: WorkSchedule, item: Item, first: Int, end: Int) -> None:
         """Several slots are read at once when they are small, to pay memory's latency once."""
         wave, size = self._wave, self._geometry.wave_result_bytes
-        at_once = min(max(WORDS_IN_FLIGHT * 4 // (ACCESS_BYTES * len(self._pieces)), 1), 8)
+        at_once = min(max(WORDS_IN_FLIGHT // (4 * len(self._pieces)), 1), work.usual_sharers)
         clear(wave, self._accumulators)
         upcoming = wave.variable(first)
         with wave.loop():
             sharer = wave.hold(upcoming)
-            slots = [
-                self._slot(
-                    work.slot(sharer + i, item.tile), expr.select(less(sharer + i, end), size, 0)
-                )
-                for i in range(at_once)
-            ]
-            self._add_all(slots, lambda into, slot, at: wave.load(into, slot, at, ACCESS_BYTES))
+
+            @cache
+            def slot(i: int) -> Any:
+                exists = less(sharer + i, end)
+                return self._slot(work.slot(sharer + i, item.tile), expr.select(exists, size, 0))
+
+            self._add_all(
+                range(at_once), lambda into, i, at: wave.load(into, slot(i), at, ACCESS_BYTES)
+            )
             wave.assign(upcoming, sharer + at_once)
             wave.leave_unless(less(upcoming, end))
 
-    def _add_all(self, places: list[Any], fetch: Callable[[Registers, Any, Int], None]) -> None:
+    def _add_all(self, places: Sequence[Any], fetch: Callable[[Registers, Any, Int], None]) -> None:
         """Adds the partial sums at `places` to the accumulators, in that order."""
         wave, batch = self._wave, WORDS_IN_FLIGHT * 4 // ACCESS_BYTES
         terms = [(piece, place, at) for place in places for piece, at in self._pieces]

@@ -118,6 +118,11 @@ class WorkSchedule:
         return first, self._divide(tile * span + span - 1, "run", self._run)[0] + 1 - first
 
     @property
+    def usual_sharers(self) -> int:
+        """How many workers a shared tile most often has."""
+        return 2 if self.loops else self._solution.split_k
+
+    @property
     def slot_count(self) -> Int:
         """Partial sums that a launch may store. Only a run's two end tiles can be shared."""
         return self.grid * (2 if self.loops else 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ml_dtypes
@@ -56,9 +56,13 @@ class Trial:
             for tensor in command.tensors
         }
         self.launch = self._bind({name: storage.array for name, storage in self._storage.items()})
-        self.sample: Sample | None = None
-        if not isinstance(device, Gpu) and 0 not in self.launch.grid:
-            self.sample = sample(kernel, problem.sizes, self._launcher.knobs(device, problem.knobs))
+
+    @cached_property
+    def sample(self) -> Sample | None:
+        if isinstance(self.device, Gpu) or 0 in self.launch.grid:
+            return None
+        knobs = self._launcher.knobs(self.device, self.problem.knobs)
+        return sample(self.kernel, self.problem.sizes, knobs)
 
     def fill(self) -> None:
         """Writes the inputs, and into D something that no result is."""

@@ -1,0 +1,128 @@
+"""`rocroller tune`."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from rocroller import log
+from rocroller.client import arguments, kernels, values
+from rocroller.client.options import OPTIONS, PROBLEM, TYPES, Options
+from rocroller.runtime import tuning_table
+from rocroller.tune import shapes, workers
+from rocroller.tune.emit import emit
+from rocroller.tune.search import Found, Search
+from rocroller.tune.store import Store
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "token_normalize_func": str.lower})
+@click.option("--shape", "sizes", multiple=True, metavar="MxNxK", help="A shape; may be repeated.")
+@click.option("--shapes", "lists", multiple=True, metavar="FILE", help="A CSV or a hipBLASLt log.")
+@click.option("-o", "--table", type=Path, help="The table to add to; else the one in use.")
+@click.option(
+    "--budget",
+    type=click.IntRange(1, 10_000),
+    default=64,
+    show_default=True,
+    help="Solutions to try for each shape.",
+)
+@click.option(
+    "-j", "--jobs", type=click.IntRange(1, 1024), help="Local processes; else one a core."
+)
+@click.option("--cluster", metavar="ADDRESS", help="Use this Dask scheduler's workers instead.")
+@click.option("--emit", "folder", type=Path, help="Also write code objects and a C header here.")
+@click.option("--again", is_flag=True, help="Search shapes that the table already has.")
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[FILE]... [GEMM FLAG]...")
+def tune(
+    sizes: tuple[str, ...],
+    lists: tuple[str, ...],
+    table: Path | None,
+    budget: int,
+    jobs: int | None,
+    cluster: str | None,
+    folder: Path | None,
+    again: bool,
+    words: tuple[str, ...],
+) -> None:
+    """Search for the fastest Solution of each shape, and keep it for rr.matmul and the client.
+
+    Types, transposes, --arch and --M, --N, --K are given as to `rocroller gemm`. Times are measured
+    on a GPU of that chip if there is one, and else modelled. A run that is killed goes on from where
+    it was when it is started again.
+    """
+    searches = {search.key: search for search in map(Search, _shapes(sizes, lists, words))}
+    store = Store(table or tuning_table.path())
+    try:
+        known = store.entries()
+        left = [
+            s
+            for key, s in searches.items()
+            if again or key not in known or known[key].timing not in (s.timing, "measured")
+        ]
+        if len(left) < len(searches):
+            click.echo(f"{len(searches) - len(left)} shape(s) are in the table already")
+        console = Console(stderr=True)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with (
+            workers.pool(jobs or os.cpu_count() or 1, cluster) as pool,
+            Progress(
+                *columns, console=console, transient=True, disable=not console.is_terminal
+            ) as bar,
+        ):
+            task = bar.add_task("Tuning", total=len(left) * budget)
+            for done, search in enumerate(left, 1):
+                print(
+                    _line(search, search.run(pool, store, budget, partial(bar.advance, task))),
+                    flush=True,
+                )
+                bar.update(task, completed=done * budget)
+    finally:
+        store.close()
+    click.echo(f"Table: {store.path}")
+    if store.path.resolve() != tuning_table.path().resolve():
+        log.notice(f"set ROCROLLER_TUNING_TABLE={store.path} to use it")
+    if folder:
+        entries = store.entries()
+        winners = [workers.Job(s.options, entries[key].solution) for key, s in searches.items()]
+        click.echo(f"Wrote: {emit(folder, winners)}")
+
+
+def _shapes(
+    sizes: tuple[str, ...], lists: tuple[str, ...], words: tuple[str, ...]
+) -> list[Options]:
+    named = [
+        word
+        for word in words
+        if os.path.isfile(word) or Path(word).suffix.lower() in (".csv", ".log", ".txt")
+    ]
+    parsed = arguments.parse([word for word in words if word not in named])
+    foreign = [f"--{name}" for name in parsed.given if OPTIONS[name].group not in (PROBLEM, TYPES)]
+    if foreign := [*parsed.steps, *foreign]:
+        raise click.UsageError(
+            f"{foreign[0]} is for `rocroller gemm`; the tuner takes only the problem and its types."
+        )
+    try:
+        read = values.numbers("MxNxK", 1, 3)
+        listed: list[Options] = [dict(zip("MNK", read(text), strict=True)) for text in sizes]
+    except ValueError as wanted:
+        raise click.UsageError(f"--shape takes {wanted}.") from None
+    listed += [shape for path in (*lists, *named) for shape in shapes.read(path)]
+    if parsed.given.keys() & set("MNK"):
+        listed.append({})
+    if not listed:
+        raise click.UsageError("Give a shape: --shape 4096x4096x4096, or a CSV file.")
+    return [kernels.completed({"beta": 0.0} | parsed.given | shape) for shape in listed]
+
+
+def _line(search: Search, found: Found) -> str:
+    solution, microseconds, timing = found.entry
+    gain = found.chooser_microseconds / microseconds
+    return (
+        f"{search}: {microseconds:.4g} us ({timing}), {gain:.2f} x the chooser's speed, "
+        f"checked, of {found.tried} tried: {solution}"
+    )

@@ -1,0 +1,1 @@
+"""Searches for the fastest Solution of each shape, and keeps what it finds."""

@@ -1,0 +1,98 @@
+"""Searches one shape: the chooser's runners-up, then steps from the best while they gain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, as_completed
+from typing import NamedTuple
+
+from rocroller import log, runtime
+from rocroller.client import problem
+from rocroller.client.options import Options
+from rocroller.errors import Error
+from rocroller.runtime.tuning_table import Entry, key_of
+from rocroller.solution import Solution
+from rocroller.solution.choose import shortlist
+from rocroller.target import lookup
+from rocroller.tune import workers
+from rocroller.tune.space import neighbours
+from rocroller.tune.store import Store
+from rocroller.tune.workers import Job
+
+
+class Found(NamedTuple):
+    entry: Entry
+    chooser_microseconds: float
+    tried: int
+
+
+class Search:
+    """`options` are the client's, complete."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self._target = options, lookup(options["arch"])
+        self._sizes = problem.sizes(options)
+        self._command = problem.command(options, self._target, {})
+        self._gpu = runtime.local_gpu(self._target.arch)
+        if not self._gpu and not self._target.is_amd:
+            raise Error(f"there is no model of {self._target.name}; tune it on that GPU")
+        if not all(self._sizes.values()):
+            raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
+        self.timing = "measured" if self._gpu else "modelled"
+        self.key = key_of(self._command, self._target.arch, self._sizes)
+        self._chosen = Solution.choose(self._command, self._target, self._sizes)
+
+    def __str__(self) -> str:
+        batch = f"{self._sizes['b']} of " * (self._sizes["b"] != 1)
+        return batch + "{M}x{N}x{K} {trans_A}{trans_B} {type_A}".format(**self.options)
+
+    def run(self, pool: Executor, store: Store, budget: int, step: Callable[[], None]) -> Found:
+        """Tries up to `budget` Solutions, calling `step` after each, and stores the winner."""
+        self._pool, self._store, self._step = pool, store, step
+        times = self._times = store.tried(self.key, self.timing)
+        for _ in times:
+            step()
+        self._try(shortlist(self._command, self._target, self._sizes, max(budget // 2, 1)), budget)
+        for _ in range(budget):  # once the best has no new neighbours, those of the next best
+            usable = sorted((s for s in times if math.isfinite(times[s])), key=times.__getitem__)
+            if not any(self._try(neighbours(s, self._target), budget) for s in usable[:2]):
+                break
+        winner = self._first_correct(sorted(times, key=times.__getitem__))
+        entry = Entry(winner, round(times[winner], 3), self.timing)
+        store.finish(self.key, entry)
+        return Found(entry, times.get(self._chosen, math.inf), len(times))
+
+    def _try(self, solutions: Iterable[Solution], budget: int) -> bool:
+        """Whether any was new."""
+        new = [s for s in dict.fromkeys(solutions) if s not in self._times]
+        jobs = [Job(self.options, s) for s in new[: max(budget - len(self._times), 0)]]
+        futures = {self._pool.submit(workers.attempt, job, not self._gpu): job for job in jobs}
+        for future in as_completed(futures):
+            job, outcome = futures[future], future.result()
+            if isinstance(outcome, str):
+                log.debug(f"{job.solution} cannot be used: {outcome}")
+                outcome = math.inf
+            elif isinstance(outcome, bytes):
+                assert self._gpu
+                outcome = workers.measured(job, outcome, self._gpu)
+            self._times[job.solution] = outcome
+            self._store.note(self.key, self.timing, job.solution, outcome)
+            self._step()
+        return bool(jobs)
+
+    def _first_correct(self, solutions: list[Solution]) -> Solution:
+        for solution in (s for s in solutions if math.isfinite(self._times[s])):
+            job = Job(self.options, solution)
+            verdict = (
+                workers.checked(job, self._gpu)
+                if self._gpu
+                else self._pool.submit(workers.checked, job).result()
+            )
+            if verdict.correct:
+                return solution
+            log.notice(f"{solution} gives a wrong result, and is left out: {verdict.example}")
+        reason = workers.attempt(Job(self.options, self._chosen), modelled=False)
+        raise Error(
+            f"no kernel works for {self}: {reason if isinstance(reason, str) else 'all are wrong'}"
+        )

@@ -1,0 +1,125 @@
+"""Where candidates are generated and timed: local processes, or a Dask cluster."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from rocroller import emulator, runtime
+from rocroller.client import problem
+from rocroller.client.options import Options
+from rocroller.errors import Error, InternalError
+from rocroller.runtime import Device, Emulator, Gpu, saved
+from rocroller.solution import Solution
+from rocroller.target import lookup
+from rocroller.tile.generated import Generated
+from rocroller.verify import Trial, Verdict
+
+CONNECT_SECONDS = 10
+WARMUP, ROUNDS, LAUNCHES = 3, 3, 10
+
+
+class Job(NamedTuple):
+    """A candidate for a shape, as plain data that any worker can take."""
+
+    options: Options
+    solution: Solution
+
+    def kernel(self, name: str = "candidate") -> Generated:
+        command = problem.command(self.options, lookup(self.options["arch"]), {})
+        return runtime.build(command, self.solution, self.options["arch"], name, cached=False)
+
+    def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
+        target = lookup(kernel.arch)
+        stated = problem.problem(self.options, {})
+        return Trial(kernel, stated, device or Emulator(target.arch, target.compute_units))
+
+
+def attempt(job: Job, modelled: bool) -> float | bytes | str:
+    """The modelled microseconds, or else the kernel for the GPU's owner to time. Text says why the
+    Solution cannot be used."""
+    try:
+        kernel = job.kernel()
+        launch = job.trial(kernel).launch
+    except InternalError:
+        raise
+    except Error as refusal:
+        return str(refusal)
+    if not modelled:
+        return saved.dumps(kernel)
+    return emulator.estimate(
+        kernel.code_object, launch.grid, launch.block, launch.args
+    ).microseconds
+
+
+def measured(job: Job, kernel: bytes, gpu: Gpu) -> float:
+    """The median launch, in microseconds."""
+    trial = job.trial(saved.loads(kernel)[0], gpu)
+    trial.fill()
+    seconds = sorted(trial.measure(WARMUP, ROUNDS, LAUNCHES, job.options["rotating_buff_size"]))
+    return seconds[len(seconds) // 2] * 1e6
+
+
+def checked(job: Job, gpu: Gpu | None = None) -> Verdict:
+    trial = job.trial(job.kernel(), gpu)
+    trial.fill()
+    trial.run()
+    return trial.verdict()
+
+
+@contextmanager
+def pool(jobs: int, cluster: str | None) -> Iterator[Executor]:
+    if cluster:
+        with _dask(cluster) as executor:
+            yield executor
+        return
+    context = multiprocessing.get_context("spawn")
+    local = (
+        ProcessPoolExecutor(jobs, context, _follow_parent) if jobs > 1 else ThreadPoolExecutor(1)
+    )
+    try:
+        yield local
+    except BrokenProcessPool:
+        raise Error("a worker was killed; run the same command again to go on from here") from None
+    finally:
+        local.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _dask(address: str) -> Iterator[Executor]:
+    """Dask runs a task again if its worker dies."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise Error("--cluster needs Dask: pip install 'rocroller[cluster]'") from None
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        except TimeoutError:
+            raise Error(
+                f"the cluster has no workers; start some with `dask worker {address}`"
+            ) from None
+        yield client.get_executor(pure=False)
+
+
+def _follow_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
