@@ -4,14 +4,16 @@ python benchmarks/aiter_duel.py aiter_times.csv aiter/hsa [--seed 0] [--count 48
 """
 
 import argparse
+import hashlib
 import json
 import random
+from pathlib import Path
 from statistics import geometric_mean
 
 import aiter_launches
 import numpy as np
 
-from rocroller import Solution, dtypes, emulator, runtime
+from rocroller import Solution, dtypes, emulator, files, runtime
 from rocroller.command import Command, Tensor, node
 from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking
 from rocroller.emulator.timing.hardware import FITTED
@@ -65,8 +67,18 @@ def ours(row, shuffled, solution=None):
     return solution, emulator.estimate(kernel.code_object, *geometry, cus=row.cus)
 
 
-def theirs(row, binaries):
-    return emulator.estimate(*aiter_launches.launch(row, binaries), cus=row.cus)
+def theirs(rows, binaries, cache=None):
+    """For each row, the modelled microseconds of AITER's kernel, and where they go."""
+    sources = b"".join(path.read_bytes() for path in sorted(FITTED.parent.glob("*.*")))
+    model = hashlib.sha256(sources).hexdigest()
+    known = json.loads(cache.read_text()).get(model, {}) if cache and cache.exists() else {}
+    for row in rows:
+        if repr(row) not in known:
+            result = emulator.estimate(*aiter_launches.launch(row, binaries), cus=row.cus)
+            known[repr(row)] = result.microseconds, str(result)
+    if cache:
+        files.write(cache, json.dumps({model: known}))
+    return [known[repr(row)] for row in rows]
 
 
 def drawn(rows, seed, count):
@@ -90,6 +102,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=48, help="shapes to draw")
     parser.add_argument("--explain", action="store_true", help="say where each kernel's time goes")
+    parser.add_argument("--cache", type=Path, help="a JSON file that keeps AITER's estimates")
     options = parser.parse_args()
     rows = drawn(aiter_launches.read_rows(options.times), options.seed, options.count)
 
@@ -97,13 +110,13 @@ def main():
     print(f"{'':28}{'AITER':>19}{'like inputs':>17}{'plain inputs':>17}")
     print(f"type {'M':>7}{'N':>8}{'K':>8} measured  modelled" + " modelled   speed" * 2)
     speeds = []
-    for row in rows:
-        rival = theirs(row, options.binaries)
+    rivals = theirs(rows, options.binaries, options.cache)
+    for row, (rival_us, rival) in zip(rows, rivals, strict=True):
         solution, like = ours(row, row.is_shuffled)
         plain = ours(row, False)[1] if row.is_shuffled else like
-        speeds.append([rival.microseconds / each.microseconds for each in (like, plain)])
+        speeds.append([rival_us / each.microseconds for each in (like, plain)])
         print(
-            f"{row.dtype:5}{row.m:7}{row.n:8}{row.k:8}{row.us:9.1f}{rival.microseconds:10.1f}"
+            f"{row.dtype:5}{row.m:7}{row.n:8}{row.k:8}{row.us:9.1f}{rival_us:10.1f}"
             f"{like.microseconds:9.1f}{speeds[-1][0]:8.3f}{plain.microseconds:9.1f}"
             f"{speeds[-1][1]:8.3f}",
             flush=True,

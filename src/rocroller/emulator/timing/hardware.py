@@ -71,8 +71,8 @@ class Parameters(NamedTuple):
     memory_efficiency: float = 0.75  # share of the peak bandwidth
     fabric_bandwidth: float = 1.5  # of all L2 misses, in peak memory bandwidths
     l2_bytes_per_cycle: float = 48  # to one CU
-    kilobytes_in_flight: float = 64  # of one CU's L1 misses
-    line_lookup_cycles: float = 1.5  # in L1, for each line that an access touches
+    kilobytes_in_flight: float = 24  # of one CU's L1 misses
+    warm_megabytes: float = 2.5  # launches that touch less find it in the Infinity Cache
     store_line_cycles: float = 4
     atomic_line_cycles: float = 16
 

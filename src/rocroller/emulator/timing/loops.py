@@ -11,8 +11,8 @@ import numpy as np
 from rocroller.emulator.isa.registers import Array, Registers
 
 TRIPS_SEEN = 3
-# A loop that is still traced after this many trips is skipped by its branches alone.
-_PATIENCE = 10
+_PATIENCE = 10  # trips, after which a loop is skipped even if they differ
+_LAST_TRIPS = 3
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -33,20 +33,26 @@ def _step(first: Array, second: Array, third: Array) -> Array:
     return step * (step == second - first)
 
 
-def skippable(trips: list[Snapshot], traced: int) -> Array:
+def skippable(trips: list[Snapshot], traced: int, is_outer: bool) -> Array:
     """For each wave, how many more trips will be like the last, after `traced` in all."""
     first, second, third = trips
-    is_patient = traced < _PATIENCE
-    counts = np.full(len(third.waves), _NEVER)
-    for key, margin in third.margins.items():
-        if key in first.margins and margin is not second.margins[key] and (is_patient or key[1]):
-            step = _step(first.margins[key], second.margins[key], margin).view(np.int32)
-            step, left = step.astype(np.int64), margin.view(np.int32).astype(np.int64)
-            closes = (step != 0) & (left * step <= 0)
-            until = np.maximum(abs(left) - 1, 0) // np.maximum(abs(step), 1)
-            counts = np.minimum(counts, np.where(closes, until, _NEVER).min(1))
+    keys = [
+        k for k, m in third.margins.items() if k in first.margins and m is not second.margins[k]
+    ]
+    if not keys:
+        return np.zeros(len(third.waves), int)
+    margins = [np.array([trip.margins[key] for key in keys]) for trip in trips]
+    left, step = (x.view(np.int32).astype(np.int64) for x in (margins[-1], _step(*margins)))
+    until = np.maximum(abs(left) - 1, 0) // np.maximum(abs(step), 1)
+    until = np.where((step != 0) & (left * step <= 0), until, _NEVER).min(2)
+    if is_outer or traced >= _PATIENCE:
+        # A tile's coordinates often seem to move in equal steps for a while. Such comparisons
+        # only choose values, so they are heeded only near the end.
+        end = until[[decides for _, decides in keys]].min(0, initial=_NEVER)
+        until = np.where((until >= end - _LAST_TRIPS) | (end == _NEVER), until, _NEVER)
+    counts = until.min(0)
     is_steady = first.waves & second.waves & third.waves & (counts != _NEVER)
-    if is_patient:
+    if traced < _PATIENCE:
         is_steady &= _step(*(trip.instructions for trip in trips)) > 0
     return counts * is_steady
 

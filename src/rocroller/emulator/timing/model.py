@@ -88,10 +88,8 @@ def estimate(
     with np.errstate(all="ignore"):
         work = workload_of(launch, sizes, cus)
     timing = Schedule(work).timing(parameters)
-    streams, count = work.last_arriver or work.ordinary, work.workgroups * work.mean_traffic
-    fabric, memory = count * sum(
-        (new * np.array(work.reuse[key]) for key, new in streams.traffic.items()), np.zeros(2)
-    )
+    fabric, memory = work.bytes_moved()
+    l2_lines = work.workgroups * work.mean_traffic * work.ordinary.totals["l2_lines"].sum()
     return Estimate(
         microseconds=sum(timing.breakdown.values()),
         breakdown=timing.breakdown,
@@ -100,7 +98,7 @@ def estimate(
         workgroups_per_cu=work.occupancy,
         waves_per_simd=work.occupancy * work.waves / SIMDS,
         rounds=work.workgroups / (work.units * work.occupancy),
-        l2_bytes=round(count * work.ordinary.totals["l2_lines"].sum() * LINE_BYTES),
+        l2_bytes=round(l2_lines * LINE_BYTES),
         fabric_bytes=round(fabric),
         memory_bytes=round(memory),
         instructions=_instructions(launch, work, timing),

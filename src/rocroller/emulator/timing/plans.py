@@ -73,6 +73,7 @@ class Plan:
     data: int = 0  # the registers that hold data afterwards
     touches: int = 0
     writes: int = 0
+    branches_on_data: bool = False
 
 
 def is_arrival(operation: Operation) -> bool:
@@ -84,6 +85,7 @@ def is_arrival(operation: Operation) -> bool:
 def plan_of(block: Block, data: int, chip: Chip) -> Plan:
     """What to run of `block` when the registers in `data` hold data."""
     plan, rows = Plan(block), events_of(block, chip)[1]
+    unsure = 0  # EXEC, once data would have changed it; it then keeps the lanes that it has
     for (address, operation), row in zip(block.steps, rows, strict=True):
         is_known = not (operation.reads | operation.keeps) & data
         if access := operation.access:
@@ -101,9 +103,10 @@ def plan_of(block: Block, data: int, chip: Chip) -> Plan:
             plan.touches |= operation.touches
             plan.writes |= operation.writes
         data = data & ~operation.writes if is_known else data | operation.writes & ~EXEC_BITS
+        unsure |= 0 if is_known else operation.writes & EXEC_BITS
         if operation.instruction.name in RELATIVE_MOVES:
             data |= operation.instruction.operands[0].bits
-    plan.data = data
+    plan.data, plan.branches_on_data = data, bool(block.steps[-1][1].reads & (data | unsure))
     _mark_decision(plan)
     return plan
 

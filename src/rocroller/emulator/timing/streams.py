@@ -79,8 +79,8 @@ def _rows(
         table["crowd"] = crowd if number >= trace.last_arrival_visit else 1
         table["lines"][:, visit.far_scalars] = 1
         if visit.lds_cycles:
-            at, (least, lost) = list(visit.lds_cycles), np.array([*visit.lds_cycles.values()]).T
-            table["busy"][:, at], table["conflicts"][:, at] = least + lost, lost
+            in_lds, (least, lost) = [*visit.lds_cycles], np.array([*visit.lds_cycles.values()]).T
+            table["busy"][:, in_lds], table["conflicts"][:, in_lds] = least + lost, lost
         firsts = count + len(events) * np.arange(len(members))
         reaches += [(firsts + event, size, places[own]) for event, size, places in visit.reaches]
         for wave, first in zip(members.tolist(), firsts.tolist(), strict=True):
@@ -177,5 +177,8 @@ def _order(
             trip, count = order[places[repeat.start] :], int(repeat.counts[wave])
             room = _REPLAYED_EVENTS / sum(len(span) for span, _ in trip)
             copies = min(count, next(n for n in _TRIP_COPIES if n <= max(room, 1)))
-            order += [(span, weight * count / copies) for span, weight in trip] * copies
+            # Loads run several short trips ahead, so those get as many again to fill the queues.
+            filling = min(count - copies, copies) if copies > 2 else 0
+            share = (count - filling) / copies
+            order += trip * filling + [(span, weight * share) for span, weight in trip] * copies
     return order

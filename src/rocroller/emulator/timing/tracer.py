@@ -146,8 +146,8 @@ class Tracer:
         block, base = plan.block, self._launch.code_base
         address, operation = block.steps[-1]
         name, targets = operation.instruction.name, np.full(len(waves), block.end)
-        if name in BRANCHES and operation.reads & plan.data:
-            # It depends on data. Never going back, nor the same way twice, ends any spin-wait.
+        if name in BRANCHES and plan.branches_on_data:
+            # Never going back, nor the same way twice, ends any spin-wait.
             has_fallen = self._guesses[address]
             targets[has_fallen[waves] & (block.target >= block.end)] = block.target
             has_fallen[waves] ^= True
@@ -180,7 +180,8 @@ class Tracer:
         del trips[: -loops.TRIPS_SEEN]
         if len(trips) < loops.TRIPS_SEEN:
             return
-        counts = loops.skippable(trips, self._traced[head])
+        is_outer = any(head < at < plan.block.end for at in self._traced)
+        counts = loops.skippable(trips, self._traced[head], is_outer)
         if counts.any():
             loops.skip(trips, counts, r)
             self._instructions += counts * (self._instructions - trips[-2].instructions)

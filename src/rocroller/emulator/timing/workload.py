@@ -48,12 +48,19 @@ class Workload(NamedTuple):
     code_bytes: int
     inputs: frozenset[str]  # of its matrix instructions
 
+    def bytes_moved(self) -> Reuse:
+        """What the whole launch moves past L2, and past all caches."""
+        traffic = (self.last_arriver or self.ordinary).traffic
+        sums = sum((n * np.array(self.reuse[key]) for key, n in traffic.items()), np.zeros(2))
+        return Reuse(*(sums * self.workgroups * self.mean_traffic).tolist())
+
 
 def prepared(
     code_object: bytes, grid: Any, block: Any, args: Sequence[Any], kernel: str | None, lds: int
 ) -> tuple[Launch, dict[int, int]]:
     """A launch in which arrays are only addresses, and the size of each."""
-    sizes, numbers = {}, {}
+    sizes: dict[int, int] = {}
+    numbers: dict[object, int] = {}
     if isinstance(args, list | tuple):
         args = list(args)
         for position, array in enumerate(args):

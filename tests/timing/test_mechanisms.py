@@ -1,0 +1,205 @@
+"""Each mechanism of the timing model, on a kernel small enough to work out by hand."""
+
+import numpy as np
+import pytest
+from support import assembly
+
+from rocroller import emulator
+from rocroller.emulator.timing.hardware import Parameters, calibration
+from rocroller.errors import Error
+
+MULTIPLY = "v_mfma_f32_16x16x32_bf16 v[8:11], v[12:15], v[16:19], v[8:11];"
+NEXT = "s_add_u32 s10, s10, 0x10000; s_addc_u32 s11, s11, 0;"
+OWN_MEMORY = "s_lshl_b32 s3, s2, 23; s_add_u32 s10, s10, s3;"
+WIDE = "v_lshlrev_b32 v2, 4, v0;"
+LOAD = "global_load_dwordx4 v[4:7], v2, s[10:11];"
+
+
+def estimate(body, arch="gfx950", grid=1, block=256, cus=None, **descriptor):
+    code = emulator.assemble(assembly.source(body, arch, **descriptor), arch)
+    arrays = [np.broadcast_to(np.uint8(0), 1 << 36) for _ in range(2)]
+    return emulator.estimate(code, grid, block, arrays, cus=cus)
+
+
+def loop(body, trips, counter="s20"):
+    """`trips` is a number or a register."""
+    label = f"loop_{counter}"
+    return (
+        f"s_mov_b32 {counter}, 0; {label}:; {body}; s_add_u32 {counter}, {counter}, 1;"
+        f"s_cmp_lg_u32 {counter}, {trips}; s_cbranch_scc1 {label};"
+    )
+
+
+def cycles(result, *causes):
+    """Of a busy CU."""
+    parts = result.breakdown
+    running = result.microseconds - parts["launch"]
+    time = sum(parts[cause] for cause in causes) * running / (running - parts["idle"])
+    return 1000 * result.clock_ghz * (time if causes else running)
+
+
+@pytest.mark.parametrize("trips", [1, 3, 4, 5, 6, 1000, 2**31 - 1])
+def test_skipped_trips_are_counted_exactly(trips):
+    assert cycles(estimate(loop(MULTIPLY * 4, trips)), "matrix") == pytest.approx(64 * trips)
+
+
+def test_nested_loops_multiply():
+    nest = loop(loop(MULTIPLY, 700), 90_000, "s21")
+    assert cycles(estimate(nest), "matrix") == pytest.approx(16 * 700 * 90_000)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"s_mov_b32 s3, 99999; top:; {MULTIPLY} s_sub_u32 s3, s3, 1; s_cbranch_scc0 top",
+        f"v_mov_b32 v2, 0; top:; {MULTIPLY} v_add_u32 v2, 3, v2;"
+        "v_cmp_gt_u32 vcc, 300000, v2; s_cbranch_vccnz top",
+        "s_mov_b32 s3, 0;"
+        + loop(
+            f"{MULTIPLY} s_add_u32 s3, s3, 1; s_cmp_eq_u32 s3, 7; s_cselect_b32 s3, 0, s3", 100000
+        ),
+    ],
+    ids=["to a borrow", "in a vector register", "beside a ring"],
+)
+def test_other_ways_to_count(body):
+    assert cycles(estimate(body), "matrix") == pytest.approx(16 * 100_000)
+
+
+def test_an_endless_loop_is_refused():
+    with pytest.raises(Error, match="endless"):
+        estimate("top:; s_branch top")
+
+
+@pytest.mark.parametrize(
+    "ending", ["s_cbranch_scc1 top", "s_cbranch_scc0 out; s_branch top; out:"], ids=["back", "out"]
+)
+def test_a_spin_wait_ends(ending):
+    poll = "top:; s_load_dword s3, s[8:9], 0 glc; s_waitcnt lgkmcnt(0); s_cmp_eq_u32 s3, 0;"
+    assert 0 < estimate(poll + ending).microseconds - estimate("").microseconds < 3
+
+
+def test_a_second_wave_fills_the_matrix_pipe():
+    body = loop("ds_read_b32 v3, v1; s_waitcnt lgkmcnt(0);" + MULTIPLY * 8, 1000)
+    one, two = (estimate(body, block=block, lds=4096) for block in (256, 512))
+    assert cycles(one, "matrix") / cycles(one) < 0.7
+    assert cycles(two, "matrix") / cycles(two) > 0.95
+
+
+def test_barriers_that_are_half_a_step_apart_overlap_the_two_halves():
+    body = loop("s_nop 15;" * 4 + "s_barrier;" + MULTIPLY * 16 + "s_barrier", 1000)
+    late = "v_readfirstlane_b32 s3, v0; s_cmp_lt_u32 s3, 256; s_cbranch_scc1 go; s_barrier; go:;"
+    together, in_turns = (cycles(estimate(text, block=512)) for text in (body, late + body))
+    assert in_turns < 0.8 * together
+
+
+def test_bank_conflicts_are_charged_to_their_instruction():
+    body = "v_lshlrev_b32 v2, 7, v0;" + loop("ds_read_b32 v3, v2; ds_read_b32 v4, v1", 100)
+    result = estimate(body, lds=32768)
+    lost = {x.text: x.bank_conflict_cycles for x in result.instructions.values()}
+    assert lost.pop("ds_read_b32 v3, v2") == pytest.approx(100 * 2 * 31)
+    assert not any(lost.values())
+    assert cycles(result, "lds") > 0.8 * cycles(result)
+
+
+def test_counted_waits_hide_latency():
+    drained, deep = (
+        estimate(WIDE + loop(f"{LOAD} {NEXT} s_waitcnt vmcnt({n})", 1000)) for n in (0, 3)
+    )
+    assert cycles(drained) == pytest.approx(4 * cycles(deep), rel=0.02)
+    assert "vmcnt(0)" in max(drained.instructions.values(), key=lambda x: x.stall_cycles).text
+
+
+def test_a_stream_runs_at_memory_speed():
+    result = estimate(WIDE + OWN_MEMORY + loop((LOAD + NEXT) * 8, 1000), grid=256)
+    size = 256 * 4096 * 8000
+    assert result.memory_bytes == pytest.approx(size)
+    speed = calibration("gfx950").parameters.memory_efficiency * 8e6
+    assert result.microseconds == pytest.approx(size / speed, rel=0.05)
+
+
+def test_workgroups_of_an_xcd_share_their_misses():
+    result = estimate(WIDE + loop(LOAD + NEXT, 1000), grid=256)
+    assert (result.l2_bytes, result.fabric_bytes) == (256 * 4096_000, 8 * 4096_000)
+
+
+def test_half_used_lines_cost_whole_ones():
+    apart = "v_lshlrev_b32 v2, 5, v0;"
+    dense, sparse = (estimate(start + loop(LOAD + NEXT, 1000)) for start in (WIDE, apart))
+    assert sparse.l2_bytes == 2 * dense.l2_bytes
+    assert sparse.microseconds > 1.5 * dense.microseconds
+
+
+@pytest.mark.parametrize(("records", "fetched"), [(0, 0), (1024, 1024), (1 << 20, 4096)])
+def test_lanes_out_of_range_fetch_nothing(records, fetched):
+    descriptor = f"s_mov_b32 s10, {records}; s_mov_b32 s11, 0x20000;"
+    load = "buffer_load_dwordx4 v[4:7], v2, s[8:11], 0 offen"
+    assert estimate(WIDE + descriptor + load).memory_bytes == fetched
+
+
+def test_a_ragged_last_round_leaves_cus_idle():
+    body = loop(MULTIPLY, 100_000)
+    full, ragged = (estimate(body, grid=grid, lds=100_000, cus=8) for grid in (8, 9))
+    assert (full.workgroups_per_cu, full.breakdown["idle"]) == (1, 0)
+    assert cycles(ragged) == pytest.approx(2 * cycles(full))
+    assert ragged.breakdown["idle"] == pytest.approx(ragged.microseconds * 7 / 16, rel=0.01)
+
+
+def test_the_longest_workgroup_sets_the_time():
+    body = "s_add_u32 s3, s2, 1; s_mul_i32 s3, s3, 1000;" + loop(MULTIPLY, "s3")
+    assert cycles(estimate(body, grid=10), "matrix") == pytest.approx(16 * 10_000)
+
+
+def test_the_last_arriver_is_on_the_critical_path():
+    arrive = (
+        "v_mov_b32 v2, 7; global_atomic_inc v3, v1, v2, s[8:9] sc0; s_waitcnt vmcnt(0);"
+        "v_readfirstlane_b32 s3, v3; s_cmp_eq_u32 s3, 7; s_cbranch_scc0 out;"
+    )
+    result = estimate(arrive + loop(MULTIPLY, 500) + "out:", grid=8)
+    assert cycles(result, "matrix") == pytest.approx(16 * 500)
+
+
+def test_the_clock_falls_under_matrix_load():
+    one, everyone = (estimate(loop(MULTIPLY * 8, 10_000), grid=grid) for grid in (1, 256))
+    assert one.clock_ghz == 2.4
+    assert 1.3 < everyone.clock_ghz < 2
+
+
+def test_registers_and_lds_limit_occupancy():
+    assert estimate("", vgprs=128).workgroups_per_cu == 4
+    assert estimate("", lds=65536).workgroups_per_cu == 2
+
+
+@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx1012", "gfx1030", "gfx1100", "gfx1201"])
+def test_chips_without_measurements_are_marked(arch):
+    result = estimate(loop("v_mul_f32 v2, v2, v2", 1000), arch, grid=10_000)
+    assert not result.calibrated and "uncalibrated" in str(result)
+    assert result.microseconds == pytest.approx(sum(result.breakdown.values()))
+    assert result.breakdown["issue"] > 10
+
+
+def test_only_measured_types_are_calibrated():
+    assert estimate(MULTIPLY).calibrated
+    assert not estimate("v_mfma_f32_16x16x4_f32 v[8:11], v12, v13, v[8:11]").calibrated
+    on_gfx942 = "v_mfma_f32_16x16x16_bf16 v[8:11], v[12:13], v[16:17], v[8:11]"
+    assert not estimate(on_gfx942, "gfx942").calibrated
+
+
+def test_there_are_at_most_fifteen_parameters():
+    assert len(Parameters._fields) <= 15
+
+
+def test_arrays_are_left_alone():
+    code = emulator.assemble(assembly.source("global_store_dword v1, v0, s[8:9]"), "gfx942")
+    array = np.zeros(64, np.uint32)
+    assert emulator.estimate(code, 1, 64, [array, None]).memory_bytes == 256
+    assert not array.any()
+
+
+def test_an_empty_grid_takes_no_time():
+    assert estimate("", grid=0).microseconds == 0
+
+
+@pytest.mark.parametrize("cus", [0, -1, 1.5, "8", 10**9])
+def test_a_bad_cu_count_is_refused(cus):
+    with pytest.raises(Error, match="cus must be"):
+        estimate("", cus=cus)
