@@ -2,6 +2,7 @@
 
 from rocroller import settings, trace
 from rocroller.api.compiling import compile
+from rocroller.api.foreign import ForeignKernel
 from rocroller.api.functions import (
     exp,
     gelu,
@@ -46,7 +47,7 @@ from rocroller.dtypes import (
     u32,
 )
 from rocroller.errors import Error, UnsupportedError
-from rocroller.runtime import ForeignKernel, Launch
+from rocroller.runtime import Launch
 from rocroller.solution import Solution
 from rocroller.version import __version__
 

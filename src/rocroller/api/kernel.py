@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from rocroller import files
 from rocroller.api.arrangement import Arrangement
+from rocroller.api.foreign import ForeignKernel
 from rocroller.api.narrow import Scaled
 from rocroller.api.parts import Part, parts_of
 from rocroller.api.repeat import Repeat, describe
@@ -19,7 +20,7 @@ from rocroller.api.signature import Signature
 from rocroller.api.specs import Spec, is_array, whole_numbers
 from rocroller.command import Command, serialize
 from rocroller.errors import Error
-from rocroller.runtime import ForeignKernel, Launch, arrays, device_for, saved
+from rocroller.runtime import Launch, arrays, device_for, saved
 from rocroller.runtime.launch import symbol_values
 from rocroller.runtime.launcher import Launcher, RefusedError
 from rocroller.solution import Solution
@@ -148,6 +149,18 @@ class Kernel:
         self.save(Path(folder, f"{self.name}.co"))
         files.write(path := Path(folder, f"{self.name}.h"), header)
         return path
+
+    def report(self, path: files.StrPath, /, *args: Any, **named: Any) -> None:
+        """Write one offline HTML page on its resources, its code and its modelled time.
+
+        The time is for the sizes of these arguments, which may be specs; without any, for 4096.
+        """
+        from rocroller.tools import report
+
+        sizes = None
+        if args or named:
+            sizes = self._arrange(self._positional(args, named), (), dry=True).sizes
+        report.of_generated(self._launcher.generated, sizes, path)
 
     def _to_bytes(self) -> bytes:
         return saved.dumps(self._launcher.generated, {"signature": self._signature.to_data()})

@@ -10,7 +10,8 @@ import click
 
 from rocroller.cli.main import describe_settings, exit_code
 from rocroller.client import arguments, session
-from rocroller.client.options import OPTIONS, Option
+from rocroller.client.options import OPTIONS, Option, Options
+from rocroller.tile.generated import Generated
 
 
 class _Client(click.Command):
@@ -44,7 +45,13 @@ def gemm(words: list[str]) -> int:
 
     With no subcommand it does all three. With no tuning flag the chooser picks the kernel.
     """
-    return session.run(arguments.parse(words))
+    return session.run(arguments.parse(words), _report)
+
+
+def _report(kernel: Generated, options: Options, path: str) -> None:
+    from rocroller.tools import report
+
+    report.of_client(kernel, options, path)
 
 
 def main() -> NoReturn:

@@ -63,6 +63,7 @@ class _Job:
         if _is_mlir(file):
             values = self._module.kernel_arguments(self.kernel.name, values)
         self.args = arguments.typed(self.kernel, values)
+        self._report = launch["report"]
 
     def _read(self, arch: str | None, kernel: str | None) -> bytes:
         data = files.read_bytes(self.file)
@@ -95,6 +96,12 @@ class _Job:
                 np.save(content, array.values)
                 files.write(array.destination, content.getvalue())
                 click.echo(f"Saved {array.destination}")
+        if self._report:
+            from rocroller.tools import report
+
+            launch = self.grid, self.block, self.args, self.dynamic_lds
+            report.of_foreign(self.code_object.data, self.kernel.name, launch, self._report)
+            click.echo(f"Wrote {self._report}")
 
 
 def _is_mlir(file: str) -> bool:
@@ -156,6 +163,7 @@ def _sizes(context: click.Context, option: click.Parameter, text: str | None) ->
 
 def _launch_command(function: Callable[..., int]) -> click.Command:
     for decorate in (
+        click.option("--report", metavar="X.html", help="Write a page on the kernel and its time."),
         click.option("--arch", help="The chip, for MLIR or assembly with no .amdgcn_target."),
         click.option("--kernel", help="Which kernel, if the file has several."),
         click.option("--dynamic-lds", type=click.IntRange(0), default=0, help="Extra LDS bytes."),

@@ -184,6 +184,7 @@ _TABLE = (
     Option("loadRunParams", FILES, read.text, None, "take the problem from a YAML that exampleProblem wrote"),
     Option("yaml", FILES, read.text, None, "write the result here"),
     Option("yamlLayout", FILES, read.one_of("flat", "nested"), "flat", "nested is the layout of the original's later versions"),
+    Option("report", FILES, read.text, None, "write one HTML page on the kernel and its modelled time"),
     Option("timers", FILES, read.text, None, "write each stage's time here, as CSV"),
 )
 # fmt: on

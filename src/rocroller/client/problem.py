@@ -19,6 +19,7 @@ from rocroller.command import (
 from rocroller.dtypes import DType, dtype, e8m0
 from rocroller.errors import Error
 from rocroller.target import Target
+from rocroller.tile.generated import Generated
 from rocroller.verify import Problem
 
 DEFAULT_SCALE_BLOCK = (64, 4)
@@ -50,6 +51,11 @@ def command(options: Options, target: Target, tile: Options) -> Command:
     b = _operand(options, tensor("B", ("n", "k"), "k" if options["trans_B"] == "N" else "n"))
     c, d = (tensor(name, ("m", "n"), "m") for name in "CD")
     return commands.gemm(a, b, c, d, dtype(options["type_acc"]), options["betaInFma"])
+
+
+def knobs(options: Options, kernel: Generated) -> dict[str, int]:
+    wanted = {"workgroups": options["numWGs"], "group_size": options["workgroupMappingValue"]}
+    return {k: v for k, v in wanted.items() if k in kernel.contract.knobs and v > 0}
 
 
 def problem(options: Options, knobs: dict[str, int]) -> Problem:

@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -35,8 +35,8 @@ _RESOURCES["ldsBytes"] = ".group_segment_fixed_size"
 say = click.echo
 
 
-def run(arguments: Arguments) -> int:
-    """The exit code."""
+def run(arguments: Arguments, report: Callable[[Generated, Options, str], None]) -> int:
+    """The exit code. `report` writes the page of --report."""
     steps, given = arguments.steps, _with_files(arguments.given)
     if not steps:
         steps = {"benchmark": None} if "load" in given else {"generate": None, "benchmark": None}
@@ -56,6 +56,9 @@ def run(arguments: Arguments) -> int:
                 say(line)
             if launches:
                 code = _Run(kernel, options, launches).finish(nanoseconds)
+    if "report" in given:
+        report(kernel, options, given["report"])
+        say(f"Wrote: {given['report']}")
     if "timers" in given:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(
@@ -85,6 +88,7 @@ def _check_flags(given: Options, generates: bool, launches: bool) -> None:
         raise Error("generate and --load both give a kernel; keep one")
     needs = dict.fromkeys(("asm", "co", "mlir"), (generates, "generate"))
     needs |= dict.fromkeys(("load", "yaml"), (launches, "validate or benchmark"))
+    needs["report"] = (generates or launches, "generate, validate or benchmark")
     for flag, (met, step) in needs.items():
         if flag in given and not met:
             raise click.UsageError(f"--{flag} belongs to {step}.")
@@ -173,9 +177,7 @@ class _Run:
         return WRONG_RESULT if self._verdict and not self._verdict.correct else 0
 
     def _prepare(self) -> Trial:
-        options = self._options
-        wanted = {"workgroups": options["numWGs"], "group_size": options["workgroupMappingValue"]}
-        knobs = {k: v for k, v in wanted.items() if k in self._kernel.contract.knobs and v > 0}
+        options, knobs = self._options, problem.knobs(self._options, self._kernel)
         say("Running...\nGenerating input data...")
         try:
             trial = Trial(self._kernel, problem.problem(options, knobs), self._device)

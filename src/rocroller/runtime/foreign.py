@@ -11,19 +11,15 @@ from rocroller import trace
 from rocroller.contract import Contract
 from rocroller.errors import Error
 from rocroller.runtime import arrays
-from rocroller.runtime.device import Dim3, Emulator, Gpu
+from rocroller.runtime.device import Dim3, Emulator, Gpu, Start
 from rocroller.runtime.devices import device_for
 from rocroller.runtime.launch import common_gpu
-from rocroller.runtime.view import download, upload
+from rocroller.runtime.view import View, download, upload
 from rocroller.target import CHIPS
 
 
 class ForeignKernel:
-    """A kernel of any AMD code object. The caller knows its grid and its arguments.
-
-    Attributes:
-        workgroup_size: The size that its metadata requires, or None.
-    """
+    """A kernel of any AMD code object. The caller knows its grid and its arguments."""
 
     def __init__(self, code_object: bytes, name: str | None = None) -> None:
         from rocroller.toolchain import read_code_object
@@ -57,21 +53,23 @@ class ForeignKernel:
             if isinstance(device, Emulator):
                 return device.run(self.code_object, self.name, grid, block, args, dynamic_lds)
             copies = {key: upload(device, v, stream) for key, v in views.items() if not v.gpu}
-            pointers = {key: np.uint64(view.address) for key, view in (views | copies).items()}
-            packed = _pack([pointers.get(f"argument {i}", arg) for i, arg in enumerate(args)])
+            placed = [(views | copies).get(f"argument {i}", arg) for i, arg in enumerate(args)]
             if 0 not in grid:
-                device.prepare(self._function(device, block, dynamic_lds), grid, packed, ())(stream)
+                self._prepare(device, grid, block, placed, dynamic_lds)(stream)
             for key, copy in copies.items():
                 if views[key].owner.flags.writeable:
                     download(copy, views[key].owner, stream)
             return None
 
-    def _function(self, gpu: Gpu, block: Dim3, dynamic_lds: int) -> Any:
+    def _prepare(
+        self, gpu: Gpu, grid: Dim3, block: Dim3, args: Sequence[Any], dynamic_lds: int
+    ) -> Start:
+        packed = _pack([np.uint64(arg.address) if isinstance(arg, View) else arg for arg in args])
         key = (gpu, block, dynamic_lds)
         if key not in self._functions:
             contract = Contract(self.name, (), (1, 1, 1), block, (), dynamic_lds=dynamic_lds)
             self._functions[key] = gpu.load(self.code_object, contract)
-        return self._functions[key]
+        return gpu.prepare(self._functions[key], grid, packed, ())
 
 
 def _three(sizes: int | Sequence[int], what: str) -> Dim3:

@@ -18,13 +18,13 @@ FREE, DEAD, LIVE, READ, WRITTEN, BOTH = " _:v^x"
 class Line(NamedTuple):
     """`registers` has one symbol for each register of each file in use, by the file's title.
 
-    `address` is None for a label or a comment.
+    `step` is None for a label or a comment.
     """
 
     number: int
     text: str
     registers: dict[str, str]
-    address: int | None = None
+    step: Step | None = None
 
 
 def listing(
@@ -55,7 +55,7 @@ def listing(
                 symbols = _symbols(through, held[at] & held[at - 1], widths)
                 lines.append(Line(earlier, text, symbols))
         symbols = _symbols(step, held[at], widths)
-        lines.append(Line(number, texts[number - 1].strip(), symbols, step.address))
+        lines.append(Line(number, texts[number - 1].strip(), symbols, step))
     return lines
 
 

@@ -39,7 +39,11 @@ def table(head: Sequence[Any], rows: Iterable[Sequence[Any]], **attributes: Any)
 
 
 def section(title: str, *children: Any) -> Html:
-    return tag("section", tag("h2", title), *children, id=title.lower().replace(" ", "-"))
+    return tag("section", tag("h2", title), *children, id=anchor(title))
+
+
+def anchor(title: str) -> str:
+    return title.lower().replace(" ", "-")
 
 
 def note(text: str) -> Html:

@@ -124,6 +124,11 @@ function accesses(parent, { threads, elements, lanes, down, across }) {
   };
 }
 
+// A listing opens at the main loop, if the kernel names one.
+for (const cell of document.querySelectorAll(".listing .remark")) {
+  if (cell.textContent.endsWith("main loop")) cell.closest(".scroll").scrollTop = cell.offsetTop - 40;
+}
+
 for (const parent of document.querySelectorAll("[data-widget]")) {
   ({ liveness, accesses })[parent.dataset.widget](parent, JSON.parse(parent.dataset.json));
 }

@@ -1,0 +1,1 @@
+"""rrperf: runs suites of benchmarks, keeps their results, and compares them."""

@@ -1,0 +1,183 @@
+"""The report's sections. Each gives None if the kernel has nothing for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rocroller.emulator.timing import InstructionCost
+from rocroller.runtime.listing import Line
+from rocroller.solution.fit import fit
+from rocroller.target import lookup
+from rocroller.tile.loaders import loaders
+from rocroller.tile.plan import plan
+from rocroller.tools import html, liveness
+from rocroller.tools.html import Html, tag
+from rocroller.tools.report.roofline import roofline
+from rocroller.tools.report.subject import Subject
+
+_WORST_LINES = 6
+_NO_COST = InstructionCost("", 0, 0)
+_CAUSES = {
+    "matrix": "the matrix pipe works",
+    "issue": "other instructions issue",
+    "lds": "waves wait for LDS",
+    "memory": "waves wait for memory",
+    "barriers": "waves wait for each other",
+    "launch": "the kernel and its workgroups start",
+    "idle": "compute units have no workgroup",
+}
+_RESOURCES = {
+    ".vgpr_count": "VGPRs and AGPRs, as allocated",
+    ".agpr_count": "AGPRs",
+    ".sgpr_count": "SGPRs",
+    ".max_flat_workgroup_size": "threads in a workgroup, at most",
+}
+
+
+def page(subject: Subject) -> str:
+    contents = {title: make(subject) for title, make in _SECTIONS.items()}
+    shown = {title: content for title, content in contents.items() if content}
+    links = [tag("a", title, href=f"#{html.anchor(title)}") for title in shown]
+    parts = [html.section(title, content) for title, content in shown.items()]
+    return html.page(f"{subject.name} for {subject.arch}", tag("nav", links), parts)
+
+
+def _time(subject: Subject) -> Html:
+    estimate = subject.estimate
+    if not estimate:
+        return html.note(subject.why_not)
+    total = estimate.microseconds or 1
+    causes = [
+        (_CAUSES.get(cause, cause), f"{time:,.2f}", _bar(time / total))
+        for cause, time in estimate.breakdown.items()
+    ]
+    sizes = ", ".join(f"{axis} = {size}" for axis, size in subject.sizes.items())
+    headline = [tag("b", f"{estimate.microseconds:,.2f} µs"), f" at {sizes}" * bool(sizes)]
+    headline.append(": modelled, not measured.")
+    if not estimate.calibrated:
+        headline.append(" The model is not calibrated for this chip and these types.")
+    tables = [html.table(("While", "µs", "Share"), causes), _worst_lines(subject)]
+    return html.join(tag("p", headline), tag("div", tables, class_="row"))
+
+
+def _worst_lines(subject: Subject) -> Html:
+    costs = [(_cost(subject, line), line) for line in subject.lines]
+    total = sum(cost.stall_cycles for cost, _ in costs)
+    worst = sorted(costs, key=lambda pair: -pair[0].stall_cycles)[:_WORST_LINES]
+    rows = [
+        (
+            tag("a", line.number, href=f"#L{line.number}"),
+            f"{cost.stall_cycles / total:.0%}",
+            tag("code", cost.text[:64]),
+        )
+        for cost, line in worst
+        if cost.stall_cycles
+    ]
+    conflicts = sum(cost.bank_conflict_cycles for cost, _ in costs)
+    lost = html.note(f"LDS bank conflicts cost each wave {conflicts:,.0f} cycles.")
+    return tag("div", html.table(("Line", "Of all stalls", "Instruction"), rows), lost)
+
+
+def _solution(subject: Subject) -> Html | None:
+    if not subject.generated:
+        return None
+    solution = subject.generated.solution
+    names = dict.fromkeys(["tile", "waves", *solution.changed()])
+    fields = html.table((), [(name, str(getattr(solution, name))) for name in names])
+    return tag("div", fields, tag("pre", str(subject.generated.command)), class_="row")
+
+
+def _resources(subject: Subject) -> Html | None:
+    kernel, estimate = subject.kernel, subject.estimate
+    if not kernel:
+        return None
+    rows = [
+        (what, kernel.metadata[key]) for key, what in _RESOURCES.items() if key in kernel.metadata
+    ]
+    rows.append(("bytes of LDS", f"{kernel.descriptor.lds_bytes:,}"))
+    rows.append(("bytes of private memory", f"{kernel.descriptor.private_bytes:,}"))
+    rows.append(("bytes of code", f"{len(kernel.code):,}"))
+    occupancy = []
+    if estimate:
+        occupancy = [
+            ("workgroups that fit a CU (on RDNA, a pair)", f"{estimate.workgroups_per_cu}"),
+            ("waves on a SIMD then", f"{estimate.waves_per_simd:g}"),
+            ("times that the launch fills the chip", f"{estimate.rounds:.2f}"),
+            ("clock under this load, modelled", f"{estimate.clock_ghz:.2f} GHz"),
+        ]
+    return tag("div", html.table((), rows), html.table((), occupancy), class_="row")
+
+
+def _liveness(subject: Subject) -> Html | None:
+    return liveness.chart(subject.lines, ["live"]) if subject.lines else None
+
+
+def _accesses(subject: Subject) -> Html | None:
+    generated = subject.generated
+    if not generated or not generated.command.product or not subject.kernel:
+        return None
+    target, figures = lookup(generated.arch), []
+    solution = fit(generated.command, generated.solution, target)
+    for route in plan(generated.command, solution, target).routes.values():
+        stream, owners = route.stream, loaders(route)
+        axis, (rows, depth) = stream.side.axis, owners.thread.shape
+        data = {"threads": owners.thread.tolist(), "elements": owners.element.tolist()}
+        data |= {"lanes": target.wave_size, "down": axis, "across": "k"}
+        title = f"{stream.tensor.name}: {rows} along {axis} (down) × {depth} along k"
+        title += f", {stream.tensor.unit} contiguous"
+        figures.append(tag("figure", tag("h3", title), html.widget("accesses", data)))
+    legend = "The thread that loads each element of one K tile. Each wave has a hue, and its lanes"
+    legend += " go from dark to light. Point at an element to see its thread."
+    return html.join(html.note(legend), tag("div", figures, class_="row"))
+
+
+def _assembly(subject: Subject) -> Html | None:
+    if not subject.lines:
+        return subject.generated and tag("pre", subject.generated.assembly, class_="scroll")
+    head = tag("tr", (tag("th", title) for title in ("line", "stall", "bank conflict", "")))
+    legend = "Modelled cycles of one wave, over the whole launch: held up at an instruction, and"
+    legend += " lost there in LDS."
+    table = tag("table", head, _listing_rows(subject), class_="listing")
+    return html.join(subject.estimate and html.note(legend), tag("div", table, class_="scroll"))
+
+
+def _listing_rows(subject: Subject) -> Iterator[Html]:
+    costs = [_cost(subject, line) for line in subject.lines]
+    worst = max(max(cost.stall_cycles, cost.bank_conflict_cycles) for cost in costs)
+    for line, cost in zip(subject.lines, costs, strict=True):
+        cells = [
+            tag(
+                "td",
+                f"{cycles:,.0f}",
+                style=f"background:rgb({colour} / {0.1 + cycles / worst / 2:.2f})",
+            )
+            if cycles >= 0.5
+            else tag("td")
+            for cycles, colour in (
+                (cost.stall_cycles, "213 94 0"),
+                (cost.bank_conflict_cycles, "160 60 200"),
+            )
+        ]
+        text = tag("td", "  " * bool(line.step), line.text, class_=None if line.step else "remark")
+        yield tag("tr", tag("td", line.number), cells, text, id=f"L{line.number}")
+
+
+def _cost(subject: Subject, line: Line) -> InstructionCost:
+    if subject.estimate and line.step:
+        return subject.estimate.instructions.get(line.step.address, _NO_COST)
+    return _NO_COST
+
+
+def _bar(share: float) -> Html:
+    return html.join(tag("span", class_="bar", style=f"width:{share * 160:.0f}px"), f" {share:.0%}")
+
+
+_SECTIONS = {
+    "Time": _time,
+    "Solution": _solution,
+    "Registers and occupancy": _resources,
+    "Roofline": roofline,
+    "Liveness": _liveness,
+    "Access maps": _accesses,
+    "Assembly": _assembly,
+}
