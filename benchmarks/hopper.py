@@ -1,6 +1,6 @@
 """rocroller beside cuBLAS, cuBLASLt, torch.compile and Triton, measured on one H100 or H200.
 
-    python benchmarks/hopper.py [--shape MxNxK ...] [--cold] [--json FILE]
+    python benchmarks/hopper.py [--shape MxNxK ...] [--random N] [--kind KIND] [--cold] [--json FILE]
 
 Each contender's calls are captured in a CUDA graph. The graphs are replayed in turns, in changing
 order, so that all meet the same clocks and heat. Inputs are random normal, and results are checked.
@@ -37,6 +37,15 @@ SHAPES = [
 ROUNDS = 40
 GRAPH_SECONDS = 0.003
 COLD_BYTES = 200 * 2**20  # four times L2
+
+
+def random_shapes(count):
+    """M from 16 to 10,000, and N and K from 512 to 16,384, evenly on a log scale."""
+    rng, ranges = random.Random(2024), ((4, 13.3, 16), (9, 14, 128), (9, 14, 128))
+    return [
+        tuple(int(2 ** rng.uniform(low, high)) // step * step for low, high, step in ranges)
+        for _ in range(count)
+    ]
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -234,6 +243,7 @@ def main():
     parser.add_argument(
         "--shape", action="append", type=lambda text: tuple(map(int, text.lower().split("x")))
     )
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="take N random shapes")
     parser.add_argument("--kind", action="append", choices=KINDS, help="run only these tables")
     parser.add_argument("--cold", action="store_true", help="rotate inputs, so that L2 holds none")
     parser.add_argument("--json", type=Path, help="write the figures here, for hopper_plot.py")
@@ -247,7 +257,8 @@ def main():
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
     )
     print(setup)
-    tables = {k: compare(k, options.shape or SHAPES, options.cold) for k in options.kind or KINDS}
+    shapes = (options.shape or []) + random_shapes(options.random) or SHAPES
+    tables = {k: compare(k, shapes, options.cold) for k in options.kind or KINDS}
     results = {"version": 1, "setup": setup, "tables": tables}
     for title, measure in () if options.kind else OTHERS.items():
         figures = results[title] = measure()

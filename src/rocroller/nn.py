@@ -18,6 +18,18 @@ from rocroller.target import lookup
 __all__ = ["Linear"]
 
 
+class _Forward(torch.autograd.Function):
+    """Makes a backward pass fail, where it would silently skip the layer."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Linear, *args: Any) -> Any:
+        return linear.run(args, (), layer.activation, layer.arch)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise Error(operators.NO_BACKWARD)
+
+
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` in one kernel, with the same parameters and state dict.
 
@@ -54,9 +66,10 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         args = (input, self.weight, self.bias)
-        # The operator stays in a compiled graph, and makes a backward pass fail, not go wrong.
-        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return operators.call(("linear", self.activation, self.arch), args)[0]
+        if torch.is_grad_enabled():
+            return _Forward.apply(self, *args)
         return linear.run(args, (), self.activation, self.arch)
 
     def extra_repr(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -207,7 +208,9 @@ def _save_trace_files(but: str = "") -> None:
 def _profiler(name: str) -> _Sink | None:
     import ctypes
 
-    for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
+    rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    wheels = [os.path.join(p, "nvidia", name, "lib") for p in sys.path for name in ("cu13", "nvtx")]
+    for folder in ("", rocm, *wheels):
         for library in _PROFILER_LIBRARIES[name]:
             with suppress(OSError, AttributeError):
                 return _Profiler(ctypes.CDLL(os.path.join(folder, library)), name)

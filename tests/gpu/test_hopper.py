@@ -198,6 +198,14 @@ def test_threads_with_their_own_streams():
     assert len(results) == 80 and all(torch.equal(results[0], each) for each in results)
 
 
+def test_ranges_reach_nvtx(capfd):
+    x = random(64, 64)
+    with rr.settings.override(nvtx=True), rr.trace.range("outer"):
+        assert rr.trace._profiler("nvtx")
+        check(rr.matmul(x, x.T), x, x)
+    assert "NVTX" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("flags", ["", "--type_A=bf16 --type_B=bf16 --trans_A=T --trans_B=N"])
 def test_the_client_takes_the_card(flags):
     command = [

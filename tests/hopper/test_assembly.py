@@ -14,6 +14,16 @@ import rocroller as rr
 QUICK = ("fused", "ping_pong", "skinny", "split_and_multicast", "stream_k", "fp8", "unaligned")
 SHAPES = [(4096, 4096, 4096), (4864, 4096, 4160), (8192, 8192, 512), (1024, 1024, 16384)]
 SHAPES += [(m, 4096, 4096) for m in (1, 48, 144, 336, 544, 1184, 2656, 3072)]
+KINDS = {
+    "plain": Variant({}, fused=False),
+    "fused": Variant({}),
+    "fp8": Variant({}, rr.fp8),
+    "transposed": Variant({}, transposed="wy"),
+    "float_output": Variant({}, out=rr.f32),
+    "float": Variant({}, rr.f32, rr.f32),
+    "unaligned": Variant({}, align=2),
+    "unaligned_plain": Variant({}, fused=False, align=2),
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +61,9 @@ def test_variant(assemble, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("dtype", "fused"), [(rr.bf16, False), (rr.bf16, True), (rr.fp8, True)])
-def test_chosen_kernel(assemble, shape, dtype, fused):
-    variant = Variant({}, dtype, fused=fused)
-    specs = [rr.spec(extents, type_) for extents, type_, _ in variant.layouts(*shape)[:4]]
-    assert faults(assemble(rr.compile(variant.function(), *specs, arch="sm_90a").assembly)) == []
+@pytest.mark.parametrize("kind", KINDS)
+def test_chosen_kernel(assemble, shape, kind):
+    assert faults(assemble(KINDS[kind].compile(shape).assembly)) == []
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)

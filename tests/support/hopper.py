@@ -31,12 +31,12 @@ class Variant(NamedTuple):
         operands = ((*self.batch, m, k), self.dtype, x), ((*self.batch, n, k), self.dtype, w)
         return [*operands, ((n,), self.out, False), result, result]
 
-    def compile(self):
+    def compile(self, sizes=(1024, 2048, 512)):
         *inputs, out = (
             rr.spec((*shape[:-2], shape[-1], shape[-2]), dtype).swapaxes(-1, -2)
             if turned
             else rr.spec(shape, dtype)
-            for shape, dtype, turned in self.layouts(1024, 2048, 512)
+            for shape, dtype, turned in self.layouts(*sizes)
         )
         options = {"solution": self.fields, "align": self.align, "out": out}
         return rr.compile(self.function(), *inputs, arch="sm_90a", **options)

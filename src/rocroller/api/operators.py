@@ -19,6 +19,7 @@ from rocroller.api.narrow import Scaled
 from rocroller.api.specs import spec
 from rocroller.errors import Error
 
+NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str form, Tensor[] tensors, Scalar[] numbers"
 _FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `problem_for`
 _STAND_IN_EXTENT = 32
@@ -140,7 +141,7 @@ def _is_one(extent: Any) -> bool:
 # `torch.compile` traces the backward pass even if it never runs, so the refusal is an operator too.
 @torch.library.custom_op("rocroller::gradient", mutates_args=())
 def _gradient(of: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-    raise Error("rocroller's kernels have no backward pass; train with torch.nn's own layers")
+    raise Error(NO_BACKWARD)
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

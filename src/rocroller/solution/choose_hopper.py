@@ -9,8 +9,8 @@ from typing import Any
 
 from rocroller.command import Command
 from rocroller.errors import Error
-from rocroller.solution.hopper.checks import MAX_CLUSTER, check_plan, check_shape, check_types
-from rocroller.solution.hopper.cost import Candidate, Problem
+from rocroller.solution.hopper.checks import check_plan, check_shape, check_types
+from rocroller.solution.hopper.cost import USABLE, Candidate, Problem
 from rocroller.solution.hopper.plan import BARRIER_BYTES, Plan
 from rocroller.solution.hopper.tiling import vector_of
 from rocroller.solution.solution import Solution
@@ -37,18 +37,33 @@ def choose(
 ) -> Solution:
     """`fixed` fields are kept."""
     check_types(command, target)
-    sizes = {axis: max(sizes.get(axis, 1), 1) for axis in "bmnk"}
     given = Solution.from_dict(fixed)
     fixed = {name: getattr(given, name) for name in fixed}
     if not command.product:
-        return Solution(**_elementwise(command, target, sizes, fixed) | fixed)
-    problem, refusals = Problem.of(command, target, sizes), []
-    for candidate in sorted(candidates(problem, fixed), key=problem.cycles):
+        return Solution.from_dict({**_elementwise(command, target, sizes, fixed), **fixed})
+    return ranked(command, target, sizes, 1, fixed)[0]
+
+
+def ranked(
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    count: int,
+    fixed: Mapping[str, Any] | None = None,
+) -> list[Solution]:
+    """The best `count` Solutions for a product, best first."""
+    check_types(command, target)
+    problem, found, refusals = Problem.of(command, target, sizes), [], []
+    for candidate in sorted(candidates(problem, fixed or {}), key=problem.cycles):
         try:
-            return complete(candidate, problem, command, target, fixed)
+            found.append(complete(candidate, problem, command, target, fixed or {}))
         except Error as refusal:
             refusals.append(refusal)
-    raise refusals[0]
+        if len(found) == count:
+            break
+    if not found:
+        raise refusals[0]
+    return found
 
 
 def candidates(problem: Problem, fixed: Mapping[str, Any]) -> list[Candidate]:
@@ -66,6 +81,8 @@ def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
     for (rows, warpgroups, ping_pong, widths), turn in product(_GEOMETRIES, (1, -1)):
         for columns in widths:
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
+            if prune and _is_hopeless(problem, m, n):
+                continue
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
             for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
@@ -73,6 +90,16 @@ def _candidates(problem: Problem, prune: bool) -> Iterator[Candidate]:
                 axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
                 shape = (m, n, depth), (waves[0], waves[1])
                 yield Candidate(*shape, cluster, split_k, inside, ping_pong, axis)
+
+
+def _is_hopeless(problem: Problem, m: int, n: int) -> bool:
+    """A tile far larger than the output, or a small one where large ones fill the chip."""
+    is_large = (
+        min(problem.m, problem.n) >= 256
+        and problem.b * problem.m * problem.n > problem.units * 2**15
+    )
+    is_small = m * n < 96 * 128 and problem.element_bytes < 4 and not problem.copies
+    return m > 2 * problem.m + 128 or n > 2 * problem.n + 128 or (is_large and is_small)
 
 
 def _schedules(
@@ -93,7 +120,11 @@ def _schedules(
         for split_k, inside in product(() if ping_pong else _SPLITS, (True, False)):
             size = sharers * split_k if inside else sharers
             filled = workgroups * split_k / problem.resident(size)
-            if size <= MAX_CLUSTER and (1 / 4 if split_k > 2 else 0) < filled <= 1:
+            if (
+                size in USABLE
+                and (inside or not problem.copies)
+                and (1 / 4 if split_k > 2 else 0) < filled <= 1
+            ):
                 yield cluster, split_k, inside
 
 

@@ -28,7 +28,7 @@ class Rates(NamedTuple):
     l2_heat: float = 0.357  # power sets the clock, so a line costs even when it is hidden
     incoming_heat: float = 0.0587
     merging_units: float = 12  # multiprocessors whose requests for one line reach L2 as one
-    single: float = 1.17  # how far a cluster counts as one of them
+    cluster_merging: float = 1.17  # how far a cluster counts as one of them
     neighbour: float = 0.883  # what is left of a request that the next workgroup makes too
     memory_line: float = 0.0583  # for the whole chip
     memory_idle: float = 0.331  # how much idle multiprocessors slow that
@@ -53,8 +53,9 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# Clusters stay inside a group of multiprocessors, so large ones leave some unused.
-_USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+# Clusters stay inside a group of multiprocessors, so large ones leave some unused. How many varies
+# from card to card.
+USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.85}
 _THIN = 300  # products for each element loaded, under which loads set the time
 _BUFFER_BYTES = 40 * 1024  # that a ping-pong consumer can keep beside the ring
 _COPY_SLOWDOWN = 6  # of threads against TMA
@@ -121,7 +122,7 @@ class Problem(NamedTuple):
 
     def resident(self, cluster_size: int) -> int:
         """Workgroups that run at once."""
-        return max(int(self.units * _USABLE.get(cluster_size, 0.75)), 1)
+        return max(int(self.units * USABLE.get(cluster_size, 0.75)), 1)
 
     def cycles(self, candidate: Candidate, rates: Rates = RATES) -> float:
         (m, n, depth), (across_m, across_n), splits = (
@@ -199,7 +200,7 @@ class Problem(NamedTuple):
             at_once = min(tiles[own], max(side / candidate.tile[own], self.units / tiles[other]))
             distinct = at_once / candidate.cluster[own] * splits
             unmerged = distinct / (
-                distinct + rates.merging_units / candidate.cluster_size**rates.single
+                distinct + rates.merging_units / candidate.cluster_size**rates.cluster_merging
             )
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
                 unmerged *= rates.neighbour

@@ -222,7 +222,7 @@ class Tiling:
 
     @property
     def sum_registers(self) -> int:
-        return self.registers[0] - _SPARE_REGISTERS
+        return self.registers[0] - _SPARE_REGISTERS - 16 * self.copies
 
     @cached_property
     def stage_bytes(self) -> int:
