@@ -53,11 +53,12 @@ def _maps(owners: Loaders, in_lds: bool, rows: int, k: int) -> dict[str, np.ndar
     numbers = owners.thread * (owners.element.max() + 1) + owners.element
     items[:height, :depth] = numbers[:rows, :k]
     workgroups[:, :depth] = np.arange(rows)[:, None] // height
+    steps = (np.arange(k) // depth + 1) % max(-(-k // depth), 1)  # the last K tile is taken first
     return {
         "workitem": items,
         "LDS": owners.thread if in_lds else np.full_like(owners.thread, -1),
         "workgroups": workgroups,
-        "loop_idx": np.broadcast_to(np.arange(k) // depth, (rows, k)),
+        "loop_idx": np.broadcast_to(steps, (rows, k)),
     }
 
 

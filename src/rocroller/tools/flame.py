@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
 import zlib
@@ -41,11 +42,13 @@ def of(work: Callable[[], object]) -> Html:
             call.count += 1
 
     before = sys.getprofile()
+    gc.disable()  # a collection would be charged to whichever function it interrupts
     sys.setprofile(on_event)
     try:
         work()
     finally:
         sys.setprofile(before)
+        gc.enable()
     root.nanoseconds = sum(call.nanoseconds for call in root.inner.values())
     legend = (
         f"{root.nanoseconds / 1e6:.0f} ms, measured under a tracer that slows small functions "

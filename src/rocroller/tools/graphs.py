@@ -19,7 +19,7 @@ _NEXT_KERNEL = re.compile(r"^(?=\[rr/debug\] Generated )", re.MULTILINE)
 
 def from_log(path: str, base: str, pdf: bool, diff: bool) -> Iterator[str]:
     """Writes each graph, and the log without them. Yields the files' names."""
-    text, graphs = reading.read_text(path), []
+    text, graphs = reading.read_text(path), list[str]()
     for of_one_kernel in map(_GRAPH.findall, _NEXT_KERNEL.split(text)):
         coloured = dot.with_diffs(of_one_kernel, [path] * len(of_one_kernel))
         graphs += coloured if diff else of_one_kernel

@@ -89,7 +89,7 @@ def _meaning(name: str) -> _Meaning:
     return meaning._replace(title=f"{name}: {meaning.title.format(found[2])}")
 
 
-def _span(marks: np.ndarray) -> range:
+def _span(marks: Any) -> range:
     found = np.flatnonzero(marks)
     return range(found[0], found[-1] + 1) if len(found) else range(0)
 

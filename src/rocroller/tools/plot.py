@@ -30,7 +30,7 @@ class Axis:
         scale = math.log if self.logarithmic else float
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
-    def ticks(self) -> list[tuple[float, str]]:
+    def ticks(self) -> Sequence[tuple[float, str]]:
         if self.names:
             return [*enumerate(self.names)][:: -(-len(self.names) // 5)]
         if self.logarithmic:

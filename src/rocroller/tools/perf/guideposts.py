@@ -80,7 +80,7 @@ def run(case: Case, path: Path) -> dict[str, Any]:
     whole, device = problem.problem(options, {}), runtime.device_for(ours.arch)
     if isinstance(device, Gpu):
         device = runtime.devices.gpu("hip", options["device"])
-    trial, outcome = _ForeignTrial(ours, whole, device, call), {}
+    trial, outcome = _ForeignTrial(ours, whole, device, call), dict[str, Any]()
     if isinstance(device, Gpu):
         trial.fill()
         seconds = trial.measure(*(options[name] for name in _TIMING_FLAGS))

@@ -93,7 +93,8 @@ def _in_worker(case: Case, stem: Path, source: Source, launch: bool) -> dict[str
         job = {"run": words, "generate": generate, "samples": GENERATION_SAMPLES}
         command = [sys.executable, "-P", str(_HERE / "worker.py")]
         command.append(json.dumps(job | {"answer": str(answer)}))
-        code, output = _output(command, stem.parent, environment)
+        maps_go_to = stem.parent if case.flags.get("visualize") else None
+        code, output = _output(command, maps_go_to, environment)
         timed = json.loads(answer.read_text()) if code == 0 else {}
     own = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("ROCROLLER_")]
     head = f"# env: {shlex.join(own)}\n# command: rocroller {shlex.join(words)}\n"
@@ -105,7 +106,9 @@ def _in_worker(case: Case, stem: Path, source: Source, launch: bool) -> dict[str
     return {"status": status, "message": reason, "arch": arch[1] if arch else "", **timed}
 
 
-def _output(command: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str]:
+def _output(
+    command: list[str], folder: Path | None, environment: dict[str, str]
+) -> tuple[int, str]:
     try:
         done = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, timeout=CASE_SECONDS

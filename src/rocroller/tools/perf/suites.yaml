@@ -132,12 +132,12 @@ suites:
     - {from: _16x16x128_TN, type_A: [fp8, bf8, fp6, bf6, fp4], type_B: [fp8, bf8, fp6, bf6, fp4]}
   gemm_mixed_32x32x64_f8f6f4: [{from: gemm_mixed_16x16x128_f8f6f4, wgts: 128x128x64, mi: 32x32x64}]
   _narrow_types: [f8gemm_16x16x128_f8f6f4_TN, f6gemm_16x16x128_f8f6f4_TN, f4gemm_16x16x128_f8f6f4_TN]
-  gemm_f8f6f4_different_macrotiles:
+  gemm_f8f6f4_different_macrotiles:  # those of its tiles that fit one wave with every type
     - from: _narrow_types
       wgs: 64x1
       each:
-        - {mac_m: [32, 64, 128], mac_n: [32, 64, 128], mac_k: [256, 512]}
-        - {mac_m: [64, 128, 256], mac_n: [64, 128, 256], mac_k: [128, 256], mi: 32x32x64}
+        - {mac_m: [32, 64], mac_n: [32, 64], mac_k: 256}
+        - {mac_m: [64, 128], mac_n: [64, 128], mac_k: 128, mi: 32x32x64}
   gemm_f8f6f4_test_prefetch:
     - {from: _narrow_types, prefetchLDSFactor: 2, each: [{wgts: 64x64x256}, {wgts: 128x128x128, mi: 32x32x64}]}
 

@@ -19,9 +19,10 @@ _PASS_CYCLES = 4
 
 
 def roofline(subject: Subject) -> Html | None:
-    estimate, chip = subject.estimate, chip_named(subject.arch.partition(":")[0])
+    estimate = subject.estimate
     if not estimate or not estimate.microseconds or not estimate.memory_bytes:
         return None
+    chip = chip_named(subject.arch.partition(":")[0])
     hardware, seconds = HARDWARE[chip.family], estimate.microseconds / 1e6
     bandwidth, moved = hardware.peak_terabytes_per_s, estimate.memory_bytes
     traffic = f"{moved / 1e6:,.1f} MB go to and from memory, at {moved / seconds / 1e12:.2f} TB/s"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 
 from rocroller.emulator.timing import InstructionCost
@@ -68,7 +69,7 @@ def _worst_lines(subject: Subject) -> Html:
         (
             tag("a", line.number, href=f"#L{line.number}"),
             f"{cost.stall_cycles / total:.0%}",
-            tag("code", cost.text[:64]),
+            tag("code", textwrap.shorten(cost.text, 52, placeholder=" …")),
         )
         for cost, line in worst
         if cost.stall_cycles
@@ -133,7 +134,8 @@ def _accesses(subject: Subject) -> Html | None:
 
 def _assembly(subject: Subject) -> Html | None:
     if not subject.lines:
-        return subject.generated and tag("pre", subject.generated.assembly, class_="scroll")
+        text = subject.generated.assembly if subject.generated else ""
+        return tag("pre", text, class_="scroll") if text else None
     head = tag("tr", (tag("th", title) for title in ("line", "stall", "bank conflict", "")))
     legend = "Modelled cycles of one wave, over the whole launch: held up at an instruction, and"
     legend += " lost there in LDS."
