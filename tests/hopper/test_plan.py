@@ -35,6 +35,7 @@ def test_every_shape_gets_a_solution_that_fills_the_chip():
         command = VARIANTS[name].compile().command
         sizes = {axis: int(2 ** rng.uniform(0, 14)) for axis in "mnk"}
         check_plan(Plan(command, rr.Solution.choose(command, target, sizes), target))
+    assert compiled(0, 0, 0).solution.tile
     for shape in [(4096, 4096, 4096), (1024, 1024, 16384), (16, 8192, 8192), (256, 256, 32768)]:
         m, n, k = shape
         x, w = (np.empty((rows, k), rr.bf16.numpy) for rows in (m, n))

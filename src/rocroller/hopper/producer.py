@@ -56,10 +56,7 @@ class Producer:
 
     def _fill(self, item: Item) -> None:
         ptx, plan, ring, depth = self._ptx, self._plan, self._ring, self._plan.tile["k"]
-        loaders = {
-            s: tiles.loader(item.corner, self._ranks(s), self._passes(s))
-            for s, tiles in self._tiles.items()
-        }
+        loaders = {s: tiles.loader(item.corner, self._ranks(s)) for s, tiles in self._tiles.items()}
         incoming = ptx.operand(sum(t.operand_bytes(item.corner) for t in self._tiles.values()))
         # The map of an empty K has one element, which the one step must pass over.
         first = ptx.index("mov.b32", (item.first_step + expr.less(size("k"), 1)) * depth)
@@ -77,13 +74,6 @@ class Producer:
                 ring.filled(stage)
             if plan.prefetched_loads:
                 self._prefetch(item.corner, item.steps - step)
-
-    def _passes(self, side: Side) -> Int:
-        """Whether an operand is read just once, and is too large to stay in L2 for a later call."""
-        plan = self._plan
-        once = expr.at_most(size(side.across), plan.tile[side.across] * side.sharers)
-        stored = side.tensor.dtype.bytes_for(size(side.axis) * size("k"))
-        return once * expr.less(plan.target.l2_bytes, stored)
 
     def _ranks(self, side: Side) -> Int | None:
         """The mask of the workgroups that share a tile, if it is shared."""

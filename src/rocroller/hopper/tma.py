@@ -49,25 +49,21 @@ class Tiles:
             )
 
     def load(self, corner: Place, start: Int, barrier: str) -> None:
-        """A tile that nobody else reads."""
+        """A tile that nobody else reads, so L2 need not keep it."""
         ptx = self._ptx
+        policy = ptx.op("createpolicy.fractional.L2::evict_first.b64", kind="b64")
         for place, offset in self._boxes(corner):
-            operands = ptx.at(start + offset), self._box(self._map(), place), barrier
-            ptx.emit(f"{_LOAD}.L2::cache_hint", *operands, _policy(ptx, "first"))
+            operands = ptx.at(start + offset), self._box(self._map(), place), barrier, policy
+            ptx.emit(f"{_LOAD}.L2::cache_hint", *operands)
 
-    def loader(
-        self, corner: Place, ranks: Int | None, passes: Int
-    ) -> Callable[[Int, Int, str], None]:
+    def loader(self, corner: Place, ranks: Int | None) -> Callable[[Int, Int, str], None]:
         """Prepares to load an operand's rows that exist, given k, an address and a barrier.
 
-        `ranks` is a mask of the cluster's workgroups that get them. `passes` says whether
-        the operand only passes through L2, and should push nothing else out.
+        `ranks` is a mask of the cluster's workgroups that get them.
         """
         ptx, boxes = self._ptx, []
         instruction = _LOAD if ranks is None else f"{_LOAD}.multicast::cluster"
         mask = [] if ranks is None else [ptx.op("cvt.u16.u32", ranks, kind="b16")]
-        policies = _policy(ptx, "first"), _policy(ptx, "normal")
-        policy = ptx.op("selp.b64", *policies, ptx.predicate(passes), kind="b64")
         for place, offset in self._boxes({**corner, "k": 0}):
             left, tensor_map = self._rows_left(place), self._map()
             if (edge := self._edge_map()) != tensor_map:
@@ -78,8 +74,7 @@ class Tiles:
         def load(k: Int, start: Int, barrier: str) -> None:
             for tensor_map, place, offset, exists in boxes:
                 box = self._box(tensor_map, moved(place, {"k": k}))
-                operands = ptx.at(start + offset), box, barrier, *mask, policy
-                ptx.emit(f"{instruction}.L2::cache_hint", *operands, when=exists)
+                ptx.emit(instruction, ptx.at(start + offset), box, barrier, *mask, when=exists)
 
         return load
 
@@ -123,11 +118,6 @@ class Tiles:
     def _box(self, tensor_map: str, place: Place) -> str:
         indices = (place[axis] if axis in self._tensor.axes else 0 for axis in self._axes)
         return f"[{tensor_map}, {vector(map(self._ptx.operand, indices))}]"
-
-
-def _policy(ptx: Ptx, eviction: str) -> str:
-    instruction = f"createpolicy.fractional.L2::evict_{eviction}.b64"
-    return ptx.once(instruction, lambda: ptx.op(instruction, kind="b64"))
 
 
 def _fields(command: Command, tensor: Tensor, axes: Sequence[str]) -> tuple[Int, ...]:

@@ -102,7 +102,7 @@ class Problem(NamedTuple):
         plan = Plan(command, Solution(), target)
         operations = sum(bool(node.args) for node in expand(command).nodes)
         input_bytes = sum(t.dtype.bits // 8 for t in plan.input_matrices)
-        b, m, n, k = (sizes[axis] for axis in "bmnk")
+        b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
         kind = (plan.dtype.bits // 8, plan.promotes, plan.copies, operations, input_bytes)
         return Problem(b, m, n, k, *kind, target.compute_units, target.l2_bytes)
 
