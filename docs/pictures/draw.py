@@ -18,7 +18,7 @@ rocroller gemm $problem --wgts=128x128x64 --report swizzled.html
 rocroller gemm $problem --report chosen.html
 export ROCROLLER_LOG_CONSOLE=0 ROCROLLER_ASSEMBLY_FILE=k.s
 ROCROLLER_KERNEL_ANALYSIS=1 ROCROLLER_LOG_LEVEL=Debug ROCROLLER_LOG_FILE=k.log \\
-  rocroller gemm generate --arch=gfx942 --hgemm --wgts=128x256x16 --M=512 --N=768 --K=512 --visualize
+  rocroller gemm generate --arch=gfx942 --hgemm --wgts=128x256x16 --M=512 --K=512 --visualize
 plot_liveness k.s.live -o liveness.png
 show_matrix workitem_A.dat --output access-map.png
 kgraph k.log -d && dot -Tpng -Gdpi=70 $(grep -l "after peel" k_*.dot) -o graph.png

@@ -49,7 +49,7 @@ MEASURED = {"kernel": NOISE[0] * 1e6, "modelled": False}
         (MEASURED, MEASURED | {"kernel": NOISE[1] * 1e6}, ["same", "same"]),
         (MEASURED, MEASURED | {"kernel": NOISE[1] * 1.1e6}, ["slower", "same"]),
         (MEASURED, {}, ["not comparable", "same"]),
-        ({}, {"generation": NOISE[1] * 1.8}, ["same", "same"]),  # a busy machine
+        ({}, {"generation": NOISE[1] * 1.8}, ["same", "noise"]),  # a busy machine
         ({}, {"generation": NOISE[1] * 1.3, "calls": 1200}, ["same", "slower"]),
         ({}, {"generation": NOISE[1] * 1.02, "calls": 1200}, ["same", "same"]),
         ({}, {"generation": NOISE[1] * 4}, ["same", "slower"]),

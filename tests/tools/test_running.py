@@ -15,7 +15,8 @@ from support.stand_in_hip import StandIn
 import rocroller as rr
 from rocroller import toolchain
 from rocroller.runtime import devices, hip
-from rocroller.tools.perf import codegen, results
+from rocroller.tools.perf import codegen, results, suites
+from rocroller.tools.perf.foreign_call import ForeignCall
 
 TOKEN = "GEMM(M=256,N=256,K=256,hgemm=True,wgts='64x64x64',trans_A='T',arch='gfx942')"
 NAIVE = """
@@ -98,6 +99,18 @@ def test_a_guidepost_is_checked(changes, status, cause):
         status,
         status != "skipped",
     ) and cause in result.message
+
+
+@pytest.mark.parametrize("key", ["code_object", "kernel", "grid", "block", "args", "dynamic_lds"])
+def test_odd_recipes_are_refused(key):
+    values, tensors = {"M": 64, "N": 1, "K": 1, "lda": 64, "alpha": 1, "beta": 0}, {}
+    guidepost_suite()
+    recipe = suites.load("s.yaml")[1].foreign
+    odd = ["1/0", "9**9**9", "1e999", "-" * 190 + "1x", "a\0", {"a": 1}, ["ceil()"], [[[]]], -1]
+    for value in odd:
+        with pytest.raises(rr.Error):
+            call = ForeignCall({**recipe, "args": [1], key: value})
+            call.geometry(values), call.arguments(values, tensors)
 
 
 def test_a_guidepost_is_measured_on_a_gpu(stand_in):

@@ -28,7 +28,7 @@ _STYLES = {
 
 
 def nodes(graph: str, origin: str) -> dict[str, str]:
-    """Each node's attributes, by its name in quotes."""
+    """Each node's last list of attributes, by its name in quotes."""
     if len(graph) > MAX_GRAPH_BYTES:
         raise Error(f"{origin} has a graph of over {MAX_GRAPH_BYTES >> 20} MiB, which is the limit")
     try:
@@ -44,7 +44,7 @@ def nodes(graph: str, origin: str) -> dict[str, str]:
         if is_name and before.lower() not in ("=", ":", *_KEYWORDS[1:4]) and after != "=":
             name = word if word[0] == '"' else f'"{word}"'
             is_described = after[0] == "[" and before not in ("->", "--")
-            found[name] = found.get(name, "") + after * is_described
+            found[name] = after if is_described else found.get(name, "")
     return found
 
 

@@ -15,15 +15,15 @@ SIGNIFICANCE = 0.05
 MODELLED_STEP = 0.01  # a modelled time has no noise, so only the size of a change counts
 # A busy machine slows all of a process's samples alike, which no test of them can tell. So a
 # generation must also change by this much, with more or fewer calls to show for it, or by far more.
-GENERATION_STEP, CALLS_STEP, BEYOND_NOISE = 0.10, 0.02, 2.5
+GENERATION_STEP, CALLS_STEP, BEYOND_NOISE = 0.10, 0.02, 3.0
 
-SLOWER, FASTER, SAME, UNLIKE = "slower", "faster", "same", "not comparable"
+SLOWER, FASTER, SAME, NOISE, UNLIKE = "slower", "faster", "same", "noise", "not comparable"
 METRICS = ("kernel", "generation")
 
 
 @dataclass(frozen=True)
 class Change:
-    """`verdict` is one of the four above, or says why the later run has no time."""
+    """`verdict` is one of the five above, or says why the later run has no time."""
 
     label: str
     metric: str
@@ -111,4 +111,4 @@ def _judge(metric: str, before: Times, after: Times) -> tuple[str, float | None]
         explained = abs(calls) >= CALLS_STEP and (calls > 0) == (ratio > 1)
         is_real &= abs(ratio - 1) >= GENERATION_STEP
         is_real &= explained or max(ratio, 1 / ratio) >= BEYOND_NOISE
-    return direction if is_real else SAME, p
+    return direction if is_real else NOISE if abs(ratio - 1) >= GENERATION_STEP else SAME, p

@@ -53,7 +53,9 @@ class ForeignCall:
         if not all(1 <= len(each) <= 3 and 0 < min(each) <= max(each) < 2**32 for each in sizes):
             raise Error(f"a guidepost's grid and block are one to three sizes each, not {sizes}")
         grid, block = ((*each, 1, 1)[:3] for each in sizes)
-        return grid, block, _whole(self._recipe.get("dynamic_lds", 0), values)
+        if (lds := _whole(self._recipe.get("dynamic_lds", 0), values)) < 0:
+            raise Error(f"a guidepost's dynamic_lds cannot be {lds}")
+        return grid, block, lds
 
     def arguments(self, values: Mapping[str, float], tensors: Mapping[str, Any]) -> list[Any]:
         """As `emulator.run` takes them. A mapping gives byte offsets, with zeros between."""

@@ -136,8 +136,8 @@ suites:
     - from: _narrow_types
       wgs: 64x1
       each:
-        - {mac_m: [32, 64], mac_n: [32, 64], mac_k: 256}
-        - {mac_m: [64, 128], mac_n: [64, 128], mac_k: 128, mi: 32x32x64}
+        - {wgts: [32x32x256, 32x64x256, 64x32x256]}
+        - {wgts: [64x64x128, 64x128x128, 128x64x128], mi: 32x32x64}
   gemm_f8f6f4_test_prefetch:
     - {from: _narrow_types, prefetchLDSFactor: 2, each: [{wgts: 64x64x256}, {wgts: 128x128x128, mi: 32x32x64}]}
 

@@ -14,7 +14,7 @@ from rocroller.tools.perf.comparison import FASTER, SLOWER, Change
 from rocroller.tools.perf.results import OK, Result, Run, Times
 
 CHANGE_HEAD = ("Verdict", "Change", "Before", "After", "p", "Time of", "Case")
-LEGEND = "+ is faster. Generation leaves out the assembler, and waits for a free CPU."
+LEGEND = "+ is faster. Generation is timed without the assembler."
 _UNITS = (("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
 _FRAME = {  # the original's columns, and the options in each
     "PREC": "{type_A}/{type_B}/{type_C}/{type_D}/{type_acc}",
@@ -70,7 +70,12 @@ def summary(changes: Sequence[Change]) -> str:
 
 def by_weight(changes: Iterable[Change]) -> list[Change]:
     """The bad first, then the good, each with the largest change on top."""
-    return sorted(changes, key=lambda c: (not c.is_bad, c.verdict != FASTER, -abs(c.gain or 0)))
+
+    def weight(change: Change) -> tuple[bool, bool, bool, float]:
+        kinds = not change.is_bad, change.verdict != FASTER, change.metric != "kernel"
+        return *kinds, -abs(change.gain or 0)
+
+    return sorted(changes, key=weight)
 
 
 def change_row(change: Change) -> list[str]:
