@@ -33,8 +33,10 @@ def inside_guards(shape, dtype, turned, margin):
     return part.mT if turned else part, whole
 
 
-def assert_product(result, x, w, epilogue=lambda product: product, gain=1.0):
-    """Each element is within the rounding of its sum, times `gain`, and of its own type."""
+def check(result, x, w, epilogue=lambda product: product, slope=1.0):
+    """Each element is within the rounding of its sum, times `slope`, and of its own type."""
+    # The tensor cores keep 14 bits of an fp8 sum, and cut off the 24th of others.
+    gain = slope * x.dtype.is_floating_point * (2**-11 if x.element_size() == 1 else 2**-19)
     x, w = x.double(), w.double()
     exact, floating = epilogue(x @ w.mT), result.dtype.is_floating_point
     info = torch.finfo(result.dtype if floating else torch.float64)
@@ -43,12 +45,6 @@ def assert_product(result, x, w, epilogue=lambda product: product, gain=1.0):
     )
     assert result.shape == exact.shape
     assert ((result.double() - exact.clamp(info.min, info.max)).abs() <= bound).all()
-
-
-def check(result, x, w, epilogue=lambda product: product, slope=1.0):
-    # The tensor cores keep 14 bits of an fp8 sum, and cut off the 24th of others.
-    precision = 0 if not x.dtype.is_floating_point else 2**-11 if x.element_size() == 1 else 2**-19
-    assert_product(result, x, w, epilogue, precision * slope)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -100,6 +96,25 @@ def test_matmul_on_random_shapes(seed):
     m, n, k = (int(2 ** rng.uniform(0, 12) // s * s + s) for s in (1, step, step))
     x, w = (inside_guards((rows, k), dtype, rng.random() < 0.3, step)[0] for rows in (m, n))
     check(rr.matmul(x, w.T), x, w)
+
+
+@pytest.mark.parametrize(
+    "name", ["fused", "ping_pong_buffers", "swapped", "split_in_cluster", "split_in_two", "skinny"]
+)
+def test_an_epilogue_with_every_kind_of_input_and_three_outputs(name):
+    def layer(x, w, scale, rows, columns, mask, first, second):
+        y = (x @ w.T * scale * rows + columns) * first + second
+        return y, rr.where(mask, y, 0).astype(rr.bf16), (x @ w.T).astype(rr.f16)
+
+    x, w, first = random(2, 328, 520), random(400, 520), random(2, 328, 400)
+    scale, rows, columns = (random(*shape, dtype=rr.f32) for shape in [(), (328, 1), (400,)])
+    mask, second = random(400) > 0, random(400, 328, dtype=rr.f16).T
+    inputs = (x, w, scale, rows, columns, mask, first, second)
+    wide, masked, product = rr.compile(layer, *inputs, solution=VARIANTS[name].fields)(*inputs)
+    gain = (scale * rows * first).double()
+    check(wide, x, w, lambda p: p * gain + columns.double() * first + second, gain.abs() + 0.1)
+    check(product, x, w)
+    assert torch.equal(masked, torch.where(mask, wide, 0).bfloat16())
 
 
 def test_broadcast_batches_and_rows():
@@ -176,6 +191,16 @@ def test_elementwise_matches_numpy(name, layout):
         result, wanted = (each.astype(np.float64).ravel() for each in (result, wanted))
         slack = 2.0 ** (3 - dtype.mantissa) if name.startswith("functions") else 0
         np.testing.assert_allclose(result, wanted, rtol=slack, atol=slack)
+
+
+@pytest.mark.parametrize(
+    "solution", [rr.Solution(), {"tile": (3, 40, 1)}, {"workgroup_size": (8, 12)}], ids=str
+)
+def test_elementwise_in_place_with_any_tile(solution):
+    x, bias = random(100, 200), random(200)
+    wanted = x + bias
+    rr.compile(lambda x, bias: x + bias, x, bias, solution=solution)(x, bias, out=x)
+    assert torch.equal(x, wanted)
 
 
 def test_threads_with_their_own_streams():

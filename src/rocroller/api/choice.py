@@ -50,5 +50,5 @@ def representative_rows(m: int, arch: str | None = None) -> int:
     """
     power = 1 << (m - 1).bit_length()
     # On Hopper the best tile was measured to follow M closely, which is worth more kernels.
-    per_octave = (1 if power <= 1024 else 4) if arch and lookup(arch).is_amd else 8
+    per_octave = (1 if power <= 1024 else 4) if arch and lookup(arch).is_amd else 32
     return m + -m % max(power // (2 * per_octave), 16)

@@ -65,12 +65,11 @@ def precompile(
 
 
 def _of_model(model: Any, sizes: Iterable[int]) -> Iterator[tuple[Problem, str | None, str]]:
-    from rocroller.nn import Linear
-
+    nn = sys.modules.get("rocroller.nn")  # without it, no model can have its layers
     layers = {
         (layer.extra_repr(), layer.weight.dtype, layer.weight.stride(), layer.weight.device): layer
         for layer in model.modules()
-        if isinstance(layer, Linear)
+        if nn and isinstance(layer, nn.Linear)
     }
     if not layers:
         raise Error("the model has no rr.nn.Linear; replace its layers with rr.nn.Linear.of(layer)")

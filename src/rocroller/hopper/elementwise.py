@@ -32,10 +32,11 @@ def write_elementwise(ptx: Ptx, command: Command, solution: Solution, target: Ta
     }
     threads, count = math.prod(block), math.gcd(widest, tile[along])
     width = math.gcd(tile[along] // count, threads)
-    if tile[down] % (threads // width) or math.prod(tile.values()) > threads * _MAX_ELEMENTS:
+    lines = math.gcd(tile[down], threads // width)
+    if math.prod(tile.values()) > width * lines * _MAX_ELEMENTS:
         raise Error(
-            f"{threads} threads cannot share tile {solution.tile} evenly, in runs of {count} and "
-            f"at most {_MAX_ELEMENTS} elements each; use a tile of {threads * widest} elements"
+            f"tile {solution.tile} gives a thread over {_MAX_ELEMENTS} elements; use one of "
+            f"{threads * widest} elements, with edges that are powers of two"
         )
 
     rest = ptx.index("mov.u32", "%ctaid.x")
@@ -50,12 +51,13 @@ def write_elementwise(ptx: Ptx, command: Command, solution: Solution, target: Ta
     first = moved(corner, {along: thread % width * count, down: thread // width})
     runs = [
         Run(moved(first, {along: column, down: line}), along, count)
-        for line in range(0, tile[down], threads // width)
+        for line in range(0, tile[down], lines)
         for column in range(0, tile[along], width * count)
     ]
 
     elements = Elements(ptx, command)
     await_earlier_kernels(ptx, solution)
+    ptx.emit("ret", when=expr.at_most(width * lines, thread))
     for run in runs:
         for node in command.nodes:
             if node.op == "load":
