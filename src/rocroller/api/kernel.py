@@ -141,13 +141,9 @@ class Kernel:
         """Write `<name>.co`, and `<name>.h` for C or C++ that has only HIP. Returns the header."""
         from rocroller.runtime.c_header import c_header
 
-        header = c_header(self._launcher.generated)
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
-            raise Error(f"cannot make the folder {folder}: {error}") from None
-        self.save(Path(folder, f"{self.name}.co"))
-        files.write(path := Path(folder, f"{self.name}.h"), header)
+        path, header = Path(folder, f"{self.name}.h"), c_header(self._launcher.generated)
+        files.make_folder(folder)
+        files.write_all({path.with_suffix(".co"): self._to_bytes(), path: header})
         return path
 
     def report(self, path: files.StrPath, /, *args: Any, **named: Any) -> None:
