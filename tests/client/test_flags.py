@@ -149,12 +149,7 @@ def check_random_flags(seeds):
     correct = 0
     for seed in seeds:
         outcome = gemm("generate validate", *random_flags(seed))
-        refused = (
-            outcome.code in (1, 3)
-            and "internal" not in outcome.err
-            and "assembl" not in outcome.err
-        )
-        assert outcome.correct or refused, (seed, outcome.err)
+        assert outcome.correct or outcome.is_refusal, (seed, outcome.err)
         correct += outcome.correct
     assert correct >= len(seeds) / 2
 

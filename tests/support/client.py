@@ -17,6 +17,11 @@ class Outcome(NamedTuple):
     def correct(self):
         return self.code == 0 and "Result: Correct" in self.out
 
+    @property
+    def is_refusal(self):
+        """A conflict was named, and it was not one that the generator should have seen earlier."""
+        return self.code in (1, 3) and "internal" not in self.err and "assembl" not in self.err
+
 
 def run(*words):
     """A string is split at spaces; any other word stays whole."""

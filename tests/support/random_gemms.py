@@ -1,13 +1,16 @@
 """Seeded random GEMMs, over every type, chip and field of a Solution."""
 
 import random
+from dataclasses import replace
 
 from rocroller import dtypes
+from rocroller.solution import Solution
 from rocroller.solution.solution import LOAD_PATHS, SCHEDULERS, STREAM_K_MODES
 from rocroller.target import CHIPS
 from support.gemms import Gemm
 
 ARCHS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx950", "gfx950", "gfx1100", "gfx1201"]
+AMD_ARCHS = [*ARCHS, "gfx942", "gfx1151", "gfx1200"]
 
 
 def random_gemm(seed, archs=ARCHS):
@@ -94,3 +97,10 @@ def _solution(pick, target, instruction):
         "workgroups": pick.choice([1, 3, 4, 7, 40]),
         **schedule,
     }
+
+
+def chosen_gemm(seed):
+    """A random problem, with the Solution that the chooser gives a far larger or thinner one."""
+    case, pick = random_gemm(seed, AMD_ARCHS), random.Random(seed)
+    sizes = {axis: round(2 ** pick.uniform(0, 14)) for axis in "mnk"} | {"b": case.batch or 1}
+    return replace(case, solution=Solution.choose(case.command(), case.arch, sizes))

@@ -186,7 +186,13 @@ def test_the_c_header_dispatches_on_shape():
         "    gemm_gfx942_TN_half_half_half_args args = {.m = m, .n = n, .k = k};\n"
         "    return gemm_gfx942_TN_half_half_half_pick(&args);\n}\n"
     )
-    flags = ("-std=c99", "-Wall", "-Wextra", "-Werror", SOURCES / "hip.c")
+    flags = (
+        "-std=c99",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        compile_library(SOURCES / "hip.c", Path("hip.so").resolve()),
+    )
     pick = ctypes.CDLL(
         str(compile_library("out/caller.c", Path("caller.so").resolve(), *flags))
     ).pick

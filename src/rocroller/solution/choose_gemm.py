@@ -1,73 +1,118 @@
-"""Ranks the designs for one GEMM by a closed-form estimate of their time."""
+"""Picks the design and the work schedule for one GEMM on an AMD chip."""
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rocroller.command import Command
-from rocroller.solution.designs import Design, designs
+from rocroller.solution.designs import Designer, Table, where
+from rocroller.solution.estimate import cycles
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-MEMORY_LATENCY = 2000  # cycles
-CU_BYTES_PER_CYCLE = 48
-SPLIT_CYCLES = 8000
+SPLITS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16])
+SHORTLIST = 14  # tiles that get real designs
 
 
 def ranked(
     command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any], count: int
 ) -> list[Solution]:
-    """The `count` Solutions that promise most, the best first."""
-    scheduled = fixed.keys() & {"split_k", "stream_k", "persistent"}
-    timed: list[tuple[float, int, Design, int]] = []
-    for design in designs(command, target, tuple(sorted(fixed.items()))):
-        for splits in [fixed.get("split_k", 1)] if scheduled else SPLITS:
-            cycles, workgroups = _cycles(design, splits, target, sizes)
-            timed.append((cycles, len(timed), design, splits))
-            if workgroups >= target.compute_units:
-                break
-    return [
-        Solution(
-            **{
-                "split_k": splits,
-                "group_size": 4,
-                "xcds": target.xcds if target.xcds > 1 else 0,
-                **design.fields,
-            }
-        )
-        for _, _, design, splits in heapq.nsmallest(count, timed)
-    ]
+    """The `count` Solutions that promise most, the best first. No tile and split comes thrice."""
+    designer, sizes = Designer(command, target, fixed), {a: max(n, 1) for a, n in sizes.items()}
+    tiles = _rated(designer.tiles(), designer, sizes)
+    in_order = dict.fromkeys(
+        zip(*(tiles[axis][np.argsort(tiles["cycles"])].tolist() for axis in "mn"), strict=True)
+    )
+    best_tiles = np.array(list(in_order))
+    for some in (
+        best_tiles[: max(SHORTLIST, count)],
+        np.array([designer.tiles()[axis] for axis in "mn"]).T,
+    ):
+        designs = designer.designs({"m": some[:, 0], "n": some[:, 1]})
+        if designs["resident"].any():
+            break
+    if not len(designs["m"]):
+        return [Solution(**fixed)]  # generating it says what conflicts
+    t = _rated(designs, designer, sizes)
+    best, seen = [], []
+    for row in np.argsort(t["cycles"]):
+        seen.append(tuple(t[name][row] for name in ("m", "n", "splits")))
+        if seen.count(seen[-1]) <= 2:
+            solution = _solution({name: int(column[row]) for name, column in t.items()}, designer)
+            best += [solution] * (solution not in best)
+        if len(best) == count:
+            break
+    return best
 
 
-def _cycles(
-    design: Design, splits: int, target: Target, sizes: Mapping[str, int]
-) -> tuple[float, int]:
-    m, n, k = design.fields["tile"]
-    instruction = design.instruction
-    workgroups = sizes["b"] * -(-sizes["m"] // m) * -(-sizes["n"] // n) * splits
-    steps = max(-(-sizes["k"] // (k * splits)), 1)
-    rounds = max(-(-workgroups // target.compute_units), 1)
-    matrix = (
-        m
-        * n
-        * k
-        / (instruction.edge**2 * instruction.k)
-        * instruction.cycles
-        / min(design.waves, target.simds)
+def _rated(t: Table, designer: Designer, sizes: Mapping[str, int]) -> Table:
+    target, fixed = designer.target, designer.given
+    t = _with_splits(_worth_rating(t, sizes), target, sizes, fixed)
+    # A workgroup that has its CU to itself is kept on, to load a tile while it stores the last.
+    is_free = not (
+        fixed.keys() & {"persistent", "overlap_tiles", "stream_k"} or fixed.get("store_lds")
     )
-    step = (
-        max(
-            matrix,
-            design.lds_traffic / (4 * target.lds_banks),
-            sum(design.tile_bytes) / CU_BYTES_PER_CYCLE,
-        )
-        + 60
+    alone = (t["resident"] == 1) & (t["workgroups"] > target.compute_units)
+    t["overlaps"] = alone & (t["splits"] == 1) & (t["can_overlap"] > 0) & is_free
+    return t | {"cycles": cycles(t, designer, sizes)}
+
+
+def _worth_rating(t: Table, sizes: Mapping[str, int]) -> Table:
+    """Leaves out tiles that are mostly outside the problem, if smaller ones exist."""
+    keep = np.ones(len(t["m"]), bool)
+    for axis in "mnk":
+        smaller = keep & (t[axis] < 2 * sizes[axis])
+        keep = smaller if smaller.any() else keep & (t[axis] == t[axis][keep].min())
+    return where(t, keep)
+
+
+def _with_splits(
+    t: Table, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> Table:
+    """K is split only to fill the chip."""
+    t["tiles_m"], t["tiles_n"], k_tiles = (np.ceil(sizes[axis] / t[axis]) for axis in "mnk")
+    tiles = sizes["b"] * t["tiles_m"] * t["tiles_n"]
+    is_settled = (
+        "split_k" in fixed or fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
     )
-    together = min(rounds, max(design.resident, 1))
-    step = max(step * together, MEMORY_LATENCY / design.in_flight) / together
-    return rounds * (steps * step + MEMORY_LATENCY / together + m * n / 16) + SPLIT_CYCLES * (
-        splits > 1
-    ), workgroups
+    splits = np.array([fixed.get("split_k", 1)]) if is_settled else SPLITS
+    fills = (tiles[:, None] * splits <= target.compute_units) & (splits <= k_tiles[:, None])
+    rows, columns = np.nonzero(fills | (splits == splits[0]))
+    t = where(t, rows) | {"splits": splits[columns]}
+    return t | {
+        "workgroups": tiles[rows] * t["splits"],
+        "steps": np.ceil(k_tiles[rows] / t["splits"]),
+    }
+
+
+def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
+    target, fixed = designer.target, designer.given
+    paths = {
+        s.field: designer.lds_paths[s.field] if row[s.field] else "registers"
+        for s in designer.streams
+    }
+    used, shares_operands = set(paths.values()), min(row["tiles_m"], row["tiles_n"]) > 1
+    in_lds = used != {"registers"}
+    loops = fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
+    fields = {
+        "tile": (row["m"], row["n"], row["k"]),
+        "waves": (row["waves_m"], row["waves_n"]),
+        "k_waves": row["k_waves"],
+        "instruction": designer.instruction.shape,
+        **paths,
+        "stages": row["stages"] if in_lds else 1,
+        "prefetch": row["prefetch"] if used != {"direct"} else 0,
+        "lds_prefetch": row["lds_prefetch"] if in_lds else 0,
+        "interleave": True,
+        "swizzle": in_lds,
+        "wide_stores": True,
+        "group_size": row["band"] if shares_operands and row["band"] < row["tiles_m"] else 0,
+        "xcds": target.xcds if target.xcds > 1 and shares_operands else 0,
+        "split_k": row["splits"],
+        "persistent": bool(row["overlaps"] or (fixed.get("overlap_tiles") and not loops)),
+        "overlap_tiles": bool(row["overlaps"]),
+    }
+    return Solution(**(fields | dict(fixed)))

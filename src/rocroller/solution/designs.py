@@ -1,242 +1,293 @@
-"""For each size of tile, the waves and the pipeline that suit it on an AMD chip."""
+"""Every design of tile, waves and pipeline that fits an AMD chip, as columns of a table.
+
+The registers and LDS that a design takes are estimated from above, with no code made.
+"""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rocroller.command import SCALE_BLOCK, Command, Tensor
-from rocroller.solution.fit import MAX_LANE_RESULTS, candidates
-from rocroller.target import MatrixInstruction, Target
+from rocroller.solution.fit import MAX_LANE_RESULTS, MAX_THREADS, candidates
+from rocroller.target import Target
 
-EXTENTS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-WAVE_GRIDS = ((2, 2), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1), (4, 2), (2, 4))
-LINE_BYTES = 128  # a cache line: the least that a row of a K tile should be
-MAX_LINE_BYTES = 512
-STAGE_BYTES = 32 * 1024  # a small tile is made deeper until one stage is about this big
-SPARE_REGISTERS = 28  # addresses and temporaries
+EXTENTS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 512)
+# Waves along m, n and k.
+WAVES = (
+    (2, 2, 1),
+    (1, 4, 1),
+    (4, 1, 1),
+    (1, 2, 2),
+    (2, 1, 2),
+    (1, 1, 4),
+    (2, 4, 1),
+    (4, 2, 1),
+    (1, 1, 8),
+    (1, 1, 1),
+)
+LINE_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
+# LDS buffers, K tiles in registers, and early reads from LDS.
+PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
+SPARE_REGISTERS = 14
 VGPRS = 256
+_KEPT_OFFSETS, _NARROW_LOADS = 24, 36
+
+Table = dict[str, np.ndarray]
 
 
-class Design(NamedTuple):
-    """Solution fields, and what the choice between designs needs to know of them."""
+class Stream(NamedTuple):
+    """An operand or its scales. `side` is 0 for A and 1 for B."""
 
-    fields: Mapping[str, Any]
-    instruction: MatrixInstruction
-    waves: int
-    tile_bytes: tuple[int, int]  # of A and of B with their scales, in one K tile
-    lds_traffic: int  # bytes written and read for one K tile
-    in_flight: int  # K tiles on their way from memory
-    resident: int  # workgroups that one CU holds; 0 if it does not fit at all
-
-
-class _Stream(NamedTuple):
     field: str
     tensor: Tensor
     side: int
     bits: float  # for each element along k
 
-
-@lru_cache(256)
-def designs(command: Command, target: Target, fixed: tuple[tuple[str, Any], ...]) -> list[Design]:
-    """One design for each tile that agrees with the `fixed` fields and fits the chip. If none fits,
-    the nearest, so that generating it says what is short."""
-    designer = _Designer(command, target, dict(fixed))
-    tiles = [designer.fixed["tile"][:2]] if "tile" in designer.fixed else designer.tiles()
-    found = [design for tile in tiles if (design := designer.best(*tile))]
-    return [design for design in found if design.resident] or found[:1] or [designer.fallback()]
+    @property
+    def is_scale(self) -> bool:
+        return self.bits < 1
 
 
-class _Designer:
-    def __init__(self, command: Command, target: Target, fixed: dict[str, Any]) -> None:
+class Designer:
+    """Makes tables with the columns m, n, k, waves_m, waves_n, k_waves, stages, prefetch and
+    lds_prefetch, each stream's field (true if it passes through LDS), and those of `_with_resources`."""
+
+    def __init__(self, command: Command, target: Target, given: Mapping[str, Any]) -> None:
         assert command.product
-        self.target, self.fixed, self.product = target, fixed, command.product
-        offered = candidates(self.product, target)
-        self.instructions = [i for i in offered if i.shape == fixed.get("instruction")] or offered
-        self.streams = [
-            _Stream(f"load_{prefix}{letter}", tensor, side, tensor.dtype.bits / block)
-            for side, (letter, operand) in enumerate(
-                zip("ab", (self.product.a, self.product.b), strict=True)
-            )
+        self.command, self.target, self.given = command, target, given
+        self.streams = tuple(
+            Stream(f"load_{prefix}{'ab'[side]}", tensor, side, tensor.dtype.bits / block)
+            for side, operand in enumerate((command.product.a, command.product.b))
             for prefix, tensor, block in (
                 ("", operand.tensor, 1),
                 ("scale_", operand.scale, SCALE_BLOCK),
             )
             if isinstance(tensor, Tensor)
-        ]
-        self.narrowest = min(self.product.a.tensor.dtype.bits, self.product.b.tensor.dtype.bits)
+        )
+        self.lds_paths = {stream.field: _lds_path(stream, target, given) for stream in self.streams}
+        offered = candidates(command.product, target)
+        self._offered = [i for i in offered if i.shape == given.get("instruction")] or offered
+        self.instruction = self._offered[0]
+        self.bits = max(stream.bits for stream in self.streams)
 
-    def tiles(self) -> Iterator[tuple[int, int]]:
-        """Both sides are fine-grained only when they are large: small tiles waste little."""
-        for m, n in itertools.product(EXTENTS, EXTENTS):
-            if m.bit_count() == 1 or n.bit_count() == 1 or min(m, n) > 128:
-                yield m, n
+    def tiles(self) -> Table:
+        """Every m and n, each with an idealised design: enough to tell which are worth real ones."""
+        tile, target = self.given.get("tile"), self.target
+        t = _crossed({}, ("m",), tile[:1] if tile else EXTENTS)
+        t = _crossed(t, ("n",), tile[1:2] if tile else EXTENTS)
+        words = t["m"] * t["n"] * self.instruction.accumulator.bits // 32
+        keep = words <= (MAX_LANE_RESULTS * 4 * target.wave_size)
+        for stream in self.streams:
+            if stream.tensor.blocking:
+                keep &= t["mn"[stream.side]] % stream.tensor.blocking.rows == 0
+        t = where(t, keep) if keep.any() else t
+        area, ones = t["m"] * t["n"], np.ones(len(t["m"]))
+        ideal = {
+            "k": 1024 // self.bits * np.where(area <= 1024, 4, 1),
+            "waves": 4,
+            "k_waves": 1,
+            "stages": 2,
+            "prefetch": 2,
+        }
+        ideal |= {
+            "lds_prefetch": 1,
+            "in_flight": 3,
+            "lds_traffic": 0,
+            "accesses": 8 + (t["m"] + t["n"]) / 8,
+        }
+        ideal |= {
+            "results": area / (4 * target.wave_size),
+            "resident": 1 + (area <= 2**14),
+            "can_overlap": 1,
+        }
+        return t | {name: value * ones for name, value in ideal.items()}
 
-    def fallback(self) -> Design:
-        fields = {"tile": (64, 64, 64), "waves": (2, 2), **self.fixed}
-        return Design(fields, self.instructions[0], 4, (1, 1), 0, 1, 0)
-
-    def best(self, m: int, n: int) -> Design | None:
-        """The first that fits, from the most ambitious down."""
-        design = None
-        for instruction in self.instructions:
-            for waves, k_waves in self._wave_grids(m, n, instruction):
-                for depth in self._depths(m, n, instruction.k * k_waves):
-                    for design in self._pipelines((m, n, depth), waves, k_waves, instruction):
-                        if design.resident:
-                            return design
-            if design and "tile" not in self.fixed:
+    def designs(self, tiles: Table) -> Table:
+        """Those for some tiles that fit. If none does, it is the nearest, or none at all."""
+        for self.instruction in self._offered:  # noqa: B020
+            table = _shapes(self, {axis: tiles[axis] for axis in "mn"})
+            if len(table["m"]):
                 break
-        return design
-
-    def _wave_grids(
-        self, m: int, n: int, instruction: MatrixInstruction
-    ) -> Iterator[tuple[Any, int]]:
-        """Four waves, with the least to read for each. Those that have no rows share K."""
-        fixed, edge = self.fixed, instruction.edge
-        threads = math.prod(fixed.get("workgroup_size") or (0,))
-        grids = [fixed["waves"]] if "waves" in fixed else WAVE_GRIDS
-        if threads and "waves" not in fixed:
-            count = max(threads // self.target.wave_size // fixed.get("k_waves", 1), 1)
-            grids = [(rows, count // rows) for rows in range(1, count + 1) if count % rows == 0]
-        blocks = [edge, edge]
-        for stream in self.streams:
-            if stream.tensor.blocking:
-                blocks[stream.side] = max(blocks[stream.side], stream.tensor.blocking.rows)
-        usable = [
-            (a, b)
-            for a, b in grids
-            if _deals(m, a, edge, blocks[0]) and _deals(n, b, edge, blocks[1])
-        ]
-        usable.sort(key=lambda w: (w[0] * w[1] > 4, -w[0] * w[1], m // w[0] + n // w[1]))
-        for waves in usable:
-            idle = 1 if threads or "waves" in fixed else max(4 // (waves[0] * waves[1]), 1)
-            for k_waves in dict.fromkeys([fixed.get("k_waves", idle), fixed.get("k_waves", 1)]):
-                yield waves, k_waves
-
-    def _depths(self, m: int, n: int, step: int) -> Iterator[int]:
-        if "tile" in self.fixed:
-            yield from [depth for depth in self.fixed["tile"][2:] if depth % step == 0]
-            return
-        for stream in self.streams:
-            if stream.tensor.blocking:
-                step = math.lcm(
-                    step, int(stream.tensor.blocking.k * stream.tensor.dtype.bits / stream.bits)
-                )
-        line = LINE_BYTES
-        while (
-            line < MAX_LINE_BYTES
-            and (m + n) * line * 2 <= STAGE_BYTES * self.target.lds_bytes // 2**16
-        ):
-            line *= 2
-        depth = max(1 << (line * 8 // self.narrowest).bit_length() - 1, step)
-        while depth % step == 0:
-            yield depth
-            depth //= 2
-
-    def _pipelines(
-        self,
-        tile: tuple[int, int, int],
-        waves: tuple[int, int],
-        k_waves: int,
-        instruction: MatrixInstruction,
-    ) -> Iterator[Design]:
-        paths = {stream.field: self._path(stream, tile, waves) for stream in self.streams}
-        fields = {
-            "tile": tile,
-            "waves": waves,
-            "k_waves": k_waves,
-            "instruction": instruction.shape,
-            "interleave": True,
-            "swizzle": True,
-            "wide_stores": True,
-            **paths,
-        } | self.fixed
-        used = {fields[stream.field] for stream in self.streams}
-        # (stages, prefetch, lds_prefetch): direct loads wait in LDS, the others in registers.
-        if "direct" in used:
-            in_registers = int(used != {"direct"})
-            ladder = [(4, 2 * in_registers, 1), (3, 3 * in_registers, 1), (2, in_registers, 1)]
-        else:
-            ladder = [(2, 4, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1)]
-        for stages, prefetch, ahead in [*ladder, (1, 1, 0), (1, 0, 0)]:
-            pipeline = {"stages": stages, "prefetch": prefetch, "lds_prefetch": ahead}
-            yield self._measured(pipeline | fields, instruction)
-
-    def _path(self, stream: _Stream, tile: tuple[int, int, int], waves: tuple[int, int]) -> str:
-        tensor, shared = stream.tensor, waves[1 - stream.side] > 1
-        if tensor.blocking and (not shared or "scale" in stream.field):
-            return "registers"
-        line_bits = (
-            tile[2] * stream.bits if tensor.unit == "k" else tile[stream.side] * tensor.dtype.bits
-        )
-        wide = 16 in self.target.direct_load_bytes and tensor.align >= 4 and line_bits % 32 == 0
-        return "direct" if wide and (tensor.unit == "k" or tensor.dtype.bits != 6) else "lds"
-
-    def _measured(self, fields: dict[str, Any], instruction: MatrixInstruction) -> Design:
-        """An estimate from above of the registers and LDS that the generator will take."""
-        target, tile, grid = self.target, fields["tile"], fields["waves"]
-        k_waves, stages, prefetch = fields["k_waves"], fields["stages"], fields["prefetch"]
-        waves = grid[0] * grid[1] * k_waves
-        threads, lanes = waves * target.wave_size, target.wave_size
-        result_bytes = tile[0] * tile[1] * self.product.dtype.bits // 8
-        accumulators = result_bytes * k_waves // (4 * threads)
-        copies = lanes // instruction.edge if instruction.k_groups else 1
-        depth = tile[2] // k_waves
-        step = min(
-            max(instruction.k, 128 * lanes // (instruction.edge * copies * self.narrowest)), depth
-        )
-        steps = depth // step
-        registers, lds, traffic, sizes, in_flight = SPARE_REGISTERS, 0, 0, [0, 0], 16
-        for stream in self.streams:
-            path, size = fields[stream.field], int(tile[stream.side] * tile[2] * stream.bits // 8)
-            sizes[stream.side] += size
-            own = size * copies // (grid[stream.side] * k_waves)
-            words = (
-                own // (4 * lanes) if stream.bits > 1 else own * 4 // (4 * lanes) // min(steps, 2)
-            )
-            if path == "registers":
-                tiles = max(prefetch, 2) if prefetch else 1
-                registers += words * tiles + min(tile[stream.side] // grid[stream.side] // 16, 24)
-                in_flight = min(in_flight, max(tiles - 1, 1))
-                continue
-            pieces = -(-size // (16 * threads))
-            padded = stream.tensor.dtype.bits == 6 and stream.tensor.unit != "k"
-            lds += stages * -(-size * (4 if padded else 3) // (3 * 4 * threads)) * 4 * threads
-            lds += stages * (size % (16 * threads) and 16 * threads) * (size > 16 * threads)
-            traffic += size + own * waves
-            ring = 2 if steps % 2 == 0 or stages % 2 == 0 else steps
-            held = words * (ring / steps if steps > 1 else 1.5 if fields["lds_prefetch"] else 1)
-            registers += int(held if stream.bits > 1 else 2 * words) + min(pieces, 24) + 2
-            if stream.tensor.unit != "k":
-                registers += words // steps // 2 + 8
-            registers += 4 * pieces * max(prefetch, 1) * (path == "lds")
-            in_flight = min(in_flight, max(prefetch if path == "lds" else stages - 1, 1))
-        lds = max(lds, result_bytes * (k_waves - 1))
-        budget = target.register_budget(threads)
-        apart = target.accumulators == "separate" or (
-            target.accumulators == "unified" and budget > VGPRS
-        )
-        total = (
-            max(registers, accumulators)
-            if target.accumulators == "separate"
-            else registers + accumulators
-        )
-        fits = (registers if apart else total) <= VGPRS and accumulators <= MAX_LANE_RESULTS
-        resident = min(budget // total, target.lds_bytes // max(lds, 1)) if fits else 0
-        return Design(
-            fields, instruction, waves, (sizes[0], sizes[1]), traffic, in_flight, resident
-        )
+        table = _with_resources(self, table)
+        fits = table["resident"] > 0
+        return where(table, fits if fits.any() else np.argsort(table["registers"])[:1])
 
 
-def _deals(extent: int, waves: int, edge: int, block: int) -> bool:
-    """Whether waves can share an extent in whole instructions, that suit any pre-shuffled blocks."""
-    share = extent // waves
-    return (
-        extent % (waves * edge) == 0
-        and extent % block == 0
-        and (share % block == 0 or block % share == 0)
+def where(table: Table, rows: np.ndarray) -> Table:
+    return {name: column[rows] for name, column in table.items()}
+
+
+def _crossed(table: Table, names: tuple[str, ...], choices: Any) -> Table:
+    """Each row with each choice."""
+    values = np.array(choices, np.int64).reshape(-1, len(names))
+    rows = len(next(iter(table.values()))) if table else 1
+    crossed = {name: np.repeat(column, len(values)) for name, column in table.items()}
+    return crossed | {name: np.tile(values[:, i], rows) for i, name in enumerate(names)}
+
+
+def _lds_path(stream: Stream, target: Target, given: Mapping[str, Any]) -> str:
+    tensor = stream.tensor
+    padded = tensor.unit != "k" and tensor.dtype.bits == 6
+    whole = tensor.blocking or tensor.align == 16
+    direct = 16 in target.direct_load_bytes and whole and not padded and not stream.is_scale
+    return given.get(stream.field, "direct" if direct else "lds")
+
+
+def _wave_grids(target: Target, given: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    k_waves = given.get("k_waves", 1)
+    if "waves" in given:
+        return [(*given["waves"], k_waves)]
+    if given.get("workgroup_size"):
+        count = max(math.prod(given["workgroup_size"]) // (target.wave_size * k_waves), 1)
+        return [(rows, count // rows, k_waves) for rows in range(1, count + 1) if count % rows == 0]
+    if "k_waves" in given or given.get("overlap_tiles"):
+        grids = list(dict.fromkeys((m, n, k_waves) for m, n, _ in WAVES))
+    else:
+        grids = list(WAVES)
+    return [grid for grid in grids if math.prod(grid) == 8 or not given.get("ping_pong")] or grids
+
+
+def _shapes(designer: Designer, t: Table) -> Table:
+    """The tiles with each grid of waves that divides them, at each depth, with each pipeline."""
+    streams, instruction, target, given = (
+        designer.streams,
+        designer.instruction,
+        designer.target,
+        designer.given,
     )
+    tile, edge, bits = given.get("tile"), instruction.edge, designer.bits
+    t = _crossed(t, ("waves_m", "waves_n", "k_waves"), _wave_grids(target, given))
+    lanes = t["waves_m"] * t["waves_n"] * target.wave_size
+    keep = t["m"] * t["n"] * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes
+    keep &= lanes * t["k_waves"] <= MAX_THREADS
+    step = instruction.k
+    for stream in streams:
+        extent, waves = t["mn"[stream.side]], t[f"waves_{'mn'[stream.side]}"]
+        keep &= extent % (waves * edge) == 0
+        if blocking := stream.tensor.blocking:
+            share = np.maximum(extent // waves, 1)
+            keep &= (extent % blocking.rows == 0) & (
+                np.maximum(share, blocking.rows) % np.minimum(share, blocking.rows) == 0
+            )
+            step = math.lcm(step, blocking.k * (SCALE_BLOCK if stream.is_scale else 1))
+    if not tile:  # waves share K only where the tile is too small to share otherwise
+        keep &= (t["m"] * t["n"] * t["k_waves"] <= 2**15) | (t["k_waves"] == 1)
+        keep &= (lanes * t["k_waves"] > target.wave_size) | (t["m"] * t["n"] <= 2**10)
+    depths = (
+        tile[2:] if tile else [1 << int(8 * line / bits).bit_length() - 1 for line in LINE_BYTES]
+    )
+    t = _crossed(where(t, keep), ("k",), depths)
+    t = where(t, t["k"] % (step * t["k_waves"]) == 0)
+    if not tile:
+        t = where(t, ((t["m"] + t["n"]) * t["k"] * bits <= 8 * 96 * 1024))
+    names = ("stages", "prefetch", "lds_prefetch")
+    forced = {"lds_prefetch": 0, **given} if given.get("ping_pong") else given
+    pipelines = {
+        tuple(forced.get(n, x) for n, x in zip(names, p, strict=True)): None for p in PIPELINES
+    }
+    usable = [p for p in pipelines if p[0] > 1 or not given.get("ping_pong")]
+    return _crossed(t, names, usable or list(pipelines))
+
+
+def _with_resources(designer: Designer, t: Table) -> Table:
+    """Adds `waves`, `results` (a lane's accumulators), `registers`, `resident` (workgroups on a CU),
+    and for one K tile: `in_flight`, `lds_traffic` in bytes and a wave's `accesses`."""
+    command, target, given = designer.command, designer.target, designer.given
+    instruction, lanes = designer.instruction, target.wave_size
+    waves = t["waves"] = t["waves_m"] * t["waves_n"] * t["k_waves"]
+    threads, depth = waves * lanes, t["k"] / t["k_waves"]
+    result_bytes = t["m"] * t["n"] * (instruction.accumulator.bits / 8)
+    t["results"] = result_bytes * t["k_waves"] / (4 * threads)
+    copies = lanes // instruction.edge if instruction.k_groups else 1
+    k_steps = depth / instruction.k
+    lane_bytes = instruction.k * instruction.edge * copies * instruction.a.bits / (8 * lanes)
+    reads = np.maximum(k_steps * min(lane_bytes / 16, 1), 1)
+    ring = np.where((reads % 2 == 0) | (t["stages"] % 2 == 0), 2, np.maximum(reads, 2))
+    ring = np.maximum(ring, np.minimum(2 * t["lds_prefetch"], 2 * reads))
+    zeros = np.zeros(len(waves))
+    carried, fragments, lds, narrow = (zeros.copy() for _ in range(4))
+    t["lds_traffic"], t["accesses"], t["in_flight"] = zeros.copy(), zeros.copy(), zeros + 16
+    for stream in designer.streams:
+        axis, tensor, path = "mn"[stream.side], stream.tensor, designer.lds_paths[stream.field]
+        jam, across = t[axis] / (t[f"waves_{axis}"] * instruction.edge), tensor.unit != "k"
+        size = t[axis] * t["k"] * (stream.bits / 8)
+        if stream.is_scale:
+            words = jam * (k_steps if across else np.ceil(k_steps / 4))
+            words = (
+                np.ceil(jam / 2) * np.ceil(k_steps / 2) * (2 - (jam % 2 == 0))
+                if tensor.blocking
+                else words
+            )
+            pieces = words
+        else:
+            words = jam * depth * instruction.edge * copies * stream.bits / (32 * lanes)
+            words = words * (
+                1 + across * (jam % 4 > 0) * (1 + (stream.bits == 8) * 2) * (stream.bits in (8, 16))
+            )
+            pieces = words / (1 if across else 4)
+        shared = t[f"waves_{'nm'[stream.side]}"] > 1
+        in_lds = shared & (not (stream.is_scale and tensor.blocking)) | (
+            across and not stream.is_scale
+        )
+        if stream.is_scale:  # few of them are not worth a buffer and its waits
+            in_lds &= (t["m"] * t["n"] > 2**14) & (t["stages"] <= 2)
+        if stream.field in given:
+            in_lds = np.full(len(waves), path != "registers")
+        t[stream.field] = in_lds
+
+        chunk = (
+            4
+            if path == "direct" and 16 not in target.direct_load_bytes
+            else np.clip(2 ** np.floor(np.log2(np.maximum(size / threads, 1))), 4, 16)
+        )
+        padded = across and stream.bits == 6
+        chunks = np.ceil(size / ((12 if padded else chunk) * threads))
+        buffer = chunks * threads * (16 if padded else chunk)
+        staging = (path == "lds") * buffer / (4 * threads) * np.maximum(t["prefetch"], 1)
+        halved = (reads == 1) & (jam % 2 == 0) & (axis != command.fast_axis)
+        held = words * (2 if stream.is_scale else ring / reads / (1 + halved))
+        addresses = (reads if not across else jam + 4) * (1 + (target.lds_bytes > 2**16))
+        tiles = np.maximum(t["prefetch"], 2 * (t["prefetch"] > 0)).clip(1)
+        offsets = (
+            np.minimum(np.where(in_lds, chunks, k_steps * 2 if across else jam), _KEPT_OFFSETS) + 2
+        )
+        carried += offsets + np.where(in_lds, staging, words * tiles)
+        unpacking = across * (not stream.is_scale) * (words / k_steps + 4)
+        fragments += in_lds * (held + addresses) + unpacking
+        narrow += np.minimum(_NARROW_LOADS, 4 * words) * (tensor.align < 4 and not tensor.blocking)
+        lds += in_lds * t["stages"] * np.ceil(buffer / 256) * 256
+        t["lds_traffic"] += in_lds * (size + words * 4 * threads)
+        t["accesses"] += pieces + in_lds * 2 * chunks + 4 + across * words
+        waiting = np.where(
+            in_lds, t["stages"] - 1 if path == "direct" else t["prefetch"], tiles - 1
+        )
+        t["in_flight"] = np.minimum(t["in_flight"], np.maximum(waiting, 0.5))
+    t["lds"] = np.maximum(lds, result_bytes * (t["k_waves"] - 1))
+
+    budget = target.simd_registers // np.ceil(waves / 4) // 8 * 8
+    loads = sum(node.op == "load" for node in command.nodes)
+    ending = np.minimum(budget // 6, 64) * min(loads, 2) + min(8 * len(command.nodes), 72) + 16
+    ending = np.minimum(ending, 8 * t["results"] + 24)
+    others = SPARE_REGISTERS + np.maximum(carried + np.maximum(fragments, narrow), ending)
+    apart = (target.accumulators == "separate") | (
+        (target.accumulators == "unified") & (budget > VGPRS)
+    )
+    t["registers"] = (
+        np.maximum(others, t["results"])
+        if target.accumulators == "separate"
+        else others + t["results"]
+    )
+    room = (
+        np.where(apart, np.minimum(VGPRS, budget), np.minimum(VGPRS, budget) - t["results"])
+        - SPARE_REGISTERS
+    )
+    fits = others - SPARE_REGISTERS <= room
+    t["can_overlap"] = (carried + narrow + ending <= room) & (t["k_waves"] == 1)
+    t["resident"] = fits * np.minimum(
+        budget // t["registers"], target.lds_bytes // np.maximum(t["lds"], 1)
+    )
+    return t

@@ -54,7 +54,7 @@ def read(path: str) -> dict[str, Target]:
         else:
             raise Error(f"{path} has a newer format than {FORMAT}; upgrade rocroller")
         return CHIPS | {str(n).lower(): _changed(str(n).lower(), its) for n, its in changes.items()}
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise Error(
             f"{path} is not an architecture file: {reason:.200}; see `rocroller arch export`"

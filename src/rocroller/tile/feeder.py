@@ -103,14 +103,10 @@ class Feeder:
 
     def load(self, op: Op, tile: int, ragged: bool) -> None:
         line, byte = self._origin
-        for access, into in paced(self._wave, op, self._destinations(tile, op.part or 0)):
+        by_line = sorted(self._destinations(tile, 0), key=lambda pair: pair[0])
+        for access, into in paced(self._wave, op, by_line):
             request = Request(line + access.line, byte + access.byte, access.width)
             self.source.load(request, into, ragged)
-
-    def finishes_tile(self, op: Op) -> bool:
-        """Whether `op` makes a K tile's last access to global memory."""
-        last_part = op.part == len(self._route.parts) - 1
-        return op.kind in ("fetch", "copy") or (op.kind == "load" and last_part)
 
     def fragment(self, tile: int, phase: int, fragment: Fragment) -> list[Field]:
         """Where the bytes of a fragment are during a phase."""

@@ -82,7 +82,8 @@ def parts(stream: Stream) -> list[Part]:
         )
         for p in geometry.phases
     ]
-    for size in range(1, len(by_phase) + 1):
+    # Loads from memory are one part, so that those of one cache line can follow each other.
+    for size in range(1 if stream.in_lds else len(by_phase), len(by_phase) + 1):
         groups = [sum(by_phase[i : i + size], []) for i in range(0, len(by_phase), size)]  # noqa: RUF017
         accesses = [dict.fromkeys(a for f in group for a, _ in used[f]) for group in groups]
         if len(by_phase) % size == 0 and sum(map(len, accesses)) == len(set().union(*accesses)):

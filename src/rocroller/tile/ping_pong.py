@@ -30,10 +30,8 @@ def _turns(body: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
                 replace(op, tile=solution.stages - 1 + solution.prefetch * (op.kind == "fetch"))
             )
         elif op.kind == "load":
-            route = plan.routes[op.stream]
-            (fills if solution.prefetch else reloads).append(
-                replace(op, tile=route.ahead // len(route.parts))
-            )
+            ahead = plan.routes[op.stream].ahead
+            (fills if solution.prefetch else reloads).append(replace(op, tile=ahead))
         else:
             rest.append(op)
     fills.sort(key=lambda op: (op.kind == "fetch") == (solution.prefetch > 0))

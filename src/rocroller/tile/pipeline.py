@@ -64,10 +64,8 @@ class _Timetable:
         if op.kind == "multiply":
             return 0, _share((0, 1), part, part + 1, len(self._plan.geometry.phases))
         route = self._plan.routes[op.stream]
-        count = len(route.parts)
         if op.kind == "load":
-            free = (1, 1) if route.ring == count else self._spread(0, 0.5)
-            return route.ahead // count, _share(free, part, part + 1, count)
+            return route.ahead, (1, 1) if route.ring == 1 else self._spread(0, 0.5)
         if op.kind != "read":
             tile, window = self._fill(route)
             if op.kind == "fetch" and not self._solution.prefetch:

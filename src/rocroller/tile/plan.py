@@ -58,7 +58,7 @@ def _route(stream: Stream, solution: Solution) -> Route:
     count = len(parts)
     if not stream.in_lds:
         tiles = max(solution.prefetch, 2) if solution.prefetch else 1
-        return Route(stream, parts, None, 0, 0, max(tiles - 1, 1) * count, tiles * count)
+        return Route(stream, parts, None, 0, 0, max(tiles - 1, 1), tiles)
     ahead = min(-(-solution.lds_prefetch * count // len(stream.geometry.phases)), count)
     ring = 1 if solution.ping_pong else min(count, 2)
     if ahead:

@@ -60,7 +60,7 @@ class ProductLowering:
                 feeder, ragged = self._feeders[op.stream], tile == 0 and not in_loop
                 with wave.scope(ragged and op.kind != "read"):
                     getattr(feeder, op.kind)(op, tile, ragged)
-                if feeder.finishes_tile(op):
+                if op.kind in ("fetch", "copy", "load"):
                     step = feeder.source.open if ragged else feeder.source.advance
                     step(less(tile + 1, self._tiles_left))
             elif op.kind == "loop":

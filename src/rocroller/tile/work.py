@@ -76,7 +76,12 @@ class WorkSchedule:
         if xcds < 2:
             return workgroup
         grid, xcd = self._host("workgroups", self.grid), workgroup % xcds
-        return xcd * (grid // xcds) + minimum(xcd, grid % xcds) + workgroup // xcds
+        place = xcd * (grid // xcds) + minimum(xcd, grid % xcds) + workgroup // xcds
+        if self._solution.split_k == 1:
+            return place
+        # Splits of one tile share nothing, so an XCD gets the same split of adjacent tiles.
+        split, tile = self._divide(place, "tiles", self._streamed)
+        return tile * self._host("splits", self._splits) + split
 
     def item_count(self, worker: Int) -> Int:
         """How many items a worker has, perhaps none."""

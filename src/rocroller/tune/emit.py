@@ -11,7 +11,6 @@ from rocroller import files, runtime
 from rocroller.client import problem
 from rocroller.client.options import Options
 from rocroller.command import Command
-from rocroller.errors import Error
 from rocroller.runtime import c_header, saved
 from rocroller.solution import Solution
 from rocroller.target import lookup
@@ -92,12 +91,9 @@ def emit(folder: Path, jobs: Iterable[Job]) -> Path:
         parts.append(
             _family(name + f"_v{names.count(name)}" * (names.count(name) > 1), members, contents)
         )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot make the folder {folder}: {error.strerror}") from None
-    for name, content in (contents | {HEADER: "".join(parts) + "\n#endif\n"}).items():
-        files.write(folder / name, content)
+    contents[HEADER] = "".join(parts) + "\n#endif\n"
+    files.make_folder(folder)
+    files.write_all({folder / name: content for name, content in contents.items()})
     return folder / HEADER
 
 

@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
     def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
         target = lookup(kernel.arch)
-        stated = problem.problem(self.options, {})
+        stated = problem.problem(self.options, problem.knobs(self.options, kernel))
         return Trial(kernel, stated, device or Emulator(target.arch, target.compute_units))
 
 
