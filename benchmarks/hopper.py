@@ -1,6 +1,6 @@
 """rocroller beside cuBLAS, cuBLASLt, torch.compile and Triton, measured on one H100 or H200.
 
-    python benchmarks/hopper.py [--shape MxNxK ...] [--random N] [--kind KIND] [--cold] [--json FILE]
+    python benchmarks/hopper.py [--shape MxNxK] [--random N] [--kind KIND] [--cold] [--json FILE]
 
 Each contender's calls are captured in a CUDA graph. The graphs are replayed in turns, in changing
 order, so that all meet the same clocks and heat. Inputs are random normal, and results are checked.

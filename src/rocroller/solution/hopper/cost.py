@@ -26,7 +26,7 @@ class Rates(NamedTuple):
     incoming_line: float = 1.54
     l2_line: float = 5  # when all multiprocessors ask
     l2_heat: float = 0.357  # power sets the clock, so a line costs even when it is hidden
-    incoming_heat: float = 0.0587
+    incoming_heat: float = 0.0587  # likewise
     merging_units: float = 12  # multiprocessors whose requests for one line reach L2 as one
     cluster_merging: float = 1.17  # how far a cluster counts as one of them
     neighbour: float = 0.883  # what is left of a request that the next workgroup makes too
@@ -47,7 +47,7 @@ class Rates(NamedTuple):
     workspace_sum: float = 0.151
     lone_consumer: float = 1.52  # how much slower its epilogue is
     overlap: float = 0.0505  # the part of a ping-pong epilogue that still shows
-    turn: float = 211
+    turn: float = 211  # of ping-pong
     cluster_split: float = 52
     workspace_meeting: float = 3630
 
