@@ -1,30 +1,42 @@
 """Reading and writing users' files: clear errors, and never a half-written output."""
 
+import functools
 import os
-import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rocroller.errors import Error
 
 StrPath = str | os.PathLike[str]
+MAX_BYTES = 2**28
 MAX_YAML_BYTES = 2**21
 MAX_YAML_NESTING = 16
+DRAFT = ".rocroller-{}.tmp"
+_CHUNK_BYTES = 2**20
+
+_Path = TypeVar("_Path", bound=StrPath)
 
 
-def read_bytes(path: StrPath) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read {path}: {_reason(error)}") from None
+def read_bytes(path: StrPath, limit: int = MAX_BYTES) -> bytes:
+    """The whole file. A pipe has no size to ask for, so it is counted as it is read."""
+    with _failing_to("read", path), open(path, "rb") as file:
+        chunks, left = [], limit if os.fstat(file.fileno()).st_size <= limit else -1
+        while left >= 0 and (chunk := file.read(_CHUNK_BYTES)):
+            chunks.append(chunk)
+            left -= len(chunk)
+    if left < 0:
+        raise Error(f"{path} is over the limit of {limit >> 20:,} MiB; is it the right file?")
+    return b"".join(chunks)
 
 
-def read_text(path: StrPath) -> str:
+def read_text(path: StrPath, errors: str = "strict") -> str:
     """The file's text with a BOM dropped and every line ending as a newline."""
     data = read_bytes(path)
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise Error(f"cannot read {path}: it is not text; save it as UTF-8") from None
 
@@ -35,36 +47,96 @@ def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
 
     if len(text) > limit:
         raise Error(f"{origin} is {len(text):,} bytes of YAML; the limit is {limit:,}")
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         depth = 0
-        for event in yaml.parse(text, loader):
+        for event in yaml.parse(text, _yaml_loader()):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_NESTING:
                 raise Error(f"{origin} has YAML aliases or deep nesting; write it out plainly")
-        return yaml.load(text, loader)
+        return yaml.load(text, _yaml_loader())
     except (yaml.YAMLError, ValueError) as error:
-        raise Error(f"{origin} is not valid YAML: {' '.join(str(error).split()):.300}") from None
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise Error(f"{origin} is not valid YAML: {reason:.300}") from None
+    except (LookupError, AttributeError, ArithmeticError):  # how PyYAML fails on `!!bool x`
+        raise Error(f"{origin} is not valid YAML: a value does not fit its type") from None
 
 
 def write(path: StrPath, content: str | bytes) -> None:
     """Replace `path` in one step, so that a kill or a full disk leaves the old file or none."""
-    data = content.encode() if isinstance(content, str) else content
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".{os.getpid()}.{threading.get_ident()}.tmp"
+    write_all({path: content})
+
+
+def write_all(contents: Mapping[_Path, str | bytes]) -> None:
+    """Write files that belong together. None is replaced until all are on the disk."""
+    drafts: dict[_Path, Path] = {}
     try:
-        if Path(path).exists() and not Path(path).is_file():  # /dev/stdout, a pipe, a folder
-            Path(path).write_bytes(data)
-            return
+        for path, content in contents.items():
+            data = content.encode(errors="replace") if isinstance(content, str) else content
+            with _failing_to("write", path):
+                if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout, a folder
+                    Path(path).write_bytes(data)
+                    continue
+                drafts[path] = _real(path).with_name(DRAFT.format(os.urandom(8).hex()))
+                drafts[path].write_bytes(data)
+                with suppress(OSError):  # there may be no old file
+                    drafts[path].chmod(os.stat(path).st_mode)
         try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            _put_in_place(drafts)
+        except KeyboardInterrupt:  # some are new already, so the rest must be too
+            _put_in_place(drafts)
+            raise
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
+def make_folder(folder: StrPath) -> None:
+    with _failing_to("make the folder", folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+def _put_in_place(drafts: Mapping[_Path, Path]) -> None:
+    for path, draft in drafts.items():
+        if draft.exists():
+            with _failing_to("write", path):
+                draft.replace(_real(path))
+
+
+def _real(path: StrPath) -> Path:
+    """A link stays, and what it points to is replaced."""
+    return Path(os.path.realpath(path))
+
+
+@contextmanager
+def _failing_to(action: str, path: StrPath) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
-        raise Error(f"cannot write {path}: {_reason(error)}") from None
+        reason = getattr(error, "strerror", None) or str(error)
+        raise Error(f"cannot {action} {path}: {reason.lower()}") from None
 
 
-def _reason(error: Exception) -> str:
-    return (getattr(error, "strerror", None) or str(error)).lower()
+@functools.cache
+def _yaml_loader() -> Any:
+    """PyYAML's safe loader, less its silent misreads: 064 as 52, and a repeated key's last value."""
+    import yaml
+
+    def whole(loader: Any, node: Any) -> int | str:
+        with suppress(ValueError):
+            return int(node.value, 16 if "x" in node.value else 10)
+        return str(node.value)
+
+    def mapping(loader: Any, node: Any) -> dict[Any, Any]:
+        found, seen = loader.construct_mapping(node, deep=True), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
+            seen.add(key.value)
+        return found
+
+    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:int", whole)
+    loader.add_constructor("tag:yaml.org,2002:map", mapping)
+    return loader

@@ -54,8 +54,10 @@ def test_the_stored_kernel_still_loads_and_runs():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_examples_check_their_own_results(path, capsys):
+    if "import torch" in path.read_text():
+        pytest.importorskip("torch")
     runpy.run_path(str(path), run_name="__main__")
-    assert "matches NumPy" in capsys.readouterr().out
+    assert " matches " in capsys.readouterr().out
 
 
 if __name__ == "__main__":

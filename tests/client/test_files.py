@@ -113,3 +113,19 @@ def test_a_problem_file():
 def test_stored_files_still_open(name):
     outcome = gemm("generate validate --arch=gfx90a --config", SAMPLES / name, SMALL)
     assert outcome.correct and "128x64x64" in outcome.out
+
+
+def test_the_originals_later_files():
+    Path("later.yaml").write_text(
+        "workgroupMappingDim: 1\nload_A: BufferToLDS\nstreamK: TwoTile\n"
+        "types: {type_A: half, type_B: half, scalePreTileA: [], scaleShuffleTileA: [], pretileA: []}"
+    )
+    assert gemm("generate --config later.yaml --co k.co --yamlLayout=nested").code == 0
+    written = read("k.yaml")
+    assert (written["load_A"], written["load_B"]) == ("BufferToLDS", "BufferToLDSViaVGPR")
+    assert written["streamK"] == "TwoTile" and "loadLDS_A" not in written
+    assert gemm("info k.yaml").code == 0
+    Path("run.yaml").write_text("initMode_A: DataInitMode(Ones)\nworkgroupMappingValue: 3")
+    assert gemm("validate --load k.co --loadRunParams run.yaml --yaml out.yaml", SMALL).correct
+    result = read("out.yaml")
+    assert (result["initMode_A"], result["workgroupMapping"]) == ("Ones", [1, 3])

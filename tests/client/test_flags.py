@@ -73,6 +73,7 @@ def test_an_output_over_4_gib():
     [
         "--M=64 --N=128 --K=64 --ldd=16777216",
         "--M=0",
+        "--M=16 --N=16 --K=16 --beta=nan",
         "--M=64 --N=64 --K=0 --streamK --prefetch",
         "--M=70 --N=50 --K=90 --batch=3 --splitK=2 --hgemm --lda=71 --ldb=96",
         "--M=70 --N=50 --K=90 --type_A=int8 --type_B=int8 --type_C=half --type_D=int32",
@@ -100,6 +101,7 @@ def test_an_exact_zero_is_correct():
         ("--wgs=64X4 --mi=16x16x16", "--workgroup_size_x=64 --workgroup_size_y=4 --mi=16x16x16x1"),
         ("--load_A=BufferToLDS --load_B=BufferToVGPR", "--direct2LDS_A --loadLDS_B=off"),
         ("--lds=B --d2lds=A", "--direct2LDS_A=Y --store=VGPRToGlobalMemoryWithBuffer"),
+        ("--d2lds=A", "--load_A=BufferToLDS --load_B=BufferToVGPR"),
         ("--streamK=TwoTile", "--streamk --streamKTwoTile=True"),
         ("--workgroupMapping=1,3", "--workgroupMappingDim=1 --workgroupMappingValue 3"),
         (

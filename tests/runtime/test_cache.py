@@ -47,7 +47,7 @@ def test_a_corrupt_entry_is_rebuilt(folder):
 def test_the_least_recently_used_go_first_and_other_files_stay(folder):
     folder.mkdir()
     old, newer = (folder / f"{digit * 40}.kernel" for digit in "01")
-    notes, abandoned = folder / "notes.kernel", folder / ".12.34.tmp"
+    notes, abandoned = folder / "notes.kernel", folder / ".rocroller-12ab.tmp"
     for age, path in enumerate((notes, abandoned, old, newer)):
         path.write_bytes(bytes(600_000))
         os.utime(path, (age, age))

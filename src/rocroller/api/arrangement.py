@@ -126,7 +126,7 @@ class Arrangement:
             )
         self._note_copy(self._label(use))
         copy, view = self._new(tensor, signature.widened(dims, tensor.axes), extents, part.array)
-        if library := arrays.library(copy):
+        if copy is not None and (library := arrays.library(part.array)):
             library.assign(copy, part.array)
         return view
 

@@ -40,7 +40,10 @@ def lower(file: str, arch: str | None, form: str, output: str | None) -> None:
     path = Path(output) if output else Path(file).with_suffix(".co")
     if len(results) > 1 and not all(name.isidentifier() for name in results):
         raise Error("each gpu.module's name goes into a file name; use letters, digits and _")
-    for name, content in results.items():
-        own = path.with_suffix(f".{name}{path.suffix}") if len(results) > 1 else path
-        files.write(own, content)
+    outputs = {
+        path.with_suffix(f".{name}{path.suffix}") if len(results) > 1 else path: content
+        for name, content in results.items()
+    }
+    files.write_all(outputs)
+    for own in outputs:
         click.echo(f"Wrote: {own}")

@@ -19,7 +19,7 @@ from rocroller.errors import Error
 from rocroller.mlir.host import run_main
 from rocroller.mlir.module import Module, has_main
 
-_MOST_BYTES = 1 << 36  # of a new array
+_MOST_BYTES = 1 << 36  # of an array
 _FORMS = """\b
 ARGS are the kernel's arguments, in order:
   a.npy              an array; if the kernel changes it, the result goes to a.out.npy
@@ -42,6 +42,10 @@ class _Array:
     @property
     def is_output(self) -> bool:
         return self.original is None or self.original.tobytes() != self.values.tobytes()
+
+    def content(self) -> bytes:
+        np.save(file := io.BytesIO(), self.values)
+        return file.getvalue()
 
 
 class _Job:
@@ -90,12 +94,10 @@ class _Job:
         return emulator.run(data, self.grid, self.block, self.args, name, self.dynamic_lds)
 
     def save(self) -> None:
-        for array in self.arrays:
-            if array.is_output:
-                content = io.BytesIO()
-                np.save(content, array.values)
-                files.write(array.destination, content.getvalue())
-                click.echo(f"Saved {array.destination}")
+        outputs = {array.destination: array.content() for array in self.arrays if array.is_output}
+        files.write_all(outputs)
+        for path in outputs:
+            click.echo(f"Saved {path}")
         if self._report:
             from rocroller.tools import report
 
@@ -140,7 +142,7 @@ def _argument(word: str) -> Any:
 
 def _load(path: str) -> Any:
     try:
-        return np.asarray(np.lib.format.read_array(io.BytesIO(files.read_bytes(path))))
+        return np.asarray(np.lib.format.read_array(io.BytesIO(files.read_bytes(path, _MOST_BYTES))))
     except (ValueError, EOFError, SyntaxError) as error:
         raise Error(f"cannot read {path} as a .npy array: {error}") from None
 

@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rocroller import log
 from rocroller.client import arguments, kernels, values
-from rocroller.client.options import OPTIONS, PROBLEM, TYPES, Options
+from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes, workers
 from rocroller.tune.emit import emit
@@ -107,7 +107,7 @@ def _shapes(
             f"{foreign[0]} is for `rocroller gemm`; the tuner takes only the problem and its types."
         )
     try:
-        read = values.numbers("MxNxK", 1, 3)
+        read = values.numbers("MxNxK", 1, 3, high=MAX_SIZE)
         listed: list[Options] = [dict(zip("MNK", read(text), strict=True)) for text in sizes]
     except ValueError as wanted:
         raise click.UsageError(f"--shape takes {wanted}.") from None

@@ -36,6 +36,7 @@ class Arguments:
 def parse(words: Sequence[str]) -> Arguments:
     found, left = Arguments(), deque(words)
     setters: dict[str, str] = {}
+    implied: Options = {}
     while left:
         word = left.popleft()
         if step := _subcommand(word):
@@ -50,6 +51,7 @@ def parse(words: Sequence[str]) -> Arguments:
                         "--{} conflicts with --{}; give one.".format(*sorted(pair))
                     )
                 found.given[key] = its
+                implied |= option.implies if its else {}
         elif waiting := [
             s for s in _TAKE_A_PATH if found.steps.get(s, "") is None and word[:1] != "-"
         ]:
@@ -61,7 +63,7 @@ def parse(words: Sequence[str]) -> Arguments:
     for step in _TAKE_A_PATH:
         if found.steps.get(step, "") is None:
             raise click.UsageError(f"{step} needs a path.")
-    return found
+    return Arguments(found.steps, implied | found.given)
 
 
 def _subcommand(word: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,6 +34,11 @@ _SOLUTION_SPELLINGS = {"match_memory_access": "matchMemoryAccess"}
 _SOLUTION_SPELLINGS |= {f"loadLDSScale_{x}": f"loadScaleLDS_{x}" for x in "AB"}
 _PROBLEM_KEYS = ("M", "N", "K", "alpha", "beta")
 _MAPPING = ("workgroupMappingDim", "workgroupMappingValue")
+_LATER_TYPE_KEYS = ("scaleSkipPermlane", "pretileA", "pretileB")
+_RETIRED = {  # the nested layout has `_later_spellings` instead
+    *"workgroupMapping storeLDS_D streamKTwoTile streamKTwoTileDPFirst".split(),
+    *map("".join, itertools.product(("load", "direct2"), ("LDS_", "LDSScale_"), "AB")),
+}
 _SECTIONS = ("types", "problem", "solution", "benchmark")
 # What a result file has besides options, so that one can be given as a config.
 _OUTCOMES = {
@@ -96,8 +102,10 @@ def _entry(key: str, value: Any, path: str) -> Options:
                 f"{path} has format {match[1]}, and this rocroller reads {FORMAT}; upgrade it"
             )
         return {}
-    if key in _OUTCOMES:
+    if key in _OUTCOMES or key.startswith("scaleShuffleTile"):  # that follows from --sts
         return {}
+    if key.startswith("scalePreTile"):
+        return {"pretileScale": True} if value else {}
     option = table.find(key)
     if option is None or option.group not in (PROBLEM, TYPES, TUNING):
         raise Error(f"{path} has the unknown key {key!r:.60}; remove it or check its spelling")
@@ -147,8 +155,23 @@ def _solution(options: Options, nested: bool) -> Options:
     more = _changed(options, TYPES, TUNING).items()
     body |= {key: value for key, value in more if key not in ("arch", *_MAPPING)}
     if nested:
-        body["types"] = {key: body.pop(key) for key in _TYPE_KEYS}
+        body = {key: value for key, value in body.items() if key not in _RETIRED}
+        types = [key for key in (*_TYPE_KEYS, *_LATER_TYPE_KEYS) if key in body]
+        body |= _later_spellings(options) | {"types": {key: body.pop(key) for key in types}}
     return body
+
+
+def _later_spellings(options: Options) -> Options:
+    """The choices that took the place of the original's switches."""
+    paths = {uses: name for name, uses in reversed(table.LOAD_PATHS.items())}
+    spelled = {key: options[key] for key in _MAPPING}
+    for x, scale in itertools.product("AB", ("", "Scale")):
+        direct = options[f"direct2LDS{scale}_{x}"]
+        spelled[f"load{scale}_{x}"] = paths[options[f"loadLDS{scale}_{x}"] or direct, direct]
+    return spelled | {
+        "store": f"VGPRToGlobalMemory{'ViaLDS' * options['storeLDS_D']}WithBuffer",
+        "streamK": table.stream_k_mode(options),
+    }
 
 
 class _Dumper(yaml.SafeDumper):

@@ -18,6 +18,7 @@ from rocroller.solution import Solution
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 
+DEFAULT_BAND = 8
 _OWN_ACCUMULATORS = {"int8": "int32", "double": "double"}
 _MX_TYPES = ("fp6", "bf6", "fp4")
 
@@ -107,15 +108,19 @@ def save(kernel: Generated, options: Options) -> list[Path]:
         if kernel.mlir is None:
             raise Error("--mlir needs --backend=rocdl")
         contents[Path(options["mlir"])] = kernel.mlir
-    for path, content in contents.items():
-        files.write(path, content)
+    files.write_all(contents)
     return list(contents)
+
+
+def binary_of(name: str) -> Path:
+    """The code object among the files that `save` wrote together."""
+    path = Path(name)
+    return path.with_suffix(".co") if path.suffix.lower() in (".s", ".yaml", ".yml") else path
 
 
 def load(name: str) -> tuple[Generated, Options]:
     """A kernel that `save` wrote, with its types and tuning. Assembly is assembled again."""
-    path = Path(name)
-    binary = path.with_suffix(".co") if path.suffix.lower() in (".s", ".yaml", ".yml") else path
+    path, binary = Path(name), binary_of(name)
     kernel, extra = saved.loads(files.read_bytes(binary), str(binary))
     if not isinstance(extra.get("client"), str):
         raise Error(f"{binary} is not a kernel of the GEMM client; run it with rr.load")
@@ -140,6 +145,8 @@ def _implied(given: Mapping[str, Any]) -> Options:
             implied[f"scaleType_{x}"] = "E8M0"
         if given.get(f"scale_{x}") == "Separate":
             implied["scaleBlockSize"] = 32
+    if given.get("workgroupMappingDim", -1) >= 0:  # its width may be left to the launch
+        implied["workgroupMappingValue"] = DEFAULT_BAND
     return implied
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rocroller.client import values as read
@@ -28,6 +28,7 @@ class Option:
     aliases: tuple[str, ...] = ()
     bare: Any = None  # its value when it is given without one
     sets: Callable[[Any], Options] | None = None
+    implies: Options = field(default_factory=dict)  # for options that no other flag sets
     no_effect: str = ""  # why a value other than the default changes nothing
 
 
@@ -53,11 +54,12 @@ def _lettered(**names: str) -> Callable[[str], Options]:
     return lambda given: {name: letter in given for letter, name in names.items()}
 
 
-_SIZE, _SMALL = read.whole(0, 2**31 - 2**16 - 1), read.whole(0, 2**16)
+MAX_SIZE = 2**31 - 2**16 - 1
+_SIZE, _SMALL = read.whole(0, MAX_SIZE), read.whole(0, 2**16)
 _UNSET_OR_SMALL = read.whole(-1, 2**16)
 _INPUTS = ("float", "half", "bf16", "fp8", "bf8", "fp6", "bf6", "fp4", "int8", "double")
 _OUTPUTS = ("float", "half", "bf16", "fp8", "bf8", "int8", "int32", "double")
-_LOAD_PATHS = {  # through LDS, and straight into it
+LOAD_PATHS = {  # through LDS, and straight into it
     "BufferToVGPR": (False, False),
     "BufferToLDSViaVGPR": (True, False),
     "BufferToLDS": (True, True),
@@ -72,10 +74,16 @@ _SCALE_ORDERS = ("None", "PreSwizzleScale", "PreSwizzleScaleGFX950")
 
 def _load_path(name: str, through: str, direct: str, what: str) -> Option:
     def sets(path: str) -> Options:
-        chosen = dict(zip((through, direct), _LOAD_PATHS[path], strict=True))
+        chosen = dict(zip((through, direct), LOAD_PATHS[path], strict=True))
         return chosen | ({"globalAddressing": True} if path.startswith("Global") else {})
 
-    return _shorthand(name, read.one_of(*_LOAD_PATHS), f"the path of {what}", sets)
+    return _shorthand(name, read.one_of(*LOAD_PATHS), f"the path of {what}", sets)
+
+
+def stream_k_mode(options: Options) -> str:
+    """The inverse of `_stream_k`."""
+    modes = [mode for mode in STREAM_K_MODES if options.get(f"streamK{mode}")]
+    return modes[-1] if modes else "Standard" if options["streamK"] else "None"
 
 
 def _stream_k(mode: str) -> Options:
@@ -135,7 +143,7 @@ _TABLE = (
     *_each("AB", lambda x: _load_path(f"loadScale_{x}", f"loadLDSScale_{x}", f"direct2LDSScale_{x}", f"the scales of {x}")),
     _shorthand("store", read.one_of(*_STORE_PATHS), "the path of D", lambda path: {"storeLDS_D": "ViaLDS" in path} | ({"globalAddressing": True} if path.endswith("Global") else {})),
     _shorthand("lds", read.letters("ABD"), "which of ABD pass through LDS", _lettered(A="loadLDS_A", B="loadLDS_B", D="storeLDS_D")),
-    _shorthand("d2lds", read.letters("AB"), "which of AB load straight into LDS", _lettered(A="direct2LDS_A", B="direct2LDS_B")),
+    _shorthand("d2lds", read.letters("AB"), "which of AB load straight into LDS; the other skips LDS unless --lds names it", _lettered(A="direct2LDS_A", B="direct2LDS_B"), implies={"loadLDS_A": False, "loadLDS_B": False}),
     _shorthand("mxlds", read.letters("AB"), "--lds for scales", _lettered(A="loadLDSScale_A", B="loadLDSScale_B")),
     _shorthand("mxd2lds", read.letters("AB"), "--d2lds for scales", _lettered(A="direct2LDSScale_A", B="direct2LDSScale_B")),
     _switch("prefetch", TUNING, False, "pipeline the K loop"),

@@ -29,6 +29,7 @@ from rocroller.verify import Trial, Verdict
 
 WRONG_RESULT = 2
 UNCHECKED_RNORM = 1e12
+_BAND = "workgroupMappingValue"  # the one tuning option that is an argument of the launch
 _RESOURCES = {"sgprCount": ".sgpr_count", "vgprCount": ".vgpr_count", "agprCount": ".agpr_count"}
 _RESOURCES["ldsBytes"] = ".group_segment_fixed_size"
 
@@ -73,10 +74,13 @@ def _with_files(given: Options) -> Options:
     stored: Options = {}
     for flag, groups in (("config", (TYPES, TUNING)), ("loadRunParams", (PROBLEM,))):
         if flag in given:
-            stored |= table.in_groups(documents.read(given[flag]), *groups)
+            document = documents.read(given[flag])
+            stored |= table.in_groups(document, *groups)
+            if document.get(_BAND, -1) > 0:
+                stored[_BAND] = document[_BAND]
             say(f"NOTE: {' and '.join(groups).lower()} options come from {given[flag]}")
     for name, value in given.items():
-        if stored.get(name, value) != value:
+        if name in stored and stored[name] != value:
             say(f"NOTE: --{name}={value} overrides the file's {stored[name]}")
     return stored | given
 
@@ -100,7 +104,7 @@ def _write(path: str, text: str) -> None:
 
 
 def _info(path: str) -> None:
-    data = files.read_bytes(path)
+    data = files.read_bytes(kernels.binary_of(path))
     kernel = saved.loads(data, path)[0] if saved.is_saved(data) else None
     if kernel is None or lookup(kernel.arch).is_amd:
         metadata = toolchain.read_code_object(kernel.code_object if kernel else data).metadata
@@ -128,10 +132,10 @@ def _generate(given: Options) -> tuple[Generated, Options]:
 def _load(given: Options) -> tuple[Generated, Options]:
     say(f"Loading kernel from: {given['load']}")
     kernel, own = kernels.load(given["load"])
-    if "workgroupMappingValue" in given and "group_size" in kernel.contract.knobs:
-        own["workgroupMappingValue"] = given["workgroupMappingValue"]
+    if _BAND in given and "group_size" in kernel.contract.knobs:
+        own[_BAND] = given[_BAND]
     for name, value in given.items():
-        if own.get(name, value) != value and value != -1:
+        if name in own and value not in (own[name], -1):
             log.notice(f"--{name} has no effect: the loaded kernel has {own[name]}")
     if ("b" in kernel.command.axes) != ("batch" in given) and given.get("batch", 1) != 1:
         raise Error("the loaded kernel takes no batch; generate one with --batch")
@@ -216,7 +220,7 @@ class _Run:
             say(
                 f"Emulated {count} of {grid} workgroups on the CPU, with no {options['arch']} GPU{part}."
             )
-        if timed and hasattr(emulator, "estimate"):
+        if timed:
             launch = trial.launch
             estimate = emulator.estimate(
                 self._kernel.code_object, launch.grid, launch.block, launch.args

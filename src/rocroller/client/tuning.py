@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import log
-from rocroller.client.options import DEFAULTS, OPTIONS, Options
+from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
 from rocroller.solution import Solution
@@ -168,7 +168,6 @@ def _fields(options: Options, command: Command, target: Target) -> dict[str, Any
         raise Error(f"a workgroup of {threads} threads is over the limit of 1024; use fewer waves")
     in_flight = max(options["prefetchInFlight"], 1) * options["prefetch"]
     mixed = options["prefetchMixMemOps"]
-    modes = [name.removeprefix("streamK") or "Standard" for name in _STREAM_K if options[name]]
     dimension, xcds = options["workgroupMappingDim"], options["workgroupRemapXCCValue"]
     if dimension >= 0 and options["workgroupMappingValue"] < 1:
         raise Error("a workgroup mapping needs a size of 1 or more, as in --workgroupMapping=0,4")
@@ -183,7 +182,7 @@ def _fields(options: Options, command: Command, target: Target) -> dict[str, Any
         "group_axis": "n" if dimension == 1 else "m",
         "group_size": options["workgroupMappingValue"] if dimension >= 0 else 0,
         "xcds": (xcds if xcds > 0 else DEFAULT_XCDS) * options["workgroupRemapXCC"],
-        "stream_k": modes[-1] if modes else "None",
+        "stream_k": stream_k_mode(options),
     }
     for field, (through, direct) in _PATHS.items():
         fields[field] = "direct" if options[direct] else "lds" if options[through] else "registers"

@@ -74,18 +74,18 @@ def element_type(*allowed: str) -> Reader:
     return read
 
 
-def numbers(form: str, low: int, *lengths: int) -> Reader:
+def numbers(form: str, low: int, *lengths: int, high: int = 2**20) -> Reader:
     """Whole numbers as `form` shows them, such as MxNxK, or as a YAML list or mapping."""
 
     def read(value: Any) -> tuple[int, ...]:
         parts = list(value.values()) if isinstance(value, dict) else value
         parts = parts if isinstance(parts, list | tuple) else re.split(r"[xX,/]", str(value))
         try:
-            found = tuple(map(whole(low, 2**20), parts))
+            found = tuple(map(whole(low, high), parts))
         except ValueError:
             found = ()
         if len(found) not in lengths:
-            raise ValueError(f"{form}, each at least {low}")
+            raise ValueError(f"{form}, each from {low} to {high}")
         return found
 
     return read

@@ -34,16 +34,17 @@ def visualize(kernel: Generated, sizes: Mapping[str, int]) -> Iterator[str]:
     yield f"Visualizing to {log_name}"
     routes = plan(kernel.command, fit(kernel.command, kernel.solution, target), target).routes
     lines = [f"Workgroups: {-(-sizes['m'] // tile[0])}x{-(-sizes['n'] // tile[1])}x{sizes['b']}"]
+    maps = {}
     for name, axis in (("A", "m"), ("B", "n")):
         route = routes[name.lower()]
         owners, by_rows = loaders(route), route.stream.k_in_line
         for stem, cells in _maps(owners, route.stream.in_lds, sizes[axis], sizes["k"]).items():
             stored = cells if by_rows and stem != "LDS" else cells.T
             content = {"sizes": stored.shape[::-1], "data": stored.ravel().tolist()}
-            files.write(f"{stem}_{name}.dat", msgpack.packb(content))
-            yield f"Wrote {stem}_{name}.dat"
+            maps[f"{stem}_{name}.dat"] = msgpack.packb(content)
         lines += _listing(name, owners, sizes["k" if by_rows else axis], by_rows)
-    files.write(log_name, "\n".join(lines) + "\n")
+    files.write_all(maps | {log_name: "\n".join(lines) + "\n"})
+    yield from (f"Wrote {name}" for name in maps)
 
 
 def _maps(owners: Loaders, in_lds: bool, rows: int, k: int) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -70,6 +71,8 @@ def malformed(what: str) -> Iterator[None]:
     """Turn the exceptions that data of the wrong shape causes into one Error."""
     try:
         yield
+    except json.JSONDecodeError as error:
+        raise Error(f"{what} is not valid JSON: {error}") from None
     except KeyError as missing:
         raise Error(f"{what} is damaged: it lacks {missing!s:.60}; write it again") from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
@@ -96,7 +99,8 @@ def _argument(data: Mapping[str, Any]) -> Any:
 def _blocking(rows: int, k: int, digits: list[Any]) -> Blocking:
     blocking = Blocking(int(rows), int(k), tuple((str(a), int(w), int(r)) for a, w, r in digits))
     numbers = [blocking.rows, blocking.k, *(x for digit in blocking.digits for x in digit[1:])]
-    if min(numbers) < 1 or not math.prod(d[2] for d in blocking.digits) == rows * k <= _MAX_BLOCK:
+    cells = math.prod(radix for _, _, radix in blocking.digits)
+    if cells != rows * k or not all(1 <= number <= _MAX_BLOCK for number in (cells, *numbers)):
         raise ValueError("the digits do not cover the block")
     return blocking
 
@@ -124,7 +128,8 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
         return node.scalar(arguments[source])
     if op == "product":
         a, b = (Operand(arguments[name], scale and arguments[scale]) for name, scale in source)
-        return node.product(a, b, dtype)
+        if isinstance(a.tensor, Tensor) and isinstance(b.tensor, Tensor):
+            return node.product(a, b, dtype)
     if op == "index" and source in ("b", "m", "n"):
         return node.index(source)
     if op == "constant" and 0 <= source < 2**dtype.bits:

@@ -1,4 +1,4 @@
-"""The array libraries: NumPy, PyTorch and CuPy. None but NumPy is ever imported here."""
+"""The array libraries: NumPy, PyTorch, CuPy, and others' CPU arrays. Only NumPy is imported."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from rocroller.dtypes import DType, fp4, u8
 from rocroller.errors import Error
 from rocroller.runtime import devices
 from rocroller.runtime.view import View, dense_strides, host_view
+
+_DLPACK_CPU = 1  # kDLCPU
 
 
 class Library:
@@ -56,6 +58,31 @@ class Library:
     def using(self, stream: int, index: int) -> AbstractContextManager[Any]:
         """Makes `stream` the current one on a GPU."""
         return nullcontext()
+
+
+class _DLPack(Library):
+    """Arrays of any other library, such as JAX, if they are on the CPU. Results are NumPy's."""
+
+    def view(self, array: Any) -> View:
+        return host_view(self.to_numpy(array))
+
+    def layout(self, array: Any) -> Any:
+        return super().layout(self.to_numpy(array))
+
+    def address(self, array: Any) -> int:
+        return super().address(self.to_numpy(array))
+
+    def assign(self, target: Any, source: Any) -> None:
+        self.to_numpy(target)[...] = self.to_numpy(source)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise Error(
+                f"a {type(array).__name__} on a GPU has no stream that rocroller knows; pass "
+                "torch.from_dlpack(x) or cupy.from_dlpack(x), which share its memory"
+            )
+        # NumPy's from_dlpack knows neither bf16 nor FP8.
+        return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
 
 
 class _CuPy(Library):
@@ -200,4 +227,4 @@ def library_of_type(type_: type) -> Library | None:
     for name, (array_class, handler) in _LIBRARIES.items():
         if (module := sys.modules.get(name)) and issubclass(type_, getattr(module, array_class)):
             return handler(module)
-    return None
+    return _DLPack(np) if hasattr(type_, "__dlpack__") else None

@@ -21,7 +21,7 @@ from rocroller.errors import Error
 from rocroller.runtime import saved
 from rocroller.tile.generated import Generated
 
-_ENTRY, _DRAFT = re.compile(r"[0-9a-f]{40}\.kernel"), re.compile(r"\.\d+\.\d+\.tmp")
+_ENTRY, _DRAFT = re.compile(r"[0-9a-f]{40}\.kernel"), re.compile(files.DRAFT.format(r"\w+"))
 _ABANDONED_SECONDS = 3600
 _MAKES_NO_CODE = {"__pycache__", "api", "cli", "client", "emulator", "runtime", "tools", "tune"}
 _CODE_SETTINGS = ("assembler", "debug_assembler_path", "random_seed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -91,11 +92,19 @@ def read(place: Path) -> dict[Key, Entry]:
     text = files.read_text(place)
     with serialize.malformed(f"the tuning table {place}"):
         document = json.loads(text)
-        if document["format"] != FORMAT:
+        if int(document["format"]) != FORMAT:
             raise Error(
                 f"{place} has format {document['format']!r:.20}, and this rocroller reads {FORMAT}; upgrade it"
             )
-        return dict(map(_entry, document["entries"]))
+        table = {}
+        for number, data in enumerate(document["entries"], 1):
+            try:
+                with serialize.malformed("it"):
+                    key, entry = _entry(data)
+            except Error as error:
+                raise Error(f"the tuning table {place}, entry {number}: {error}") from None
+            table[key] = entry
+        return table
 
 
 def dumps(table: Mapping[Key, Entry]) -> str:
@@ -123,10 +132,11 @@ def _read_once(place: Path, modified: int, size: int) -> dict[Key, Entry]:
 
 def _entry(data: Mapping[str, Any]) -> tuple[Key, Entry]:
     names, sizes = Key._fields[:-4], Key._fields[-4:]
-    key = Key._make([*(str(data[name]) for name in names), *(int(data[name]) for name in sizes)])
-    return key, Entry(
-        Solution.from_dict(data["solution"]), float(data["microseconds"]), str(data["timing"])
-    )
+    words = [" ".join(data[name].lower().split()) for name in (*names, "timing")]
+    if odd := [word for word in words if not re.fullmatch(r"[a-z0-9_, ]+", word)]:
+        raise Error(f"{odd[0]!r:.40} is not a name that the tuner writes; tune that shape again")
+    key = Key._make([*words[:-1], *(int(data[name]) for name in sizes)])
+    return key, Entry(Solution.from_dict(data["solution"]), float(data["microseconds"]), words[-1])
 
 
 def _kind(operand: Operand) -> str:

@@ -12,6 +12,8 @@ from rocroller.client.options import PROBLEM, TYPES, Options
 from rocroller.errors import Error
 
 MAX_SHAPES = 100_000
+_MAX_TITLE_LINES = 1000
+_NOT_A_SHAPE = re.compile(r"#|```|:?---|(grand )?totals?:?$")  # comments, Markdown, sums
 _SEPARATORS = ",;\t| "
 _SHORTHANDS = {
     "dtype": ("type_A", "type_B"),
@@ -27,22 +29,28 @@ _BLOCK_SCALES = "3"  # hipblaslt-bench's --scaleA: one E8M0 for each 32 elements
 
 def read(path: str) -> list[Options]:
     """The client's options for each shape, in the file's order."""
-    lines = files.read_text(path).replace("\\\n", " ").split("\n")
+    # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
+    lines = files.read_text(path, errors="replace").replace("\\\n", " ").split("\n")
     is_log = any(re.search(r"hipblaslt-bench\s+-", line) for line in lines)
     shapes = []
     for number, cells in _logged(lines) if is_log else _rows(lines, path):
+        if len(shapes) == MAX_SHAPES:
+            raise Error(f"{path} has over {MAX_SHAPES:,} shapes; split it")
         try:
             shapes.append(_options(cells))
         except ValueError as reason:
             raise Error(f"{path}:{number}: {reason}") from None
-    if not 0 < len(shapes) <= MAX_SHAPES:
-        raise Error(f"{path} has {len(shapes):,} shapes; give 1 to {MAX_SHAPES:,}")
+    if not shapes:
+        raise Error(f"{path} has 0 shapes; give 1 to {MAX_SHAPES:,}")
     return shapes
 
 
 def _logged(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """A model's log repeats a few lines very often, and each is read once."""
+    seen = set()
     for number, line in enumerate(lines, 1):
-        if "hipblaslt-bench" in line:
+        if "hipblaslt-bench" in line and line not in seen:
+            seen.add(line)
             pairs = re.findall(r"\s--?(\w+)[ =]+(-?\w[\w.]*)", line.partition("hipblaslt-bench")[2])
             flags = {name.lower(): value for name, value in pairs}
             cells = {
@@ -57,9 +65,9 @@ def _logged(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _rows(lines: list[str], path: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Whatever stands above the line that names M, N and K is a title."""
-    for start, line in enumerate(lines):
+    for start, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for separator in _SEPARATORS:
-            header = [cell.lower() for cell in _cells(line, separator)]
+            header = [cell.lower() for _, row in _cells([line], separator, path) for cell in row]
             if {"m", "n", "k"} <= set(header):
                 yield from _under(header, separator, lines, start + 1, path)
                 return
@@ -74,9 +82,9 @@ def _under(
         raise Error(f"{path}:{first}: the column {twice[0]} stands twice; remove one")
     if unused := [name for name in header if name and name not in used]:
         log.notice(f"{path}: these columns are not used: {', '.join(unused):.200}")
-    for number, line in enumerate(lines[first:], first + 1):
-        cells = _cells(line, separator)
-        if not any(cells) or cells[0].startswith("#") or [cell.lower() for cell in cells] == header:
+    for number, cells in _cells(lines[first:], separator, path, first):
+        lowered = [cell.lower() for cell in cells]
+        if not any(cells) or _NOT_A_SHAPE.match(next(filter(None, lowered))) or lowered == header:
             continue
         if any(cells[len(header) :]):
             raise Error(
@@ -92,12 +100,24 @@ def _under(
         )
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def _cells(
+    lines: list[str], separator: str, path: str, above: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row and the number of its last line: a quoted cell may have several."""
+    kept = ("" if line.startswith("#") and above else line.strip(" ") for line in lines)
+    reader = csv.reader(kept, delimiter=separator, skipinitialspace=True)
     try:
-        row = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        row = [line]
-    return [cell.strip() for cell in row]
+        for row in reader:
+            yield above + reader.line_num, [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise Error(f"{path} is not a CSV file: {error}; check its quotes") from None
+
+
+def _plain_number(cell: str) -> str:
+    """A spreadsheet may write 4096 as 4096.0 or 4,096."""
+    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", cell):
+        return re.sub(r"\D", "", cell)
+    return re.sub(r"^(\d+)[.,]00?$", r"\1", cell)
 
 
 def _option(name: str) -> table.Option | None:
@@ -109,8 +129,8 @@ def _options(cells: Mapping[str, str]) -> Options:
     found: Options = {}
     for name, cell in cells.items():
         for option in filter(None, map(_option, _SHORTHANDS.get(name, (name,)))):
-            try:  # a spreadsheet may write 4096 as 4096.0
-                found |= table.assigned(option, re.sub(r"^(\d+)[.,]00?$", r"\1", cell))
+            try:
+                found |= table.assigned(option, _plain_number(cell))
             except ValueError as wanted:
                 raise ValueError(f"{name} cannot be {cell!r:.40}; give {wanted}") from None
     if missing := [axis for axis in "MNK" if axis not in found]:

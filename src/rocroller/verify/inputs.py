@@ -49,6 +49,7 @@ class Fill:
 
     @staticmethod
     def parse(text: str) -> Fill:
+        text = re.sub(r"^DataInitMode\((.*)\)$", r"\1", text)  # as the original's files have it
         match = re.fullmatch(r"\s*(\w+)\s*(?:\(([^,]+),([^,]+)\))?\s*", text)
         name = next((n for n in _PATTERNS if match and n.lower() == match[1].lower()), None)
         if not match or not name or (match[2] and name != "NormalFromFloat"):
