@@ -7,6 +7,7 @@ _BF16 = f"{_OUT} --type_A=bf16 --type_B=bf16 --mac_k=64"
 _FP8 = f"{_OUT} --type_A=fp8 --type_B=fp8 --mac_k=128"
 _FP4 = f"{_OUT} --type_A=fp4 --type_B=fp4 --mac_k=256 --scale_A=Separate --scale_B=Separate"
 _TN = "--trans_A=T --trans_B=N"
+_SHUFFLED = "--scaleSkipPermlane=PreSwizzleScaleGFX950"
 
 FLAGS = {
     "gfx942-bf16": f"--arch=gfx942 {_BF16} {_TN}",
@@ -14,7 +15,7 @@ FLAGS = {
     "gfx942-fp8": f"--arch=gfx942 {_FP8} {_TN}",
     "gfx950-fp8": f"--arch=gfx950 {_FP8} {_TN}",
     "gfx950-mxfp4": f"--arch=gfx950 {_FP4} {_TN}",
-    "gfx950-mxfp4-shuffled": f"--arch=gfx950 {_FP4} {_TN} --scaleSkipPermlane=PreSwizzleScaleGFX950",
+    "gfx950-mxfp4-shuffled": f"--arch=gfx950 {_FP4} {_TN} {_SHUFFLED}",
 }
 
 

@@ -264,7 +264,7 @@ def _remainder(a: Expr, b: Int) -> Int:
 
 
 def _split_multiple(a: Expr, b: int) -> tuple[Int, Int] | None:
-    """`a` as a multiple of `b` plus the rest, if it is such a sum of terms that are not negative."""
+    """`a` as a multiple of `b` plus the rest, if it is such a sum with no negative term."""
     if a.op == "add" and all(bounds(term)[0] >= 0 for term in a.args):
         for multiple, rest in (a.args, a.args[::-1]):
             if divisor(multiple) % b == 0:

@@ -19,6 +19,12 @@ def solution(flags):
     return kernels.recipe(arguments.parse(f"--arch=gfx950 --hgemm {flags}".split()).given).solution
 
 
+def test_hopper_without_its_gpu_says_so(monkeypatch):
+    monkeypatch.setenv("ROCROLLER_EMULATE", "1")
+    outcome = gemm("--arch=sm_90a --hgemm")
+    assert outcome.code == 3 and "sm_90a is not emulated, and needs its GPU" in outcome.err
+
+
 def test_the_originals_example():
     outcome = gemm(
         "--M=512 --N=768 --K=512 --mac_m=128 --mac_n=256 --mac_k=16 --alpha=2.0 --beta=0.5",

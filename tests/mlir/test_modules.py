@@ -129,7 +129,8 @@ def main(body):
             lambda: (
                 "run",
                 main(
-                    "%a = memref.alloc() : memref<0xf32>\n%i = arith.constant 0 : index\n%x = memref.load %a[%i] : memref<0xf32>"
+                    "%a = memref.alloc() : memref<0xf32>\n%i = arith.constant 0 : index\n"
+                    "%x = memref.load %a[%i] : memref<0xf32>"
                 ),
             ),
             "outside",

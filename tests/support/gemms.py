@@ -17,7 +17,8 @@ GUARD = 0x7F  # as a float of any width, this is huge or NaN
 @dataclass(frozen=True)
 class Gemm:
     """`scales` has "separate", "single", "shuffled" or None for each side. `pad` moves each
-    tensor's first byte as well as its lines, by so many dwords, or elements if it has no alignment."""
+    tensor's first byte as well as its lines, by so many dwords, or elements if it has no
+    alignment."""
 
     arch: str
     sizes: tuple[int, int, int]

@@ -15,7 +15,7 @@ State = dict[K, int]
 def rewrite(
     code: list[Inst], transfer: Callable[[list[Inst], State[K]], tuple[list[Inst], State[K]]]
 ) -> list[Inst]:
-    """`transfer` takes a block and the state before it, and gives its new code and the state after."""
+    """`transfer` maps a block and the state before it to its new code and the state after."""
     blocks: list[list[Inst]] = [[]]
     for inst in code:
         if inst.kind is Kind.LABEL and blocks[-1]:

@@ -59,8 +59,8 @@ def outline(module: Any, origin: str) -> None:
 
 
 def takes_bare_pointers(device_module: Any) -> bool:
-    """Whether a memref can be passed as its address alone. Otherwise all of the module's memrefs are
-    passed as MLIR's descriptors: two addresses, an offset, the sizes and the strides."""
+    """Whether a memref can be passed as its address alone. Otherwise all of the module's memrefs
+    are passed as MLIR's descriptors: two addresses, an offset, the sizes and the strides."""
     from flydsl._mlir import ir
 
     functions = [op for op in walk(device_module) if op.name in ("gpu.func", "func.func")]

@@ -6,7 +6,7 @@ import threading
 from importlib import import_module
 
 from rocroller import log, settings
-from rocroller.errors import Error
+from rocroller.errors import Error, UnsupportedError
 from rocroller.runtime.device import Device, Emulator, Gpu
 from rocroller.target import CHIPS, lookup
 
@@ -45,7 +45,7 @@ def local_gpu(arch: str | None = None) -> Gpu | None:
     """The current GPU, or another, that runs kernels for `arch`, or for any chip that we know."""
     if settings.get("emulate"):
         return None
-    drivers = DRIVERS if arch is None else ["hip" if lookup(arch).is_amd else "cuda"]
+    drivers = DRIVERS if arch is None else [lookup(arch).driver]
     for driver in drivers:
         if isinstance(found := gpus(driver), list):
             current = found[import_module(f"rocroller.runtime.{driver}").current()]
@@ -66,6 +66,14 @@ def default_arch(emulated: str = "gfx942") -> str:
         return found.arch.partition(":")[0]
     log.notice(f"no GPU in use and no arch given: taking {emulated}, on the emulator")
     return emulated
+
+
+def check_runs(device: Device) -> None:
+    """Refuses the emulator for a chip that it does not run, and says why there is no GPU."""
+    target = lookup(device.arch) if isinstance(device, Emulator) else None
+    if target and not target.is_amd:
+        reason = found if isinstance(found := gpus(target.driver), str) else "none is in use"
+        raise UnsupportedError(f"{device.arch} is not emulated, and needs its GPU: {reason}")
 
 
 def device_for(arch: str) -> Device:

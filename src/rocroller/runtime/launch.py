@@ -13,13 +13,12 @@ from rocroller.command import Command, Scalar, Tensor
 from rocroller.command.tensor import AXES, SCALE_BLOCK
 from rocroller.contract import COUNTER_BYTES, Argument
 from rocroller.dtypes import u8
-from rocroller.errors import Error, UnsupportedError
+from rocroller.errors import Error
 from rocroller.runtime.device import Device, Emulator, Gpu
-from rocroller.runtime.devices import device_for, gpus
+from rocroller.runtime.devices import check_runs, device_for
 from rocroller.runtime.launcher import Launcher, Plan
 from rocroller.runtime.scalars import scalar_bits
 from rocroller.runtime.view import View, download, host_view, upload
-from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 
 _SCALAR_TYPES = {"f32": np.float32, "f64": np.float64, "i32": np.int32}
@@ -106,9 +105,7 @@ class Launch:
         self._plan.launch([values[name] for name in self._launcher.varying], stream, workspace)
 
     def _emulate(self, emulator: Emulator, options: Mapping[str, Any]) -> Any:
-        if not lookup(emulator.arch).is_amd:
-            reason = found if isinstance(found := gpus("cuda"), str) else "none is in use"
-            raise UnsupportedError(f"{emulator.arch} is not emulated, and needs its GPU: {reason}")
+        check_runs(emulator)
         code = self._launcher.generated.compiled().code_object
         with trace.range(f"launch {self.name}"):
             geometry = (self.grid, self.block)

@@ -149,8 +149,8 @@ def _check_tile(solution: Solution, instruction: MatrixInstruction, target: Targ
     count = results // instruction.edge**2 * k // (instruction.k * solution.k_waves)
     if count > MAX_TILE_INSTRUCTIONS:
         raise Error(
-            f"a {_shape(solution.tile)} tile is {count} matrix instructions for each wave, over the "
-            f"limit of {MAX_TILE_INSTRUCTIONS}; use a smaller k"
+            f"a {_shape(solution.tile)} tile is {count} matrix instructions for each wave, "
+            f"over the limit of {MAX_TILE_INSTRUCTIONS}; use a smaller k"
         )
 
 

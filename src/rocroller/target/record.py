@@ -8,6 +8,7 @@ from rocroller.dtypes import DType
 from rocroller.target.matrix import MatrixInstruction
 
 WORKGROUP_SIMDS = 4  # a workgroup spreads over a CDNA CU, or over a pair of RDNA CUs
+_MOST_GRANULES, _LEAST_GRANULE = 64, 8  # a register file is handed out in so many equal parts
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,15 @@ class Target:
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def driver(self) -> str:
+        """The library that runs its kernels."""
+        return "hip" if self.is_amd else "cuda"
+
     def register_budget(self, threads: int) -> int:
         """The most registers that a lane can have when one workgroup has the CU to itself."""
         waves_per_simd = -(-threads // (self.wave_size * WORKGROUP_SIMDS))
-        granule = 24 if self.simd_registers == 1536 else 16 if self.wave_size == 32 else 8
+        granule = max(self.simd_registers // _MOST_GRANULES, _LEAST_GRANULE)
         return self.simd_registers // waves_per_simd // granule * granule
 
     def lds_lane_groups(self, width: int) -> list[list[int]]:

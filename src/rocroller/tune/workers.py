@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import statistics
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -23,7 +24,7 @@ from rocroller.tile.generated import Generated
 from rocroller.verify import Trial, Verdict
 
 CONNECT_SECONDS = 10
-WARMUP, ROUNDS, LAUNCHES = 3, 3, 10
+WARMUP, ROUNDS, BATCH = 3, 5, 20  # a round is one timing, of a batch of queued launches
 
 
 class Job(NamedTuple):
@@ -60,11 +61,11 @@ def attempt(job: Job, modelled: bool) -> float | bytes | str:
 
 
 def measured(job: Job, kernel: bytes, gpu: Gpu) -> float:
-    """The median launch, in microseconds."""
+    """Microseconds for one launch, in the median round."""
     trial = job.trial(saved.loads(kernel)[0], gpu)
     trial.fill()
-    seconds = sorted(trial.measure(WARMUP, ROUNDS, LAUNCHES, job.options["rotating_buff_size"]))
-    return seconds[len(seconds) // 2] * 1e6
+    rotating_bytes = job.options["rotating_buff_size"]
+    return statistics.median(trial.measure(WARMUP, ROUNDS, 1, rotating_bytes, BATCH)) * 1e6
 
 
 def checked(job: Job, gpu: Gpu | None = None) -> Verdict:

@@ -25,6 +25,7 @@ from rocroller.verify.sampling import Sample, sample
 SEEDS = {"A": 31416, "B": 31417, "C": 31415}
 BLOCK_ROWS = 1536  # of A or B, when all of D is checked; a multiple of every pre-shuffled block
 MAX_COPIES = 64
+UNLIKELY_INTEGER = -12345
 
 Block = tuple[int, range, range]  # a batch, rows of D and columns of D
 
@@ -61,12 +62,14 @@ class Trial:
     def sample(self) -> Sample | None:
         if isinstance(self.device, Gpu) or 0 in self.launch.grid:
             return None
+        runtime.devices.check_runs(self.device)
         knobs = self._launcher.knobs(self.device, self.problem.knobs)
         return sample(self.kernel, self.problem.sizes, knobs)
 
     def fill(self) -> None:
         """Writes the inputs, and into D something that no result is."""
-        done = set()
+        dtype, done = self._output.dtype, set()
+        unwritten = cast(np.nan if dtype.kind == "float" else UNLIKELY_INTEGER, dtype)
         for batch, rows, columns in self._blocks():
             for operand, its in ((self._product.a, rows), (self._product.b, columns)):
                 if (operand.tensor, batch, its) not in done:
@@ -77,9 +80,6 @@ class Trial:
             if self._addend:
                 elements = self._elements(self._addend, batch, rows, columns)
                 self._storage[self._addend.name].put(batch, corner, elements)
-            unwritten = cast(
-                np.nan if self._output.dtype.kind == "float" else -12345, self._output.dtype
-            )
             self._storage[self._output.name].get(batch, rows, columns)[...] = unwritten
 
     def run(self) -> Any:
@@ -88,23 +88,32 @@ class Trial:
             return self.launch.run(workgroups=[(x, 0, 0) for x in self.sample.workgroups])
         return self.launch.run()
 
-    def measure(self, warmup: int, outer: int, inner: int, rotating_bytes: int = 0) -> list[float]:
-        """Seconds for each timed launch on a GPU. Launches take turns on copies of the tensors that
-        add up to `rotating_bytes`, so that the caches do not hold them."""
+    def measure(
+        self, warmup: int, outer: int, inner: int, rotating_bytes: int = 0, batch: int = 1
+    ) -> list[float]:
+        """Seconds for one launch on a GPU, `inner` times in each of `outer` rounds.
+
+        Each figure is the mean of `batch` launches that are queued between one pair of events,
+        which spreads the host's latency over them. Launches take turns on copies of the tensors
+        that add up to `rotating_bytes`, so that the caches do not hold them.
+        """
         gpu, arrays = self.device, {name: its.array for name, its in self._storage.items()}
         assert isinstance(gpu, Gpu)
-        count = min(
-            rotating_bytes // max(sum(a.nbytes for a in arrays.values()), 1) + 1, MAX_COPIES
-        )
+        copy_bytes = max(sum(array.nbytes for array in arrays.values()), 1)
         copies = [
-            {name: runtime.upload(gpu, a) for name, a in arrays.items()} for _ in range(count)
+            {name: runtime.upload(gpu, array) for name, array in arrays.items()}
+            for _ in range(min(rotating_bytes // copy_bytes + 1, MAX_COPIES))
         ]
         launches = itertools.cycle([self._bind(views) for views in copies])
+
+        def queue(count: int) -> None:
+            for launch in itertools.islice(launches, count):
+                launch.run()
+
         seconds = []
         for _ in range(outer):
-            for _ in range(warmup):
-                next(launches).run()
-            seconds += [gpu.time(next(launches).run, 0) for _ in range(inner)]
+            queue(warmup)
+            seconds += [gpu.time(partial(queue, batch), 0) / batch for _ in range(inner)]
         runtime.download(copies[0][self._output.name], arrays[self._output.name])
         return seconds
 
