@@ -18,24 +18,26 @@ LINE_BYTES = 128
 
 
 class Constants(NamedTuple):
-    issue: float = 4  # of one instruction
-    cache_latency: float = 550
-    memory_latency: float = 1000
-    bytes_in_flight: float = 23_000  # of one CU
-    store_bytes: float = 20  # a cycle, from one CU
-    memory_efficiency: float = 0.66
-    warm_bytes: float = 2.8e6  # a launch this small finds its data in the last cache
-    throttle: float = 0.69  # how much longer a cycle is when every matrix pipe is busy
-    throttle_onset: float = 0.17
-    exposed: float = 0.1  # of the lesser of two things that should overlap
-    barrier: float = 50
-    workgroup_start: float = 700
-    setup: float = 45  # instructions for each stream, before the loop
-    ending: float = 0.75  # instructions for each result and operation
-    second_wave: float = 0.5  # what a SIMD's second wave adds to those
-    overlapped_stores: float = 0.5
-    code_fetch: float = 3.5  # of each instruction, the first time
-    handover: float = 2000  # of partial sums
+    issue: float = 4.4  # of one instruction
+    cache_latency: float = 640
+    memory_latency: float = 820
+    bytes_in_flight: float = 21_000  # of one CU
+    round_trip: float = 1.2  # latencies from asking for a K tile to using it
+    queueing: float = 0.21  # and the share of the tile's own transfer that adds to those
+    store_bytes: float = 8.7  # a cycle, from one CU
+    memory_efficiency: float = 0.75
+    warm_bytes: float = 4_400_000  # a launch this small finds its data in the last cache
+    throttle: float = 0.57  # how much longer a cycle is when every matrix pipe is busy
+    throttle_onset: float = 0.36
+    exposed: float = 0.16  # of the lesser of two things that should overlap
+    barrier: float = 110
+    workgroup_start: float = 430
+    setup: float = 10  # instructions for each stream, before the loop
+    ending: float = 0.73  # instructions for each result and operation
+    second_wave: float = 0.37  # what a SIMD's second wave adds to those
+    overlapped_stores: float = 0.92
+    code_fetch: float = 4.7  # of each instruction, the first time
+    handover: float = 2300  # of partial sums
 
 
 CONSTANTS = Constants()
@@ -78,7 +80,8 @@ def cycles(
         np.maximum(np.maximum(matrix + barriers / together, lds), issue)
         + (t["lds_prefetch"] == 0) * lds
     )
-    waiting = np.maximum(port, latency / (np.maximum(t["in_flight"], 1) * together))
+    round_trip = c.round_trip * latency + c.queueing * port
+    waiting = _overlapped(port, round_trip / (np.maximum(t["in_flight"], 1) * together), c)
     unhidden = (t["in_flight"] < 1) * (latency + port)
 
     ring = np.maximum(t["stages"] * (t["lds_traffic"] > 0), t["prefetch"]).clip(1)

@@ -49,10 +49,9 @@ def read(path: str) -> dict[str, Target]:
     try:
         if "Architectures" in document:
             changes = _from_original(document["Architectures"])
-        elif document.get("format", FORMAT) == FORMAT:
-            changes = document["targets"]
         else:
-            raise Error(f"{path} has a newer format than {FORMAT}; upgrade rocroller")
+            files.check_format(document.get("format", FORMAT), FORMAT, path)
+            changes = document["targets"]
         return CHIPS | {str(n).lower(): _changed(str(n).lower(), its) for n, its in changes.items()}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
