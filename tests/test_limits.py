@@ -26,7 +26,9 @@ def deep(x):
     return x
 steps = "".join(f"- {{op: add, type: f32, of: [{i}, {i}]}}\\n" for i in range(10_000))
 deep_yaml = '''format: 1
-arguments: [{name: x, type: f32, axes: n, unit: n, align: 4}, {name: y, type: f32, axes: n, unit: n, align: 4}]
+arguments:
+- {name: x, type: f32, axes: n, unit: n, align: 4}
+- {name: y, type: f32, axes: n, unit: n, align: 4}
 outputs: [{name: y, value: 10000}]
 operations:
 - {op: load, type: f32, source: x}

@@ -110,6 +110,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "nn":  # it imports PyTorch
-        return __import__("rocroller.nn").nn
+    if name in ("emulator", "nn"):  # they take long to import
+        return getattr(__import__(f"rocroller.{name}"), name)
     raise AttributeError(f"module 'rocroller' has no attribute {name!r}")

@@ -42,7 +42,7 @@ def read_text(path: StrPath, errors: str = "strict") -> str:
 
 
 def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
-    """Plain data. Aliases and deep nesting are refused, as a small file could expand without end."""
+    """Plain data. Aliases and deep nesting are refused: a small file could expand without end."""
     import yaml
 
     if len(text) > limit:
@@ -60,6 +60,14 @@ def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
         raise Error(f"{origin} is not valid YAML: {reason:.300}") from None
     except (LookupError, AttributeError, ArithmeticError):  # how PyYAML fails on `!!bool x`
         raise Error(f"{origin} is not valid YAML: a value does not fit its type") from None
+
+
+def check_format(found: object, known: int, origin: object) -> None:
+    """Refuse a stored file whose format version is not the one that is read here."""
+    if str(found) != str(known):
+        raise Error(
+            f"{origin} has format {found!r:.20}, and this rocroller reads {known}; upgrade it"
+        )
 
 
 def write(path: StrPath, content: str | bytes) -> None:
@@ -120,7 +128,7 @@ def _failing_to(action: str, path: StrPath) -> Iterator[None]:
 
 @functools.cache
 def _yaml_loader() -> Any:
-    """PyYAML's safe loader, less its silent misreads: 064 as 52, and a repeated key's last value."""
+    """PyYAML's safe loader, less its silent misreads: 064 as 52, and a key that is repeated."""
     import yaml
 
     def whole(loader: Any, node: Any) -> int | str:

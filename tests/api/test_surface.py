@@ -2,19 +2,21 @@
 
 import inspect
 import runpy
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rocroller as rr
+from rocroller.cli.main import SUBCOMMANDS
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 
 
 def public_names():
-    for name in rr.__all__:
+    for name in (*rr.__all__, "emulator"):
         value = getattr(rr, name)
         yield name, value
         if inspect.ismodule(value):
@@ -42,7 +44,10 @@ def test_the_public_names_are_those_of_the_snapshot():
 
 def test_public_names_are_documented():
     page = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in rr.__all__ if f"`{name}" not in page] == []
+    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    samples = [path.name for path in (ROOT / "tests" / "samples").iterdir()]
+    names = [*rr.__all__, *rr.emulator.__all__, *SUBCOMMANDS, *scripts, *samples]
+    assert [name for name in names if f"`{name}" not in page] == []
     assert [name for name, value in public_names() if callable(value) and not value.__doc__] == []
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.client import gemm
+from support.client import gemm, run
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 SMALL = "--M=64 --N=64 --K=128"
@@ -75,6 +75,9 @@ def test_edited_assembly_is_what_runs():
     Path("k.s").write_text(text.replace("s_barrier", ""))
     race = gemm("validate --load k.s --M=128 --N=64 --K=128")
     assert race.code == 2 and "the emulator found" in race.err
+    number = re.search(r"k\.s:(\d+): lds-race", race.err)[1]
+    assert f"{number} | {Path('k.s').read_text().splitlines()[int(number) - 1].strip()}" in race.err
+    assert "gemm validate --load k.s" in run("check k.s").err
 
 
 def test_bare_flags_name_files_after_the_kernel():
@@ -107,6 +110,7 @@ def test_results_and_timers():
 def test_a_problem_file():
     gemm("exampleProblem problem.yaml --M=40 --N=24 --K=8 --initMode_A=NormalFromFloat(1,2)")
     assert "40x24x8" in gemm("generate benchmark --loadRunParams problem.yaml").out
+    assert "40x24x8" in gemm("generate validate --loadRunParams", SAMPLES / "problem-1.yaml").out
 
 
 @pytest.mark.parametrize("name", ["solution-1.yaml", "result-1.yaml"])
@@ -118,7 +122,8 @@ def test_stored_files_still_open(name):
 def test_the_originals_later_files():
     Path("later.yaml").write_text(
         "workgroupMappingDim: 1\nload_A: BufferToLDS\nstreamK: TwoTile\n"
-        "types: {type_A: half, type_B: half, scalePreTileA: [], scaleShuffleTileA: [], pretileA: []}"
+        "types: {type_A: half, type_B: half,"
+        " scalePreTileA: [], scaleShuffleTileA: [], pretileA: []}"
     )
     assert gemm("generate --config later.yaml --co k.co --yamlLayout=nested").code == 0
     written = read("k.yaml")

@@ -14,7 +14,7 @@ import numpy as np
 from rocroller import emulator, files, log, runtime, settings, toolchain
 from rocroller.emulator import arguments
 from rocroller.emulator.isa.numerics import TYPES
-from rocroller.emulator.report import Site
+from rocroller.emulator.source import Source
 from rocroller.errors import Error
 from rocroller.mlir.host import run_main
 from rocroller.mlir.module import Module, has_main
@@ -52,11 +52,15 @@ class _Job:
     """A kernel file with its launch, read from the command line."""
 
     def __init__(self, file: str, args: tuple[str, ...], arch: str | None, **launch: Any) -> None:
-        self.file, self.lines = file, list[str]()
+        self.file, self.text = file, ""
         self.code_object = toolchain.read_code_object(self._read(arch, launch["kernel"]))
         if arch and arch.lower().partition(":")[0] != self.code_object.arch:
             raise Error(f"{file} is for {self.code_object.arch}, not {arch}; leave --arch out")
         self.kernel = self.code_object.kernel(launch["kernel"])
+        if not args and self.kernel.name.startswith("GEMM_"):
+            raise Error(
+                f"give the kernel's arguments, or run `rocroller gemm validate --load {file}`"
+            )
         self.grid, self.dynamic_lds = launch["grid"], launch["dynamic_lds"]
         self.block: Any = launch["block"] or self.kernel.metadata.get(".reqd_workgroup_size")
         if not self.block:
@@ -80,8 +84,7 @@ class _Job:
             ".amdgcn",
         ):
             return data
-        text = files.read_text(self.file)
-        self.lines = text.split("\n")
+        text = self.text = files.read_text(self.file)
         stated = re.search(r'^\s*\.amdgcn_target\s+"[^"]*?(gfx[^"]+)"', text, re.MULTILINE)
         if not stated and not arch:
             raise click.UsageError(f"{self.file} has no .amdgcn_target: give --arch.")
@@ -240,33 +243,15 @@ def check(**options: Any) -> int:
             return _main(**options)
     job = _Job(**options)
     report = job.emulate()
-    numbers = toolchain.source_lines(job.code_object.data) if job.lines else {}
-
-    def place(site: Site) -> str:
-        number = numbers.get(site.address)
-        return f"{job.file}:{number}" if number else f"{job.file}:{site.address:#x}"
-
-    def quoted(site: Site) -> str:
-        number = numbers.get(site.address, 0)
-        if 0 < number <= len(job.lines):
-            return f"{number:>8} | {job.lines[number - 1].strip()}"
-        return f"{site.address:>#8x} | {site.text}"
-
+    source = Source(job.file, job.code_object.data, job.text)
     for finding in report.findings:
-        message = finding.message.replace(
-            str(finding.other), place(finding.other or finding.instruction)
-        )
-        times = f" ({finding.count} times)" * (finding.count > 1)
-        click.echo(
-            f"{place(finding.instruction)}: {finding.kind}: {finding.wave}: {message}{times}"
-        )
-        for site in sorted({finding.instruction, finding.other or finding.instruction}):
-            click.echo(quoted(site))
+        click.echo(source.explained(finding))
     for conflicts in report.bank_conflicts:
         lost = _counted(conflicts.extra_cycles, "cycle")
         runs = _counted(conflicts.executions, "execution")
-        click.echo(f"{place(conflicts.instruction)}: note: bank conflicts cost {lost} in {runs}")
-        click.echo(quoted(conflicts.instruction))
+        site = conflicts.instruction
+        click.echo(f"{source.place(site)}: note: bank conflicts cost {lost} in {runs}")
+        click.echo(source.quoted(site))
     click.echo(_summary(job, report))
     job.save()
     click.echo(_counted(len(report.findings), "finding") if report.findings else "No findings")

@@ -52,8 +52,8 @@ def tune(
     """Search for the fastest Solution of each shape, and keep it for rr.matmul and the client.
 
     Types, transposes, --arch and --M, --N, --K are given as to `rocroller gemm`. Times are measured
-    on a GPU of that chip if there is one, and else modelled. A run that is killed goes on from where
-    it was when it is started again.
+    on a GPU of that chip if there is one, and else modelled. A run that is killed goes on from
+    where it was when it is started again.
     """
     searches = {search.key: search for search in map(Search, _shapes(sizes, lists, words))}
     store = Store(table or tuning_table.path())

@@ -97,10 +97,8 @@ def _entry(key: str, value: Any, path: str) -> Options:
     if key.lower() == "architecture":
         return _arch(value)
     if key.lower() == "version":
-        if (match := re.fullmatch(r"rocroller/(\d{1,9})", str(value))) and int(match[1]) > FORMAT:
-            raise Error(
-                f"{path} has format {match[1]}, and this rocroller reads {FORMAT}; upgrade it"
-            )
+        if match := re.fullmatch(r"rocroller/(\d{1,9})", str(value)):
+            files.check_format(int(match[1]), FORMAT, path)
         return {}
     if key in _OUTCOMES or key.startswith("scaleShuffleTile"):  # that follows from --sts
         return {}

@@ -127,9 +127,8 @@ def load(name: str) -> tuple[Generated, Options]:
     options = documents.parse(extra["client"], str(binary))
     if path.suffix.lower() == ".s":
         text = files.read_text(path)
-        code = (
-            toolchain.assemble(text, kernel.arch) if lookup(kernel.arch).is_amd else text.encode()
-        )
+        is_amd = lookup(kernel.arch).is_amd
+        code = toolchain.assemble(text, kernel.arch, line_info=True) if is_amd else text.encode()
         kernel = replace(kernel, assembly=text, code_object=code)
     sidecar = path if path.suffix.lower() == ".yml" else path.with_suffix(".yaml")
     if sidecar.exists():  # the width of the bands is a run-time value, which users edit there

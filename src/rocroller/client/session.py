@@ -19,6 +19,7 @@ from rocroller.client.arguments import Arguments
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
 from rocroller.client.visualize import visualize
 from rocroller.command import serialize
+from rocroller.emulator.source import Source
 from rocroller.errors import Error
 from rocroller.runtime import Device, Gpu, saved
 from rocroller.runtime.device import FindingsError
@@ -29,6 +30,7 @@ from rocroller.verify import Trial, Verdict
 
 WRONG_RESULT = 2
 UNCHECKED_RNORM = 1e12
+MAX_FINDINGS = 20
 _BAND = "workgroupMappingValue"  # the one tuning option that is an argument of the launch
 _RESOURCES = {"sgprCount": ".sgpr_count", "vgprCount": ".vgpr_count", "agprCount": ".agpr_count"}
 _RESOURCES["ldsBytes"] = ".group_segment_fixed_size"
@@ -117,9 +119,7 @@ def _generate(given: Options) -> tuple[Generated, Options]:
     recipe = kernels.recipe(given)
     options = recipe.options
     if isinstance(_device(options), Gpu):
-        say(
-            f"Setting {'HIP' if lookup(options['arch']).is_amd else 'CUDA'} device to {options['device']}"
-        )
+        say(f"Setting {_driver(options).upper()} device to {options['device']}")
     say(f"Generating for architecture: {options['arch']}")
     say(describe.solution_listing(options))
     say(f"Generating: {describe.kernel_name(options)}...")
@@ -144,12 +144,14 @@ def _load(given: Options) -> tuple[Generated, Options]:
     return kernel, options
 
 
+def _driver(options: Options) -> str:
+    return "hip" if lookup(options["arch"]).is_amd else "cuda"
+
+
 def _device(options: Options) -> Device:
     device = runtime.device_for(options["arch"])
     if isinstance(device, Gpu):
-        return runtime.devices.gpu(
-            "hip" if lookup(options["arch"]).is_amd else "cuda", options["device"]
-        )
+        return runtime.devices.gpu(_driver(options), options["device"])
     if options["device"]:
         raise Error(
             f"there is no {options['arch']} GPU {options['device']}; leave --device out to emulate"
@@ -171,9 +173,11 @@ class _Run:
         try:
             self._launch(trial, checks)
             self._verdict = trial.verdict() if checks else None
-        except FindingsError as findings:
+        except FindingsError as error:
+            self._list(error.findings)
+            summary = f"the emulator found {len(error.findings)} fault(s)"
             self._verdict = Verdict(
-                wrong=1, error_squares=math.nan, reference_squares=1, example=str(findings)
+                wrong=1, error_squares=math.nan, reference_squares=1, example=summary
             )
         self._print_outcome()
         if self._options["yaml"]:
@@ -211,21 +215,23 @@ class _Run:
             return
         if checks:
             trial.run()
-            count = len(trial.sample.workgroups) if trial.sample else grid
-            part = (
-                f", and checked {len(trial.sample.tiles)} whole tile(s) of D"
-                if trial.sample
-                else ""
-            )
-            say(
-                f"Emulated {count} of {grid} workgroups on the CPU, with no {options['arch']} GPU{part}."
-            )
+            sample, arch = trial.sample, options["arch"]
+            count = len(sample.workgroups) if sample else grid
+            part = f", and checked {len(sample.tiles)} whole tile(s) of D" if sample else ""
+            say(f"Emulated {count} of {grid} workgroups on the CPU, with no {arch} GPU{part}.")
         if timed:
             launch = trial.launch
             estimate = emulator.estimate(
                 self._kernel.code_object, launch.grid, launch.block, launch.args
             )
             self._seconds = [estimate.microseconds / 1e6]
+
+    def _list(self, findings: Sequence[emulator.Finding]) -> None:
+        file = self._options["load"] or "kernel"
+        text = self._kernel.assembly if file.lower().endswith(".s") else ""
+        source = Source(file, self._kernel.code_object, text)
+        for finding in findings[:MAX_FINDINGS]:
+            say(source.explained(finding), err=True)
 
     def _print_outcome(self) -> None:
         if self._seconds:

@@ -161,9 +161,7 @@ def notice_unused(given: Mapping[str, Any], options: Options) -> None:
 def _fields(options: Options, command: Command, target: Target) -> dict[str, Any]:
     across, left_over = divmod(options["workgroup_size_x"], target.wave_size)
     if left_over:
-        raise Error(
-            f"--workgroup_size_x must be a multiple of {target.name}'s wave size, {target.wave_size}"
-        )
+        raise Error(f"--workgroup_size_x must be a multiple of the wave size, {target.wave_size}")
     if (threads := options["workgroup_size_x"] * options["workgroup_size_y"]) > 1024:
         raise Error(f"a workgroup of {threads} threads is over the limit of 1024; use fewer waves")
     in_flight = max(options["prefetchInFlight"], 1) * options["prefetch"]
@@ -196,7 +194,7 @@ def _or(value: Any, otherwise: Any) -> Any:
 def _instruction(
     options: Options, fields: Mapping[str, Any], command: Command, target: Target
 ) -> tuple[int, ...] | None:
-    """Of the shapes that agree with the wave flags, one that fits the tile, the original's first."""
+    """A shape that agrees with the wave flags and fits the tile, the original's if it can."""
     if options["wave_b"] not in (-1, 1):
         raise Error(f"--wave_b cannot be {options['wave_b']}; only one-block instructions are used")
     wanted = [options[f"wave_{axis}"] for axis in "mnk"]

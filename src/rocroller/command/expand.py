@@ -1,6 +1,6 @@
 """Functions such as tanh, written in the primitives that back ends implement.
 
-A new activation is one rule here, and one NumPy formula in `reference`.
+A function belongs here when it needs an approximation of its own. `reference` has its exact form.
 """
 
 from __future__ import annotations

@@ -37,8 +37,7 @@ def to_data(command: Command) -> dict[str, Any]:
 def from_data(data: Mapping[str, Any]) -> Command:
     """The inverse of `to_data`. Every operation is checked as if it were built in code."""
     with malformed("the Command"):
-        if data["format"] != FORMAT:
-            raise Error(f"the Command has format {data['format']!r:.20}; this rocroller reads 1")
+        files.check_format(data["format"], FORMAT, "the Command")
         arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
         nodes: dict[int, Node] = {}
         for row, entry in enumerate(data["operations"]):

@@ -180,9 +180,8 @@ def _field(ptx: Ptx, value: Value) -> Packed:
     """An integer or a bool as bits."""
     if isinstance(value, Packed):
         return value
-    return Packed(
-        value.wide if isinstance(value, Unrounded) else ptx.op("selp.b32", 1, 0, value), 0
-    )
+    word = value.wide if isinstance(value, Unrounded) else ptx.op("selp.b32", 1, 0, value)
+    return Packed(word, 0)
 
 
 def _round(ptx: Ptx, wide: Sequence[str], dtype: DType) -> str:

@@ -58,10 +58,8 @@ class Elements:
         """Where TMA fetches a matrix's tile. One that must not be read is past the last row."""
         if not load.args:
             return place
-        return {
-            **place,
-            "m": self._ptx.index("selp.b32", place["m"], size("m"), self.is_read(load)),
-        }
+        row = self._ptx.index("selp.b32", place["m"], size("m"), self.is_read(load))
+        return {**place, "m": row}
 
     def words(self, node: Node, run: Run) -> list[str]:
         """A run of a node's values, as memory holds them."""

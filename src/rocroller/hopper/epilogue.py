@@ -102,11 +102,8 @@ class Epilogue:
 
     def _buffer(self, index: Int) -> Int:
         plan, group = self._plan, self._group
-        return (
-            group.shared
-            + (group.warpgroup * plan.store_buffers + index) * plan.chunk_bytes
-            + plan.ring_bytes
-        )
+        chunk = group.warpgroup * plan.store_buffers + index
+        return group.shared + chunk * plan.chunk_bytes + plan.ring_bytes
 
     def _read(self, load: Node, start: Int, corner: Place) -> None:
         runs = self._fragment.runs(load.source, corner)

@@ -75,8 +75,5 @@ class Fragment:
             }
             address = start + layout.swizzled(moved(block, {layout.outer: lane % 8}))
             form = f"matrix.sync.aligned.m8n8.x{count}{transpose}.shared.b16"
-            yield (
-                form,
-                vector(word for (word,) in words[first : first + count]),
-                self._ptx.at(address),
-            )
+            registers = vector(word for (word,) in words[first : first + count])
+            yield form, registers, self._ptx.at(address)

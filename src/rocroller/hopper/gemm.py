@@ -13,7 +13,7 @@ from rocroller.hopper.multiply import Multiplier
 from rocroller.hopper.multiply_f32 import F32Multiplier
 from rocroller.hopper.producer import Producer
 from rocroller.hopper.ptx import Ptx
-from rocroller.hopper.ring import Ring
+from rocroller.hopper.ring import Ring, initialize_barrier
 from rocroller.hopper.schedule import Item, Schedule
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution import Solution
@@ -34,7 +34,7 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
         producer.prefetch_maps()
         ring.initialize()
         for consumer in range(plan.consumers):
-            ptx.emit("mbarrier.init.shared::cta.b64", ptx.at(group.inbox_address(consumer)), 1)
+            initialize_barrier(ptx, group.inbox_address(consumer), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
     group.sync_cluster()
 
@@ -75,9 +75,8 @@ class _Consumer:
     ) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._schedule = schedule
-        self._multiplier = (F32Multiplier if plan.dtype is f32 else Multiplier)(
-            ptx, plan, group, ring
-        )
+        multiplier = F32Multiplier if plan.dtype is f32 else Multiplier
+        self._multiplier = multiplier(ptx, plan, group, ring)
         self._epilogue = Epilogue(ptx, plan, group, ring)
 
     def run(self) -> None:

@@ -18,6 +18,8 @@ from rocroller.solution.hopper.plan import Plan
 from rocroller.solution.hopper.tiling import WARPGROUP
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
+_SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
+_SUMS_IN_FLIGHT, _MOST_SLOTS_AT_ONCE = 64, 4
 
 
 def finish_in_cluster(
@@ -46,13 +48,8 @@ def finish_in_cluster(
                 ptx.op("mapa.shared::cluster.u32", local, group.peer("k", owner))
                 for local in (address(chunk, own_split), inbox)
             )
-            _store(
-                ptx,
-                "st.async.shared::cluster.mbarrier::complete_tx::bytes",
-                remote,
-                part,
-                f"[{barrier}]",
-            )
+            _store(ptx, _SEND, remote, part, f"[{barrier}]")
+
     with ptx.loop("reduce", owned) as turn:
         owned_chunk = first + turn * splits
         chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
@@ -88,9 +85,8 @@ def combine_in_memory(
 
     def slot(worker: Int) -> str:
         share_bytes = len(sums) // 4 * _QUAD_BYTES
-        return in_workspace(
-            schedule.slot(worker, item.tile), share_bytes, group.thread * 16 + COUNTER_BYTES
-        )
+        start = group.thread * 16 + COUNTER_BYTES
+        return in_workspace(schedule.slot(worker, item.tile), share_bytes, start)
 
     complete = ptx.op("mov.pred", 1, kind="pred")
     with ptx.when(item.is_shared):
@@ -109,7 +105,8 @@ def combine_in_memory(
             for total in sums:
                 ptx.emit("selp.b32", total, total, 0, ptx.predicate(two))
             start = expr.select(two, first * 2 + 1 - schedule.cluster, first)
-            others, batch = expr.select(two, 1, count), min(max(64 // len(sums), 1), 4)
+            others = expr.select(two, 1, count)
+            batch = min(max(_SUMS_IN_FLIGHT // len(sums), 1), _MOST_SLOTS_AT_ONCE)
             with ptx.repeat("sharers", expr.ceil_div(others, batch)) as turn:
                 indices = [turn * batch + i for i in range(batch)]
                 reads = [

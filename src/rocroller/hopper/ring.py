@@ -27,12 +27,10 @@ class Ring:
         """For one thread, before any other uses the ring."""
         plan = self._plan
         fillers = any(side.by_tma for side in plan.sides.values()) + WARPGROUP * plan.copies
+        readers = 4 * plan.team * self._sharers
         for stage in range(self._stages):
-            self._ptx.emit("mbarrier.init.shared::cta.b64", self.full(stage), fillers)
-            readers = 4 * plan.team * self._sharers
-            self._ptx.emit(
-                "mbarrier.init.shared::cta.b64", self._ptx.at(self._empty(stage)), readers
-            )
+            initialize_barrier(self._ptx, self._full(stage), fillers)
+            initialize_barrier(self._ptx, self._empty(stage), readers)
 
     def start(self, stage: Int) -> Int:
         return self._group.shared + stage * self._plan.stage_bytes
@@ -98,6 +96,10 @@ class Ring:
         ptx.emit("mov.b32", self._stage, expr.select(wraps, 0, stage + 1))
         ptx.emit("mov.b32", self._parity, parity ^ wraps)
         return stage, parity
+
+
+def initialize_barrier(ptx: Ptx, address: Int, arrivals: int) -> None:
+    ptx.emit("mbarrier.init.shared::cta.b64", ptx.at(address), arrivals)
 
 
 def wait(ptx: Ptx, barrier: str, parity: Int) -> None:

@@ -67,9 +67,8 @@ class Workgroup:
 
     def peer(self, axis: str, position: Int) -> Int:
         """The rank of the workgroup that differs from this one only by its position on `axis`."""
-        return (
-            self.rank - self.position[axis] * self.rank_step[axis] + position * self.rank_step[axis]
-        )
+        step = self.rank_step[axis]
+        return self.rank - self.position[axis] * step + position * step
 
     @contextmanager
     def leader(self) -> Iterator[None]:
@@ -79,9 +78,8 @@ class Workgroup:
 
     def inbox_address(self, consumer: Int) -> Int:
         """A consumer's own mbarrier, which counts bytes that are sent to it outside the ring."""
-        return (
-            self.shared + consumer * 8 + self._plan.barriers_start + 16 * self._plan.solution.stages
-        )
+        plan = self._plan
+        return self.shared + consumer * 8 + plan.barriers_start + 16 * plan.solution.stages
 
     def inbox(self) -> str:
         return self._ptx.at(self.inbox_address(self.warpgroup))

@@ -19,9 +19,8 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
     assembly, code_object = "", b""
     if compiler.is_installed():
         with trace.range("mlir"), compiler.parsed(text, f"the MLIR of {name}") as module:
-            assembly = compiler.assembly(
-                compiler.compiled(module, target, "asm")["kernels"], target
-            )
+            listing = compiler.compiled(module, target, "asm")["kernels"]
+            assembly = compiler.assembly(listing, target)
             code_object = compiler.compiled(module, target, "co")["kernels"]
     return Generated(
         command,

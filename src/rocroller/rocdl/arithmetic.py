@@ -75,9 +75,8 @@ class Arithmetic:
             holds = self._f.let(f'llvm.fcmp "{_FLOAT_TESTS[test]}" {a}, {b} : {dtype.name}')
         else:
             holds = self.compare(test, dtype is i32, a, b)
-        return self._words(
-            result, self._f.let(f"llvm.select {holds}, {x}, {y} : i1, {type_name(result)}")
-        )
+        chosen = self._f.let(f"llvm.select {holds}, {x}, {y} : i1, {type_name(result)}")
+        return self._words(result, chosen)
 
     def convert(self, source: DType, dtype: DType, value: Any) -> Words:
         typed, names = self._typed(source, value), (type_name(source), type_name(dtype))
@@ -91,18 +90,15 @@ class Arithmetic:
     def widen(self, dtype: DType, field: Field) -> Words:
         f, word = self._f, self._f.fetch(field.word, "i32")
         if dtype in FP8_TYPES:
-            return self._words(
-                f32, f.let(f"rocdl.cvt.f32.{dtype.name[:3]} {word}[{field.byte}] : f32")
-            )
+            wide = f.let(f"rocdl.cvt.f32.{dtype.name[:3]} {word}[{field.byte}] : f32")
+            return self._words(f32, wide)
         narrow = f"i{dtype.bits}"
-        bits = f.cast(
-            "trunc", self.integer("shr", False, word, f.constant(8 * field.byte)), "i32", narrow
-        )
+        shifted = self.integer("shr", False, word, f.constant(8 * field.byte))
+        bits = f.cast("trunc", shifted, "i32", narrow)
         if dtype.kind != "float":
             return Words((f.cast("sext" if dtype.kind == "int" else "zext", bits, narrow, "i32"),))
-        return self._words(
-            f32, f.cast("fpext", f.cast("bitcast", bits, narrow, dtype.name), dtype.name, "f32")
-        )
+        value = f.cast("bitcast", bits, narrow, dtype.name)
+        return self._words(f32, f.cast("fpext", value, dtype.name, "f32"))
 
     def narrow(self, dtype: DType, value: Any) -> Field:
         f = self._f
@@ -110,10 +106,8 @@ class Arithmetic:
             largest = float(ml_dtypes.finfo(dtype.numpy).max)
             for op, limit in (("minimum", largest), ("maximum", -largest)):
                 value = self.compute(op, f32, value, constant(limit, f32).source)
-            x = self._typed(f32, value)
-            word = f.let(
-                f"rocdl.cvt.pk.{dtype.name[:3]}.f32 {x}, {x} -> {f.constant(0)}[false] : i32"
-            )
+            x, zero = self._typed(f32, value), f.constant(0)
+            word = f.let(f"rocdl.cvt.pk.{dtype.name[:3]}.f32 {x}, {x} -> {zero}[false] : i32")
         elif dtype.kind == "float":
             rounded = f.cast("fptrunc", self._typed(f32, value), "f32", dtype.name)
             word = f.cast("zext", f.cast("bitcast", rounded, dtype.name, "i16"), "i16", "i32")

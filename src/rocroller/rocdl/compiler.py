@@ -68,12 +68,9 @@ def compiled(module: Any, target: Target, form: str) -> dict[str, bytes]:
         serialise = f"gpu-module-to-binary{{format={_FORMATS[form]} toolkit={{{toolkit}}}}}"
         run_passes(copy, f"rocdl-attach-target{{{options}}}", serialise)
     binaries = [op for op in copy.regions[0].blocks[0] if op.operation.name == "gpu.binary"]
-    return {
-        ir.StringAttr(op.attributes["sym_name"]).value: gpu.ObjectAttr(
-            op.attributes["objects"][0]
-        ).object
-        for op in binaries
-    }
+    names = [ir.StringAttr(op.attributes["sym_name"]).value for op in binaries]
+    objects = [gpu.ObjectAttr(op.attributes["objects"][0]).object for op in binaries]
+    return dict(zip(names, objects, strict=True))
 
 
 def assembly(listing: bytes, target: Target) -> str:
@@ -88,8 +85,7 @@ def _toolkit() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         linker = Path(folder, "llvm", "bin", "ld.lld")
         linker.parent.mkdir(parents=True)
-        linker.write_text(
-            f'#!/bin/sh\nexec {shlex.join(toolchain.llvm.chosen_tools().linker)} "$@"\n'
-        )
+        command = shlex.join(toolchain.llvm.chosen_tools().linker)
+        linker.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         linker.chmod(0o700)
         yield folder

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rocroller.errors import Error
 
 MAX_LINES = 1_000_000
+STACK = "!llvm.ptr<5>"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Function:
 
     def slot(self, type_: str) -> str:
         one = self.constant(1)
-        return self.at_entry(f"llvm.alloca {one} x {type_} : (i32) -> !llvm.ptr<5>", shared=False)
+        return self.at_entry(f"llvm.alloca {one} x {type_} : (i32) -> {STACK}", shared=False)
 
     def fetch(self, source: Any, type_: str, words: int = 1) -> str:
         """Words, Cells or a constant of so many words, as one value of a type of that size."""
@@ -100,32 +100,28 @@ class Function:
             return self.cast("bitcast", self.constant(source, 32 * words), f"i{32 * words}", type_)
         if isinstance(source, Cells):
             return self.let(
-                f"llvm.load {self._pointer(source)} {{alignment = 4}} : !llvm.ptr<5> -> {type_}"
+                f"llvm.load {self._pointer(source)} {{alignment = 4}} : {STACK} -> {type_}"
             )
         whole, joined = vector(len(source)), source.names[0]
         if len(source) > 1:
             joined = self.at_entry(f"llvm.mlir.poison : {whole}")
             for i, word in enumerate(source.names):
-                joined = self.let(
-                    f"llvm.insertelement {word}, {joined}[{self.constant(i)} : i32] : {whole}"
-                )
+                at = self.constant(i)
+                joined = self.let(f"llvm.insertelement {word}, {joined}[{at} : i32] : {whole}")
         return self.cast("bitcast", joined, whole, type_)
 
     def put(self, cells: Cells, value: str, type_: str) -> None:
-        self.do(
-            f"llvm.store {value}, {self._pointer(cells)} {{alignment = 4}} : {type_}, !llvm.ptr<5>"
-        )
+        self.do(f"llvm.store {value}, {self._pointer(cells)} {{alignment = 4}} : {type_}, {STACK}")
 
     def split(self, value: str, type_: str, count: int = 1) -> Words:
         whole = vector(count)
         value = self.cast("bitcast", value, type_, whole)
         if count == 1:
             return Words((value,))
-        places: Sequence[str] = [self.constant(i) for i in range(count)]
-        return Words(
-            tuple(self.let(f"llvm.extractelement {value}[{i} : i32] : {whole}") for i in places)
-        )
+        places = [self.constant(i) for i in range(count)]
+        words = (self.let(f"llvm.extractelement {value}[{i} : i32] : {whole}") for i in places)
+        return Words(tuple(words))
 
     def _pointer(self, cells: Cells) -> str:
-        types = "(!llvm.ptr<5>) -> !llvm.ptr<5>, i32"
+        types = f"({STACK}) -> {STACK}, i32"
         return self.at_entry(f"llvm.getelementptr {cells.slot}[{cells.places.start}] : {types}")

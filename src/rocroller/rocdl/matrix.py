@@ -51,7 +51,6 @@ def operation(
         call = f"wmma.{shape}.{kind} {operands}{signs}"
     else:
         kind = ".".join(pair) if a.bits == 8 and a is not i8 else a.name
-        call = (
-            f"mfma.{shape}{_MFMA_ENDINGS.get((a.name, words), f'.{kind}')} {operands}, 0, 0, none"
-        )
+        ending = _MFMA_ENDINGS.get((a.name, words), f".{kind}")
+        call = f"mfma.{shape}{ending} {operands}, 0, 0, none"
     return f"rocdl.{call} : ({', '.join(types)}) -> {types[2]}"

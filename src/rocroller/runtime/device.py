@@ -21,6 +21,8 @@ _PER_THREAD_STREAM = 2  # in HIP and CUDA, this handle means another stream in e
 class FindingsError(Error):
     """The emulator's sanitizers found a fault in a kernel."""
 
+    findings: Sequence[Any] = ()
+
 
 @dataclass(frozen=True)
 class Emulator:
@@ -46,9 +48,11 @@ class Emulator:
         report = emulator.run(code_object, grid, block, args, kernel, dynamic_lds, **options)
         if report.findings:
             count, first = len(report.findings), " ".join(str(report.findings[0]).split())
-            raise FindingsError(
+            error = FindingsError(
                 f"the emulator found {count} fault(s) in {kernel}; the first: {first}"
             )
+            error.findings = report.findings
+            raise error
         return report
 
 

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from rocroller import expr
+from rocroller import expr, files
 from rocroller.command import serialize
 from rocroller.command.tensor import check_name
 from rocroller.contract import Argument, Contract, Predicate, TensorMap
@@ -68,9 +68,7 @@ def loads(data: bytes, origin: str = "the saved kernel") -> tuple[Generated, dic
         raise Error(f"{origin} is damaged: its checksum is wrong; save or copy it again")
     with serialize.malformed(origin):
         record = json.loads(body[length + 1 :])
-        if record["format"] != FORMAT:
-            found = f"format {record['format']!r:.20}"
-            raise Error(f"{origin} has {found}, and this rocroller reads {FORMAT}; upgrade it")
+        files.check_format(record["format"], FORMAT, origin)
         generated = Generated(
             command=serialize.from_data(record["command"]),
             solution=Solution.from_dict(record["solution"]),

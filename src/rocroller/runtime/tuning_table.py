@@ -92,10 +92,7 @@ def read(place: Path) -> dict[Key, Entry]:
     text = files.read_text(place)
     with serialize.malformed(f"the tuning table {place}"):
         document = json.loads(text)
-        if int(document["format"]) != FORMAT:
-            raise Error(
-                f"{place} has format {document['format']!r:.20}, and this rocroller reads {FORMAT}; upgrade it"
-            )
+        files.check_format(document["format"], FORMAT, place)
         table = {}
         for number, data in enumerate(document["entries"], 1):
             try:

@@ -11,7 +11,7 @@ import yaml
 
 from rocroller import files
 from rocroller.errors import Error
-from rocroller.tools import dot, reading
+from rocroller.tools import dot
 
 _GRAPH = re.compile(r"digraph \{.*\n?(?:.*\S.*(?:\n|\Z))*+")  # up to a blank line
 _NEXT_KERNEL = re.compile(r"^(?=\[rr/debug\] Generated )", re.MULTILINE)
@@ -19,7 +19,7 @@ _NEXT_KERNEL = re.compile(r"^(?=\[rr/debug\] Generated )", re.MULTILINE)
 
 def from_log(path: str, base: str, pdf: bool, diff: bool) -> Iterator[str]:
     """Writes each graph, and the log without them. Yields the files' names."""
-    text, graphs = reading.read_text(path), list[str]()
+    text, graphs = files.read_text(path), list[str]()
     for of_one_kernel in map(_GRAPH.findall, _NEXT_KERNEL.split(text)):
         coloured = dot.with_diffs(of_one_kernel, [path] * len(of_one_kernel))
         graphs += coloured if diff else of_one_kernel
@@ -31,7 +31,7 @@ def from_log(path: str, base: str, pdf: bool, diff: bool) -> Iterator[str]:
 
 def from_assembly(path: str, base: str, pdf: bool) -> Iterator[str]:
     """Writes the graph in the metadata, and the assembly without comments or metadata."""
-    lines = reading.read_text(path).split("\n")
+    lines = files.read_text(path).split("\n")
     code, kernel = _split(lines, path)
     graph, data = kernel.get(".kernel_graph_dot"), kernel.get(".kernel_graph")
     if not isinstance(graph, str) and data is None:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rocroller import files
 from rocroller.errors import Error
 from rocroller.runtime.listing import BOTH, DEAD, FREE, LIVE, READ, WRITTEN, Line
-from rocroller.tools import html, reading
+from rocroller.tools import html
 from rocroller.tools.pictures import picture
 
 MAX_LINES = 500_000
@@ -20,7 +21,7 @@ _COLOURS = {"highest allocated": "#999999", "allocated": "#e69f00", "live": "#00
 
 def read(path: str) -> list[Line]:
     """The rows of a `.live` file, which may have any of the register files."""
-    rows = [row for row in reading.read_text(path).split("\n") if row.strip()]
+    rows = [row for row in files.read_text(path).split("\n") if row.strip()]
     *titles, last = (title.strip() for title in (rows[0] if rows else "").split("|"))
     if not 0 < len(titles) <= _MOST_FILES or last.lower() != "instruction" or len(rows) < 2:
         raise Error(f"{path} is not a .live file; write one with ROCROLLER_KERNEL_ANALYSIS=1")

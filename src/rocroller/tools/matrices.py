@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from rocroller import files
 from rocroller.client.visualize import MAX_CELLS
 from rocroller.errors import Error
-from rocroller.tools import reading
 from rocroller.tools.pictures import picture
 
 _CORNER = (16, 12)  # cells whose numbers are written out
@@ -40,7 +40,7 @@ _MEANINGS = {
 
 def read(path: str) -> np.ndarray:
     """The map as [s0, s1]. A negative cell is one that nothing touches."""
-    data = reading.read_bytes(path)
+    data = files.read_bytes(path)
     try:
         content = msgpack.unpackb(data, max_array_len=min(MAX_CELLS, len(data)))
         (rows, columns), values = content["sizes"], content["data"]

@@ -141,5 +141,5 @@ def _family(name: str, members: list[Job], contents: dict[str, str | bytes]) -> 
 
 
 def _with_own(statement: str) -> str:
-    """A family's argument structs have the same fields, but C does not let one stand for another."""
+    """A family's argument structs have the same fields, but C lets none stand for another."""
     return "{{ {kernel}_args own; memcpy(&own, args, sizeof own); " + statement + " }}"

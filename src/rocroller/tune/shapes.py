@@ -15,7 +15,7 @@ MAX_SHAPES = 100_000
 _MAX_TITLE_LINES = 1000
 _NOT_A_SHAPE = re.compile(r"#|```|:?---|(grand )?totals?:?$")  # comments, Markdown, sums
 _SEPARATORS = ",;\t| "
-_SHORTHANDS = {
+_SHORTHANDS: dict[str, tuple[str, ...]] = {
     "dtype": ("type_A", "type_B"),
     "type": ("type_A", "type_B"),
     "out": ("type_C", "type_D"),
@@ -32,7 +32,7 @@ def read(path: str) -> list[Options]:
     # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
     lines = files.read_text(path, errors="replace").replace("\\\n", " ").split("\n")
     is_log = any(re.search(r"hipblaslt-bench\s+-", line) for line in lines)
-    shapes = []
+    shapes: list[Options] = []
     for number, cells in _logged(lines) if is_log else _rows(lines, path):
         if len(shapes) == MAX_SHAPES:
             raise Error(f"{path} has over {MAX_SHAPES:,} shapes; split it")
@@ -88,7 +88,7 @@ def _under(
             continue
         if any(cells[len(header) :]):
             raise Error(
-                f"{path}:{number}: {len(cells)} cells under {len(header)} columns; check for stray separators"
+                f"{path}:{number}: {len(cells)} cells under {len(header)} columns; check it"
             )
         yield (
             number,

@@ -67,7 +67,7 @@ def judge(
     result: np.ndarray,
     corner: tuple[int, int] = (0, 0),
 ) -> Verdict:
-    """Compares a block of D with alpha·a·bᵀ + addend. `a` and `b` are float64, with scales applied."""
+    """Compares a block of D with alpha·a·bᵀ + addend. `a` and `b` are float64, and scaled."""
     with np.errstate(all="ignore"):
         exact = a @ b.T
         slack = abs(alpha) * _sum_error(

@@ -94,7 +94,7 @@ class Storage:
         if count * lines * pitch > MAX_BYTES:
             size = count * lines * pitch / 2**30
             raise Error(
-                f"{tensor.name} would take {size:,.0f} GiB, over the limit of 128; use smaller sizes"
+                f"{tensor.name} would take {size:,.0f} GiB, over the limit of 128; make it smaller"
             )
         memory = np.zeros(count * lines * pitch + 16, np.uint8)
         element = dtype.numpy if dtype.bits >= 8 else np.dtype(np.uint8)

@@ -86,7 +86,7 @@ def _owners(
     tiles = math.prod(-(-values[axis] // extents.get(axis, 1)) for axis in "bmn")
     if max(grid, tiles) > MAX_ITEMS:
         raise Error(
-            f"the emulator samples from at most {MAX_ITEMS:,} tiles; use smaller sizes or a larger tile"
+            f"the emulator's limit is {MAX_ITEMS:,} tiles; use smaller sizes or a larger tile"
         )
     worker = work.worker(expr.symbol("workgroup", expr.INDEX_MAX))
     item = work.item(worker, expr.symbol("index", expr.INDEX_MAX))

@@ -101,13 +101,8 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
     found = _NAME.fullmatch(instruction.name)
     if not found:
         raise Unknown("it")
-    result, edge, depth, a, b = (
-        found[1],
-        int(found[2]),
-        int(found[3]),
-        found[4],
-        found[5] or found[4],
-    )
+    result, edge, depth = found[1], int(found[2]), int(found[3])
+    a, b = found[4], found[5] or found[4]
     if a == "f8f6f4":
         a, b = (_FORMATS[modifiers.pop(field, 0)] for field in ("cbsz", "blgp"))
     elif a.startswith("iu"):

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from rocroller import files
 from rocroller.errors import Error, UnsupportedError
 from rocroller.runtime import ForeignKernel
-from rocroller.tools import reading
 
 MAX_FORMULA, MAX_ARGUMENT_BYTES, MAX_SCRATCH_BYTES = 200, 4096, 2**30
 
@@ -42,7 +42,7 @@ class ForeignCall:
         path = os.path.expandvars(str(recipe["code_object"]).replace("\0", ""))
         if unset := re.search(r"\$\{?(\w+)", path):
             raise UnsupportedError(f"set {unset[1]} to find {path}")
-        data = reading.read_bytes(recipe["folder"] / os.path.expanduser(path))
+        data = files.read_bytes(recipe["folder"] / os.path.expanduser(path))
         self.kernel = ForeignKernel(data, str(recipe["kernel"]) if "kernel" in recipe else None)
         self._recipe = recipe
 

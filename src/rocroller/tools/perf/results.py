@@ -17,7 +17,6 @@ from rocroller.client import documents
 from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES
 from rocroller.errors import Error
-from rocroller.tools import reading
 from rocroller.tools.perf.cases import Case, checked, from_token
 
 FORMAT = 1
@@ -97,7 +96,7 @@ def read(folder: files.StrPath) -> Run:
 
 def _note(folder: Path, name: str) -> str:
     path = folder / f"{name}.txt"
-    return reading.read_text(path).strip() if path.exists() else ""
+    return files.read_text(path).strip() if path.exists() else ""
 
 
 def _result(stem: Path) -> Result:
@@ -109,9 +108,9 @@ def _result(stem: Path) -> Result:
 
 def _read_result(stem: Path) -> Result:
     kind, record_path = stem.name.partition("-")[0], stem.with_suffix(".json")
-    own = json.loads(reading.read_text(record_path)) if record_path.exists() else {}
-    if own and own["format"] != FORMAT:
-        raise Error(f"{record_path} is not of format {FORMAT}, which this rocroller reads")
+    own = json.loads(files.read_text(record_path)) if record_path.exists() else {}
+    if own:
+        files.check_format(own["format"], FORMAT, record_path)
     flags, outcome = _client_result(stem.with_suffix(".yaml"), kind)
     case = settled = Case(kind, flags)
     kernel = _times(outcome.get("kernelExecute"), MODELLED if "timing" in outcome else MEASURED)
@@ -133,7 +132,7 @@ def _read_result(stem: Path) -> Result:
 def _client_result(path: Path, kind: str) -> tuple[dict[str, Any], Mapping[str, Any]]:
     if not path.exists():
         return {}, {}
-    text = reading.read_text(path)
+    text = files.read_text(path)
     document = files.parse_yaml(text, path)
     if kind == "codegen":
         stated = {key: document[key] for key in ("instCount", "instructions")}

@@ -15,7 +15,6 @@ from typing import Any
 
 from rocroller import files
 from rocroller.errors import Error
-from rocroller.tools import reading
 from rocroller.tools.perf.cases import Case, checked
 
 FORMAT = 1
@@ -30,7 +29,7 @@ def load(name: str) -> list[Case]:
         path, chosen = name, ""
     if not path:
         return _built_in().cases(name)
-    book = _Book(reading.read_text(path), path, _built_in())
+    book = _Book(files.read_text(path), path, _built_in())
     return book.cases(chosen) if chosen else unique([c for n in book.names for c in book.cases(n)])
 
 
@@ -55,8 +54,7 @@ class _Book:
 
     def __init__(self, text: str, origin: str, outer: _Book | None = None) -> None:
         document = _mapping(files.parse_yaml(text, origin), origin, "the file")
-        if document.pop("format", FORMAT) != FORMAT:
-            raise Error(f"{origin} is not of format {FORMAT}, which this rocroller reads")
+        files.check_format(document.pop("format", FORMAT), FORMAT, origin)
         self._suites = document.pop("suites", None)
         self._endings = _mapping(document.pop("endings", {}), origin, "endings")
         self._absent = _mapping(document.pop("absent", {}), origin, "absent")
