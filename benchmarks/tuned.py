@@ -8,7 +8,6 @@ _FP8 = f"{_OUT} --type_A=fp8 --type_B=fp8 --mac_k=128"
 _FP4 = f"{_OUT} --type_A=fp4 --type_B=fp4 --mac_k=256 --scale_A=Separate --scale_B=Separate"
 _TN = "--trans_A=T --trans_B=N"
 _SHUFFLED = "--scaleSkipPermlane=PreSwizzleScaleGFX950"
-_SHUFFLED = "--scaleSkipPermlane=PreSwizzleScaleGFX950"
 
 FLAGS = {
     "gfx942-bf16": f"--arch=gfx942 {_BF16} {_TN}",

@@ -197,7 +197,8 @@ def test_a_product_with_float_c_and_fp8_d(arch, options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 80))]
+    "seed",
+    [0, 1, 10101, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 80))],
 )
 def test_random_layouts_and_broadcasts(seed):
     rng = np.random.default_rng(seed)

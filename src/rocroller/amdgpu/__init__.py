@@ -76,33 +76,28 @@ def allocated(command: Command, solution: Solution, target: Target, name: str) -
         if not shortage:
             return Allocated(lowered, code, allocation)
     m, n, k = solution.tile
-    smaller = (
-        f"{m}x{n}x{k // 2}" if command.product and k % 32 == 0 else f"{m}x{max(n // 2, 1)}x{k}"
-    )
+    can_halve_k = command.product and k % 32 == 0
+    smaller = f"{m}x{n}x{k // 2}" if can_halve_k else f"{m}x{max(n // 2, 1)}x{k}"
     raise OutOfRegistersError(
-        f"the {m}x{n}x{k} tile needs {shortage}; use less prefetch, or a smaller tile such as {smaller}"
+        f"the {m}x{n}x{k} tile needs {shortage}; "
+        f"use less prefetch, or a smaller tile such as {smaller}"
     )
 
 
 def _accumulator_files(command: Command, solution: Solution, target: Target) -> str:
-    """The files to try. The epilogue reads VGPRs without a move, so they come first if they may do."""
+    """The files to try, in order. VGPRs come first, as the epilogue reads them without a move."""
     if not command.product or target.accumulators != "unified":
         return "a" if target.accumulators == "separate" else "v"
     count = threads(command, solution, target)
-    words = (
-        solution.tile[0]
-        * solution.tile[1]
-        * solution.k_waves
-        * command.product.dtype.bits
-        // 32
-        // count
-    )
     if target.register_budget(count) <= FILE_REGISTERS:
         return "v"
+    sums = math.prod(solution.tile[:2]) * solution.k_waves
+    words = sums * command.product.dtype.bits // 32 // count
     return "va" if words <= FILE_REGISTERS // 4 else "a"
 
 
 def _shortage(used: dict[str, int], target: Target, threads: int) -> str:
+    """What the kernel needs more of than the chip has, if anything."""
     budget = target.register_budget(threads)
     needs = [
         (used["v"], FILE_REGISTERS, "VGPRs"),
@@ -110,6 +105,7 @@ def _shortage(used: dict[str, int], target: Target, threads: int) -> str:
         (text.vector_registers(target, used), budget, f"registers a lane with {threads} threads"),
         (used["s"], target.scalar_registers, "SGPRs"),
     ]
-    return next(
-        (f"{n} {what}, and {target.name} has {most}" for n, most, what in needs if n > most), ""
-    )
+    for count, most, what in needs:
+        if count > most:
+            return f"{count} {what}, and {target.name} has {most}"
+    return ""

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from rocroller.amdgpu.mir import Inst, Kind, Var
 
-_ALL = (1 << 2048) - 1  # more than any file has: a kernel that does not fit still gets a count
-_STARTS = {step: sum(1 << i for i in range(0, 2048, step)) for step in (1, 2, 4)}
+_PLACES = 2048  # more than any file has: a kernel that does not fit still gets a count
+_ALL = (1 << _PLACES) - 1
+_STARTS = {step: sum(1 << i for i in range(0, _PLACES, step)) for step in (1, 2, 4)}
 
 Interval = tuple[int, int]
 
@@ -81,6 +82,7 @@ def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval
 def _sweep(
     rest: list[Var], intervals: dict[Var, Interval], placed: list[tuple[int, int, int]]
 ) -> None:
+    """Places `rest` around the (start, end, mask) that are `placed` already."""
     active: list[tuple[int, int]] = []
     busy = 0
     latest_start = max((start for start, _, _ in placed), default=0)
@@ -107,6 +109,12 @@ def _taken(placed: list[tuple[int, int, int]], start: int, end: int) -> int:
     return taken
 
 
+def _alignment(var: Var) -> int:
+    if var.size == 1:
+        return 1
+    return 4 if var.file == "s" and var.size > 2 else 2
+
+
 def _place(var: Var, taken: int) -> int:
     """Gives `var` the first free, aligned place, and returns its registers as a mask."""
     if var.fixed is None:
@@ -115,6 +123,6 @@ def _place(var: Var, taken: int) -> int:
             step = min(run, var.size - run)
             free &= free >> step
             run += step
-        free &= _STARTS[1 if var.size == 1 else 4 if var.file == "s" and var.size > 2 else 2]
-        var.place = (free & -free).bit_length() - 1 if free else _ALL.bit_length()
+        free &= _STARTS[_alignment(var)]
+        var.place = (free & -free).bit_length() - 1 if free else _PLACES
     return ((1 << var.size) - 1) << (var.place or 0)

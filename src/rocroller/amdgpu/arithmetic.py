@@ -14,7 +14,7 @@ import ml_dtypes
 from rocroller.amdgpu.builder import Builder, Operand
 from rocroller.amdgpu.mir import Kind, Reg, new
 from rocroller.command.node import constant
-from rocroller.dtypes import FP8_TYPES, DType, bf16, f16, f32, f64, i32, u32
+from rocroller.dtypes import FP8_TYPES, DType, bf16, f16, f32, f64, i32
 from rocroller.tile.wave import Field
 
 Vector = Sequence[Operand]
@@ -33,6 +33,8 @@ _SIGN = 1 << 31
 
 
 class Arithmetic:
+    """A float primitive that takes several instructions is the method `_<its name>`."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder, self._traits = builder, builder.target.traits
 
@@ -63,9 +65,8 @@ class Arithmetic:
                 builder.valu(f"v_cmp_{name}_{dtype}", mask, left, right)
             for mask, (_, _, if_true, if_false, into) in zip(masks, some, strict=True):
                 for i in range(words):
-                    builder.valu(
-                        "v_cndmask_b32", into[i], _word(if_false, i), _word(if_true, i), mask
-                    )
+                    choices = _word(if_false, i), _word(if_true, i)
+                    builder.valu("v_cndmask_b32", into[i], *choices, mask)
         return [row[-1] for row in rows]
 
     def convert(self, source: DType, dtype: DType, values: Vector) -> list[Reg]:
@@ -75,20 +76,16 @@ class Arithmetic:
     def widen(self, dtype: DType, fields: Sequence[Any]) -> list[Reg]:
         builder, results = self._builder, _tuple(len(fields), 1)
         for into, (word, byte) in zip(results, fields, strict=True):
-            if dtype is bf16:
-                builder.valu(
-                    *(("v_and_b32", into, 0xFFFF0000) if byte else ("v_lshlrev_b32", into, 16)),
-                    word,
-                )
+            if dtype is bf16 and byte:
+                builder.valu("v_and_b32", into, 0xFFFF0000, word)
+            elif dtype is bf16:
+                builder.valu("v_lshlrev_b32", into, 16, word)
             elif dtype.kind != "float":
-                builder.valu(
-                    f"v_bfe_{i32 if dtype.kind == 'int' else u32}", into, word, 8 * byte, dtype.bits
-                )
+                extract = "v_bfe_i32" if dtype.kind == "int" else "v_bfe_u32"
+                builder.valu(extract, into, word, 8 * byte, dtype.bits)
             else:
                 low = builder.valu("v_lshrrev_b32", new("v"), 8 * byte, word) if byte else word
-                builder.valu(
-                    f"v_cvt_f32_{dtype.name.removesuffix('_fnuz')}", into, builder.in_vgpr(low)
-                )
+                builder.valu(f"v_cvt_f32_{_spelled(dtype)}", into, builder.in_vgpr(low))
         return results
 
     def narrow(self, dtype: DType, values: Vector) -> list[Field]:
@@ -174,9 +171,8 @@ class Arithmetic:
     def _minimum(self, dtype: DType, a: Vector, b: Vector, name: str = "min") -> list[Reg]:
         if dtype is f32 and "nan_minmax" in self._traits:
             return self._each(f"v_{name}imum3_f32", a, b, b)
-        return self._unless_nan(
-            dtype, a, b, self._each(f"v_{name}_{dtype}", a, b, words=dtype.bits // 32)
-        )
+        ignoring_nan = self._each(f"v_{name}_{dtype}", a, b, words=dtype.bits // 32)
+        return self._unless_nan(dtype, a, b, ignoring_nan)
 
     def _maximum(self, dtype: DType, a: Vector, b: Vector) -> list[Reg]:
         return self._minimum(dtype, a, b, "max")
@@ -196,9 +192,8 @@ class Arithmetic:
         quotient = self.compute("mul", dtype, top, inverse)
         error = self.compute("fma", dtype, negated, quotient, top)
         quotient = self.compute("fma", dtype, error, inverse, quotient)
-        scaled = self._each(
-            f"v_ldexp_{dtype}", quotient, self._each("v_sub_u32", *exponents), words=words
-        )
+        exponent = self._each("v_sub_u32", *exponents)
+        scaled = self._each(f"v_ldexp_{dtype}", quotient, exponent, words=words)
         return self._each(f"v_div_fixup_{dtype}", scaled, b, a, words=words)
 
     def _sqrt(self, dtype: DType, values: Vector) -> list[Reg]:
@@ -208,15 +203,14 @@ class Arithmetic:
             self.choose("lt", f32, values, small, [n] * count, [0] * count, result=i32)
             for n in (32, -16)
         )
-        return self._each(
-            "v_ldexp_f32", self._each("v_sqrt_f32", self._each("v_ldexp_f32", values, up)), down
-        )
+        roots = self._each("v_sqrt_f32", self._each("v_ldexp_f32", values, up))
+        return self._each("v_ldexp_f32", roots, down)
 
     def _to_fp8(self, dtype: DType, values: Vector) -> list[Field]:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         limits = [_splat(limit, f32, values) for limit in (-largest, largest)]
         clamped = self._unless_nan(f32, values, values, self._each("v_med3_f32", values, *limits))
-        return self._two_at_a_time(f"v_cvt_pk_{dtype.name.removesuffix('_fnuz')}_f32", clamped, 1)
+        return self._two_at_a_time(f"v_cvt_pk_{_spelled(dtype)}_f32", clamped, 1)
 
     def _two_at_a_time(self, op: str, values: Vector, size: int) -> list[Field]:
         words = self._each(op, values[::2], values[1::2] or values)
@@ -228,6 +222,11 @@ def _tuple(count: int, words: int) -> list[Reg]:
     per_tuple = max(4 // words, 1)
     blocks = [new("v", min(count - i, per_tuple) * words) for i in range(0, count, per_tuple)]
     return [block.var.slice(at, words) for block in blocks for at in range(0, block.count, words)]
+
+
+def _spelled(dtype: DType) -> str:
+    """Instructions take the chip's own 8-bit encoding, and do not name it."""
+    return dtype.name.removesuffix("_fnuz")
 
 
 def _word(value: Operand, index: int) -> Operand:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 
-from rocroller.amdgpu.mir import Inst, Kind
+from rocroller.amdgpu.mir import Inst, Kind, branch
 
 REACH = 7500  # instructions, of at most 16 bytes
+HOP = REACH - 500  # short of the limit, so that other hops can land in between
 
 
 def within_reach(code: list[Inst]) -> list[Inst]:
@@ -18,17 +19,12 @@ def within_reach(code: list[Inst]) -> list[Inst]:
         if at is None:
             break
         far, hop, over = code[at], f".Lhop{number}", f".Lhop{number}_end"
-        code[at] = _branch(far.op, hop)
-        # Short of the limit, so that other hops can land in between.
-        place = at + (REACH - 500) * (1 if labels[far.detail] > at else -1)
+        code[at] = branch(far.op, hop)
+        place = at + HOP * (1 if labels[far.detail] > at else -1)
         code[place:place] = [
-            _branch("s_branch", over),
+            branch("s_branch", over),
             Inst(Kind.LABEL, hop),
-            _branch("s_branch", far.detail),
+            branch("s_branch", far.detail),
             Inst(Kind.LABEL, over),
         ]
     return code
-
-
-def _branch(op: str, label: str) -> Inst:
-    return Inst(Kind.BRANCH, op, (label,), detail=label)

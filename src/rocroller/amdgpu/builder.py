@@ -16,6 +16,7 @@ Operand = Reg | int
 MAX_INSTRUCTIONS = 200_000
 
 _WORD = 2**32
+# Constants that need no literal: small integers, and ±0.5, 1, 2 and 4 as f32.
 _INLINE = {x % _WORD for x in range(-16, 65)}
 _INLINE |= {sign << 31 | exponent << 23 for sign in (0, 1) for exponent in (126, 127, 128, 129)}
 # Instructions with a short form, whose first source may be a literal on every chip.
@@ -129,9 +130,8 @@ class Builder:
                 word = word if word in _INLINE else self.in_vgpr(word)
                 self.valu("v_accvgpr_write_b32", into[i], word, kind=Kind.ACC_WRITE)
             elif isinstance(word, Reg) and word.file == "a":
-                self.emit(
-                    Inst(Kind.ACC_READ, "v_accvgpr_read_b32", (into[i], word), (into[i],), (word,))
-                )
+                operands = (into[i], word)
+                self.emit(Inst(Kind.ACC_READ, "v_accvgpr_read_b32", operands, (into[i],), (word,)))
             else:
                 self.valu("v_mov_b32", into[i], word)
 

@@ -25,6 +25,7 @@ _MATRIX = frozenset({K.MATRIX})
 _SCALAR = frozenset({K.SALU, K.SMEM})
 _UNTIL_FIXED = 1 << 30
 _MOST_NOP_STATES = 8
+_PASS_CYCLES = 4
 
 Operands = Callable[[Inst], tuple[Reg, ...]]
 
@@ -64,31 +65,23 @@ def _only(*kinds: Kind) -> frozenset[Kind]:
 
 
 def _result_latency(extra: int, f32_extra: int, f64_states: int) -> Callable[[Inst], int]:
+    """States until a matrix result may be touched: the instruction's passes, and so many more."""
+
     def states(inst: Inst) -> int:
         if inst.detail.a is f64:
             return f64_states
-        return inst.detail.cycles // 4 + (f32_extra if inst.detail.a is f32 else extra)
+        return inst.detail.cycles // _PASS_CYCLES + (f32_extra if inst.detail.a is f32 else extra)
 
     return states
 
 
 def _matrix_rules(extra: int, f32_extra: int, f64_states: int) -> tuple[Rule, ...]:
+    until_valu = _result_latency(extra, f32_extra, f64_states)
+    until_memory = _result_latency(extra, f32_extra, f64_states=18)
     return (
         Rule(_VALU, ("v", "a"), _MATRIX, 2),
-        Rule(
-            _MATRIX,
-            ("v", "a"),
-            _VALU,
-            _result_latency(extra, f32_extra, f64_states),
-            second_operands=_touched,
-        ),
-        Rule(
-            _MATRIX,
-            ("v", "a"),
-            _MEMORY,
-            _result_latency(extra, f32_extra, 18),
-            second_operands=_touched,
-        ),
+        Rule(_MATRIX, ("v", "a"), _VALU, until_valu, second_operands=_touched),
+        Rule(_MATRIX, ("v", "a"), _MEMORY, until_memory, second_operands=_touched),
     )
 
 
@@ -126,9 +119,13 @@ RULES: dict[str, tuple[Rule, ...]] = {
         ),
         Rule(_VALU, ("v",), _MEMORY, lambda inst: 2 if inst.kind is K.ACC_READ else 0),
     ),
-    "cdna2": (*_gfx9_rules(store_states=1), _M0, *_matrix_rules(3, 3, 11)),
-    "cdna3": (*_GFX94X, *_matrix_rules(3, 2, 11)),
-    "cdna4": (*_GFX94X, *_matrix_rules(4, 2, 19)),
+    "cdna2": (
+        *_gfx9_rules(store_states=1),
+        _M0,
+        *_matrix_rules(extra=3, f32_extra=3, f64_states=11),
+    ),
+    "cdna3": (*_GFX94X, *_matrix_rules(extra=3, f32_extra=2, f64_states=11)),
+    "cdna4": (*_GFX94X, *_matrix_rules(extra=4, f32_extra=2, f64_states=19)),
     "rdna1": (
         Rule(
             _MEMORY,
@@ -163,31 +160,22 @@ _REPLAY = tuple(
         kinds,
         ("v", "s"),
         kinds,
-        first_operands=first,
-        second_operands=second,
+        first_operands=_read,
+        second_operands=_written,
         fix="s_nop 0",
         ended_by=frozenset(Kind) - kinds - {K.LABEL, K.COMMENT},
     )
     for kinds in (_VMEM, _only(K.SMEM))
-    for first, second in ((_read, _written),)
 )
 
 
 def _scalar_forwarding(code: list[Inst]) -> tuple[Rule, ...]:
     """RDNA4 may not forward a write to a pair of SGPRs that the VALU has read."""
-    pairs = {
-        unit // 2
-        for inst in code
-        if inst.kind in _VALU
-        for r in inst.uses
-        if r.file == "s"
-        for unit in r.units
-    }
+    read = (register for inst in code if inst.kind in _VALU for register in inst.uses)
+    pairs = {unit // 2 for register in read if register.file == "s" for unit in register.units}
 
     def written(inst: Inst) -> tuple[Reg, ...]:
-        return tuple(
-            register for register in inst.defs if any(unit // 2 in pairs for unit in register.units)
-        )
+        return tuple(its for its in inst.defs if any(unit // 2 in pairs for unit in its.units))
 
     return (
         Rule(
@@ -197,10 +185,18 @@ def _scalar_forwarding(code: list[Inst]) -> tuple[Rule, ...]:
     )
 
 
-def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
+_RULES_FROM_CODE = {"rdna4": _scalar_forwarding}
+
+
+def _rules_for(code: list[Inst], target: Target) -> tuple[Rule, ...]:
     rules = RULES[target.family]
-    rules += _scalar_forwarding(code) if target.family == "rdna4" else ()
-    rules += _REPLAY if "xnack" in target.optional_features else ()
+    if derive := _RULES_FROM_CODE.get(target.family):
+        rules += derive(code)
+    return rules + (_REPLAY if "xnack" in target.optional_features else ())
+
+
+def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
+    rules = _rules_for(code, target)
     numbered = list(enumerate(rules))
     starts = {kind: [(i, rule) for i, rule in numbered if kind in rule.first] for kind in Kind}
     meets = {kind: [(i, rule) for i, rule in numbered if kind in rule.second] for kind in Kind}

@@ -55,15 +55,14 @@ class Indices:
             self._ids["wave"].var.name = "wave"
 
     def get(self, x: Int) -> Operand:
+        """`x` as an operand. Unless it holds a variable, it is evaluated once in a scope."""
         if isinstance(x, int):
             return x
         if x.op == "symbol":
             source = x.args[0]
-            return (
-                self.argument(source)
-                if isinstance(source, Argument)
-                else self._ids.get(source, source)
-            )
+            if isinstance(source, Argument):
+                return self.argument(source)
+            return self._ids.get(source, source)
         if self._may_change(x):
             return self._evaluate(x)
         return self._builder.once(x, lambda: self._evaluate(x))
@@ -115,9 +114,7 @@ class Indices:
             return self.get(expr.multiply_high(a, 2**32 // b + 1))
         elif op == "div":
             return self.get(expr.divide_by_magic(a, *expr.magic(b)))
-        elif op == "mul" and all(
-            0 <= bound < 2**24 for bound in (*expr.bounds(a), *expr.bounds(b))
-        ):
+        elif op == "mul" and _fits_24_bits(a) and _fits_24_bits(b):
             op = "mul24"
         return self._binary(op, self.get(a), self.get(b), _integer_type(a, b), into)
 
@@ -168,9 +165,8 @@ class Indices:
             if block[axis] == 1:
                 continue
             if builder.isa.packed_thread_ids:
-                own = builder.valu(
-                    "v_bfe_u32", new("v"), first, _THREAD_ID_BITS * axis, _THREAD_ID_BITS
-                )
+                field = _THREAD_ID_BITS * axis, _THREAD_ID_BITS
+                own = builder.valu("v_bfe_u32", new("v"), first, *field)
             else:
                 own = new("v", fixed=axis) if axis else first
             flat = builder.valu("v_mad_u32_u24", new("v", 1, "thread"), flat, block[axis], own)
@@ -180,6 +176,10 @@ class Indices:
 
 def _all_scalar(*operands: Operand) -> bool:
     return all(isinstance(x, int) or x.file == "s" for x in operands)
+
+
+def _fits_24_bits(x: Int) -> bool:
+    return all(0 <= bound < 2**24 for bound in expr.bounds(x))
 
 
 def _integer_type(a: Int, b: Int) -> str:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 # Physical registers of all files are numbered in one row, so that passes can key on ints.
 FILE_BASE = {"v": 0, "a": 512, "s": 1024}
-_units = itertools.count(1 << 12, 1 << 10)
+_VAR_BITS = 10  # virtual units lie above those, in a block of 2^10 for each Var
+_units = itertools.count(4 << _VAR_BITS, 1 << _VAR_BITS)
 
 
 class Var:
@@ -65,7 +66,9 @@ class Reg:
         return self.var.slice(self.start + first, last - first)
 
     def __str__(self) -> str:
-        return self.text or f"%{self.file}{self.var.first_unit >> 10}[{self.start}+{self.count}]"
+        if self.text:
+            return self.text
+        return f"%{self.file}{self.var.first_unit >> _VAR_BITS}[{self.start}+{self.count}]"
 
     def bind(self, place: int) -> None:
         first = place + self.start
@@ -141,3 +144,7 @@ class Inst:
         return f"{self.op} {', '.join(operands)} {self.suffix}".rstrip()
 
     __repr__ = __str__
+
+
+def branch(op: str, label: str, uses: tuple[Reg, ...] = ()) -> Inst:
+    return Inst(Kind.BRANCH, op, (label,), uses=uses, detail=label)

@@ -38,6 +38,9 @@ def schedule(code: list[Inst], rule: str) -> list[Inst]:
 
 
 class _Scheduler:
+    """Instructions go by their index in `block`. The `shadow` is how many others fit between two
+    matrix instructions. Of the ready ones, a rule takes the one with the least key."""
+
     def __init__(self, block: list[Inst]) -> None:
         self.block = block
         self.needs = dependences(block)

@@ -12,7 +12,7 @@ from rocroller.amdgpu import isa
 from rocroller.amdgpu.arithmetic import Arithmetic
 from rocroller.amdgpu.builder import Builder, Operand, Scope
 from rocroller.amdgpu.indices import Indices
-from rocroller.amdgpu.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, new
+from rocroller.amdgpu.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
 from rocroller.contract import Argument
 from rocroller.dtypes import DType
 from rocroller.expr import Int
@@ -55,7 +55,7 @@ class AmdWave(Wave):
         if last and last.kind is Kind.BRANCH:
             last.op, last.operands, last.detail = "s_cbranch_scc1", (top,), top
         else:
-            builder.emit(Inst(Kind.BRANCH, "s_branch", (top,), detail=top))
+            builder.emit(branch("s_branch", top))
         builder.emit(Inst(Kind.LABEL, self._exits.pop()))
 
     def leave_unless(self, test: Int) -> None:
@@ -82,10 +82,9 @@ class AmdWave(Wave):
         self.builder.tag = Tag(self.builder.tag.step, time)
 
     def barrier(self, regions: Sequence[Hashable]) -> None:
+        defs = (BARRIER_ORDER, *map(self._region, regions))
         for op in self._isa.barrier:
-            self.builder.emit(
-                Inst(Kind.BARRIER, op, defs=(BARRIER_ORDER, *map(self._region, regions)))
-            )
+            self.builder.emit(Inst(Kind.BARRIER, op, defs=defs))
 
     def hold(self, value: Int) -> Int:
         register = self.indices.get(value)
@@ -139,25 +138,16 @@ class AmdWave(Wave):
 
     def load(self, into: Any, buffer: Reg, offset: Int, width: int) -> None:
         lanes, suffix = self._address(offset, IMMEDIATE_LIMIT)
-        operands = (into, lanes, buffer, self._isa.no_offset)
-        self.builder.emit(
-            Inst(
-                Kind.LOAD,
-                isa.BUFFER_LOADS[width],
-                operands,
-                (into,),
-                (lanes, buffer),
-                f"offen {suffix}",
-            )
-        )
+        op, uses = isa.BUFFER_LOADS[width], (lanes, buffer)
+        operands = (into, *uses, self._isa.no_offset)
+        self.builder.emit(Inst(Kind.LOAD, op, operands, (into,), uses, f"offen {suffix}"))
 
     def store(self, data: Any, buffer: Reg, offset: Int, width: int) -> None:
         lanes, suffix = self._address(offset, IMMEDIATE_LIMIT)
         data = self._storable(data)
-        operands, uses = (data, lanes, buffer, self._isa.no_offset), (data, lanes, buffer)
-        self.builder.emit(
-            Inst(Kind.STORE, isa.BUFFER_STORES[width], operands, (), uses, f"offen {suffix}", data)
-        )
+        op, uses = isa.BUFFER_STORES[width], (data, lanes, buffer)
+        operands = (*uses, self._isa.no_offset)
+        self.builder.emit(Inst(Kind.STORE, op, operands, (), uses, f"offen {suffix}", data))
 
     def copy_to_lds(
         self, address: Int, buffer: Reg, offset: Int, width: int, region: Hashable
@@ -165,17 +155,9 @@ class AmdWave(Wave):
         lanes, _ = self._address(offset, 1)  # an immediate would move the LDS address too
         base, constant = expr.split_constant(address)
         self.builder.salu("s_add_u32", M0, self.indices.get(base), constant)
-        operands, defs = (lanes, buffer, self._isa.no_offset), (self._region(region),)
-        self.builder.emit(
-            Inst(
-                Kind.LOAD_TO_LDS,
-                isa.BUFFER_LOADS[width],
-                operands,
-                defs,
-                (lanes, buffer, M0),
-                "offen lds",
-            )
-        )
+        op, operands = isa.BUFFER_LOADS[width], (lanes, buffer, self._isa.no_offset)
+        defs, uses = (self._region(region),), (lanes, buffer, M0)
+        self.builder.emit(Inst(Kind.LOAD_TO_LDS, op, operands, defs, uses, "offen lds"))
 
     def read(
         self, into: Any, address: Int, width: int, region: Hashable, transpose_bits: int = 0
@@ -196,21 +178,10 @@ class AmdWave(Wave):
         zero, limit = builder.in_vgpr(0), builder.in_vgpr(self.indices.get(count - 1))
         for fence in self._isa.release:
             builder.emit(Inst(Kind.STORE, fence))
-        set_lanes, lanes = (("s_mov_b32", "exec_lo"), ("s_mov_b64", "exec"))[
-            self.target.wave_size == 64
-        ]
+        set_lanes, lanes = isa.SET_LANES[self.target.wave_size]
         builder.emit(Inst(Kind.SALU, set_lanes, (lanes, 1), (EXEC,)))
-        uses = (zero, limit, counter)
-        builder.emit(
-            Inst(
-                Kind.ATOMIC,
-                "global_atomic_inc",
-                (before, *uses),
-                (before,),
-                uses,
-                self._isa.returning,
-            )
-        )
+        op, uses = "global_atomic_inc", (zero, limit, counter)
+        builder.emit(Inst(Kind.ATOMIC, op, (before, *uses), (before,), uses, self._isa.returning))
         builder.emit(Inst(Kind.SALU, set_lanes, (lanes, -1), (EXEC,)))
         return expr.symbol(self.indices.first_lane(before), expr.INDEX_MAX)
 
@@ -249,9 +220,8 @@ class AmdWave(Wave):
         uses = (*operands, accumulator)
         if scales:
             (a, a_byte), (b, b_byte) = scales
-            selects = (
-                f"op_sel:[{a_byte % 2},{b_byte % 2},0] op_sel_hi:[{a_byte // 2},{b_byte // 2},0]"
-            )
+            selects = f"op_sel:[{a_byte % 2},{b_byte % 2},0]"
+            selects += f" op_sel_hi:[{a_byte // 2},{b_byte // 2},0]"
             op, suffix, uses = instruction.scaled, f"{selects} {suffix}", (*uses, a, b)
         self.builder.emit(
             Inst(Kind.MATRIX, op, (accumulator, *uses), (accumulator,), uses, suffix, instruction)
@@ -275,9 +245,7 @@ class AmdWave(Wave):
     def _skip_unless(self, test: Int, label: str) -> None:
         if test != 1:
             self.indices.test(test)
-            self.builder.emit(
-                Inst(Kind.BRANCH, "s_cbranch_scc0", (label,), uses=(SCC,), detail=label)
-            )
+            self.builder.emit(branch("s_cbranch_scc0", label, uses=(SCC,)))
 
     def _region(self, key: Hashable) -> Reg:
         if key not in self._regions:

@@ -13,9 +13,11 @@ from rocroller.contract import Contract
 from rocroller.target import Target
 
 _COMMENT_COLUMN = 72
-_ANNOTATED = (Kind.LOAD, Kind.LOAD_TO_LDS, Kind.LDS, Kind.BARRIER)
+_ANNOTATED = (Kind.LOAD, Kind.LOAD_TO_LDS, Kind.LDS, Kind.BARRIER, Kind.MATRIX)
 _TYPE_NAMES = {"pointer": "void*", "u32": "uint", "i32": "int", "f32": "float", "f64": "double"}
 _EXTRA_SGPRS = 6  # VCC, XNACK_MASK and FLAT_SCRATCH
+_PRELOADED_SGPRS = 3  # the arguments' address and the workgroup's number
+_KEEP_DENORMALS = 3
 
 
 def argument_offsets(contract: Contract) -> dict[str, int]:
@@ -79,21 +81,18 @@ def _register_map(allocation: Allocation) -> Iterator[str]:
 
 
 def _code(code: list[Inst]) -> Iterator[str]:
+    """Each step of Tile IR is named once in a section, at its first telling instruction."""
     explained: set[str] = set()
     for inst in code:
+        step = inst.tag.step if inst.tag else ""
         if inst.kind is Kind.LABEL:
             yield f"{inst.op}:"
         elif inst.kind is Kind.COMMENT:
             explained.clear()
             yield f"\n; ---- {inst.op}"
-        elif (
-            inst.tag
-            and inst.tag.step
-            and inst.tag.step not in explained
-            and inst.kind in (*_ANNOTATED, Kind.MATRIX)
-        ):
-            explained.add(inst.tag.step)
-            yield f"  {inst!s:<{_COMMENT_COLUMN}} ; {inst.tag.step}"
+        elif inst.kind in _ANNOTATED and step and step not in explained:
+            explained.add(step)
+            yield f"  {inst!s:<{_COMMENT_COLUMN}} ; {step}"
         else:
             yield f"  {inst}"
 
@@ -109,9 +108,9 @@ def _descriptor(
         "system_sgpr_workgroup_id_x": 1,
         "system_vgpr_workitem_id": dimensions,
         "next_free_vgpr": max(vector_registers(target, used), dimensions + 1),
-        "next_free_sgpr": max(used["s"], 3),
-        "float_denorm_mode_32": 3,
-        "float_denorm_mode_16_64": 3,
+        "next_free_sgpr": max(used["s"], _PRELOADED_SGPRS),
+        "float_denorm_mode_32": _KEEP_DENORMALS,
+        "float_denorm_mode_16_64": _KEEP_DENORMALS,
     }
     if target.accumulators == "unified":
         fields["accum_offset"] = _first_accumulator(used)

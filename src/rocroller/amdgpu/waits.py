@@ -18,6 +18,7 @@ from rocroller.amdgpu.schedule import ISSUE_CYCLES
 
 LDS_SETTLED = 96  # cycles after which an LDS access has surely finished
 MEMORY_SETTLED = 0.8  # a load this much of the needed one's age is taken to have finished too
+MEMORY_LATENCY = 512  # but no load that is younger than so many cycles
 _OLDEST = 1 << 13
 _ANY_STORE, _ANY_SCALAR = -1, -2
 
@@ -96,7 +97,8 @@ class _Queue:
 
     def _with_settled(self, needed: int, now: int) -> int:
         age = now - self.times.get(needed, now)
-        settled = LDS_SETTLED if Kind.LDS in self.counter.kinds else max(age * MEMORY_SETTLED, 512)
+        is_lds = Kind.LDS in self.counter.kinds
+        settled = LDS_SETTLED if is_lds else max(age * MEMORY_SETTLED, MEMORY_LATENCY)
         newest = self.issued - (Kind.LOAD in self.counter.kinds)  # memory never runs dry for this
         while needed < newest and now - self.times.get(needed + 1, now) >= settled:
             needed += 1

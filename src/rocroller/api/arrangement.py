@@ -117,7 +117,8 @@ class Arrangement:
     def _input(self, use: Use, part: Part) -> View:
         tensor, signature = self._tensor(use.name), self._signature
         dims, extents = use.dims or (), extents_of_part(self._extents, use.part)
-        if view := signature.collapse(part.view, dims, extents, tensor.axes, tensor.unit):
+        view = signature.collapse(part.view, dims, extents, tensor.axes, tensor.unit)
+        if view and not _repeats_odd_lines(view, tensor):
             return view._replace(strides=_shuffled_strides(view, part)) if part.blocking else view
         if part.blocking or tensor.dtype.bits < 8:
             raise Error(
@@ -196,6 +197,14 @@ class Arrangement:
         self.copied = True
         if not self._dry:
             log.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
+
+
+def _repeats_odd_lines(view: View, tensor: Tensor) -> bool:
+    """Whether it is broadcast along k, so that no later line covers a dword past a line's end."""
+    if tensor.align >= 4 or "k" not in tensor.axes or tensor.unit == "k":
+        return False
+    along_k = tensor.axes.index("k")
+    return view.shape[along_k] > 1 and view.strides[along_k] == 0
 
 
 def _shuffled_strides(view: View, part: Part) -> tuple[int, ...]:

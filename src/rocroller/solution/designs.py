@@ -114,7 +114,10 @@ class Designer:
                 break
         table = _with_resources(self, table)
         fits = table["resident"] > 0
-        return where(table, fits if fits.any() else np.argsort(table["registers"])[:1])
+        if fits.any():
+            return where(table, fits)
+        excess = table["registers"] * np.ceil(table["waves"] / 4)
+        return where(table, np.lexsort((excess, table["lds"] > self.target.lds_bytes))[:1])
 
 
 def where(table: Table, rows: np.ndarray) -> Table:
@@ -250,13 +253,16 @@ def _with_resources(designer: Designer, t: Table) -> Table:
         staging = (path == "lds") * buffer / (4 * threads) * np.maximum(t["prefetch"], 1)
         halved = (reads == 1) & (jam % 2 == 0) & (axis != command.fast_axis)
         held = words * (2 if stream.is_scale else ring / reads / (1 + halved))
-        addresses = (reads if not across else jam + 4) * (1 + (target.lds_bytes > 2**16))
+        transposes = across and stream.bits in target.transposing_read_bits
+        addresses = (jam + 4 if transposes else reads) * (1 + (target.lds_bytes > 2**16))
         tiles = np.maximum(t["prefetch"], 2 * (t["prefetch"] > 0)).clip(1)
         offsets = (
             np.minimum(np.where(in_lds, chunks, k_steps * 2 if across else jam), _KEPT_OFFSETS) + 2
         )
         carried += offsets + np.where(in_lds, staging, words * tiles)
         unpacking = across * (not stream.is_scale) * (words / k_steps + 4)
+        if stream.bits >= 16:  # whole words are swapped a pair at a time
+            unpacking = np.minimum(unpacking, 12)
         fragments += in_lds * (held + addresses) + unpacking
         narrow += np.minimum(_NARROW_LOADS, 4 * words) * (tensor.align < 4 and not tensor.blocking)
         lds += in_lds * t["stages"] * np.ceil(buffer / 256) * 256

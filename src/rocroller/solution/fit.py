@@ -9,7 +9,7 @@ from rocroller import log
 from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
 from rocroller.dtypes import FP8_TYPES, e8m0
 from rocroller.errors import Error, UnsupportedError
-from rocroller.solution.solution import Solution
+from rocroller.solution.solution import Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target
 
 MAX_THREADS = 1024
@@ -33,7 +33,7 @@ def fit(command: Command, solution: Solution, target: Target) -> Solution:
         if unused := [name for name in solution.changed() if name not in _ELEMENTWISE_FIELDS]:
             raise Error(f"{unused[0]} is for a matrix product, and there is none; leave it out")
         return solution
-    loops = solution.persistent or solution.stream_k != "None"
+    loops = loops_over_tiles(solution)
     if solution.overlap_tiles and (not loops or solution.store_lds or solution.k_waves > 1):
         raise Error(
             "overlapping tiles needs persistent tiles or stream-K, and an epilogue that leaves LDS "

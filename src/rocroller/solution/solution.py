@@ -111,7 +111,7 @@ class Solution:
             value = getattr(self, field.name)
             if value is not field.default:
                 object.__setattr__(self, field.name, _checked(field.name, value))
-        if self.split_k > 1 and (self.stream_k != "None" or self.persistent):
+        if self.split_k > 1 and loops_over_tiles(self):
             raise Error("split_k conflicts with stream_k and persistent; keep one of them")
 
     def __repr__(self) -> str:
@@ -141,6 +141,16 @@ class Solution:
         if unknown := set(data) - {field.name for field in fields(Solution)}:
             raise Error(f"a Solution has no field {min(map(str, unknown))!r}; check its spelling")
         return Solution(**data)
+
+
+def loops_over_tiles(solution: Solution) -> bool:
+    """Whether a workgroup may have several tiles."""
+    return solution.persistent or solution.stream_k != "None"
+
+
+def shares_tiles(solution: Solution) -> bool:
+    """Whether a tile may have several workgroups."""
+    return solution.split_k > 1 or solution.stream_k != "None"
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from rocroller.solution.solution import loops_over_tiles
 from rocroller.tile.ir import SCRATCH, Buffer, Op, Program
 from rocroller.tile.plan import Plan
 
@@ -48,11 +49,8 @@ def _in_loop(loop: Op, plan: Plan) -> Op:
     for at, op in enumerate(body):
         if at in guards:
             assert op.window
-            name, window = (
-                "acquire" if at == acquire else f"release_{op.stream}",
-                (op.window[0],) * 2,
-            )
-            ops.append(Op(name, "barrier", window=window, guards=tuple(guards[at])))
+            name, start = "acquire" if at == acquire else f"release_{op.stream}", op.window[0]
+            ops.append(Op(name, "barrier", window=(start, start), guards=tuple(guards[at])))
         ops.append(op)
     return replace(loop, body=tuple(ops))
 
@@ -62,7 +60,7 @@ def _around_product(work: Op, plan: Plan) -> Op:
     solution = plan.solution
     buffers = tuple((name, i) for name, route in plan.routes.items() for i in range(route.stages))
     uses_scratch = solution.store_lds or solution.k_waves > 1
-    loops = solution.persistent or solution.stream_k != "None"
+    loops = loops_over_tiles(solution)
     ops = [product]
     if buffers and (uses_scratch or loops):
         ops.append(Op("drain", "barrier", guards=buffers))

@@ -1,5 +1,6 @@
 """The plain program for a Command: no step overlaps another, and there are no barriers yet."""
 
+from rocroller.solution.solution import shares_tiles
 from rocroller.tile.ir import Op, Program
 from rocroller.tile.plan import Plan
 
@@ -11,7 +12,7 @@ def build(plan: Plan | None) -> Program:
     ending: tuple[Op, ...] = (Op("store", "store"),)
     if plan is None:
         return Program((Op("work", "work", body=ending),))
-    if plan.solution.split_k > 1 or plan.solution.stream_k != "None":
+    if shares_tiles(plan.solution):
         ending = (Op("sum_workgroups", "sum_workgroups", body=ending),)
     if plan.geometry.k_waves > 1:
         ending = (Op("sum_waves", "sum_waves", body=ending),)

@@ -24,15 +24,15 @@ def packed(
     """The inverse of `unpacked`."""
     if dtype.bits < 32:
         size = dtype.bits // 8
-        return wave.gather(
-            [Field(word, at + i) for word, at in elements for i in range(size)], into
-        )
+        bytes_ = [Field(word, at + i) for word, at in elements for i in range(size)]
+        return wave.gather(bytes_, into)
     if any(isinstance(element, int) for element in elements):
         elements = wave.compute("copy", dtype, elements)
     return wave.gather([byte for element in elements for byte in bytes_of(element)], into)
 
 
 def accumulate(wave: Wave, dtype: DType, total: Registers, addend: Registers) -> None:
+    """`total += addend`, element by element."""
     terms = [unpacked(dtype, registers) for registers in (total, addend)]
     if dtype is dtype.wide:
         packed(wave, dtype, wave.compute("add", dtype, *terms), total)

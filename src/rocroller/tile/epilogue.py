@@ -6,6 +6,7 @@ Loads run some vectors ahead of their use, so that memory's latency is paid abou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -23,7 +24,8 @@ from rocroller.tile.results import Results, Vector
 from rocroller.tile.wave import OUT_OF_RANGE, Wave, masked, words_for
 
 KEPT_MASKS = 8  # with more accesses along the fast axis, their masks are recomputed at each use
-KEPT_CONSTANTS = 16
+KEPT_CONSTANTS = 16  # with more in the expression, each vector makes its own
+REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS = 6, 64  # what the inputs in flight may take
 
 
 class Epilogue:
@@ -49,8 +51,10 @@ class Epilogue:
     def predicates(self) -> list[Predicate]:
         return [view.reach() for view in (*self._inputs.values(), *self._outputs)]
 
-    def lower(self, words_in_flight: int) -> None:
+    def lower(self) -> None:
         wave, vectors = self._wave, self._results.vectors
+        budget = wave.target.register_budget(math.prod(wave.block))
+        words_in_flight = min(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
         evaluator = Evaluator(wave, self._command)
         constants = sum(node.op == "constant" for node in self._command.nodes)
         lead = max(words_in_flight // max(sum(v.words for v in self._inputs.values()), 1), 1)
@@ -162,6 +166,7 @@ class _View:
 
 
 def _readable_bytes(wave: Wave, load: Node) -> Int:
+    """The size of an input's buffer: none at all when the scalar that gates it is ±0."""
     if not load.args:
         return OUT_OF_RANGE
     gate = load.args[0]
@@ -172,6 +177,5 @@ def _readable_bytes(wave: Wave, load: Node) -> Int:
         is_read = bits % 2**32 | bits // 2**32 % magnitude
     else:
         is_read = bits % magnitude
-    return wave.host(
-        f"{load.source.name}_reach", expr.select(is_read, OUT_OF_RANGE, 0), OUT_OF_RANGE
-    )
+    reach = expr.select(is_read, OUT_OF_RANGE, 0)
+    return wave.host(f"{load.source.name}_reach", reach, OUT_OF_RANGE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rocroller import dtypes
 from rocroller.command import Command, Node
 from rocroller.command.node import COMPARISONS
 from rocroller.contract import Argument
@@ -24,7 +23,7 @@ class _Test(NamedTuple):
     b: Sequence[Value]
 
 
-def scalar_argument(node: Node) -> Argument:
+def _scalar_argument(node: Node) -> Argument:
     type_ = node.dtype if node.dtype.bits >= 32 else u32
     return Argument(node.source.name, type_.name, node.source.bits)
 
@@ -55,9 +54,9 @@ class Evaluator:
     def _node(self, node: Node, length: int, *args: Any) -> Any:
         wave, op, dtype = self._wave, node.op, node.dtype
         if op in ("constant", "scalar"):
-            value = (
-                node.source if op == "constant" else wave.value(wave.declare(scalar_argument(node)))
-            )
+            value = node.source
+            if op == "scalar":
+                value = wave.value(wave.declare(_scalar_argument(node)))
             if dtype is bool_:
                 return _is_set([value] * length)
             return [value] * length if dtype is dtype.wide else wave.narrow(u32, [value] * length)
@@ -96,7 +95,7 @@ class Evaluator:
 
 
 def _is_set(values: Sequence[Value]) -> _Test:
-    return _Test("ne", dtypes.u32, values, [0] * len(values))
+    return _Test("ne", u32, values, [0] * len(values))
 
 
 def _once_each(operation: Callable[..., list[Any]], operands: Sequence[list[Any]]) -> list[Any]:

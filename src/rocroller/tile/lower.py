@@ -58,6 +58,8 @@ def lower(
 
 
 class _Lowering:
+    """A step of kind `x` is lowered by the method `_x`; those in a product, by ProductLowering."""
+
     def __init__(
         self, wave: Wave, command: Command, solution: Solution, plan: Plan | None, program: Program
     ) -> None:
@@ -181,5 +183,5 @@ class _Lowering:
                 layout = results.in_thread_order(wave, command, self._solution)
             corner = {axis: at * self._extents.get(axis, 1) for axis, at in self._place.items()}
             epilogue = Epilogue(wave, command, layout, corner)
-            epilogue.lower(min(wave.target.register_budget(math.prod(wave.block)) // 6, 64))
+            epilogue.lower()
             self._predicates += epilogue.predicates

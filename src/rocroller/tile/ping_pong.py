@@ -26,9 +26,8 @@ def _turns(body: tuple[Op, ...], plan: Plan) -> tuple[Op, ...]:
     rest = []
     for op in body:
         if op.kind in ("fetch", "stage", "copy"):
-            fills.append(
-                replace(op, tile=solution.stages - 1 + solution.prefetch * (op.kind == "fetch"))
-            )
+            ahead = solution.stages - 1 + solution.prefetch * (op.kind == "fetch")
+            fills.append(replace(op, tile=ahead))
         elif op.kind == "load":
             ahead = plan.routes[op.stream].ahead
             (fills if solution.prefetch else reloads).append(replace(op, tile=ahead))

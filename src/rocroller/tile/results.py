@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from rocroller.command import Command
@@ -21,6 +21,7 @@ from rocroller.tile.product import Accumulators
 from rocroller.tile.wave import Wave, words_for
 
 MAX_THREAD_ELEMENTS = 1024
+SWIZZLED_UNITS = 8  # accesses of 16 bytes that cover 32 banks
 
 
 class Vector(NamedTuple):
@@ -74,13 +75,13 @@ def in_thread_order(wave: Wave, command: Command, solution: Solution) -> Results
 def in_accumulators(
     wave: Wave, command: Command, geometry: Geometry, accumulators: Accumulators
 ) -> Results:
+    """Each lane stores the results where the matrix instructions left them."""
     rows, columns, edge = geometry.rows, geometry.columns, geometry.instruction.edge
     runs = _row_runs(geometry, range(rows.jam), command.vector_length)
 
     def vector(column: int, first: int, slots: list[tuple[int, int]]) -> Vector:
-        return Vector(
-            first, columns.position(column, 0), lambda: _take(geometry, accumulators, column, slots)
-        )
+        product = partial(_take, geometry, accumulators, column, slots)
+        return Vector(first, columns.position(column, 0), product)
 
     vectors = [vector(column, *run) for column in range(columns.jam) for run in runs]
     lane = (_lane_row(wave, geometry), columns.position(0, wave.lane % edge))
@@ -94,7 +95,7 @@ def regrouped(
     rows, columns, edge = geometry.rows, geometry.columns, geometry.instruction.edge
     dtype, tiles, lanes = geometry.product.dtype, geometry.regroup_tiles, wave.target.wave_size
     size, height = dtype.bits // 8, tiles * edge
-    units = min(height * size // ACCESS_BYTES, 8)
+    units = min(height * size // ACCESS_BYTES, SWIZZLED_UNITS)
     layout = SharedLayout(height * size, ACCESS_BYTES, ((1, units, 1),))
     start = wave.index % geometry.storing_waves * (tiles * geometry.result_bytes)
     start += geometry.exchange_bytes
@@ -130,9 +131,8 @@ def regrouped(
         for first_tile in range(0, rows.jam, tiles)
         for step in steps
     ]
-    return _of_product(
-        wave, geometry, (lane_row, columns.position(0, lane_column)), length, vectors
-    )
+    lane = (lane_row, columns.position(0, lane_column))
+    return _of_product(wave, geometry, lane, length, vectors)
 
 
 def _of_product(

@@ -177,6 +177,7 @@ class Source:
         if self._stream.k_in_line or tensor.align >= 4:
             return []
         one_tile = expr.at_most(command.extent(tensor, "k"), self._stream.depth)
-        apart = expr.at_most(4 - tensor.align, addressing.host_stride("k"))
+        line = ceil_div(command.extent(tensor, self._stream.side.axis) * tensor.dtype.bits, 8)
+        apart = expr.at_most(ceil_div(line, 4) * 4 - line, addressing.host_stride("k"))
         need = f"a stride of {tensor.name} along k of {4 - tensor.align} bytes or more"
         return [Predicate(one_tile | apart, need)]

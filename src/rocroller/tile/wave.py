@@ -19,7 +19,7 @@ from rocroller.expr import Int
 from rocroller.target import MatrixInstruction, Target
 
 OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
-IMMEDIATE_LIMIT = 4096
+IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
 
 
 class Registers(Protocol):
@@ -54,9 +54,9 @@ class Wave(ABC):
     def declare(self, argument: Argument) -> Argument:
         """The argument as the kernel has it: renamed, if a user's name is one of ours."""
         known = self.arguments.setdefault(argument.name, argument)
-        return (
-            known if known == argument else self.declare(replace(argument, name=f"{known.name}_"))
-        )
+        if known == argument:
+            return known
+        return self.declare(replace(argument, name=f"{known.name}_"))
 
     def host(self, name: str, value: Int, high: int = expr.INDEX_MAX) -> Int:
         """A number that the host computes, as a kernel argument unless it is constant."""

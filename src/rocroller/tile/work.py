@@ -18,7 +18,7 @@ from rocroller import expr
 from rocroller.command.tensor import size
 from rocroller.contract import Predicate
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
-from rocroller.solution import Solution
+from rocroller.solution.solution import Solution, loops_over_tiles, shares_tiles
 
 Host = Callable[[str, Int], Int]
 
@@ -43,8 +43,7 @@ class WorkSchedule:
             axis: ceil_div(size(axis), extents[axis]) if axis in extents else 1 for axis in "bmnk"
         }
         self._k_tiles = maximum(self._counts["k"], 1)
-        self.loops = solution.persistent or solution.stream_k != "None"
-        self.shares_tiles = solution.split_k > 1 or solution.stream_k != "None"
+        self.loops, self.shares_tiles = loops_over_tiles(solution), shares_tiles(solution)
         if solution.group_size:
             self._group_size = self._knob("group_size", solution.group_size)
 
@@ -160,9 +159,8 @@ class WorkSchedule:
         elif self._solution.group_size:
             place[along], place[across] = self._in_bands(tile, across, along)
         else:
-            place[along], place[across] = self._divide(
-                tile, f"tiles_{across}", self._counts[across]
-            )
+            count = self._counts[across]
+            place[along], place[across] = self._divide(tile, f"tiles_{across}", count)
         return place
 
     def _in_bands(self, tile: Int, across: str, along: str) -> tuple[Int, Int]:
