@@ -8,6 +8,7 @@ from typing import Any
 
 from rocroller.command import Node, Tensor
 from rocroller.solution.hopper.tiling import ROWS, Panels, Tiling, aligned, other_axis
+from rocroller.solution.solution import shares_tiles
 
 BARRIER_BYTES = 512
 _MAX_EARLY_REGISTERS = 16
@@ -136,7 +137,7 @@ class Plan(Tiling):
     def staged_loads(self) -> list[Node]:
         """Matrices that follow a tile's last K step through the ring."""
         solution = self.solution
-        if solution.ping_pong or solution.split_k > 1 or solution.stream_k != "None":
+        if solution.ping_pong or shares_tiles(solution):
             return []
         return self.prefetched_loads[: self.stage_bytes // (self.team * self.chunk_bytes)]
 
