@@ -22,18 +22,14 @@ def ranked(
 ) -> list[Solution]:
     """The `count` Solutions that promise most, the best first. No tile and split comes thrice."""
     designer, sizes = Designer(command, target, fixed), {a: max(n, 1) for a, n in sizes.items()}
-    tiles = _rated(designer.tiles(), designer, sizes)
-    in_order = dict.fromkeys(
-        zip(*(tiles[axis][np.argsort(tiles["cycles"])].tolist() for axis in "mn"), strict=True)
-    )
-    best_tiles = np.array(list(in_order))
-    for some in (
-        best_tiles[: max(SHORTLIST, count)],
-        np.array([designer.tiles()[axis] for axis in "mn"]).T,
-    ):
-        designs = designer.designs({"m": some[:, 0], "n": some[:, 1]})
-        if designs["resident"].any():
-            break
+    every_tile = designer.tiles()
+    tiles = _rated(every_tile, designer, sizes)
+    order = np.argsort(tiles["cycles"])
+    in_order = dict.fromkeys(zip(*(tiles[axis][order].tolist() for axis in "mn"), strict=True))
+    m, n = np.array(list(in_order)[: max(SHORTLIST, count)]).T
+    designs = designer.designs({"m": m, "n": n})
+    if not designs["resident"].any():
+        designs = designer.designs(every_tile)
     if not len(designs["m"]):
         return [Solution(**fixed)]  # generating it says what conflicts
     t = _rated(designs, designer, sizes)
@@ -72,19 +68,23 @@ def _worth_rating(t: Table, sizes: Mapping[str, int]) -> Table:
 def _with_splits(
     t: Table, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> Table:
-    """K is split only to fill the chip."""
+    """K is split only to fill the chip: by powers of two, and more finely as that nears."""
     t["tiles_m"], t["tiles_n"], k_tiles = (np.ceil(sizes[axis] / t[axis]) for axis in "mnk")
     tiles = sizes["b"] * t["tiles_m"] * t["tiles_n"]
     is_settled = (
         "split_k" in fixed or fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
     )
     splits = np.array([fixed.get("split_k", 1)]) if is_settled else SPLITS
-    fills = (tiles[:, None] * splits <= target.compute_units) & (splits <= k_tiles[:, None])
-    rows, columns = np.nonzero(fills | (splits == splits[0]))
+    steps = np.ceil(k_tiles[:, None] / splits)
+    filled = tiles[:, None] * splits / target.compute_units
+    useful = (filled <= 1) & ((filled > 0.5) | (splits & (splits - 1) == 0))
+    useful[:, 1:] &= steps[:, 1:] < steps[:, :-1]
+    useful[:, 0] = True
+    rows, columns = np.nonzero(useful)
     t = where(t, rows) | {"splits": splits[columns]}
     return t | {
         "workgroups": tiles[rows] * t["splits"],
-        "steps": np.ceil(k_tiles[rows] / t["splits"]),
+        "steps": steps[rows, columns],
     }
 
 

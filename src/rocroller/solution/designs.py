@@ -128,8 +128,8 @@ def _crossed(table: Table, names: tuple[str, ...], choices: Any) -> Table:
     """Each row with each choice."""
     values = np.array(choices, np.int64).reshape(-1, len(names))
     rows = len(next(iter(table.values()))) if table else 1
-    crossed = {name: np.repeat(column, len(values)) for name, column in table.items()}
-    return crossed | {name: np.tile(values[:, i], rows) for i, name in enumerate(names)}
+    row, choice = np.divmod(np.arange(rows * len(values)), max(len(values), 1))
+    return where(table, row) | dict(zip(names, values.T[:, choice], strict=True))
 
 
 def _lds_path(stream: Stream, target: Target, given: Mapping[str, Any]) -> str:
