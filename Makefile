@@ -29,7 +29,8 @@ format: .venv/installed-dev
 	$(BIN)/ruff format
 
 docs: .venv/installed-dev
-	$(BIN)/pdoc --docformat google --output-directory build/reference rocroller rocroller.emulator
+	$(BIN)/pdoc --docformat google --output-directory build/reference rocroller rocroller.emulator \
+	  $$($(BIN)/python -c "import torch; print('rocroller.nn')" 2>/dev/null)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,12 @@
-"""A GPU kernel generator: state a computation, get tuned assembly."""
+"""A GPU kernel generator: state a computation, get tuned assembly.
+
+    kernel = rr.compile(lambda x, w, bias: rr.silu(x @ w.T + bias), x, w, bias)
+    y = kernel(x, w, bias)
+
+`compile` makes a `Kernel` from a function, and `matmul` does so by itself for a product. `scaled`
+and `quantize` make block-scaled operands, and a `Solution` says how a kernel works. With no GPU,
+kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `Error`.
+"""
 
 from rocroller import settings, trace
 from rocroller.api.compiling import compile

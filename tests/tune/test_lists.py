@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+from support.client import run
 
+import rocroller as rr
 from rocroller import Error
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes
@@ -24,6 +26,15 @@ TABLE = (Path(__file__).parents[1] / "samples" / "tuning-1.json").read_text()
 def test_one_shape(tmp_path, content):
     (path := tmp_path / "shapes.csv").write_bytes(content)
     assert shapes.read(str(path)) == [{"M": 4096, "N": 16, "K": 8}]
+
+
+def test_the_library_finds_a_listed_shape(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("M,N,K,dtype,trans_A\n16,32,64,bf16,T")
+    assert run("tune --budget 1 -j 1 --arch gfx942 -o", tmp_path / "t.json", path).code == 0
+    x, w = rr.spec((32, 64), rr.bf16), rr.spec((16, 64), rr.bf16)
+    command = rr.compile(lambda x, w: x @ w.T, x, w, arch="gfx942").command
+    with rr.settings.override(tuning_table=str(tmp_path / "t.json")):
+        assert tuning_table.tuned(command, "gfx942", {"m": 32, "n": 16, "k": 64})
 
 
 @pytest.mark.parametrize(

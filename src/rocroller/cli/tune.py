@@ -111,7 +111,8 @@ def _shapes(
         listed: list[Options] = [dict(zip("MNK", read(text), strict=True)) for text in sizes]
     except ValueError as wanted:
         raise click.UsageError(f"--shape takes {wanted}.") from None
-    listed += [shape for path in (*lists, *named) for shape in shapes.read(path)]
+    for path in (*lists, *named):
+        listed += [shapes.usual_output(shape, parsed.given) | shape for shape in shapes.read(path)]
     if parsed.given.keys() & set("MNK"):
         listed.append({})
     if not listed:

@@ -11,6 +11,7 @@ from rocroller import expr
 from rocroller.command import Command, Scalar, serialize
 from rocroller.contract import COUNTER_BYTES, Contract
 from rocroller.errors import UnsupportedError
+from rocroller.runtime import hip
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 
@@ -45,10 +46,10 @@ static inline int64_t ${name}_bits(const void* value, size_t size) {
 }
 
 static inline int64_t ${name}_compute_units(void) {
-    int device = 0, count = $compute_units;
+    int device = 0, count = $compute_units / $counted_as_one;
     if (hipGetDevice(&device) == hipSuccess)
         (void)hipDeviceGetAttribute(&count, hipDeviceAttributeMultiprocessorCount, device);
-    return count;
+    return count * $counted_as_one; /* on RDNA, HIP counts pairs */
 }
 
 /* NULL if the kernel accepts these arguments, else what it needs of them. */
@@ -132,6 +133,7 @@ def c_header(generated: Generated) -> str:
         fields=_indented(fields),
         code=_indented(textwrap.wrap(", ".join(map(str, generated.compiled().code_object)), 96)),
         compute_units=target.compute_units,
+        counted_as_one=hip.compute_units(target.name, 1),
         negative=negative,
         empty=" || ".join(f"!args->{axis}" for axis in command.axes) or "0",
         predicates=_indented(checks),

@@ -94,10 +94,15 @@ def gpus() -> list[Gpu]:
         properties = _Properties()
         _call("hipGetDevicePropertiesR0600", byref(properties), index)
         name, arch = properties.name.decode(errors="replace"), properties.gcnArchName.decode()
-        found.append(HipGpu(index, name, arch, properties.multiProcessorCount))
+        found.append(HipGpu(index, name, arch, compute_units(arch, properties.multiProcessorCount)))
     if not found:
         raise Error("HIP sees no device")
     return found
+
+
+def compute_units(arch: str, multiprocessors: int) -> int:
+    """On RDNA, what HIP counts is pairs of them."""
+    return multiprocessors * (2 if arch.startswith(("gfx10", "gfx11", "gfx12")) else 1)
 
 
 def current() -> int:

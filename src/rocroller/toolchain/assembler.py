@@ -82,7 +82,7 @@ def _first_error(stderr: bytes, text: str) -> str:
         return f"line {number}: {found[2]}" + (f": {line[:200]}" if line else "")
     if found := re.search(r"error: (.*)", printed):
         return found[1]
-    return printed.strip().partition("\n")[0] or "the tool stopped without a message"
+    return printed.strip().partition("\n")[0] or "the tool was killed; is the disk or memory full?"
 
 
 def _check_fields(text: str, chip: str) -> bool:

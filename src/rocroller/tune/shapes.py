@@ -22,6 +22,7 @@ _SHORTHANDS: dict[str, tuple[str, ...]] = {
 }
 _SHORTHANDS |= {f"{x.lower()}_type": (f"type_{x}",) for x in "ABCD"}
 _SHORTHANDS["precision"] = tuple(f"type_{x}" for x in "ABCD")
+_OUTPUTS = {"int8": "int32"} | {name: name for name in ("half", "float", "double")}
 _HIPBLASLT_TYPES = {"f8": "fp8", "f6": "fp6", "f4": "fp4", "xf32": "f32"}
 _HIPBLASLT_FLAGS = ("m", "n", "k", "transa", "transb", "batch_count", *_SHORTHANDS)
 _BLOCK_SCALES = "3"  # hipblaslt-bench's --scaleA: one E8M0 for each 32 elements
@@ -43,6 +44,13 @@ def read(path: str) -> list[Options]:
     if not shapes:
         raise Error(f"{path} has 0 shapes; give 1 to {MAX_SHAPES:,}")
     return shapes
+
+
+def usual_output(shape: Options, flags: Options) -> Options:
+    """If a list names only the inputs' type, the output has the type that `rr.matmul` gives it."""
+    if "type_A" not in shape or {"type_C", "type_D"} & {*shape, *flags}:
+        return {}
+    return dict.fromkeys(("type_C", "type_D"), _OUTPUTS.get(shape["type_A"], "bf16"))
 
 
 def _logged(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
