@@ -14,9 +14,11 @@ from support.stand_in_hip import StandIn
 
 import rocroller as rr
 from rocroller import toolchain
+from rocroller.client import kernels
 from rocroller.runtime import devices, hip
 from rocroller.tools.perf import codegen, results, suites
 from rocroller.tools.perf.foreign_call import ForeignCall
+from rocroller.tune import workers
 
 TOKEN = "GEMM(M=256,N=256,K=256,hgemm=True,wgts='64x64x64',trans_A='T',arch='gfx942')"
 NAIVE = """
@@ -111,6 +113,17 @@ def test_odd_recipes_are_refused(key):
         with pytest.raises(rr.Error):
             call = ForeignCall({**recipe, "args": [1], key: value})
             call.geometry(values), call.arguments(values, tensors)
+
+
+def test_the_tuner_times_queued_launches_together(stand_in, monkeypatch):
+    options = kernels.recipe({"arch": "gfx942", "M": 16, "N": 16, "K": 16}).options
+    job = workers.Job(options, rr.Solution(tile=(16, 16, 16), waves=(1, 1)))
+    gpu, timed = devices.gpu("hip", 0), []
+    time = gpu.time
+    monkeypatch.setattr(gpu, "time", lambda *args: timed.append(time(*args)) or timed[-1])
+    microseconds = workers.measured(job, workers.attempt(job, modelled=False), gpu)
+    assert microseconds == pytest.approx(1000)  # the stand-in takes 1 ms a launch
+    assert timed == pytest.approx([workers.BATCH / 1000] * workers.ROUNDS)
 
 
 def test_a_guidepost_is_measured_on_a_gpu(stand_in):

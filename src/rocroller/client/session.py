@@ -145,7 +145,7 @@ def _load(given: Options) -> tuple[Generated, Options]:
 
 
 def _driver(options: Options) -> str:
-    return "hip" if lookup(options["arch"]).is_amd else "cuda"
+    return lookup(options["arch"]).driver
 
 
 def _device(options: Options) -> Device:
@@ -245,9 +245,8 @@ class _Run:
                 f"Result: {'Correct' if verdict.correct else 'Incorrect'}\nRNorm: {verdict.rnorm:g}"
             )
             if not verdict.correct:
-                count = f"{verdict.wrong} of {verdict.elements} elements are wrong: " * bool(
-                    verdict.elements
-                )
+                count = f"{verdict.wrong} of {verdict.elements} elements are wrong: "
+                count = count if verdict.elements else ""
                 say(f"WARNING: Result incorrect. {count}{verdict.example}", err=True)
 
     def _result(self, nanoseconds: Mapping[str, int]) -> str:

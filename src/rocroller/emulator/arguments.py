@@ -36,13 +36,11 @@ def _matched(kernel: Kernel, args: Sequence[Any]) -> list[tuple[str, dict[str, A
     entries: list[Any] = declared_arguments(kernel)
     if len(entries) != len(args) or any(isinstance(arg, bytes) for arg in args):
         entries = [None] * len(args)
-    return [
-        (
-            f"argument {position}" + (f" ({entry['.name']})" if ".name" in (entry or ()) else ""),
-            entry,
-        )
-        for position, entry in enumerate(entries)
-    ]
+    return [(_name(position, entry or {}), entry) for position, entry in enumerate(entries)]
+
+
+def _name(position: int, entry: dict[str, Any]) -> str:
+    return f"argument {position}" + (f" ({entry['.name']})" if ".name" in entry else "")
 
 
 def typed(kernel: Kernel, args: Sequence[Any]) -> list[Any]:

@@ -99,9 +99,8 @@ class GlobalUnit:
             stray = int(addresses[strays.argmax()])
             near = self._memory.near(stray)
             message = f"{VERBS[request.access.kind]} {size} bytes at {self._memory.describe(stray)}"
-            message += (
-                " and is read-only" if near and near.start <= stray <= near.end - size else ""
-            )
+            if near and near.start <= stray <= near.end - size:
+                message += " and is read-only"
             self._findings.add("bounds", request.address, waves()[strays.argmax()], message)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from rocroller.emulator import arguments
 from rocroller.emulator.arguments import Triple
+from rocroller.emulator.descriptor import fields_of
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.registers import EXEC, TTMP, Array, Registers, scalars, vectors
 from rocroller.emulator.memory import GlobalMemory
@@ -19,7 +20,7 @@ from rocroller.emulator.report import Wave
 from rocroller.errors import Error
 
 _MOST_LANES, _MOST_PRIVATE_BYTES = 1024, 1 << 17
-_WAVE32 = 1 << 10
+_MOST_IMAGE_BYTES = 1 << 28
 # With preloaded arguments the hardware skips the code that would load them.
 _PRELOAD_PROLOGUE_BYTES = 256
 # A descriptor of private memory: lanes interleaved, and no limit.
@@ -50,7 +51,7 @@ class Launch:
     ) -> None:
         self.program, self.chip = program, program.chip
         self.kernel = program.code_object.kernel(kernel)
-        self.descriptor = self.kernel.descriptor
+        self.descriptor, self._fields = self.kernel.descriptor, fields_of(self.kernel)
         self.grid, self.block = _triple(grid, "the grid", 1), _triple(block, "the block", 1)
         self.lds_bytes = self.descriptor.lds_bytes + _triple(dynamic_lds, "dynamic_lds", 0)[0]
         self.lds_stride = self.lds_bytes + -self.lds_bytes % 16  # between workgroups of a batch
@@ -60,17 +61,14 @@ class Launch:
         self._check()
         self.allocated = self._allocated_registers()
         self.entry = self.kernel.address
-        if self.descriptor.kernarg_preload & 127:
+        if self._fields.preloaded_words:
             self.entry += _PRELOAD_PROLOGUE_BYTES
 
-        self.args = arguments.typed(
-            self.kernel, args
-        )  # global memory holds only the arrays' addresses
+        self.args = arguments.typed(self.kernel, args)  # keeps alive what `memory` points into
         self.memory = GlobalMemory()
         hidden = arguments.hidden_values(self.grid, self.block, dynamic_lds)
-        self._user_words = self._user_scalars(
-            arguments.pack(self.kernel, self.args, self.memory, hidden)
-        )
+        argument_block = arguments.pack(self.kernel, self.args, self.memory, hidden)
+        self._user_words = self._user_scalars(argument_block)
         self.code_base = self.memory.add_constant("the code object", self._image())
 
     def _checked_sample(self, workgroups: Sequence[Any]) -> list[Triple]:
@@ -97,22 +95,22 @@ class Launch:
             raise Error(
                 f"{name} needs more than {_MOST_PRIVATE_BYTES} bytes of private memory a lane"
             )
-        if chip.lanes == 32 and not self.descriptor.properties & _WAVE32:
+        if chip.lanes == 32 and not self._fields.is_wave32:
             raise Error(
                 f"{name} is built for wave64, but the emulator runs {chip.name} in wave32 only"
             )
-        if self.descriptor.rsrc1 >> 12 & registers.ROUNDING:
+        if self._fields.float_mode & registers.ROUNDING:
             raise Error(f"{name} sets a rounding mode; the emulator only rounds to nearest even")
 
     def _allocated_registers(self) -> int:
-        chip, rsrc1 = self.chip, self.descriptor.rsrc1
-        total = ((rsrc1 & 63) + 1) * (4 if chip.family == "cdna1" else 8)
+        chip, fields = self.chip, self._fields
+        total = fields.vgpr_blocks * chip.vgpr_block
         plain, accumulators = total, total if chip.family == "cdna1" else 0
         if chip.shares_register_file:
-            plain = min(total, 4 * ((self.descriptor.rsrc3 & 63) + 1))
+            plain = min(total, fields.first_accumulator)
             accumulators = total - plain
         # gfx9 hands out SGPRs in sixteens, and VCC is the last two.
-        numbered = min(102, 16 * ((rsrc1 >> 7 & 7) + 1) - 2) if chip.generation == 9 else 106
+        numbered = min(102, 16 * fields.sgpr_blocks - 2) if chip.generation == 9 else 106
         return (
             registers.ALL_SCALARS ^ scalars(numbered, registers.VCC - numbered)
             | vectors(0, min(plain, 256))
@@ -123,7 +121,7 @@ class Launch:
         """The code object as it is loaded, for code that reads its own constants."""
         image = bytearray()
         for address, content in sorted(self.program.code_object.sections.items()):
-            if address < 1 << 28:
+            if address < _MOST_IMAGE_BYTES:
                 image = image.ljust(address, b"\0") + content
         return bytes(image)
 
@@ -147,7 +145,7 @@ class Launch:
         words = [
             w for bit, each in enumerate(choices) if descriptor.properties >> bit & 1 for w in each
         ]
-        first, count = divmod(descriptor.kernarg_preload, 128)
+        first, count = self._fields.first_preloaded, self._fields.preloaded_words
         return words + np.frombuffer(block, np.uint32)[first : first + min(count, 32)].tolist()
 
     def workgroup(self, number: int) -> Triple:
@@ -169,25 +167,25 @@ class Launch:
 
     def start(self, waves: Array) -> tuple[Registers, int]:
         """The registers of the numbered waves at launch, and the set of those that are defined."""
-        chip, rsrc1, rsrc2 = self.chip, self.descriptor.rsrc1, self.descriptor.rsrc2
+        chip, fields = self.chip, self._fields
         rows = self.allocated.bit_length() - registers.SCALAR_ROWS
         state = Registers(
             np.full((rows, len(waves), chip.lanes), 0xFFFFFFFF, np.uint32),
             np.full((registers.SCALAR_ROWS, len(waves), 1), 0xFFFFFFFF, np.uint32),
-            mode=rsrc1 >> 12 & 0xFF | registers.SATURATE_NARROW * (rsrc1 >> 26 & 1),
+            mode=fields.float_mode | registers.SATURATE_NARROW * fields.saturates_narrow,
         )
         workgroups, within = np.divmod(waves, self.waves_per_workgroup)
         x, y, z = np.array([self.workgroup(number) for number in workgroups.tolist()]).T
         values: dict[int, Any] = dict(enumerate(self._user_words))
-        system = [position for axis, position in enumerate((x, y, z)) if rsrc2 >> 7 + axis & 1]
+        system = [at for axis, at in enumerate((x, y, z)) if fields.workgroup_axes >> axis & 1]
         if chip.generation == 12:
             system = []
             values |= {TTMP + 9: x, TTMP + 7: y | z << 16, TTMP + 8: within << 25}
-        if rsrc2 >> 10 & 1:
+        if fields.has_workgroup_info:
             system.append((within == 0) << 31 | within << 20 | self.waves_per_workgroup)
-        if rsrc2 & 1:
+        if fields.has_private_offset:
             system.append(0 * x)  # the wave's offset in private memory
-        values |= dict(enumerate(system, rsrc2 >> 1 & 31))
+        values |= dict(enumerate(system, fields.user_sgprs))
         for row, value in values.items():
             state.s[row, :, 0] = value
         state.s[registers.SCC] = 1
@@ -196,9 +194,8 @@ class Launch:
         state.set_lane_mask(EXEC, item < prod(self.block))
         state.exec_changed()
         width, height, _ = self.block
-        ids = [item % width, item // width % height, item // (width * height)][
-            : (rsrc2 >> 11 & 3) + 1
-        ]
+        ids = [item % width, item // width % height, item // (width * height)]
+        ids = ids[: fields.workitem_axes]
         if chip.packs_workitem_ids:
             ids = [sum(each << 10 * axis for axis, each in enumerate(ids))]
         state.v[: len(ids)] = ids

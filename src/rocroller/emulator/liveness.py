@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rocroller.emulator.isa import operations, registers
 from rocroller.emulator.isa.chips import Chip, chip_named
-from rocroller.emulator.isa.decode import Unknown, decode
+from rocroller.emulator.isa.decode import Unknown, branch_target, decode
 from rocroller.toolchain import CodeObject, Disassembled, Kernel, disassemble
 
 # Each file's first bit in a set of registers, and its size.
@@ -82,5 +82,5 @@ def _successors(instruction: Disassembled) -> list[int]:
     following = instruction.address + instruction.size
     found = [] if name in _NEVER_FALL_THROUGH else [following]
     if name in ("s_branch", *operations.BRANCHES):
-        found.append(following + 4 * ((int(distance, 0) & 0xFFFF ^ 0x8000) - 0x8000))
+        found.append(branch_target(following, int(distance, 0)))
     return found

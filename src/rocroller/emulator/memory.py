@@ -33,10 +33,8 @@ class Bytes:
 
     def _pieces(self, size: int) -> Array:
         if size not in self._views:
-            count, dtype = (
-                max(0, len(self.data) - size + 1),
-                f"u{size}" if size in (1, 2, 4, 8) else f"V{size}",
-            )
+            count = max(0, len(self.data) - size + 1)
+            dtype = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
             self._views[size] = np.ndarray(count, dtype, self.data, strides=(1,))
         return self._views[size]
 
@@ -107,9 +105,8 @@ class GlobalMemory:
         region = self.near(address)
         if region is None:
             return f"address {address:#x}, which is in no array"
-        return (
-            f"byte {address - region.start} of {region.name}, which has {region.end - region.start}"
-        )
+        size = region.end - region.start
+        return f"byte {address - region.start} of {region.name}, which has {size}"
 
 
 def _span(array: Array) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rocroller.emulator.isa import operations
 from rocroller.emulator.isa.chips import chip_named
-from rocroller.emulator.isa.decode import Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import Operation, Unit, Unknown, branch_target
 from rocroller.emulator.report import Site
 from rocroller.errors import Error
 from rocroller.toolchain import disassemble, read_code_object
@@ -30,7 +30,7 @@ class Block:
     def target(self) -> int:
         """Where the last operation branches to."""
         distance = int(self.steps[-1][1].instruction.operands[0].value)
-        return self.end + 4 * ((distance & 0xFFFF ^ 0x8000) - 0x8000)
+        return branch_target(self.end, distance)
 
 
 class Program:

@@ -10,7 +10,7 @@ from rocroller.rocdl.function import vector
 from rocroller.target import MatrixInstruction
 
 _FORMATS = {fp8: "fp8_e4m3", bf8: "fp8_e5m2", fp6: "fp6_e2m3", bf6: "fp6_e3m2", fp4: "fp4_e2m1"}
-# (type, words in a lane) -> how the op's name ends. The others end in the type's name after a dot.
+# (type, words in a lane) -> how the op's name ends. The others end as their mnemonics do.
 _MFMA_ENDINGS = {
     ("f32", 1): "f32",
     ("f64", 2): "f64",
@@ -39,18 +39,17 @@ def operation(
 ) -> str:
     """`values` and `types` are those of A, B and C. A has `words` registers."""
     a, b, result = instruction.a, instruction.b, instruction.accumulator
-    shape = f"{result}.{'x'.join(map(str, instruction.shape))}"
-    operands, pair = ", ".join(values), [dtype.name[:3] for dtype in (a, b)]
+    sizes = "x".join(map(str, instruction.shape))
+    shape, operands = f"{result}.{sizes}", ", ".join(values)
+    kind = instruction.mnemonic.partition(sizes)[2].lstrip("_")  # such as "f16" or "fp8_bf8"
     if instruction.scaled:
         picks = ", ".join(f"{byte}, {word}" for word, byte in scales)
         call = f"mfma.scale.{shape}.f8f6f4 {operands}, {_FORMATS[a]}, {_FORMATS[b]}, {picks}"
         return f"rocdl.{call} : ({', '.join(types)}, i32, i32) -> {types[2]}"
     if "wmma" in instruction.mnemonic:
-        kind = "iu8" if a is i8 else "_".join(pair) if a.bits == 8 else a.name
         signs = " {signA = true, signB = true, clamp = false}" * (a is i8)
         call = f"wmma.{shape}.{kind} {operands}{signs}"
     else:
-        kind = ".".join(pair) if a.bits == 8 and a is not i8 else a.name
-        ending = _MFMA_ENDINGS.get((a.name, words), f".{kind}")
+        ending = _MFMA_ENDINGS.get((a.name, words), "." + kind.replace("_", "."))
         call = f"mfma.{shape}{ending} {operands}, 0, 0, none"
     return f"rocdl.{call} : ({', '.join(types)}) -> {types[2]}"

@@ -1,7 +1,7 @@
 """Devices, arrays, launches, saved kernels and the cache."""
 
 from rocroller.runtime.device import Device, Emulator, Gpu
-from rocroller.runtime.devices import default_arch, device_for, local_gpu
+from rocroller.runtime.devices import default_arch, device_for, emulator_for, local_gpu
 from rocroller.runtime.foreign import ForeignKernel
 from rocroller.runtime.generation import build
 from rocroller.runtime.launch import Launch, bind
@@ -19,6 +19,7 @@ __all__ = [
     "default_arch",
     "device_for",
     "download",
+    "emulator_for",
     "local_gpu",
     "upload",
 ]

@@ -8,7 +8,7 @@ from importlib import import_module
 from rocroller import log, settings
 from rocroller.errors import Error, UnsupportedError
 from rocroller.runtime.device import Device, Emulator, Gpu
-from rocroller.target import CHIPS, lookup
+from rocroller.target import chips, lookup
 
 # Modules of this package. Each has `gpus() -> list[Gpu]`, which raises an Error that says why
 # if there are none, and `current() -> int`, the index of the thread's current device.
@@ -50,9 +50,15 @@ def local_gpu(arch: str | None = None) -> Gpu | None:
         if isinstance(found := gpus(driver), list):
             current = found[import_module(f"rocroller.runtime.{driver}").current()]
             for candidate in (current, *found):
-                if runs(candidate, arch) if arch else candidate.arch.partition(":")[0] in CHIPS:
+                if runs(candidate, arch) if arch else _is_known(candidate):
                     return candidate
     return None
+
+
+def _is_known(gpu: Gpu) -> bool:
+    if not (known := gpu.arch.partition(":")[0] in chips()):
+        log.notice(f"{gpu} has no target record; ROCROLLER_ARCHITECTURE_FILE can add one")
+    return known
 
 
 def runs(gpu: Gpu, arch: str) -> bool:
@@ -78,5 +84,9 @@ def check_runs(device: Device) -> None:
 
 def device_for(arch: str) -> Device:
     """Where host arrays run: on a GPU of that target if there is one, else on the emulator."""
+    return local_gpu(lookup(arch).arch) or emulator_for(arch)
+
+
+def emulator_for(arch: str) -> Emulator:
     target = lookup(arch)
-    return local_gpu(target.arch) or Emulator(target.arch, target.compute_units)
+    return Emulator(target.arch, target.compute_units)

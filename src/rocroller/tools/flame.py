@@ -61,9 +61,8 @@ def _callees(caller: _Call, total: int, depth: int) -> Html:
     boxes = []
     for call in sorted(caller.inner.values(), key=lambda call: -call.nanoseconds):
         if call.nanoseconds >= total * _LEAST_SHARE and depth < _MOST_DEPTH:
-            hint = (
-                f"{call.module}.{call.name}: {call.nanoseconds / total:.1%}, {call.count} call(s)"
-            )
+            share = call.nanoseconds / total
+            hint = f"{call.module}.{call.name}: {share:.1%}, {call.count} call(s)"
             colour = f"background:hsl({zlib.crc32(call.module.encode()) % 360} 70% 82%)"
             bar = tag("span", call.name, title=hint, style=colour)
             width = f"width:{call.nanoseconds / caller.nanoseconds:.2%}"

@@ -16,10 +16,8 @@ def server(page: str, port: int) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             # Another site could give its own name to this address, and then read the page.
-            if self.headers.get("Host", "").partition(":")[0].lower() not in (
-                LOOPBACK,
-                "localhost",
-            ):
+            host = self.headers.get("Host", "").partition(":")[0].lower()
+            if host not in (LOOPBACK, "localhost"):
                 return self.send_error(HTTPStatus.FORBIDDEN)
             if self.path.partition("?")[0] != "/":
                 return self.send_error(HTTPStatus.NOT_FOUND)

@@ -17,7 +17,7 @@ from rocroller import emulator, runtime
 from rocroller.client import problem
 from rocroller.client.options import Options
 from rocroller.errors import Error, InternalError
-from rocroller.runtime import Device, Emulator, Gpu, saved
+from rocroller.runtime import Device, Gpu, saved
 from rocroller.solution import Solution
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
@@ -38,9 +38,8 @@ class Job(NamedTuple):
         return runtime.build(command, self.solution, self.options["arch"], name, cached=False)
 
     def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
-        target = lookup(kernel.arch)
         stated = problem.problem(self.options, problem.knobs(self.options, kernel))
-        return Trial(kernel, stated, device or Emulator(target.arch, target.compute_units))
+        return Trial(kernel, stated, device or runtime.emulator_for(kernel.arch))
 
 
 def attempt(job: Job, modelled: bool) -> float | bytes | str:

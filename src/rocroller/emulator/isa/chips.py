@@ -1,8 +1,9 @@
-"""The emulator's own record of each chip. It shares no table with the generator."""
+"""The emulator's own record of each family. It shares no table with the generator."""
 
 from dataclasses import dataclass, replace
 
 from rocroller.errors import Error
+from rocroller.toolchain import chips as toolchain_chips
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -14,6 +15,7 @@ class Chip:
     counters: dict[str, str]  # the counter of each kind of memory operation
     counter_limits: dict[str, int]
     lds_bytes: int = 65536
+    vgpr_block: int = 8  # the unit in which a descriptor counts them
     fp8_is_fnuz: bool = False
     packs_workitem_ids: bool = True
     shares_register_file: bool = False  # between VGPRs and accumulation registers
@@ -32,10 +34,16 @@ _CDNA1 = Chip(
     lanes=64,
     counters={"load": "vmcnt", "store": "vmcnt", "lds": "lgkmcnt", "scalar": "lgkmcnt"},
     counter_limits={"vmcnt": 63, "lgkmcnt": 15},
+    vgpr_block=4,
     packs_workitem_ids=False,
 )
 _CDNA2 = replace(
-    _CDNA1, name="gfx90a", family="cdna2", packs_workitem_ids=True, shares_register_file=True
+    _CDNA1,
+    name="gfx90a",
+    family="cdna2",
+    vgpr_block=8,
+    packs_workitem_ids=True,
+    shares_register_file=True,
 )
 _CDNA3 = replace(
     _CDNA2,
@@ -75,15 +83,13 @@ _RDNA4 = replace(
     invalidate=tuple({"global_inv", *scope} for scope in _DEVICE_SCOPES),
 )
 
-CHIPS = {chip.name: chip for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4)} | {
-    f"gfx{number}": replace(chip, name=f"gfx{number}")
-    for chip, numbers in (
-        (_RDNA1, (1010, 1011, 1012)),
-        (_RDNA2, (1030, 1031, 1032)),
-        (_RDNA3, (1100, 1101, 1102, 1103, 1150, 1151)),
-        (_RDNA4, (1200, 1201)),
-    )
-    for number in numbers
+_FAMILIES = {
+    chip.family: chip for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4, _RDNA1, _RDNA2, _RDNA3, _RDNA4)
+}
+CHIPS = {
+    name: replace(_FAMILIES[chip.family], name=name)
+    for name, chip in toolchain_chips.CHIPS.items()
+    if chip.family in _FAMILIES
 }
 
 

@@ -22,6 +22,11 @@ class Unknown(Exception):
     """An instruction, operand or modifier that the emulator does not implement."""
 
 
+def branch_target(following: int, distance: int) -> int:
+    """A branch's operand counts dwords from the `following` instruction, in 16 signed bits."""
+    return following + 4 * ((distance & 0xFFFF ^ 0x8000) - 0x8000)
+
+
 class Operand(NamedTuple):
     """Rows of the vector file (`v`) or the scalar file (`s`), or with no file a constant."""
 

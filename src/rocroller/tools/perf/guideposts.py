@@ -62,9 +62,8 @@ class _ForeignTrial(Trial):
         values = {"batch": sizes["b"], **{axis.upper(): sizes[axis] for axis in "mnk"}}
         for tensor in self.kernel.command.tensors:
             if tensor.name in "ABCD" and tensor.unit:
-                pitch = line_pitch(
-                    tensor, sizes[tensor.unit], self.problem.leading.get(tensor.name)
-                )
+                leading = self.problem.leading.get(tensor.name)
+                pitch = line_pitch(tensor, sizes[tensor.unit], leading)
                 values[f"ld{tensor.name.lower()}"] = pitch * 8 // tensor.dtype.bits
         return {**values, **{name: self.problem.scalars[name] for name in ("alpha", "beta")}}
 

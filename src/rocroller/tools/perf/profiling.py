@@ -11,7 +11,6 @@ from pathlib import Path
 from rocroller import files, runtime
 from rocroller.client import arguments, kernels, problem
 from rocroller.errors import Error
-from rocroller.runtime import Emulator
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.tools import flame, html, report
@@ -65,7 +64,7 @@ def _under(profiler: list[str], case: Case, folder: Path) -> str:
 
 
 def _counters(kernel: Generated, recipe: kernels.Recipe) -> list[str]:
-    device = Emulator(kernel.arch, lookup(kernel.arch).compute_units)
+    device = runtime.emulator_for(kernel.arch)
     stated = problem.problem(recipe.options, problem.knobs(recipe.options, kernel))
     trial = Trial(kernel, stated, device)
     trial.fill()

@@ -8,7 +8,6 @@ from typing import Any
 from rocroller import files, runtime
 from rocroller.client import problem
 from rocroller.client.options import Options
-from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.tools.report import launches
 from rocroller.tools.report.sections import page
@@ -28,7 +27,7 @@ def of_client(kernel: Generated, options: Options, path: files.StrPath) -> None:
     """Models the launch that the GEMM client makes."""
 
     def launch() -> runtime.Launch:
-        device = runtime.Emulator(kernel.arch, lookup(kernel.arch).compute_units)
+        device = runtime.emulator_for(kernel.arch)
         stated = problem.problem(options, problem.knobs(options, kernel))
         return Trial(kernel, stated, device).launch
 

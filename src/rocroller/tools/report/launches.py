@@ -11,7 +11,6 @@ import numpy as np
 from rocroller import expr, runtime
 from rocroller.command import Command, Tensor
 from rocroller.errors import Error
-from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.verify.inputs import MAX_BYTES
 
@@ -28,7 +27,7 @@ def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:
     command = kernel.command
     arguments: dict[str, Any] = {each.name: 1 for each in command.arguments}
     arguments |= {tensor.name: _zeros(command, tensor, sizes) for tensor in command.tensors}
-    device = runtime.Emulator(kernel.arch, lookup(kernel.arch).compute_units)
+    device = runtime.emulator_for(kernel.arch)
     return runtime.bind(kernel, arguments, sizes, device=device)
 
 

@@ -34,11 +34,8 @@ def roofline(subject: Subject) -> Html | None:
         work = per_cycle * estimate.breakdown["matrix"] * estimate.clock_ghz * 1e3
     if not work or not per_cycle:
         return html.note(f"Modelled: {traffic} No matrix instruction runs.")
-    peak, speed, intensity = (
-        per_cycle * hardware.peak_ghz / 1e3,
-        work / seconds / 1e12,
-        work / moved,
-    )
+    peak = per_cycle * hardware.peak_ghz / 1e3
+    speed, intensity = work / seconds / 1e12, work / moved
     ridge = peak / bandwidth
     left, right = min(intensity, ridge) / 12, max(intensity, ridge) * 12
     plot = Plot(
@@ -46,9 +43,8 @@ def roofline(subject: Subject) -> Html | None:
         Axis("TFLOP/s", min(speed / 2, left * bandwidth), peak * 2, logarithmic=True),
     )
     plot.line([(left, left * bandwidth), (ridge, peak), (right, peak)], "#1c2330")
-    plot.text(
-        (right, peak), f"peak {peak:,.0f} at {hardware.peak_ghz:g} GHz", dy=-6, text_anchor="end"
-    )
+    roof = f"peak {peak:,.0f} at {hardware.peak_ghz:g} GHz"
+    plot.text((right, peak), roof, dy=-6, text_anchor="end")
     plot.dot((intensity, speed), COLOURS[1], f"{intensity:,.0f} operations per byte")
     plot.text((intensity, speed), f"{speed:,.4g}, modelled", dx=8, dy=14)
     share = f"{speed:,.4g} TFLOP/s is {speed / min(peak, intensity * bandwidth):.0%} of the roof."

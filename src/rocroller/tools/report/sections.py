@@ -17,6 +17,7 @@ from rocroller.tools.report.roofline import roofline
 from rocroller.tools.report.subject import Subject
 
 _WORST_LINES = 6
+_STALL_RGB, _CONFLICT_RGB = "213 94 0", "160 60 200"
 _NO_COST = InstructionCost("", 0, 0)
 _CAUSES = {
     "matrix": "the matrix pipe works",
@@ -148,20 +149,18 @@ def _listing_rows(subject: Subject) -> Iterator[Html]:
     worst = max(max(cost.stall_cycles, cost.bank_conflict_cycles) for cost in costs)
     for line, cost in zip(subject.lines, costs, strict=True):
         cells = [
-            tag(
-                "td",
-                f"{cycles:,.0f}",
-                style=f"background:rgb({colour} / {0.1 + cycles / worst / 2:.2f})",
-            )
-            if cycles >= 0.5
-            else tag("td")
-            for cycles, colour in (
-                (cost.stall_cycles, "213 94 0"),
-                (cost.bank_conflict_cycles, "160 60 200"),
-            )
+            _shaded(cost.stall_cycles, worst, _STALL_RGB),
+            _shaded(cost.bank_conflict_cycles, worst, _CONFLICT_RGB),
         ]
         text = tag("td", "  " * bool(line.step), line.text, class_=None if line.step else "remark")
         yield tag("tr", tag("td", line.number), cells, text, id=f"L{line.number}")
+
+
+def _shaded(cycles: float, worst: float, rgb: str) -> Html:
+    if cycles < 0.5:
+        return tag("td")
+    opacity = 0.1 + cycles / worst / 2
+    return tag("td", f"{cycles:,.0f}", style=f"background:rgb({rgb} / {opacity:.2f})")
 
 
 def _cost(subject: Subject, line: Line) -> InstructionCost:
