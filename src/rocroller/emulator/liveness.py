@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rocroller.emulator.isa import operations, registers
 from rocroller.emulator.isa.chips import Chip, chip_named
-from rocroller.emulator.isa.decode import Unknown, branch_target, decode
+from rocroller.emulator.isa.decode import MALFORMED, Unknown, branch_target, decode
 from rocroller.toolchain import CodeObject, Disassembled, Kernel, disassemble
 
 # Each file's first bit in a set of registers, and its size.
@@ -64,7 +64,7 @@ def _effects(text: str, chip: Chip) -> tuple[int, int, int]:
     """What it reads, what it writes, and what it writes whole."""
     try:
         operation = operations.operation(text, chip)
-    except (Unknown, ValueError, LookupError, TypeError, StopIteration):
+    except (Unknown, *MALFORMED):
         return _named_in(text), 0, 0
     return operation.reads, operation.writes, operation.writes & ~operation.keeps
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from rocroller.emulator.isa import operations
 from rocroller.emulator.isa.chips import chip_named
-from rocroller.emulator.isa.decode import Operation, Unit, Unknown, branch_target
+from rocroller.emulator.isa.decode import MALFORMED, Operation, Unit, Unknown, branch_target
 from rocroller.emulator.report import Site
 from rocroller.errors import Error
 from rocroller.toolchain import disassemble, read_code_object
+
+_INDEXABLE = ("DST", "SRC0", "SRC1", "SRC2")
 
 
 @dataclass(slots=True, eq=False)
@@ -56,19 +58,13 @@ class Program:
 
     def indexed(self, block: Block, operands: str, offset: int) -> Block:
         """`block` as it runs after s_set_gpr_idx_on, with `offset` added to those operands."""
-        positions = [
-            n for n, name in enumerate(("DST", "SRC0", "SRC1", "SRC2")) if name in operands
-        ]
-        steps = [
-            (
-                address,
-                self.shifted(address, each, positions, offset)
-                if each.unit is Unit.VECTOR
-                else each,
-            )
-            for address, each in block.steps
-        ]
-        return Block(steps, block.end)
+        positions = [at for at, name in enumerate(_INDEXABLE) if name in operands]
+
+        def moved(address: int, operation: Operation) -> Operation:
+            is_vector = operation.unit is Unit.VECTOR
+            return self.shifted(address, operation, positions, offset) if is_vector else operation
+
+        return Block([(address, moved(address, each)) for address, each in block.steps], block.end)
 
     def shifted(
         self, address: int, operation: Operation, positions: Container[int], offset: int
@@ -92,12 +88,7 @@ class Program:
             return operations.operation(line.text, self.chip)
         except Unknown as unknown:
             raise self.refusal(address, unknown) from None
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            StopIteration,
-        ):  # an encoding no assembler makes
+        except MALFORMED:
             raise self.refusal(address, Unknown("its operands")) from None
 
 

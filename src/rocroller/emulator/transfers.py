@@ -22,9 +22,8 @@ class Transfers:
         self.local_unit = LocalUnit(launch, findings)
         self.time = 0  # counts memory instructions
         # With ECC on, a gfx9 d16 load cannot keep the other half of its register.
-        has_ecc = (
-            launch.chip.generation == 9 and "sramecc-" not in launch.program.code_object.target
-        )
+        target = launch.program.code_object.target
+        has_ecc = launch.chip.generation == 9 and "sramecc-" not in target
         self._other_half = "zero" if has_ecc else "keep"
 
     def perform(self, cohort: Cohort, address: int, operation: Operation) -> None:
@@ -111,9 +110,8 @@ class Transfers:
         words = _as_dwords(data, access).transpose(2, 0, 1)
         rows = slice(target.first, target.first + len(words))
         if access.half is not None:
-            writer(target, "u16", Part(16 * access.half, 16, self._other_half))(
-                r, words[0], r.active
-            )
+            write = writer(target, "u16", Part(16 * access.half, 16, self._other_half))
+            write(r, words[0], r.active)
         elif target.file == "v":
             np.copyto(r.v[rows], words, where=True if r.active is None else r.active)
         elif target.file:

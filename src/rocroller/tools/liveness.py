@@ -65,12 +65,8 @@ def chart(lines: Sequence[Line], series: Sequence[str] = tuple(_COLOURS)) -> htm
         "colours": {name: _COLOURS[name] for name in series},
         "sections": _sections(lines),
     }
-    return html.join(
-        html.note(
-            "Point at a place to see its instruction. Drag to zoom; double-click to see all."
-        ),
-        html.widget("liveness", data),
-    )
+    usage = "Point at a place to see its instruction. Drag to zoom; double-click to see all."
+    return html.join(html.note(usage), html.widget("liveness", data))
 
 
 def page(lines: Sequence[Line], name: str) -> str:
@@ -78,11 +74,11 @@ def page(lines: Sequence[Line], name: str) -> str:
 
 
 def draw(lines: Sequence[Line], name: str, path: str) -> None:
-    files, numbers = counts(lines), [line.number for line in lines]
+    by_file, numbers = counts(lines), [line.number for line in lines]
     shown = name if len(name) <= 100 else f"{name[:70]}…{name[-29:]}"
-    with picture(path, f"Registers along {shown}", 12, 2.2 * len(files) + 1) as figure:
-        panels = figure.subplots(len(files), sharex=True, squeeze=False)[:, 0]
-        for axes, (file, series) in zip(panels, files.items(), strict=True):
+    with picture(path, f"Registers along {shown}", 12, 2.2 * len(by_file) + 1) as figure:
+        panels = figure.subplots(len(by_file), sharex=True, squeeze=False)[:, 0]
+        for axes, (file, series) in zip(panels, by_file.items(), strict=True):
             for label, values in series.items():
                 axes.step(numbers, values, where="mid", label=label, color=_COLOURS[label], lw=1.2)
             for at, _ in _sections(lines):

@@ -17,6 +17,7 @@ from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
 
 Modifiers = dict[str, Any]
 _M0 = Operand("s", registers.M0)
+_ADD_THREAD_ID, _GFX9_FORMAT, _RDNA_FORMAT = 1 << 23, 0x78000, 0x7F000  # a descriptor's last word
 
 
 class Places(NamedTuple):
@@ -140,7 +141,7 @@ def _locate_in_buffer(
     offset, scalar_offset = read_offset(r) & 0xFFFFFFFF, read_scalar_offset(r)
     base = low | (high & 0xFFFF) << 32
     stride, kind = high >> 16 & 0x3FFF, int(flags[0, 0])
-    if kind >> 23 & 1:  # swizzled by lane: the compiler's private memory
+    if kind & _ADD_THREAD_ID:  # the compiler's private memory
         places = _lanes(r, offset + (base + scalar_offset) // chip.lanes, size)
         return places._replace(is_private=True)
     if high[0, 0] >> 31:
@@ -148,7 +149,7 @@ def _locate_in_buffer(
     index = read_index(r) if read_index else 0
     start = base + scalar_offset + index * stride if read_index else base + scalar_offset
     places = _lanes(r, start + offset, size)
-    if not kind & (0x78000 if chip.generation == 9 else 0x7F000) and records.any():
+    if not kind & (_GFX9_FORMAT if chip.generation == 9 else _RDNA_FORMAT) and records.any():
         reason = "its descriptor has no data format, so the hardware treats the buffer as unbound"
         return places._replace(doubt=(reason, records != 0))
 
@@ -167,10 +168,8 @@ def _locate_in_buffer(
     live = on & ((room - scalar_offset)[..., None] >= ends)
     doubt = None
     if scalar_offset.any() and (unsure := on & ~live & (room[..., None] >= ends)).any():
-        doubt = (
-            "only soffset takes it out of range, and sources differ on whether that counts",
-            unsure,
-        )
+        reason = "only soffset takes it out of range, and sources differ on whether that counts"
+        doubt = reason, unsure
     if (live[..., 0] == live[..., -1]).all():
         return Places(places.addresses, live[..., :1], size, doubt)
     return Places(places.addresses + (ends - piece), live, piece, doubt)
@@ -290,9 +289,8 @@ def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     operands, offsets = list(instruction.operands), [modifiers.pop("offset", 0)]
     if found := _DS_MOVE.fullmatch(instruction.name):
         kind = "load" if found[1] in ("read", "load") else "store"
-        fields: dict[str, Any] = _width(found[4].split("_")) | {
-            "transposed_bits": int(found[5] or 0)
-        }
+        fields: dict[str, Any] = _width(found[4].split("_"))
+        fields["transposed_bits"] = int(found[5] or 0)
         if found[2]:
             step = fields["size"] * (64 if found[3] else 1)
             offsets = [modifiers.pop(name, 0) * step for name in ("offset0", "offset1")]
@@ -327,10 +325,12 @@ def transposed(data: Array, bits: int) -> Array:
     return columns.view(np.uint8) if bits == 16 else numerics.join_fields(columns, bits)
 
 
+_UNITS = {"ds": (Unit.LDS, _lds), "s": (Unit.SCALAR_MEMORY, _scalar_memory)}  # by prefix
+
+
 def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
-    unit, describe = {"ds": (Unit.LDS, _lds), "s": (Unit.SCALAR_MEMORY, _scalar_memory)}.get(
-        instruction.name.partition("_")[0], (Unit.VECTOR_MEMORY, _vector_memory)
-    )
+    prefix = instruction.name.partition("_")[0]
+    unit, describe = _UNITS.get(prefix, (Unit.VECTOR_MEMORY, _vector_memory))
     access = describe(instruction, modifiers, chip)
     reads = access.address_bits
     for operand in access.data:

@@ -296,9 +296,8 @@ def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operat
     ]
     single = Slot("f32", "")
     compute = _computation(Formula((single,), (single,) * 3, fma), readers, modifiers)
-    part = (
-        Part(16 * ("mixhi" in instruction.name), 16) if instruction.name.endswith("f16") else None
-    )
+    name = instruction.name
+    part = Part(16 * ("mixhi" in name), 16) if name.endswith("f16") else None
     write = writer(target, "f16" if part else "f32", part)
     reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
 

@@ -22,6 +22,10 @@ class Unknown(Exception):
     """An instruction, operand or modifier that the emulator does not implement."""
 
 
+# What building an Operation raises on an encoding that no assembler makes.
+MALFORMED = (ValueError, LookupError, TypeError, StopIteration)
+
+
 def branch_target(following: int, distance: int) -> int:
     """A branch's operand counts dwords from the `following` instruction, in 16 signed bits."""
     return following + 4 * ((distance & 0xFFFF ^ 0x8000) - 0x8000)
@@ -112,15 +116,14 @@ _FILES = {
 }
 _REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)(?:\.([lh]))?|\[(\d+):(\d+)\])")
 _NUMBER = re.compile(r"-?(?:0x[0-9a-f]+|\d+(\.\d+)?)")
+_PARENTHESES = re.compile(r"\(.*?\)")
 _MNEMONIC = re.compile(r"(.*?)(_e32|_e64_dpp|_e64|_sdwa|_dpp|)")
 _MODIFIER = re.compile(r"(\w+)(?::(.*)|\((.*)\))?")
 
 
 def decode(text: str) -> Instruction:
-    spaced = (
-        re.sub(r"\(.*?\)", lambda found: found[0].replace(" ", ""), text) if "(" in text else text
-    )
-    mnemonic, *words = spaced.split()
+    packed = _PARENTHESES.sub(lambda found: found[0].replace(" ", ""), text)
+    mnemonic, *words = packed.split()
     operands, modifiers = [], {}
     for word in words:
         parsed = _word(word.removesuffix(","))

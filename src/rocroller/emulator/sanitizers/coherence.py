@@ -177,11 +177,8 @@ class Coherence:
             return "and no wait and flag order the two"
         if not is_visible(known):
             return "but that store may still be in another XCD's L2: it needs sc1, or buffer_wbl2"
-        if (
-            access.kind == "load"
-            and not access.is_coherent
-            and not is_visible(self._fresh.get(wave, {}))
-        ):
+        is_cached_load = access.kind == "load" and not access.is_coherent
+        if is_cached_load and not is_visible(self._fresh.get(wave, {})):
             return "but may get a stale cache line: bypass or invalidate the cache after the flag"
         return ""
 
@@ -230,15 +227,7 @@ class Coherence:
     def maintain_cache(self, cohort: Cohort, words: set[str], now: int) -> Callback | None:
         """A cache instruction, given as its name and modifiers."""
         if {"buffer_wbl2", "sc1"} <= words:
-            learned = {
-                wave: {
-                    ("written back", each): now
-                    if each == wave
-                    else self._at_barrier.get(each, (0,))[-1]
-                    for each in self._siblings(wave)
-                }
-                for wave in cohort.waves.tolist()
-            }
+            learned = {wave: self._written_back(wave, now) for wave in cohort.waves.tolist()}
             return lambda waiter: self._learn(waiter, learned)
         for wave in cohort.waves.tolist():
             done = self._invalidating.setdefault(wave, set())
@@ -248,10 +237,14 @@ class Coherence:
                 self._with_news.add(wave // self._group)
         return None
 
+    def _written_back(self, wave: int, now: int) -> Clock:
+        """A write-back covers the wave's own stores, and its siblings' before the last barrier."""
+        times = {each: self._at_barrier.get(each, (0,))[-1] for each in self._siblings(wave)}
+        return {("written back", each): time for each, time in (times | {wave: now}).items()}
+
     def signal_barrier(self, cohort: Cohort, now: int) -> None:
-        self._at_barrier.update(
-            dict.fromkeys(cohort.waves.tolist(), (*_finished(cohort, now), now))
-        )
+        times = (*_finished(cohort, now), now)
+        self._at_barrier.update(dict.fromkeys(cohort.waves.tolist(), times))
 
     def pass_barrier(self, cohorts: list[Cohort], now: int) -> None:
         """The waves of each workgroup pool what they know. They share a cache, too."""

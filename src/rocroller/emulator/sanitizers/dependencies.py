@@ -73,10 +73,8 @@ def _scalars_read_by_vector(steps: Steps, state: Any) -> tuple[Found, Any]:
                 found.append((address, other, message))
         if writes:
             counter = "sa_sdst" if not is_vector else "va_vcc" if writes & VCC_BITS else "va_sdst"
-            unfinished = (
-                *(e for e in unfinished if e[1:] != (writes, counter)),
-                (address, writes, counter),
-            )
+            others = (entry for entry in unfinished if entry[1:] != (writes, counter))
+            unfinished = (*others, (address, writes, counter))
         if is_vector:
             watched |= 3 * ((reads | reads >> 1) & _EVEN)
     return found, (watched, unfinished)

@@ -17,6 +17,7 @@ from rocroller.emulator.isa.vector_table import TRANSCENDENTALS
 
 _M0_BITS = 1 << M0
 _MATRIX_CLASSES = ("xdl", "single", "double")
+_DOUBLE_STATES = {4: (6, 6, 9, 4), 8: (11, 11, 18, 9), 16: (19, 11, 18, 17)}  # by passes
 
 
 class Shadow(NamedTuple):
@@ -121,10 +122,8 @@ def _cdna_shadows(operation: Operation, chip: Chip) -> Iterator[Shadow]:
     is_cdna3_or_later = chip.family in ("cdna3", "cdna4")
     yield Shadow("DPP source", writes & ALL_VECTORS, 2)
     if operation.matrix:
-        first_generation = chip.family == "cdna1"
-        yield from (_cdna1_matrix if first_generation else _matrix)(
-            operation, operation.matrix, chip
-        )
+        shadows_of = _cdna1_matrix if chip.family == "cdna1" else _matrix
+        yield from shadows_of(operation, operation.matrix, chip)
     elif operation.unit is Unit.VECTOR:
         yield from _vector(operation, chip, is_cdna3_or_later)
     elif operation.unit is Unit.SCALAR:
@@ -188,9 +187,7 @@ def _matrix(operation: Operation, shape: Shape, chip: Chip) -> Iterator[Shadow]:
     # The wait states before the result may be: read, overwritten, read by a memory instruction,
     # and read as C by a matrix instruction of each class.
     if kind == "double":
-        read, written, stored, as_c = {4: (6, 6, 9, 4), 8: (11, 11, 18, 9), 16: (19, 11, 18, 17)}[
-            passes
-        ]
+        read, written, stored, as_c = _DOUBLE_STATES[passes]
         as_addend = (0, as_c, as_c)
     elif chip.family == "cdna2":
         read = written = stored = passes + 3

@@ -58,9 +58,8 @@ def _check_agreement(request: Request, use: Use, launch: Launch, findings: Findi
     """Waves may write one place with one instruction if they write the same, as Triton's do."""
     assert request.sent
     lds = request.cohort.batch.lds.values
-    lost = (lds.read(use.offsets, use.places.size) != chosen(request.sent.values, use.places)).any(
-        1
-    )
+    sent = chosen(request.sent.values, use.places)
+    lost = (lds.read(use.offsets, use.places.size) != sent).any(1)
     if not lost.any():
         return
     winners = np.zeros(len(lds.data), np.int64)

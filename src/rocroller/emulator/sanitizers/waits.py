@@ -94,9 +94,8 @@ class Counters:
         is_load = operation.access or operation.unit is Unit.LDS
         stream = stream_of(counted_as(operation), self.chip) if is_load else None
         for pending in self:
+            is_in_order = stream and stream == pending.stream
             if used := pending.writes & operation.reads:
                 yield pending, used, "reads"
-            elif (used := pending.writes & operation.writes) and not (
-                stream and stream == pending.stream
-            ):
+            elif (used := pending.writes & operation.writes) and not is_in_order:
                 yield pending, used, "overwrites"

@@ -110,12 +110,11 @@ def labels(cases: Sequence[Case]) -> list[str]:
         head: [key for key in _ORDER if len({flags.get(key) for flags in group}) > 1]
         for head, group in alike.items()
     }
-    return [
-        " ".join(
-            [head, *(f"{k}={_spelled(case.flags[k])}" for k in telling[head] if k in case.flags)]
-        )
-        for head, case in zip(heads, cases, strict=True)
-    ]
+
+    def label(head: str, flags: Mapping[str, Any]) -> str:
+        return " ".join([head, *(f"{k}={_spelled(flags[k])}" for k in telling[head] if k in flags)])
+
+    return [label(head, case.flags) for head, case in zip(heads, cases, strict=True)]
 
 
 def _spelled(value: Any) -> str:

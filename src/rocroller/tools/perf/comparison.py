@@ -111,4 +111,6 @@ def _judge(metric: str, before: Times, after: Times) -> tuple[str, float | None]
         explained = abs(calls) >= CALLS_STEP and (calls > 0) == (ratio > 1)
         is_real &= abs(ratio - 1) >= GENERATION_STEP
         is_real &= explained or max(ratio, 1 / ratio) >= BEYOND_NOISE
-    return direction if is_real else NOISE if abs(ratio - 1) >= GENERATION_STEP else SAME, p
+    if is_real:
+        return direction, p
+    return NOISE if abs(ratio - 1) >= GENERATION_STEP else SAME, p
