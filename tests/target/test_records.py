@@ -11,7 +11,7 @@ from support.client import gemm, run
 
 from rocroller import settings
 from rocroller.errors import Error
-from rocroller.target import CHIPS, chips, lookup
+from rocroller.target import CHIPS, chips, lookup, overrides
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "architectures-1.yaml"
 XML = """<Spec><ISA><Architecture><ArchitectureName>AMD CDNA 3</ArchitectureName></Architecture>
@@ -108,3 +108,12 @@ def test_import_keeps_only_the_listed_instructions(tmp_path):
 def test_list_and_show():
     assert all(name in run("arch list").out for name in CHIPS)
     assert yaml.safe_load(run("arch show gfx950").out)["lds_bytes"] == 163840
+
+
+@pytest.mark.parametrize("change", [{"cycles": 2**31}, {"mnemonic": ""}, {"k_groups": 1e999}])
+def test_an_absurd_instruction_is_refused(tmp_path, change):
+    row = overrides.to_data(lookup("gfx942"))["instructions"][0] | change
+    path = tmp_path / "chips.yaml"
+    path.write_text(yaml.safe_dump({"targets": {"gfx942": {"instructions": [row]}}}))
+    with pytest.raises(Error, match="not an architecture file"):
+        overrides.read(str(path))

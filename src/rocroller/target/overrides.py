@@ -16,6 +16,7 @@ from rocroller.target.record import Target
 
 FORMAT = 1
 MAX_BYTES = 2**26  # the original lists every opcode of every target
+_MOST_CYCLES = 1024
 _SUFFIXES = (".yaml", ".yml", ".msgpack")
 _FIXED = ("family", "wave_size", "accumulators")  # the generator's code depends on these
 _CAPABILITIES = {
@@ -105,6 +106,8 @@ def _instruction(data: Mapping[str, Any]) -> MatrixInstruction:
     row = MatrixInstruction(**{k: readers.get(k, _positive)(v) for k, v in data.items()})
     if row.edge not in (16, 32) or row.k.bit_count() != 1 or row.row_run not in (1, 4, 8):
         raise ValueError(f"{row.mnemonic} has a layout that the generator does not know")
+    if not row.mnemonic.startswith("v_") or row.cycles > _MOST_CYCLES:
+        raise ValueError(f"{row.mnemonic!r} of {row.cycles} cycles is no matrix instruction")
     return row
 
 
