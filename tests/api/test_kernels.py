@@ -125,6 +125,11 @@ def test_integer_and_double_arithmetic(arch):
         np.testing.assert_allclose(got, np.exp(x) / 0.1 + np.tanh(x), rtol=1e-13, atol=1e-15)
 
 
+def ieee_maximum(a, b):
+    """Ranks +0 above -0, as IEEE 754 and the chips do. NumPy returns either."""
+    return np.where((a == 0) & (b == 0), a + b, np.maximum(a, b))
+
+
 # name -> (operands, the function for Values, the function for float32 arrays)
 TREE_NODES = {
     "add": (2, add, np.add),
@@ -133,8 +138,8 @@ TREE_NODES = {
     "div": (2, lambda a, b: a / b, np.divide),
     "neg": (1, lambda a: -a, np.negative),
     "abs": (1, abs, np.abs),
-    "min": (2, rr.minimum, np.minimum),
-    "max": (2, rr.maximum, np.maximum),
+    "min": (2, rr.minimum, lambda a, b: -ieee_maximum(-a, -b)),
+    "max": (2, rr.maximum, ieee_maximum),
     "tanh": (1, rr.tanh, np.tanh),
     "sigmoid": (1, rr.sigmoid, lambda a: 1 / (1 + np.exp(-a))),
     "relu": (1, rr.relu, lambda a: np.where(a < 0, 0, a)),

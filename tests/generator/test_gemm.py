@@ -1,5 +1,7 @@
 """Generated GEMMs give exact results on the emulator, with no finding and no stray store."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import gemms
@@ -180,3 +182,18 @@ def test_a_solution_that_cannot_work_is_refused(arch, type_, solution, error, wo
 def test_a_field_with_a_bad_value_is_named(field):
     with pytest.raises(Error, match=f"{next(iter(field))} cannot be"):
         Solution(**field)
+
+
+def test_gfx1100_preloads_sixteen_scalar_registers():
+    """Fewer meet a fault of that chip, which LLVM calls user-sgpr-init16-bug."""
+    case = Gemm("gfx1100", (130, 70, 32))
+    kernel = gemms.generate(case)
+    assert ".amdhsa_user_sgpr_count 15" in kernel.assembly
+    gemms.check(case, kernel)
+
+
+def test_the_chooser_leaves_room_for_six_bit_operands():
+    case = Gemm("gfx950", (130, 24, 57), "fp6", "bf8", "bf16", scales=("separate", "single"))
+    sizes = dict.fromkeys("mnk", 4096)
+    solution = Solution.choose(case.command(), case.arch, sizes, tile=(128, 192, 256))
+    gemms.check(replace(case, solution=solution))

@@ -150,7 +150,7 @@ class Indices:
 
     def _workgroup_id(self) -> Reg:
         if not self._builder.isa.workgroup_id:
-            return new("s", 1, "workgroup", fixed=2)
+            return new("s", 1, "workgroup", fixed=self._builder.isa.user_sgprs)
         into = new("s", 1, "workgroup")
         self._builder.salu("s_mov_b32", into, new("", name=self._builder.isa.workgroup_id))
         return into

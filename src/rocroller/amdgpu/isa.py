@@ -31,6 +31,7 @@ class Isa:
     no_offset: str = "0"
     scalar_operands: int = 1  # scalar registers and literals that one VALU instruction can read
     packed_thread_ids: bool = True
+    user_sgprs: int = 2  # the arguments' address and any padding; the workgroup's number follows
     workgroup_id: str = ""  # where it arrives, if not in an SGPR
     renamed: Mapping[str, str] = field(default_factory=dict)
     end_padding: tuple[str, ...] = ()
@@ -67,7 +68,8 @@ _RDNA1 = Isa(
     renamed={"v_add_u32": "v_add_nc_u32", "v_sub_u32": "v_sub_nc_u32"},
     end_padding=(".p2alignl 7, 0xbf9f0000", ".fill 96, 4, 0xbf9f0000"),
 )
-_RDNA3 = replace(_RDNA1, packed_thread_ids=True)
+# gfx1100 starts waves wrongly unless 16 SGPRs are preloaded: LLVM's user-sgpr-init16-bug.
+_RDNA3 = replace(_RDNA1, packed_thread_ids=True, user_sgprs=15)
 _RDNA4 = replace(
     _RDNA3,
     counters=(
@@ -81,6 +83,7 @@ _RDNA4 = replace(
     returning="th:TH_ATOMIC_RETURN scope:SCOPE_DEV",
     barrier=("s_barrier_signal -1", "s_barrier_wait -1"),
     no_offset="null",
+    user_sgprs=2,
     workgroup_id="ttmp9",
 )
 

@@ -16,7 +16,6 @@ _COMMENT_COLUMN = 72
 _ANNOTATED = (Kind.LOAD, Kind.LOAD_TO_LDS, Kind.LDS, Kind.BARRIER, Kind.MATRIX)
 _TYPE_NAMES = {"pointer": "void*", "u32": "uint", "i32": "int", "f32": "float", "f64": "double"}
 _EXTRA_SGPRS = 6  # VCC, XNACK_MASK and FLAT_SCRATCH
-_PRELOADED_SGPRS = 3  # the arguments' address and the workgroup's number
 _KEEP_DENORMALS = 3
 
 
@@ -101,14 +100,16 @@ def _descriptor(
     used: dict[str, int], contract: Contract, target: Target, lds_bytes: int
 ) -> list[str]:
     dimensions = max(axis for axis, extent in enumerate(contract.block) if extent > 1 or axis == 0)
+    user_sgprs = FAMILIES[target.family].user_sgprs
     fields = {
         "group_segment_fixed_size": lds_bytes,
         "kernarg_size": sum(argument.size for argument in contract.arguments),
+        "user_sgpr_count": user_sgprs,
         "user_sgpr_kernarg_segment_ptr": 1,
         "system_sgpr_workgroup_id_x": 1,
         "system_vgpr_workitem_id": dimensions,
         "next_free_vgpr": max(vector_registers(target, used), dimensions + 1),
-        "next_free_sgpr": max(used["s"], _PRELOADED_SGPRS),
+        "next_free_sgpr": max(used["s"], user_sgprs + 1),
         "float_denorm_mode_32": _KEEP_DENORMALS,
         "float_denorm_mode_16_64": _KEEP_DENORMALS,
     }

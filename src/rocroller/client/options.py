@@ -158,6 +158,7 @@ _TUNING = (
         named("workgroup_size_x", "workgroup_size_y"),
     ),
     Option("kWaves", _SMALL, 1, "waves that share each K tile"),
+    Option("scaleTiles", _SMALL, 1, "K tiles of plain scales that are fetched at once"),
     Option(
         "workgroupMappingDim", read.whole(-1, 1), -1, "walk tiles in bands along M (0) or N (1)"
     ),

@@ -24,6 +24,7 @@ _PATHS |= {f"load_scale_{x.lower()}": (f"loadLDSScale_{x}", f"direct2LDSScale_{x
 _SAME = {  # Solution field -> the option that is just another name for it
     "k_waves": "kWaves",
     "ping_pong": "pingPong",
+    "scale_tiles": "scaleTiles",
     "wide_stores": "wideStores",
     "store_lds": "storeLDS_D",
     "scheduler": "scheduler",

@@ -97,7 +97,7 @@ def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
     used, shares_operands = set(paths.values()), min(row["tiles_m"], row["tiles_n"]) > 1
     in_lds = used != {"registers"}
     loops = fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
-    fields = {
+    fields: dict[str, Any] = {
         "tile": (row["m"], row["n"], row["k"]),
         "waves": (row["waves_m"], row["waves_n"]),
         "k_waves": row["k_waves"],
@@ -106,6 +106,7 @@ def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
         "stages": row["stages"] if in_lds else 1,
         "prefetch": row["prefetch"] if used != {"direct"} else 0,
         "lds_prefetch": row["lds_prefetch"] if in_lds else 0,
+        "scale_tiles": row["scale_tiles"] if row["steps"] > row["scale_tiles"] else 1,
         "interleave": True,
         "swizzle": in_lds,
         "wide_stores": True,

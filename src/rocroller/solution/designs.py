@@ -53,8 +53,11 @@ class Stream(NamedTuple):
 
 
 class Designer:
-    """Makes tables with the columns m, n, k, waves_m, waves_n, k_waves, stages, prefetch and
-    lds_prefetch, each stream's field (true if it passes through LDS), and those of `_with_resources`."""
+    """Makes tables of designs.
+
+    The columns are m, n, k, waves_m, waves_n, k_waves, stages, prefetch, lds_prefetch, scale_tiles,
+    each stream's field (true if it passes through LDS), and those of `_with_resources`.
+    """
 
     def __init__(self, command: Command, target: Target, given: Mapping[str, Any]) -> None:
         assert command.product
@@ -75,7 +78,7 @@ class Designer:
         self.bits = max(stream.bits for stream in self.streams)
 
     def tiles(self) -> Table:
-        """Every m and n, each with an idealised design: enough to tell which are worth real ones."""
+        """Every m and n, with an idealised design: enough to tell which are worth real ones."""
         tile, target = self.given.get("tile"), self.target
         t = _crossed({}, ("m",), tile[:1] if tile else EXTENTS)
         t = _crossed(t, ("n",), tile[1:2] if tile else EXTENTS)
@@ -103,7 +106,10 @@ class Designer:
             "results": area / (4 * target.wave_size),
             "resident": 1 + (area <= 2**14),
             "can_overlap": 1,
+            "scale_tiles": 1,
         }
+        for stream in self.streams:
+            ideal[f"{stream.field}_batch"] = 1 + 3 * stream.is_scale * (area > 2**14)
         return t | {name: value * ones for name, value in ideal.items()}
 
     def designs(self, tiles: Table) -> Table:
@@ -147,10 +153,9 @@ def _wave_grids(target: Target, given: Mapping[str, Any]) -> list[tuple[int, ...
     if given.get("workgroup_size"):
         count = max(math.prod(given["workgroup_size"]) // (target.wave_size * k_waves), 1)
         return [(rows, count // rows, k_waves) for rows in range(1, count + 1) if count % rows == 0]
+    grids: list[tuple[int, ...]] = list(WAVES)
     if "k_waves" in given or given.get("overlap_tiles"):
         grids = list(dict.fromkeys((m, n, k_waves) for m, n, _ in WAVES))
-    else:
-        grids = list(WAVES)
     return [grid for grid in grids if math.prod(grid) == 8 or not given.get("ping_pong")] or grids
 
 
@@ -196,9 +201,19 @@ def _shapes(designer: Designer, t: Table) -> Table:
     return _crossed(t, names, usable or list(pipelines))
 
 
+def _scale_batch(stream: Stream, path: str, t: Table, given: Mapping[str, Any]) -> Any:
+    """K tiles of a stream to fetch at once: a count that needs little more unrolling."""
+    tensor = stream.tensor
+    plain = stream.is_scale and tensor.unit == "k" and not tensor.blocking
+    if not plain or path != "lds" or given.get("ping_pong"):
+        return 1
+    short = (t["k"] % 128 == 0) & (t["k"] <= 256) & (t["prefetch"] > 0)
+    return np.where(short, given.get("scale_tiles", 4 - (t["stages"] == 3)), 1)
+
+
 def _with_resources(designer: Designer, t: Table) -> Table:
-    """Adds `waves`, `results` (a lane's accumulators), `registers`, `resident` (workgroups on a CU),
-    and for one K tile: `in_flight`, `lds_traffic` in bytes and a wave's `accesses`."""
+    """Adds `waves`, `results` (a lane's accumulators), `registers`, `resident` (workgroups on a
+    CU), and for one K tile: `in_flight`, `lds_traffic` in bytes and a wave's `accesses`."""
     command, target, given = designer.command, designer.target, designer.given
     instruction, lanes = designer.instruction, target.wave_size
     waves = t["waves"] = t["waves_m"] * t["waves_n"] * t["k_waves"]
@@ -212,6 +227,7 @@ def _with_resources(designer: Designer, t: Table) -> Table:
     ring = np.where((reads % 2 == 0) | (t["stages"] % 2 == 0), 2, np.maximum(reads, 2))
     ring = np.maximum(ring, np.minimum(2 * t["lds_prefetch"], 2 * reads))
     zeros = np.zeros(len(waves))
+    t["scale_tiles"] = zeros + 1
     carried, fragments, lds, narrow = (zeros.copy() for _ in range(4))
     t["lds_traffic"], t["accesses"], t["in_flight"] = zeros.copy(), zeros.copy(), zeros + 16
     for stream in designer.streams:
@@ -232,15 +248,18 @@ def _with_resources(designer: Designer, t: Table) -> Table:
                 1 + across * (jam % 4 > 0) * (1 + (stream.bits == 8) * 2) * (stream.bits in (8, 16))
             )
             pieces = words / (1 if across else 4)
+        batch = _scale_batch(stream, path, t, given)
         shared = t[f"waves_{'nm'[stream.side]}"] > 1
         in_lds = shared & (not (stream.is_scale and tensor.blocking)) | (
             across and not stream.is_scale
         )
         if stream.is_scale:  # few of them are not worth a buffer and its waits
-            in_lds &= (t["m"] * t["n"] > 2**14) & (t["stages"] <= 2)
+            in_lds &= (t["m"] * t["n"] > 2**14) & ((t["stages"] <= 2) | (batch > 1))
         if stream.field in given:
             in_lds = np.full(len(waves), path != "registers")
         t[stream.field] = in_lds
+        t[f"{stream.field}_batch"] = batch = np.where(in_lds, batch, 1)
+        t["scale_tiles"] = np.maximum(t["scale_tiles"], batch)
 
         chunk = (
             4
@@ -250,9 +269,11 @@ def _with_resources(designer: Designer, t: Table) -> Table:
         padded = across and stream.bits == 6
         chunks = np.ceil(size / ((12 if padded else chunk) * threads))
         buffer = chunks * threads * (16 if padded else chunk)
-        staging = (path == "lds") * buffer / (4 * threads) * np.maximum(t["prefetch"], 1)
+        staging = (path == "lds") * buffer / (4 * threads) * np.maximum(t["prefetch"], batch)
         halved = (reads == 1) & (jam % 2 == 0) & (axis != command.fast_axis)
         held = words * (2 if stream.is_scale else ring / reads / (1 + halved))
+        if stream.bits == 6:  # one access brings parts of two instructions' operands
+            held = held * np.minimum(k_steps, 2)
         transposes = across and stream.bits in target.transposing_read_bits
         addresses = (jam + 4 if transposes else reads) * (1 + (target.lds_bytes > 2**16))
         tiles = np.maximum(t["prefetch"], 2 * (t["prefetch"] > 0)).clip(1)

@@ -67,7 +67,8 @@ def cycles(
         1 + (c.warm_bytes / unique) ** 4
     )
     rows = [np.minimum(t[axis], sizes[axis]) for axis in "mn"]
-    port = sum(rows[s.side] * _row_bytes(t, s) for s in streams) * (latency / c.bytes_in_flight)
+    fetched = np.sum([rows[s.side] * _row_bytes(t, s) for s in streams], axis=0)
+    port = fetched * (latency / c.bytes_in_flight)
 
     multiplies = t["m"] * t["n"] * t["k"] / (t["waves"] * instruction.edge**2 * instruction.k)
     matrix, barriers = (
@@ -114,7 +115,8 @@ def cycles(
         total = _overlapped(loop + rounds * idle, streamed, c) + rounds * ends * slowdown + summing
         load = np.clip(busy_matrix * slowdown / (total + 5 * latency), c.throttle_onset, 1)
         slowdown = 1 + c.throttle * (load - c.throttle_onset) / (1 - c.throttle_onset)
-    code = prologue + epilogue + np.minimum(t["steps"], ring) * (multiplies + t["accesses"])
+    unrolled = np.minimum(t["steps"], np.maximum(ring, t["scale_tiles"]))
+    code = prologue + epilogue + unrolled * (multiplies + t["accesses"])
     return total + c.code_fetch * code + t["overlaps"] * latency
 
 
@@ -122,7 +124,7 @@ def _row_bytes(t: Table, stream: Stream) -> np.ndarray:
     """What one row of a K tile brings from L2, where a cache line comes whole."""
     own = t["k"] * (stream.bits / 8)
     return (
-        np.maximum(own, LINE_BYTES)
+        np.maximum(own, LINE_BYTES / t[f"{stream.field}_batch"])
         if stream.tensor.unit == "k" and not stream.tensor.blocking
         else own
     )

@@ -27,6 +27,7 @@ _RANGES = {
     "stages": (1, 16),
     "prefetch": (0, 16),
     "lds_prefetch": (0, 1024),
+    "scale_tiles": (1, 16),
     "group_size": (0, 2**20),
     "xcds": (0, 64),
     "split_k": (1, 1024),
@@ -56,6 +57,8 @@ class Solution:
         prefetch: K tiles that are on their way from memory to registers during the products.
         lds_prefetch: Reads of the next K tile's LDS buffer that are made during the present one.
             A read feeds as many matrix instructions along k as one access allows.
+        scale_tiles: K tiles of plain scales that are fetched at once on their way to LDS. One
+            tile has only a few bytes of each row, and each fetch brings a whole cache line.
         interleave: Spread loads and LDS writes between the matrix instructions.
         ping_pong: Have the two waves of each SIMD take turns to load and to multiply.
         swizzle: Permute LDS so that reads have no bank conflicts.
@@ -87,6 +90,7 @@ class Solution:
     stages: int = 1
     prefetch: int = 0
     lds_prefetch: int = 0
+    scale_tiles: int = 1
     interleave: bool = False
     ping_pong: bool = False
     swizzle: bool = False

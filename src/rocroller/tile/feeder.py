@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from rocroller import expr
 from rocroller.command import Command
 from rocroller.expr import Int
 from rocroller.tile.fragments import Access, Fragment, lane_origin
+from rocroller.tile.geometry import ACCESS_BYTES
 from rocroller.tile.ir import Op
 from rocroller.tile.plan import Route
 from rocroller.tile.source import Request, Source
@@ -65,21 +67,32 @@ class Feeder:
         self._ring = [
             wave.registers(words, f"fragments of {self.stream.name}") for _ in range(route.ring)
         ]
-        self._staging = [self._new_staging() for _ in range(route.staging)]
+        self._staging = [self._new_staging() for _ in range(route.staging // route.batch)]
         self._addresses = self._read_addresses() if self.stream.in_lds else {}
 
     def region(self, tile: int) -> tuple[str, int]:
         return self.stream.name, tile % len(self._buffers)
 
     def fetch(self, op: Op, tile: int, ragged: bool) -> None:
-        staging = self._staging[tile % len(self._staging)]
-        for request, into in paced(self._wave, op, [*zip(self._chunks(), staging, strict=True)]):
+        if self._route.batch == 1 or ragged:
+            loads = [*zip(self._chunks(), self._staged(tile), strict=True)]
+        else:
+            loads = self._batch() if self._starts_batch(tile) else []
+        for request, into in paced(self._wave, op, loads):
             self.source.load(request, into, ragged)
+
+    def pass_tile(self, tile: int, ragged: bool, tiles_left: Int) -> None:
+        """Points the source at what is loaded next."""
+        batch = self._route.batch
+        if ragged or self._starts_batch(tile):
+            following = 1 if ragged else tile + batch
+            more = expr.minimum(tiles_left - (following + 1), batch - 1) if batch > 1 else 0
+            step = self.source.open if ragged else partial(self.source.advance, batch)
+            step(expr.less(following, tiles_left), more)
 
     def stage(self, op: Op, tile: int, ragged: bool) -> None:
         self.source.settle()
-        staging = self._staging[tile % len(self._staging)]
-        for piece, data in paced(self._wave, op, [*enumerate(staging)]):
+        for piece, data in paced(self._wave, op, [*enumerate(self._staged(tile))]):
             self._write(data, tile, piece)
 
     def copy(self, op: Op, tile: int, ragged: bool) -> None:
@@ -121,11 +134,32 @@ class Feeder:
         return [(a, block[a.word : a.word + words_for(a.width)]) for a in accesses]
 
     def _new_staging(self) -> list[Registers]:
+        words = self._route.batch * words_for(self.stream.chunk)
         return [
-            self._wave.registers(
-                words_for(self.stream.chunk), f"{self.stream.name} on its way to LDS"
-            )
+            self._wave.registers(words, f"{self.stream.name} on its way to LDS")
             for _ in range(self.stream.pieces)
+        ]
+
+    def _staged(self, tile: int) -> list[Registers]:
+        words = words_for(self.stream.chunk)
+        start = (tile - 1) % self._route.batch * words
+        return [block[start : start + words] for block in self._staging[tile % len(self._staging)]]
+
+    def _starts_batch(self, tile: int) -> bool:
+        """Tile 0 is the ragged one, which lies apart from the others."""
+        return (tile - 1) % self._route.batch == 0
+
+    def _batch(self) -> list[tuple[Request, Registers]]:
+        """A lane that has a whole line of each tile can load several of them in one access."""
+        chunk, line, size = self.stream.chunk, self.stream.line_bytes, self._route.batch
+        width = math.gcd(size * chunk, ACCESS_BYTES) if chunk == line else chunk
+        return [
+            (
+                request._replace(byte=request.byte + at // chunk * line, width=width),
+                block[at // 4 : (at + width) // 4],
+            )
+            for request, block in zip(self._chunks(), self._staging[0], strict=True)
+            for at in range(0, size * chunk, width)
         ]
 
     def _chunks(self) -> list[Request]:

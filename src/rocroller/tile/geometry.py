@@ -140,7 +140,7 @@ def reads_transposed(target: Target, tensor: Tensor, path: str) -> bool:
 
 def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
     """The Geometry of a Solution that `fit` has passed."""
-    product, output = command.product, command.outputs[0][0]
+    product = command.product
     assert product
     row_axis, column_axis = ("n", "m") if command.fast_axis == "n" else ("m", "n")
     operands = {"m": product.a, "n": product.b}

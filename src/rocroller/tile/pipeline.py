@@ -70,9 +70,8 @@ class _Timetable:
             tile, window = self._fill(route)
             if op.kind == "fetch" and not self._solution.prefetch:
                 return tile, (window[0], window[0])
-            return tile + (self._solution.prefetch if op.kind == "fetch" else 0), self._turn(
-                route, window
-            )
+            lead = 1 if route.batch > 1 else self._solution.prefetch
+            return tile + (lead if op.kind == "fetch" else 0), self._turn(route, window)
         if part >= route.ahead:
             return 0, self._reads[op.stream][part]
         start, end = self._early_read(route, part)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from rocroller.command import Command
+from rocroller.errors import Error
 from rocroller.layout import SharedLayout
 from rocroller.solution import Solution
 from rocroller.target import Target
@@ -26,6 +27,7 @@ class Route:
     staging: int  # K tiles of registers between memory and LDS
     ahead: int  # parts that are read during an earlier K tile
     ring: int  # blocks of registers for parts
+    batch: int = 1  # K tiles that are fetched at once; if several, they fill `staging`
 
     @property
     def period(self) -> int:
@@ -50,13 +52,20 @@ class Plan:
 
 def plan(command: Command, solution: Solution, target: Target) -> Plan:
     shape = geometry(command, solution, target)
-    return Plan(solution, shape, {s.name: _route(s, solution) for s in streams(shape, solution)})
+    routes = {stream.name: _route(stream, solution) for stream in streams(shape, solution)}
+    if all(route.batch != solution.scale_tiles for route in routes.values()):
+        raise Error(
+            "fetching several K tiles of scales needs plain ones that run along k and go through "
+            "LDS, a K tile in multiples of 128, prefetch, and no ping-pong; use those"
+        )
+    return Plan(solution, shape, routes)
 
 
 def _route(stream: Stream, solution: Solution) -> Route:
     parts = fragments.parts(stream)
     count = len(parts)
     if not stream.in_lds:
+        # The tile that is being multiplied holds its registers, so a load ahead needs a second set.
         tiles = max(solution.prefetch, 2) if solution.prefetch else 1
         return Route(stream, parts, None, 0, 0, max(tiles - 1, 1), tiles)
     ahead = min(-(-solution.lds_prefetch * count // len(stream.geometry.phases)), count)
@@ -66,5 +75,14 @@ def _route(stream: Stream, solution: Solution) -> Route:
         tiles = 2 if solution.stages % 2 == 0 or ahead == count else 1
         ring = next(r for r in range(ahead + 1, 2 * count + 1) if tiles * count % r == 0)
     layout = fragments.shared_layout(stream, parts[0].accesses[0], solution.swizzle)
+    if solution.scale_tiles > 1 and _can_batch(stream, solution):
+        batch = solution.scale_tiles
+        return Route(stream, parts, layout, solution.stages, batch, ahead, ring, batch)
     staging = max(solution.prefetch, 1) if stream.path == "lds" else 0
     return Route(stream, parts, layout, solution.stages, staging, ahead, ring)
+
+
+def _can_batch(stream: Stream, solution: Solution) -> bool:
+    plain = stream.is_scale and stream.k_in_line and not stream.tensor.blocking
+    staged = stream.path == "lds" and solution.prefetch > 0 and not solution.ping_pong
+    return plain and staged and stream.chunk % 4 == 0

@@ -61,8 +61,7 @@ class ProductLowering:
                 with wave.scope(ragged and op.kind != "read"):
                     getattr(feeder, op.kind)(op, tile, ragged)
                 if op.kind in ("fetch", "copy", "load"):
-                    step = feeder.source.open if ragged else feeder.source.advance
-                    step(less(tile + 1, self._tiles_left))
+                    feeder.pass_tile(tile, ragged, self._tiles_left)
             elif op.kind == "loop":
                 self._stagger(late=True)
                 with wave.loop(hot=True):

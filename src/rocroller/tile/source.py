@@ -70,9 +70,9 @@ class Source:
         self._unfinished: deque[Callable[[], None]] = deque()
         self._step = stream.line_bytes if stream.k_in_line else stream.lines * self._stride
 
-    def open(self, exists: Int) -> None:
-        """Points the sliding buffer at the first whole tile. This waits until the ragged tile's
-        loads are issued, so as not to delay them."""
+    def open(self, exists: Int, more: Int) -> None:
+        """Points the sliding buffer at the first whole tile and `more` after it. This waits until
+        the ragged tile's loads are issued, so as not to delay them."""
         wave, stream = self._wave, self._stream
         lines, bits = stream.cover(self._rows, stream.depth)
         # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
@@ -80,7 +80,7 @@ class Source:
         line_bytes = ceil_div(bits, 8) if stream.k_in_line else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
         start = wave.offset(self._start_of_k, self._item.k_first, self._step)
-        self._whole = wave.buffer(start, select(exists, self._whole_bytes, 0))
+        self._whole = wave.buffer(start, self._window(exists, more))
 
     @cached_property
     def _start_of_k(self) -> Value:
@@ -149,9 +149,12 @@ class Source:
         while len(self._unfinished) > keep:
             self._unfinished.popleft()()
 
-    def advance(self, exists: Int) -> None:
-        """Slides on to the next K tile. If there is none, the buffer is left empty."""
-        self._wave.move(self._whole, self._step, select(exists, self._whole_bytes, 0))
+    def advance(self, tiles: int, exists: Int, more: Int) -> None:
+        """Slides on by some K tiles. If there is none there, the buffer is left empty."""
+        self._wave.move(self._whole, tiles * self._step, self._window(exists, more))
+
+    def _window(self, exists: Int, more: Int) -> Int:
+        return select(exists, self._whole_bytes + more * self._step, 0)
 
     def _clear_past_end(self, request: Request, words: Registers) -> None:
         """A line's last byte may hold bits of no element."""

@@ -35,6 +35,8 @@ def _changes(solution: Solution, target: Target) -> Iterator[dict[str, Any]]:
         yield from ({"cluster": cluster} for cluster in ((1, 1), (2, 1), (1, 2)))
         return
     yield from ({"prefetch": solution.prefetch + step} for step in (1, -1))
+    if "lds" in (solution.load_scale_a, solution.load_scale_b):
+        yield from ({"scale_tiles": n} for n in (2 * solution.scale_tiles, 1))
     overlap = {"overlap_tiles": solution.k_waves == 1}
     yield from (plain | overlap | mode for mode in ({"persistent": True}, {"stream_k": "TwoTile"}))
     yield {"xcds": 0 if solution.xcds else target.xcds}
