@@ -14,7 +14,7 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 SPLITS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16])
-SHORTLIST = 14  # tiles that get real designs
+SHORTLIST = 12  # tiles that get real designs
 
 
 def ranked(
@@ -26,7 +26,7 @@ def ranked(
     tiles = _rated(every_tile, designer, sizes)
     order = np.argsort(tiles["cycles"])
     in_order = dict.fromkeys(zip(*(tiles[axis][order].tolist() for axis in "mn"), strict=True))
-    m, n = np.array(list(in_order)[: max(SHORTLIST, count)]).T
+    m, n = np.array(list(in_order)[: max(SHORTLIST, count)], np.int64).T
     designs = designer.designs({"m": m, "n": n})
     if not designs["resident"].any():
         designs = designer.designs(every_tile)
@@ -34,7 +34,7 @@ def ranked(
         return [Solution(**fixed)]  # generating it says what conflicts
     t = _rated(designs, designer, sizes)
     best, seen = [], []
-    for row in np.argsort(t["cycles"]):
+    for row in np.argsort(t["cycles"]) if count > 1 else [t["cycles"].argmin()]:
         seen.append(tuple(t[name][row] for name in ("m", "n", "splits")))
         if seen.count(seen[-1]) <= 2:
             solution = _solution({name: int(column[row]) for name, column in t.items()}, designer)
@@ -46,6 +46,7 @@ def ranked(
 
 def _rated(t: Table, designer: Designer, sizes: Mapping[str, int]) -> Table:
     target, fixed = designer.target, designer.given
+    t = {name: column.astype(np.float32) for name, column in t.items()}  # twice as quick to rate
     t = _with_splits(_worth_rating(t, sizes), target, sizes, fixed)
     # A workgroup that has its CU to itself is kept on, to load a tile while it stores the last.
     is_free = not (
@@ -62,7 +63,7 @@ def _worth_rating(t: Table, sizes: Mapping[str, int]) -> Table:
     for axis in "mnk":
         smaller = keep & (t[axis] < 2 * sizes[axis])
         keep = smaller if smaller.any() else keep & (t[axis] == t[axis][keep].min())
-    return where(t, keep)
+    return t if keep.all() else where(t, keep)
 
 
 def _with_splits(
@@ -75,13 +76,13 @@ def _with_splits(
         "split_k" in fixed or fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
     )
     splits = np.array([fixed.get("split_k", 1)]) if is_settled else SPLITS
-    steps = np.ceil(k_tiles[:, None] / splits)
+    steps = np.ceil(k_tiles[:, None] / splits.astype(np.float32))
     filled = tiles[:, None] * splits / target.compute_units
     useful = (filled <= 1) & ((filled > 0.5) | (splits & (splits - 1) == 0))
     useful[:, 1:] &= steps[:, 1:] < steps[:, :-1]
     useful[:, 0] = True
     rows, columns = np.nonzero(useful)
-    t = where(t, rows) | {"splits": splits[columns]}
+    t = where(t, rows) | {"splits": splits[columns].astype(np.float32)}
     return t | {
         "workgroups": tiles[rows] * t["splits"],
         "steps": steps[rows, columns],

@@ -127,7 +127,8 @@ class Designer:
 
 
 def where(table: Table, rows: np.ndarray) -> Table:
-    return {name: column[rows] for name, column in table.items()}
+    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+    return {name: column.take(rows) for name, column in table.items()}
 
 
 def _crossed(table: Table, names: tuple[str, ...], choices: Any) -> Table:

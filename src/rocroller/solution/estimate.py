@@ -71,10 +71,8 @@ def cycles(
     port = fetched * (latency / c.bytes_in_flight)
 
     multiplies = t["m"] * t["n"] * t["k"] / (t["waves"] * instruction.edge**2 * instruction.k)
-    matrix, barriers = (
-        multiplies * instruction.cycles * per_simd,
-        c.barrier * (t["lds_traffic"] > 0),
-    )
+    matrix = multiplies * instruction.cycles * per_simd
+    barriers = c.barrier * _ones(t["lds_traffic"] > 0)
     lds = t["lds_traffic"] / (4 * target.lds_banks)
     issue = (c.issue * (multiplies + t["accesses"]) + 2 * barriers) / together
     compute = (
@@ -87,7 +85,8 @@ def cycles(
 
     ring = np.maximum(t["stages"] * (t["lds_traffic"] > 0), t["prefetch"]).clip(1)
     prologue = c.setup * (len(streams) + 1) + t["accesses"] * (1 + ring / 3)
-    in_agprs = (t["results"] > 64) & (per_simd == 1)
+    in_agprs = _ones((t["results"] > 64) & (per_simd == 1))
+    is_split = _ones(t["splits"] > 1)
     epilogue = 60 + t["results"] * (
         c.ending * len(designer.command.nodes) + in_agprs + 2 * (t["k_waves"] - 1)
     )
@@ -100,16 +99,14 @@ def cycles(
         c.overlapped_stores * stores,
         stores + (latency + c.workgroup_start) / together,
     )
-    partial = t["m"] * t["n"] * instruction.accumulator.bits / 8 * (t["splits"] > 1)
+    partial = t["m"] * t["n"] * instruction.accumulator.bits / 8 * is_split
     adding = partial / 43 + c.issue * (t["results"] * (1.25 + 2 * in_agprs) + 12)
-    summing = (c.handover + partial / (2 * c.store_bytes) + t["splits"] * adding) * (
-        t["splits"] > 1
-    )
+    summing = (c.handover + partial / (2 * c.store_bytes) + t["splits"] * adding) * is_split
 
     bandwidth = c.memory_efficiency * target.memory_gb_per_s * 1000 / target.clock_mhz
     streamed = (unique + partial * t["workgroups"]) / bandwidth
     busy_matrix = t["steps"] * matrix * t["workgroups"] / units
-    slowdown = np.ones(len(rounds))
+    slowdown = np.ones_like(rounds)
     for _ in range(3):  # the clock falls with the matrix pipes' load, which it raises in turn
         loop = rounds * t["steps"] * (_overlapped(compute * slowdown, waiting, c) + unhidden)
         total = _overlapped(loop + rounds * idle, streamed, c) + rounds * ends * slowdown + summing
@@ -117,7 +114,7 @@ def cycles(
         slowdown = 1 + c.throttle * (load - c.throttle_onset) / (1 - c.throttle_onset)
     unrolled = np.minimum(t["steps"], np.maximum(ring, t["scale_tiles"]))
     code = prologue + epilogue + unrolled * (multiplies + t["accesses"])
-    return total + c.code_fetch * code + t["overlaps"] * latency
+    return total + c.code_fetch * code + _ones(t["overlaps"]) * latency
 
 
 def _row_bytes(t: Table, stream: Stream) -> np.ndarray:
@@ -128,6 +125,11 @@ def _row_bytes(t: Table, stream: Stream) -> np.ndarray:
         if stream.tensor.unit == "k" and not stream.tensor.blocking
         else own
     )
+
+
+def _ones(where: np.ndarray) -> np.ndarray:
+    """A boolean times a Python float would be a double, and slow all that follows."""
+    return where.astype(np.float32)
 
 
 def _overlapped(a: np.ndarray, b: np.ndarray, c: Constants) -> np.ndarray:
