@@ -89,7 +89,7 @@ class Designer:
                 keep &= t["mn"[stream.side]] % stream.tensor.blocking.rows == 0
         t = where(t, keep) if keep.any() else t
         area, ones = t["m"] * t["n"], np.ones(len(t["m"]))
-        ideal = {
+        ideal: dict[str, Any] = {
             "k": 1024 // self.bits * np.where(area <= 1024, 4, 1),
             "waves": 4,
             "k_waves": 1,
