@@ -33,6 +33,11 @@ class Side:
     digits: tuple[tuple[str, int], ...] = ()
 
     @property
+    def letter(self) -> str:
+        """The operand that runs along it."""
+        return "a" if self.axis == "m" else "b"
+
+    @property
     def wave_extent(self) -> int:
         return self.jam * self.edge
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from rocroller.command import Command
-from rocroller.solution.designs import Designer, Table, where
+from rocroller.solution.designs import Designer, where
 from rocroller.solution.estimate import cycles
+from rocroller.solution.resources import Table
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -32,7 +33,8 @@ def ranked(
         designs = designer.designs(every_tile)
     if not len(designs["m"]):
         return [Solution(**fixed)]  # generating it says what conflicts
-    t = _rated(designs, designer, sizes)
+    batched = designs["scale_tiles"] == fixed.get("scale_tiles")
+    t = _rated(where(designs, batched) if batched.any() else designs, designer, sizes)
     best, seen = [], []
     for row in np.argsort(t["cycles"]) if count > 1 else [t["cycles"].argmin()]:
         seen.append(tuple(t[name][row] for name in ("m", "n", "splits")))
@@ -91,10 +93,7 @@ def _with_splits(
 
 def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
     target, fixed = designer.target, designer.given
-    paths = {
-        s.field: designer.lds_paths[s.field] if row[s.field] else "registers"
-        for s in designer.streams
-    }
+    paths = {s.field: s.path if row[s.field] else "registers" for s in designer.streams}
     used, shares_operands = set(paths.values()), min(row["tiles_m"], row["tiles_n"]) > 1
     in_lds = used != {"registers"}
     loops = fixed.get("persistent") or fixed.get("stream_k", "None") != "None"

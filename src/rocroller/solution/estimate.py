@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.solution.designs import Designer, Stream, Table
+from rocroller.solution.designs import Designer
+from rocroller.solution.resources import Stream, Table
 
 LINE_BYTES = 128
 
@@ -61,13 +62,13 @@ def cycles(
     )
 
     out_bytes = designer.command.outputs[0][0].dtype.bits / 8
-    inputs = sum(sizes["mn"[s.side]] * sizes["k"] * s.bits / 8 for s in streams)
+    inputs = sum(sizes[s.axis] * sizes["k"] * s.bits / 8 for s in streams)
     unique = sizes["b"] * (inputs + sizes["m"] * sizes["n"] * out_bytes)
     latency = c.cache_latency + (c.memory_latency - c.cache_latency) / (
         1 + (c.warm_bytes / unique) ** 4
     )
-    rows = [np.minimum(t[axis], sizes[axis]) for axis in "mn"]
-    fetched = np.sum([rows[s.side] * _row_bytes(t, s) for s in streams], axis=0)
+    rows = {axis: np.minimum(t[axis], sizes[axis]) for axis in "mn"}
+    fetched = np.sum([rows[s.axis] * _row_bytes(t, s) for s in streams], axis=0)
     port = fetched * (latency / c.bytes_in_flight)
 
     multiplies = t["m"] * t["n"] * t["k"] / (t["waves"] * instruction.edge**2 * instruction.k)
@@ -93,7 +94,7 @@ def cycles(
     ends = (
         c.issue * (prologue + epilogue) * (1 + c.second_wave * (per_simd - 1)) / np.sqrt(together)
     )
-    stores = rows[0] * rows[1] * out_bytes / c.store_bytes
+    stores = rows["m"] * rows["n"] * out_bytes / c.store_bytes
     idle = np.where(
         t["overlaps"],
         c.overlapped_stores * stores,
@@ -120,11 +121,9 @@ def cycles(
 def _row_bytes(t: Table, stream: Stream) -> np.ndarray:
     """What one row of a K tile brings from L2, where a cache line comes whole."""
     own = t["k"] * (stream.bits / 8)
-    return (
-        np.maximum(own, LINE_BYTES / t[f"{stream.field}_batch"])
-        if stream.tensor.unit == "k" and not stream.tensor.blocking
-        else own
-    )
+    if stream.across or stream.tensor.blocking:
+        return own
+    return np.maximum(own, LINE_BYTES / t[f"{stream.field}_batch"])
 
 
 def _ones(where: np.ndarray) -> np.ndarray:

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from rocroller import expr
 from rocroller.command import Command
 from rocroller.expr import Int
-from rocroller.tile.fragments import Access, Fragment, lane_origin
+from rocroller.tile.fragments import Access, Fragment, every_lane, lane_origin
 from rocroller.tile.geometry import ACCESS_BYTES
 from rocroller.tile.ir import Op
 from rocroller.tile.plan import Route
@@ -185,14 +183,13 @@ class Feeder:
         """Accesses that are a constant apart in every lane share an address register."""
         stream, layout = self.stream, self._route.layout
         assert layout
-        threads = np.arange(stream.geometry.threads)
-        every_lane = lane_origin(stream, *np.divmod(threads, self._wave.target.wave_size))
+        origins = every_lane(stream)
 
         def address(origin: tuple[Any, Any], access: Access) -> Any:
             return layout.address(origin[0] + access.line, stream.to_lds(origin[1] + access.byte))
 
         accesses = [access for part in self._route.parts for access in part.accesses]
-        values = {access: address(every_lane, access) for access in accesses}
+        values = {access: address(origins, access) for access in accesses}
         bases: dict[bytes, tuple[Int, int]] = {}
         found = {}
         for access in sorted(values, key=lambda access: values[access][0]):

@@ -74,13 +74,10 @@ def parts(stream: Stream) -> list[Part]:
         for fragment, its in runs.items()
     }
     all_tiles = range(stream.side.jam)
+    is_columns = stream.side is geometry.columns
     by_phase = [
-        list(
-            itertools.product(
-                p.columns if stream.side is geometry.columns else all_tiles, p.k_steps
-            )
-        )
-        for p in geometry.phases
+        list(itertools.product(phase.columns if is_columns else all_tiles, phase.k_steps))
+        for phase in geometry.phases
     ]
     # Loads from memory are one part, so that those of one cache line can follow each other.
     for size in range(1 if stream.in_lds else len(by_phase), len(by_phase) + 1):

@@ -20,6 +20,7 @@ from rocroller.tile.ir import Op, Program
 from rocroller.tile.plan import Plan, Route
 
 LDS_LATENCY = 192  # cycles that are left between an LDS access and what waits for it
+WIDEST_MARGIN = 0.1  # of a trip, where that is shorter
 Window = tuple[float, float]
 
 
@@ -36,7 +37,7 @@ def pipeline(program: Program, plan: Plan) -> Program:
 class _Timetable:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._solution = plan, plan.solution
-        self._margin = min(LDS_LATENCY / plan.geometry.tile_cycles, 0.1)
+        self._margin = min(LDS_LATENCY / plan.geometry.tile_cycles, WIDEST_MARGIN)
         shared = [route for route in plan.routes.values() if route.stream.in_lds]
         self._reads = {route.stream.name: _reads_in_tile(route) for route in shared}
         last_read = max((w[1] for its in self._reads.values() for w in its.values()), default=0)

@@ -105,7 +105,7 @@ class ProductLowering:
             wave.due(start + (i - UNPACK_LEAD) * pace)
             operands, scales = [], []
             for side, its in zip(sides, (row, column), strict=True):
-                name = "a" if side.axis == "m" else "b"
+                name = side.letter
                 if (name, its, step) not in ready:
                     bytes_ = self._feeders[name].fragment(tile, index, (its, step))
                     ready[name, its, step] = wave.gather(bytes_)

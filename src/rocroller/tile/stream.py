@@ -113,7 +113,7 @@ def streams(geometry: Geometry, solution: Solution) -> list[Stream]:
     """The scales come first: they are small, so they should not queue behind the operands."""
     found = []
     for side in (geometry.rows, geometry.columns):
-        letter, operand = "a" if side.axis == "m" else "b", geometry.operand(side)
+        letter, operand = side.letter, geometry.operand(side)
         for name, tensor in ((f"scale_{letter}", operand.scale), (letter, operand.tensor)):
             if isinstance(tensor, Tensor):
                 path = getattr(solution, f"load_{name}")
