@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 
 _LONGEST = 20  # bytes in an instruction
+_THREE_SOURCES = (*range(0xD4, 0xD8), 0xCC)  # RDNA's top byte of VOP3 and of VOP3P
 
 
 def _load(path: str) -> ctypes.CDLL:
@@ -26,11 +27,11 @@ def _load(path: str) -> ctypes.CDLL:
 def _spellings(code: bytes, chip: bytes) -> Iterator[bytes]:
     """`code`, then `code` with unused sources cleared.
 
-    For RDNA, newer assemblers fill the sources that a VOP3 instruction lacks with the constant 0.
-    The hardware ignores those fields, but older disassemblers insist on zero bits.
+    For RDNA, newer assemblers fill the sources that a VOP3 or VOP3P instruction lacks with the
+    constant 0. The hardware ignores those fields, but older disassemblers insist on zero bits.
     """
     yield code
-    if not chip.startswith(b"gfx9") and len(code) >= 8 and code[3] >> 2 == 0b110101:
+    if not chip.startswith(b"gfx9") and len(code) >= 8 and code[3] in _THREE_SOURCES:
         sources = int.from_bytes(code[4:8], "little")
         for shift in (18, 9):
             if sources >> shift & 0x1FF != 0x80:
