@@ -1,4 +1,5 @@
 /* The part of HIP's C interface that rocroller uses, for machines without ROCm. */
+#pragma once
 #include <stddef.h>
 
 typedef enum {
