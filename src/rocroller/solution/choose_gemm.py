@@ -74,9 +74,7 @@ def _with_splits(
     """K is split only to fill the chip: by powers of two, and more finely as that nears."""
     t["tiles_m"], t["tiles_n"], k_tiles = (np.ceil(sizes[axis] / t[axis]) for axis in "mnk")
     tiles = sizes["b"] * t["tiles_m"] * t["tiles_n"]
-    is_settled = (
-        "split_k" in fixed or fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
-    )
+    is_settled = "split_k" in fixed or _must_loop(fixed)
     splits = np.array([fixed.get("split_k", 1)]) if is_settled else SPLITS
     steps = np.ceil(k_tiles[:, None] / splits.astype(np.float32))
     filled = tiles[:, None] * splits / target.compute_units
@@ -91,12 +89,16 @@ def _with_splits(
     }
 
 
+def _must_loop(fixed: Mapping[str, Any]) -> bool:
+    """Whether the caller has asked for workgroups that loop over tiles."""
+    return bool(fixed.get("persistent")) or fixed.get("stream_k", "None") != "None"
+
+
 def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
     target, fixed = designer.target, designer.given
     paths = {s.field: s.path if row[s.field] else "registers" for s in designer.streams}
     used, shares_operands = set(paths.values()), min(row["tiles_m"], row["tiles_n"]) > 1
     in_lds = used != {"registers"}
-    loops = fixed.get("persistent") or fixed.get("stream_k", "None") != "None"
     fields: dict[str, Any] = {
         "tile": (row["m"], row["n"], row["k"]),
         "waves": (row["waves_m"], row["waves_n"]),
@@ -113,7 +115,9 @@ def _solution(row: Mapping[str, int], designer: Designer) -> Solution:
         "group_size": row["band"] if shares_operands and row["band"] < row["tiles_m"] else 0,
         "xcds": target.xcds if target.xcds > 1 and shares_operands else 0,
         "split_k": row["splits"],
-        "persistent": bool(row["overlaps"] or (fixed.get("overlap_tiles") and not loops)),
+        "persistent": bool(
+            row["overlaps"] or (fixed.get("overlap_tiles") and not _must_loop(fixed))
+        ),
         "overlap_tiles": bool(row["overlaps"]),
     }
     return Solution(**(fields | dict(fixed)))

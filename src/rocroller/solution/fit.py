@@ -15,6 +15,7 @@ from rocroller.target import CHIPS, MatrixInstruction, Target
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
+KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
 _ELEMENTWISE_FIELDS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
 _ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.command import Command, Tensor
+from rocroller.solution.fit import KEPT_OFFSETS
 from rocroller.target import MatrixInstruction, Target
 
 SPARE_REGISTERS = 14
 VGPRS = 256
 SMALL_TILE = 2**14  # results
-_KEPT_OFFSETS, _NARROW_LOADS = 24, 36
+_NARROW_LOADS = 36
 _LDS_OFFSET_REACH = 2**16
 
 Table = dict[str, np.ndarray]  # a design to a row
@@ -85,7 +86,7 @@ class Resources:
         loaded = np.maximum(t["prefetch"], 2 * (t["prefetch"] > 0)).clip(1)
         offsets = np.where(in_lds, chunks, self._k_steps * 2 if across else jam)
         data = np.where(in_lds, staged * buffer / (4 * self._threads), loaded * words)
-        self._carried = self._carried + np.minimum(offsets, _KEPT_OFFSETS) + 2 + data
+        self._carried = self._carried + np.minimum(offsets, KEPT_OFFSETS) + 2 + data
         self._fragments = self._fragments + in_lds * self._reading(stream, jam, words)
         if across and not stream.is_scale:
             unpacking = words / self._k_steps + 4

@@ -19,12 +19,12 @@ from rocroller.contract import Predicate
 from rocroller.dtypes import u32
 from rocroller.expr import Int, ceil_div, less, minimum, select
 from rocroller.layout import largest_power_of_two
+from rocroller.solution.fit import KEPT_OFFSETS
 from rocroller.tile.addressing import Addressing
 from rocroller.tile.stream import Stream
 from rocroller.tile.wave import Registers, Value, Wave, bytes_of, masked, words_for
 from rocroller.tile.work import Item
 
-KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 NARROW_LOADS_IN_FLIGHT = 32
 
 
