@@ -7,7 +7,7 @@ import pytest
 from support.on_numpy import evaluate
 
 import rocroller as rr
-from rocroller.api.compiling import state
+from rocroller.api.problem import state
 
 RNG = np.random.default_rng(0)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rocroller.api.arrangement import Arrangement
-from rocroller.api.compiling import state
+from rocroller.api.problem import state
 from rocroller.api.parts import parts_of
 from rocroller.command.reference import reference
 

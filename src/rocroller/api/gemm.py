@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.api.compiling import Problem, state
+from rocroller.api.problem import Problem, state
 from rocroller.api.dispatch import by_layout, kernel_of
 from rocroller.api.functions import where
 from rocroller.api.kernel import as_tuple, in_torch_compile

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rocroller.api import functions
-from rocroller.api.compiling import Problem, state
+from rocroller.api.problem import Problem, state
 from rocroller.api.dispatch import by_layout, kernel_of
 from rocroller.api.repeat import describe
 from rocroller.api.value import Value

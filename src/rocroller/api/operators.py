@@ -14,7 +14,7 @@ import torch
 
 from rocroller import dtypes
 from rocroller.api import gemm, kernel, linear
-from rocroller.api.compiling import Problem
+from rocroller.api.problem import Problem
 from rocroller.api.narrow import Scaled
 from rocroller.api.specs import spec
 from rocroller.errors import Error

@@ -1,0 +1,63 @@
+"""From a function and its examples to what a kernel must compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rocroller import runtime, trace
+from rocroller.api import tracing
+from rocroller.api.arrangement import Arrangement
+from rocroller.api.kernel import output_parts
+from rocroller.api.lowering import Lowering
+from rocroller.api.parts import parts_of
+from rocroller.api.signature import Signature
+from rocroller.command import Command
+from rocroller.command.tensor import ALIGNMENTS
+from rocroller.errors import Error
+from rocroller.expr import INDEX_MAX
+
+_TYPICAL_SIZES = {"b": 1, "m": 4096, "n": 4096, "k": 4096}
+
+
+class Problem(NamedTuple):
+    """What to compute, and for which sizes and device its examples ask."""
+
+    command: Command
+    signature: Signature
+    sizes: Mapping[str, int]
+    gpu: runtime.Gpu | None
+
+
+def state(
+    function: Callable[..., Any] | Command,
+    examples: Sequence[Any],
+    outs: Sequence[Any] = (),
+    align: int | None = None,
+) -> Problem:
+    """Trace `function`, and check that its examples fit what comes of it."""
+    written = output_parts(outs)
+    if isinstance(function, Command):
+        command, signature = function, Signature.of_command(function)
+        if align is not None:
+            raise Error("a Command states the alignment of each Tensor; leave align out")
+        if not examples and not outs:
+            return Problem(command, signature, _TYPICAL_SIZES, None)
+        if len(examples) != len(signature.parameters):
+            raise Error(f"give no examples, or one for each of {', '.join(signature.parameters)}")
+        arguments = list(map(parts_of, examples, signature.parameters))
+    else:
+        if align not in (None, *ALIGNMENTS):
+            raise Error(f"align cannot be {align!r:.40}; give 1, 2, 4, 8 or 16 bytes")
+        with trace.range("trace"):
+            names = tracing.parameter_names(function, len(examples))
+            arguments = list(map(parts_of, examples, names))
+            results, returns_tuple = tracing.trace(function, arguments)
+            views = [part.view for part in written]
+            lowering = Lowering(results, names, arguments, views, align or ALIGNMENTS[0])
+            command, signature = lowering.finish(returns_tuple)
+    arrangement = Arrangement(command, signature, arguments, written, dry=True)
+    for axis, size in arrangement.sizes.items():
+        if size > INDEX_MAX:
+            raise Error(f"{axis} is {size:,}, and a kernel's sizes are below 2^31; split the work")
+    return Problem(command, signature, arrangement.sizes, arrangement.gpu)
