@@ -62,14 +62,6 @@ def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
         raise Error(f"{origin} is not valid YAML: a value does not fit its type") from None
 
 
-def check_format(found: object, known: int, origin: object) -> None:
-    """Refuse a stored file whose format version is not the one that is read here."""
-    if str(found) != str(known):
-        raise Error(
-            f"{origin} has format {found!r:.20}, and this rocroller reads {known}; upgrade it"
-        )
-
-
 def write(path: StrPath, content: str | bytes) -> None:
     """Replace `path` in one step, so that a kill or a full disk leaves the old file or none."""
     write_all({path: content})

@@ -14,10 +14,10 @@ from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
 from rocroller.client.values import boolean
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.target import lookup
 
-FORMAT = 1
-_VERSION = f"rocroller/{FORMAT}"  # the original has its git revision here
+FORMAT = Format()
 _TYPE_KEYS = (
     "trans_A trans_B type_A type_B type_C type_D type_acc scale_A scaleType_A scale_B scaleType_B "
     "scaleBlockSize"
@@ -50,11 +50,11 @@ _OUTCOMES = {
 def solution_text(options: Options) -> str:
     body = _solution(options, nested=options["yamlLayout"] == "nested")
     spelled = {_SOLUTION_SPELLINGS.get(key, key): value for key, value in body.items()}
-    return _dump({"architecture": _architecture(options["arch"]), **spelled, "version": _VERSION})
+    return _dump({"architecture": _architecture(options["arch"]), **spelled, "version": _version()})
 
 
 def problem_text(options: Options) -> str:
-    return _dump({**_problem(options), "numWGs": options["numWGs"], "version": _VERSION})
+    return _dump({**_problem(options), "numWGs": options["numWGs"], "version": _version()})
 
 
 def result_text(options: Options, outcome: Mapping[str, Any], resources: Mapping[str, int]) -> str:
@@ -68,7 +68,7 @@ def result_text(options: Options, outcome: Mapping[str, Any], resources: Mapping
         head = {"client": "GEMMv00", "device": options["device"]}
         return _dump(head | _problem(options) | solution | run)
     problem = _problem(options) | {"types": dict(solution["types"])}
-    solution = {"architecture": _architecture(options["arch"]), **solution, "version": _VERSION}
+    solution = {"architecture": _architecture(options["arch"]), **solution, "version": _version()}
     benchmark = {"device": options["device"], **run, **resources}
     return _dump(
         {"resultType": "GEMM", "problem": problem, "solution": solution, "benchmark": benchmark}
@@ -85,7 +85,7 @@ def parse(text: str, path: str) -> Options:
     if not isinstance(document, dict) or not document:
         raise Error(f"{path} holds no keys; write a file to start from with `example X.yaml`")
     found: Options = {}
-    for key, value in _flattened(document):
+    for key, value in _flattened(_migrated(document, path)):
         try:
             found |= _entry(key, value, path)
         except ValueError as wanted:
@@ -93,12 +93,21 @@ def parse(text: str, path: str) -> Options:
     return found
 
 
+def _version() -> str:
+    return f"rocroller/{FORMAT.version}"
+
+
+def _migrated(document: Mapping[Any, Any], path: str) -> Mapping[Any, Any]:
+    """The original's files have its git revision for a version, or none, and count as the first."""
+    stated = {key.lower(): str(value) for key, value in _flattened(document)}.get("version", "")
+    ours = re.fullmatch(r"rocroller/(\d+)", stated)
+    return FORMAT.migrated(document, ours[1] if ours else 1, path)
+
+
 def _entry(key: str, value: Any, path: str) -> Options:
     if key.lower() == "architecture":
         return _arch(value)
     if key.lower() == "version":
-        if match := re.fullmatch(r"rocroller/(\d{1,9})", str(value)):
-            files.check_format(int(match[1]), FORMAT, path)
         return {}
     if key in _OUTCOMES or key.startswith("scaleShuffleTile"):  # that follows from --sts
         return {}

@@ -17,8 +17,9 @@ from rocroller.command.expand import FUNCTIONS, call
 from rocroller.command.node import Node, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor
 from rocroller.errors import Error
+from rocroller.formats import Format
 
-FORMAT = 1
+FORMAT = Format()
 MAX_YAML_BYTES = 2**20
 _MAX_BLOCK = 2**16
 
@@ -27,7 +28,7 @@ def to_data(command: Command) -> dict[str, Any]:
     """Lists, dicts, strings and ints. Each operation names its operands by their row."""
     rows = {each: row for row, each in enumerate(command.nodes)}
     return {
-        "format": FORMAT,
+        "format": FORMAT.version,
         "arguments": [_argument_data(argument) for argument in command.arguments],
         "operations": [_node_data(each, rows) for each in command.nodes],
         "outputs": [{"name": out.name, "value": rows[value]} for out, value in command.outputs],
@@ -37,7 +38,7 @@ def to_data(command: Command) -> dict[str, Any]:
 def from_data(data: Mapping[str, Any]) -> Command:
     """The inverse of `to_data`. Every operation is checked as if it were built in code."""
     with malformed("the Command"):
-        files.check_format(data["format"], FORMAT, "the Command")
+        data = FORMAT.migrated(data, data["format"], "the Command")
         arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
         nodes: dict[int, Node] = {}
         for row, entry in enumerate(data["operations"]):

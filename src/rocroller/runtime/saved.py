@@ -12,17 +12,18 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from rocroller import expr, files
+from rocroller import expr
 from rocroller.command import serialize
 from rocroller.command.tensor import check_name
 from rocroller.contract import Argument, Contract, Predicate, TensorMap
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.solution import Solution
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.version import __version__
 
-FORMAT = 1
+FORMAT = Format()
 _MAGIC = b"rocroller kernel"
 _FOOTER = struct.Struct(f"<QI{len(_MAGIC)}s")  # the code's length, a CRC-32 of all before, _MAGIC
 
@@ -39,7 +40,7 @@ def is_cut_short(data: bytes) -> bool:
 def dumps(generated: Generated, extra: Mapping[str, Any] | None = None) -> bytes:
     """A saved kernel. `extra` is plain data that `loads` hands back."""
     record = {
-        "format": FORMAT,
+        "format": FORMAT.version,
         "generator": __version__,
         "arch": generated.arch,
         "backend": generated.backend,
@@ -68,7 +69,7 @@ def loads(data: bytes, origin: str = "the saved kernel") -> tuple[Generated, dic
         raise Error(f"{origin} is damaged: its checksum is wrong; save or copy it again")
     with serialize.malformed(origin):
         record = json.loads(body[length + 1 :])
-        files.check_format(record["format"], FORMAT, origin)
+        record = FORMAT.migrated(record, record["format"], origin)
         generated = Generated(
             command=serialize.from_data(record["command"]),
             solution=Solution.from_dict(record["solution"]),

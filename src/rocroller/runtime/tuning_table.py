@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from rocroller import files, settings
 from rocroller.command import Command, Operand, Tensor, serialize
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.solution import Solution
 from rocroller.target import lookup
 
-FORMAT = 1
+FORMAT = Format()
 
 
 class Key(NamedTuple):
@@ -92,7 +93,7 @@ def read(place: Path) -> dict[Key, Entry]:
     text = files.read_text(place)
     with serialize.malformed(f"the tuning table {place}"):
         document = json.loads(text)
-        files.check_format(document["format"], FORMAT, place)
+        document = FORMAT.migrated(document, document["format"], place)
         table = {}
         for number, data in enumerate(document["entries"], 1):
             try:
@@ -119,7 +120,7 @@ def dumps(table: Mapping[Key, Entry]) -> str:
                 }
             )
         )
-    return f'{{"format": {FORMAT}, "entries": [\n' + ",\n".join(lines) + "\n]}\n"
+    return f'{{"format": {FORMAT.version}, "entries": [\n' + ",\n".join(lines) + "\n]}\n"
 
 
 @lru_cache(4)

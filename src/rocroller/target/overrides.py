@@ -10,11 +10,12 @@ from typing import Any
 from rocroller import files, log
 from rocroller.dtypes import DType, dtype
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.target.chips import CHIPS
 from rocroller.target.matrix import MatrixInstruction
 from rocroller.target.record import Target
 
-FORMAT = 1
+FORMAT = Format()
 MAX_BYTES = 2**26  # the original lists every opcode of every target
 _MOST_CYCLES = 1024
 _SUFFIXES = (".yaml", ".yml", ".msgpack")
@@ -34,7 +35,10 @@ def to_data(target: Target) -> dict[str, Any]:
 
 def dumps(targets: Iterable[Target], path: str) -> str | bytes:
     """A file's content, in the format that its name says."""
-    document = {"format": FORMAT, "targets": {target.name: to_data(target) for target in targets}}
+    document = {
+        "format": FORMAT.version,
+        "targets": {target.name: to_data(target) for target in targets},
+    }
     if _is_msgpack(path):
         import msgpack
 
@@ -51,8 +55,7 @@ def read(path: str) -> dict[str, Target]:
         if "Architectures" in document:
             changes = _from_original(document["Architectures"])
         else:
-            files.check_format(document.get("format", FORMAT), FORMAT, path)
-            changes = document["targets"]
+            changes = FORMAT.migrated(document, document.get("format", 1), path)["targets"]
         return CHIPS | {str(n).lower(): _changed(str(n).lower(), its) for n, its in changes.items()}
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)

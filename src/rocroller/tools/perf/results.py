@@ -17,9 +17,10 @@ from rocroller.client import documents
 from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.tools.perf.cases import Case, checked, from_token
 
-FORMAT = 1
+FORMAT = Format()
 MEASURED, MODELLED = "measured", "modelled"
 OK, WRONG, FAILED, SKIPPED = "ok", "wrong", "failed", "skipped"
 _CASE_FILE = re.compile(r"(gemm|codegen|guidepost)-\d+\.(yaml|json)")
@@ -65,7 +66,7 @@ class Run:
 
 def record(stem: Path, case: Case, **fields: Any) -> Result:
     """Write the JSON record of a case that has run, and read all of its result."""
-    content = {"format": FORMAT, "token": case.token, "name": case.name, **fields}
+    content = {"format": FORMAT.version, "token": case.token, "name": case.name, **fields}
     files.write(stem.with_suffix(".json"), json.dumps(content, indent=1) + "\n")
     return _result(stem)
 
@@ -110,7 +111,7 @@ def _read_result(stem: Path) -> Result:
     kind, record_path = stem.name.partition("-")[0], stem.with_suffix(".json")
     own = json.loads(files.read_text(record_path)) if record_path.exists() else {}
     if own:
-        files.check_format(own["format"], FORMAT, record_path)
+        own = FORMAT.migrated(own, own["format"], record_path)
     flags, outcome = _client_result(stem.with_suffix(".yaml"), kind)
     case = settled = Case(kind, flags)
     kernel = _times(outcome.get("kernelExecute"), MODELLED if "timing" in outcome else MEASURED)

@@ -15,9 +15,10 @@ from typing import Any
 
 from rocroller import files
 from rocroller.errors import Error
+from rocroller.formats import Format
 from rocroller.tools.perf.cases import Case, checked
 
-FORMAT = 1
+FORMAT = Format()
 MAX_CASES, MAX_DEPTH = 10_000, 32
 _STRUCTURE = ("from", "each", "name", "kind", "guidepost")
 
@@ -54,7 +55,8 @@ class _Book:
 
     def __init__(self, text: str, origin: str, outer: _Book | None = None) -> None:
         document = _mapping(files.parse_yaml(text, origin), origin, "the file")
-        files.check_format(document.pop("format", FORMAT), FORMAT, origin)
+        version = document.pop("format", 1)
+        document = FORMAT.migrated(document, version, origin)
         self._suites = document.pop("suites", None)
         self._endings = _mapping(document.pop("endings", {}), origin, "endings")
         self._absent = _mapping(document.pop("absent", {}), origin, "absent")
