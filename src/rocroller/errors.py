@@ -1,7 +1,7 @@
 """The errors that rocroller raises."""
 
-import sys
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -21,21 +21,22 @@ class OutOfRegistersError(Error):
 
 
 class InternalError(Error):
-    """A check inside rocroller failed: a fault of ours, not of the input."""
+    """An assertion inside rocroller failed: a fault of ours, not of the input."""
 
 
-def check(condition: object, claim: str, **values: object) -> None:
-    """Raise an InternalError that names the caller's place and `values`, unless `condition`."""
-    if not condition:
-        fail(claim, _depth=2, **values)
+@contextmanager
+def internal_checks() -> Iterator[None]:
+    """Turns a failed assertion into an InternalError that says where it stands."""
+    try:
+        yield
+    except AssertionError as failure:
+        import traceback
 
-
-def fail(claim: str, _depth: int = 1, **values: object) -> NoReturn:
-    """Raise an InternalError that names the caller's place and `values`."""
-    frame = sys._getframe(_depth)
-    place = f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
-    shown = "".join(f", {name} = {value!r}" for name, value in values.items())
-    raise InternalError(f"internal check failed at {place}: {claim}{shown}")
+        frame = traceback.extract_tb(failure.__traceback__)[-1]
+        raise InternalError(
+            f"internal check failed at {frame.filename}:{frame.lineno} ({frame.line}); "
+            "please report it"
+        ) from failure
 
 
 def _break_if_asked() -> None:

@@ -92,8 +92,8 @@ WITHOUT_EFFECT = {
     "set_f8mode": "each FP8 encoding is its own type, and the chip says which it takes",
     "ignore_out_of_registers": "a kernel that does not fit cannot be assembled",
     "allow_unknown_instructions": "LLVM's assembler judges each instruction",
-    "enforce_graph_constraints": "internal checks are always on",
-    "audit_control_tracers": "internal checks are always on",
+    "enforce_graph_constraints": "there are no graph constraints to turn on",
+    "audit_control_tracers": "there are no control tracers; the emulator checks kernels",
     "build_dir": "there is no build; the client is part of the package",
 }
 

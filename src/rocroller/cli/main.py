@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from rocroller import log, settings
-from rocroller.errors import Error, UnsupportedError
+from rocroller.errors import Error, UnsupportedError, internal_checks
 from rocroller.version import __version__
 
 # Name -> summary. `a-b` is the click command `a_b` of the module `rocroller.cli.a_b`.
@@ -71,7 +71,8 @@ def exit_code(command: click.Command, args: Sequence[str] | None, name: str) -> 
     try:
         for text in settings.review():
             log.notice(text)
-        with command.make_context(name, list(sys.argv[1:] if args is None else args)) as context:
+        words = list(sys.argv[1:] if args is None else args)
+        with internal_checks(), command.make_context(name, words) as context:
             code = command.invoke(context)
         sys.stdout.flush()
         return code if isinstance(code, int) else 0

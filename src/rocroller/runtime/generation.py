@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rocroller import backends, log, settings, trace
 from rocroller.command import Command, serialize
+from rocroller.errors import internal_checks
 from rocroller.runtime import artifacts, cache
 from rocroller.solution import Solution
 from rocroller.target import Target, lookup
@@ -30,7 +31,8 @@ def build(
             key = cache.key([*request, name, backend])
             if found := cache.fetch(key):
                 return found
-    generated = backends.generate(command, solution, arch, name, backend)
+    with internal_checks():
+        generated = backends.generate(command, solution, arch, name, backend)
     if watched:
         generated = artifacts.write(generated)
     if key and generated.code_object:
