@@ -1,12 +1,13 @@
 """The tuned main loops keep their figures. These are counts from the binary, not timings."""
 
 import cProfile
-import importlib.util
 import pstats
+import runpy
 import shutil
+from pathlib import Path
 
 import pytest
-from support import gemms, shared, tuned
+from support import gemms, tuned
 from support.gemms import Gemm
 
 from rocroller import toolchain
@@ -27,10 +28,9 @@ BUDGETS = {
 def test_the_loop_is_sound(name, tmp_path):
     if not shutil.which("llvm-objdump-22"):
         pytest.skip("needs llvm-objdump-22")
-    spec = importlib.util.spec_from_file_location("loopstats", shared.path("tools/loopstats.py"))
-    spec.loader.exec_module(loopstats := importlib.util.module_from_spec(spec))
+    loopstats = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "loopstats.py"))
     (tmp_path / "k.co").write_bytes(tuned.kernel(name).code_object)
-    loop = loopstats.loop_stats(tmp_path / "k.co")
+    loop = loopstats["loop_stats"](tmp_path / "k.co")
     assert all("16x16x" in mnemonic for mnemonic in loop["mnemonics"])
     assert loop["load_bytes_per_kilocycle"] <= (69 if "942" in name else 146)
     assert loop["vmcnt0"] == loop["valu"] == 0

@@ -16,6 +16,7 @@ def test_a_gpu_without_a_record_is_named_until_a_file_adds_one(monkeypatch, tmp_
     gpu = hip.HipGpu(0, "RX 7800 XT", "gfx1101", 60)
     monkeypatch.setattr(devices, "_found", {"hip": [gpu], "cuda": "not looked for"})
     monkeypatch.setattr(hip, "current", lambda: 0)
+    monkeypatch.delenv("ROCROLLER_EMULATE")
     assert runtime.local_gpu() is None
     assert "gfx1101) has no target record" in capsys.readouterr().err
     (path := tmp_path / "chips.yaml").write_text("targets: {gfx1101: {like: gfx1100}}")

@@ -39,7 +39,8 @@ def python(code, **environment):
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     library = StandIn(tmp_path_factory.mktemp("hip"))
-    with pytest.MonkeyPatch.context() as patch, rr.settings.override(hip_library=library.path):
+    in_use = rr.settings.override(hip_library=library.path, emulate=False)
+    with pytest.MonkeyPatch.context() as patch, in_use:
         patch.setattr(devices, "_found", {"cuda": "not looked for"})
         patch.setattr(hip, "_in_process", list)
         patch.setitem(sys.modules, "cupy", fake_cupy(library))
@@ -219,6 +220,9 @@ def test_the_real_library_has_every_function_and_reports_no_device():
         pytest.skip("needs HIP under ROCM_PATH (conda-forge's hip-runtime-amd), and no AMD GPU")
     code = "from rocroller.runtime import *; from rocroller.runtime.devices import gpus; "
     printed = python(
-        code + "print(gpus('hip'), device_for('gfx942').name)", LD_LIBRARY_PATH=str(real.parent)
+        code + "print(gpus('hip'), device_for('gfx942').name)",
+        LD_LIBRARY_PATH=str(real.parent),
+        ROCROLLER_EMULATE="0",
+        ROCROLLER_HIP_LIBRARY="",
     )
     assert printed == "hipGetDeviceCount failed with hipErrorNoDevice (100) the emulator\n"
