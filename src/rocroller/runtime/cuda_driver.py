@@ -15,7 +15,7 @@ from rocroller.runtime.device import Dim3, Gpu, Start
 try:
     from cuda.bindings import driver
 except ImportError:
-    raise Error("NVIDIA GPUs need cuda-bindings: pip install 'rocroller[cuda]'") from None
+    raise Error("NVIDIA GPUs need cuda-bindings: pip install cuda-bindings") from None
 
 _MAP_BYTES, _MAP_FIELDS = 128, 7
 _LOG_BYTES = 4096

@@ -21,7 +21,7 @@ def picture(path: files.StrPath, title: str, width: float, height: float) -> Ite
         import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
-        raise Error("drawing a PNG needs Matplotlib: pip install 'rocroller[plot]'") from None
+        raise Error("drawing a PNG needs Matplotlib: pip install matplotlib") from None
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((width, height), layout="constrained")
