@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,13 +16,14 @@ MAX_YAML_BYTES = 2**21
 MAX_YAML_NESTING = 16
 DRAFT = ".rocroller-{}.tmp"
 _CHUNK_BYTES = 2**20
+_MAX_LINKS = 40  # as in Linux
 
 _Path = TypeVar("_Path", bound=StrPath)
 
 
 def read_bytes(path: StrPath, limit: int = MAX_BYTES) -> bytes:
     """The whole file. A pipe has no size to ask for, so it is counted as it is read."""
-    with _failing_to("read", path), open(path, "rb") as file:
+    with failing_to("read", path), open(path, "rb") as file:
         chunks, left = [], limit if os.fstat(file.fileno()).st_size <= limit else -1
         while left >= 0 and (chunk := file.read(_CHUNK_BYTES)):
             chunks.append(chunk)
@@ -70,17 +72,20 @@ def write(path: StrPath, content: str | bytes) -> None:
 def write_all(contents: Mapping[_Path, str | bytes]) -> None:
     """Write files that belong together. None is replaced until all are on the disk."""
     drafts: dict[_Path, Path] = {}
+    streams: dict[_Path, bytes] = {}
     try:
         for path, content in contents.items():
             data = content.encode(errors="replace") if isinstance(content, str) else content
-            with _failing_to("write", path):
-                if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout, a folder
-                    Path(path).write_bytes(data)
+            with failing_to("write", path):
+                if not is_replaceable(path):
+                    streams[path] = data
                     continue
                 drafts[path] = _real(path).with_name(DRAFT.format(os.urandom(8).hex()))
                 drafts[path].write_bytes(data)
                 with suppress(OSError):  # there may be no old file
                     drafts[path].chmod(os.stat(path).st_mode)
+        for path, data in streams.items():
+            _send(path, data)
         try:
             _put_in_place(drafts)
         except KeyboardInterrupt:  # some are new already, so the rest must be too
@@ -92,30 +97,58 @@ def write_all(contents: Mapping[_Path, str | bytes]) -> None:
                 draft.unlink()
 
 
+def is_replaceable(path: StrPath) -> bool:
+    """False for a pipe, a device, a folder, and a file that the shell opened for this process."""
+    return _descriptor(path) is None and (os.path.isfile(path) or not os.path.exists(path))
+
+
 def make_folder(folder: StrPath) -> None:
-    with _failing_to("make the folder", folder):
+    with failing_to("make the folder", folder):
         Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def failing_to(action: str, path: StrPath) -> Iterator[None]:
+    """Turns the system's refusal into an Error that names the file."""
+    try:
+        yield
+    except (OSError, ValueError, OverflowError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        raise Error(f"cannot {action} {path}: {reason.lower()}") from None
+
+
+def _descriptor(path: StrPath) -> int | None:
+    """N, if `path` is /dev/fd/N or leads there by links, as /dev/stdout does."""
+    for _ in range(_MAX_LINKS):
+        folder, name = os.path.split(path)
+        if name.isdecimal() and _real(folder) == _real("/dev/fd"):
+            return int(name)
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+    return None
+
+
+def _send(path: StrPath, data: bytes) -> None:
+    """Opening a descriptor's file again would empty it, and lose the shell's place in it."""
+    descriptor = _descriptor(path)
+    with failing_to("write", path):
+        for printed in filter(None, (sys.stdout, sys.stderr)):
+            printed.flush()
+        with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
+            stream.write(data)
 
 
 def _put_in_place(drafts: Mapping[_Path, Path]) -> None:
     for path, draft in drafts.items():
         if draft.exists():
-            with _failing_to("write", path):
+            with failing_to("write", path):
                 draft.replace(_real(path))
 
 
 def _real(path: StrPath) -> Path:
     """A link stays, and what it points to is replaced."""
     return Path(os.path.realpath(path))
-
-
-@contextmanager
-def _failing_to(action: str, path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or str(error)
-        raise Error(f"cannot {action} {path}: {reason.lower()}") from None
 
 
 @functools.cache

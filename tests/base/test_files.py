@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,34 @@ def test_links_and_permissions_stay():
     files.write("link", "new")
     assert Path("link").is_symlink() and Path("k.s").read_text() == "new"
     assert os.stat("k.s").st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.parametrize("name", ["/dev/fd/{}", "/proc/self/fd/{}", "link"])
+def test_a_file_that_the_shell_opened_is_added_to(name, mode):
+    with open("k.s", mode, buffering=1) as log:
+        Path("link").symlink_to(f"/dev/fd/{log.fileno()}")
+        log.write("before\n")
+        files.write(name.format(log.fileno()), "ours\n")
+        log.write("after\n")
+    assert Path("k.s").read_text() == {"a": "old", "w": ""}[mode] + "before\nours\nafter\n"
+
+
+def test_standard_output_is_added_to_a_log():
+    command = [sys.executable, "-m", "rocroller", "gemm", "exampleProblem", "/dev/stdout"]
+    with open("k.s", "a") as log:
+        subprocess.run(command, stdout=log, check=True)
+    assert Path("k.s").read_text().startswith("old---\nM: 3072\n")
+
+
+def test_a_pipe_gets_nothing_of_a_set_that_fails():
+    reader, writer = os.pipe()
+    with pytest.raises(Error, match="missing"):
+        files.write_all({f"/dev/fd/{writer}": "lost", "missing/k.co": "new"})
+    files.write(f"/dev/fd/{writer}", "sent")
+    os.close(writer)
+    with open(reader) as pipe:
+        assert pipe.read() == "sent"
 
 
 @pytest.mark.parametrize("path", ["k.s", "/dev/zero"])

@@ -128,3 +128,46 @@ def test_damaged_runs_get_one_line(name):
     for data in damaged((SAMPLE / name).read_bytes(), 80):
         Path("b", name).write_bytes(data)
         assert is_clean(run("perf compare --format html", SAMPLE, "b")), data
+
+
+def run_of(name, statuses, finished=True, kernel="kernelExecute: [1000]\ntiming: modelled"):
+    """A run as `rrperf run` leaves one, with a case for each M in `statuses`."""
+    Path(name).mkdir()
+    Path(name, "machine-specs.txt").write_text("timing model: abc")
+    for number, (m, status) in enumerate(statuses.items()):
+        stem = Path(name, f"gemm-{number:06}")
+        if status == "ok":
+            stem.with_suffix(".yaml").write_text(f"M: {m}\n{kernel}")
+        results.record(stem, Case("gemm", {"M": m}), status=status)
+    if finished:
+        Path(name, results.SUMMARY).touch()
+
+
+THREE = {"statuses": {1: "ok", 2: "ok", 3: "ok"}}
+KILLED = {"statuses": {1: "ok"}, "finished": False}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        (THREE, THREE, ""),
+        ({"statuses": {1: "ok", 2: "failed"}}, THREE, ""),
+        ({"statuses": {1: "ok", 2: "skipped"}}, {"statuses": {1: "ok", 2: "skipped"}}, ""),
+        (THREE, KILLED, "The run b did not finish"),
+        (KILLED, KILLED, "The run b did not finish"),
+        (KILLED, THREE, "The run a did not finish"),
+        (THREE, {"statuses": {1: "ok"}}, "not run"),
+        (THREE, {"statuses": {1: "ok", 2: "ok", 3: "skipped"}}, "now skipped"),
+        (THREE, {"statuses": {1: "ok", 2: "ok", 3: "wrong"}}, "wrong"),
+        (THREE, {"statuses": {1: "ok", 2: "ok", 3: "ok", 4: "failed"}}, "failed"),
+        (THREE, THREE | {"kernel": ""}, "not timed"),
+        (THREE, THREE | {"kernel": "kernelExecute: [1000]"}, "not comparable"),
+        ({"statuses": {1: "skipped"}}, {"statuses": {1: "skipped"}}, "no time that can be"),
+        (THREE, {"statuses": {4: "ok"}}, "no time that can be"),
+    ],
+)
+def test_the_gate_passes_only_what_was_compared(before, after, reason):
+    run_of("a", **before), run_of("b", **after)
+    outcome = run("perf compare a b --fail-if-slower")
+    assert outcome.code == (4 if reason else 0) and reason in outcome.err
+    assert run("perf compare a b --format html").code == 0

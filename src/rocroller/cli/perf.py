@@ -66,7 +66,7 @@ _selection = _all_of(
 )
 _rundir = click.option("--rundir", default="performance", show_default=True, help="Holds the runs.")
 _judging = _all_of(
-    _flag("--fail-if-slower", f"Exit with {SLOWDOWN} if a case got slower, failed or went wrong."),
+    _flag("--fail-if-slower", f"Exit with {SLOWDOWN} if a case is slower, wrong, failed or missing."),
     _flag("--normalize", "Plot shares of each case's first time."),
     _flag("--y_zero", "Start the plots at 0."),
     _flag("--plot_median", "Join the medians."),
@@ -141,7 +141,7 @@ def compare(
         _write(output, text)
     else:
         say(text, nl=False)
-    return SLOWDOWN if fail_if_slower and _got_worse(runs) else 0
+    return _gate(runs) if fail_if_slower else 0
 
 
 @perf.command()
@@ -192,10 +192,11 @@ def autoperf_(
         for source in sources:
             folder, its = _run(title, chosen, rundir or documents, source)
             runs.append(results.read(folder))
-            code = code or its * (source.commit not in excused)
+            if source.commit not in excused:
+                code = code or its
     say(f"\n{tables.console(runs)}", nl=False)
     _write(documents / f"comparison_{date}.html", pages.page(runs, pages.Style(**options)))
-    return code or SLOWDOWN * (fail_if_slower and _got_worse(runs))
+    return code or (_gate(runs) if fail_if_slower else 0)
 
 
 @perf.command()
@@ -278,15 +279,19 @@ def _run(
         say(f"[{len(done)}/{len(chosen)}] {label}: {tables.outcome(result)}")
     for line in tables.against_guideposts(done):
         say(line)
-    files.write(folder / "results.csv", tables.results_csv(done, title))
+    files.write(folder / results.SUMMARY, tables.results_csv(done, title))
     failures = sum(result.status in (results.FAILED, results.WRONG) for result in done)
     if failures:
         say(f"{failures} case(s) failed or gave a wrong result; see the logs in {folder}", err=True)
     return folder, FAILED if failures else 0
 
 
-def _got_worse(runs: Sequence[results.Run]) -> bool:
-    return any(change.is_bad for run in runs[1:] for change in comparison.changes(runs[0], run))
+def _gate(runs: Sequence[results.Run]) -> int:
+    """The exit code of --fail-if-slower."""
+    objections = comparison.objections(runs)
+    for objection in objections:
+        say(tables.printable(objection), err=True)
+    return SLOWDOWN if objections else 0
 
 
 def _write(path: files.StrPath, text: str) -> None:

@@ -28,6 +28,10 @@ $listing
 #include <stdint.h>
 #include <string.h>
 
+/* hipcc names the platform itself. Any other compiler leaves that to the program. */
+#if !defined(__HIP_PLATFORM_AMD__) && !defined(__HIP_PLATFORM_NVIDIA__)
+#define __HIP_PLATFORM_AMD__
+#endif
 #include <hip/hip_runtime_api.h>
 
 /* Strides count elements. An axis marked :1 above is contiguous, and has no stride here. */

@@ -98,7 +98,7 @@ def _dask(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise Error("--cluster needs Dask: pip install 'rocroller[cluster]'") from None
+        raise Error("--cluster needs Dask: pip install 'dask[distributed]'") from None
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocroller.tools.perf.cases import labels
-from rocroller.tools.perf.results import FAILED, MODELLED, OK, WRONG, Result, Run, Times
+from rocroller.tools.perf.results import FAILED, MODELLED, OK, SKIPPED, WRONG, Result, Run, Times
 
 SIGNIFICANCE = 0.05
 MODELLED_STEP = 0.01  # a modelled time has no noise, so only the size of a change counts
@@ -18,6 +18,7 @@ MODELLED_STEP = 0.01  # a modelled time has no noise, so only the size of a chan
 GENERATION_STEP, CALLS_STEP, BEYOND_NOISE = 0.10, 0.02, 3.0
 
 SLOWER, FASTER, SAME, NOISE, UNLIKE = "slower", "faster", "same", "noise", "not comparable"
+NOT_RUN, NOT_TIMED, NOW_SKIPPED = "not run", "not timed", "now skipped"
 METRICS = ("kernel", "generation")
 
 
@@ -42,7 +43,10 @@ class Change:
 
     @property
     def is_bad(self) -> bool:
-        return self.verdict in (SLOWER, WRONG, FAILED)
+        """Also true where the baseline has a time and nothing can be held against it."""
+        if self.verdict == UNLIKE:
+            return self.metric == "kernel"
+        return self.verdict in (SLOWER, WRONG, FAILED, NOT_RUN, NOT_TIMED, NOW_SKIPPED)
 
 
 def aligned(runs: Sequence[Run]) -> dict[str, list[Result | None]]:
@@ -64,25 +68,38 @@ def aligned(runs: Sequence[Run]) -> dict[str, list[Result | None]]:
 def changes(baseline: Run, run: Run) -> list[Change]:
     found = []
     for label, (old, new) in aligned([baseline, run]).items():
-        if not old or not new:
-            found.append(Change(label, "kernel", "new" if new else "not run"))
-        elif new.status != OK or old.status != OK:
-            verdict = new.status if new.status != OK else f"was {old.status}"
+        if verdict := _without_times(old, new):
             found.append(Change(label, "kernel", verdict))
-        else:
-            for metric in METRICS:
-                before, after = getattr(old, metric), getattr(new, metric)
-                if before and after:
-                    verdict, p = _judge(metric, before, after)
-                    found.append(Change(label, metric, verdict, before, after, p, new))
+            continue
+        for metric in METRICS:
+            before, after = getattr(old, metric), getattr(new, metric)
+            if before and after:
+                verdict, p = _judge(metric, before, after)
+                found.append(Change(label, metric, verdict, before, after, p, new))
+            elif before:
+                found.append(Change(label, metric, NOT_TIMED))
+    return found
+
+
+def objections(runs: Sequence[Run]) -> list[str]:
+    """Each reason to doubt that the later runs are as fast as the first."""
+    found = [_unfinished(run) for run in runs if not run.finished]
+    for run in runs[1:]:
+        its = changes(runs[0], run)
+        found += [f"{run.name}: {each.label}: {each.verdict}" for each in its if each.is_bad]
+        if all(each.gain is None for each in its):
+            found.append(f"{run.name} has no time that can be compared with one of {runs[0].name}")
     return found
 
 
 def caveats(baseline: Run, run: Run) -> list[str]:
+    found = [f"{_unfinished(each)}." for each in (baseline, run) if not each.finished]
     modelled = any(r.kernel and r.kernel.how == MODELLED for r in run.results)
     if modelled and baseline.model and baseline.model != run.model:
-        return ["The timing model differs between these runs, so a modelled change may be its own."]
-    return []
+        found.append(
+            "The timing model differs between these runs, so a modelled change may be its own."
+        )
+    return found
 
 
 def mood_test(a: Sequence[float], b: Sequence[float]) -> float:
@@ -95,6 +112,23 @@ def mood_test(a: Sequence[float], b: Sequence[float]) -> float:
     excess = max(abs(above_a * len(b) - above_b * len(a)) - total / 2, 0)
     chi_squared = total * excess**2 / (len(a) * len(b) * above * (total - above))
     return math.erfc(math.sqrt(chi_squared / 2))
+
+
+def _unfinished(run: Run) -> str:
+    return f"The run {run.name} did not finish"
+
+
+def _without_times(old: Result | None, new: Result | None) -> str | None:
+    """The verdict on a case that did not run well both times."""
+    if new is None:
+        return NOT_RUN
+    if old and (old.status, new.status) == (OK, SKIPPED):
+        return NOW_SKIPPED
+    if new.status != OK:
+        return new.status
+    if old is None:
+        return "new"
+    return None if old.status == OK else f"was {old.status}"
 
 
 def _judge(metric: str, before: Times, after: Times) -> tuple[str, float | None]:

@@ -23,6 +23,7 @@ from rocroller.tools.perf.cases import Case, checked, from_token
 FORMAT = Format()
 MEASURED, MODELLED = "measured", "modelled"
 OK, WRONG, FAILED, SKIPPED = "ok", "wrong", "failed", "skipped"
+SUMMARY = "results.csv"  # the last file that a run writes
 _CASE_FILE = re.compile(r"(gemm|codegen|guidepost)-\d+\.(yaml|json)")
 
 
@@ -53,7 +54,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Run:
-    """`recorded` is false for a run of the original's rrperf, which has only YAML."""
+    """`recorded` is false for a run of the original's rrperf, which has only YAML.
+    `finished` is false for one of ours that was killed."""
 
     name: str
     suite: str
@@ -62,6 +64,7 @@ class Run:
     model: str
     results: list[Result]
     recorded: bool
+    finished: bool
 
 
 def record(stem: Path, case: Case, **fields: Any) -> Result:
@@ -92,6 +95,7 @@ def read(folder: files.StrPath) -> Run:
         model=model[1] if model else "",
         results=list(map(_result, stems)),
         recorded=all(stem.with_suffix(".json") in found for stem in stems),
+        finished=not model or (folder / SUMMARY).exists(),  # only our runs note a timing model
     )
 
 
