@@ -62,9 +62,9 @@ def test_the_text_needs_no_extra(monkeypatch):
     monkeypatch.setenv("ROCROLLER_CACHE", "0")
     assert gemm("generate --mlir k.mlir --hgemm --mac_k=32").code == 0
     assert "rocdl.mfma.f32.32x32x8f16" in Path("k.mlir").read_text()
-    assert "pip install 'rocroller[mlir]'" in gemm("--backend=rocdl --M=8 --N=8 --K=8").err
+    assert "pip install flydsl==0.5.0" in gemm("--backend=rocdl --M=8 --N=8 --K=8").err
     x = np.ones(64, np.float32)
     kernel = rr.compile(lambda x: x + 1, x, backend="rocdl", workgroup_size=(8, 4))
     assert "rocdl.reqd_work_group_size = array<i32: 8, 4, 1>" in kernel.mlir
-    with pytest.raises(Error, match=r"rocroller\[mlir\]"):
+    with pytest.raises(Error, match="flydsl"):
         kernel(x)

@@ -10,7 +10,7 @@ from rocroller.contract import Contract
 from rocroller.errors import Error
 from rocroller.solution import Solution
 
-MISSING_MLIR = "compiling the ROCDL dialect needs MLIR: pip install 'rocroller[mlir]'"
+MISSING_MLIR = "compiling the ROCDL dialect needs MLIR: pip install flydsl==0.5.0"
 
 
 class Holding(NamedTuple):
