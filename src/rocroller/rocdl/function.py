@@ -62,6 +62,13 @@ class Function:
         if len(self._body) > MAX_LINES:
             raise Error(f"the kernel would be over {MAX_LINES:,} lines of MLIR; use a smaller tile")
 
+    def position(self) -> int:
+        """Where the next operation goes, for `insert`."""
+        return len(self._body)
+
+    def insert(self, position: int, operation: str) -> None:
+        self._body.insert(position, f"  {operation}")
+
     def let(self, operation: str) -> str:
         name = f"%{next(self._numbers)}"
         self.do(f"{name} = {operation}")
