@@ -245,6 +245,9 @@ def _divide(a: Int, b: Int) -> Int:
         return a.args[0] * (a.args[1] // common) // (b // common)
     if multiple_and_rest := _split_multiple(a, b):  # (q * b + r) // b = q + r // b
         return multiple_and_rest[0] // b + multiple_and_rest[1] // b
+    x, c = split_constant(a)
+    if excess := c % math.gcd(divisor(x), b):  # too little to carry x + c to a multiple of b
+        return (a - excess) // b
     return _node("div", (a, b), low // b, high // b, a.divisor // b if a.divisor % b == 0 else 1)
 
 

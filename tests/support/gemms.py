@@ -18,7 +18,7 @@ GUARD = 0x7F  # as a float of any width, this is huge or NaN
 class Gemm:
     """`scales` has "separate", "single", "shuffled" or None for each side. `pad` moves each
     tensor's first byte as well as its lines, by so many dwords, or elements if it has no
-    alignment."""
+    alignment. `poison` fills every bit of an input's memory that belongs to no element."""
 
     arch: str
     sizes: tuple[int, int, int]
@@ -29,10 +29,12 @@ class Gemm:
     trans: str = "TN"
     output_unit: str = "m"
     scales: tuple[str | None, str | None] = (None, None)
+    shuffled_a: bool = False
     shuffled_b: bool = False
     batch: int = 0
     align: int = 16
     pad: int = 0
+    poison: int = 0xFF
     beta: float = 0.5
     solution: dict = field(default_factory=dict)
 
@@ -43,9 +45,7 @@ class Gemm:
     def command(self):
         a = self._operand("A", self.a, "m", self.trans[0] == "T", self.scales[0])
         b = self._operand("B", self.b or self.a, "n", self.trans[1] == "N", self.scales[1])
-        if self.shuffled_b:
-            blocking = Blocking.tiles(16, 128 // b.tensor.dtype.bits)
-            b = replace(b, tensor=replace(b.tensor, blocking=blocking, align=16))
+        a, b = _shuffled(a) if self.shuffled_a else a, _shuffled(b) if self.shuffled_b else b
         c, d = (self._tensor(name, self.d, ("m", "n"), self.output_unit) for name in "CD")
         return gemm(a, b, c, d, self.accumulator and dtypes.dtype(self.accumulator))
 
@@ -67,6 +67,12 @@ class Gemm:
         return Tensor(name, dtype, ("b",) * bool(self.batch) + axes, unit, align)
 
 
+def _shuffled(operand):
+    bits = operand.tensor.dtype.bits
+    blocking = Blocking.tiles(16, 32 if bits == 6 else 128 // bits)
+    return replace(operand, tensor=replace(operand.tensor, blocking=blocking, align=16))
+
+
 def generate(case, backend=None):
     command = case.command()
     solution = case.solution
@@ -86,7 +92,8 @@ def check(case, kernel=None, seed=0, **options):
     expected = reference(command, values, case.extents)["D"]
     arrays, blocks = dict(values), {}
     for tensor in command.tensors:
-        arrays[tensor.name], blocks[tensor.name] = guarded(tensor, values[tensor.name], case.pad)
+        name, fill = tensor.name, GUARD if tensor.name == "D" else case.poison
+        arrays[name], blocks[name] = guarded(tensor, values[name], case.pad, fill)
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
     report = runtime.bind(kernel, arrays, case.extents, **options).run()
     np.testing.assert_array_equal(arrays["D"].astype(float), expected.astype(float))
@@ -95,7 +102,7 @@ def check(case, kernel=None, seed=0, **options):
     return report
 
 
-def guarded(tensor, elements, pad):
+def guarded(tensor, elements, pad, fill=GUARD):
     """The array that a kernel reads, and the block of guard bytes that it lies in."""
     array = stored(tensor, elements)
     unit = tensor.axes.index(tensor.unit)
@@ -106,12 +113,22 @@ def guarded(tensor, elements, pad):
     if not tensor.blocking:
         pitch = -(-max(pitch, 4) // step) * step + pad * step
     count = math.prod(lines.shape[:-1])
-    block = np.full(count * pitch + 512, GUARD, np.uint8)
+    block = np.full(count * pitch + 512, fill, np.uint8)
     start = -block.ctypes.data % 64 + 64 + pad * align
     strides = [pitch * math.prod(lines.shape[i + 1 : -1]) for i in range(lines.ndim - 1)]
     view = np.ndarray(lines.shape, array.dtype, block, start, (*strides, array.itemsize))
     view[...] = lines
+    view.view(np.uint8)[...] |= _padding(tensor, elements) & fill
     return np.moveaxis(view, -1, unit), block
+
+
+def _padding(tensor, elements):
+    """The bits of each stored line that belong to no element."""
+    ones = np.full(elements.shape, 2**tensor.dtype.bits - 1, f"u{elements.itemsize}")
+    used = stored(tensor, ones.view(elements.dtype))
+    return ~np.ascontiguousarray(np.moveaxis(used, tensor.axes.index(tensor.unit), -1)).view(
+        np.uint8
+    )
 
 
 def _elements(argument, case, random):

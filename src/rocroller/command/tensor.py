@@ -35,7 +35,7 @@ class Blocking:
     """A pre-shuffled operand or scale: blocks of rows × k elements, each stored in one piece.
 
     Blocks follow each other along k. A row of blocks starts `rows` times the tensor's stride after
-    the last one. The array is padded with zeros to whole blocks.
+    the last one. The array is padded to whole blocks, with anything.
 
     `digits` orders a block's elements, fastest first. Each is (axis, weight, radix), and stands for
     `index // weight % radix` on the axis "row" or "k".
@@ -57,6 +57,15 @@ class Blocking:
             offset = offset + (row if axis == "row" else k) // weight % radix * step
             step *= radix
         return offset
+
+    def k_at(self, offset: Any) -> Any:
+        """The k of the element at an offset in a row of blocks."""
+        k, step = offset // (self.rows * self.k) * self.k, 1
+        for axis, weight, radix in self.digits:
+            if axis == "k":
+                k = k + offset // step % radix * weight
+            step *= radix
+        return k
 
 
 # AITER's `e8m0_shuffle`: one dword holds a lane's scales for two row tiles and two k steps.

@@ -2,11 +2,13 @@
 
 An item's last K tile is taken first. It alone can be ragged, so it alone needs masks, and they stay
 out of the loop. The other tiles are whole, and are read through a buffer that slides along k. Rows
-past the edge need no mask: what they bring reaches only results that are not stored.
+past the edge need no mask: what they bring reaches only results that are not stored. What lies
+past the end along k would reach all results, so it is skipped, or cleared once it is loaded.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -99,7 +101,7 @@ class Source:
 
     def loads_ragged_whole(self, width: int) -> bool:
         """Whether one access of `width` bytes never has to be cut short in the ragged tile."""
-        return self._piece(width) == width
+        return self._piece(width) == width and not self._stream.brings_padding
 
     def locate(self, request: Request, ragged: bool) -> tuple[Any, Int]:
         """The buffer and offset for one access."""
@@ -136,7 +138,7 @@ class Source:
         def finish() -> None:
             if narrow:
                 wave.gather(narrow, into)
-            if piece == 1 and self._stream.k_in_line and self._stream.tensor.dtype.bits < 8:
+            if self._stream.brings_padding:
                 self._clear_past_end(request, into)
             then()
 
@@ -146,8 +148,9 @@ class Source:
 
     def settle(self, keep: int = 0) -> None:
         """Puts the bytes of narrow loads in place. That waits for them, so it is put off."""
-        while len(self._unfinished) > keep:
-            self._unfinished.popleft()()
+        with self._wave.scope():
+            while len(self._unfinished) > keep:
+                self._unfinished.popleft()()
 
     def advance(self, tiles: int, exists: Int, more: Int) -> None:
         """Slides on by some K tiles. If there is none there, the buffer is left empty."""
@@ -157,13 +160,21 @@ class Source:
         return select(exists, self._whole_bytes + more * self._step, 0)
 
     def _clear_past_end(self, request: Request, words: Registers) -> None:
-        """A line's last byte may hold bits of no element."""
-        wave = self._wave
+        """Padding may hold anything, and even a zero times NaN is NaN."""
+        wave, field = self._wave, math.gcd(self._stream.run_bits, 32)
         for i in range(len(words)):
-            with wave.scope():
-                valid = expr.maximum(self._bits_left - (request.byte + 4 * i) * 8, 0)
-                mask = select(less(valid, 32), expr.shift_left(1, valid) - 1, -1)
-                wave.set(words[i], wave.compute("and", u32, [words[i]], [wave.value(mask)]))
+            first = (request.byte + 4 * i) * 8
+            mask = sum(self._kept(first, at, field) for at in range(0, 32, field))
+            wave.set(words[i], wave.compute("and", u32, [words[i]], [wave.value(mask)]))
+
+    def _kept(self, word: Int, at: int, count: int) -> Int:
+        """Of `count` bits of one row from bit `at` of a word, a mask of those before its end."""
+        bits, whole = self._stream.tensor.dtype.bits, (2**count - 1) << at
+        start, end = self._stream.bit_in_row(word + at), self._k_left * bits
+        if bits % count == 0:
+            return select(less(start, end), whole, 0)
+        valid = expr.maximum(end - start, 0)
+        return select(less(valid, count), expr.shift_left(2**at, valid) - 2**at, whole)
 
     def _piece(self, width: int) -> int:
         """The widest load that the tensor's end, or a line's end along k, cannot cut through."""

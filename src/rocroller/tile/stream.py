@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,6 +63,33 @@ class Stream:
         return self.locate(rows, k)
 
     @cached_property
+    def brings_padding(self) -> bool:
+        """Whether an access can hold both elements and what lies past the last of them along k."""
+        tensor, product = self.tensor, self.geometry.product
+        if not tensor.blocking:
+            return self.k_in_line and tensor.dtype.bits < 8 and tensor.align == 1
+        sides = (product.a, product.b)
+        alike = [side.scale if self.is_scale else side.tensor for side in sides]
+        return math.lcm(*map(_promised_k_multiple, alike)) % tensor.blocking.k != 0
+
+    @property
+    def run_bits(self) -> int:
+        """The bits of one row that are adjacent in a line."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if not blocking:
+            return 8 * self.line_bytes
+        axis, weight, radix = blocking.digits[0]
+        return bits * radix if (axis, weight) == ("k", 1) else bits
+
+    def bit_in_row(self, bit: Any) -> Any:
+        """Where a bit of a line that runs along k would be if its row were not shuffled."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if not blocking:
+            return bit
+        run_start = bit // self.run_bits * (self.run_bits // bits)
+        return blocking.k_at(run_start) * bits + bit % self.run_bits
+
+    @cached_property
     def lines(self) -> int:
         return self.cover(self.side.extent, self.depth)[0]
 
@@ -107,6 +135,13 @@ class Stream:
     @property
     def buffer_bytes(self) -> int:
         return self.pieces * self.geometry.threads * self.pitch
+
+
+def _promised_k_multiple(tensor: object) -> int:
+    """What a tensor's alignment says that its extent along k is a multiple of."""
+    if not isinstance(tensor, Tensor) or tensor.unit != "k" or tensor.blocking or tensor.align == 1:
+        return 1
+    return 8 * tensor.align // math.gcd(8 * tensor.align, tensor.dtype.bits)
 
 
 def streams(geometry: Geometry, solution: Solution) -> list[Stream]:
