@@ -6,7 +6,7 @@ from rocroller import Error
 from rocroller.client import documents
 from rocroller.command import serialize
 from rocroller.formats import Format
-from rocroller.runtime import saved, tuning_table
+from rocroller.runtime import saved, tuning_file, tuning_table
 from rocroller.target import overrides
 from rocroller.tools.perf import results, suites
 
@@ -69,7 +69,7 @@ READERS = {  # the module, a made-up migration, and what shows its effect when t
         lambda path: overrides.read(str(path))["gfx942"].compute_units == 7,
     ),
     "tuning-1.json": (
-        tuning_table,
+        tuning_file,
         _slower,
         lambda path: {entry.microseconds for entry in tuning_table.read(path).values()} == {7},
     ),

@@ -2,12 +2,13 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rocroller as rr
-from rocroller.runtime import cache
+from rocroller.runtime import cache, saved
 
 X = np.arange(64, dtype=np.float32)
 
@@ -35,10 +36,10 @@ def test_the_key_is_the_command_solution_target_and_generator(monkeypatch):
 
 def test_a_corrupt_entry_is_rebuilt(folder):
     generates()
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob("*.kernel")
     data = entry.read_bytes()
     generates(3)
-    (other,) = set(folder.iterdir()) - {entry}
+    (other,) = set(folder.glob("*.kernel")) - {entry}
     for damaged in (b"", data[:-40], data[:1500] + b"\x55" + data[1501:], other.read_bytes()):
         entry.write_bytes(damaged)
         assert generates() and not generates()
@@ -54,6 +55,21 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder):
     with rr.settings.override(cache_megabytes=1):
         assert generates() and not generates()
     assert [path.exists() for path in (notes, abandoned, old, newer)] == [True, False, False, True]
+
+
+def test_the_limit_holds_and_the_folder_is_rarely_listed(folder, monkeypatch):
+    kernel, _ = saved.loads((Path(__file__).parents[1] / "samples" / "kernel-1.co").read_bytes())
+    listed, iterdir = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda path: listed.append(path) or iterdir(path))
+    monkeypatch.setattr(saved, "dumps", lambda *_: bytes(2**20 // 100))
+    with rr.settings.override(cache_megabytes=1), ThreadPoolExecutor(4) as threads:
+        for first in range(0, 200, 4):
+            if first == 60:
+                (folder / ".bytes").write_text("damaged")
+            keys = [f"{number:040x}" for number in range(first, first + 4)]
+            list(threads.map(cache.store, keys, [kernel] * 4))
+            assert min(first + 4, 90) <= len(list(folder.glob("*.kernel"))) <= 100
+    assert len(listed) < 30
 
 
 def test_a_cache_that_cannot_be_written_is_a_notice(folder, capsys):

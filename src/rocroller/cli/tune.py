@@ -81,6 +81,8 @@ def tune(
                     flush=True,
                 )
                 bar.update(task, completed=done * budget)
+        if any(search.key in known for search in left):
+            store.drop_replaced()
     finally:
         store.close()
     click.echo(f"Table: {store.path}")

@@ -1,7 +1,7 @@
 """The disk cache: one saved kernel per file, named by a hash of all that decides its code.
 
-Files appear by rename and carry a checksum, so processes share the folder without locks. Any
-trouble with it is a miss.
+Files appear by rename and carry a checksum, so reading takes no lock. Writers keep a tally of the
+folder's bytes, and list the folder only when that passes the limit. Any trouble is a miss.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ from rocroller.runtime import saved
 from rocroller.tile.generated import Generated
 
 _ENTRY, _DRAFT = re.compile(r"[0-9a-f]{40}\.kernel"), re.compile(files.DRAFT.format(r"\w+"))
+_TALLY, _LOCK = ".bytes", ".lock"
 _ABANDONED_SECONDS = 3600
+_LOCK_SECONDS, _POLL_SECONDS = 20, 0.002
+_SHARE_KEPT = 0.9  # of the limit, so that the larger a cache is, the more rarely it is listed
 _MAKES_NO_CODE = {"__pycache__", "api", "cli", "client", "emulator", "runtime", "tools", "tune"}
 _CODE_SETTINGS = ("assembler", "debug_assembler_path", "random_seed")
 
@@ -54,10 +57,17 @@ def fetch(key: str) -> Generated | None:
 
 
 def store(key: str, generated: Generated) -> None:
+    from filelock import FileLock
+
+    data, limit = saved.dumps(generated, {"key": key}), settings.get("cache_megabytes") * 2**20
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write(folder() / f"{key}.kernel", saved.dumps(generated, {"key": key}))
-        _trim()
+        with FileLock(folder() / _LOCK).acquire(_LOCK_SECONDS, _POLL_SECONDS):
+            tally = _tally() + len(data)
+            files.write(folder() / _TALLY, str(tally))  # first, so that a kill leaves it too high
+            files.write(folder() / f"{key}.kernel", data)
+            if tally > limit:
+                files.write(folder() / _TALLY, str(_trim(int(limit * _SHARE_KEPT))))
     except (OSError, Error):
         log.notice(f"cannot write to {folder()}, so kernels are not kept; set ROCROLLER_CACHE_DIR")
 
@@ -74,16 +84,26 @@ def entries(pattern: re.Pattern[str] = _ENTRY) -> list[tuple[float, int, Path]]:
     return sorted(found)
 
 
-def _trim() -> None:
+def _tally() -> int:
+    """At least the bytes that the kernels take."""
+    with suppress(OSError, ValueError):
+        return int((folder() / _TALLY).read_bytes())
+    return sum(size for pattern in (_ENTRY, _DRAFT) for _, size, _ in entries(pattern))
+
+
+def _trim(most_bytes: int) -> int:
+    """Removes the least recently used kernels, and gives the bytes of the rest."""
     kernels = entries()
-    excess = sum(size for _, size, _ in kernels) - settings.get("cache_megabytes") * 2**20
+    left = sum(size for _, size, _ in kernels)
     for _, size, path in kernels:
-        if excess > 0:
-            path.unlink(missing_ok=True)
-        excess -= size
+        if left <= most_bytes:
+            break
+        path.unlink(missing_ok=True)
+        left -= size
     for written, _, path in entries(_DRAFT):  # what killed writers left
         if time.time() - written > _ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
+    return left
 
 
 @functools.cache

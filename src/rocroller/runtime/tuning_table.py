@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rocroller import files, settings
+from rocroller import settings
 from rocroller.command import Command, Operand, Tensor, serialize
 from rocroller.errors import Error
-from rocroller.formats import Format
+from rocroller.runtime import tuning_file
+from rocroller.runtime.tuning_file import Row
 from rocroller.solution import Solution
 from rocroller.target import lookup
-
-FORMAT = Format()
 
 
 class Key(NamedTuple):
@@ -47,6 +46,50 @@ class Entry(NamedTuple):
     timing: str  # "measured" or "modelled"
 
 
+class Table(Mapping[Key, Entry]):
+    """A file's entries. A row is checked, and its Solution built, when its sizes are asked for."""
+
+    def __init__(self, place: Path) -> None:
+        self._place, self._rows = place, tuning_file.read(place)
+        self._by_sizes: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for number, row in enumerate(self._rows):
+            try:
+                sizes = int(row["batch"]), int(row["m"]), int(row["n"]), int(row["k"])
+            except (LookupError, TypeError, ValueError, OverflowError):
+                sizes = self._entry(number)[0][-4:]  # which says what is wrong
+            self._by_sizes[sizes].append(number)
+
+    def __getitem__(self, key: Key) -> Entry:
+        return self._of_sizes(key[-4:])[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return (key for sizes in self._by_sizes for key in self._of_sizes(sizes))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def whole(self) -> dict[Key, Entry]:
+        return {k: entry for sizes in self._by_sizes for k, entry in self._of_sizes(sizes).items()}
+
+    def _of_sizes(self, sizes: tuple[int, ...]) -> dict[Key, Entry]:
+        """A later row replaces an earlier one, but a modelled time never replaces a measured one."""
+        found: dict[Key, Entry] = {}
+        for key, entry in map(self._entry, self._by_sizes.get(sizes, ())):
+            if key not in found or found[key].timing != "measured" or entry.timing == "measured":
+                found[key] = entry
+        return found
+
+    def _entry(self, number: int) -> tuple[Key, Entry]:
+        try:
+            with serialize.malformed("it"):
+                return _entry(self._rows[number])
+        except Error as error:
+            raise Error(f"the tuning table {self._place}, entry {number + 1}: {error}") from None
+
+
 def key_of(command: Command, arch: str, sizes: Mapping[str, int]) -> Key:
     assert command.product
     product, output = command.product, command.outputs[0][0]
@@ -69,7 +112,7 @@ def in_use() -> Mapping[Key, Entry]:
     try:
         status = place.stat()
     except OSError:
-        return read(place) if settings.get("tuning_table") else {}
+        return Table(place) if settings.get("tuning_table") else {}
     return _read_once(place, status.st_mtime_ns, status.st_size)
 
 
@@ -90,45 +133,28 @@ def tuned(command: Command, arch: str, sizes: Mapping[str, int]) -> Solution | N
 
 
 def read(place: Path) -> dict[Key, Entry]:
-    text = files.read_text(place)
-    with serialize.malformed(f"the tuning table {place}"):
-        document = json.loads(text)
-        document = FORMAT.migrated(document, document["format"], place)
-        table = {}
-        for number, data in enumerate(document["entries"], 1):
-            try:
-                with serialize.malformed("it"):
-                    key, entry = _entry(data)
-            except Error as error:
-                raise Error(f"the tuning table {place}, entry {number}: {error}") from None
-            table[key] = entry
-        return table
+    """Every entry, checked."""
+    return Table(place).whole()
 
 
 def dumps(table: Mapping[Key, Entry]) -> str:
-    """One entry to a line, with only the fields of each Solution that are set."""
-    lines = []
-    for key, (solution, microseconds, timing) in sorted(table.items()):
-        fields = {name: solution.to_dict()[name] for name in ("tile", "waves", *solution.changed())}
-        lines.append(
-            json.dumps(
-                {
-                    **key._asdict(),
-                    "microseconds": microseconds,
-                    "timing": timing,
-                    "solution": fields,
-                }
-            )
-        )
-    return f'{{"format": {FORMAT.version}, "entries": [\n' + ",\n".join(lines) + "\n]}\n"
+    return tuning_file.dumps(as_row(key, table[key]) for key in sorted(table))
+
+
+def as_row(key: Key, entry: Entry) -> Row:
+    """With only the fields of the Solution that are set."""
+    solution, microseconds, timing = entry
+    fields = solution.to_dict()
+    chosen = {name: fields[name] for name in ("tile", "waves", *solution.changed())}
+    return {**key._asdict(), "microseconds": microseconds, "timing": timing, "solution": chosen}
 
 
 @lru_cache(4)
-def _read_once(place: Path, modified: int, size: int) -> dict[Key, Entry]:
-    return read(place)
+def _read_once(place: Path, modified: int, size: int) -> Table:
+    return Table(place)
 
 
-def _entry(data: Mapping[str, Any]) -> tuple[Key, Entry]:
+def _entry(data: Row) -> tuple[Key, Entry]:
     names, sizes = Key._fields[:-4], Key._fields[-4:]
     words = [" ".join(data[name].lower().split()) for name in (*names, "timing")]
     if odd := [word for word in words if not re.fullmatch(r"[a-z0-9_, ]+", word)]:

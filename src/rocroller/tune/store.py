@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from filelock import FileLock
 
 from rocroller import files
 from rocroller.errors import Error
-from rocroller.runtime import tuning_table
+from rocroller.runtime import tuning_file, tuning_table
 from rocroller.runtime.tuning_table import Entry, Key
 from rocroller.solution import Solution
 from rocroller.version import __version__
@@ -22,7 +24,11 @@ class Store:
     """Beside the table lies a folder with a journal for each unfinished shape."""
 
     def __init__(self, path: Path) -> None:
+        if not files.is_replaceable(path):
+            raise Error(f"the table {path} must be a plain file; name another")
         self.path, self._journals = path, path.with_name(f"{path.name}.partial")
+        real = Path(os.path.realpath(path))  # so that all links to one table share its lock
+        self._lock = FileLock(real.with_name(f".{real.name}.lock"))
         try:
             self._journals.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -30,8 +36,8 @@ class Store:
                 f"cannot write beside {path}: {error.strerror}; name another table"
             ) from None
 
-    def entries(self) -> dict[Key, Entry]:
-        return tuning_table.read(self.path) if self.path.exists() else {}
+    def entries(self) -> Mapping[Key, Entry]:
+        return tuning_table.Table(self.path) if self.path.exists() else {}
 
     def tried(self, key: Key, timing: str) -> dict[Solution, float]:
         """Microseconds of the candidates so far; infinite for those that cannot be used."""
@@ -53,16 +59,14 @@ class Store:
             journal.write(f"\n{line}")
 
     def finish(self, key: Key, entry: Entry) -> None:
-        """A modelled time never replaces a measured one."""
-        with FileLock(self.path.with_name(f".{self.path.name}.lock")):
-            entries = self.entries()
-            if (
-                key not in entries
-                or entry.timing == "measured"
-                or entries[key].timing == entry.timing
-            ):
-                files.write(self.path, tuning_table.dumps(entries | {key: entry}))
+        with self._lock:
+            tuning_file.add(self.path, tuning_table.as_row(key, entry))
         self._journal(key, entry.timing).unlink(missing_ok=True)
+
+    def drop_replaced(self) -> None:
+        """Rewrites the table without the rows that others have replaced."""
+        with self._lock:
+            files.write(self.path, tuning_table.dumps(tuning_table.read(self.path)))
 
     def close(self) -> None:
         with suppress(OSError):  # it still holds journals
