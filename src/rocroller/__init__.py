@@ -11,13 +11,16 @@ kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `
 from rocroller import settings, trace
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
-from rocroller.api.functions import (
+from rocroller.api.gemm import matmul
+from rocroller.api.kernel import Kernel, load
+from rocroller.api.language.functions import (
     exp,
     gelu,
     leaky_relu,
     maximum,
     minimum,
     random,
+    random_bits,
     relu,
     sigmoid,
     silu,
@@ -25,12 +28,10 @@ from rocroller.api.functions import (
     tanh,
     where,
 )
-from rocroller.api.gemm import matmul
-from rocroller.api.kernel import Kernel, load
+from rocroller.api.language.value import Value
 from rocroller.api.narrow import Scaled, convert_fp8, quantize, scaled, shuffle
 from rocroller.api.precompiling import precompile
 from rocroller.api.specs import spec
-from rocroller.api.value import Value, random_bits
 from rocroller.command import Command
 from rocroller.dtypes import (
     DType,

@@ -16,6 +16,10 @@ class UnsupportedError(Error):
     """The target chip cannot do what was asked. The client exits with code 3."""
 
 
+class NotOfferedError(Error, AttributeError):
+    """A name that NumPy has and a kernel does not."""
+
+
 class OutOfRegistersError(Error):
     """A Solution needs more registers than the chip has."""
 

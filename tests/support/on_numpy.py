@@ -3,9 +3,11 @@
 import numpy as np
 
 from rocroller.api.arrangement import Arrangement
-from rocroller.api.problem import state
 from rocroller.api.parts import parts_of
+from rocroller.api.problem import state
+from rocroller.command import Scalar
 from rocroller.command.reference import reference
+from rocroller.runtime.scalars import scalar_bits
 
 
 def elements(view):
@@ -22,6 +24,9 @@ def evaluate(function, *examples, then=None):
     arguments = list(map(parts_of, then or examples, signature.parameters))
     arranged = Arrangement(command, signature, arguments, [])
     values = {name: elements(view) for name, view in arranged.views.items()}
+    for each in command.arguments:
+        if isinstance(each, Scalar):
+            scalar_bits(each, arranged.scalars[each.name])  # refuses what a launch would
     for name, result in reference(command, values | arranged.scalars, arranged.sizes).items():
         values[name][...] = result
     outputs = arranged.outputs

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rocroller import log
+from rocroller.api.language.terms import K
 from rocroller.api.parts import Part, Parts
 from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
-from rocroller.api.value import K
 from rocroller.command import Command, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES
 from rocroller.errors import Error
@@ -24,10 +24,11 @@ class Arrangement:
     Attributes:
         views: Each tensor of the Command, with its axes.
         scalars: Each scalar of the Command.
+        host_inputs: The numbers and sizes that the host computed scalars from.
         outputs: The arrays that the caller gets.
         allocators: What made them, unless the caller gave them.
         pending: Pairs of the caller's output and the array that stands in for it.
-        copied: Whether any array was replaced by another.
+        copies: Pairs of a copy that the kernel reads, and the caller's input.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Arrangement:
         self.outputs: list[Any] = []
         self.allocators: list[Callable[[], Any]] = []
         self.pending: list[tuple[Any, Any]] = []
-        self.copied = False
+        self.copies: list[tuple[Any, Any]] = []
 
         if outs and len(outs) != len(command.outputs):
             raise Error(f"out must be {len(command.outputs)} array(s), not {len(outs)}")
@@ -55,6 +56,8 @@ class Arrangement:
         parts = {use: part for use, part in given.items() if use.dims is not None}
         self.scalars = {u.name: x for u, x in given.items() if u.name and u.dims is None}
         self._extents = self._solve(parts, outs)
+        self.host_inputs = signature.host.inputs(arguments, signature.parameters)
+        self.scalars |= signature.host.computed(self.host_inputs)
         self.sizes = signature.sizes(self._extents)
         named = {self._label(use): part.view for use, part in parts.items()}
         self.gpu = common_gpu(named | {f"out[{i}]": out.view for i, out in enumerate(outs)})
@@ -64,6 +67,10 @@ class Arrangement:
                 self.views[use.name] = self._input(use, part)
         for index, (tensor, _) in enumerate(command.outputs):
             self.views[tensor.name] = self._output(tensor, outs[index] if outs else None)
+
+    @property
+    def copied(self) -> bool:
+        return bool(self.copies or self.pending)
 
     def _label(self, use: Use) -> str:
         name = self._signature.parameters[use.parameter]
@@ -129,6 +136,7 @@ class Arrangement:
         copy, view = self._new(tensor, signature.widened(dims, tensor.axes), extents, part.array)
         if copy is not None and (library := arrays.library(part.array)):
             library.assign(copy, part.array)
+            self.copies.append((copy, part.array))
         return view
 
     def _output(self, tensor: Tensor, out: Part | None) -> View:
@@ -194,7 +202,6 @@ class Arrangement:
         return tensor
 
     def _note_copy(self, label: str) -> None:
-        self.copied = True
         if not self._dry:
             log.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
 

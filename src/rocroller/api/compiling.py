@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import runtime, trace
-from rocroller.api import tracing
 from rocroller.api.choice import choose_arch, choose_solution
 from rocroller.api.kernel import Kernel, as_tuple
+from rocroller.api.language import tracing
 from rocroller.api.problem import state
 from rocroller.command import Command
 from rocroller.errors import Error

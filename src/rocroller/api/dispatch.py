@@ -7,8 +7,8 @@ from typing import Any
 
 from rocroller import runtime, settings
 from rocroller.api.choice import choose_arch, choose_solution, representative_rows
-from rocroller.api.problem import Problem
 from rocroller.api.kernel import Kernel
+from rocroller.api.problem import Problem
 from rocroller.command import Command
 from rocroller.runtime.launcher import Launcher
 from rocroller.runtime.tuning_table import tuned

@@ -6,14 +6,15 @@ from numbers import Real
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.api.problem import Problem, state
 from rocroller.api.dispatch import by_layout, kernel_of
-from rocroller.api.functions import where
 from rocroller.api.kernel import as_tuple, in_torch_compile
-from rocroller.api.promotion import promote
+from rocroller.api.language.functions import where
+from rocroller.api.language.promotion import promote
+from rocroller.api.language.value import Value
+from rocroller.api.problem import Problem, state
 from rocroller.api.repeat import describe
 from rocroller.api.specs import is_array, view_of
-from rocroller.api.value import Value
+from rocroller.command import Command
 from rocroller.errors import Error
 
 
@@ -67,7 +68,7 @@ def run(
     if kernel is None:
         problem = problem_for(args, outs, out_dtype)
         kernel = by_layout.keep(key, kernel_of(problem, arch, "matmul"))
-    if kernel.command.product.dtype.kind != "float" and key[-1]:  # type: ignore[union-attr]
+    if key[-1] and _is_integer(kernel.command):
         args = _with_whole_factors(args)
         layout, slots = describe((*args, None, *outs))
     return kernel._run(args, outs, stream, None, layout, slots)
@@ -84,13 +85,28 @@ def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) ->
         args = _with_whole_factors(args) if all(map(_is_whole, args[3:])) else args
 
     def gemm(a: Value, b: Value, c: Value | None, alpha: Value | None, beta: Value | None) -> Value:
-        total = a @ b if alpha is None else alpha * (a @ b)
-        if c is not None and beta is not None:
-            total = total + (where(beta == 0, 0, beta * c) if is_array(args[4]) else beta * c)
-        promoted = promote([total.dtype] if c is None else [total.dtype, c.dtype])
-        return total.astype(promoted if out_dtype is None else dtypes.dtype(out_dtype))
+        def combined(product: Value, c: Value | None) -> Value:
+            total = product if alpha is None else alpha * product
+            if c is None or beta is None:
+                return total
+            return total + (where(beta == 0, 0, beta * c) if is_array(args[4]) else beta * c)
+
+        product = a @ b
+        promoted = promote([x.dtype for x in (combined(product, c), c) if x is not None])
+        result = promoted if out_dtype is None else dtypes.dtype(out_dtype)
+        if result.kind == "float":  # integers could overflow before they are converted
+            product, c = (_as_float(x, result) for x in (product, c))
+        return combined(product, c).astype(result)
 
     return state(gemm, args, outs)
+
+
+def _as_float(x: Any, result: dtypes.DType) -> Any:
+    return x if x is None or x.dtype.kind == "float" else x.astype(result.wide)
+
+
+def _is_integer(command: Command) -> bool:
+    return bool(command.product and command.product.dtype.kind != "float")
 
 
 def _factor(value: Any, neutral: int) -> Any:

@@ -57,9 +57,12 @@ class Kernel:
         self.code_object: bytes = generated.code_object
         self.mlir: str | None = generated.mlir
         self.workgroup_size = generated.solution.workgroup_size or _trimmed(contract.block)
-        self.predicates = tuple(predicate.need for predicate in contract.predicates)
+        self.predicates = tuple(need for _, need in signature.host.guards)
+        self.predicates += tuple(predicate.need for predicate in contract.predicates)
         # Compiled graphs name a kernel by this. PyTorch caches them on disk, so it is no counter.
-        self._token = hashlib.sha256(self.code_object + repr(signature).encode()).hexdigest()[:32]
+        self._token = hashlib.sha256(
+            self.code_object + str(signature.to_data()).encode()
+        ).hexdigest()[:32]
         _living[id(self)] = self
 
     def __repr__(self) -> str:
@@ -141,7 +144,8 @@ class Kernel:
         """Write `<name>.co`, and `<name>.h` for C or C++ that has only HIP. Returns the header."""
         from rocroller.runtime.c_header import c_header
 
-        path, header = Path(folder, f"{self.name}.h"), c_header(self._launcher.generated)
+        path = Path(folder, f"{self.name}.h")
+        header = c_header(self._launcher.generated, self._signature.in_c(self.command))
         files.make_folder(folder)
         files.write_all({path.with_suffix(".co"): self._to_bytes(), path: header})
         return path

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rocroller.api import functions
-from rocroller.api.problem import Problem, state
 from rocroller.api.dispatch import by_layout, kernel_of
+from rocroller.api.language import functions
+from rocroller.api.language.value import Value
+from rocroller.api.problem import Problem, state
 from rocroller.api.repeat import describe
-from rocroller.api.value import Value
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": functions.relu,

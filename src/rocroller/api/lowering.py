@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from rocroller.api.host_part import HostPart, kind_of
+from rocroller.api.language.numbers import names_of
+from rocroller.api.language.terms import Access, K, rebuild
+from rocroller.api.language.tracing import Traced, identifier
 from rocroller.api.parts import Part, Parts
 from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part, walk
-from rocroller.api.tracing import identifier
-from rocroller.api.value import Access, K, Value, rebuild
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
 from rocroller.command.tensor import ALIGNMENTS, AXES
 from rocroller.dtypes import DType, e8m0
 from rocroller.errors import Error
-from rocroller.runtime import View
+from rocroller.runtime import View, formulas
 
 _MAX_MERGED = 2**30  # elements along one axis, well inside what kernels can index
 
@@ -34,20 +36,19 @@ class Lowering:
 
     def __init__(
         self,
-        results: Sequence[Value],
+        traced: Traced,
         names: tuple[str, ...],
         examples: Sequence[Parts],
         outs: Sequence[View],
         max_align: int,
     ) -> None:
-        self._results, self._names, self._examples = results, names, examples
-        self._max_align, self._shape = max_align, results[0].shape
-        self._roots = [result.astype(result.dtype)._node for result in results]
-        leaves = [each for each in node.in_order(self._roots) if each.op in ("argument", "matmul")]
+        self._traced, self._names, self._examples = traced, names, examples
+        self._max_align, self._shape, results = max_align, traced.shape, traced.results
+        nodes = node.in_order(results)
+        leaves = [each for each in nodes if each.op in ("argument", "matmul")]
+        self._numbers = [each for each in nodes if each.op == "number"]
         self._accesses = list(dict.fromkeys(access for leaf in leaves for access in leaf.source))
         products = [leaf.source for leaf in leaves if leaf.op == "matmul"]
-        if len(products) > 1:
-            raise Error("one kernel holds one matrix product, in one orientation; compile two")
         if outs and (len(outs) != len(results) or any(out.shape != self._shape for out in outs)):
             raise Error(f"out must be {len(results)} array(s) of shape {self._shape}")
 
@@ -63,16 +64,32 @@ class Lowering:
         self._output_unit = "n"
         groups = self._product_groups(*products[0]) if products else self._elementwise_groups()
         absent = tuple(index for index, parts in enumerate(examples) if not parts)
-        self._signature = Signature(names, (), len(self._shape), groups, False, absent)
+        self._signature = Signature(
+            names, (), len(self._shape), groups, traced.returns_tuple, absent
+        )
         self._uses: list[Use] = []
+        self._fast_axis: str | None = None
+        self._formulas: dict[str, Node] = {}
 
-    def finish(self, returns_tuple: bool) -> tuple[Command, Signature]:
-        values = rebuild(self._roots, self._resolve)
+    def finish(self) -> tuple[Command, Signature]:
+        self._fast_axis = self._output(0, self._traced.results[0].dtype).unit
+        values = rebuild(self._traced.results, self._resolve)
         outputs = [(self._output(i, value.dtype), value) for i, value in enumerate(values)]
         command = Command(tuple(outputs))
         kept = {argument.name for argument in command.arguments}
         uses = [use if use.name in kept else use._replace(name=None) for use in self._uses]
-        return command, replace(self._signature, uses=tuple(uses), returns_tuple=returns_tuple)
+        taken = {use.parameter for use in uses if use.name}
+        host = HostPart(
+            {name: formula for name, formula in self._formulas.items() if name in kept},
+            tuple(self._traced.guards),
+            tuple(self._traced.broadcast_guards),
+            {
+                i: kind_of(parts)
+                for i, parts in enumerate(self._examples)
+                if parts and i not in taken
+            },
+        )
+        return command, replace(self._signature, uses=tuple(uses), host=host)
 
     def _dims(self, access: Access) -> tuple[Dim, ...]:
         """An extent of 1 that the example broadcasts stays 1 in every call."""
@@ -130,7 +147,7 @@ class Lowering:
 
     def _resolve(self, each: Node, args: tuple[Node, ...]) -> Node:
         if each.op == "number":
-            return node.scalar(Scalar(self._use(each.source, "data", None), each.dtype))
+            return node.scalar(Scalar(self._scalar_name(each), each.dtype))
         if each.op == "argument":
             return node.load(self._input(each.source[0], "data", ()))
         if each.op == "matmul":
@@ -139,11 +156,20 @@ class Lowering:
             )
             return node.product(a, b, each.dtype)
         if each.op == "random":
-            stream, count = each.source
-            if count != math.prod(self._shape):
-                raise Error("random numbers and stochastic rounding must have the result's shape")
-            return random_bits(args[0], stream, self._signature.groups)
+            return random_bits(args[0], each.source[0].stream, self._signature.groups)
         return node.node(each.op, each.dtype, args, each.source)
+
+    def _scalar_name(self, number: Node) -> str:
+        """An argument is passed as it is if nothing else reads it. The host computes the rest."""
+        formula = number.source.formula
+        others = [each.source.formula for each in self._numbers if each is not number]
+        others += [guard.holds for guard in self._traced.guards]
+        if formula.op == "parameter" and formula not in formulas.inputs(others):
+            return self._use(formula.source[0], "data", None)
+        read = "_".join(names_of([formula], self._names))
+        name = self._fresh(identifier(f"from_{read}" if formula.args else read, "number"))
+        self._formulas[name] = formula
+        return name
 
     def _operand(self, access: Access, row: str) -> Operand:
         data = self._input(access, "data", (row, K))
@@ -162,7 +188,7 @@ class Lowering:
         return name
 
     def _fresh(self, base: str) -> str:
-        taken = {"workspace", *(use.name for use in self._uses)}
+        taken = {"workspace", *self._formulas, *(use.name for use in self._uses)}
         names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
         return next(name for name in names if name not in taken)
 
@@ -178,7 +204,7 @@ class Lowering:
         return replace(tensor, blocking=part.blocking)
 
     def _output(self, index: int, dtype: DType) -> Tensor:
-        name = self._fresh("out" if len(self._results) == 1 else f"out{index}")
+        name = self._fresh("out" if len(self._traced.results) == 1 else f"out{index}")
         axes = tuple(axis for axis in "bmn" if axis in self._signature.groups)
         blank = View(0, (), (), dtype)
         dense = self._signature.dense(blank, self._all, self.extents, self._output_unit)
@@ -212,7 +238,18 @@ class Lowering:
                 signature.dense(view, dims, extents, unit), dims, extents, axes, unit
             )
         assert fitted
-        return Tensor(name, view.dtype, axes, unit, self._alignment(fitted, axes, unit))
+        align = self._alignment(fitted, axes, unit if self._has_wide_accesses(axes, unit) else None)
+        return Tensor(name, view.dtype, axes, unit, align)
+
+    def _has_wide_accesses(self, axes: tuple[str, ...], unit: str | None) -> bool:
+        """Whether alignment would buy speed. Elsewhere, relying on it would only refuse sizes."""
+        groups = self._signature.groups
+        if K in axes:
+            return True
+        if K in groups and not (groups["m"] and groups["n"]):
+            return False  # with a vector for an operand, all that counts is reading the matrix
+        is_products_matrix = K in groups and {"m", "n"} <= set(axes)
+        return is_products_matrix or unit == self._fast_axis
 
     def _alignment(self, view: View, axes: tuple[str, ...], unit: str | None) -> int:
         """16 bytes or the least there is, so that a kernel for odd sizes takes them all."""

@@ -14,8 +14,8 @@ import torch
 
 from rocroller import dtypes
 from rocroller.api import gemm, kernel, linear
-from rocroller.api.problem import Problem
 from rocroller.api.narrow import Scaled
+from rocroller.api.problem import Problem
 from rocroller.api.specs import spec
 from rocroller.errors import Error
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rocroller import runtime, trace
-from rocroller.api import tracing
 from rocroller.api.arrangement import Arrangement
 from rocroller.api.kernel import output_parts
+from rocroller.api.language import tracing
 from rocroller.api.lowering import Lowering
 from rocroller.api.parts import parts_of
 from rocroller.api.signature import Signature
@@ -52,10 +52,10 @@ def state(
         with trace.range("trace"):
             names = tracing.parameter_names(function, len(examples))
             arguments = list(map(parts_of, examples, names))
-            results, returns_tuple = tracing.trace(function, arguments)
+            traced = tracing.trace(function, names, arguments)
             views = [part.view for part in written]
-            lowering = Lowering(results, names, arguments, views, align or ALIGNMENTS[0])
-            command, signature = lowering.finish(returns_tuple)
+            lowering = Lowering(traced, names, arguments, views, align or ALIGNMENTS[0])
+            command, signature = lowering.finish()
     arrangement = Arrangement(command, signature, arguments, written, dry=True)
     for axis, size in arrangement.sizes.items():
         if size > INDEX_MAX:

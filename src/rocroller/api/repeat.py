@@ -10,6 +10,7 @@ from rocroller.api.narrow import Scaled
 from rocroller.api.signature import Signature
 from rocroller.command import Command, Scalar
 from rocroller.runtime import arrays
+from rocroller.runtime.formulas import as_python
 from rocroller.runtime.launcher import Plan
 from rocroller.runtime.scalars import scalar_bits
 
@@ -55,7 +56,11 @@ class Repeat:
         written = [tensor.name for tensor, _ in command.outputs]
         slot |= {name: self._workspace + 1 + index for index, name in enumerate(written)}
         self._tensors = [slot[tensor.name] for tensor in command.tensors]
-        self._scalars = [(s, slot[s.name]) for s in command.arguments if isinstance(s, Scalar)]
+        self._scalars = [(s, slot.get(s.name)) for s in command.arguments if isinstance(s, Scalar)]
+        # Sizes are those of the earlier call, so only numbers can change what the host computes.
+        self._host, self._host_inputs = signature.host, arrangement.host_inputs
+        self._computed = arrangement.scalars
+        self._numbers = {x: starts[x.source[0]] for x in self._host_inputs if x.op == "parameter"}
         views = arrangement.views
         # For outputs that the caller gives: the distances at which they would overlap an input.
         self._overlaps = [
@@ -80,7 +85,12 @@ class Repeat:
             outs = [allocate() for allocate in self._allocators]
             slots += map(self._address, outs)
         varying = [slots[index] for index in self._tensors]
+        computed = self._computed
+        if self._numbers:
+            numbers = {leaf: as_python(slots[index]) for leaf, index in self._numbers.items()}
+            computed = self._host.computed(self._host_inputs | numbers)
         for scalar, index in self._scalars:
-            varying.append(scalar_bits(scalar, slots[index]))
+            value = computed[scalar.name] if index is None else slots[index]
+            varying.append(scalar_bits(scalar, value))
         self._launch(varying, self._stream(), slots[self._workspace] or 0)
         return outs

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from rocroller.api.value import K
+from rocroller.api.host_part import HostPart
+from rocroller.api.language.terms import K
+from rocroller.api.language.tracing import identifier
 from rocroller.command import SCALE_BLOCK, Command, Scalar
 from rocroller.errors import Error
 from rocroller.runtime import View
+from rocroller.runtime.c_formulas import CFormulas
+from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
 Dim: TypeAlias = int | str | None  # a dimension of the result, K, or None for an extent of 1
@@ -39,6 +43,7 @@ class Signature:
     groups: Mapping[str, tuple[Dim, ...]]
     returns_tuple: bool
     absent: tuple[int, ...] = ()  # the parameters that must be None
+    host: HostPart = field(default_factory=HostPart)
 
     @staticmethod
     def of_command(command: Command) -> Signature:
@@ -65,7 +70,7 @@ class Signature:
         return Signature(names, uses, len(command.axes), groups, len(written) > 1)
 
     def to_data(self) -> dict[str, Any]:
-        return {**vars(self), "groups": dict(self.groups)}
+        return {**vars(self), "groups": dict(self.groups), "host": self.host.to_data()}
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Signature:
@@ -76,7 +81,26 @@ class Signature:
         groups = {axis: tuple(dims) for axis, dims in data["groups"].items()}
         parameters = tuple(map(str, data["parameters"]))
         rank, absent = int(data["rank"]), tuple(map(int, data["absent"]))
-        return Signature(parameters, tuple(uses), rank, groups, data["returns_tuple"], absent)
+        host = HostPart.from_data(data["host"]) if data["host"] else HostPart()
+        return Signature(parameters, tuple(uses), rank, groups, data["returns_tuple"], absent, host)
+
+    def in_c(self, command: Command) -> CFormulas:
+        """The host's part, for a header whose caller gives only the sizes b, m, n and k."""
+        axis_of = {dims[0]: axis for axis, dims in self.groups.items() if len(dims) == 1}
+        axes = {
+            formula("size", source=(use.parameter, index)): axis_of[dim]
+            for use in self.uses
+            for index, dim in enumerate(use.dims or ())
+            if use.part == "data" and dim in axis_of
+        }
+        formulas = self.host.scalars
+        scalars = {
+            x: formulas[x.name]
+            for x in command.arguments
+            if isinstance(x, Scalar) and x.name in formulas
+        }
+        names = [identifier(name, f"arg{index}") for index, name in enumerate(self.parameters)]
+        return CFormulas(scalars, self.host.guards, names, axes)
 
     def sizes(self, extents: Extents) -> dict[str, int]:
         return {

@@ -102,6 +102,28 @@ def _gelu_tanh(x: Node) -> Node:
     return _mul(x, _sigmoid(cubic, math.sqrt(8 / math.pi)))
 
 
+def _double_sqrt(x: Node) -> Node:
+    """Scales x by a power of 4 into f32's range, and refines that root by Newton's method."""
+    scaled, factor = x, node.constant(1, f64)
+    for bits in (512, 256, 128, 128, 64):
+        for test, sign in ((_op("lt", 2.0**bits, scaled), -1), (_op("lt", scaled, 2.0**-bits), 1)):
+            scaled = select(test, _mul(scaled, 2.0 ** (sign * bits)), scaled)
+            factor = select(test, _mul(factor, 2.0 ** (-sign * bits // 2)), factor)
+    rough = _op("sqrt", convert(scaled, f32))
+    root, half_inverse = convert(rough, f64), convert(_mul(_op("rcp", rough), 0.5), f64)
+    for _ in range(3):
+        root = _fma(_fma(_op("neg", root), root, scaled), half_inverse, root)
+    is_own_root = _op("or", _op("eq", x, 0), _op("eq", x, math.inf))
+    return select(is_own_root, x, _mul(root, factor))
+
+
+def _rint(x: Node) -> Node:
+    """From 2^mantissa on, floats are whole. So a sum that passes there rounds to nearest even."""
+    whole = node.constant(2.0**x.dtype.mantissa, x.dtype)
+    shift = select(_op("lt", x, 0), _op("neg", whole), whole)
+    return select(_op("lt", _op("abs", x), whole), _sub(_add(x, shift), shift), x)
+
+
 def _floor_divide(a: Node, b: Node) -> Node:
     """Through f64, which holds every operand exactly. As in NumPy, x // 0 is 0."""
     x, y = convert(a, f64), convert(b, f64)
@@ -151,6 +173,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Node], tuple[DType, ...]]] = {
     "silu": (lambda x: _mul(x, _sigmoid(x)), _FLOATS),
     "gelu": (_gelu, (f32,)),
     "gelu_tanh": (_gelu_tanh, _FLOATS),
+    "double_sqrt": (_double_sqrt, (f64,)),
+    "rint": (_rint, _FLOATS),
     "floor_divide": (_floor_divide, _INTS),
     "remainder": (_remainder, _INTS),
     "random_bits": (_random_bits, (u32,)),

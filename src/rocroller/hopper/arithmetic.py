@@ -39,7 +39,7 @@ _INSTRUCTIONS = {
     "sub": ("sub.rn.{t}", "sub.{t}"),
     "mul": ("mul.rn.{t}", "mul.lo.{t}"),
     "fma": ("fma.rn.{t}", ""),
-    "div": ("div.full.f32", ""),
+    "div": ("div.rn.{t}", ""),
     "minimum": ("min.NaN.f32", "min.{t}"),
     "maximum": ("max.NaN.f32", "max.{t}"),
     "neg": ("neg.{t}", "neg.s32"),
@@ -48,7 +48,7 @@ _INSTRUCTIONS = {
     "rcp": ("rcp.approx.ftz.f32", ""),
     "exp2": ("ex2.approx.ftz.f32", ""),
     "log2": ("lg2.approx.ftz.f32", ""),
-    "sqrt": ("sqrt.approx.f32", ""),
+    "sqrt": ("sqrt.rn.f32", ""),
     "shl": ("", "shl.b32"),
     "shr": ("", "shr.{t}"),
     "ne": ("setp.neu.{t}", "setp.ne.{t}"),
@@ -82,7 +82,7 @@ def compute(ptx: Ptx, node: Node, values: Sequence[Value]) -> Value:
         return args[0]
     if op == "select":
         return _select(ptx, *args, kind=kind)
-    if source is f64 and op in ("div", "minimum", "maximum"):
+    if source is f64 and op in ("minimum", "maximum"):
         return _on_doubles(ptx, op, *args)
     if op in ("shl", "shr"):
         args[1] = ptx.op("and.b32", args[1], 31)
@@ -100,8 +100,6 @@ def _select(ptx: Ptx, test: str, a: str, b: str, *, kind: str) -> str:
 
 
 def _on_doubles(ptx: Ptx, op: str, a: str, b: str) -> str:
-    if op == "div":
-        return ptx.op("div.rn.f64", a, b, kind="b64")
     result = ptx.op(f"{op[:3]}.f64", a, b, kind="b64")
     ptx.emit("add.f64", result, a, b, when=ptx.op("setp.nan.f64", a, b, kind="pred"))
     return result

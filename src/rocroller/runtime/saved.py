@@ -23,7 +23,15 @@ from rocroller.target import lookup
 from rocroller.tile.generated import Generated
 from rocroller.version import __version__
 
-FORMAT = Format()
+
+def _with_no_host_part(record: dict[str, Any]) -> dict[str, Any]:
+    """Since version 2, a Python signature has the formulas and guards that the host evaluates."""
+    if signature := record["extra"].get("signature"):
+        signature["host"] = None
+    return record
+
+
+FORMAT = Format((_with_no_host_part,))
 _MAGIC = b"rocroller kernel"
 _FOOTER = struct.Struct(f"<QI{len(_MAGIC)}s")  # the code's length, a CRC-32 of all before, _MAGIC
 

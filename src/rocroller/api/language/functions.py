@@ -2,67 +2,67 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-from rocroller.api.value import Value, apply, as_node, combined, common_type, random_bits
-from rocroller.command import node
-from rocroller.dtypes import bool_, f32
+from rocroller.api.language import operations
+from rocroller.api.language.value import Value, lifted
+from rocroller.dtypes import DType, bool_, f32
 from rocroller.errors import Error
+
+
+def _apply(op: str, *operands: Any, at_least: DType = bool_) -> Value:
+    return lifted(partial(operations.apply, op, at_least=at_least), *operands)
 
 
 def where(condition: Any, a: Any, b: Any) -> Value:
     """`a` where `condition` is true, else `b`."""
-    common_type([condition])
-    dtype = common_type([a, b])
-    if dtype is bool_:
-        return where(condition, a * 1, b * 1) != 0
-    chosen = node.select(as_node(condition, bool_), *(as_node(x, dtype.wide) for x in (a, b)))
-    return combined(chosen, dtype, condition, a, b)
+    return lifted(operations.where, condition, a, b)
 
 
 def maximum(a: Any, b: Any) -> Value:
     """The larger, or NaN if either is."""
-    return apply("maximum", a, b)
+    return _apply("maximum", a, b)
 
 
 def minimum(a: Any, b: Any) -> Value:
     """The smaller, or NaN if either is."""
-    return apply("minimum", a, b)
+    return _apply("minimum", a, b)
 
 
 def exp(x: Any) -> Value:
     """e to the power of `x`."""
-    return apply("exp", x, at_least=f32)
+    return _apply("exp", x, at_least=f32)
 
 
 def sqrt(x: Any) -> Value:
     """The square root."""
-    return apply("sqrt", x, at_least=f32)
+    return _apply("sqrt", x, at_least=f32)
 
 
 def tanh(x: Any) -> Value:
     """The hyperbolic tangent."""
-    return apply("tanh", x, at_least=f32)
+    return _apply("tanh", x, at_least=f32)
 
 
 def relu(x: Any) -> Value:
     """0 where `x` is negative, else `x`."""
-    return where(apply("lt", x, 0), 0, x)
+    return _apply("relu", x)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Value:
     """`negative_slope * x` where `x` is negative, else `x`."""
-    return where(apply("lt", x, 0), apply("mul", x, negative_slope), x)
+    return _apply("leaky_relu", x, negative_slope)
 
 
 def sigmoid(x: Any) -> Value:
     """1 / (1 + exp(-x))."""
-    return apply("sigmoid", x, at_least=f32)
+    return _apply("sigmoid", x, at_least=f32)
 
 
 def silu(x: Any) -> Value:
     """x * sigmoid(x)."""
-    return apply("silu", x, at_least=f32)
+    return _apply("silu", x, at_least=f32)
 
 
 def gelu(x: Any, approximate: str = "none") -> Value:
@@ -70,7 +70,15 @@ def gelu(x: Any, approximate: str = "none") -> Value:
     op = {"none": "gelu", "tanh": "gelu_tanh"}.get(str(approximate).lower())
     if op is None:
         raise Error(f"approximate cannot be {approximate!r:.40}; give 'none' or 'tanh'")
-    return apply(op, x, at_least=f32)
+    return _apply(op, x, at_least=f32)
+
+
+def random_bits(like: Any, seed: Any) -> Value:
+    """32 random bits, as u32, for each element of `like`. Each call gives other bits.
+
+    They depend only on the integer `seed` and the element's position, so a launch is repeatable.
+    """
+    return lifted(operations.random_bits, like, seed)
 
 
 def random(like: Any, seed: Any) -> Value:

@@ -1,0 +1,166 @@
+"""What the tracer knows of each value, behind the operators that `Value` gives it.
+
+Which of b, m and n each dimension becomes is known only when the function returns. Until then four
+kinds of leaf are placeholders: `argument` and `matmul`, which say where each dimension of a
+parameter lies in the value; `random`; and `number`, which the host computes for each call.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rocroller.command import Node, node
+from rocroller.dtypes import DType
+from rocroller.errors import Error
+from rocroller.runtime.formulas import Guard, formula, literal
+
+K = "k"
+_PACKAGE = os.path.dirname(sys.modules["rocroller"].__file__ or "") + os.sep
+
+
+class Access(NamedTuple):
+    """A parameter's place in a value: for each of its dimensions, K or one counted from the end."""
+
+    parameter: int
+    places: tuple[Any, ...]
+    own: tuple[int, ...] = ()  # for an operand of `@` that is no vector, the place of its m or n
+
+    def moved(self, to: Mapping[int, Any]) -> Access:
+        places, own = (tuple(to.get(place, place) for place in each) for each in self[1:])
+        return Access(self.parameter, places, own)
+
+
+class Extent(NamedTuple):
+    """One dimension: its size for the examples, and the parameters' dimensions that give it."""
+
+    example: int
+    origins: frozenset[tuple[int, int]] = frozenset()
+
+    @property
+    def formula(self) -> Node:
+        sizes = [formula("size", source=origin) for origin in sorted(self.origins)] or [literal(1)]
+        return functools.reduce(functools.partial(formula, "broadcast"), sizes)
+
+
+class Draw(NamedTuple):
+    """One call of `rr.random_bits`, and where its dimensions now lie, counted from the end."""
+
+    stream: int
+    extents: tuple[Extent, ...]
+    line: str
+    places: tuple[int, ...]
+
+    def moved(self, to: Mapping[int, Any]) -> Draw:
+        return self._replace(places=tuple(to[place] for place in self.places))
+
+
+class Passed(NamedTuple):
+    """The source of a `number` leaf: what the host computes, and what must hold if it is used."""
+
+    formula: Node
+    guards: tuple[Guard, ...] = ()
+
+
+@dataclass
+class Tracer:
+    """What the values of one function share."""
+
+    names: Sequence[str]
+    float_type: DType  # of a value that is made from floats alone
+    # The scaled and shuffled parameters, each with the dimension that must be K, if one must.
+    k_dims: dict[int, int | None] = field(default_factory=dict)
+    guards: dict[Node, str] = field(default_factory=dict)
+    product: Node | None = None
+    random_streams: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An array or a scalar.
+
+    Attributes:
+        dtype: The type that it is stored as, if returned. Until then `node` may be wider.
+        numpy_type: The type that NumPy would give it; None for a Python number, which has none.
+        double: The same value in f64, where NumPy's type is that and ours is not. Tests, integers
+            and f64 results are made from this one. Whatever does not use it costs nothing.
+        formula: For a number that the host can compute, how. `example` is then its value.
+        if_stored: The scalars that made it and must fit `dtype`, each with the user's line.
+    """
+
+    node: Node
+    dtype: DType
+    extents: tuple[Extent, ...]
+    tracer: Tracer
+    numpy_type: np.dtype | None
+    double: Node | None = None
+    formula: Node | None = None
+    example: Any = None
+    if_stored: tuple[tuple[Any, str], ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(extent.example for extent in self.extents)
+
+    def rearranged(self, sources: Sequence[int | None]) -> Term:
+        """With dimension i taken from `sources[i]`, or of extent 1 where that is None."""
+        rank = len(self.extents)
+        to = {old - rank: new - len(sources) for new, old in enumerate(sources) if old is not None}
+
+        def move(each: Node, args: tuple[Node, ...]) -> Node:
+            placed = each.op in ("argument", "matmul", "random")
+            source = tuple(part.moved(to) for part in each.source) if placed else each.source
+            return node.node(each.op, each.dtype, args, source)
+
+        moved, double = rebuild([self.node, self.double or self.node], move)
+        extents = tuple(Extent(1) if old is None else self.extents[old] for old in sources)
+        host = None if extents else self.formula
+        return replace(
+            self, node=moved, double=self.double and double, extents=extents, formula=host
+        )
+
+
+def rebuild(roots: list[Node], make: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
+    """The graph again, with `make(node, its new arguments)` for each node."""
+    new: dict[Node, Node] = {}
+    for each in node.in_order(roots):
+        new[each] = make(each, tuple(new[arg] for arg in each.args))
+    return [new[root] for root in roots]
+
+
+def broadcast(*shapes: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    result = []
+    for place in range(-max(map(len, shapes)), 0):
+        extents = [shape[place] for shape in shapes if len(shape) >= -place]
+        sizes = {extent.example for extent in extents} - {1}
+        if len(sizes) > 1:
+            shown = " and ".join(str(tuple(each.example for each in shape)) for shape in shapes)
+            raise Error(f"the shapes {shown} do not broadcast together")
+        origins = frozenset().union(*(extent.origins for extent in extents))
+        result.append(Extent(sizes.pop() if sizes else 1, origins))
+    return tuple(result)
+
+
+def tracer_of(operands: Iterable[Any]) -> Tracer:
+    tracers = [operand.tracer for operand in operands if isinstance(operand, Term)]
+    if not tracers:
+        raise Error("this works on the arguments of a function that is passed to rr.compile")
+    if any(tracer is not tracers[0] for tracer in tracers):
+        raise Error("a Value of another traced function is used here; pass it as an argument")
+    return tracers[0]
+
+
+def users_line(places: Iterable[tuple[Any, int]] | None = None) -> str:
+    """As "file:line": the first of (frame, line) outside rocroller, by default on the stack."""
+    import traceback
+
+    for frame, line in traceback.walk_stack(sys._getframe()) if places is None else places:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""

@@ -1,0 +1,158 @@
+"""Running a user's function on Values, to get the graph of its results."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rocroller.api.language import numbers, operations
+from rocroller.api.language.promotion import known_to_numpy
+from rocroller.api.language.terms import Access, Extent, Term, Tracer, broadcast, users_line
+from rocroller.api.language.value import Value
+from rocroller.api.parts import Part, Parts
+from rocroller.command import Node, node
+from rocroller.dtypes import f32, f64
+from rocroller.errors import Error
+from rocroller.runtime.formulas import Guard, formula, literal
+
+
+class Traced(NamedTuple):
+    """A function's results as they are stored, and what must hold of a call to get the same."""
+
+    results: list[Node]
+    shape: tuple[int, ...]
+    returns_tuple: bool
+    guards: list[Guard]
+    broadcast_guards: list[Guard]
+
+
+def identifier(text: str, fallback: str) -> str:
+    """`text` as a name that assembly, PTX and C all allow."""
+    name = re.sub(r"\W", "_", text, flags=re.ASCII).strip("_")[:200]
+    return name if name[:1].isalpha() else fallback
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
+    """The names that the function gives its first `count` arguments."""
+    if not callable(function):
+        raise Error(f"rr.compile takes a function or a Command, not a {type(function).__name__}")
+    try:
+        signature = inspect.signature(function)
+        signature.bind(*range(count))
+    except TypeError as error:
+        raise Error(f"give one example for each argument of the function: {error}") from None
+    except ValueError:  # a built-in
+        signature = inspect.Signature()
+    named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+    return tuple(named[index] if index < len(named) else f"arg{index}" for index in range(count))
+
+
+def trace(function: Callable[..., Any], names: Sequence[str], examples: Sequence[Parts]) -> Traced:
+    arrays = [part for parts in examples for part in parts.values() if isinstance(part, Part)]
+    has_doubles = any(part.view.dtype is f64 and part.view.shape for part in arrays)
+    tracer = Tracer(names, f64 if has_doubles else f32)
+    values = [_value(index, parts, tracer) for index, parts in enumerate(examples)]
+    try:
+        return _finished(function(*values), tracer)
+    except _LocatedError as error:
+        raise Error(*error.args) from None
+    except Error as error:
+        error.args = (f"{_place(function, error)}{error}",)
+        raise
+    except TypeError as error:
+        if not re.search("'(Value|Size|module)'|not (Value|Size)", str(error)):
+            raise
+        reason = str(error).splitlines()[0]
+        raise Error(f"{_place(function, error)}{reason}; use rr's functions in a kernel") from error
+
+
+class _LocatedError(Exception):
+    """Found after the function has returned, but caused by the line that its message opens with."""
+
+
+def _value(index: int, parts: Parts, tracer: Tracer) -> Value | None:
+    if not parts:
+        return None
+    data = parts["data"]
+    if not isinstance(data, Part):
+        return Value(numbers.parameter(tracer, index, data))
+    if "scales" in parts or data.blocking:
+        known = [part.k_dim for part in parts.values() if isinstance(part, Part)]
+        tracer.k_dims[index] = next((dim for dim in known if dim is not None), None)
+    shape, dtype = data.view.shape, data.view.dtype
+    leaf = node.node("argument", dtype, (), (Access(index, tuple(range(-len(shape), 0))),))
+    extents = tuple(Extent(size, frozenset({(index, dim)})) for dim, size in enumerate(shape))
+    return Value(Term(leaf, dtype, extents, tracer, known_to_numpy(dtype)))
+
+
+def _finished(returned: Any, tracer: Tracer) -> Traced:
+    several = isinstance(returned, tuple | list)
+    values = tuple(returned) if several else (returned,)
+    if not values or not all(isinstance(x, Value) and x._held.tracer is tracer for x in values):
+        raise Error("the function must return values that it computes from its arguments")
+    terms = [value._term for value in values]
+    if len(shapes := {term.shape for term in terms}) > 1:
+        shown = " and ".join(map(str, sorted(shapes)))
+        raise Error(f"one kernel's results have one shape, not {shown}; compile a kernel for each")
+    results = [operations.cast(term, term.dtype).node for term in terms]
+    nodes = node.in_order(results)
+    if sum(each.op == "matmul" for each in nodes) > 1:
+        raise Error("one kernel holds one matrix product, in one orientation; compile two")
+
+    whole = broadcast(*(term.extents for term in terms))
+    spanning = [(term.extents, "its results to have one shape") for term in terms]
+    spanning += _draws(nodes, terms[0].shape)
+    broadcast_guards = [
+        Guard(formula("eq", _count(extents), _count(whole)), need)
+        for extents, need in spanning
+        if set(extents) != set(whole)
+    ]
+    guards = [Guard(*each) for each in tracer.guards.items()]
+    guards += [guard for term in terms for guard in _storable(term)]
+    guards += [guard for each in nodes if each.op == "number" for guard in each.source.guards]
+    return Traced(results, terms[0].shape, several, list(dict.fromkeys(guards)), broadcast_guards)
+
+
+def _draws(nodes: Sequence[Node], shape: tuple[int, ...]) -> list[tuple[tuple[Extent, ...], str]]:
+    """Random numbers follow the result's positions, so each draw must have one for each of them."""
+    draws = list(dict.fromkeys(each.source[0] for each in nodes if each.op == "random"))
+    for draw in draws:
+        if math.prod(extent.example for extent in draw.extents) != math.prod(shape):
+            problem = "random numbers and stochastic rounding must have the result's shape"
+        elif sum(other.stream == draw.stream for other in draws) > 1:
+            problem = "these random numbers are used in two orientations; return them first"
+        else:
+            continue
+        raise _LocatedError(f"{draw.line}: {problem}")
+    need = "the random numbers of {} to have the result's shape"
+    return [(draw.extents, need.format(draw.line)) for draw in draws]
+
+
+def _storable(term: Term) -> Iterator[Guard]:
+    """As NumPy does, refuses `x + 300` as a u8 result."""
+    for scalar, line in term.if_stored:
+        if isinstance(scalar, Term):
+            yield numbers.fits(scalar, term.dtype, line)
+        elif not operations.fits(scalar, term.dtype):
+            way = "convert the other operand with .astype"
+            raise _LocatedError(f"{line}: {scalar} does not fit {term.dtype}; {way}")
+
+
+def _count(extents: Sequence[Extent]) -> Node:
+    sizes = [extent.formula for extent in extents]
+    return functools.reduce(functools.partial(formula, "mul"), sizes, literal(1))
+
+
+def _place(function: Callable[..., Any], error: Exception) -> str:
+    """The user's line that raised `error`, else the first line of the user's function."""
+    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    code = getattr(function, "__code__", None)
+    if not line and code and not str(function.__module__).startswith("rocroller."):
+        line = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return line and f"{line}: "

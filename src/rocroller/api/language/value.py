@@ -1,0 +1,225 @@
+"""What a traced function computes with: Python's and NumPy's spelling of operations on Terms."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rocroller import dtypes
+from rocroller.api.language import numbers, operations, product
+from rocroller.api.language.terms import Term, users_line
+from rocroller.api.specs import is_number, swapped
+from rocroller.command.expand import round_stochastically
+from rocroller.dtypes import DType, e8m0, f32
+from rocroller.errors import Error, NotOfferedError
+
+_Method = Callable[["Value", Any], Any]
+
+
+@dataclass
+class _Memory:
+    """What NumPy would keep a Value in. Its views share it."""
+
+    overwritten_at: str | None = None
+
+
+def lifted(operation: Callable[..., Term], *operands: Any) -> Value:
+    """An operation on Terms and numbers, for Values and numbers."""
+    result = operation(*(x._term if isinstance(x, Value) else x for x in operands))
+    return Size(result) if numbers.is_size(result) else Value(result)
+
+
+def _unary(op: str) -> Callable[[Value], Value]:
+    return lambda self: lifted(partial(operations.apply, op), self)
+
+
+def _binary(operation: str | Callable[..., Term]) -> tuple[_Method, _Method, _Method]:
+    """An operator's three methods: plain, reflected and in place."""
+    function = partial(operations.apply, operation) if isinstance(operation, str) else operation
+
+    def method(self: Value, other: Any, reflected: bool = False) -> Any:
+        if isinstance(self, Size) and not (isinstance(other, Value) or is_number(other)):
+            return NotImplemented  # as in `[0] * size`
+        return lifted(function, other, self) if reflected else lifted(function, self, other)
+
+    def in_place(self: Value, other: Any) -> Any:
+        result = method(self, other)
+        if self.ndim:
+            self._memory.overwritten_at = users_line()
+        return result
+
+    return method, lambda self, other: method(self, other, True), in_place
+
+
+class Value:
+    """An array or a scalar inside a function that `rr.compile` traces."""
+
+    def __init__(self, term: Term, memory: _Memory | None = None) -> None:
+        self._held, self._memory = term, memory or _Memory()
+
+    __array_ufunc__: Any = None
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary(operations.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__, __imod__ = _binary("remainder")
+    __pow__, __rpow__, __ipow__ = _binary(operations.power)
+    __matmul__, __rmatmul__, __imatmul__ = _binary(product.matmul)
+    __and__, __rand__, __iand__ = _binary("and")
+    __or__, __ror__, __ior__ = _binary("or")
+    __xor__, __rxor__, __ixor__ = _binary("xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("shl")
+    __rshift__, __rrshift__, __irshift__ = _binary("shr")
+    __lt__, __gt__ = _binary("lt")[:2]
+    __le__, __ge__ = _binary("le")[:2]
+    __eq__, __ne__ = _binary("eq")[0], _binary("ne")[0]  # type: ignore[assignment]
+    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("not")
+
+    def __repr__(self) -> str:
+        return f"Value({self._held.shape}, {self.dtype})"
+
+    def __pos__(self) -> Value:
+        return lifted(lambda term: term, self)
+
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+        return other // self, other % self
+
+    def __getitem__(self, index: Any) -> Value:
+        """Only adds axes, as in `scale[:, None]`."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        whole = [isinstance(item, slice) and item == slice(None) for item in items]
+        marks = [":" if is_whole else item for is_whole, item in zip(whole, items, strict=True)]
+        if not all(
+            is_whole or m is None or m is ... for is_whole, m in zip(whole, marks, strict=True)
+        ):
+            raise Error("a kernel cannot slice or gather; slice the array before the call")
+        if sum(whole) > self.ndim or marks.count(...) > 1:
+            raise Error(f"too many indices for the shape {self._held.shape}")
+        at = marks.index(...) if ... in marks else len(marks)
+        marks[at : at + 1] = [":"] * (self.ndim - sum(whole))
+        old = iter(range(self.ndim))
+        return self._view([next(old) if mark else None for mark in marks])
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise Error("a kernel cannot assign to elements; use rr.where, and return the result")
+
+    def __bool__(self) -> bool:
+        raise Error("a Value is not known while tracing; use rr.where, &, | and ~, not if or and")
+
+    def _unknown(self, *args: Any, **options: Any) -> Any:
+        raise Error("a Value is not known while tracing; use rr's functions, not math's or NumPy's")
+
+    __float__ = __int__ = __index__ = __iter__ = __array__ = _unknown
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise NotOfferedError(f"a kernel has no .{name}; do that before or after the call")
+
+    @property
+    def dtype(self) -> DType:
+        """The type that it is stored as, if returned. Until then it stays wider."""
+        return self._held.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Its sizes. Arithmetic on them is done anew for each call."""
+        tracer, extents = self._held.tracer, self._held.extents
+        return tuple(Size(numbers.size(tracer, each)) if each.origins else 1 for each in extents)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._held.extents)
+
+    @property
+    def T(self) -> Value:
+        """With its axes reversed."""
+        return self._view(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Value:
+        """With its last two axes swapped."""
+        return self.swapaxes(-1, -2)
+
+    def swapaxes(self, first: int, second: int) -> Value:
+        """With two axes swapped."""
+        if not all(axis in range(-self.ndim, self.ndim) for axis in (first, second)):
+            raise Error(f"the shape {self._held.shape} has no axes {first} and {second} to swap")
+        return self._view(swapped(range(self.ndim), first, second))
+
+    def astype(self, dtype: Any, rounding: str | None = None, seed: Any = None) -> Value:
+        """As another type. Floats round to nearest even, and saturate to FP8.
+
+        A float becomes an integer by truncation, or with `rounding="nearest"` by rounding to the
+        nearest, and in a tie to the even one. With `rounding="stochastic"` and an integer `seed`,
+        a float becomes either neighbour in a narrow float type, with no bias.
+        """
+        dtype, rounding = dtypes.dtype(dtype), rounding and str(rounding).strip().lower()
+        if dtype.bits < 8 or dtype is e8m0:
+            raise Error(f"a kernel cannot store {dtype}; use rr.quantize on its result")
+        if rounding not in (None, "nearest", "stochastic"):
+            raise Error(f"rounding cannot be {rounding!r:.40}; give 'nearest' or 'stochastic'")
+        if (rounding == "stochastic") == (seed is None):
+            raise Error("give rounding='stochastic' together with a seed, or neither")
+        result = operations.cast(self._term, dtype, to_nearest=rounding == "nearest")
+        if seed is None:
+            return Value(result)
+        noise = lifted(operations.random_bits, self, seed)._term
+        rounded = round_stochastically(operations.as_node(self._term, f32), dtype, noise.node)
+        return Value(replace(result, node=rounded, extents=noise.extents))
+
+    def view(self, dtype: Any) -> Value:
+        """The same 32 bits as f32, i32 or u32."""
+        return Value(operations.bitcast(self._term, dtypes.dtype(dtype)), self._memory)
+
+    @property
+    def _term(self) -> Term:
+        if line := self._memory.overwritten_at:
+            raise Error(
+                f"NumPy would have changed this value in place at {line}, and a kernel cannot; "
+                "write x = x + y there, not x += y"
+            )
+        return self._held
+
+    def _view(self, sources: Sequence[int | None]) -> Value:
+        return Value(self._term.rearranged(sources), self._memory)
+
+
+def _fixing(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **options: function(numbers.fixed(self._held), *args, **options)
+
+
+class Size(Value):
+    """An item of `Value.shape`, or a number computed from those.
+
+    Where Python needs the number itself, it gets the examples', and calls must then agree with it.
+    That is why this is no subclass of int: built-in functions would read one without asking.
+    """
+
+    __bool__, __int__, __float__ = _fixing(bool), _fixing(int), _fixing(float)
+    __index__, __round__ = _fixing(operator.index), _fixing(round)
+    __hash__, __array__ = _fixing(hash), _fixing(np.array)
+
+    def __repr__(self) -> str:
+        return repr(self._held.example)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._held.example, format_spec)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        plain = [numbers.fixed(x._held) if isinstance(x, Size) else x for x in inputs]
+        return getattr(ufunc, method)(*plain, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._held.example, name):
+            return super().__getattr__(name)
+        return getattr(numbers.fixed(self._held), name)
