@@ -62,12 +62,12 @@ def test_few_kernels_serve_every_m(monkeypatch):
 
     def note(command, solution, arch, name):
         solutions.add((command, solution))
-        raise rr.Error("enough")
+        raise RuntimeError("enough")
 
     monkeypatch.setattr(dispatch, "_launcher", note)
     w = rr.spec((4096, 4096), rr.bf16)
     for m in [*range(1, 40), *range(40, 4097, 97)]:
-        with pytest.raises(rr.Error, match="enough"):
+        with pytest.raises(RuntimeError, match="enough"):
             rr.matmul(rr.spec((m, 4096), rr.bf16), w.T, arch="gfx942")
     assert len(solutions) <= 15
 

@@ -20,7 +20,7 @@ def elements(view):
 
 def evaluate(function, *examples, then=None):
     """The results for `then` (else the examples), and whether an array had to be copied."""
-    command, signature, _, _ = state(function, examples)
+    command, signature, *_ = state(function, examples)
     arguments = list(map(parts_of, then or examples, signature.parameters))
     arranged = Arrangement(command, signature, arguments, [])
     values = {name: elements(view) for name, view in arranged.views.items()}

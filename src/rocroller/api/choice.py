@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
-from rocroller import settings
 from rocroller.api.narrow import MX_TYPES
+from rocroller.api.problem import Problem
 from rocroller.command import Command
 from rocroller.dtypes import FP8_TYPES
 from rocroller.errors import Error
-from rocroller.runtime import Gpu, default_arch, tuning_table
+from rocroller.runtime import Gpu, choosing, default_arch, target_for
+from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 from rocroller.target import lookup
 
@@ -32,15 +34,21 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
     return target.arch
 
 
-def choose_solution(
-    command: Command, arch: str, sizes: Mapping[str, int], fixed: Mapping[str, Any]
-) -> Solution:
-    """The one place where the library picks a Solution. `fixed` fields are kept."""
-    if not fixed and (tuned := tuning_table.tuned(command, arch, sizes)):
-        return tuned
-    if scheduler := settings.get("scheduler"):
-        fixed = {"scheduler": scheduler, **fixed}
-    return Solution.choose(command, arch, {"b": 1, "m": 1, "n": 1, "k": 1, **sizes}, **fixed)
+def choose_kernel(
+    problem: Problem,
+    arch: str,
+    build: Callable[[Solution], Launcher],
+    fixed: Mapping[str, Any],
+    typical: Mapping[str, int],
+) -> Launcher:
+    """The one place where the library picks a Solution. `fixed` fields are kept.
+
+    The tuning table is asked for the problem's own sizes, and the chooser for the `typical` ones.
+    """
+    command, target = problem.command, target_for(arch, problem.gpu)
+    tuned = () if fixed else choosing.tuned(command, target, problem.sizes)
+    candidates = chain(tuned, choosing.chosen(command, target, typical, fixed))
+    return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)
 
 
 def representative_rows(m: int, arch: str | None = None) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import runtime, trace
-from rocroller.api.choice import choose_arch, choose_solution
+from rocroller.api.choice import choose_arch, choose_kernel
 from rocroller.api.kernel import Kernel, as_tuple
 from rocroller.api.language import tracing
 from rocroller.api.problem import state
@@ -47,23 +47,25 @@ def compile(
     with trace.range("compile"):
         problem = state(function, examples, as_tuple(out), align)
         arch = choose_arch(problem.command, arch, problem.gpu)
+        own_name = tracing.identifier(getattr(function, "__name__", ""), "kernel")
+        symbol = str(name or ("kernel" if own_name == "lambda" else own_name))
+
+        def build(solution: Solution) -> Launcher:
+            return Launcher(runtime.build(problem.command, solution, arch, symbol, backend))
+
         fixed = {} if workgroup_size is None else {"workgroup_size": workgroup_size}
         if isinstance(solution, Solution):
-            chosen = replace(solution, **fixed)  # type: ignore[arg-type]
-            if solution.workgroup_size not in (None, chosen.workgroup_size):
+            stated = replace(solution, **fixed)  # type: ignore[arg-type]
+            if solution.workgroup_size not in (None, stated.workgroup_size):
                 raise Error("workgroup_size differs from the Solution's; give only one of them")
+            launcher = build(stated)
         elif solution is None or isinstance(solution, Mapping):
             fields = {**(solution or {}), **fixed}
             checked = Solution.from_dict(fields)
             fields = {field: getattr(checked, field) for field in fields}
-            with trace.range("choose"):
-                chosen = choose_solution(problem.command, arch, problem.sizes, fields)
+            launcher = choose_kernel(problem, arch, build, fields, problem.sizes)
         else:
             raise Error(f"solution must be an rr.Solution or a dict, not {type(solution).__name__}")
-        own_name = tracing.identifier(getattr(function, "__name__", ""), "kernel")
-        symbol = "kernel" if own_name == "lambda" else own_name
-        generated = runtime.build(problem.command, chosen, arch, str(name or symbol), backend)
-        launcher = Launcher(generated)
         if problem.gpu and runs(problem.gpu, arch):  # now, so that no graph capture has to
             launcher.function(problem.gpu)
         return Kernel(launcher, problem.signature)

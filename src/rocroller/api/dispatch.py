@@ -6,12 +6,12 @@ import functools
 from typing import Any
 
 from rocroller import runtime, settings
-from rocroller.api.choice import choose_arch, choose_solution, representative_rows
+from rocroller.api.choice import choose_arch, choose_kernel, representative_rows
 from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
 from rocroller.command import Command
+from rocroller.errors import OutOfRegistersError
 from rocroller.runtime.launcher import Launcher
-from rocroller.runtime.tuning_table import tuned
 from rocroller.solution import Solution
 
 _MAX_LAYOUTS = 4096
@@ -30,22 +30,28 @@ by_layout = _ByLayout()
 
 def kernel_of(problem: Problem, arch: str | None, name: str) -> Kernel:
     """One Solution serves a range of M, and one loaded kernel every problem with that Solution."""
-    command, signature, sizes, gpu = problem
-    arch = choose_arch(command, arch, gpu)
-    typical = {**sizes, "m": representative_rows(sizes["m"], arch)}
-    solution = tuned(command, arch, sizes) or _solution(command, arch, tuple(typical.items()))
-    return Kernel(_launcher(command, solution, arch, name), signature)
+    arch = choose_arch(problem.command, arch, problem.gpu)
+    typical = {**problem.sizes, "m": representative_rows(problem.sizes["m"], arch)}
 
+    def build(solution: Solution) -> Launcher:
+        launcher = _launcher(problem.command, solution, arch, name)
+        if isinstance(launcher, str):
+            raise OutOfRegistersError(launcher)
+        return launcher
 
-@functools.lru_cache(maxsize=_MAX_LAYOUTS)
-def _solution(command: Command, arch: str, sizes: tuple[tuple[str, int], ...]) -> Solution:
-    return choose_solution(command, arch, dict(sizes), {})
+    return Kernel(choose_kernel(problem, arch, build, {}, typical), problem.signature)
 
 
 @functools.cache
-def _launcher(command: Command, solution: Solution, arch: str, name: str) -> Launcher:
-    """Kept for good, so that each kernel is loaded on a device once."""
-    return Launcher(runtime.build(command, solution, arch, name))
+def _launcher(command: Command, solution: Solution, arch: str, name: str) -> Launcher | str:
+    """Kept for good, so that each kernel is loaded on a device once.
+
+    A lack of registers is kept too, as its message, since it takes a whole generation to find.
+    """
+    try:
+        return Launcher(runtime.build(command, solution, arch, name))
+    except OutOfRegistersError as refusal:
+        return str(refusal)
 
 
-settings.listeners += [by_layout.clear, _solution.cache_clear]
+settings.listeners.append(by_layout.clear)

@@ -80,7 +80,7 @@ def _callee(text: str) -> tuple[Callable[..., Any], Callable[..., Problem]]:
     family, *options = (part or None for part in text.split("|"))
     if family == "kernel":
         found = kernel.find(str(options[0]))
-        return found._run_now, lambda _: Problem(found.command, found._signature, {}, None)
+        return found._run_now, lambda _: Problem(found.command, found._signature, {}, None, {})
     module, (variant, arch) = _FAMILIES[str(family)], options
     return (
         lambda args, outs: module.run(args, outs, variant, arch),
@@ -108,7 +108,7 @@ def _call_into(
 def _outputs(callee: str, form: str, tensors: list[Any], numbers: list[Any]) -> list[torch.Tensor]:
     """Sizes may be symbols here, so types and ranks come from tracing small stand-ins."""
     args = _arguments(form, tensors, numbers)
-    command, signature, _, _ = _callee(callee)[1](tuple(map(_stand_in, args)))
+    command, signature, *_ = _callee(callee)[1](tuple(map(_stand_in, args)))
     shape = [1] * signature.rank
     for use in signature.uses:
         if use.dims and use.part == "data":

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     signature: Signature
     sizes: Mapping[str, int]
     gpu: runtime.Gpu | None
+    views: Mapping[str, runtime.View]
 
 
 def state(
@@ -42,7 +43,7 @@ def state(
         if align is not None:
             raise Error("a Command states the alignment of each Tensor; leave align out")
         if not examples and not outs:
-            return Problem(command, signature, _TYPICAL_SIZES, None)
+            return Problem(command, signature, _TYPICAL_SIZES, None, {})
         if len(examples) != len(signature.parameters):
             raise Error(f"give no examples, or one for each of {', '.join(signature.parameters)}")
         arguments = list(map(parts_of, examples, signature.parameters))
@@ -60,4 +61,4 @@ def state(
     for axis, size in arrangement.sizes.items():
         if size > INDEX_MAX:
             raise Error(f"{axis} is {size:,}, and a kernel's sizes are below 2^31; split the work")
-    return Problem(command, signature, arrangement.sizes, arrangement.gpu)
+    return Problem(command, signature, arrangement.sizes, arrangement.gpu, arrangement.views)

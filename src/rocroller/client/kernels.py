@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
 from rocroller.command import Command
 from rocroller.errors import Error, OutOfRegistersError
-from rocroller.runtime import saved, tuning_table
+from rocroller.runtime import Gpu, choosing, saved, tuning_table
+from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 from rocroller.target import lookup
 from rocroller.tile.generated import Generated
@@ -25,11 +27,15 @@ _MX_TYPES = ("fp6", "bf6", "fp4")
 
 @dataclass(frozen=True)
 class Recipe:
-    """`options` is complete: nothing in it is left for a default or the chooser to decide."""
+    """`options` is complete: nothing in it is left for a default or the chooser to decide.
+
+    `kernel` is there if choosing has already generated it.
+    """
 
     options: Options
     command: Command
     solution: Solution
+    kernel: Generated | None = None
 
 
 def completed(given: Mapping[str, Any]) -> Options:
@@ -45,25 +51,48 @@ def recipe(given: Mapping[str, Any]) -> Recipe:
     unless --auto is on."""
     options = completed(given)
     target = lookup(options["arch"])
-    tuned = table.in_groups(given, TUNING)
-    automatic = options["auto"] or not tuned or not target.is_amd
-    command = problem.command(options, target, tuned if automatic else options)
+    flags = table.in_groups(given, TUNING)
+    automatic = options["auto"] or not flags or not target.is_amd
+    command = problem.command(options, target, flags if automatic else options)
     if scheduler := settings.get("scheduler"):
-        tuned = {"scheduler": scheduler, **tuned}
-        options |= tuned
-    sizes = problem.sizes(options)
-    if found := None if tuned else tuning_table.tuned(command, target.arch, sizes):
-        solution = found
-        log.notice(f"the Solution is that of the tuning table {tuning_table.path()}")
-    elif automatic:
-        solution = tuning.chosen(options, tuned, command, target, sizes)
+        flags = {"scheduler": scheduler, **flags}
+        options |= flags
+    if automatic:
+        result = _chosen(options, flags, command)
     else:
         solution = tuning.stated(options, command, target)
-    spelled = tuning.as_options(solution, command, target)
-    settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
-    options |= spelled if automatic else {name: spelled[name] for name in settled}
-    tuning.notice_unused(given, options)
-    return Recipe(options, command, solution)
+        spelled = tuning.as_options(solution, command, target)
+        settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
+        result = Recipe(options | {name: spelled[name] for name in settled}, command, solution)
+    tuning.notice_unused(given, result.options)
+    return result
+
+
+def _chosen(options: Options, flags: Options, command: Command) -> Recipe:
+    """Only generating a kernel tells whether its Solution can be used."""
+    target, sizes = runtime.target_for(options["arch"], gpu(options)), problem.sizes(options)
+    recipes: dict[Launcher, Recipe] = {}
+
+    def build(solution: Solution) -> Launcher:
+        draft = Recipe(options | tuning.as_options(solution, command, target), command, solution)
+        launcher = Launcher(generate(draft))
+        recipes[launcher] = replace(draft, kernel=launcher.generated)
+        return launcher
+
+    tuned = [] if flags else list(choosing.tuned(command, target, sizes))
+    candidates = chain(tuned, tuning.chosen(options, flags, command, target, sizes))
+    views = problem.views(options, command)
+    found = recipes[choosing.first_usable(candidates, build, target, sizes, views)]
+    if found.solution in tuned:
+        log.notice(f"the Solution is that of the tuning table {tuning_table.path()}")
+    return found
+
+
+def gpu(options: Options) -> Gpu | None:
+    """The GPU that --device names, if the machine has any of the target."""
+    if runtime.local_gpu(options["arch"]) is None:
+        return None
+    return runtime.devices.gpu(lookup(options["arch"]).driver, options["device"])
 
 
 def generate(recipe: Recipe) -> Generated:

@@ -18,9 +18,11 @@ from rocroller.command import (
 )
 from rocroller.dtypes import DType, dtype, e8m0
 from rocroller.errors import Error
+from rocroller.runtime import View
 from rocroller.target import Target
 from rocroller.tile.generated import Generated
 from rocroller.verify import Problem
+from rocroller.verify.inputs import LEAST_PITCH
 
 DEFAULT_SCALE_BLOCK = (64, 4)
 
@@ -51,6 +53,19 @@ def command(options: Options, target: Target, tile: Options) -> Command:
     b = _operand(options, tensor("B", ("n", "k"), "k" if options["trans_B"] == "N" else "n"))
     c, d = (tensor(name, ("m", "n"), "m") for name in "CD")
     return commands.gemm(a, b, c, d, dtype(options["type_acc"]), options["betaInFma"])
+
+
+def views(options: Options, command: Command) -> dict[str, View]:
+    """A, B, C and D as they would lie, with no memory behind them."""
+    extents, found = sizes(options), {}
+    for tensor in (each for each in command.tensors if each.name in ("A", "B", "C", "D")):
+        dense = max(extents[tensor.unit or ""], LEAST_PITCH)
+        leading = options[f"ld{tensor.name.lower()}"] or dense
+        steps = {"b": 0, tensor.unit: 1}
+        strides = tuple(steps.get(axis, leading) for axis in tensor.axes)
+        shape = tuple(extents[axis] for axis in tensor.axes)
+        found[tensor.name] = View(0, shape, strides, tensor.dtype)
+    return found
 
 
 def knobs(options: Options, kernel: Generated) -> dict[str, int]:

@@ -123,7 +123,7 @@ def _generate(given: Options) -> tuple[Generated, Options]:
     say(f"Generating for architecture: {options['arch']}")
     say(describe.solution_listing(options))
     say(f"Generating: {describe.kernel_name(options)}...")
-    kernel = kernels.generate(recipe)
+    kernel = recipe.kernel or kernels.generate(recipe)
     for path in kernels.save(kernel, options):
         say(f"Wrote: {path}")
     return kernel, options
@@ -149,14 +149,13 @@ def _driver(options: Options) -> str:
 
 
 def _device(options: Options) -> Device:
-    device = runtime.device_for(options["arch"])
-    if isinstance(device, Gpu):
-        return runtime.devices.gpu(_driver(options), options["device"])
+    if gpu := kernels.gpu(options):
+        return gpu
     if options["device"]:
         raise Error(
             f"there is no {options['arch']} GPU {options['device']}; leave --device out to emulate"
         )
-    return device
+    return runtime.emulator_for(options["arch"])
 
 
 class _Run:

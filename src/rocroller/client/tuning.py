@@ -10,6 +10,7 @@ from rocroller import log
 from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
+from rocroller.runtime import choosing
 from rocroller.solution import Solution
 from rocroller.solution.fit import candidates, fit, matrix_instruction
 from rocroller.target import Target
@@ -66,8 +67,8 @@ def chosen(
     command: Command,
     target: Target,
     sizes: Mapping[str, int],
-) -> Solution:
-    """The chooser's Solution, which keeps what was `given`."""
+) -> Iterator[Solution]:
+    """The chooser's Solution and its fallbacks, which keep what was `given`."""
     said = {name for name, value in given.items() if value != -1}
     # Giving a prefetch depth means prefetch.
     options = options | {"prefetch": given.get("prefetch", True)}
@@ -80,10 +81,11 @@ def chosen(
         fixed["tile"] = tuple(
             given.get(f"mac_{a}", its) for a, its in zip("mnk", free, strict=True)
         )
-    solution = Solution.choose(command, target, sizes, **fixed)
-    if "prefetchLDSFactor" in said:
-        return replace(solution, lds_prefetch=_lds_prefetch(options, command, solution, target))
-    return solution
+    for solution in choosing.chosen(command, target, sizes, fixed):
+        if "prefetchLDSFactor" in said:
+            yield replace(solution, lds_prefetch=_lds_prefetch(options, command, solution, target))
+        else:
+            yield solution
 
 
 def shallower(solution: Solution, options: Options) -> Iterator[Solution]:

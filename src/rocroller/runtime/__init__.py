@@ -1,7 +1,7 @@
 """Devices, arrays, launches, saved kernels and the cache."""
 
 from rocroller.runtime.device import Device, Emulator, Gpu
-from rocroller.runtime.devices import default_arch, device_for, emulator_for, local_gpu
+from rocroller.runtime.devices import default_arch, device_for, emulator_for, local_gpu, target_for
 from rocroller.runtime.foreign import ForeignKernel
 from rocroller.runtime.generation import build
 from rocroller.runtime.launch import Launch, bind
@@ -21,5 +21,6 @@ __all__ = [
     "download",
     "emulator_for",
     "local_gpu",
+    "target_for",
     "upload",
 ]

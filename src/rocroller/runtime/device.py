@@ -63,8 +63,9 @@ class Gpu(ABC):
     `zero` are legal while a stream is being captured into a graph, and are not captured.
     """
 
-    def __init__(self, index: int, name: str, arch: str, compute_units: int) -> None:
+    def __init__(self, index: int, name: str, arch: str, compute_units: int, xcds: int = 0) -> None:
         self.index, self.name, self.arch, self.compute_units = index, name, arch, compute_units
+        self.xcds = xcds  # 0 if the driver does not say
         self._workspaces: dict[Any, list[Memory]] = {}
         self._growing = threading.Lock()
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 from importlib import import_module
 
 from rocroller import log, settings
 from rocroller.errors import Error, UnsupportedError
 from rocroller.runtime.device import Device, Emulator, Gpu
-from rocroller.target import chips, lookup
+from rocroller.target import Target, chips, lookup
 
 # Modules of this package. Each has `gpus() -> list[Gpu]`, which raises an Error that says why
 # if there are none, and `current() -> int`, the index of the thread's current device.
@@ -64,6 +65,21 @@ def _is_known(gpu: Gpu) -> bool:
 def runs(gpu: Gpu, arch: str) -> bool:
     """Whether `gpu` is that chip, and has the features that `arch` asks for."""
     return set(arch.split(":")) <= set(gpu.arch.split(":"))
+
+
+def target_for(arch: str, gpu: Gpu | None = None) -> Target:
+    """The record of `arch`, cut to the size of the GPU that will run its kernels, if there is one.
+
+    That is `gpu`, or else a local one. It may be a smaller part of the family, or a partition.
+    """
+    target = lookup(arch)
+    if not (gpu and runs(gpu, target.arch)):
+        gpu = local_gpu(target.arch)
+    if gpu is None:
+        return target
+    # Smaller parts and partitions mostly have fewer chiplets of the same size.
+    xcds = gpu.xcds or max(round(target.xcds * gpu.compute_units / target.compute_units), 1)
+    return replace(target, compute_units=gpu.compute_units, xcds=xcds)
 
 
 def default_arch(emulated: str = "gfx942") -> str:

@@ -17,7 +17,7 @@ from rocroller.errors import Error
 from rocroller.runtime import tuning_file
 from rocroller.runtime.tuning_file import Row
 from rocroller.solution import Solution
-from rocroller.target import lookup
+from rocroller.target import Target, lookup, part_name
 
 
 class Key(NamedTuple):
@@ -90,13 +90,11 @@ class Table(Mapping[Key, Entry]):
             raise Error(f"the tuning table {self._place}, entry {number + 1}: {error}") from None
 
 
-def key_of(command: Command, arch: str, sizes: Mapping[str, int]) -> Key:
+def key_of(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Key:
     assert command.product
     product, output = command.product, command.outputs[0][0]
     kinds = (_kind(product.a), _kind(product.b), product.dtype.name, output.dtype.name)
-    return Key(
-        lookup(arch).name, *kinds, command.fast_axis, *(sizes.get(axis, 1) for axis in "bmnk")
-    )
+    return Key(part_name(arch), *kinds, command.fast_axis, *(sizes.get(axis, 1) for axis in "bmnk"))
 
 
 def path() -> Path:
@@ -116,7 +114,7 @@ def in_use() -> Mapping[Key, Entry]:
     return _read_once(place, status.st_mtime_ns, status.st_size)
 
 
-def tuned(command: Command, arch: str, sizes: Mapping[str, int]) -> Solution | None:
+def tuned(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Solution | None:
     """The table's Solution for this problem, in either storage order of the output."""
     table = in_use() if command.product else {}
     if not table:

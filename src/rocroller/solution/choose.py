@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 from rocroller.command import Command
@@ -13,6 +13,7 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
 
 ELEMENTWISE_THREADS = 256
+_NO_PIPELINE = {"stages": 1, "prefetch": 0, "lds_prefetch": 0}
 
 
 def choose(
@@ -33,23 +34,64 @@ def choose(
 
         return choose_for_hopper(command, target, sizes, fixed)
     if command.product:
-        from rocroller.solution.choose_gemm import ranked
-
-        return ranked(command, target, sizes, fixed, count=1)[0]
+        return shortlist(command, target, sizes, 1, fixed)[0]
     return _elementwise(command, target, sizes, fixed)
 
 
 def shortlist(
-    command: Command, target: Target, sizes: Mapping[str, int], count: int
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    count: int,
+    fixed: Mapping[str, Any] | None = None,
+    most_results: float = math.inf,
 ) -> list[Solution]:
-    """The Solutions for a product that the rule ranks highest, for a search to start from."""
-    if not target.is_amd:
-        from rocroller.solution.choose_hopper import ranked as ranked_for_hopper
+    """The Solutions for a product that the rule ranks highest, the best first.
 
-        return ranked_for_hopper(command, target, sizes, count)
-    from rocroller.solution.choose_gemm import ranked
+    Their tiles have at most `most_results` elements, if there are any so small.
+    """
+    if target.is_amd:
+        from rocroller.solution.choose_gemm import ranked
+    else:
+        from rocroller.solution.choose_hopper import ranked
+    return ranked(command, target, sizes, fixed or {}, count, most_results)
 
-    return ranked(command, target, sizes, {}, count)
+
+def fallbacks(
+    solution: Solution,
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+) -> Iterator[Solution]:
+    """What to try when the chosen `solution` is refused. Each asks for less than the last.
+
+    A smaller tile takes fewer registers, less LDS and less code, and spans fewer rows.
+    """
+    if not command.product:
+        if "tile" not in fixed:
+            yield from _with_fewer_rows(solution, command.fast_axis)
+        return
+    while "tile" not in fixed:
+        half = math.prod(solution.tile[:2]) // 2
+        try:
+            (smaller,) = shortlist(command, target, sizes, 1, fixed, half)
+        except Error:
+            break
+        if math.prod(smaller.tile[:2]) > half:
+            break
+        yield (solution := smaller)
+    plain = {name: value for name, value in _NO_PIPELINE.items() if name not in fixed}
+    if target.is_amd and not solution.ping_pong:
+        yield replace(solution, **plain)  # type: ignore[arg-type]
+
+
+def _with_fewer_rows(solution: Solution, fast_axis: str) -> Iterator[Solution]:
+    m, n, _ = solution.tile
+    rows, length = (n, m) if fast_axis == "m" else (m, n)
+    while rows % 2 == 0:
+        rows, length = rows // 2, length * 2
+        yield replace(solution, tile=(length, rows, 1) if fast_axis == "m" else (rows, length, 1))
 
 
 def _elementwise(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +20,19 @@ SHORTLIST = 12  # tiles that get real designs
 
 
 def ranked(
-    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any], count: int
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+    count: int,
+    most_results: float = math.inf,
 ) -> list[Solution]:
     """The `count` Solutions that promise most, the best first. No tile and split comes thrice."""
     designer, sizes = Designer(command, target, fixed), {a: max(n, 1) for a, n in sizes.items()}
     every_tile = designer.tiles()
+    small = every_tile["m"] * every_tile["n"] <= most_results
+    if small.any() and not small.all():
+        every_tile = where(every_tile, small)
     tiles = _rated(every_tile, designer, sizes)
     order = np.argsort(tiles["cycles"])
     in_order = dict.fromkeys(zip(*(tiles[axis][order].tolist() for axis in "mn"), strict=True))

@@ -41,22 +41,25 @@ def choose(
     fixed = {name: getattr(given, name) for name in fixed}
     if not command.product:
         return Solution.from_dict({**_elementwise(command, target, sizes, fixed), **fixed})
-    return ranked(command, target, sizes, 1, fixed)[0]
+    return ranked(command, target, sizes, fixed, 1)[0]
 
 
 def ranked(
     command: Command,
     target: Target,
     sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
     count: int,
-    fixed: Mapping[str, Any] | None = None,
+    most_results: float = math.inf,
 ) -> list[Solution]:
     """The best `count` Solutions for a product, best first."""
     check_types(command, target)
     problem, found, refusals = Problem.of(command, target, sizes), [], []
-    for candidate in sorted(candidates(problem, fixed or {}), key=problem.cycles):
+    every = candidates(problem, fixed)
+    small = [each for each in every if math.prod(each.tile[:2]) <= most_results]
+    for candidate in sorted(small or every, key=problem.cycles):
         try:
-            found.append(complete(candidate, problem, command, target, fixed or {}))
+            found.append(complete(candidate, problem, command, target, fixed))
         except Error as refusal:
             refusals.append(refusal)
         if len(found) == count:

@@ -10,7 +10,7 @@ from rocroller.target.chips import CHIPS
 from rocroller.target.matrix import MatrixInstruction
 from rocroller.target.record import Target
 
-__all__ = ["CHIPS", "MatrixInstruction", "Target", "chips", "lookup"]
+__all__ = ["CHIPS", "MatrixInstruction", "Target", "chips", "lookup", "part_name"]
 
 
 def chips() -> dict[str, Target]:
@@ -38,3 +38,11 @@ def lookup(arch: Target | str) -> Target:
         raise Error(f"unknown architecture {name!r:.60}; use one of {', '.join(known)}")
     chosen = tuple(f"{its}+" for its in known[name].optional_features if f"{its}+" in features)
     return replace(known[name], features=chosen) if chosen else known[name]
+
+
+def part_name(arch: Target | str) -> str:
+    """The chip's name, with its number of compute units if that is not the record's."""
+    target = lookup(arch)
+    if target.compute_units == lookup(target.name).compute_units:
+        return target.name
+    return f"{target.name} with {target.compute_units} compute units"

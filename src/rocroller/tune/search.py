@@ -14,7 +14,6 @@ from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
 from rocroller.solution.choose import shortlist
-from rocroller.target import lookup
 from rocroller.tune import workers
 from rocroller.tune.space import neighbours
 from rocroller.tune.store import Store
@@ -31,7 +30,7 @@ class Search:
     """`options` are the client's, complete."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self._target = options, lookup(options["arch"])
+        self.options, self._target = options, runtime.target_for(options["arch"])
         self._sizes = problem.sizes(options)
         self._command = problem.command(options, self._target, {})
         self._gpu = runtime.local_gpu(self._target.arch)
@@ -40,7 +39,7 @@ class Search:
         if not all(self._sizes.values()):
             raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
         self.timing = "measured" if self._gpu else "modelled"
-        self.key = key_of(self._command, self._target.arch, self._sizes)
+        self.key = key_of(self._command, self._target, self._sizes)
         self._chosen = Solution.choose(self._command, self._target, self._sizes)
 
     def __str__(self) -> str:
