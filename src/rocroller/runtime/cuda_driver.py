@@ -126,7 +126,7 @@ class CudaGpu(Gpu):
             work()
             _call(driver.cuEventRecord, after, stream)
             _call(driver.cuEventSynchronize, after)
-            return float(_call(driver.cuEventElapsedTime, before, after)) / 1000
+            return _milliseconds(before, after) / 1000
 
     @cached_property
     def _context(self) -> Any:
@@ -216,8 +216,19 @@ def _event() -> Iterator[Any]:
         _call(driver.cuEventDestroy, event)
 
 
+def _milliseconds(before: Any, after: Any) -> float:
+    """Past cuda-bindings, which from 13 on asks for a form of this call that came in CUDA 12.8."""
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (before, after))
+    if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(elapsed), *events):
+        raise _failure(driver.cuEventElapsedTime, driver.CUresult(status))
+    return elapsed.value
+
+
 def _call(function: Any, *args: Any) -> Any:
-    status, *results = function(*args)
+    try:
+        status, *results = function(*args)
+    except RuntimeError as error:  # how cuda-bindings says that the driver lacks a function
+        raise Error(f"{error}; install a driver for CUDA 12.3 or later") from None
     if status:
         raise _failure(function, status)
     return results[0] if results else None

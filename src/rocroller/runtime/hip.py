@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from rocroller import settings
 from rocroller.contract import Contract
 from rocroller.errors import Error
+from rocroller.runtime import hip_search
 from rocroller.runtime.device import Dim3, Gpu, Start
 
 _INT_OUT, _HANDLE_OUT = POINTER(c_int), POINTER(c_void_p)
@@ -24,6 +25,7 @@ SIGNATURES: dict[str, list[Any]] = {  # each returns a hipError_t
     "hipGetDevice": [_INT_OUT],
     "hipSetDevice": [c_int],
     "hipGetDevicePropertiesR0600": [c_void_p, c_int],
+    "hipDeviceGetAttribute": [_INT_OUT, c_int, c_int],
     "hipModuleLoadData": [_HANDLE_OUT, c_char_p],
     "hipModuleGetFunction": [_HANDLE_OUT, c_void_p, c_char_p],
     "hipModuleLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
@@ -45,7 +47,12 @@ _HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
 _STREAM_NON_BLOCKING = 1
 _CAPTURE_RELAXED = 2
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
-_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
+_NUMBER_OF_XCCS = 10018  # hipDeviceAttribute_t
+_CAPTURE_UNSUPPORTED = 900  # hipError_t
+_ON_HIP_6_0 = (
+    "; making scratch memory during a graph capture needs HIP 6.1 or later, so call the kernel "
+    "once on that stream before the capture, or pass workspace="
+)
 
 
 class _Properties(ctypes.Structure):
@@ -70,10 +77,8 @@ class _Function(NamedTuple):
 @functools.cache
 def library() -> ctypes.CDLL:
     """The HIP that is in the process, since a second copy would not know PyTorch's streams."""
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-    installed = [*(str(rocm / name) for name in _NAMES), *_NAMES]
-    named = next(iter(_in_process()), settings.get("hip_library"))
-    for path in [named] if named else installed:
+    named, failures = next(iter(_in_process()), settings.get("hip_library")), []
+    for path in [named] if named else hip_search.installed():
         try:
             hip = ctypes.CDLL(path)
             for name, argument_types in SIGNATURES.items():
@@ -84,8 +89,12 @@ def library() -> ctypes.CDLL:
             raise Error(f"{path} is not HIP 6 or later; install a newer ROCm") from None
         except OSError as error:
             if named or os.path.exists(path):
-                raise Error(f"cannot load HIP: {error}") from None
-    raise Error("libamdhip64 was not found; install ROCm, or set ROCM_PATH")
+                failures.append(error)
+    if failures:
+        raise Error(f"cannot load HIP: {failures[0]}")
+    raise Error(
+        "libamdhip64 was not found; install ROCm or PyTorch's build for it, or set ROCM_PATH"
+    )
 
 
 def gpus() -> list[Gpu]:
@@ -94,10 +103,18 @@ def gpus() -> list[Gpu]:
         properties = _Properties()
         _call("hipGetDevicePropertiesR0600", byref(properties), index)
         name, arch = properties.name.decode(errors="replace"), properties.gcnArchName.decode()
-        found.append(HipGpu(index, name, arch, compute_units(arch, properties.multiProcessorCount)))
+        units = compute_units(arch, properties.multiProcessorCount)
+        found.append(HipGpu(index, name, arch, units, _xcds(index)))
     if not found:
         raise Error("HIP sees no device")
     return found
+
+
+def _xcds(index: int) -> int:
+    """0 before HIP 7, which lacks the attribute."""
+    with suppress(Error):
+        return _result("hipDeviceGetAttribute", c_int, _NUMBER_OF_XCCS, index)
+    return 0
 
 
 def compute_units(arch: str, multiprocessors: int) -> int:
@@ -156,7 +173,9 @@ class HipGpu(Gpu):
             stream = _result("hipStreamCreateWithFlags", c_void_p, _STREAM_NON_BLOCKING)
             try:
                 _call("hipMemsetAsync", address, 0, size, stream)
-                _call("hipStreamSynchronize", stream)
+                if code := library().hipStreamSynchronize(stream):
+                    in_capture = code == _CAPTURE_UNSUPPORTED
+                    raise _failure("hipStreamSynchronize", code, _ON_HIP_6_0 if in_capture else "")
             finally:
                 _call("hipStreamDestroy", stream)
 
@@ -222,9 +241,9 @@ def _result(name: str, type_: Any, *args: Any) -> Any:
     return result.value
 
 
-def _failure(name: str, code: int) -> Error:
+def _failure(name: str, code: int, way_out: str = "") -> Error:
     library().hipGetLastError()  # clears it, or PyTorch's next check would report it as its own
-    return Error(f"{name} failed with {library().hipGetErrorName(code).decode()} ({code})")
+    return Error(f"{name} failed with {library().hipGetErrorName(code).decode()} ({code}){way_out}")
 
 
 def _in_process() -> list[str]:
