@@ -1,7 +1,14 @@
-"""A stand-in for HIP that hands each launch to the emulator, and a CuPy whose arrays live in it."""
+"""A stand-in for HIP that hands each launch to the emulator, and a CuPy whose arrays live in it.
+
+As a script it makes the stand-in the GPU of every Python that has the variable which it prints:
+
+    export $(python tests/support/stand_in_hip.py build/gfx1100 gfx1100)
+"""
 
 import ctypes
+import json
 import subprocess
+import sys
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
@@ -10,6 +17,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from rocroller import emulator
+from rocroller.runtime import hip
+from rocroller.target import lookup
 from rocroller.toolchain import llvm, read_code_object
 
 SOURCES = Path(__file__).with_name("stand_in")
@@ -27,9 +36,21 @@ def compile_library(source, output, *flags):
     return output
 
 
+def machine_library(path, arch, compute_units=None):
+    """Builds a HIP that needs no test around it: it sets itself up in any Python that loads it."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count = (compute_units or lookup(arch).compute_units) // hip.compute_units(arch, 1)
+    module = f"__import__('runpy').run_path({str(Path(__file__).resolve())!r})"
+    attach = f"__import__('sys').stand_in_hip = {module}['StandIn'](built={str(path)!r})"
+    values = {"ARCH": arch, "COMPUTE_UNITS": count, "ATTACH": attach}
+    flags = [f"-D{name}={json.dumps(value)}" for name, value in values.items()]
+    return compile_library(SOURCES / "hip.c", path, *flags)
+
+
 class StandIn:
-    def __init__(self, folder):
-        self.path = compile_library(SOURCES / "hip.c", folder / "libstand_in.so")
+    def __init__(self, folder=None, built=None):
+        self.path = built or compile_library(SOURCES / "hip.c", folder / "libstand_in.so")
         self.library = ctypes.CDLL(str(self.path))
         self.memory, self.launches = {}, []
         self._hooks = {"on_memory": _ON_MEMORY(self._note), "on_launch": _ON_LAUNCH(self._launch)}
@@ -136,3 +157,9 @@ def fake_cupy(stand_in):
         ExternalStream=lambda handle, index: holding("stream", handle),
     )
     return SimpleNamespace(ndarray=ndarray, empty=empty, asarray=asarray, cuda=cuda)
+
+
+if __name__ == "__main__":
+    folder, arch, *units = sys.argv[1:]
+    built = machine_library(Path(folder, "libamdhip64.so"), arch, *map(int, units))
+    print(f"ROCROLLER_HIP_LIBRARY={built}")

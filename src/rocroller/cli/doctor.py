@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import statistics
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import click
 import numpy as np
@@ -16,20 +17,38 @@ import rocroller as rr
 from rocroller import runtime, settings
 from rocroller.errors import Error
 from rocroller.runtime import arrays, cache, devices
-from rocroller.target import lookup
+from rocroller.target import Target, lookup
 from rocroller.toolchain import llvm
 
 _WRONG_RESULT = 2
 _PACKAGES = ("numpy", "ml_dtypes", "rocm-llvm-python", "cuda-bindings", "flydsl", "torch")
 _SHAPES = ((4096, 4096, 4096), (2048, 2048, 2048), (128, 8192, 8192), (1000, 1000, 1000))
+_SHAPES_UNALIGNED = ((1023, 1025, 1027), (17, 4097, 4095))
 _LAUNCHES, _ROUNDS = 20, 7
+
+
+class _Case(NamedTuple):
+    """A small problem. Its inputs are cut from larger arrays, `margin` elements from the edge."""
+
+    sizes: tuple[int, int, int]
+    order: Literal["C", "F"] = "C"
+    margin: int = 0
+
+
+_CASES = {
+    "kernel": _Case((72, 72, 136)),
+    "unaligned": _Case((67, 35, 133), margin=1),
+    "transposed": _Case((45, 51, 77), order="F"),
+    "thin": _Case((1, 40, 1032)),
+}
 
 
 @click.command()
 @click.option("--arch", help="Test this target instead of the local GPU's.")
 @click.option("--compare", is_flag=True, help="Check results and speed against PyTorch on the GPU.")
 def doctor(arch: str | None, compare: bool) -> int:
-    """Report on the toolchain, devices and cache, and run a small kernel."""
+    """Report on the toolchain, devices and cache, and run a few small kernels."""
+    torch = _import_torch() if compare else None  # first, so that its HIP is the one in use
     _row(
         "rocroller", f"{rr.__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
@@ -43,8 +62,10 @@ def doctor(arch: str | None, compare: bool) -> int:
             found = "; ".join(f"{gpu}, {gpu.compute_units} compute units" for gpu in found)
         _row(driver.upper(), found)
     _row("cache", _cache())
-    code = max(code, _check("kernel", lambda: _small_kernel(arch or runtime.default_arch())))
-    return max(code, _compare(arch)) if compare else code
+    target = lookup(arch or runtime.default_arch())
+    for name, case in _CASES.items():
+        code = max(code, _check(name, partial(_small_kernel, case, target)))
+    return max(code, _compare(torch, arch)) if compare else code
 
 
 class _WrongResultError(Error):
@@ -87,68 +108,109 @@ def _cache() -> str:
     return f"{cache.folder()}: {len(sizes)} kernels, {used}"
 
 
-def _small_kernel(arch: str) -> str:
-    target, rng = lookup(arch), np.random.default_rng(0)
-    x, w = (rng.integers(-3, 4, (72, 136)).astype(np.float16) for _ in range(2))
-    has_product = bool(target.instructions) or not target.is_amd
+def _has_product(target: Target) -> bool:
+    return bool(target.instructions) or not target.is_amd
+
+
+def _small_kernel(case: _Case, target: Target) -> str:
+    (m, n, k), rng, has_product = case.sizes, np.random.default_rng(0), _has_product(target)
+
+    def whole_numbers(rows: int) -> np.ndarray:
+        larger = rng.integers(-3, 4, (rows + case.margin, k + case.margin))
+        return larger.astype(np.float16, order=case.order)[case.margin :, case.margin :]
 
     def small(x: Any, w: Any) -> Any:
         return (x @ w.T if has_product else x * w) + 1
 
+    x, w = whole_numbers(m), whole_numbers(n if has_product else m)
     with settings.override(cache=False):
-        result = rr.compile(small, x, w, arch=arch)(x, w)
-    where = f"for {target.arch} on {runtime.device_for(arch).name}"
+        result = rr.compile(small, x, w, arch=target.arch)(x, w)
+    shape = "x".join(map(str, case.sizes if has_product else x.shape))
+    where = f"at {shape} for {target.arch} on {runtime.device_for(target.arch).name}"
     if not np.array_equal(result, small(x, w)):
         raise _WrongResultError(f"a wrong result {where}")
     return f"correct {where}"
 
 
-def _compare(arch: str | None) -> int:
-    if runtime.local_gpu(arch) is None:
-        raise Error("--compare needs a GPU of the target, and none is in use")
+def _import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise Error("--compare needs PyTorch; install its build for this GPU") from None
-    if not torch.cuda.is_available():
+        return None
+    return torch
+
+
+def _compare(torch: Any, arch: str | None) -> int:
+    if (gpu := runtime.local_gpu(arch)) is None:
+        raise Error("--compare needs a GPU of the target, and none is in use")
+    if torch is None:
+        raise Error("--compare needs PyTorch; install its build for this GPU")
+    target = lookup(gpu.arch if arch is None else arch)
+    if not torch.cuda.is_available() or target.is_amd != bool(torch.version.hip):
         raise Error("--compare needs a PyTorch that sees this GPU; install its ROCm or CUDA build")
-    click.echo(f"\nx @ w.T, measured on {torch.cuda.get_device_name()}")
-    cases = [(dtype, shape) for dtype in (torch.bfloat16, torch.float16) for shape in _SHAPES]
-    return max(
-        _check(str(dtype).removeprefix("torch."), partial(_compare_one, torch, dtype, shape, arch))
-        for dtype, shape in cases
-    )
+    compare, title = (_product, "x @ w.T") if _has_product(target) else (_elementwise, "x * w")
+    click.echo(f"\n{title}, measured on {gpu.name}")
+    cases = itertools.product((torch.bfloat16, torch.float16), _SHAPES + _SHAPES_UNALIGNED)
+    with torch.cuda.device(gpu.index):
+        return max(
+            _check(str(dtype).removeprefix("torch."), partial(compare, torch, dtype, shape, arch))
+            for dtype, shape in cases
+        )
 
 
-def _compare_one(torch: Any, dtype: Any, shape: tuple[int, int, int], arch: str | None) -> str:
+def _product(torch: Any, dtype: Any, shape: tuple[int, int, int], arch: str | None) -> str:
     m, n, k = shape
     x, w = (torch.randn(rows, k, device="cuda").to(dtype) for rows in (m, n))
-    out = rr.matmul(x, w.T, arch=arch)
-    exact = x.double() @ w.double().T
-    # One rounding to the output's type, and far more than f32 sums of these inputs can drift.
-    bound = torch.finfo(dtype).eps * exact.abs() + k * 2.0**-18
-    if not bool(((out.double() - exact).abs() <= bound).all()):
-        raise _WrongResultError(f"a wrong result at {m}x{n}x{k}")
-
-    gpu, stream = arrays.view(x).gpu, torch.cuda.current_stream().cuda_stream
-    assert gpu
-    sides = [
-        _graph(torch, lambda: rr.matmul(x, w.T, out=out, arch=arch)),
-        _graph(torch, lambda: torch.matmul(x, w.T, out=out)),
-    ]
-    rounds = [[gpu.time(side.replay, stream) for side in sides] for _ in range(_ROUNDS)]
-    ours, theirs = (
-        2e-12 * m * n * k * _LAUNCHES / statistics.median(times)
-        for times in zip(*rounds, strict=True)
+    out, exact = rr.matmul(x, w.T, arch=arch), x.double() @ w.double().T
+    # Far more than f32 sums of these inputs can drift.
+    _check_close(torch, out, exact, k * 2.0**-18, f"{m}x{n}x{k}")
+    seconds = _seconds(
+        torch,
+        out,
+        lambda: rr.matmul(x, w.T, out=out, arch=arch),
+        lambda: torch.matmul(x, w.T, out=out),
     )
-    speeds = f"{ours:6.1f} TFLOP/s, PyTorch {theirs:6.1f}, ratio {ours / theirs:.2f}"
-    return f"{f'{m}x{n}x{k}':<16} correct, {speeds}"
+    return _speeds(f"{m}x{n}x{k}", 2e-12 * m * n * k, "TFLOP/s", *seconds)
+
+
+def _elementwise(torch: Any, dtype: Any, shape: tuple[int, int, int], arch: str | None) -> str:
+    m, n, _ = shape
+    x, w = (torch.randn(m, n, device="cuda").to(dtype) for _ in range(2))
+    kernel = rr.compile(lambda x, w: x * w, x, w, arch=arch)
+    out = kernel(x, w)
+    _check_close(torch, out, x.double() * w.double(), torch.finfo(dtype).tiny, f"{m}x{n}")
+    seconds = _seconds(torch, out, lambda: kernel(x, w, out=out), lambda: torch.mul(x, w, out=out))
+    return _speeds(f"{m}x{n}", 3e-9 * m * n * out.element_size(), "GB/s", *seconds)
+
+
+def _check_close(torch: Any, out: Any, exact: Any, drift: float, shape: str) -> None:
+    """Allows `drift`, and one rounding to the output's type."""
+    bound = torch.finfo(out.dtype).eps * exact.abs() + drift
+    if not bool(((out.double() - exact).abs() <= bound).all()):
+        raise _WrongResultError(f"a wrong result at {shape}")
+
+
+def _seconds(torch: Any, out: Any, *launches: Callable[[], object]) -> list[float]:
+    """The median time of each launch. They take turns, so that all meet the same clocks."""
+    gpu, stream = arrays.view(out).gpu, torch.cuda.current_stream().cuda_stream
+    assert gpu
+    graphs = [_graph(torch, launch) for launch in launches]
+    rounds = [[gpu.time(graph.replay, stream) for graph in graphs] for _ in range(_ROUNDS)]
+    return [statistics.median(times) / _LAUNCHES for times in zip(*rounds, strict=True)]
+
+
+def _speeds(shape: str, work: float, unit: str, ours: float, theirs: float) -> str:
+    speeds = f"{work / ours:6.1f} {unit}, PyTorch {work / theirs:6.1f}, ratio {theirs / ours:.2f}"
+    return f"{shape:<16} correct, {speeds}"
 
 
 def _graph(torch: Any, launch: Callable[[], object]) -> Any:
     """Launches as a graph, so that their time is the GPU's and not Python's."""
-    launch()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        launch()  # makes the stream's scratch memory, which HIP 6.0 cannot do in a capture
+    with torch.cuda.graph(graph, stream=stream):
         for _ in range(_LAUNCHES):
             launch()
     return graph

@@ -27,7 +27,7 @@ SUBCOMMANDS = {
     "plot-liveness": "Plot live registers along a kernel.",
     "arch": "List, show and export the target records.",
     "mlir": "Lower an MLIR module.",
-    "doctor": "Report on the toolchain, devices and cache, and run a small kernel.",
+    "doctor": "Report on the toolchain, devices and cache, and run a few small kernels.",
 }
 
 # The original's codes (CLI11 has 100 and up for bad flags), and the shell's for signals.

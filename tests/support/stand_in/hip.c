@@ -1,5 +1,5 @@
-/* A HIP with two gfx942 devices of six compute units. Device memory is host memory, and each launch
- * goes, byte for byte, to `on_launch`. */
+/* A HIP with two devices, by default gfx942s of six compute units. Device memory is host memory, and
+ * each launch goes, byte for byte, to `on_launch`. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,8 +13,15 @@ int (*on_launch)(const char* image, size_t image_size, const char* name, const u
                  void* stream, const char* arguments, size_t size, int device);
 void (*on_memory)(void* address, size_t size); /* a size of 0 frees */
 int capturing, modules_loaded, live_events;
+int is_6_0; /* which waits for no stream during a capture */
+int xccs;   /* 0 as before HIP 7, which lacks the attribute */
 
-enum { DEVICES = 2, COMPUTE_UNITS = 6, RELAXED = 2 };
+#ifndef ARCH
+#define ARCH "gfx942:sramecc+:xnack-"
+#define COMPUTE_UNITS 6
+#endif
+
+enum { DEVICES = 2, RELAXED = 2, NUMBER_OF_XCCS = 10018 };
 static _Thread_local int current, capture_mode;
 static int launches;
 
@@ -23,8 +30,26 @@ static int launches;
 
 const char* hipGetErrorName(int code) { return code == 2 ? "hipErrorOutOfMemory" : "hipErrorOther"; }
 int hipGetLastError(void) { return 0; }
-int hipGetDeviceCount(int* count) { *count = DEVICES; return 0; }
 hipError_t hipGetDevice(int* device) { *device = current; return 0; }
+
+#ifdef ATTACH
+/* As a whole machine's HIP, it has the Python that loaded it run ATTACH, which sets the hooks. */
+int PyGILState_Ensure(void), PyRun_SimpleString(const char* code);
+void PyGILState_Release(int state);
+
+static int attach(void) {
+    int state = PyGILState_Ensure(), failed = PyRun_SimpleString(ATTACH);
+    PyGILState_Release(state);
+    return failed ? hipErrorInvalidDevice : 0;
+}
+#else
+static int attach(void) { return 0; }
+#endif
+
+int hipGetDeviceCount(int* count) {
+    *count = DEVICES;
+    return on_launch ? 0 : attach();
+}
 
 int hipSetDevice(int device) {
     if (device < 0 || device >= DEVICES) return hipErrorInvalidDevice;
@@ -36,11 +61,15 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
     memset(properties, 0, 1472);
     strcpy(properties, "Stand-in");
     *(int*)(properties + 388) = COMPUTE_UNITS;
-    strcpy(properties + 1160, "gfx942:sramecc+:xnack-");
+    strcpy(properties + 1160, ARCH);
     return 0;
 }
 
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device) {
+    if ((int)attribute == NUMBER_OF_XCCS && xccs) {
+        *value = xccs;
+        return 0;
+    }
     *value = COMPUTE_UNITS;
     return attribute == hipDeviceAttributeMultiprocessorCount ? 0 : hipErrorInvalidValue;
 }
@@ -73,7 +102,11 @@ int hipMemcpyWithStream(void* to, const void* from, size_t size, int kind, void*
 
 int hipStreamCreateWithFlags(void** stream, unsigned flags) { *stream = malloc(1); return 0; }
 int hipStreamDestroy(void* stream) { free(stream); return 0; }
-int hipStreamSynchronize(void* stream) { REFUSE_IN_CAPTURE; return 0; }
+
+int hipStreamSynchronize(void* stream) {
+    REFUSE_IN_CAPTURE;
+    return capturing && is_6_0 ? hipErrorStreamCaptureUnsupported : 0;
+}
 
 int hipThreadExchangeStreamCaptureMode(int* mode) {
     int before = capture_mode;
