@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -48,7 +49,8 @@ def test_doctor_reports_and_runs_a_kernel(capsys):
         assert exit_code(rocroller, ["doctor"], "rocroller") == 0
         rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
         assert "LLVM" in rows["assembler"] and os.environ["ROCROLLER_CACHE_DIR"] in rows["cache"]
-        assert rows["kernel"].startswith("correct") and "emulator" in rows["kernel"]
+        for name in ("kernel", "unaligned", "transposed", "thin"):
+            assert rows[name].startswith("correct") and "emulator" in rows[name]
         assert exit_code(rocroller, ["doctor", "--compare"], "rocroller") == 1
         assert "--compare needs a GPU" in capsys.readouterr().err
 
@@ -60,8 +62,13 @@ def test_doctor_fails_on_a_broken_assembler(capsys):
 
 
 @pytest.mark.gpu
-def test_doctor_compares_with_pytorch(capsys):
-    if not pytest.importorskip("torch").cuda.is_available():
+def test_doctor_compares_with_pytorch():
+    """In a new process, as users run it: nothing has imported PyTorch before."""
+    if not rr.runtime.local_gpu():
         pytest.skip("needs a GPU")
-    assert exit_code(rocroller, ["doctor", "--compare"], "rocroller") == 0
-    assert "measured" in capsys.readouterr().out
+    command = [sys.executable, "-m", "rocroller", "doctor", "--compare"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if re.search("--compare needs (a )?PyTorch", done.stderr):
+        pytest.skip("needs a PyTorch that sees the GPU")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("ratio") == 12

@@ -125,6 +125,27 @@ def test_each_stream_has_its_own_scratch_and_nothing_breaks_a_capture(stand_in, 
     np.testing.assert_array_equal(out.get(), x.astype(float) @ x.T)
 
 
+def test_hip_6_0_is_told_how_to_make_scratch_before_a_capture(stand_in, cupy, split):
+    there, out = cupy.asarray(whole(16, 512)), cupy.empty((16, 16), np.float32)
+    split(there, there, 1.0, out=out, stream=56)
+    stand_in.variable("capturing").value = stand_in.variable("is_6_0").value = 1
+    try:
+        split(there, there, 1.0, out=out, stream=56)
+        with pytest.raises(rr.Error, match=r"needs HIP 6\.1 or later, so call the kernel once"):
+            split(there, there, 1.0, out=out, stream=64)
+    finally:
+        stand_in.variable("capturing").value = stand_in.variable("is_6_0").value = 0
+
+
+def test_hip_7_says_how_many_chiplets_there_are(stand_in):
+    assert hip.gpus()[0].xcds == 0
+    stand_in.variable("xccs").value = 4
+    try:
+        assert runtime.target_for("gfx942", hip.gpus()[0]).xcds == 4
+    finally:
+        stand_in.variable("xccs").value = 0
+
+
 def test_modules_load_once_on_each_device(stand_in, cupy, split):
     loaded, x = stand_in.variable("modules_loaded").value, whole(16, 512)
     copies = []

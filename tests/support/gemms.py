@@ -9,6 +9,7 @@ from rocroller import dtypes, runtime
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Operand, Scalar, Tensor, gemm
 from rocroller.command.reference import reference
 from rocroller.command.storage import stored
+from rocroller.runtime.view import host_view
 from rocroller.solution import Solution
 
 GUARD = 0x7F  # as a float of any width, this is huge or NaN
@@ -81,8 +82,8 @@ def generate(case, backend=None):
     return runtime.build(command, solution, case.arch, backend=backend, cached=False)
 
 
-def check(case, kernel=None, seed=0, **options):
-    """Runs the case with every sanitizer on, and returns the emulator's report."""
+def check(case, kernel=None, seed=0, gpu=None, **options):
+    """Runs the case on `gpu`, or else with every sanitizer on. Returns the emulator's report."""
     kernel = kernel or generate(case)
     command, random = kernel.command, np.random.default_rng(seed)
     values = {"alpha": 2.0, "beta": case.beta}
@@ -95,11 +96,25 @@ def check(case, kernel=None, seed=0, **options):
         name, fill = tensor.name, GUARD if tensor.name == "D" else case.poison
         arrays[name], blocks[name] = guarded(tensor, values[name], case.pad, fill)
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
-    report = runtime.bind(kernel, arrays, case.extents, **options).run()
+    if gpu:
+        report = _run_on(gpu, kernel, arrays, blocks, case.extents)
+    else:
+        report = runtime.bind(kernel, arrays, case.extents, **options).run()
     np.testing.assert_array_equal(arrays["D"].astype(float), expected.astype(float))
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
     assert (blocks["D"] == GUARD).all(), "bytes around D were written"
     return report
+
+
+def _run_on(gpu, kernel, arrays, blocks, extents):
+    """Whole blocks go there and back, so that a stray store shows."""
+    copies, views = {name: runtime.upload(gpu, block) for name, block in blocks.items()}, {}
+    for name, copy in copies.items():
+        view = host_view(arrays[name])
+        address = copy.address + view.address - blocks[name].ctypes.data
+        views[name] = view._replace(address=address, gpu=gpu, owner=copy.owner)
+    runtime.bind(kernel, arrays | views, extents).run()
+    runtime.download(copies["D"], blocks["D"])
 
 
 def guarded(tensor, elements, pad, fill=GUARD):

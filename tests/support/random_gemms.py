@@ -6,16 +6,20 @@ from dataclasses import replace
 from rocroller import dtypes
 from rocroller.solution import Solution
 from rocroller.solution.solution import LOAD_PATHS, SCHEDULERS, STREAM_K_MODES
-from rocroller.target import CHIPS
+from rocroller.target import lookup
 from support.gemms import Gemm
 
 ARCHS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx950", "gfx950", "gfx1100", "gfx1201"]
 AMD_ARCHS = [*ARCHS, "gfx942", "gfx1151", "gfx1200"]
+_HOPPER_OPERANDS = [
+    *((name, name) for name in ("f16", "bf16", "bf16", "fp8", "i8", "f32")),
+    ("fp8", "bf8"),
+]
 
 
 def random_gemm(seed, archs=ARCHS):
     pick = random.Random(seed)
-    target = CHIPS[pick.choice(archs)]
+    target = lookup(pick.choice(archs))
     kinds = sorted({(i.a.bits, i.b.bits, bool(i.scaled)) for i in target.instructions})
     kind = pick.choice(kinds)
     instruction = pick.choice(
@@ -99,8 +103,37 @@ def _solution(pick, target, instruction):
     }
 
 
-def chosen_gemm(seed):
+def chosen_gemm(seed, archs=AMD_ARCHS):
     """A random problem, with the Solution that the chooser gives a far larger or thinner one."""
-    case, pick = random_gemm(seed, AMD_ARCHS), random.Random(seed)
+    case, pick = random_gemm(seed, archs), random.Random(seed)
     sizes = {axis: round(2 ** pick.uniform(0, 14)) for axis in "mnk"} | {"b": case.batch or 1}
     return replace(case, solution=Solution.choose(case.command(), case.arch, sizes))
+
+
+def hopper_gemm(seed, chosen=False):
+    """A problem that Hopper takes. The chooser completes some random fields, unless `chosen`."""
+    pick = random.Random(seed)
+    a, b = pick.choice(_HOPPER_OPERANDS)
+    unit = pick.choice([1, 16, 16, 16])  # TMA, and with it clusters, needs lines of 16 bytes
+    case = Gemm(
+        "sm_90a",
+        tuple(pick.randint(1, most // unit) * unit for most in (600, 600, 800)),
+        a,
+        b,
+        d=pick.choice(["f32", "f16", "bf16"]),
+        trans=pick.choice(["TN", "TN", "NT", "NN", "TT"]),
+        output_unit=pick.choice("mn"),
+        batch=pick.choice([0, 0, 0, 2]),
+        pad=pick.choice([0, 0, 4]),  # dwords
+        beta=pick.choice([0.5, 0.0]),
+    )
+    few = {"workgroups": pick.choice([4, 8, 40])}
+    schedules = [
+        {"split_k": pick.randint(2, 5)},
+        {"persistent": True, **few},
+        {"persistent": True, "ping_pong": True, **few},
+        {"stream_k": pick.choice(STREAM_K_MODES[1:]), "ping_pong": False, **few},
+    ]
+    fixed = {} if chosen else {"group_size": pick.choice([0, 1, 2, 5]), **pick.choice(schedules)}
+    sizes = {axis: round(2 ** pick.uniform(3, 13)) for axis in "mnk"} | {"b": case.batch or 1}
+    return replace(case, solution=Solution.choose(case.command(), case.arch, sizes, **fixed))

@@ -61,7 +61,7 @@ class Resources:
         t["waves"] = t["waves_m"] * t["waves_n"] * t["k_waves"]
         self._threads = t["waves"] * lanes
         self._k_steps = t["k"] / (t["k_waves"] * instruction.k)
-        copies = lanes // instruction.edge if instruction.k_groups else 1
+        copies = self._copies = lanes // instruction.edge if instruction.k_groups else 1
         self._lane_k = instruction.k * instruction.edge * copies / lanes
         reads = np.maximum(self._k_steps * min(self._lane_k * instruction.a.bits / 128, 1), 1)
         ring = np.where((reads % 2 == 0) | (t["stages"] % 2 == 0), 2, np.maximum(reads, 2))
@@ -91,7 +91,8 @@ class Resources:
         if across and not stream.is_scale:
             unpacking = words / self._k_steps + 4
             # Wide elements are swapped a pair of words at a time.
-            self._fragments += np.minimum(unpacking, 12) if stream.bits >= 16 else unpacking
+            swapping = np.minimum(unpacking, 12 * self._copies)
+            self._fragments += swapping if stream.bits >= 16 else unpacking
         if stream.tensor.align < 4 and not stream.tensor.blocking:
             self._narrow = self._narrow + np.minimum(_NARROW_LOADS, 4 * words)
 
@@ -111,7 +112,7 @@ class Resources:
         budget = target.simd_registers // np.ceil(t["waves"] / 4) // 8 * 8
         loads = min(sum(node.op == "load" for node in nodes), 2)
         epilogue = np.minimum(budget // 6, 64) * loads + min(8 * len(nodes), 72) + 16
-        epilogue = np.minimum(epilogue, 8 * results + 24)
+        epilogue = np.minimum(epilogue, 8 * results + 32)
         working = np.maximum(self._carried + np.maximum(self._fragments, self._narrow), epilogue)
         separate = target.accumulators == "separate"
         results_apart = separate | ((target.accumulators == "unified") & (budget > VGPRS))
