@@ -14,6 +14,7 @@ from rocroller import Solution
 from rocroller.client import arguments, kernels, problem
 from rocroller.target import lookup
 from rocroller.tune import workers
+from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Search
 from rocroller.tune.store import Store
 
@@ -48,7 +49,7 @@ def main():
     flags = parser.parse_args()
     rng = random.Random(flags.seed)
     shapes = [drawn(rng, TYPES[i % len(TYPES)]) for i in range(flags.count)]
-    searches = [Search(options) for options in shapes]
+    searches = [Search(Gemm(options)) for options in shapes]
     times = [choosing_ms(options) for options in shapes]
     print(f"Choosing takes {median(times):.1f} ms of CPU time, and at most {max(times):.1f}")
     ratios = []

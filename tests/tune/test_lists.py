@@ -25,7 +25,9 @@ TABLE = (Path(__file__).parents[1] / "samples" / "tuning-1.json").read_text()
 )
 def test_one_shape(tmp_path, content):
     (path := tmp_path / "shapes.csv").write_bytes(content)
-    assert shapes.read(str(path)) == [{"M": 4096, "N": 16, "K": 8}]
+    assert [gemm.sizes for gemm in shapes.read(str(path), {})] == [
+        {"b": 1, "m": 4096, "n": 16, "k": 8}
+    ]
 
 
 def test_the_library_finds_a_listed_shape(tmp_path):

@@ -1,7 +1,6 @@
 """Adding to a tuning table: beside other writers, after kills, and without reading it."""
 
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -58,7 +57,7 @@ def test_a_kill_at_any_byte_loses_at_most_the_new_row(store):
     before, new, newer = SAMPLE.read_bytes(), KEY._replace(m=1), KEY._replace(m=2)
     store.finish(new, ENTRY)
     after = store.path.read_bytes()
-    start = len(os.path.commonprefix([before, after]))
+    start = len(before) - len("\n]}\n")
     filled = before + b"\t" * (len(after) - start)
     for cut in range(start, len(after) + 1):
         store.path.write_bytes(after[:cut] + filled[cut:])

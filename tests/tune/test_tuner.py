@@ -36,7 +36,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def read(text):
     Path("shapes.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return shapes.read("shapes.csv")
+    return shapes.read("shapes.csv", {})
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def read(text):
 )
 def test_a_csv_as_people_save_it(text):
     assert read(text) == read(CLEAN)
-    assert read(text)[0] == {"M": 16, "N": 64, "K": 32, "type_A": "bf16", "type_B": "bf16"}
+    assert str(read(text)[0]) == "16x64x32 NN bf16"
 
 
 @pytest.mark.parametrize(
@@ -64,24 +64,17 @@ def test_a_csv_as_people_save_it(text):
         ("M,N,K\n1,2\n", "shapes.csv:2: K is missing"),
         ("M,N,K\n4,096,2,3\n", "shapes.csv:2: 4 cells"),
         ("M;N;K\n4.096;2;3\n", "m cannot be '4.096'"),
+        ("M,N,K\n#DIV/0!,2,3\n", "m cannot be '#DIV/0!'"),
         ("M,N,K,m\n1,2,3,4\n", "twice"),
+        ("M,N,K,Weight DType\n1,2,3,x\n", "weight dtype is 'x', but that column is unknown"),
+        ("M,N,K,act\n1,2,3,none\n1,2,3,gelu\n", "shapes.csv:3: act is 'gelu'"),
+        ("M,N,K,kind\n1,2,3,bf16\n", "kind is 'bf16', but that column is unknown"),
+        ("M,N,K,dtype,arch\n1,2,3,float8_e4m3fn,gfx942\n", "encodes 8-bit floats as"),
     ],
 )
 def test_a_bad_csv_is_explained(text, words):
     with pytest.raises(Error, match=words):
         read(text)
-
-
-def test_a_hipblaslt_log():
-    line = (
-        "[rank 0] hipblaslt-bench --api_method c -m 48 -n 176 -k 1024 --lda 1024 --alpha 1.000000 "
-        "--transA T --transB N --batch_count 1 --scaleA 3 --scaleB 0 --a_type f4_r "
-        "--b_type f8_fnuz_r --c_type bf16_r --d_type f32_r --solution_index -21"
-    )
-    assert read(f"loading\n{line}\n") == [
-        {"M": 48, "N": 176, "K": 1024, "trans_A": "T", "trans_B": "N", "scale_A": "Separate"}
-        | {"type_A": "fp4", "type_B": "fp8", "type_C": "bf16", "type_D": "float"}
-    ]
 
 
 def test_the_winner_is_stored_and_not_searched_again():
@@ -90,6 +83,8 @@ def test_the_winner_is_stored_and_not_searched_again():
     (entry,) = tuning_table.in_use().values()
     assert repr(entry.solution) in first.out
     assert "1 shape(s) are in the table already" in run("tune --M 24 --N=64 -K 512 -j 1", TYPES).out
+    assert run("tune --shape 24x64x512 --budget 1 -j 1 --again", TYPES).code == 0
+    assert len(json.loads(tuning_table.path().read_text())["entries"]) == 1
 
 
 def test_the_client_and_matmul_use_the_stored_table(monkeypatch):
@@ -196,5 +191,5 @@ def test_the_c_header_dispatches_on_shape():
     pick = ctypes.CDLL(
         str(compile_library("out/caller.c", Path("caller.so").resolve(), *flags))
     ).pick
-    assert [pick(8, 64, 8192), pick(4096, 1024, 128), pick(16, 64, 4095)] == [0, 1, -1]
-    assert len(list(Path("out").glob("*.co"))) == 2
+    assert [pick(8, 64, 8192), pick(4096, 1024, 128), pick(16, 64, 4095)] == [0, 1, 2]
+    assert len(list(Path("out").glob("*.co"))) == 3

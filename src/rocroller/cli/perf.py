@@ -66,7 +66,9 @@ _selection = _all_of(
 )
 _rundir = click.option("--rundir", default="performance", show_default=True, help="Holds the runs.")
 _judging = _all_of(
-    _flag("--fail-if-slower", f"Exit with {SLOWDOWN} if a case is slower, wrong, failed or missing."),
+    _flag(
+        "--fail-if-slower", f"Exit with {SLOWDOWN} if a case is slower, wrong, failed or missing."
+    ),
     _flag("--normalize", "Plot shares of each case's first time."),
     _flag("--y_zero", "Start the plots at 0."),
     _flag("--plot_median", "Join the medians."),

@@ -11,18 +11,24 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from rocroller import log
-from rocroller.client import arguments, kernels, values
+from rocroller.client import arguments, values
 from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
+from rocroller.errors import Error
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes, workers
 from rocroller.tune.emit import emit
+from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Found, Search
 from rocroller.tune.store import Store
+
+_LIST_SUFFIXES = (".csv", ".log", ".txt", ".yaml", ".yml")
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "token_normalize_func": str.lower})
 @click.option("--shape", "sizes", multiple=True, metavar="MxNxK", help="A shape; may be repeated.")
-@click.option("--shapes", "lists", multiple=True, metavar="FILE", help="A CSV or a hipBLASLt log.")
+@click.option(
+    "--shapes", "lists", multiple=True, metavar="FILE", help="A list of shapes, or a log."
+)
 @click.option("-o", "--table", type=Path, help="The table to add to; else the one in use.")
 @click.option(
     "--budget",
@@ -37,6 +43,7 @@ from rocroller.tune.store import Store
 @click.option("--cluster", metavar="ADDRESS", help="Use this Dask scheduler's workers instead.")
 @click.option("--emit", "folder", type=Path, help="Also write code objects and a C header here.")
 @click.option("--again", is_flag=True, help="Search shapes that the table already has.")
+@click.option("--skip-refused", is_flag=True, help="Leave out listed shapes that cannot be tuned.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[FILE]... [GEMM FLAG]...")
 def tune(
     sizes: tuple[str, ...],
@@ -47,15 +54,22 @@ def tune(
     cluster: str | None,
     folder: Path | None,
     again: bool,
+    skip_refused: bool,
     words: tuple[str, ...],
 ) -> None:
     """Search for the fastest Solution of each shape, and keep it for rr.matmul and the client.
+
+    A FILE is a CSV, or what hipBLASLt, rocBLAS, PyTorch's TunableOp or AITER logs or lists.
 
     Types, transposes, --arch and --M, --N, --K are given as to `rocroller gemm`. Times are measured
     on a GPU of that chip if there is one, and else modelled. A run that is killed goes on from
     where it was when it is started again.
     """
-    searches = {search.key: search for search in map(Search, _shapes(sizes, lists, words))}
+    refuse = _leave_out if skip_refused else shapes.stop
+    listed = _searches(_shapes(sizes, lists, words, refuse), refuse)
+    searches: dict[tuning_table.Key, Search] = {}
+    for search in listed:
+        searches.setdefault(search.key, search)
     store = Store(table or tuning_table.path())
     try:
         known = store.entries()
@@ -90,17 +104,17 @@ def tune(
         log.notice(f"set ROCROLLER_TUNING_TABLE={store.path} to use it")
     if folder:
         entries = store.entries()
-        winners = [workers.Job(s.options, entries[key].solution) for key, s in searches.items()]
+        winners = [workers.Job(s.gemm, entries[s.key].solution) for s in listed]
         click.echo(f"Wrote: {emit(folder, winners)}")
 
 
 def _shapes(
-    sizes: tuple[str, ...], lists: tuple[str, ...], words: tuple[str, ...]
-) -> list[Options]:
+    sizes: tuple[str, ...], lists: tuple[str, ...], words: tuple[str, ...], refuse: shapes.Refusal
+) -> list[Gemm]:
     named = [
         word
         for word in words
-        if os.path.isfile(word) or Path(word).suffix.lower() in (".csv", ".log", ".txt")
+        if os.path.isfile(word) or Path(word).suffix.lower() in _LIST_SUFFIXES
     ]
     parsed = arguments.parse([word for word in words if word not in named])
     foreign = [f"--{name}" for name in parsed.given if OPTIONS[name].group not in (PROBLEM, TYPES)]
@@ -113,19 +127,37 @@ def _shapes(
         listed: list[Options] = [dict(zip("MNK", read(text), strict=True)) for text in sizes]
     except ValueError as wanted:
         raise click.UsageError(f"--shape takes {wanted}.") from None
-    for path in (*lists, *named):
-        listed += [shapes.usual_output(shape, parsed.given) | shape for shape in shapes.read(path)]
     if parsed.given.keys() & set("MNK"):
         listed.append({})
-    if not listed:
+    if not (listed or lists or named):
         raise click.UsageError("Give a shape: --shape 4096x4096x4096, or a CSV file.")
-    return [kernels.completed({"beta": 0.0} | parsed.given | shape) for shape in listed]
+    from_flags = [shapes.stated(parsed.given | shape) for shape in listed]
+    from_files = [g for path in (*lists, *named) for g in shapes.read(path, parsed.given, refuse)]
+    # Emitted kernels are numbered in this order.
+    return [*from_flags[: len(sizes)], *from_files, *from_flags[len(sizes) :]]
+
+
+def _searches(gemms: list[Gemm], refuse: shapes.Refusal) -> list[Search]:
+    found = []
+    for gemm in gemms:
+        try:
+            found.append(Search(gemm))
+        except Error as error:
+            refuse(gemm.origin, error)
+    if not found:
+        raise Error("every shape was left out, so there is nothing to tune")
+    return found
+
+
+def _leave_out(origin: str, error: Error) -> None:
+    log.notice(f"{origin or 'a shape'} is left out: {error}")
 
 
 def _line(search: Search, found: Found) -> str:
     solution, microseconds, timing = found.entry
     gain = found.chooser_microseconds / microseconds
+    without = " without its epilogue" if search.gemm.epilogue.labels else ""
     return (
-        f"{search}: {microseconds:.4g} us ({timing}), {gain:.2f} x the chooser's speed, "
+        f"{search}: {microseconds:.4g} us ({timing}){without}, {gain:.2f} x the chooser's speed, "
         f"checked, of {found.tried} tried: {solution}"
     )

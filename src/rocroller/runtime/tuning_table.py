@@ -75,7 +75,7 @@ class Table(Mapping[Key, Entry]):
         return {k: entry for sizes in self._by_sizes for k, entry in self._of_sizes(sizes).items()}
 
     def _of_sizes(self, sizes: tuple[int, ...]) -> dict[Key, Entry]:
-        """A later row replaces an earlier one, but a modelled time never replaces a measured one."""
+        """A later row replaces an earlier one, but no modelled time replaces a measured one."""
         found: dict[Key, Entry] = {}
         for key, entry in map(self._entry, self._by_sizes.get(sizes, ())):
             if key not in found or found[key].timing != "measured" or entry.timing == "measured":

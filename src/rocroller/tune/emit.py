@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from rocroller import files, runtime
-from rocroller.client import problem
-from rocroller.client.options import Options
+from rocroller import files, log, runtime
 from rocroller.command import Command
+from rocroller.errors import Error, InternalError
 from rocroller.runtime import c_header, saved
 from rocroller.solution import Solution
-from rocroller.target import lookup
+from rocroller.solution.choose import shortlist
+from rocroller.tile.generated import Generated
+from rocroller.tune.gemm import Gemm
 from rocroller.tune.workers import Job
 
 HEADER = "rocroller_gemm.h"
+_RUNNERS_UP = 8
+_MIDDLING_SIZES = {"b": 1, "m": 1024, "n": 1024, "k": 1024}
+_ONE_PASS = {
+    "split_k": 1,
+    "stream_k": "None",
+}  # which needs no workspace, and has no limit on tiles
 _FAMILY = Template("""
 /* $name: the arguments are described in ${first}.h. */
 $includes
 
 typedef ${first}_args ${name}_args;
 
-/* Of the kernels that accept the arguments, the one tuned for the nearest shape; -1 if none. */
+/* Of the kernels that accept the arguments, the one tuned for the nearest shape. If there is none,
+ * the kernel for any size, which assumes no alignment. -1 if that refuses them too. */
 static inline int ${name}_pick(const ${name}_args* args) {
     static const struct { double b, m, n, k; int kernel; } shapes[] = {
 $shapes
@@ -39,7 +47,13 @@ $accepts
             nearest = far;
         }
     }
-    return best;
+    return best < 0 && accepts[$any_size] ? $any_size : best;
+}
+
+/* NULL if a kernel accepts these arguments, else what the kernel for any size needs of them. */
+static inline const char* ${name}_why_not(const ${name}_args* args) {
+    if (${name}_pick(args) >= 0) return NULL;
+    $why_not
 }
 
 static inline int ${name}_supports(const ${name}_args* args) { return ${name}_pick(args) >= 0; }
@@ -51,6 +65,8 @@ $sizes
     return 0;
 }
 
+/* Gives hipErrorInvalidValue if ${name}_why_not has a reason,
+ * or if `workspace` is NULL and ${name}_workspace_bytes is not 0. */
 static inline hipError_t ${name}_launch(
     const ${name}_args* args, void* workspace, hipStream_t stream) {
     switch (${name}_pick(args)) {
@@ -74,70 +90,99 @@ static inline double rocroller_ratio(int64_t size, double tuned) {
 
 
 def emit(folder: Path, jobs: Iterable[Job]) -> Path:
-    """Shapes of one chip, types and layout are a family, with one entry point."""
+    """Shapes of one chip, types, layout and epilogue are a family, with one entry point."""
     families: dict[tuple[str, Command], list[Job]] = defaultdict(list)
     for job in jobs:
-        unaligned = (
-            job.options | dict.fromkeys("MNK", 0) | dict.fromkeys(("lda", "ldb", "ldc", "ldd"))
-        )
-        families[
-            job.options["arch"], problem.command(unaligned, lookup(job.options["arch"]), {})
-        ].append(job)
+        families[job.gemm.target.arch, job.gemm.resized(0).command()].append(job)
     contents: dict[str, str | bytes] = {}
-    parts, names = [_OPENING], []
+    parts, names = [_OPENING], Counter[str]()
     for members in families.values():
-        name = _name(members[0].options)
-        names.append(name)
-        parts.append(
-            _family(name + f"_v{names.count(name)}" * (names.count(name) > 1), members, contents)
-        )
+        name = _name(members[0].gemm)
+        names[name] += 1
+        family = _Family(name if names[name] == 1 else f"{name}_v{names[name]}", members)
+        parts.append(family.dispatcher())
+        for kernel in family.kernels:
+            contents[f"{kernel.contract.name}.co"] = saved.dumps(kernel)
+            contents[f"{kernel.contract.name}.h"] = c_header.c_header(kernel)
     contents[HEADER] = "".join(parts) + "\n#endif\n"
     files.make_folder(folder)
     files.write_all({folder / name: content for name, content in contents.items()})
     return folder / HEADER
 
 
-def _name(options: Options) -> str:
-    batched = "_batched" * (options["batch"] is not None)
-    chip = lookup(options["arch"]).name
-    return (
-        f"gemm_{chip}"
-        + "_{trans_A}{trans_B}_{type_A}_{type_B}_{type_D}".format(**options)
-        + batched
-    )
+def _name(gemm: Gemm) -> str:
+    kinds = "{trans_A}{trans_B}_{type_A}_{type_B}_{type_D}".format(**gemm.options)
+    traits = {"batched": gemm.options["batch"] is not None, "rowmajor": gemm.row_major}
+    held = [trait for trait, holds in traits.items() if holds]
+    return "_".join(["gemm", gemm.target.name, kinds, *held, *gemm.epilogue.labels])
 
 
-def _family(name: str, members: list[Job], contents: dict[str, str | bytes]) -> str:
-    numbers: dict[tuple[Command, Solution], int] = {}
-    shapes = []
-    for job in members:
-        arch = job.options["arch"]
-        key = (problem.command(job.options, lookup(arch), {}), job.solution)
-        if key not in numbers:
-            numbers[key] = len(numbers)
-            kernel = runtime.build(*key, arch, f"{name}_{numbers[key]}")
-            contents[f"{kernel.contract.name}.co"] = saved.dumps(kernel)
-            contents[f"{kernel.contract.name}.h"] = c_header.c_header(kernel)
-        sizes = ", ".join(map(str, problem.sizes(job.options).values()))
-        shapes.append(f"        {{{sizes}, {numbers[key]}}},")
-    kernels = [f"{name}_{i}" for i in range(len(numbers))]
+class _Family:
+    """Its kernels are numbered as they are first needed. The one for any size comes last."""
 
-    def each(line: str) -> str:
-        return "\n".join(line.format(i=i, kernel=kernel) for i, kernel in enumerate(kernels))
+    def __init__(self, name: str, members: Sequence[Job]) -> None:
+        self._name, self._first = name, members[0].gemm
+        self.kernels: list[Generated] = []
+        self._numbers: dict[tuple[Command, Solution], int] = {}
+        shapes = [(*job.gemm.sizes.values(), self._tuned(job)) for job in members]
+        self._shapes = list(dict.fromkeys(shapes))
+        unaligned, target = self._first.resized(1).command(), self._first.target
+        general = Solution.choose(unaligned, target, _MIDDLING_SIZES, **_ONE_PASS)
+        self._any_size = self._first_that_fits(unaligned, general, _MIDDLING_SIZES)
 
-    return _FAMILY.substitute(
-        name=name,
-        first=kernels[0],
-        count=len(kernels),
-        batch="1" if members[0].options["batch"] is None else "args->b",
-        includes=each('#include "{kernel}.h"'),
-        shapes="\n".join(shapes),
-        accepts=each("    " + _with_own("accepts[{i}] = {kernel}_supports(&own);")),
-        sizes=each("    case {i}: " + _with_own("return {kernel}_workspace_bytes(&own);")),
-        launches=each(
-            "    case {i}: " + _with_own("return {kernel}_launch(&own, workspace, stream);")
-        ),
-    )
+    def dispatcher(self) -> str:
+        names = [kernel.contract.name for kernel in self.kernels]
+
+        def each(line: str) -> str:
+            return "\n".join(line.format(i=i, kernel=kernel) for i, kernel in enumerate(names))
+
+        return _FAMILY.substitute(
+            name=self._name,
+            first=names[0],
+            count=len(names),
+            any_size=self._any_size,
+            batch="1" if self._first.options["batch"] is None else "args->b",
+            includes=each('#include "{kernel}.h"'),
+            shapes="\n".join(f"        {{{', '.join(map(str, row))}}}," for row in self._shapes),
+            accepts=each("    " + _with_own("accepts[{i}] = {kernel}_supports(&own);")),
+            why_not=_with_own("return {kernel}_why_not(&own);").format(
+                kernel=names[self._any_size]
+            ),
+            sizes=each("    case {i}: " + _with_own("return {kernel}_workspace_bytes(&own);")),
+            launches=each(
+                "    case {i}: " + _with_own("return {kernel}_launch(&own, workspace, stream);")
+            ),
+        )
+
+    def _tuned(self, job: Job) -> int:
+        """An entry is for any epilogue and alignment, and these may need more registers."""
+        number = self._first_that_fits(job.gemm.command(), job.solution, job.gemm.sizes)
+        if self._numbers.get((job.gemm.command(), job.solution)) != number:
+            log.notice(
+                f"the tuned Solution does not fit {job.gemm} as listed; the chooser's is used"
+            )
+        return number
+
+    def _first_that_fits(self, command: Command, best: Solution, sizes: dict[str, int]) -> int:
+        def solutions() -> Iterator[Solution]:
+            yield best
+            yield from shortlist(command, self._first.target, sizes, _RUNNERS_UP)
+
+        for solution in solutions():
+            try:
+                return self._number(command, solution)
+            except InternalError:
+                raise
+            except Error as error:
+                refusal = error
+        raise Error(f"no kernel of {self._name} can be generated: {refusal}")
+
+    def _number(self, command: Command, solution: Solution) -> int:
+        if (command, solution) not in self._numbers:
+            name = f"{self._name}_{len(self.kernels)}"
+            self.kernels.append(runtime.build(command, solution, self._first.target.arch, name))
+            self._numbers[command, solution] = len(self.kernels) - 1
+        return self._numbers[command, solution]
 
 
 def _with_own(statement: str) -> str:

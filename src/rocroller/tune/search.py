@@ -8,13 +8,12 @@ from concurrent.futures import Executor, as_completed
 from typing import NamedTuple
 
 from rocroller import log, runtime
-from rocroller.client import problem
-from rocroller.client.options import Options
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
 from rocroller.solution.choose import shortlist
 from rocroller.tune import workers
+from rocroller.tune.gemm import Gemm
 from rocroller.tune.space import neighbours
 from rocroller.tune.store import Store
 from rocroller.tune.workers import Job
@@ -27,12 +26,11 @@ class Found(NamedTuple):
 
 
 class Search:
-    """`options` are the client's, complete."""
+    """Times the GEMM without its epilogue, since an entry serves every epilogue."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self._target = options, runtime.target_for(options["arch"])
-        self._sizes = problem.sizes(options)
-        self._command = problem.command(options, self._target, {})
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm, self._target, self._sizes = gemm, gemm.target, gemm.sizes
+        self._command = gemm.plain_command()
         self._gpu = runtime.local_gpu(self._target.arch)
         if not self._gpu and not self._target.is_amd:
             raise Error(f"there is no model of {self._target.name}; tune it on that GPU")
@@ -43,8 +41,7 @@ class Search:
         self._chosen = Solution.choose(self._command, self._target, self._sizes)
 
     def __str__(self) -> str:
-        batch = f"{self._sizes['b']} of " * (self._sizes["b"] != 1)
-        return batch + "{M}x{N}x{K} {trans_A}{trans_B} {type_A}".format(**self.options)
+        return str(self.gemm)
 
     def run(self, pool: Executor, store: Store, budget: int, step: Callable[[], None]) -> Found:
         """Tries up to `budget` Solutions, calling `step` after each, and stores the winner."""
@@ -65,7 +62,7 @@ class Search:
     def _try(self, solutions: Iterable[Solution], budget: int) -> bool:
         """Whether any was new."""
         new = [s for s in dict.fromkeys(solutions) if s not in self._times]
-        jobs = [Job(self.options, s) for s in new[: max(budget - len(self._times), 0)]]
+        jobs = [Job(self.gemm, s) for s in new[: max(budget - len(self._times), 0)]]
         futures = {self._pool.submit(workers.attempt, job, not self._gpu): job for job in jobs}
         for future in as_completed(futures):
             job, outcome = futures[future], future.result()
@@ -82,7 +79,7 @@ class Search:
 
     def _first_correct(self, solutions: list[Solution]) -> Solution:
         for solution in (s for s in solutions if math.isfinite(self._times[s])):
-            job = Job(self.options, solution)
+            job = Job(self.gemm, solution)
             verdict = (
                 workers.checked(job, self._gpu)
                 if self._gpu
@@ -91,7 +88,7 @@ class Search:
             if verdict.correct:
                 return solution
             log.notice(f"{solution} gives a wrong result, and is left out: {verdict.example}")
-        reason = workers.attempt(Job(self.options, self._chosen), modelled=False)
+        reason = workers.attempt(Job(self.gemm, self._chosen), modelled=False)
         raise Error(
             f"no kernel works for {self}: {reason if isinstance(reason, str) else 'all are wrong'}"
         )

@@ -1,146 +1,118 @@
-"""Reads lists of shapes: CSV files, and the command lines that hipBLASLt logs."""
+"""From a list's rows, or from flags, to the GEMMs that they state."""
 
 from __future__ import annotations
 
-import csv
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
-from rocroller import files, log
-from rocroller.client import options as table
-from rocroller.client.options import PROBLEM, TYPES, Options
+from rocroller import files, log, runtime
+from rocroller.client import kernels, problem
+from rocroller.client.options import OPTIONS, Options
+from rocroller.dtypes import bf8, dtype, fp8
 from rocroller.errors import Error
+from rocroller.target import lookup
+from rocroller.tune.epilogue import Epilogue
+from rocroller.tune.gemm import Gemm
+from rocroller.tune.lists import logs, sheets
+from rocroller.tune.lists.fields import NotGemm, Refused, Row, Values
 
 MAX_SHAPES = 100_000
-_MAX_TITLE_LINES = 1000
-_NOT_A_SHAPE = re.compile(r"#|```|:?---|(grand )?totals?:?$")  # comments, Markdown, sums
-_SEPARATORS = ",;\t| "
-_SHORTHANDS: dict[str, tuple[str, ...]] = {
-    "dtype": ("type_A", "type_B"),
-    "type": ("type_A", "type_B"),
-    "out": ("type_C", "type_D"),
-}
-_SHORTHANDS |= {f"{x.lower()}_type": (f"type_{x}",) for x in "ABCD"}
-_SHORTHANDS["precision"] = tuple(f"type_{x}" for x in "ABCD")
-_OUTPUTS = {"int8": "int32"} | {name: name for name in ("half", "float", "double")}
-_HIPBLASLT_TYPES = {"f8": "fp8", "f6": "fp6", "f4": "fp4", "xf32": "f32"}
-_HIPBLASLT_FLAGS = ("m", "n", "k", "transa", "transb", "batch_count", *_SHORTHANDS)
-_BLOCK_SCALES = "3"  # hipblaslt-bench's --scaleA: one E8M0 for each 32 elements
+SHUFFLED_BITS = 128  # of one row, in a block of a pre-shuffled operand
+
+Refusal = Callable[[str, Error], None]  # takes where a shape was listed, and what is wrong with it
 
 
-def read(path: str) -> list[Options]:
-    """The client's options for each shape, in the file's order."""
-    # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
-    lines = files.read_text(path, errors="replace").replace("\\\n", " ").split("\n")
-    is_log = any(re.search(r"hipblaslt-bench\s+-", line) for line in lines)
-    shapes: list[Options] = []
-    for number, cells in _logged(lines) if is_log else _rows(lines, path):
-        if len(shapes) == MAX_SHAPES:
-            raise Error(f"{path} has over {MAX_SHAPES:,} shapes; split it")
+def stop(origin: str, error: Error) -> None:
+    raise type(error)(f"{origin}: {error}") if origin else error
+
+
+def read(path: str, flags: Options, refuse: Refusal = stop) -> list[Gemm]:
+    """The GEMMs in the file's order. `flags` hold where a row says nothing."""
+    found = []
+    for origin, values in _listed(path, flags, refuse):
         try:
-            shapes.append(_options(cells))
-        except ValueError as reason:
-            raise Error(f"{path}:{number}: {reason}") from None
-    if not shapes:
+            found.append(stated(values, origin))
+        except Error as error:
+            refuse(origin, error)
+    if not found and refuse is stop:
         raise Error(f"{path} has 0 shapes; give 1 to {MAX_SHAPES:,}")
-    return shapes
+    return found
 
 
-def usual_output(shape: Options, flags: Options) -> Options:
-    """If a list names only the inputs' type, the output has the type that `rr.matmul` gives it."""
-    if "type_A" not in shape or {"type_C", "type_D"} & {*shape, *flags}:
-        return {}
-    return dict.fromkeys(("type_C", "type_D"), _OUTPUTS.get(shape["type_A"], "bf16"))
+def stated(values: Values, origin: str = "") -> Gemm:
+    """`values` are the client's options, and any that `lists.fields` adds."""
+    given = {name: value for name, value in values.items() if name in OPTIONS}
+    options = kernels.completed({"beta": 0.0} | given | {"arch": _arch(values)})
+    _check_encodings(values, options)
+    strides = {x: values[f"stride_{x}"] for x in "ABCD" if f"stride_{x}" in values}
+    if strides.get("D") == 0:
+        raise Error("stride_d is 0, so the batch's results would overwrite each other")
+    if odd := [x for x in strides if strides[x] * dtype(options[f"type_{x}"]).bits % 8]:
+        raise Error(f"the batch stride of {odd[0]} is not a whole number of bytes; pad it")
+    return Gemm(
+        options | _pretiled(values, options),
+        values.get("epilogue", Epilogue()),
+        values.get("row_major", False),
+        strides,
+        origin,
+    )
 
 
-def _logged(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """A model's log repeats a few lines very often, and each is read once."""
-    seen = set()
-    for number, line in enumerate(lines, 1):
-        if "hipblaslt-bench" in line and line not in seen:
-            seen.add(line)
-            pairs = re.findall(r"\s--?(\w+)[ =]+(-?\w[\w.]*)", line.partition("hipblaslt-bench")[2])
-            flags = {name.lower(): value for name, value in pairs}
-            cells = {
-                name: flags[name] for name in ("precision", *_HIPBLASLT_FLAGS[:-1]) if name in flags
-            }
-            for name in cells.keys() & _SHORTHANDS.keys():
-                short = cells[name].removesuffix("_r").removesuffix("_fnuz")
-                cells[name] = _HIPBLASLT_TYPES.get(short, short)
-            scaled = [x for x in "ab" if flags.get(f"scale{x}") == _BLOCK_SCALES]
-            yield number, cells | {f"scale_{x}": "Separate" for x in scaled}
+def _listed(path: str, flags: Options, refuse: Refusal) -> list[tuple[str, Values]]:
+    """Each row's origin and values. This comes first, so that a slip in the last row is found soon."""
+    found, others = [], set()
+    for row in _rows(path):
+        origin = f"{path}:{row.place}"
+        try:
+            found.append((origin, row.dialect.values(row.fields, flags)))
+        except NotGemm as routine:
+            others.add(str(routine))
+        except Refused as reason:
+            refuse(origin, Error(str(reason)))
+    if others:
+        names = ", ".join(sorted(others))
+        log.notice(f"{path}: these are not GEMMs, and are left out: {names:.200}")
+    return found
 
 
-def _rows(lines: list[str], path: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Whatever stands above the line that names M, N and K is a title."""
-    for start, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        for separator in _SEPARATORS:
-            header = [cell.lower() for _, row in _cells([line], separator, path) for cell in row]
-            if {"m", "n", "k"} <= set(header):
-                yield from _under(header, separator, lines, start + 1, path)
-                return
-    raise Error(f"{path} has no header with the columns M, N and K, and no hipblaslt-bench line")
+def _rows(path: str) -> Iterator[Row]:
+    # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
+    lines = files.read_text(path, errors="replace").split("\n")
+    distinct: dict[tuple[object, ...], Row] = {}
+    for reader in (logs, sheets):
+        for row in reader.rows(lines, path):
+            distinct.setdefault((row.dialect.name, *row.fields.items()), row)
+            if len(distinct) > MAX_SHAPES:
+                raise Error(f"{path} has over {MAX_SHAPES:,} shapes; split it")
+        if distinct:
+            break
+    return iter(distinct.values())
 
 
-def _under(
-    header: list[str], separator: str, lines: list[str], first: int, path: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    used = [name for name in header if name in _SHORTHANDS or _option(name)]
-    if twice := [name for name in used if used.count(name) > 1]:
-        raise Error(f"{path}:{first}: the column {twice[0]} stands twice; remove one")
-    if unused := [name for name in header if name and name not in used]:
-        log.notice(f"{path}: these columns are not used: {', '.join(unused):.200}")
-    for number, cells in _cells(lines[first:], separator, path, first):
-        lowered = [cell.lower() for cell in cells]
-        if not any(cells) or _NOT_A_SHAPE.match(next(filter(None, lowered))) or lowered == header:
-            continue
-        if any(cells[len(header) :]):
+def _arch(values: Values) -> str | None:
+    if named := values.get("arch") or values.get("listed_arch"):
+        return str(named)
+    is_ocp = any(values.get(f"encoding_{x}") in (fp8, bf8) for x in "ABCD")
+    return runtime.default_arch("gfx950") if is_ocp else None
+
+
+def _check_encodings(values: Values, options: Options) -> None:
+    target = lookup(options["arch"])
+    for x in "ABCD":
+        own = problem.element_type(options[f"type_{x}"], target)
+        if (listed := values.get(f"encoding_{x}")) not in (None, own):
             raise Error(
-                f"{path}:{number}: {len(cells)} cells under {len(header)} columns; check it"
+                f"{x} is {listed.numpy_name}, but {target.name} encodes 8-bit floats as "
+                f"{own.numpy_name}; give another --arch, or name that type in the list"
             )
-        yield (
-            number,
-            {
-                name: cell
-                for name, cell in zip(header, cells, strict=False)
-                if cell and name in used
-            },
-        )
 
 
-def _cells(
-    lines: list[str], separator: str, path: str, above: int = 0
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row and the number of its last line: a quoted cell may have several."""
-    kept = ("" if line.startswith("#") and above else line.strip(" ") for line in lines)
-    reader = csv.reader(kept, delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            yield above + reader.line_num, [cell.strip() for cell in row]
-    except csv.Error as error:
-        raise Error(f"{path} is not a CSV file: {error}; check its quotes") from None
-
-
-def _plain_number(cell: str) -> str:
-    """A spreadsheet may write 4096 as 4096.0 or 4,096."""
-    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", cell):
-        return re.sub(r"\D", "", cell)
-    return re.sub(r"^(\d+)[.,]00?$", r"\1", cell)
-
-
-def _option(name: str) -> table.Option | None:
-    option = table.find(name.replace(" ", ""))
-    return option if option and option.group in (PROBLEM, TYPES) else None
-
-
-def _options(cells: Mapping[str, str]) -> Options:
-    found: Options = {}
-    for name, cell in cells.items():
-        for option in filter(None, map(_option, _SHORTHANDS.get(name, (name,)))):
-            try:
-                found |= table.assigned(option, _plain_number(cell))
-            except ValueError as wanted:
-                raise ValueError(f"{name} cannot be {cell!r:.40}; give {wanted}") from None
-    if missing := [axis for axis in "MNK" if axis not in found]:
-        raise ValueError(f"{missing[0]} is missing")
-    return {name: value for name, value in found.items() if (name, value) != ("batch", 1)}
+def _pretiled(values: Values, options: Options) -> Options:
+    """The client's flags for pre-shuffled operands. Each takes a block as its matrix is written."""
+    flags = {}
+    for x in "AB":
+        if rows := values.get(f"shuffled_{x}"):
+            if (options["trans_A"], options["trans_B"]) != ("T", "N") or options[f"ld{x.lower()}"]:
+                raise Error(f"{x} is pre-shuffled, which needs a dense matrix in a TN product")
+            depth = SHUFFLED_BITS // dtype(options[f"type_{x}"]).bits
+            flags[f"pretile{x}"] = (rows, depth) if x == "A" else (depth, rows)
+    return flags

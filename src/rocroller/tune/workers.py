@@ -11,16 +11,17 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller import emulator, runtime
 from rocroller.client import problem
-from rocroller.client.options import Options
+from rocroller.client.options import DEFAULTS
 from rocroller.errors import Error, InternalError
 from rocroller.runtime import Device, Gpu, saved
 from rocroller.solution import Solution
-from rocroller.target import lookup
 from rocroller.tile.generated import Generated
+from rocroller.tune.gemm import Gemm
 from rocroller.verify import Trial, Verdict
 
 CONNECT_SECONDS = 10
@@ -30,16 +31,18 @@ WARMUP, ROUNDS, BATCH = 3, 5, 20  # a round is one timing, of a batch of queued 
 class Job(NamedTuple):
     """A candidate for a shape, as plain data that any worker can take."""
 
-    options: Options
+    gemm: Gemm
     solution: Solution
 
-    def kernel(self, name: str = "candidate") -> Generated:
-        command = problem.command(self.options, lookup(self.options["arch"]), {})
-        return runtime.build(command, self.solution, self.options["arch"], name, cached=False)
+    def kernel(self) -> Generated:
+        command, arch = self.gemm.plain_command(), self.gemm.target.arch
+        return runtime.build(command, self.solution, arch, "candidate", cached=False)
 
     def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
-        stated = problem.problem(self.options, problem.knobs(self.options, kernel))
-        return Trial(kernel, stated, device or runtime.emulator_for(kernel.arch))
+        options = self.gemm.options
+        stated = problem.problem(options, problem.knobs(options, kernel))
+        strided = replace(stated, batch_strides=self.gemm.batch_strides)
+        return Trial(kernel, strided, device or runtime.emulator_for(kernel.arch))
 
 
 def attempt(job: Job, modelled: bool) -> float | bytes | str:
@@ -63,12 +66,17 @@ def measured(job: Job, kernel: bytes, gpu: Gpu) -> float:
     """Microseconds for one launch, in the median round."""
     trial = job.trial(saved.loads(kernel)[0], gpu)
     trial.fill()
-    rotating_bytes = job.options["rotating_buff_size"]
+    rotating_bytes = job.gemm.options["rotating_buff_size"]
     return statistics.median(trial.measure(WARMUP, ROUNDS, 1, rotating_bytes, BATCH)) * 1e6
 
 
 def checked(job: Job, gpu: Gpu | None = None) -> Verdict:
-    trial = job.trial(job.kernel(), gpu)
+    """On matrices that do not overlap, and with factors that cannot hide a wrong product."""
+    gemm = job.gemm
+    beta = DEFAULTS["beta"] if gemm.options["beta"] else 0.0
+    options = gemm.options | {"alpha": DEFAULTS["alpha"], "beta": beta}
+    telling = job._replace(gemm=replace(gemm, options=options, batch_strides={}))
+    trial = telling.trial(job.kernel(), gpu)
     trial.fill()
     trial.run()
     return trial.verdict()

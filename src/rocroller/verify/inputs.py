@@ -80,7 +80,13 @@ class Fill:
 class Storage:
     """A tensor as a kernel reads it, in the order of its axes. It starts as zeros."""
 
-    def __init__(self, tensor: Tensor, extents: Mapping[str, int], leading: int | None) -> None:
+    def __init__(
+        self,
+        tensor: Tensor,
+        extents: Mapping[str, int],
+        leading: int | None,
+        batch_stride: int | None = None,
+    ) -> None:
         self._tensor = tensor
         blocking, dtype = tensor.blocking, tensor.dtype
         rows, columns = (extents[axis] for axis in tensor.axes[-2:])
@@ -91,15 +97,17 @@ class Storage:
         length += -length % (8 // math.gcd(8, dtype.bits))
         pitch = line_pitch(tensor, length, leading)
         count = extents["b"] if "b" in tensor.axes else 1
-        if count * lines * pitch > MAX_BYTES:
-            size = count * lines * pitch / 2**30
+        step = lines * pitch if batch_stride is None else dtype.bytes_for(batch_stride)
+        span = max(count - 1, 0) * step + lines * pitch
+        if span > MAX_BYTES:
+            size = span / 2**30
             raise Error(
                 f"{tensor.name} would take {size:,.0f} GiB, over the limit of 128; make it smaller"
             )
-        memory = np.zeros(count * lines * pitch + 16, np.uint8)
+        memory = np.zeros(span + 16, np.uint8)
         element = dtype.numpy if dtype.bits >= 8 else np.dtype(np.uint8)
         shape = (count, lines, dtype.bytes_for(length) // element.itemsize)
-        strides = (lines * pitch, pitch, element.itemsize)
+        strides = (step, pitch, element.itemsize)
         array = np.ndarray(shape, element, memory, -memory.ctypes.data % 16, strides)
         self._batches = array if self._by_rows else array.swapaxes(1, 2)
         self.array = self._batches if "b" in tensor.axes else self._batches[0]

@@ -32,13 +32,14 @@ Block = tuple[int, range, range]  # a batch, rows of D and columns of D
 
 @dataclass(frozen=True)
 class Problem:
-    """`sizes` has b, m, n and k. `fills` and `leading` dimensions are by the tensor's name."""
+    """`sizes` has b, m, n and k. The rest but `knobs` are by a scalar's or a tensor's name."""
 
     sizes: Mapping[str, int]
     scalars: Mapping[str, float] = field(default_factory=lambda: {"alpha": 1.0, "beta": 0.0})
     fills: Mapping[str, Fill] = field(default_factory=dict)
     leading: Mapping[str, int] = field(default_factory=dict)
     knobs: Mapping[str, int] = field(default_factory=dict)
+    batch_strides: Mapping[str, int] = field(default_factory=dict)
 
 
 class Trial:
@@ -53,7 +54,12 @@ class Trial:
         self._addend = next((t for t in command.elementwise if t != self._output), None)
         self._launcher = Launcher(kernel)
         self._storage = {
-            tensor.name: Storage(tensor, self._extents(tensor), problem.leading.get(tensor.name))
+            tensor.name: Storage(
+                tensor,
+                self._extents(tensor),
+                problem.leading.get(tensor.name),
+                problem.batch_strides.get(tensor.name),
+            )
             for tensor in command.tensors
         }
         self.launch = self._bind({name: storage.array for name, storage in self._storage.items()})

@@ -1,0 +1,1 @@
+"""Lists of shapes, as users and other libraries write them."""
