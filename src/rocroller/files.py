@@ -102,6 +102,11 @@ def is_replaceable(path: StrPath) -> bool:
     return _descriptor(path) is None and (os.path.isfile(path) or not os.path.exists(path))
 
 
+def announce(line: str, path: StrPath) -> None:
+    """Says that `path` was written. The line must not follow the content into /dev/stdout."""
+    print(line, file=sys.stdout if is_replaceable(path) else sys.stderr, flush=True)
+
+
 def make_folder(folder: StrPath) -> None:
     with failing_to("make the folder", folder):
         Path(folder).mkdir(parents=True, exist_ok=True)

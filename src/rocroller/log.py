@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import TextIO
 
-from rocroller import settings
+from rocroller import files, settings
 from rocroller.errors import Error
 
 _RANKS = {level.lower(): rank for rank, level in enumerate(settings.LOG_LEVELS)}
@@ -62,12 +62,17 @@ def _print(stream: TextIO, line: str) -> None:
         stream.write(line + "\n")
 
 
+def _mode(path: str) -> str:
+    """A log file starts empty, but not one that the shell opened as /dev/stderr."""
+    return "w" if path not in _started_files and files.is_replaceable(path) else "a"
+
+
 def _to_file(level: str, text: str) -> None:
     if not _file_takes(level):
         return
     path = settings.get("log_file")
     try:
-        with _lock, open(path, "a" if path in _started_files else "w", encoding="utf-8") as file:
+        with _lock, open(path, _mode(path), encoding="utf-8") as file:
             _started_files.add(path)
             file.write(f"[rr/{level}] {text}\n")
     except OSError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.client import gemm
 
-from rocroller import Error, files
+from rocroller import Error, files, settings
 
 SET = {"k.s": "new", "k.co": b"new", "k.yaml": "new"}
 
@@ -82,7 +82,17 @@ def test_standard_output_is_added_to_a_log():
     command = [sys.executable, "-m", "rocroller", "gemm", "exampleProblem", "/dev/stdout"]
     with open("k.s", "a") as log:
         subprocess.run(command, stdout=log, check=True)
-    assert Path("k.s").read_text().startswith("old---\nM: 3072\n")
+    text = Path("k.s").read_text()
+    assert text.startswith("old---\nM: 3072\n") and text.endswith("\n...\n")
+
+
+def test_assembly_and_the_log_are_added_to_an_open_file():
+    with open("k.s", "a") as opened:
+        name = f"/dev/fd/{opened.fileno()}"
+        with settings.override(log_file=name):
+            assert gemm("generate --M=16 --N=16 --asm", name).code == 0
+    text = Path("k.s").read_text()
+    assert text.startswith("old[rr/") and "s_endpgm" in text
 
 
 def test_a_pipe_gets_nothing_of_a_set_that_fails():

@@ -15,6 +15,7 @@ from rocroller.runtime import devices, hip, tuning_table
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution.choose import fallbacks
 from rocroller.target import lookup
+from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Search
 
 BF16 = "--type_A=bf16 --type_B=bf16 --type_C=bf16 --type_D=bf16 --trans_A=T --trans_B=N"
@@ -173,7 +174,7 @@ def test_every_path_chooses_for_the_device(install, arch, units):
     recipe = kernels.recipe(client_options("--M=128 --N=1024 --K=2048"))
     assert recipe.solution == rr.Solution.choose(recipe.command, part, sizes)
     assert recipe.solution != rr.Solution.choose(recipe.command, arch, sizes)
-    assert Search(recipe.options).key.chip == f"{arch} with {units} compute units"
+    assert Search(Gemm(recipe.options)).key.chip == f"{arch} with {units} compute units"
 
 
 def test_an_entry_for_a_part_serves_only_that_part(install, tabulate, capsys, monkeypatch):

@@ -19,6 +19,7 @@ from rocroller.runtime import devices, hip
 from rocroller.tools.perf import codegen, results, suites
 from rocroller.tools.perf.foreign_call import ForeignCall
 from rocroller.tune import workers
+from rocroller.tune.gemm import Gemm
 
 TOKEN = "GEMM(M=256,N=256,K=256,hgemm=True,wgts='64x64x64',trans_A='T',arch='gfx942')"
 NAIVE = """
@@ -117,7 +118,7 @@ def test_odd_recipes_are_refused(key):
 
 def test_the_tuner_times_queued_launches_together(stand_in, monkeypatch):
     options = kernels.recipe({"arch": "gfx942", "M": 16, "N": 16, "K": 16}).options
-    job = workers.Job(options, rr.Solution(tile=(16, 16, 16), waves=(1, 1)))
+    job = workers.Job(Gemm(options), rr.Solution(tile=(16, 16, 16), waves=(1, 1)))
     gpu, timed = devices.gpu("hip", 0), []
     time = gpu.time
     monkeypatch.setattr(gpu, "time", lambda *args: timed.append(time(*args)) or timed[-1])

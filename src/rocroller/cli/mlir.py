@@ -46,4 +46,4 @@ def lower(file: str, arch: str | None, form: str, output: str | None) -> None:
     }
     files.write_all(outputs)
     for own in outputs:
-        click.echo(f"Wrote: {own}")
+        files.announce(f"Wrote: {own}", own)

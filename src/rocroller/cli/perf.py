@@ -298,7 +298,7 @@ def _gate(runs: Sequence[results.Run]) -> int:
 
 def _write(path: files.StrPath, text: str) -> None:
     files.write(path, text)
-    say(f"Wrote {path}")
+    files.announce(f"Wrote {path}", path)
 
 
 main = script(perf, "rrperf")

@@ -36,7 +36,7 @@ def plot_liveness(file: str, output: str | None, filter_comments: bool, port: in
         liveness.draw(lines, name, output)
     else:
         files.write(output, liveness.page(lines, name))
-    click.echo(f"Wrote {output}")
+    files.announce(f"Wrote {output}", output)
 
 
 main = script(plot_liveness, "plot_liveness")

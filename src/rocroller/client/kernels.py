@@ -130,6 +130,9 @@ def save(kernel: Generated, options: Options) -> list[Path]:
                 raise Error(f"--{flag} cannot be {path}; give a name that ends in {suffix}")
             if flag == "asm":
                 contents[path] = kernel.assembly
+            if not files.is_replaceable(path):  # no file belongs beside /dev/stdout
+                contents.setdefault(path, saved.dumps(kernel, {"client": sidecar}))
+                continue
             binary = path if flag == "co" else path.with_suffix(".co")
             contents[binary] = saved.dumps(kernel, {"client": sidecar})
             contents[path.with_suffix(".yaml")] = sidecar

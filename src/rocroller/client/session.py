@@ -102,7 +102,7 @@ def _check_flags(given: Options, generates: bool, launches: bool) -> None:
 
 def _write(path: str, text: str) -> None:
     files.write(path, text)
-    say(f"Wrote: {path}")
+    files.announce(f"Wrote: {path}", path)
 
 
 def _info(path: str) -> None:

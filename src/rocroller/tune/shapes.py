@@ -58,7 +58,7 @@ def stated(values: Values, origin: str = "") -> Gemm:
 
 
 def _listed(path: str, flags: Options, refuse: Refusal) -> list[tuple[str, Values]]:
-    """Each row's origin and values. This comes first, so that a slip in the last row is found soon."""
+    """Each row's origin and values. This quick step comes first, to find a late slip soon."""
     found, others = [], set()
     for row in _rows(path):
         origin = f"{path}:{row.place}"

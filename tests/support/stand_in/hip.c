@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define __HIP_PLATFORM_AMD__
 #include "hip/hip_runtime_api.h"
 
 struct ihipModule_t { char* image; size_t size; int device; };

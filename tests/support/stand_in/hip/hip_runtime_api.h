@@ -2,6 +2,10 @@
 #pragma once
 #include <stddef.h>
 
+#ifndef __HIP_PLATFORM_AMD__
+#error "as the real header does, this one needs the platform to be named"
+#endif
+
 typedef enum {
     hipSuccess = 0,
     hipErrorInvalidValue = 1,
