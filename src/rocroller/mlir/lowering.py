@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from rocroller import files
 from rocroller.errors import Error, UnsupportedError
-from rocroller.mlir import library
+from rocroller.mlir import library, reductions
 from rocroller.mlir.isolation import isolated
 from rocroller.rocdl import compiler
 from rocroller.target import Target, lookup
@@ -110,6 +110,12 @@ def _to_rocdl(device_module: Any, target: Target, origin: str) -> None:
     for op in walk(device_module):
         if op.name in _HOST_SERVICES:
             refuse(op, f"{op.name} needs ROCm's device library")
+        if op.name == "gpu.shuffle" and _constant(op.operands[2], otherwise=1).bit_count() != 1:
+            refuse(op, "ROCDL shuffles only within a width that is a power of two")
+    for number, op in enumerate([op for op in walk(device_module) if op.name == "gpu.all_reduce"]):
+        if "uniform" not in op.attributes and not _starts_kernel(op.block):
+            refuse(op, "all threads must reach gpu.all_reduce, which `uniform` promises")
+        reductions.lower_all_reduce(op, device_module, f"__rocroller_reduce{number}")
     chip, bare = f"chipset={target.name}", str(takes_bare_pointers(device_module)).lower()
     passes = [
         "convert-vector-to-scf",
@@ -132,6 +138,18 @@ def _to_rocdl(device_module: Any, target: Target, origin: str) -> None:
         callee = op.attributes["callee"].value if "callee" in op.attributes else None
         if callee in missing:
             refuse(op, f"{library.user_name(callee)} needs ROCm's device library, or a definition")
+
+
+def _constant(value: Any, otherwise: int) -> int:
+    maker = getattr(value.owner, "operation", None)  # a block's argument has none
+    if maker is None or maker.name != "arith.constant":
+        return otherwise
+    return maker.attributes["value"].value
+
+
+def _starts_kernel(block: Any) -> bool:
+    function = block.owner.operation
+    return function.name == "gpu.func" and block == function.regions[0].blocks[0]
 
 
 def _is_lowered(op: Any) -> bool:
