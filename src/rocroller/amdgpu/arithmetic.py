@@ -83,6 +83,9 @@ class Arithmetic:
             elif dtype.kind != "float":
                 extract = "v_bfe_i32" if dtype.kind == "int" else "v_bfe_u32"
                 builder.valu(extract, into, word, 8 * byte, dtype.bits)
+            elif dtype in FP8_TYPES and builder.isa.selects_fp8_byte:
+                op, select = f"v_cvt_f32_{_spelled(dtype)}_sdwa", f"src0_sel:BYTE_{byte}"
+                builder.valu(op, into, builder.in_vgpr(word), suffix=select)
             else:
                 low = builder.valu("v_lshrrev_b32", new("v"), 8 * byte, word) if byte else word
                 builder.valu(f"v_cvt_f32_{_spelled(dtype)}", into, builder.in_vgpr(low))

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rocroller.amdgpu import flow
-from rocroller.amdgpu.mir import M0, Inst, Kind, Reg
+from rocroller.amdgpu.mir import M0, Inst, Kind, Reg, new
 from rocroller.dtypes import f32, f64
 from rocroller.target import Target
 
@@ -26,6 +27,7 @@ _SCALAR = frozenset({K.SALU, K.SMEM})
 _UNTIL_FIXED = 1 << 30
 _MOST_NOP_STATES = 8
 _PASS_CYCLES = 4
+_ANY_MEMORY = new("", name="memory")
 
 Operands = Callable[[Inst], tuple[Reg, ...]]
 
@@ -44,6 +46,14 @@ def _touched(inst: Inst) -> tuple[Reg, ...]:
 
 def _wide_data(inst: Inst) -> tuple[Reg, ...]:
     return (inst.detail,) if inst.detail and len(inst.detail) > 2 else ()
+
+
+def _m0_if_written(inst: Inst) -> tuple[Reg, ...]:
+    return (M0,) if M0 in inst.defs else ()
+
+
+def _memory(inst: Inst) -> tuple[Reg, ...]:
+    return (_ANY_MEMORY,)
 
 
 @dataclass(frozen=True)
@@ -89,12 +99,11 @@ def _gfx9_rules(store_states: int) -> tuple[Rule, ...]:
     return (
         Rule(_VALU, ("s",), _VMEM, 5),
         Rule(_only(K.STORE), ("v", "a"), _VALU | _MATRIX, store_states, _wide_data, _written),
+        # The manuals of CDNA3 and CDNA4 do not ask this of buffer loads, but LLVM does.
+        Rule(_only(K.SALU), ("",), _only(K.LOAD_TO_LDS), 1, _m0_if_written),
     )
 
 
-# LLVM keeps m0 and a load to LDS apart on every gfx9. The CDNA3 and CDNA4 manuals ask that only of
-# global and scratch loads, and AMD's own kernels for those chips issue them back to back.
-_M0 = Rule(_only(K.SALU), ("",), _only(K.LOAD_TO_LDS), 1, lambda i: (M0,) * (M0 in i.defs))
 _GFX94X = (
     *_gfx9_rules(store_states=2),
     Rule(_VALU, ("s",), _VALU, 2),
@@ -105,7 +114,6 @@ _GFX94X = (
 RULES: dict[str, tuple[Rule, ...]] = {
     "cdna1": (
         *_gfx9_rules(store_states=1),
-        _M0,
         Rule(_VALU, ("v",), _only(K.MATRIX, K.ACC_WRITE), 2),
         Rule(_only(K.ACC_WRITE), ("a",), _MATRIX, 1),
         Rule(_only(K.ACC_WRITE), ("a",), _only(K.ACC_READ), 3),
@@ -121,7 +129,6 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "cdna2": (
         *_gfx9_rules(store_states=1),
-        _M0,
         *_matrix_rules(extra=3, f32_extra=3, f64_states=11),
     ),
     "cdna3": (*_GFX94X, *_matrix_rules(extra=3, f32_extra=2, f64_states=11)),
@@ -154,18 +161,28 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "rdna4": (),
 }
-# With XNACK a run of memory instructions may be replayed, so it must not overwrite its own inputs.
-_REPLAY = tuple(
-    Rule(
-        kinds,
-        ("v", "s"),
-        kinds,
-        first_operands=_read,
-        second_operands=_written,
-        fix="s_nop 0",
-        ended_by=frozenset(Kind) - kinds - {K.LABEL, K.COMMENT},
-    )
-    for kinds in (_VMEM, _only(K.SMEM))
+
+
+def _in_one_run(kinds: frozenset[Kind], **fields: Any) -> Rule:
+    breaks_run = frozenset(Kind) - kinds - {K.LABEL, K.COMMENT}
+    return Rule(**{"first": kinds, "second": kinds} | fields, fix="s_nop 0", ended_by=breaks_run)
+
+
+# With XNACK a run of memory instructions may be replayed, so it must not overwrite its own inputs:
+# neither the registers that it reads, nor memory that it may have loaded from.
+_REPLAY = (
+    *(
+        _in_one_run(kinds, files=("v", "s"), first_operands=_read, second_operands=_written)
+        for kinds in (_VMEM, _only(K.SMEM))
+    ),
+    _in_one_run(
+        _VMEM,
+        first=_only(K.LOAD, K.ATOMIC),
+        second=_VMEM - {K.LOAD},
+        files=("",),
+        first_operands=_memory,
+        second_operands=_memory,
+    ),
 )
 
 

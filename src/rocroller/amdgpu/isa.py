@@ -28,6 +28,8 @@ class Isa:
     release: tuple[str, ...] = ()
     returning: str = "glc"
     barrier: tuple[str, ...] = ("s_barrier",)
+    barrier_backs_off: bool = True  # if not, no access may be unfinished at it
+    selects_fp8_byte: bool = False  # in the SDWA form of a conversion to f32
     no_offset: str = "0"
     scalar_operands: int = 1  # scalar registers and literals that one VALU instruction can read
     packed_thread_ids: bool = True
@@ -47,15 +49,23 @@ _CDNA1 = Isa(
         Counter(_LDS_AND_SCALAR, 15, "s_waitcnt lgkmcnt({})"),
     ),
     acquire=("buffer_wbinvl1_vol",),
+    barrier_backs_off=False,
     packed_thread_ids=False,
 )
 # Instructions are prefetched past the end, so something harmless must lie there.
 _CDNA2 = replace(
     _CDNA1,
+    barrier_backs_off=True,
     packed_thread_ids=True,
     end_padding=(".p2alignl 6, 0xbf800000", ".fill 256, 4, 0xbf800000"),
 )
-_CDNA3 = replace(_CDNA2, acquire=("buffer_inv sc1",), release=("buffer_wbl2 sc1",), returning="sc0")
+_CDNA3 = replace(
+    _CDNA2,
+    acquire=("buffer_inv sc1",),
+    release=("buffer_wbl2 sc1",),
+    returning="sc0",
+    selects_fp8_byte=True,  # gfx942 must, as its plain form is unreliable: LLVM's cvt-fp8-vop1-bug
+)
 _RDNA1 = Isa(
     counters=(
         Counter(_LOADS, 63, "s_waitcnt vmcnt({})"),

@@ -81,6 +81,9 @@ class _Scheduler:
     def stalls(self, i: int) -> bool:
         """Whether issuing now would cost wait states, or wait for a load that has just begun."""
         inst = self.block[i]
+        follows_load = bool(self.order) and self.block[self.order[-1]].kind is Kind.LOAD
+        if follows_load and inst.kind is Kind.LOAD_TO_LDS:
+            return True
         for earlier in self.order[-2:]:
             if earlier in self.needs[i]:
                 source = self.block[earlier]

@@ -12,7 +12,7 @@ wait soon, and those cost issue slots.
 from __future__ import annotations
 
 from rocroller.amdgpu import flow
-from rocroller.amdgpu.isa import Counter, Isa
+from rocroller.amdgpu.isa import Isa
 from rocroller.amdgpu.mir import Inst, Kind
 from rocroller.amdgpu.schedule import ISSUE_CYCLES
 
@@ -29,7 +29,7 @@ _Key = tuple[int, int, int]
 
 def insert_waits(code: list[Inst], isa: Isa) -> list[Inst]:
     def transfer(block: list[Inst], state: flow.State[_Key]) -> tuple[list[Inst], flow.State[_Key]]:
-        queues = [_Queue(i, counter, state) for i, counter in enumerate(isa.counters)]
+        queues = [_Queue(i, isa, state) for i in range(len(isa.counters))]
         by_kind = {kind: queue for queue in queues for kind in queue.counter.kinds}
         out, now = [], 0
         for inst in block:
@@ -52,8 +52,9 @@ def _cycles(inst: Inst) -> int:
 class _Queue:
     """One counter. Its instructions are numbered as they issue; those before the block are <= 0."""
 
-    def __init__(self, index: int, counter: Counter, state: flow.State[_Key]) -> None:
-        self.index, self.counter, self.issued = index, counter, 0
+    def __init__(self, index: int, isa: Isa, state: flow.State[_Key]) -> None:
+        self.index, self.counter, self.issued = index, isa.counters[index], 0
+        self.drains_at_barrier = not isa.barrier_backs_off
         own = [(key, value) for key, value in state.items() if key[0] == index]
         self.pending = {unit: value for (_, unit, is_age), value in own if not is_age}
         self.times = {-since: -value for (_, since, is_age), value in own if is_age}
@@ -76,6 +77,8 @@ class _Queue:
                 for unit in register.units:
                     if unit in pending and (needed is None or pending[unit] > needed):
                         needed = pending[unit]
+        if kind is Kind.BARRIER and self.drains_at_barrier:
+            needed = self.issued
         if needed is None:
             return None
         if _ANY_SCALAR in pending:

@@ -1,0 +1,97 @@
+"""Hands finished assembly to LLVM's late passes, as machine IR.
+
+llvm-mc gives each instruction's opcode and operands, and llc prints the result as assembly again.
+So a fault in this translation shows as a difference, just as an inserted instruction does.
+"""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+needs_llvm = pytest.mark.skipif(
+    not all(map(shutil.which, ("llc-22", "llvm-mc-22", "opt-22"))), reason="needs LLVM 22's tools"
+)
+
+# From the name of an encoding to that of the opcode that LLVM's passes know, in this order.
+_RENAMES = (
+    (r"_gfx9(0a|40)_vcd$", "_vgprcd_e64"),
+    (r"_gfx9(0a|40)_acd$", "_e64"),
+    (r"_(vi|gfx\w+)$", ""),
+    (r"^V_CVT_\w+(?=V_CVT_)", ""),
+    (r"^(V_(?!PK_|WMMA|READFIRST)\w+)(?<!_e32)(?<!_e64)(?<!sdwa)$", r"\1_e64"),
+    (r"_NC_U32", "_U32"),
+    (r"_NUM_F32", "_F32"),
+    (r"^S_LOAD_B32", "S_LOAD_DWORD"),
+    (r"^S_LOAD_B64", "S_LOAD_DWORDX2"),
+    (r"^(DS_(READ|WRITE)_[BU]\d+)$", r"\1_gfx9"),
+)
+_GFX12_RENAMES = ((r"^(V_(ADD|MUL)_F64)", r"\1_pseudo"), (r"^V_CVT_F32_[BF][FP]8", r"\g<0>_OP_SEL"))
+_NO_RESULT = re.compile(
+    r"S_(CMP|C?BRANCH|WAIT|NOP|BARRIER|SETPRIO)|\w+_(STORE|WRITE_B\d+_gfx9|LDS|INV|WB)"
+)
+_IMPLICIT = (
+    (r"V_", "implicit $mode, implicit $exec"),
+    (r"(BUFFER|GLOBAL|DS)_", "implicit $exec"),
+    (r"BUFFER_\w+_LDS_", "implicit $m0"),
+    (r"S_(ADD|SUB|AND|OR|XOR|LSH|ASH|MIN|MAX|CMP)", "implicit-def $scc"),
+    (r"S_(ADDC|CSELECT|CBRANCH)", "implicit $scc"),
+)
+_LINE = re.compile(r"^(\.L\w+):|^\t(\w[^;\n]*?) *; <MCInst #\d+ (\w+)(.*(?:\n +;.*)*)", re.M)
+
+
+def tool(*command, feed):
+    done = subprocess.run(command, input=feed, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def before_and_after(assembly, arch, passes):
+    """A kernel's instructions, and those that LLVM leaves after running some passes on them."""
+    target = (f"-mcpu={arch}", "-mattr=-real-true16")
+    code = assembly[re.search(r"^\w+:$", assembly, re.M).end() : assembly.index(".Lend:")]
+    listing = tool("llvm-mc-22", "-triple=amdgcn", *target, "-show-inst", feed=code)
+    lines = _LINE.findall(listing)
+    llc = ("llc-22", "-mtriple=amdgcn-amd-amdhsa", *target, "-x=mir", "-o", "-")
+    changed = tool(*llc, f"-run-pass={','.join(passes)}", feed=_function(lines, arch))
+    printed = tool(*llc, "-start-after=branch-relaxation", feed=changed)
+    after = re.findall(r"^\t([a-z][^;\n]*)", printed[: printed.index("s_endpgm") + 8], re.M)
+    return _plain(text for _, text, _, _ in lines if text), _plain(after)
+
+
+def _plain(instructions):
+    return [re.sub(r"\.L\w+", "label", text.strip()) for text in instructions]
+
+
+def _function(lines, arch):
+    blocks, numbers = [[]], {}
+    for label, _, opcode, operands in lines:
+        if label:
+            numbers[label] = len(blocks)
+        else:
+            blocks[-1].append((opcode, operands))
+        if label or "BRANCH" in opcode:
+            blocks.append([])
+    body = "".join(
+        f"  bb.{number}:\n" + "".join(f"    {_inst(*each, numbers, arch)}\n" for each in block)
+        for number, block in enumerate(blocks)
+    )
+    return (
+        "--- |\n  define amdgpu_kernel void @k() { ret void }\n...\n---\nname: k\n"
+        f"machineFunctionInfo: {{isEntryFunction: true}}\nbody: |\n{body}...\n"
+    )
+
+
+def _inst(opcode, printed, blocks, arch):
+    for pattern, replacement in (*_RENAMES, *(_GFX12_RENAMES if "gfx12" in arch else ())):
+        opcode = re.sub(pattern, replacement, opcode)
+    operands = []
+    for kind, value in re.findall(r"<MCOperand (\w+):([^>]+)>", printed):
+        if kind == "Reg":
+            value = "$" + re.sub(r"_(gfx\w+|vi)", "", value).lower()
+        operands.append(f"%bb.{blocks[value]}" if kind == "Expr" else value)
+    has_result = operands and operands[0].startswith("$") and not _NO_RESULT.match(opcode)
+    result = f"{operands.pop(0)} = " if has_result else ""
+    operands += [implicit for pattern, implicit in _IMPLICIT if re.match(pattern, opcode)]
+    return f"{result}{opcode} {', '.join(operands)}"
