@@ -1,6 +1,7 @@
 """Small hand-written kernels. They take two pointers, which are in s[8:9] and s[10:11].
 
-v0 is the work-item, v1 four times that, and s2 the workgroup (ttmp9 on gfx12). `;` parts lines.
+v0 is the work-item, v1 four times that, and s2 the workgroup (s15 on gfx1100, ttmp9 on gfx12).
+`;` parts lines.
 """
 
 import numpy as np
@@ -17,6 +18,7 @@ def source(body, arch="gfx942", lds=0, vgprs=64, directives=()):
         "next_free_sgpr 32",
         *(["accum_offset 48"] if arch[:6] in ("gfx90a", "gfx942", "gfx950") else []),
         *([] if arch.startswith("gfx9") else ["wavefront_size32 1"]),
+        *(["user_sgpr_count 15"] if arch == "gfx1100" else []),
         *directives,
     ]
     lines = [

@@ -12,6 +12,7 @@ class Fields(NamedTuple):
     sgpr_blocks: int
     float_mode: int
     saturates_narrow: int
+    is_wgp_mode: int
     has_private_offset: int
     user_sgprs: int
     workgroup_axes: int  # a bit for each axis whose position arrives in an SGPR
@@ -30,6 +31,7 @@ def fields_of(kernel: Kernel) -> Fields:
         sgpr_blocks=_bits(its.rsrc1, 7, 3) + 1,  # in sixteens, as gfx9 hands them out
         float_mode=_bits(its.rsrc1, 12, 8),
         saturates_narrow=_bits(its.rsrc1, 26),
+        is_wgp_mode=_bits(its.rsrc1, 29),
         has_private_offset=_bits(its.rsrc2, 0),
         user_sgprs=_bits(its.rsrc2, 1, 5),
         workgroup_axes=_bits(its.rsrc2, 7, 3),

@@ -13,6 +13,7 @@ from rocroller.emulator.program import Block
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import hazards, waits
 from rocroller.emulator.sanitizers.coherence import Callback
+from rocroller.emulator.sanitizers.errata import Errata
 from rocroller.emulator.transfers import Transfers
 from rocroller.errors import Error
 
@@ -20,7 +21,8 @@ from rocroller.errors import Error
 class Executor:
     def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
         self._launch, self._report, self._findings = launch, report, findings
-        self.transfers = Transfers(launch, report, findings)
+        self._errata = Errata(launch, findings)
+        self.transfers = Transfers(launch, report, findings, self._errata)
         self.coherence = self.transfers.global_unit.coherence
 
     def advance(self, cohort: Cohort) -> list[Cohort]:
@@ -30,6 +32,7 @@ class Executor:
             block = self._launch.program.indexed(block, *cohort.indexing)
         if self._findings.sanitize:
             hazards.check(cohort, block, self._launch.chip, self._findings)
+            self._errata.check_block(cohort, block)
         cohort.steps += len(block.steps)
         self._report.instructions += len(block.steps) * len(cohort.waves)
         self._run(cohort, block)
@@ -129,6 +132,8 @@ class Executor:
             self._run(cohort, Block([(address, move)], block.end))
         elif name == "s_trap":
             raise Error(f"{launch.wave(cohort.waves[0])} traps in {launch.program.site(address)}")
+        elif name == "s_barrier":
+            self._errata.check_barrier(cohort, address)
         if name in ("s_barrier", "s_barrier_signal", "s_endpgm"):
             cohort.signalled = self.transfers.time, {pending.time for pending in cohort.counters}
             if self.coherence:

@@ -71,6 +71,17 @@ class Launch:
         self._user_words = self._user_scalars(argument_block)
         self.code_base = self.memory.add_constant("the code object", self._image())
 
+    @property
+    def scalars_at_start(self) -> int:
+        """The user SGPRs, and those after them that say which workgroup this is."""
+        fields = self._fields
+        return fields.user_sgprs + fields.workgroup_axes.bit_count() + fields.has_workgroup_info
+
+    @property
+    def spans_two_cus(self) -> bool:
+        """Whether a workgroup may, as it does in RDNA's WGP mode."""
+        return bool(self._fields.is_wgp_mode)
+
     def _checked_sample(self, workgroups: Sequence[Any]) -> list[Triple]:
         sample = list(dict.fromkeys(_triple(each, "a workgroup", 0) for each in workgroups))
         for workgroup in sample:

@@ -19,14 +19,15 @@ from rocroller.emulator.pieces import (
 )
 from rocroller.emulator.report import BankConflicts
 from rocroller.emulator.sanitizers import banks, lds_races
+from rocroller.emulator.sanitizers.errata import Errata
 from rocroller.emulator.sanitizers.lds_races import Use
 
 _MOST_KEPT_PIECES = 1 << 22  # of the addresses that a batch keeps for reuse
 
 
 class LocalUnit:
-    def __init__(self, launch: Launch, findings: Findings) -> None:
-        self._launch, self._findings = launch, findings
+    def __init__(self, launch: Launch, findings: Findings, errata: Errata) -> None:
+        self._launch, self._findings, self._errata = launch, findings, errata
         self._served: dict[int, BankConflicts] = {}
 
     def bank_conflicts(self) -> list[BankConflicts]:
@@ -81,6 +82,7 @@ class LocalUnit:
         if needed > 1 and (marks := offsets % needed != 0).any():
             message = f"its LDS address must be a multiple of {needed}"
             self._findings.add("bounds", request.address, waves[marks.argmax()], message)
+        self._errata.check_lds(request.address, places.size, offsets, waves)
         if self._findings.sanitize and not access.locate_in_lds:
             use.extra_cycles = banks.extra_cycles(access, places, launch.chip)
         if use.kind == "store":

@@ -26,8 +26,8 @@ class Wave(NamedTuple):
 class Finding:
     """Something that could go wrong on hardware. Repeats at one place are counted, not listed.
 
-    `kind` is `wait`, `hazard`, `lds-race`, `global-race`, `bounds`, `register` or `undefined`.
-    `other` is the second instruction involved, if there is one.
+    `kind` is `wait`, `hazard`, `erratum`, `lds-race`, `global-race`, `bounds`, `register` or
+    `undefined`. `other` is the second instruction involved, if there is one.
     """
 
     kind: str

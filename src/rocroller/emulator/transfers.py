@@ -13,13 +13,14 @@ from rocroller.emulator.local_unit import LocalUnit
 from rocroller.emulator.pieces import Data, Request, live_addresses
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import waits
+from rocroller.emulator.sanitizers.errata import Errata
 
 
 class Transfers:
-    def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
-        self._findings, self._chip = findings, launch.chip
+    def __init__(self, launch: Launch, report: Report, findings: Findings, errata: Errata) -> None:
+        self._findings, self._chip, self._errata = findings, launch.chip, errata
         self.global_unit = GlobalUnit(launch, report, findings)
-        self.local_unit = LocalUnit(launch, findings)
+        self.local_unit = LocalUnit(launch, findings, errata)
         self.time = 0  # counts memory instructions
         # With ECC on, a gfx9 d16 load cannot keep the other half of its register.
         target = launch.program.code_object.target
@@ -43,6 +44,7 @@ class Transfers:
             elif space == "lds":
                 got = self.local_unit.serve_lds(request, places)
             else:
+                self._errata.check_private(cohort, address, operation)
                 got = self.local_unit.serve_private(request, places)
 
         if access.locate_in_lds:

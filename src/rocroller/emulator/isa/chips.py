@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from rocroller.emulator.isa.errata import errata_of
 from rocroller.errors import Error
 from rocroller.toolchain import chips as toolchain_chips
 
@@ -25,6 +26,7 @@ class Chip:
     # The instructions, with their modifiers, that together drop stale lines for plain loads.
     invalidate: tuple[set[str], ...] = ({"buffer_wbinvl1"}, {"buffer_wbinvl1_vol"})
     l2_is_shared: bool = True
+    errata: frozenset[str] = frozenset()
 
 
 _CDNA1 = Chip(
@@ -87,7 +89,7 @@ _FAMILIES = {
     chip.family: chip for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4, _RDNA1, _RDNA2, _RDNA3, _RDNA4)
 }
 CHIPS = {
-    name: replace(_FAMILIES[chip.family], name=name)
+    name: replace(_FAMILIES[chip.family], name=name, errata=errata_of(name))
     for name, chip in toolchain_chips.CHIPS.items()
     if chip.family in _FAMILIES
 }

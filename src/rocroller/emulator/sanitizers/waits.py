@@ -16,7 +16,7 @@ LOAD_TO_LDS = "load to LDS"
 
 class Pending(NamedTuple):
     address: int
-    time: int
+    time: int  # -1 for what only counts as an access, such as cache maintenance
     writes: int  # registers
     stream: str | None  # operations of one stream finish in order
     kind: str = ""  # of a global access: load, store, atomic, or LOAD_TO_LDS
@@ -93,6 +93,8 @@ class Counters:
         """Each unfinished load whose registers `operation` uses: it, those, and how."""
         is_load = operation.access or operation.unit is Unit.LDS
         stream = stream_of(counted_as(operation), self.chip) if is_load else None
+        if operation.unit is not Unit.LDS and "no-vmem-write-vgpr-in-order" in self.chip.errata:
+            stream = None
         for pending in self:
             is_in_order = stream and stream == pending.stream
             if used := pending.writes & operation.reads:
