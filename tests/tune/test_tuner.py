@@ -60,6 +60,7 @@ def test_a_csv_as_people_save_it(text):
     ("text", "words"),
     [
         ("16,64,32\n", "no header"),
+        pytest.param("GemmTunableOp_" * 100_000, "not a CSV file", id="one long word"),
         ("M,N,K\n", "0 shapes"),
         ("M,N,K\n1,2\n", "shapes.csv:2: K is missing"),
         ("M,N,K\n4,096,2,3\n", "shapes.csv:2: 4 cells"),

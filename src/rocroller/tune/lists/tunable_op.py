@@ -21,7 +21,7 @@ from rocroller.tune.lists.fields import (
     types,
 )
 
-LINE = re.compile(r'\b(\w+TunableOp_[\w:<>]+)[\s",;|]+(\w*)(.*)', re.IGNORECASE)
+LINE = re.compile(r'\b(\w{1,40}TunableOp_[\w:<>]{1,200})[\s",;|]+(\w*)(.*)', re.IGNORECASE)
 CHIP_LINE = re.compile(r'[\s"]*Validator[\s",;|]+GCN_ARCH_NAME[\s",;|]+(\w+)', re.IGNORECASE)
 _TYPE = r"float\d_[a-z0-9]+(?:_x2)?|[a-z0-9:<>]+"
 _OPERATION = re.compile(
