@@ -1,9 +1,11 @@
 """rocroller beside cuBLAS, cuBLASLt, torch.compile and Triton, measured on one H100 or H200.
 
-    python benchmarks/hopper.py [--shape MxNxK] [--random N] [--kind KIND] [--cold] [--json FILE]
+    python benchmarks/hopper.py [--shape MxNxK] [--random N] [--kind KIND] [--warm] [--json FILE]
 
-Each contender's calls are captured in a CUDA graph. The graphs are replayed in turns, in changing
-order, so that all meet the same clocks and heat. Inputs are random normal, and results are checked.
+Each contender's calls are captured in a CUDA graph, and it replays that alone for a second, in the
+order ABBA. Large products run at the card's power limit, so two that took turns quickly would share
+one clock, which flatters the hungrier. Inputs are random normal, and are taken in rotation so that
+L2 holds none. Results are checked.
 """
 
 import argparse
@@ -33,9 +35,11 @@ SHAPES = [
     (1024, 1024, 16384),
     (128, 8192, 8192),
     (16, 8192, 8192),
+    (777, 5120, 5120),
+    (288, 2176, 5760),
 ]
 ROUNDS = 40
-GRAPH_SECONDS = 0.003
+GRAPH_SECONDS, TURN_SECONDS = 0.01, 1.0
 COLD_BYTES = 200 * 2**20  # four times L2
 
 
@@ -73,7 +77,7 @@ def capture(function, inputs, calls):
 
 
 def race(functions, inputs):
-    """The median seconds for a call of each function. Calls take the sets of `inputs` in turn."""
+    """The seconds for a call of each function. Calls take the sets of `inputs` in turn."""
     for function in functions:
         function(*inputs[0])
     trial = capture(functions[0], inputs, len(inputs))
@@ -81,11 +85,18 @@ def race(functions, inputs):
     torch.cuda.synchronize()
     calls = len(inputs) * math.ceil(GRAPH_SECONDS / seconds())
     entries = [(capture(function, inputs, calls), []) for function in functions]
-    for _ in range(ROUNDS):
-        for graph, timers in random.sample(entries, len(entries)):
-            timers.append(replay_seconds(graph))
+    for graph, turns in [*entries, *reversed(entries)]:
+        turns.append(settled_seconds(graph) / calls)
+    return [statistics.mean(turns) for _, turns in entries]
+
+
+def settled_seconds(graph):
+    """The median replay in the second half of a turn, when the clock has found its level."""
+    first = replay_seconds(graph)
     torch.cuda.synchronize()
-    return [statistics.median(timer() for timer in timers) / calls for _, timers in entries]
+    timers = [replay_seconds(graph) for _ in range(math.ceil(TURN_SECONDS / first()))]
+    torch.cuda.synchronize()
+    return statistics.median(timer() for timer in timers[len(timers) // 2 :])
 
 
 def bf16(m, n, k):
@@ -127,14 +138,14 @@ def fused(m, n, k):
 KINDS = {"bf16": ("cuBLAS", bf16), "fp8": ("cuBLASLt", fp8), "fused": ("torch.compile", fused)}
 
 
-def compare(kind, shapes, cold):
+def compare(kind, shapes, warm):
     peer, contenders = KINDS[kind]
     print(f"\n{kind:<20}{'rocroller':>10}{peer:>15}   ratio   errors (TFLOP/s, measured)")
     rows = []
     for shape in shapes:
         make, ours, theirs, exact = contenders(*shape)
         inputs = [make()]
-        while cold and len(inputs) * sum(x.nbytes for x in inputs[0]) < COLD_BYTES:
+        while not warm and len(inputs) * sum(x.nbytes for x in inputs[0]) < COLD_BYTES:
             inputs.append(make())
         wanted = exact(*(x.double() for x in inputs[0]))
         errors = [error(function(*inputs[0]), wanted) for function in (ours, theirs)]
@@ -177,7 +188,7 @@ def triton_matmul(x, w, out, m, n, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl
 def with_triton(x, w):
     (m, k), n = x.shape, len(w)
     out = torch.empty((m, n), dtype=x.dtype, device=x.device)
-    grid = (-(-m // 128), -(-n // 256))
+    grid = (triton.cdiv(m, 128), triton.cdiv(n, 256))
     triton_matmul[grid](x, w, out, m, n, k, 128, 256, 64, num_warps=8, num_stages=3)
     return out
 
@@ -245,7 +256,9 @@ def main():
     )
     parser.add_argument("--random", type=int, default=0, metavar="N", help="take N random shapes")
     parser.add_argument("--kind", action="append", choices=KINDS, help="run only these tables")
-    parser.add_argument("--cold", action="store_true", help="rotate inputs, so that L2 holds none")
+    parser.add_argument(
+        "--warm", action="store_true", help="repeat one set of inputs, which L2 keeps"
+    )
     parser.add_argument("--json", type=Path, help="write the figures here, for hopper_plot.py")
     parser.add_argument("--first-call", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -258,7 +271,7 @@ def main():
     )
     print(setup)
     shapes = (options.shape or []) + random_shapes(options.random) or SHAPES
-    tables = {k: compare(k, shapes, options.cold) for k in options.kind or KINDS}
+    tables = {k: compare(k, shapes, options.warm) for k in options.kind or KINDS}
     results = {"version": 1, "setup": setup, "tables": tables}
     for title, measure in () if options.kind else OTHERS.items():
         figures = results[title] = measure()

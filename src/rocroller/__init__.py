@@ -8,6 +8,8 @@ and `quantize` make block-scaled operands, and a `Solution` says how a kernel wo
 kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `Error`.
 """
 
+import sys as _sys
+
 from rocroller import settings, trace
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
@@ -55,7 +57,7 @@ from rocroller.dtypes import (
     u16,
     u32,
 )
-from rocroller.errors import Error, UnsupportedError
+from rocroller.errors import Error, NotOfferedError, UnsupportedError
 from rocroller.runtime import Launch
 from rocroller.solution import Solution
 from rocroller.version import __version__
@@ -117,8 +119,11 @@ __all__ = [
     "where",
 ]
 
+if "torch" in _sys.modules:  # so that an exported program finds its operators
+    __import__("rocroller.api.operators")
+
 
 def __getattr__(name: str) -> object:
     if name in ("emulator", "nn"):  # they take long to import
         return getattr(__import__(f"rocroller.{name}"), name)
-    raise AttributeError(f"module 'rocroller' has no attribute {name!r}")
+    raise NotOfferedError(f"rocroller has no {name}; docs/api.md lists its names")

@@ -254,6 +254,14 @@ def test_a_command_built_directly(arch):
     assert result.flags.f_contiguous
 
 
+def test_a_blas_gemm_of_integers_is_exact_beyond_f32(arch):
+    a, b = Tensor("A", rr.i8, ("m", "k"), "k"), Tensor("B", rr.i8, ("n", "k"), "k")
+    c, d = (Tensor(name, rr.i32, ("m", "n"), "n") for name in "CD")
+    x, c_values = np.full((16, 2064), 127, np.int8), np.full((16, 16), 2**29 + 1, np.int32)
+    kernel = rr.compile(gemm(Operand(a), Operand(b), c, d), arch=arch)
+    assert (kernel(A=x, B=x, C=c_values, alpha=3, beta=1) == 3 * 127**2 * 2064 + 2**29 + 1).all()
+
+
 @pytest.fixture(scope="module")
 def compiled_layer():
     examples = [rr.spec(shape, rr.f16) for shape in ((64, 32), (48, 32), 48)]

@@ -158,7 +158,8 @@ def test_torch_tensors_on_the_host():
     torch = pytest.importorskip("torch")
     x, w = (torch.randint(-3, 4, (rows, 256)).bfloat16() for rows in (16, 32))
     expected = x.float() @ w.float().T
-    result = rr.matmul(x, torch.nn.Parameter(w).T, out_dtype=torch.float32, arch="gfx942")
+    with torch.no_grad():
+        result = rr.matmul(x, torch.nn.Parameter(w).T, out_dtype=torch.float32, arch="gfx942")
     assert torch.equal(result, expected)
     x4, w4 = rr.quantize(x), rr.quantize(w)
     own = rr.scaled(w4.data.view(torch.float4_e2m1fn_x2), w4.scales.view(torch.float8_e8m0fnu))

@@ -57,6 +57,12 @@ def test_the_stored_kernel_still_loads_and_runs():
     np.testing.assert_array_equal(kernel(2.0, x, x[0]), 2 * x + x[0])
 
 
+def test_the_stored_kernel_with_formulas_still_computes_and_checks_them():
+    kernel, x = rr.load(ROOT / "tests" / "samples" / "kernel-2.co"), np.ones((5, 8), np.float32)
+    np.testing.assert_allclose(kernel(x, 4), 0.25 + 8**0.5, rtol=1e-6)
+    assert "x.shape[1] to be 8" in kernel.why_not(x[:, :4], 4)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_examples_check_their_own_results(path, capsys):
     if "import torch" in path.read_text():

@@ -96,4 +96,5 @@ def test_each_released_sample_would_pass_through_a_new_migration(sample, monkeyp
 
 
 def test_every_first_sample_is_tried():
-    assert set(READERS) == {path.name for path in SAMPLES.iterdir() if path.stem.endswith("-1")}
+    first = {path.name for path in SAMPLES.iterdir() if path.stem.endswith("-1")}
+    assert set(READERS) == first - {"call-1.txt"}  # which needs PyTorch, and is tried with it

@@ -13,18 +13,6 @@ on_gpu = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda" and not (torch.cuda.is_available() and rr.runtime.local_gpu()):
-        pytest.skip("needs a GPU")
-    if request.param == "cpu":
-        pytest.importorskip("ziglang")
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with rr.settings.override(emulate=request.param == "cpu"):
-        yield request.param
-
-
 def random(device, *shape):
     return torch.randn(shape, device=device).bfloat16()
 

@@ -247,3 +247,41 @@ def test_the_real_library_has_every_function_and_reports_no_device():
         ROCROLLER_HIP_LIBRARY="",
     )
     assert printed == "hipGetDeviceCount failed with hipErrorNoDevice (100) the emulator\n"
+
+
+FORMULA_CALLER = """
+#include "mixed.h"
+int call(void* x, void* out, int m, int n, double s, int64_t count) {
+    mixed_args args = {0};
+    args.m = m, args.n = n, args.x_stride_m = 2 * n, args.out_stride_m = n;
+    args.x_data = x, args.out_data = out, args.s_value = s, args.count_value = count;
+    return mixed_supports(&args) ? (int)mixed_launch(&args, NULL, 0) : -1;
+}
+"""
+
+
+def test_a_c_caller_gets_the_arithmetic_on_numbers_and_sizes(stand_in, cupy, tmp_path):
+    def mixed(x, s, count):
+        whole = count // -3 + count % -5 + (abs(count) >> 1 & 6 ^ ~count) + x.shape[0]
+        return x * (s % 0.75 - s // 2 + x.shape[0] ** 0.5 / s) + whole + len(range(x.shape[1]))
+
+    x = np.arange(48, dtype=np.float32).reshape(3, 16)
+    kernel = rr.compile(mixed, x[:2, :8], 1.0, 1)
+    header = kernel.export_c(tmp_path)
+    header.with_name("caller.c").write_text(FORMULA_CALLER)
+    strict = ("-std=c99", "-Wall", "-Wextra", "-Werror", stand_in.path, "-lm")
+    caller = compile_library(header.with_name("caller.c"), tmp_path / "caller.so", *strict)
+    there = [cupy.asarray(x), cupy.empty((3, 8), np.float32)]
+    call, pointers = ctypes.CDLL(str(caller)).call, [ctypes.c_void_p(a.data.ptr) for a in there]
+    for s, count in ((2.6, 7), (-1.3, -11)):
+        assert call(*pointers, 3, 8, ctypes.c_double(s), ctypes.c_int64(count)) == 0
+        np.testing.assert_allclose(there[1].get(), mixed(x[:, :8], s, count), rtol=1e-6)
+    assert call(*pointers, 3, 4, ctypes.c_double(1), ctypes.c_int64(1)) == -1
+
+
+def test_a_repeated_call_computes_its_numbers_anew(stand_in, cupy):
+    x = cupy.asarray(np.ones(8, np.uint8))
+    kernel = rr.compile(lambda x, n: x + (n - x.shape[0]), x, 9)
+    assert [kernel(x, n).get()[0] for n in (9, 10, 11)] == [2, 3, 4]
+    with pytest.raises(rr.Error, match="to fit u8"):
+        kernel(x, 7)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from rocroller import log
 from rocroller.api.language.terms import K
-from rocroller.api.parts import Part, Parts
+from rocroller.api.parts import Part, Parts, parts_of
 from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
 from rocroller.command import Command, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES
@@ -71,6 +72,17 @@ class Arrangement:
     @property
     def copied(self) -> bool:
         return bool(self.copies or self.pending)
+
+    def refresh(self, stream: int) -> None:
+        """Brings every copy of an input up to date, for a launch that is run again."""
+        for part in (x for parts in self._arguments for x in parts.values() if isinstance(x, Part)):
+            if part.unpacked is not None:
+                part.array[...] = parts_of(part.unpacked, "")["data"].array
+        for copy, original in self.copies:
+            library = arrays.library(original)
+            assert library
+            with library.using(stream, self.gpu.index) if self.gpu else nullcontext():
+                library.assign(copy, original)
 
     def _label(self, use: Use) -> str:
         name = self._signature.parameters[use.parameter]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocroller import files, runtime
+from rocroller.api import autograd
 
 
 class ForeignKernel(runtime.ForeignKernel):
@@ -15,7 +16,7 @@ class ForeignKernel(runtime.ForeignKernel):
         workgroup_size: The size that its metadata requires, or None.
     """
 
-    launch = runtime.ForeignKernel.launch
+    launch = autograd.unrecorded(runtime.ForeignKernel.launch)
 
     def report(
         self,

@@ -6,8 +6,9 @@ from numbers import Real
 from typing import Any
 
 from rocroller import dtypes
+from rocroller.api import autograd
 from rocroller.api.dispatch import by_layout, kernel_of
-from rocroller.api.kernel import as_tuple, in_torch_compile
+from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language.functions import where
 from rocroller.api.language.promotion import promote
 from rocroller.api.language.value import Value
@@ -36,14 +37,23 @@ def matmul(
     type of `out`, else the promoted type of the arrays.
     """
     args, outs = arguments(a, b, c, alpha, beta), as_tuple(out)
-    if not in_torch_compile():
-        return run(args, outs, out_dtype, arch, stream)
+    if not autograd.is_watched((*args, *outs)):
+        autograd.before_launch(args, outs)
+        try:
+            return run(args, outs, out_dtype, arch, stream)
+        except Error as error:
+            autograd.blame_autocast(error, args)
+            raise
+    if stream is not None:
+        return call_with_a_stream_or_workspace(
+            lambda *_: run(args, outs, out_dtype, arch, stream), args, outs, stream
+        )
     from rocroller.api import operators
 
-    if stream is not None:
-        return operators.outside_graph(run, args, outs, out_dtype, arch, stream)
-    dtype = out_dtype.name if isinstance(out_dtype, dtypes.DType) else out_dtype and str(out_dtype)
-    return operators.call(("matmul", dtype, arch), args, outs)[0]
+    if out_dtype is None and outs:
+        out_dtype = getattr(outs[0], "dtype", None)
+    dtype = None if out_dtype is None else dtypes.dtype(out_dtype).name
+    return operators.call(("matmul", dtype, arch), args, outs, detach=True)[0]
 
 
 def arguments(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:

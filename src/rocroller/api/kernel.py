@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from rocroller import files
+from rocroller.api import autograd
 from rocroller.api.arrangement import Arrangement
 from rocroller.api.foreign import ForeignKernel
 from rocroller.api.narrow import Scaled
@@ -96,15 +97,21 @@ class Kernel:
         if named or workgroup_size is not None or len(args) != len(self._signature.parameters):
             args = self._positional(args, named, workgroup_size)
         outs = as_tuple(out)
-        if not in_torch_compile():
-            return self._run_now(args, outs, stream, workspace)
+        if not autograd.is_watched((*args, *outs)):
+            autograd.before_launch(args, outs, workspace)
+            try:
+                return self._run_now(args, outs, stream, workspace)
+            except Error as error:
+                autograd.blame_autocast(error, args)
+                raise
+        if stream is not None or workspace is not None:
+            return call_with_a_stream_or_workspace(self._run_now, args, outs, stream, workspace)
         from rocroller.api import operators
 
-        if stream is not None or workspace is not None:
-            return operators.outside_graph(self._run_now, args, outs, stream, workspace)
-        outputs = operators.call(("kernel", self._token), args, outs)
+        outputs = operators.call(("kernel", self._token), args, outs, detach=True)
         return tuple(outputs) if self._signature.returns_tuple else outputs[0]
 
+    @autograd.unrecorded
     def bind(
         self,
         /,
@@ -115,10 +122,24 @@ class Kernel:
         **named: Any,
     ) -> Launch:
         """All that other host code needs to launch the kernel on these arguments. Nothing runs."""
-        arrangement = self._arrange(self._positional(args, named, workgroup_size), as_tuple(out))
+        args = self._positional(args, named, workgroup_size)
+        arrangement = self._arrange(args, as_tuple(out))
         if arrangement.pending:
             raise Error("out overlaps an input or is not laid out as the kernel writes; omit it")
-        return self._launch(arrangement, workspace)
+
+        launch = self._launch(arrangement, workspace)
+        start = launch.run
+
+        @autograd.unrecorded
+        @functools.wraps(start)
+        def run(stream: int = 0, **emulator_options: Any) -> Any:
+            autograd.refuse_recording("Launch.run", args)
+            autograd.before_launch(args, arrangement.outputs, workspace)
+            arrangement.refresh(stream)
+            return start(stream, **emulator_options)
+
+        launch.run = run  # type: ignore[method-assign]
+        return launch
 
     def supports(self, /, *args: Any, out: Any = None, **named: Any) -> bool:
         """Whether a call with these arguments, which may be specs, would be accepted."""
@@ -271,10 +292,13 @@ def load(path: files.StrPath, name: str | None = None) -> Kernel | ForeignKernel
         raise Error(f"cannot load {path}: {error}") from None
 
 
-def in_torch_compile() -> bool:
-    """Whether `torch.compile` is tracing this call."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
+@autograd.unrecorded
+def call_with_a_stream_or_workspace(
+    run: Callable[..., Any], args: Any, outs: Any, stream: Any, workspace: Any = None
+) -> Any:
+    """No operator can take those, so such a call runs at once."""
+    autograd.before_launch(args, outs, workspace)
+    return run(args, outs, stream, workspace)
 
 
 def find(token: str) -> Kernel:

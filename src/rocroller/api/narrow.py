@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rocroller import dtypes
+from rocroller.api import autograd
 from rocroller.api.specs import Spec, is_array, is_number, spec, swapped, view_of, whole_numbers
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.reference import cast
@@ -62,6 +63,10 @@ class Scaled:
         return self.mT
 
     @property
+    def _arrays(self) -> tuple[Any, Any]:
+        return self.data, self.scales
+
+    @property
     def _blockings(self) -> tuple[Blocking | None, Blocking | None]:
         """How the data, and how the scales, are pre-shuffled."""
         data, scales = _SHUFFLED[self.shuffled]
@@ -78,6 +83,7 @@ class Scaled:
         shape = (*batch, -(-k // SCALE_BLOCK))
         return data, _cropped(_as(e8m0, self.scales), shape, self._blockings[1], "scales")
 
+    @autograd.unrecorded
     def dequantize(self) -> Any:
         """The values as a float32 array, of the data's library and on its device."""
         elements, scales = self._on_host()
@@ -115,7 +121,7 @@ def scaled(
     shape: Sequence[int] | None = None,
     shuffled: str | None = None,
 ) -> Scaled:
-    """Wrap a checkpoint's block-scaled matrix. Nothing is copied.
+    """Wrap a checkpoint's block-scaled matrix. Only ml_dtypes' 4- and 6-bit arrays are copied.
 
     Args:
         data: [..., rows, K] elements, or bytes with the elements packed along K, first one lowest.
@@ -124,16 +130,22 @@ def scaled(
         shape: The shape in elements, if `data` is padded.
         shuffled: "data", "scales" or "both", if they are already in the order of `rr.shuffle`.
     """
-    stored = _array_view(data, "data").dtype
+    # While PyTorch traces, tensors have no memory to check. The call that takes them does that.
+    is_traced = autograd.is_watched((data, scales)) and bool(autograd.tensors_of([data]))
+    stored = elements_of(data)[1] if is_traced else _array_view(data, "data").dtype
     if dtype is None and stored is u8:
         raise Error("the data is plain bytes; say what they hold, as in dtype=rr.fp4")
     dtype = stored if dtype is None else dtypes.dtype(dtype)
     if shuffled not in _SHUFFLED:
         raise Error(f"shuffled cannot be {shuffled!r:.40}; give 'data', 'scales', 'both' or None")
-    if not (scales is None or is_array(scales) or is_number(scales)):
-        raise Error(f"scales must be an array or a power of two, not {type(scales).__name__}")
     if scales is not None and dtype not in MX_TYPES:
         raise Error(f"{dtype} has no block scales; use one of {', '.join(map(str, MX_TYPES))}")
+    if is_traced:
+        *batch, k = elements_of(data)[0]
+        extents = (*batch, k * stored.bits // dtype.bits) if shape is None else tuple(shape)
+        return Scaled(data, scales, dtype, extents, shuffled=shuffled)
+    if not (scales is None or is_array(scales) or is_number(scales)):
+        raise Error(f"scales must be an array or a power of two, not {type(scales).__name__}")
     if isinstance(data, np.ndarray) and stored.bits < 8 and stored is dtype:
         shape, data = shape or data.shape, storage.packed(data)
     extents = _as(dtype, data).shape if shape is None else whole_numbers(shape, "shape")
@@ -142,6 +154,7 @@ def scaled(
     return result
 
 
+@autograd.unrecorded
 def quantize(array: Any, dtype: Any = fp4, axis: int = -1) -> Scaled:
     """`array` in an MX format: blocks of 32 along `axis`, which must be K, share a scale.
 
@@ -174,6 +187,7 @@ def quantize(array: Any, dtype: Any = fp4, axis: int = -1) -> Scaled:
     return Scaled(_store(elements, array), _like(scales, array), dtype, values.shape)
 
 
+@autograd.unrecorded
 def shuffle(operand: Any, parts: str | None = None) -> Scaled:
     """A matrix [..., rows, K] reordered as matrix instructions read it: do this once, to weights.
 
@@ -200,6 +214,7 @@ def shuffle(operand: Any, parts: str | None = None) -> Scaled:
     return replace(result, **changes)
 
 
+@autograd.unrecorded
 def convert_fp8(array: Any, arch: str) -> tuple[Any, float]:
     """FP8 data in the encoding that `arch` multiplies, and the factor to multiply results by.
 
@@ -213,6 +228,15 @@ def convert_fp8(array: Any, arch: str) -> tuple[Any, float]:
     (dtype,) = (type_ for type_ in target.fp8_types if type_.mantissa == source.mantissa)
     factor = 2.0 if source is fp8 and dtype is not fp8 else 1.0
     return _like(cast(_numpy(array).astype(np.float32) / factor, dtype), array), factor
+
+
+def elements_of(tensor: Any) -> tuple[tuple[Any, ...], DType]:
+    """The shape and type of a PyTorch tensor's elements, as its View has them. It needs no data."""
+    if str(tensor.dtype) != "torch.float4_e2m1fn_x2":
+        return tuple(tensor.shape), dtypes.dtype(tensor.dtype)
+    shape, strides = list(tensor.shape), tensor.stride()
+    shape[-2 if strides[-2:-1] == (1,) != strides[-1:] else -1] *= 2
+    return tuple(shape), fp4
 
 
 def _array_view(array: Any, what: str) -> View:

@@ -20,6 +20,7 @@ class Part(NamedTuple):
     view: View
     blocking: Blocking | None = None
     k_dim: int | None = None  # the dimension that scales or a shuffle take for K
+    unpacked: Any = None  # the caller's array, if `array` is a packed copy of it
 
 
 # "data" and perhaps "scales", each a Part or a number. Empty for None.
@@ -44,7 +45,7 @@ def parts_of(argument: Any, name: str) -> Parts:
         # ml_dtypes gives each of these elements a byte of its own.
         by_columns = view.strides[-2:-1] == (1,) != view.strides[-1:]
         packed = scaled(argument.mT, None).mT if by_columns else scaled(argument, None)
-        return _scaled_parts(packed)
+        return {"data": _scaled_parts(packed)["data"]._replace(unpacked=argument)}
     return {"data": Part(argument, view)}
 
 

@@ -23,8 +23,12 @@ def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
     slots: list[Any] = []
     for argument in arguments:
         if library := _library_of(type(argument)):
-            slots.append(address := library.address(argument))
-            key += library.layout(argument), address % 16
+            try:
+                slots.append(address := library.address(argument))
+                key += library.layout(argument), address % 16
+            except RuntimeError:
+                library.view(argument)  # says what kind of tensor this is
+                raise
         elif type(argument) is Scaled:
             layouts, addresses = describe((argument.data, argument.scales))
             form = argument.dtype, argument.stored_shape, argument.transposed, argument.shuffled

@@ -17,12 +17,16 @@ def gemm(
 ) -> Command:
     """D = alpha·A·B + beta·C, with scalars named alpha and beta. C is not read when beta is 0.
 
-    The scalars and the sum are f64 for a product of f64, else f32. `beta_in_fma` says which term
-    is fused into the last addition, which affects only rounding.
+    The scalars and the sum are f64 for a product of f64, else f32. An integer D is summed in f64
+    too, since f32 would round it from 2^24 on. `beta_in_fma` says which term is fused into the
+    last addition, which affects only rounding.
     """
     product = node.product(a, b, accumulator)
-    wide = f64 if product.dtype is f64 else f32
-    alpha, beta = (node.scalar(Scalar(name, wide)) for name in ("alpha", "beta"))
+    scalar_type = f64 if product.dtype is f64 else f32
+    wide = scalar_type if d.dtype.kind == "float" else f64
+    alpha, beta = (
+        node.convert(node.scalar(Scalar(name, scalar_type)), wide) for name in ("alpha", "beta")
+    )
     first = (alpha, node.convert(product, wide))
     if c is None:
         total = node.apply("mul", *first)

@@ -26,6 +26,12 @@ class Library:
         self.module = module
 
     def view(self, array: Any) -> View:
+        if type(array) is not np.ndarray:
+            if np.ma.is_masked(array):
+                raise Error("a kernel would ignore the array's mask; pass array.filled(value)")
+            if type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__:
+                kind = type(array).__name__
+                raise Error(f"a {kind} has arithmetic of its own; pass np.asarray(array)")
         return host_view(np.asarray(array))
 
     def layout(self, array: Any) -> Any:
@@ -132,8 +138,15 @@ class _Torch(Library):
         self.address = module.Tensor.data_ptr  # type: ignore[method-assign]
 
     def view(self, array: Any) -> View:
-        if array.layout is not self.module.strided or array.is_neg():
-            raise Error("the tensor is sparse or lazily negated; make it dense with .to_dense()")
+        if array.is_nested:
+            raise Error("the tensor is nested; pad it with .to_padded_tensor(0)")
+        refuse_subclass(self.module, array)
+        if array.layout is not self.module.strided:
+            raise Error("the tensor is sparse; make it dense with .to_dense()")
+        if array.is_neg():
+            raise Error("the tensor is lazily negated; pass tensor.resolve_neg()")
+        if self.module._C._functorch.is_functorch_wrapped_tensor(array):
+            raise Error("a tensor inside vmap or torch.func has no memory; do this outside it")
         if not array.is_cpu and not array.is_cuda:
             raise Error(f"a tensor on {array.device} cannot be used; move it to the CPU or a GPU")
         if array.is_cpu:
@@ -212,6 +225,15 @@ def view(array: Any) -> View:
     if (found := library(array)) is None:
         raise Error(f"expected a NumPy, PyTorch or CuPy array, not {type(array).__name__}")
     return found.view(array)
+
+
+def refuse_subclass(torch: Any, tensor: Any) -> None:
+    """A subclass with its own dispatch, such as DTensor, keeps its elements elsewhere."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Error(
+            f"a {type(tensor).__name__} has no plain memory for a kernel to use; pass an ordinary "
+            "tensor, such as its .to_local() or .dequantize()"
+        )
 
 
 def stream_handle(stream: Any) -> int:

@@ -22,7 +22,7 @@ from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard, formula, literal
 
 K = "k"
-_PACKAGE = os.path.dirname(sys.modules["rocroller"].__file__ or "") + os.sep
+_NOT_THE_USERS = ("rocroller.", "numpy.")
 
 
 class Access(NamedTuple):
@@ -157,10 +157,10 @@ def tracer_of(operands: Iterable[Any]) -> Tracer:
 
 
 def users_line(places: Iterable[tuple[Any, int]] | None = None) -> str:
-    """As "file:line": the first of (frame, line) outside rocroller, by default on the stack."""
+    """As "file:line", the user's first among (frame, line) pairs: by default, the stack's."""
     import traceback
 
     for frame, line in traceback.walk_stack(sys._getframe()) if places is None else places:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

@@ -1,0 +1,16 @@
+import pytest
+
+import rocroller as rr
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch = pytest.importorskip("torch")
+    if request.param == "cuda" and not (torch.cuda.is_available() and rr.runtime.local_gpu()):
+        pytest.skip("needs a GPU")
+    if request.param == "cpu":
+        pytest.importorskip("ziglang")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with rr.settings.override(emulate=request.param == "cpu"):
+        yield request.param
