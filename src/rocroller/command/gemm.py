@@ -24,14 +24,12 @@ def gemm(
     product = node.product(a, b, accumulator)
     scalar_type = f64 if product.dtype is f64 else f32
     wide = scalar_type if d.dtype.kind == "float" else f64
-    alpha, beta = (
-        node.convert(node.scalar(Scalar(name, scalar_type)), wide) for name in ("alpha", "beta")
-    )
-    first = (alpha, node.convert(product, wide))
+    alpha, beta = (node.scalar(Scalar(name, scalar_type)) for name in ("alpha", "beta"))
+    first = (node.convert(alpha, wide), node.convert(product, wide))
     if c is None:
         total = node.apply("mul", *first)
     else:
-        second = (beta, node.convert(node.load(c, unless_zero=beta), wide))
+        second = (node.convert(beta, wide), node.convert(node.load(c, unless_zero=beta), wide))
         fused, rounded = (second, first) if beta_in_fma else (first, second)
         total = node.apply("fma", *fused, node.apply("mul", *rounded))
     return Command(((d, node.convert(total, d.dtype)),))
