@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -59,14 +61,76 @@ def test_another_machines_program_is_named():
         toolchain.read_code_object(data)
 
 
+MACROS = ".macro inner r; v_not_b32 \\r, v1; .endm; .macro outer; inner s0; .endm"
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (f"{MACROS}; inner v2; inner s0", "line 16, in the expansion of `inner s0`: .*32 s0, v1"),
+        (f"{MACROS}; outer; s_oops", "line 15, in the expansion of `outer`: .*32 s0, v1"),
+        (".rept 2; s_oops; .endr", r"line 9, in the expansion of `\.rept 2`: invalid .*s_oops"),
+        (".irp r, v2, s0; v_not_b32 \\r, v1; .endr", r"line 9, in .*\.irp.*32 s0, v1"),
+        ('.include "part.s"', r"line 9, in .*part\.s:2: invalid instruction.*s_oops"),
+        ('.include "macro.s"; s_nop 0; bad', "line 11, in the expansion of `bad`: .*s_oops"),
+    ],
+)
+def test_an_error_in_an_expansion_has_its_line(body, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("part.s").write_text("s_nop 0\ns_oops\n")
+    Path("macro.s").write_text(".macro bad\ns_oops\n.endm\n")
+    with pytest.raises(Error, match=complaint):
+        assemble(body)
+
+
+needs_library = pytest.mark.skipif(not disassembler._library(), reason="needs LLVM's library")
+
+
+@needs_library
 def test_disassembler_outlives_its_worker():
     code_object = assemble()
     listing = toolchain.disassemble(code_object)
-    if disassembler._library():
-        disassembler._worker(disassembler.os.getpid())._process.kill()
-        with pytest.raises(Error):
-            toolchain.disassemble(code_object)
+    disassembler._worker(os.getpid())._process.kill()
     assert toolchain.disassemble(code_object) == listing
+
+
+INTERRUPTED = """
+import os, signal, sys
+from rocroller import toolchain
+code_object = open(sys.argv[1], "rb").read()
+listing = toolchain.disassemble(code_object)
+worker = toolchain.disassembler._worker(os.getpid())
+signal.signal(signal.SIGINT, lambda *_: None)
+os.killpg(0, signal.SIGINT)  # as a terminal does; this process leads its own group
+if (child := os.fork()) == 0:
+    sys.exit(toolchain.disassemble(code_object) != listing)
+assert os.waitpid(child, 0)[1] == 0
+assert toolchain.disassemble(code_object) == listing
+assert toolchain.disassembler._worker(os.getpid()) is worker
+"""
+
+
+@needs_library
+def test_the_worker_survives_ctrl_c_and_a_fork(tmp_path):
+    (path := tmp_path / "k.co").write_bytes(assemble())
+    subprocess.run([sys.executable, "-c", INTERRUPTED, path], start_new_session=True, check=True)
+
+
+@needs_library
+@pytest.mark.skipif(not shutil.which("llvm-objdump-22"), reason="needs LLVM 22's llvm-objdump")
+@pytest.mark.parametrize("loads", [True, False])
+def test_the_library_of_the_newer_package_is_used_if_it_loads(loads, tmp_path):
+    library = tmp_path / "rocm" / "bindings" / "llvm" / "libLLVM.so"
+    library.parent.mkdir(parents=True)
+    (tmp_path / "rocm" / "__init__.py").touch()
+    library.symlink_to(disassembler._library() if loads else __file__)
+    (tmp_path / "k.co").write_bytes(assemble())
+    program = (
+        "from rocroller.toolchain import disassembler as d\n"
+        f"assert d._library().name == 'libLLVM.so' and bool(d._decoded('gfx942', b'')) == {loads}\n"
+        "assert d.disassemble(open('k.co', 'rb').read())[-1].text == 's_endpgm'"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 @pytest.mark.skipif(not shutil.which("llvm-objdump-22"), reason="needs LLVM 22's llvm-objdump")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,7 +26,9 @@ def isolated(origin: str, function: Callable[..., T], *args: Any) -> T:
             outcome = results.recv()
         except EOFError:
             outcome = None
-        child.join()
+        finally:
+            child.kill()  # it has answered, or we were interrupted
+            child.join()
         complaints = [line.strip() for line in log if "error" in line.lower()]
     if isinstance(outcome, Error) and not complaints:
         raise outcome
@@ -37,6 +40,7 @@ def isolated(origin: str, function: Callable[..., T], *args: Any) -> T:
 
 
 def _serve(sender: Any, log: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     os.dup2(os.open(log, os.O_WRONLY), 2)
     try:
         sender.send([function(*args)])

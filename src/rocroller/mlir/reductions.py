@@ -3,7 +3,7 @@
 MLIR's lets several lanes store different totals to one place, and shuffles with widths that ROCDL
 cannot do. So it is wrong unless the workgroup is 32 times a power of two (llvm-project PR 221532).
 
-Here each 32 threads reduce by shuffles, in either wave size, and the first of them stores the result.
+Here each 32 threads reduce by shuffles, in either wave size, and the first stores the result.
 After a barrier every thread combines those results in the same order.
 """
 

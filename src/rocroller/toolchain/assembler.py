@@ -9,6 +9,8 @@ from rocroller.toolchain.chips import CHIPS, parse_target
 
 _TRIPLE = "amdgcn-amd-amdhsa"
 _FEATURE_OFF_OR_ON = re.compile(r"(\w+)([+-])")
+# File, line, message, the faulty text, and the notes up to the next error.
+_LOCATED_ERROR = re.compile(r"^(.+?):(\d+):\d+: error: (.*)\n(.*)((?:\n(?!.*: error: ).*)*)", re.M)
 
 # Fields whose high bits LLVM drops without a word: the pattern, a name, and the largest value
 # before gfx12 and from gfx12 on. Each pattern opens with a literal, which keeps the search fast.
@@ -76,13 +78,26 @@ def _run_assembler(tools: llvm.Tools, command: list[str], text: str, chip: str) 
 
 def _first_error(stderr: bytes, text: str) -> str:
     printed = stderr.decode(errors="replace")
-    if found := re.search(r"<stdin>:(\d+):\d+: error: (.*)", printed):
-        number = int(found[1])
-        line = "".join(text.split("\n")[number - 1 : number]).strip()
-        return f"line {number}: {found[2]}" + (f": {line[:200]}" if line else "")
+    if found := _LOCATED_ERROR.search(printed):
+        return _located(found, text)
     if found := re.search(r"error: (.*)", printed):
         return found[1]
     return printed.strip().partition("\n")[0] or "the tool was killed; is the disk or memory full?"
+
+
+def _located(error: re.Match[str], text: str) -> str:
+    """The user's own line, also where that only expands or includes the faulty one."""
+    file, number, message, faulty, notes = error.groups()
+    said = f"{message}: {faulty.strip()[:200]}".removesuffix(": ")
+    if file == "<stdin>":
+        return f"line {number}: {said}"
+    # The expansions follow the error, the outermost last. The includes come before it.
+    callers = re.findall(r"<stdin>:(\d+)", notes) or re.findall(r"<stdin>:(\d+)", error.string)[:1]
+    if not callers:
+        return f"{file}:{number}: {said}"
+    caller = text.split("\n")[int(callers[-1]) - 1].strip()[:80]
+    inside = f"the expansion of `{caller}`" if file == "<instantiation>" else f"{file}:{number}"
+    return f"line {callers[-1]}, in {inside}: {said}"
 
 
 def _check_fields(text: str, chip: str) -> bool:

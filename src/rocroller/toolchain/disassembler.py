@@ -1,4 +1,4 @@
-"""A code object's machine code as text, from LLVM's library where it exists, else llvm-objdump."""
+"""A code object's machine code as text, from LLVM's library where it loads, else llvm-objdump."""
 
 import atexit
 import os
@@ -14,7 +14,10 @@ from rocroller.errors import Error
 from rocroller.toolchain import llvm
 from rocroller.toolchain.code_object import CodeObject, read_code_object
 
-_DAMAGED = "the code object's machine code is damaged: LLVM cannot disassemble it"
+# In the `rocm` package: rocm-llvm-python's, and that of its successor rocm-bindings-compiler, which
+# loads only where ROCm is installed.
+_LIBRARIES = ("llvm/librocmllvm.so", "bindings/llvm/libLLVM.so")
+_CANNOT_LOAD = 3  # the worker's exit status
 
 
 class Disassembled(NamedTuple):
@@ -29,10 +32,11 @@ def disassemble(code_object: bytes | CodeObject) -> list[Disassembled]:
     """Every instruction of the code object's text section, in address order."""
     if not isinstance(code_object, CodeObject):
         code_object = read_code_object(code_object)
-    if _library() is None:
-        return disassemble_with_objdump(code_object)
     address, instructions = code_object.text_address, []
-    for item in _worker(os.getpid()).decode(code_object.arch, code_object.sections[address]):
+    items = _decoded(code_object.arch, code_object.sections[address]) if _library() else None
+    if items is None:
+        return disassemble_with_objdump(code_object)
+    for item in items:
         size, _, text = item.partition(" ")
         instructions.append(Disassembled(address, int(size), text))
         address += int(size)
@@ -45,7 +49,7 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
     program = llvm.find_program("llvm-objdump")
     if program is None:
         raise Error(
-            "no disassembler found; run `pip install rocm-llvm-python` (Linux x86-64), "
+            "no disassembler found; run `pip install 'rocm-llvm-python>=7.2,<8'` (Linux x86-64), "
             "or put the llvm-objdump of LLVM 20 or later on PATH"
         )
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +58,7 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
         target = [f"--mcpu={code_object.arch}", f"--mattr={_features(code_object.arch)}"]
         done = llvm.run([program, "-d", "-z", *target, str(path)])
     if done.returncode:
-        raise Error(_DAMAGED)
+        raise _failure(done.returncode)
     listing, instructions = done.stdout.decode(errors="replace"), []
     for text, address, words in re.findall(r"\t(.*?) *// (\w+):((?: [0-9A-F]{8})+)", listing):
         if re.match(r"s_c?branch", text):  # objdump may print a label in place of the distance
@@ -72,8 +76,27 @@ def _features(chip: str) -> str:
 @cache
 def _library() -> Path | None:
     folder = llvm.package_folder("rocm")
-    path = folder / "llvm" / "librocmllvm.so" if folder else None
-    return path if path and path.is_file() else None
+    paths = (folder / name for name in _LIBRARIES) if folder else ()
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _decoded(chip: str, code: bytes) -> list[str] | None:
+    """The worker's answer, or None if the library does not load."""
+    for _ in range(2):  # a worker may have been killed since its last answer
+        worker = _worker(os.getpid())
+        if (answer := worker.decode(chip, code)) is not None:
+            return answer
+        if worker.exit_status == _CANNOT_LOAD:
+            return None
+    raise _failure(worker.exit_status)
+
+
+def _failure(status: int) -> Error:
+    import signal
+
+    if status < 0 and -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
+        return Error("the disassembler was killed; is the memory full?")
+    return Error("the code object's machine code is damaged: LLVM cannot disassemble it")
 
 
 class _Worker:
@@ -89,31 +112,37 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
         atexit.register(self._stop, os.getpid())
 
-    def decode(self, chip: str, code: bytes) -> list[str]:
+    @property
+    def exit_status(self) -> int:
+        return self._process.returncode
+
+    def decode(self, chip: str, code: bytes) -> list[str] | None:
+        """None if the process has ended. The next call of `_worker` then starts another."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         answer = b""
-        try:
-            with self._lock, suppress(OSError, ValueError):
-                requests.write(f"{chip} {_features(chip)} {code.hex()}\n".encode())
-                requests.flush()
-                answer = answers.readline()
-        finally:
-            if not answer.endswith(b"\n"):  # it crashed, or we were interrupted mid-answer
-                self._stop(os.getpid())
-                _worker.cache_clear()
-        if not answer.endswith(b"\n"):
-            failed_to_start = self._process.returncode == 1
-            raise Error(f"cannot load {_library()}" if failed_to_start else _DAMAGED)
-        return answer[:-1].decode(errors="replace").split("\t")
+        with self._lock:
+            try:
+                with suppress(OSError, ValueError):
+                    requests.write(f"{chip} {_features(chip)} {code.hex()}\n".encode())
+                    requests.flush()
+                    answer = answers.readline()
+            finally:
+                if not answer.endswith(b"\n"):  # it ended, or we were interrupted mid-answer
+                    self._stop(os.getpid())
+                    _worker.cache_clear()
+        return answer[:-1].decode(errors="replace").split("\t") if answer.endswith(b"\n") else None
 
     def _stop(self, owner: int) -> None:
         if owner == os.getpid():
-            with suppress(OSError), self._process:
-                self._process.kill()
+            self._process.kill()
+            self._process.wait()
+            with suppress(OSError), self._process:  # leaving it closes the pipes
+                pass
 
 
 @cache

@@ -6,9 +6,11 @@ separated by tabs.
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 
+_CANNOT_LOAD = 3
 _LONGEST = 20  # bytes in an instruction
 _THREE_SOURCES = (*range(0xD4, 0xD8), 0xCC)  # RDNA's top byte of VOP3 and of VOP3P
 
@@ -51,7 +53,10 @@ def _decode(library: ctypes.CDLL, context: int, code: bytes, chip: bytes) -> Ite
 
 
 def _serve(path: str) -> None:
-    library, contexts = _load(path), {}
+    try:
+        library, contexts = _load(path), {}
+    except (OSError, AttributeError):
+        os._exit(_CANNOT_LOAD)  # at once, so that the status stands when the pipe closes
     for request in sys.stdin.buffer:
         chip, features, code = request.split(b" ")
         if chip not in contexts:

@@ -80,7 +80,13 @@ def run(command: list[str], feed: bytes = b"") -> "CompletedProcess[bytes]":
     import subprocess
 
     try:
-        return subprocess.run(command, input=feed, capture_output=True, timeout=_TIME_LIMIT_SECONDS)
+        return subprocess.run(
+            command,
+            input=feed,
+            capture_output=True,
+            timeout=_TIME_LIMIT_SECONDS,
+            start_new_session=True,  # Ctrl-C is the caller's to handle; `run` then ends the child
+        )
     except subprocess.TimeoutExpired:
         raise Error(f"{command[0]} did not finish in {_TIME_LIMIT_SECONDS} s") from None
     except OSError as error:
