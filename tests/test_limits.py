@@ -24,6 +24,14 @@ def deep(x):
     for _ in range(10_000):
         x = x * x + x
     return x
+def long(x):
+    y = x @ x
+    for _ in range(400):
+        y = 1 / y
+    return y
+odd_bytes = rr.spec((4096, 4097), rr.i8)
+by_the_byte = {"tile": (128, 128, 2048), "waves": (1, 1), "prefetch": 8}
+by_the_byte |= {"load_a": "registers", "load_b": "registers"}
 steps = "".join(f"- {{op: add, type: f32, of: [{i}, {i}]}}\\n" for i in range(10_000))
 deep_yaml = '''format: 1
 arguments:
@@ -95,6 +103,9 @@ def test_a_command_is_refused(tmp_path, line, words):
         ("rr.Command.from_yaml(deep_yaml)", "deep"),
         ("rr.Command.from_yaml(open('bomb.yaml').read())", "aliases"),
         ("rr.compile(lambda a: a @ a, x, solution={'tile': (8192, 8192, 8192)})", "limit"),
+        ("rr.compile(long, x, solution={'tile': (256, 256, 16)})", "200000 instructions"),
+        ("rr.compile(long, x, solution={'tile': (256, 256, 16)}, backend='rocdl')", "200000"),
+        ("rr.compile(lambda a: a @ a.T, odd_bytes, solution=by_the_byte)", "1024 VGPRs"),
         ("rr.spec((2**70, 2**70), rr.f32)", "cannot be"),
     ],
 )

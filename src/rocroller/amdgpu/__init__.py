@@ -12,6 +12,7 @@ from rocroller.amdgpu.allocate import Allocation, allocate
 from rocroller.amdgpu.branches import within_reach
 from rocroller.amdgpu.hazards import insert_wait_states
 from rocroller.amdgpu.holdings import holdings
+from rocroller.amdgpu.isa import FILE_REGISTERS
 from rocroller.amdgpu.mir import Inst, Kind
 from rocroller.amdgpu.schedule import schedule
 from rocroller.amdgpu.select import AmdWave
@@ -23,8 +24,6 @@ from rocroller.solution.fit import threads
 from rocroller.target import Target
 from rocroller.tile.generated import Generated
 from rocroller.tile.lower import Lowered, lower
-
-FILE_REGISTERS = 256
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ from typing import Any
 
 from rocroller.amdgpu.isa import FAMILIES
 from rocroller.amdgpu.mir import SCC, Inst, Kind, Reg, Tag, new
-from rocroller.errors import Error
 from rocroller.target import Target
+from rocroller.tile.wave import check_length
 
 Operand = Reg | int
-MAX_INSTRUCTIONS = 200_000
 
 _WORD = 2**32
 # Constants that need no literal: small integers, and ±0.5, 1, 2 and 4 as f32.
@@ -44,7 +43,7 @@ class Builder:
         self._code: list[Any] = []  # instructions, and lists that are still being filled
         self._out = self._code
         self._scopes = [Scope()]
-        self._count = 0
+        self.length = 0
 
     def instructions(self) -> list[Inst]:
         return [
@@ -54,12 +53,8 @@ class Builder:
     def emit(self, inst: Inst) -> None:
         inst.tag = self.tag
         self._out.append(inst)
-        self._count += 1
-        if self._count > MAX_INSTRUCTIONS:
-            raise Error(
-                f"the kernel would have over {MAX_INSTRUCTIONS} instructions; use a smaller tile, "
-                "less prefetch or a shorter expression"
-            )
+        self.length += 1
+        check_length(self.length)
 
     def last(self) -> Inst | None:
         return self._out[-1] if isinstance(self._out[-1], Inst) else None

@@ -9,8 +9,7 @@ as an accumulator is always the same tuple under the same opcode.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from rocroller.amdgpu import flow
 from rocroller.amdgpu.mir import M0, Inst, Kind, Reg, new
@@ -163,20 +162,25 @@ RULES: dict[str, tuple[Rule, ...]] = {
 }
 
 
-def _in_one_run(kinds: frozenset[Kind], **fields: Any) -> Rule:
-    breaks_run = frozenset(Kind) - kinds - {K.LABEL, K.COMMENT}
-    return Rule(**{"first": kinds, "second": kinds} | fields, fix="s_nop 0", ended_by=breaks_run)
+def _no_overwriting_in_a_run(kinds: frozenset[Kind]) -> Rule:
+    return Rule(
+        kinds,
+        ("v", "s"),
+        kinds,
+        first_operands=_read,
+        second_operands=_written,
+        fix="s_nop 0",
+        ended_by=frozenset(Kind) - kinds - {K.LABEL, K.COMMENT},
+    )
 
 
 # With XNACK a run of memory instructions may be replayed, so it must not overwrite its own inputs:
 # neither the registers that it reads, nor memory that it may have loaded from.
 _REPLAY = (
-    *(
-        _in_one_run(kinds, files=("v", "s"), first_operands=_read, second_operands=_written)
-        for kinds in (_VMEM, _only(K.SMEM))
-    ),
-    _in_one_run(
-        _VMEM,
+    _no_overwriting_in_a_run(_VMEM),
+    _no_overwriting_in_a_run(_only(K.SMEM)),
+    replace(
+        _no_overwriting_in_a_run(_VMEM),
         first=_only(K.LOAD, K.ATOMIC),
         second=_VMEM - {K.LOAD},
         files=("",),

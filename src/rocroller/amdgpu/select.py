@@ -15,6 +15,7 @@ from rocroller.amdgpu.indices import Indices
 from rocroller.amdgpu.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
 from rocroller.contract import Argument
 from rocroller.dtypes import DType
+from rocroller.errors import OutOfRegistersError
 from rocroller.expr import Int
 from rocroller.target import MatrixInstruction, Target
 from rocroller.tile.wave import IMMEDIATE_LIMIT, Wave
@@ -32,6 +33,10 @@ class AmdWave(Wave):
         self._regions: dict[Hashable, Reg] = {}
         self._labels = itertools.count()
         self._exits: list[str] = []
+
+    @property
+    def length(self) -> int:
+        return self.builder.length
 
     def section(self, title: str) -> AbstractContextManager[None]:
         self.note("")
@@ -134,6 +139,11 @@ class AmdWave(Wave):
         self.indices.into(buffer[2], size)
 
     def registers(self, words: int, name: str = "", accumulate: bool = False) -> Reg:
+        if words > isa.FILE_REGISTERS:  # no need to finish the kernel to know that it cannot fit
+            raise OutOfRegistersError(
+                f"the {name} alone need {words} VGPRs, and {self.target.name} has "
+                f"{isa.FILE_REGISTERS}; use a smaller tile, or load through LDS"
+            )
         return new(self._accumulator_file if accumulate else "v", words, name)
 
     def load(self, into: Any, buffer: Reg, offset: Int, width: int) -> None:

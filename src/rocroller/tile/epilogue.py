@@ -55,7 +55,7 @@ class Epilogue:
         wave, vectors = self._wave, self._results.vectors
         budget = wave.target.register_budget(math.prod(wave.block))
         words_in_flight = min(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
-        evaluator = Evaluator(wave, self._command)
+        evaluator = Evaluator(wave, self._command, len(vectors) * self._results.length)
         constants = sum(node.op == "constant" for node in self._command.nodes)
         lead = max(words_in_flight // max(sum(v.words for v in self._inputs.values()), 1), 1)
         for i in range(-lead, len(vectors)):

@@ -12,6 +12,8 @@ from rocroller.dtypes import DType, bool_, u8, u32
 from rocroller.tile.wave import Value, Wave
 
 LIVE_REGISTERS = 64  # a vector is evaluated in slices if it would take more
+CONSTANT_COST = 4  # the most instructions that it takes to make a constant ready for use
+BUILT_IN_CONSTANTS = 16  # at most, in the recipes of the primitives
 
 
 class _Test(NamedTuple):
@@ -29,8 +31,11 @@ def _scalar_argument(node: Node) -> Argument:
 
 
 class Evaluator:
-    def __init__(self, wave: Wave, command: Command) -> None:
+    """`elements` is how many a lane evaluates in all."""
+
+    def __init__(self, wave: Wave, command: Command, elements: int) -> None:
         self._wave, self._command = wave, command
+        self._elements, self._done = elements, 0
         self._peak = _peak_words(command)
 
     def outputs(self, length: int, leaf: Callable[[Node], list[Any]]) -> list[list[Any]]:
@@ -42,7 +47,13 @@ class Evaluator:
         results: list[list[Any]] = [[] for _ in self._command.outputs]
         for first in range(0, length, step):
             values: dict[Node, Any] = {}
+            start, self._done = self._wave.length, self._done + step
+            repeats = (self._elements - self._done) // step
+            if self._done == step:  # later slices may find the constants made
+                constants = sum(node.op in ("constant", "scalar") for node in self._command.nodes)
+                start += CONSTANT_COST * (constants + BUILT_IN_CONSTANTS)
             for node in self._command.nodes:
+                self._wave.expect((self._wave.length - start) * repeats)
                 if node in leaves:
                     values[node] = self._from_memory(node.dtype, leaves[node][first : first + step])
                 else:

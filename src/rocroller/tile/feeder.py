@@ -20,6 +20,7 @@ from rocroller.tile.wave import Field, Registers, Wave, words_for
 from rocroller.tile.work import Item
 
 T = TypeVar("T")
+SAMPLE = 64  # accesses of a step, after which the length of the rest is judged
 
 
 def fill_place(route: Route, thread: Any, piece: int) -> tuple[Any, Any]:
@@ -37,8 +38,10 @@ def fill_place(route: Route, thread: Any, piece: int) -> tuple[Any, Any]:
 
 def paced(wave: Wave, op: Op, things: Sequence[T]) -> Iterator[T]:
     """`things`, each falling due in its turn through the step's window."""
-    start, end = op.window or (0, 0)
+    (start, end), length = op.window or (0, 0), wave.length
     for i, thing in enumerate(things):
+        if i == SAMPLE:  # halved, as the first ones also make what the others share
+            wave.expect((wave.length - length) * (len(things) - i) // (2 * i))
         wave.due(start + (end - start) * i / len(things))
         yield thing
 

@@ -49,6 +49,13 @@ class Plan:
     def unroll(self) -> int:
         return math.lcm(*(route.period for route in self.routes.values()))
 
+    @property
+    def least_tile_length(self) -> int:
+        """A K tile's matrix instructions, and the accesses that bring their fragments."""
+        shape = self.geometry
+        accesses = sum(len(part.accesses) for route in self.routes.values() for part in route.parts)
+        return accesses + shape.rows.jam * shape.columns.jam * shape.k_steps
+
 
 def plan(command: Command, solution: Solution, target: Target) -> Plan:
     shape = geometry(command, solution, target)

@@ -33,6 +33,7 @@ class ProductLowering:
         place: Mapping[str, Int],
     ) -> None:
         self._wave, self._plan, self._geometry = wave, plan, plan.geometry
+        wave.expect(plan.unroll * plan.least_tile_length)
         self._feeders = {
             name: Feeder(wave, command, route, program.lds.get(name, ()), item, place)
             for name, route in plan.routes.items()
@@ -48,7 +49,7 @@ class ProductLowering:
         return [p for feeder in self._feeders.values() for p in feeder.source.predicates]
 
     def lower(self, ops: tuple[Op, ...], in_loop: bool = False) -> None:
-        wave = self._wave
+        wave, tile_start = self._wave, self._wave.length
         for op in ops:
             wave.note(str(op) if op.kind != "loop" else "main loop")
             wave.due(op.window[0] if op.window else 0)
@@ -74,6 +75,9 @@ class ProductLowering:
                     self._multiply(op, tile, op.part or 0)
             elif op.kind == "next":
                 self._next(tile + 1)
+                if tile:  # the first also makes the loop's invariants
+                    wave.expect((wave.length - tile_start) * (self._plan.unroll - tile - 1))
+                tile_start = wave.length
             else:
                 clear(wave, self._accumulators)
 

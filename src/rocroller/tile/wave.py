@@ -15,11 +15,13 @@ from typing import Any, NamedTuple, Protocol
 from rocroller import expr
 from rocroller.contract import Argument
 from rocroller.dtypes import DType
+from rocroller.errors import Error
 from rocroller.expr import Int
 from rocroller.target import MatrixInstruction, Target
 
 OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
 IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
+MAX_INSTRUCTIONS = 200_000
 
 
 class Registers(Protocol):
@@ -63,6 +65,15 @@ class Wave(ABC):
         if isinstance(value, int):
             return value
         return expr.symbol(self.declare(Argument(name, "u32", value)), high)
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """The kernel has at least so many instructions by now."""
+
+    def expect(self, more: int) -> None:
+        """Refuses a kernel that is going to be too long, before the time is spent on it."""
+        check_length(self.length + more)
 
     # Structure
 
@@ -208,6 +219,14 @@ class Wave(ABC):
 
     @abstractmethod
     def narrow(self, dtype: DType, values: Sequence[Value]) -> list[Field]: ...
+
+
+def check_length(instructions: int) -> None:
+    if instructions > MAX_INSTRUCTIONS:
+        raise Error(
+            f"the kernel would have over {MAX_INSTRUCTIONS} instructions; use a smaller tile, "
+            "less prefetch or a shorter expression"
+        )
 
 
 def masked(offset: Int, *tests: Int) -> Int:
