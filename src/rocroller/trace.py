@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
-from rocroller import files, log, settings
+from rocroller import files, logs, settings
 from rocroller.errors import Error
 
 __all__ = ["mark", "pop", "push", "range", "timers"]
@@ -83,7 +83,7 @@ class _TraceFile(_Sink):
         if len(self._events) < _MAX_FILE_EVENTS:
             self._events.append(event | {"pid": os.getpid(), "tid": threading.get_native_id()})
         else:
-            log.notice(f"{self._path} keeps only the first {_MAX_FILE_EVENTS:,} ranges")
+            logs.notice(f"{self._path} keeps only the first {_MAX_FILE_EVENTS:,} ranges")
 
     def save(self) -> None:
         import json
@@ -92,7 +92,7 @@ class _TraceFile(_Sink):
         try:
             files.write(self._path, json.dumps({"traceEvents": events}))
         except Error as error:
-            log.notice(str(error))
+            logs.notice(str(error))
 
 
 active = True  # whether anything may be listening; the first range finds out
@@ -215,7 +215,7 @@ def _profiler(name: str) -> _Sink | None:
             with suppress(OSError, AttributeError):
                 return _Profiler(ctypes.CDLL(os.path.join(folder, library)), name)
     wanted = _PROFILER_LIBRARIES[name][0]
-    log.notice(f"{settings.variable(name)} is set, but {wanted} is not on LD_LIBRARY_PATH")
+    logs.notice(f"{settings.variable(name)} is set, but {wanted} is not on LD_LIBRARY_PATH")
     return None
 
 

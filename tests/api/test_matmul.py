@@ -73,7 +73,7 @@ def test_few_kernels_serve_every_m(monkeypatch):
 
 
 def test_the_default_target_is_emulated_and_says_so(capsys, monkeypatch):
-    monkeypatch.setattr("rocroller.log._noticed", set())
+    monkeypatch.setattr("rocroller.logs._noticed", set())
     with rr.settings.override(emulate=True):
         assert rr.compile(lambda x: x + 1, whole(8)).arch == "gfx942"
         assert rr.compile(lambda x: x @ x.T, rr.quantize(whole(32, 256))).arch == "gfx950"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import rocroller as rr
-from rocroller import log, settings
+from rocroller import logs, settings
 
 
 @pytest.fixture(autouse=True)
@@ -61,9 +61,9 @@ def test_the_scheduler_variable_reaches_the_solution(monkeypatch):
 def test_each_log_sink_has_its_level_and_the_file_starts_empty(tmp_path, capsys):
     (path := tmp_path / "rr.log").write_text("an older run\n")
     with settings.override(log_file=path, log_level="Debug", log_console_level="Info"):
-        log.debug("detail")
-        log.info("news")
-        log.write("trace", "noise")
+        logs.debug("detail")
+        logs.info("news")
+        logs.write("trace", "noise")
     assert path.read_text() == "[rr/debug] detail\n[rr/info] news\n"
     assert capsys.readouterr().out == "[rr/info] news\n"
 

@@ -61,7 +61,7 @@ def test_elementwise_kernels_with_odd_rows_and_loops(arch, function):
     assert_nothing_added(elementwise(arch, function, solution={"persistent": True}), arch)
 
 
-@pytest.mark.parametrize("arch", WITH_MATRIX)
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950", "gfx1201"])
 def test_a_gemm(arch):
     assert_nothing_added(next(random_gemms(arch, range(2, 9))), arch)
 
@@ -89,6 +89,15 @@ def test_llvm_puts_back_the_remedies_that_are_taken_out(arch):
     before, after = before_and_after(REMEDIES.sub("", ours), arch, HAZARD_PASSES)
     assert len(after) > len(before)
     assert [line for line in after if not REMEDIES.match(f"{line}\n")] == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx1012", "gfx1030", "gfx1100", "gfx1201"])
+def test_the_emulator_finds_no_hardware_bug_in_a_looping_elementwise_kernel(arch):
+    x = np.linspace(1, 2, 33 * 700, dtype=np.float32).reshape(33, 700)
+    solution = {"persistent": True, "workgroups": 3}
+    kernel = rr.compile(lambda x: rr.sqrt(x) / x, x, arch=arch, solution=solution)
+    np.testing.assert_allclose(kernel(x), x**-0.5, 1e-6)
 
 
 @pytest.mark.parametrize("arch", ["gfx908", "gfx942", "gfx1100"])

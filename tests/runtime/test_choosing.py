@@ -183,7 +183,7 @@ def test_an_entry_for_a_part_serves_only_that_part(install, tabulate, capsys, mo
     assert rr.compile(project, x, x, arch="gfx942").solution != odd
     install("gfx942", 228)
     assert rr.compile(project, x, x).solution == odd
-    monkeypatch.setattr("rocroller.log._noticed", set())
+    monkeypatch.setattr("rocroller.logs._noticed", set())
     tabulate(odd, "gfx942", x, x)
     assert rr.compile(project, x, x).solution == odd
     assert "is for 304 compute units, and this GPU has 228" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import contextlib
 import io
 from typing import NamedTuple
 
-from rocroller import log
+from rocroller import logs
 from rocroller.cli.main import exit_code, rocroller
 
 
@@ -29,7 +29,7 @@ def run(*words):
         part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])
     ]
     out, err = io.StringIO(), io.StringIO()
-    log._noticed.clear()
+    logs._noticed.clear()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         code = exit_code(rocroller, args, "rocroller")
     return Outcome(code, out.getvalue(), err.getvalue())

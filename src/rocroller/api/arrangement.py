@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rocroller import log
+from rocroller import logs
 from rocroller.api.language.terms import K
 from rocroller.api.parts import Part, Parts, parts_of
 from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
@@ -215,7 +215,7 @@ class Arrangement:
 
     def _note_copy(self, label: str) -> None:
         if not self._dry:
-            log.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
+            logs.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
 
 
 def _repeats_odd_lines(view: View, tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from rocroller import log, settings
+from rocroller import logs, settings
 from rocroller.errors import Error, UnsupportedError, internal_checks
 from rocroller.version import __version__
 
@@ -70,7 +70,7 @@ def exit_code(command: click.Command, args: Sequence[str] | None, name: str) -> 
     """Run a click command. Whatever goes wrong becomes one line on standard error."""
     try:
         for text in settings.review():
-            log.notice(text)
+            logs.notice(text)
         words = list(sys.argv[1:] if args is None else args)
         with internal_checks(), command.make_context(name, words) as context:
             code = command.invoke(context)

@@ -14,7 +14,7 @@ from typing import Any
 import click
 import yaml
 
-from rocroller import files, log, runtime
+from rocroller import files, logs, runtime
 from rocroller.cli.main import FAILED, script
 from rocroller.errors import Error
 from rocroller.target import lookup
@@ -99,7 +99,7 @@ def run(rundir: str, pin_clocks: bool, rocm_smi: str, submit: bool, **selection:
     """Generate, time and check each case."""
     title, chosen = _select(**selection)
     if submit:
-        log.notice("--submit has no effect: every run has a results.csv, and nothing is sent")
+        logs.notice("--submit has no effect: every run has a results.csv, and nothing is sent")
     with clocks.pinned(rocm_smi, 0) if pin_clocks else nullcontext():
         return _run(title, chosen, rundir, running.Source.running())[1]
 
@@ -154,7 +154,7 @@ def analyze(directory: str) -> None:
     kinds = sorted({times.how for times, _ in timed})
     if len(kinds) != 1:
         raise Error(f"{directory} has {' and '.join(kinds) or 'no'} kernel times; give one kind")
-    log.notice(f"these times are {kinds[0]}")
+    logs.notice(f"these times are {kinds[0]}")
     for times, flags in sorted(timed, key=lambda pair: pair[0].median):
         dimension, size = (flags.get(f"workgroupMapping{x}", -1) for x in ("Dim", "Value"))
         say(f"{dimension}, {size}, {times.median}")

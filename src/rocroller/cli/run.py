@@ -11,7 +11,7 @@ from typing import Any
 import click
 import numpy as np
 
-from rocroller import emulator, files, log, runtime, settings, toolchain
+from rocroller import emulator, files, logs, runtime, settings, toolchain
 from rocroller.emulator import arguments
 from rocroller.emulator.isa.numerics import TYPES
 from rocroller.emulator.source import Source
@@ -227,7 +227,7 @@ def run(**options: Any) -> int:
         click.echo(_summary(job, report))
         if report.findings:
             count = _counted(len(report.findings), "finding")
-            log.notice(f"{count}: a GPU may give other results; `rocroller check` lists them")
+            logs.notice(f"{count}: a GPU may give other results; `rocroller check` lists them")
     job.save()
     return 0
 

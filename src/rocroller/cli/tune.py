@@ -10,7 +10,7 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from rocroller import log
+from rocroller import logs
 from rocroller.client import arguments, values
 from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
 from rocroller.errors import Error
@@ -101,7 +101,7 @@ def tune(
         store.close()
     click.echo(f"Table: {store.path}")
     if store.path.resolve() != tuning_table.path().resolve():
-        log.notice(f"set ROCROLLER_TUNING_TABLE={store.path} to use it")
+        logs.notice(f"set ROCROLLER_TUNING_TABLE={store.path} to use it")
     if folder:
         entries = store.entries()
         winners = [workers.Job(s.gemm, entries[s.key].solution) for s in listed]
@@ -150,7 +150,7 @@ def _searches(gemms: list[Gemm], refuse: shapes.Refusal) -> list[Search]:
 
 
 def _leave_out(origin: str, error: Error) -> None:
-    log.notice(f"{origin or 'a shape'} is left out: {error}")
+    logs.notice(f"{origin or 'a shape'} is left out: {error}")
 
 
 def _line(search: Search, found: Found) -> str:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rocroller import files, log, runtime, settings, toolchain
+from rocroller import files, logs, runtime, settings, toolchain
 from rocroller.client import describe, documents, problem, tuning
 from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
@@ -84,7 +84,7 @@ def _chosen(options: Options, flags: Options, command: Command) -> Recipe:
     views = problem.views(options, command)
     found = recipes[choosing.first_usable(candidates, build, target, sizes, views)]
     if found.solution in tuned:
-        log.notice(f"the Solution is that of the tuning table {tuning_table.path()}")
+        logs.notice(f"the Solution is that of the tuning table {tuning_table.path()}")
     return found
 
 
@@ -111,7 +111,7 @@ def generate(recipe: Recipe) -> Generated:
                 kernel = build(solution)
             except OutOfRegistersError:
                 continue
-            log.notice(
+            logs.notice(
                 f"registers hold only {solution.prefetch} K tile(s) of loads and "
                 f"{solution.lds_prefetch} early read(s) from LDS, so the prefetch is cut to that"
             )

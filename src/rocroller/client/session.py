@@ -12,7 +12,7 @@ from typing import Any
 import click
 import yaml
 
-from rocroller import emulator, files, log, runtime, toolchain, trace
+from rocroller import emulator, files, logs, runtime, toolchain, trace
 from rocroller.client import describe, documents, kernels, problem
 from rocroller.client import options as table
 from rocroller.client.arguments import Arguments
@@ -136,7 +136,7 @@ def _load(given: Options) -> tuple[Generated, Options]:
         own[_BAND] = given[_BAND]
     for name, value in given.items():
         if name in own and value not in (own[name], -1):
-            log.notice(f"--{name} has no effect: the loaded kernel has {own[name]}")
+            logs.notice(f"--{name} has no effect: the loaded kernel has {own[name]}")
     if ("b" in kernel.command.axes) != ("batch" in given) and given.get("batch", 1) != 1:
         raise Error("the loaded kernel takes no batch; generate one with --batch")
     options = DEFAULTS | given | own

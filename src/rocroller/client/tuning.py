@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rocroller import log
+from rocroller import logs
 from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
@@ -158,7 +158,7 @@ def notice_unused(given: Mapping[str, Any], options: Options) -> None:
         reasons |= dict.fromkeys(("scaleSkipPermlane", "pretileScale"), "no scale is Separate")
     for name, value in given.items():
         if reasons[name] and value != DEFAULTS[name]:
-            log.notice(f"--{name} has no effect: {reasons[name]}")
+            logs.notice(f"--{name} has no effect: {reasons[name]}")
 
 
 def _fields(options: Options, command: Command, target: Target) -> dict[str, Any]:

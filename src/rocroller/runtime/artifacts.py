@@ -6,7 +6,7 @@ import re
 import textwrap
 from dataclasses import replace
 
-from rocroller import files, log, settings
+from rocroller import files, logs, settings
 from rocroller.command import serialize
 from rocroller.target import lookup
 from rocroller.tile import graph
@@ -22,12 +22,12 @@ _WATCHING = (
 
 
 def are_wanted() -> bool:
-    return any(map(settings.get, _WATCHING)) or log.enabled("debug")
+    return any(map(settings.get, _WATCHING)) or logs.enabled("debug")
 
 
 def write(generated: Generated) -> Generated:
     """Log and save them. Gives the kernel with its graph in its assembly, if that is wanted."""
-    if log.enabled("debug"):
+    if logs.enabled("debug"):
         _log(generated)
     generated = _with_graph(generated)
     default = f"{generated.contract.name}_{generated.arch.replace(':', '-')}.s"
@@ -40,11 +40,11 @@ def write(generated: Generated) -> Generated:
 
 
 def _log(generated: Generated) -> None:
-    log.debug(f"Generated {generated.contract.name} for {generated.arch}: {generated.solution}")
-    log.debug(f"Command:\n{serialize.listing(generated.command)}")
+    logs.debug(f"Generated {generated.contract.name} for {generated.arch}: {generated.solution}")
+    logs.debug(f"Command:\n{serialize.listing(generated.command)}")
     if settings.get("log_graphs"):
         for name, program in generated.passes:
-            log.debug(f"Graph after {name}:\n{_dot(program, name)}")
+            logs.debug(f"Graph after {name}:\n{_dot(program, name)}")
 
 
 def _dot(program: Program, after: str) -> str:
@@ -58,7 +58,7 @@ def _with_graph(generated: Generated) -> Generated:
     as_dot, as_yaml = map(settings.get, ("serialize_kernel_graph_dot", "serialize_kernel_graph"))
     if not generated.passes:
         if as_dot or as_yaml:
-            log.notice(f"a kernel for {generated.arch} has no Tile IR, so it has no graph")
+            logs.notice(f"a kernel for {generated.arch} has no Tile IR, so it has no graph")
         return generated
     last, program = generated.passes[-1]
     fields = ""
@@ -75,7 +75,7 @@ def _write_liveness(generated: Generated, path: str) -> None:
     from rocroller.runtime.listing import listing, live_file
 
     if not lookup(generated.arch).is_amd:
-        log.notice(f"there is no .live file for {generated.arch}: its driver allocates registers")
+        logs.notice(f"there is no .live file for {generated.arch}: its driver allocates registers")
     elif generated.code_object:
         name, text = generated.contract.name, generated.assembly
         files.write(path, live_file(listing(generated.code_object, name, text, generated.holdings)))

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rocroller import files, log, settings
+from rocroller import files, logs, settings
 from rocroller.errors import Error
 from rocroller.runtime import saved
 from rocroller.tile.generated import Generated
@@ -69,7 +69,7 @@ def store(key: str, generated: Generated) -> None:
             if tally > limit:
                 files.write(folder() / _TALLY, str(_trim(int(limit * _SHARE_KEPT))))
     except (OSError, Error):
-        log.notice(f"cannot write to {folder()}, so kernels are not kept; set ROCROLLER_CACHE_DIR")
+        logs.notice(f"cannot write to {folder()}, so kernels are not kept; set ROCROLLER_CACHE_DIR")
 
 
 def entries(pattern: re.Pattern[str] = _ENTRY) -> list[tuple[float, int, Path]]:

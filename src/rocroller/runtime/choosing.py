@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from rocroller import log, settings, trace
+from rocroller import logs, settings, trace
 from rocroller.command import Command
 from rocroller.contract import shape_predicates
 from rocroller.errors import Error, InternalError, OutOfRegistersError
@@ -29,7 +29,7 @@ def tuned(command: Command, target: Target, sizes: Mapping[str, int]) -> Iterato
     if found := tuning_table.tuned(command, target, sizes):
         yield found
     elif target != whole and (found := tuning_table.tuned(command, whole, sizes)):
-        log.notice(
+        logs.notice(
             f"the tuning table's entry is for {whole.compute_units} compute units, and this GPU "
             f"has {target.compute_units}; run `rocroller tune` on it for one that suits"
         )
@@ -76,12 +76,12 @@ def first_usable(
             if errors and str(error) == str(errors[-1]):  # so the Solution is not the cause
                 break
             errors.append(error)
-            log.write("verbose", f"{solution} is passed over: {error}")
+            logs.write("verbose", f"{solution} is passed over: {error}")
             continue
         if not (needs := _own_needs(launcher, target, sizes, views)):
             return launcher
         built.append(launcher)
-        log.write("verbose", f"{solution} is passed over: it needs {needs[0]}")
+        logs.write("verbose", f"{solution} is passed over: it needs {needs[0]}")
     if built:
         return built[0]
     if len(errors) > _TRIES_OF_ONE_TILE and isinstance(errors[-1], OutOfRegistersError):

@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from importlib import import_module
 
-from rocroller import log, settings
+from rocroller import logs, settings
 from rocroller.errors import Error, UnsupportedError
 from rocroller.runtime.device import Device, Emulator, Gpu
 from rocroller.target import Target, chips, lookup
@@ -58,7 +58,7 @@ def local_gpu(arch: str | None = None) -> Gpu | None:
 
 def _is_known(gpu: Gpu) -> bool:
     if not (known := gpu.arch.partition(":")[0] in chips()):
-        log.notice(f"{gpu} has no target record; ROCROLLER_ARCHITECTURE_FILE can add one")
+        logs.notice(f"{gpu} has no target record; ROCROLLER_ARCHITECTURE_FILE can add one")
     return known
 
 
@@ -86,7 +86,7 @@ def default_arch(emulated: str = "gfx942") -> str:
     """The local GPU's target. Without one it is `emulated`, and a notice says so."""
     if found := local_gpu():
         return found.arch.partition(":")[0]
-    log.notice(f"no GPU in use and no arch given: taking {emulated}, on the emulator")
+    logs.notice(f"no GPU in use and no arch given: taking {emulated}, on the emulator")
     return emulated
 
 

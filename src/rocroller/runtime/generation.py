@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocroller import backends, log, settings, trace
+from rocroller import backends, logs, settings, trace
 from rocroller.command import Command, serialize
 from rocroller.errors import internal_checks
 from rocroller.runtime import artifacts, cache
@@ -21,7 +21,7 @@ def build(
 ) -> Generated:
     """`backends.generate`, with the disk cache before it and `artifacts.write` after."""
     for text in settings.review():
-        log.notice(text)
+        logs.notice(text)
     watched = artifacts.are_wanted()  # a kernel from the cache has no generation to watch
     own_record = isinstance(arch, Target) or settings.get("architecture_file")
     key = None

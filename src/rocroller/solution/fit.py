@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from rocroller import log
+from rocroller import logs
 from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
 from rocroller.dtypes import FP8_TYPES, e8m0
 from rocroller.errors import Error, UnsupportedError
@@ -179,5 +179,5 @@ def _with_usable_path(
         reason = "only LDS can transpose elements smaller than a byte"
     if not reason:
         return solution
-    log.notice(f"{tensor.name} goes through registers and LDS: {reason}")
+    logs.notice(f"{tensor.name} goes through registers and LDS: {reason}")
     return replace(solution, **{field: "lds"})  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from rocroller import files, log
+from rocroller import files, logs
 from rocroller.dtypes import DType, dtype
 from rocroller.errors import Error
 from rocroller.formats import Format
@@ -145,7 +145,7 @@ def _from_original(architectures: Mapping[str, Any]) -> dict[str, dict[str, Any]
     for arch, entry in sorted(architectures.items(), reverse=True):  # the plain name last, to win
         name, capabilities = arch.partition(":")[0].lower(), entry.get("Capabilities") or {}
         if name not in CHIPS:
-            log.notice(f"the architecture file's {name} is left out: there is no such chip here")
+            logs.notice(f"the architecture file's {name} is left out: there is no such chip here")
             continue
         change = {
             its: capabilities[key] for key, its in _CAPABILITIES.items() if capabilities.get(key)

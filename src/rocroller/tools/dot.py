@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 
-from rocroller import files, log
+from rocroller import files, logs
 from rocroller.errors import Error
 
 MAX_GRAPHS, MAX_GRAPH_BYTES, LAYOUT_SECONDS = 10_000, 2**23, 120
@@ -61,7 +61,7 @@ def write(graph: str, base: str, pdf: bool) -> list[str]:
     files.write(f"{base}.dot", graph)
     program = shutil.which("dot")
     if pdf and not program:
-        log.notice("Graphviz's `dot` is not on PATH, so there is no PDF; install graphviz for one")
+        logs.notice("Graphviz's `dot` is not on PATH, so there is no PDF; install graphviz for one")
     if not (pdf and program):
         return [f"{base}.dot"]
     try:

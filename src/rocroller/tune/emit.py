@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from rocroller import files, log, runtime
+from rocroller import files, logs, runtime
 from rocroller.command import Command
 from rocroller.errors import Error, InternalError
 from rocroller.runtime import c_header, saved
@@ -158,7 +158,7 @@ class _Family:
         """An entry is for any epilogue and alignment, and these may need more registers."""
         number = self._first_that_fits(job.gemm.command(), job.solution, job.gemm.sizes)
         if self._numbers.get((job.gemm.command(), job.solution)) != number:
-            log.notice(
+            logs.notice(
                 f"the tuned Solution does not fit {job.gemm} as listed; the chooser's is used"
             )
         return number

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, as_completed
 from typing import NamedTuple
 
-from rocroller import log, runtime
+from rocroller import logs, runtime
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
@@ -67,7 +67,7 @@ class Search:
         for future in as_completed(futures):
             job, outcome = futures[future], future.result()
             if isinstance(outcome, str):
-                log.debug(f"{job.solution} cannot be used: {outcome}")
+                logs.debug(f"{job.solution} cannot be used: {outcome}")
                 outcome = math.inf
             elif isinstance(outcome, bytes):
                 assert self._gpu
@@ -87,7 +87,7 @@ class Search:
             )
             if verdict.correct:
                 return solution
-            log.notice(f"{solution} gives a wrong result, and is left out: {verdict.example}")
+            logs.notice(f"{solution} gives a wrong result, and is left out: {verdict.example}")
         reason = workers.attempt(Job(self.gemm, self._chosen), modelled=False)
         raise Error(
             f"no kernel works for {self}: {reason if isinstance(reason, str) else 'all are wrong'}"

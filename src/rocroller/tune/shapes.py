@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from rocroller import files, log, runtime
+from rocroller import files, logs, runtime
 from rocroller.client import kernels, problem
 from rocroller.client.options import OPTIONS, Options
 from rocroller.dtypes import bf8, dtype, fp8
@@ -70,7 +70,7 @@ def _listed(path: str, flags: Options, refuse: Refusal) -> list[tuple[str, Value
             refuse(origin, Error(str(reason)))
     if others:
         names = ", ".join(sorted(others))
-        log.notice(f"{path}: these are not GEMMs, and are left out: {names:.200}")
+        logs.notice(f"{path}: these are not GEMMs, and are left out: {names:.200}")
     return found
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rocroller import files, log
+from rocroller import files, logs
 from rocroller.errors import Error
 from rocroller.tune.lists import hipblaslt, rocblas, sheets, tunable_op
 from rocroller.tune.lists.fields import Row
@@ -107,7 +107,7 @@ def _commands(line: str, number: int) -> Iterator[Row]:
             if fields.setdefault(name.lower(), value) != value:
                 fields[name.lower()] += f" {value}"  # which only a harmless flag accepts
         if other_file := fields.get("yaml") or fields.get("data"):
-            log.notice(f"a command's problems are in {other_file!r:.100}; give that file too")
+            logs.notice(f"a command's problems are in {other_file!r:.100}; give that file too")
         elif not _NO_PROBLEM & fields.keys():
             yield Row(number, _BENCHES[library.lower()], fields)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rocroller import log
+from rocroller import logs
 from rocroller.errors import Error
 from rocroller.tune.lists import aiter, plain
 from rocroller.tune.lists.fields import Row
@@ -72,7 +72,7 @@ def _under(
         dialect, labels = plain.dialect(filter(None, columns))
     check_distinct((name for name in columns if name and name not in labels), f"{path}:{first}")
     if labels:
-        log.notice(f"{path}: these columns are not used: {', '.join(labels):.200}")
+        logs.notice(f"{path}: these columns are not used: {', '.join(labels):.200}")
     for number, row in cells(lines[first:], separator, path, first):
         if is_filler(row) or [cell.lower() for cell in row] == columns:
             continue
