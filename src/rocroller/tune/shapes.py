@@ -12,7 +12,7 @@ from rocroller.errors import Error
 from rocroller.target import lookup
 from rocroller.tune.epilogue import Epilogue
 from rocroller.tune.gemm import Gemm
-from rocroller.tune.lists import logs, sheets
+from rocroller.tune.lists import bench_logs, sheets
 from rocroller.tune.lists.fields import NotGemm, Refused, Row, Values
 
 MAX_SHAPES = 100_000
@@ -78,7 +78,7 @@ def _rows(path: str) -> Iterator[Row]:
     # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
     lines = files.read_text(path, errors="replace").split("\n")
     distinct: dict[tuple[object, ...], Row] = {}
-    for reader in (logs, sheets):
+    for reader in (bench_logs, sheets):
         for row in reader.rows(lines, path):
             distinct.setdefault((row.dialect.name, *row.fields.items()), row)
             if len(distinct) > MAX_SHAPES:
