@@ -13,7 +13,7 @@ from statistics import geometric_mean
 import aiter_launches
 import numpy as np
 
-from rocroller import Solution, dtypes, emulator, files, runtime
+from rocroller import Solution, driver, dtypes, emulator, files, runtime
 from rocroller.command import Command, Tensor, node
 from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking
 from rocroller.emulator.timing.hardware import FITTED
@@ -60,7 +60,7 @@ def ours(row, shuffled, solution=None):
     """The Solution, by default the chooser's, and its estimate."""
     command, sizes = command_for(row, shuffled), {"m": row.m, "n": row.n, "k": row.k}
     solution = solution or Solution.choose(command, row.arch, sizes)
-    kernel = runtime.build(command, solution, row.arch)
+    kernel = driver.build(command, solution, row.arch)
     arrays = {tensor.name: untouched_array(tensor, sizes) for tensor in command.tensors}
     launch = runtime.bind(kernel, arrays, sizes, device=runtime.Emulator(row.arch, row.cus))
     geometry = launch.grid, launch.block, launch.args

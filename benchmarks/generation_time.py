@@ -33,7 +33,7 @@ def time_ours(name):
     import ml_dtypes  # noqa: F401
     import tuned
 
-    import rocroller.amdgpu  # noqa: F401
+    import rocroller.amd.asm  # noqa: F401
 
     start = cpu_seconds()
     tuned.kernel(name)

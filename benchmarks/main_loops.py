@@ -9,7 +9,7 @@ from pathlib import Path
 from loopstats import loop_stats
 from tuned import FLAGS, kernel
 
-from rocroller.rocdl import compiler
+from rocroller.amd.rocdl import compiler
 
 COLUMNS = (
     "issue_bound",

@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 
 import rocroller as rr
-from rocroller.runtime import cache, saved, tuning_table
+from rocroller.driver import cache, saved
+from rocroller.runtime import tuning_table
 from rocroller.tune.store import Store
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "samples"
@@ -23,7 +24,7 @@ FIRST_LOOK_UP = """
 import json, sys, time
 from rocroller.runtime import tuning_table
 start = time.perf_counter()
-tuning_table.Table(sys.argv[1])[tuning_table.Key(*json.loads(sys.argv[2]))]
+tuning_table.TuningTable(sys.argv[1])[tuning_table.Key(*json.loads(sys.argv[2]))]
 print(time.perf_counter() - start)
 """
 

@@ -8,9 +8,8 @@ and `quantize` make block-scaled operands, and a `Solution` says how a kernel wo
 kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `Error`.
 """
 
-import sys as _sys
-
 from rocroller import settings, trace
+from rocroller import torch as _torch  # noqa: F401 (it registers itself)
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
 from rocroller.api.gemm import matmul
@@ -31,8 +30,8 @@ from rocroller.api.language.functions import (
     where,
 )
 from rocroller.api.language.value import Value
-from rocroller.api.narrow import Scaled, convert_fp8, quantize, scaled, shuffle
 from rocroller.api.precompiling import precompile
+from rocroller.api.scaled import Scaled, convert_fp8, quantize, scaled, shuffle
 from rocroller.api.specs import spec
 from rocroller.command import Command
 from rocroller.dtypes import (
@@ -118,9 +117,6 @@ __all__ = [
     "u32",
     "where",
 ]
-
-if "torch" in _sys.modules:  # so that an exported program finds its operators
-    __import__("rocroller.api.operators")
 
 
 def __getattr__(name: str) -> object:

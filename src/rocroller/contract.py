@@ -2,7 +2,7 @@
 
 Everything is an expression over the launch's values, so that Python and C can both evaluate it:
 the sizes `b`, `m`, `n` and `k`; `X.address` and `X.stride_<axis>` (elements) for each tensor;
-`X.bits` for each scalar; `workspace.address`; and the kernel's `knobs`.
+`X.bits` for each scalar; `workspace.address`; and the kernel's launch parameters.
 """
 
 from __future__ import annotations
@@ -65,7 +65,9 @@ class Contract:
     predicates: tuple[Predicate, ...]
     workspace_bytes: Int = 0
     dynamic_lds: int = 0
-    knobs: Mapping[str, int] = field(default_factory=dict)  # run-time choices, with defaults
+    launch_parameters: Mapping[str, int] = field(
+        default_factory=dict
+    )  # run-time choices, with defaults
     tensor_maps: tuple[TensorMap, ...] = ()  # passed by value, ahead of `arguments`
 
 
@@ -79,7 +81,7 @@ def shape_predicates(
     """
     predicates = [
         Predicate(expr.at_most(size(axis), expr.INDEX_MAX - 2**16), f"{axis} below 2^31 - 2^16")
-        for axis in command.axes + ("k",) * bool(command.product)
+        for axis in command.sizes
     ]
     for tensor in command.tensors:
         predicates.append(

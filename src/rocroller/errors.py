@@ -1,7 +1,9 @@
 """The errors that rocroller raises."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+when_raised: list[Callable[[], None]] = []
 
 
 class Error(Exception):
@@ -9,7 +11,8 @@ class Error(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        _break_if_asked()
+        for hook in when_raised:
+            hook()
 
 
 class UnsupportedError(Error):
@@ -41,10 +44,3 @@ def internal_checks() -> Iterator[None]:
             f"internal check failed at {frame.filename}:{frame.lineno} ({frame.line}); "
             "please report it"
         ) from failure
-
-
-def _break_if_asked() -> None:
-    from rocroller import settings
-
-    if settings.get("break_on_throw"):
-        breakpoint()  # one frame up, twice, is the raise

@@ -1,7 +1,9 @@
 """Versions of stored files. An older file is migrated as it is read, and a newer one is refused."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rocroller.errors import Error
@@ -34,3 +36,16 @@ class Format(NamedTuple):
         for migrate in self.migrations[version - 1 :]:
             document = migrate(document)
         return document
+
+
+@contextmanager
+def malformed(what: str) -> Iterator[None]:
+    """Turn the exceptions that data of the wrong shape causes into one Error."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise Error(f"{what} is not valid JSON: {error}") from None
+    except KeyError as missing:
+        raise Error(f"{what} is damaged: it lacks {missing!s:.60}; write it again") from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+        raise Error(f"{what} is damaged: a field has the wrong form; write it again") from None

@@ -17,19 +17,20 @@ BANK_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Side:
+class WaveSplit:
     """How one axis of a workgroup's tile is dealt to waves and their matrix instructions.
 
-    A wave owns `jam` adjacent tiles of `edge` rows, whose rows may take turns. `digits` spells a
-    position from its low end, each digit being the next one of the row's or the tile's number.
+    A wave owns `repeats` adjacent tiles of the instruction's size, whose rows may take turns.
+    `digits` spells a position from its low end. Each digit is
+    the next one of the row's or the tile's number.
     With (("row", 4), ("tile", 2)), tile 0 has the positions 0-3, 8-11, 16-19 and so on, and tile 1
     those between. A lane that holds four results of each then holds eight adjacent ones.
     """
 
     axis: str
     waves: int
-    jam: int
-    edge: int
+    repeats: int
+    instruction_size: int
     digits: tuple[tuple[str, int], ...] = ()
 
     @property
@@ -39,7 +40,7 @@ class Side:
 
     @property
     def wave_extent(self) -> int:
-        return self.jam * self.edge
+        return self.repeats * self.instruction_size
 
     @property
     def extent(self) -> int:
@@ -49,8 +50,10 @@ class Side:
         """Where a row of one of a wave's tiles lies, from the wave's first."""
         left, weight = {"row": row, "tile": tile}, 1
         position: Any = 0
-        rows_left = self.edge // math.prod(radix for of, radix in self.digits if of == "row")
-        for of, radix in (*self.digits, ("row", rows_left), ("tile", self.jam)):
+        rows_left = self.instruction_size // math.prod(
+            radix for of, radix in self.digits if of == "row"
+        )
+        for of, radix in (*self.digits, ("row", rows_left), ("tile", self.repeats)):
             position = position + left[of] % radix * weight
             left[of], weight = left[of] // radix, weight * radix
         return position
@@ -58,20 +61,20 @@ class Side:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Lines of bytes in LDS. In each line, units of `unit` bytes are permuted by an XOR.
+    """Lines of bytes in LDS. In each line, granules of `unit` bytes are permuted by an XOR.
 
     Each swizzle term (step, count, factor) contributes `line // step % count * factor`.
     """
 
     line_bytes: int
-    unit: int
+    granule: int
     swizzle: tuple[tuple[int, int, int], ...] = ()
 
     def permute(self, line: Any, byte: Any) -> Any:
         """Where a byte lies in its line. The permutation is its own inverse."""
         mask: Any = 0
         for step, count, factor in self.swizzle:
-            mask = mask ^ (line // step % count * (factor * self.unit))
+            mask = mask ^ (line // step % count * (factor * self.granule))
         return byte ^ mask
 
     def address(self, line: Any, byte: Any) -> Any:
@@ -82,15 +85,15 @@ class SharedLayout:
 
         The XOR is linear in the bits of the line, so each bit's mask is chosen in turn.
         """
-        units = self.line_bytes // self.unit
-        choices = np.arange(min(units & -units, banks * BANK_BYTES // self.unit))
+        granules = self.line_bytes // self.granule
+        choices = np.arange(min(granules & -granules, banks * BANK_BYTES // self.granule))
         bits = [line >> bit & 1 for bit in range(int(line.max()).bit_length())]
         masks = [0] * len(bits)
         for bit in [*range(len(bits))] * 2:
             masks[bit] = 0
             others = np.bitwise_xor.reduce([b * m for b, m in zip(bits, masks, strict=True)])
             tried = others ^ (bits[bit] * choices[:, None, None])
-            clashes = _clashes(line * self.line_bytes + (byte ^ tried * self.unit), banks)
+            clashes = _clashes(line * self.line_bytes + (byte ^ tried * self.granule), banks)
             masks[bit] = int(clashes.argmin())
             if clashes.min() == 0:
                 break

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from rocroller.errors import Error
+from rocroller.errors import Error, when_raised
 
 __all__ = ["get", "override", "reset", "set"]
 
@@ -178,3 +178,11 @@ def _replace(overrides: dict[str, Any]) -> None:
     _overrides = overrides
     for listener in listeners:
         listener()
+
+
+def _break_if_asked() -> None:
+    if get("break_on_throw"):
+        breakpoint()  # one frame up, twice, is the raise
+
+
+when_raised.append(_break_if_asked)

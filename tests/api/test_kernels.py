@@ -327,7 +327,7 @@ def test_a_saved_kernel_runs_without_the_generator_and_is_a_code_object(
     compiled_layer, tmp_path, monkeypatch
 ):
     compiled_layer.save(path := tmp_path / "layer.co")
-    monkeypatch.delattr("rocroller.backends.generate")
+    monkeypatch.delattr("rocroller.driver.backends.generate")
     loaded, (args, expected) = rr.load(path), layer_arguments()
     for name in ("assembly", "code_object", "solution", "command", "predicates"):
         assert getattr(loaded, name) == getattr(compiled_layer, name)

@@ -4,8 +4,8 @@ import click
 import pytest
 
 import rocroller as rr
-from rocroller import backends
 from rocroller.cli.main import exit_code
+from rocroller.driver import backends
 from rocroller.errors import InternalError
 
 

@@ -4,9 +4,10 @@ import pytest
 
 from rocroller import Error
 from rocroller.client import documents
-from rocroller.command import serialize
+from rocroller.command import Command, serialize
+from rocroller.driver import saved
 from rocroller.formats import Format
-from rocroller.runtime import saved, tuning_file, tuning_table
+from rocroller.runtime import tuning_file, tuning_table
 from rocroller.target import overrides
 from rocroller.tools.perf import results, suites
 
@@ -58,7 +59,7 @@ READERS = {  # the module, a made-up migration, and what shows its effect when t
     "command-1.yaml": (
         serialize,
         _renamed_output,
-        lambda path: serialize.from_yaml(path.read_text()).outputs[0][0].name == "new",
+        lambda path: Command.from_yaml(path.read_text()).outputs[0][0].name == "new",
     ),
     "solution-1.yaml": (documents, _with(mac_m=96), lambda p: documents.read(p)["mac_m"] == 96),
     "problem-1.yaml": (documents, _with(M=7), lambda path: documents.read(path)["M"] == 7),

@@ -11,7 +11,7 @@ from support import shared
 
 from rocroller.emulator.isa.chips import CHIPS
 from rocroller.emulator.isa.operations import operation
-from rocroller.emulator.isa.registers import Registers
+from rocroller.emulator.isa.registers import RegisterFile
 
 TARGETS = {
     "gfx908": "cdna1_w64",
@@ -58,7 +58,7 @@ def check(arch, mnemonic, entry, suffix="", factors=(1, 1), scales=()):
     chip, random = CHIPS[arch], np.random.default_rng(0)
     layouts = entry | {"C": entry["D"]}
     a, b, c = (random.integers(-3, 4, layouts[name]["shape"]) for name in "ABC")
-    r = Registers(np.zeros((128, 2, chip.lanes), np.uint32), np.zeros((129, 2, 1), np.uint32), 0)
+    r = RegisterFile(np.zeros((128, 2, chip.lanes), np.uint32), np.zeros((129, 2, 1), np.uint32), 0)
     rows = {n: slice(FIRST[n], FIRST[n] + layouts[n]["regs"]) for n in "ABCD"}
     for name, values in zip("ABC", (a, b, c), strict=True):
         r.v[rows[name], 1] = packed(layouts[name], values, chip.lanes)

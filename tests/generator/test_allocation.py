@@ -4,8 +4,8 @@ import pytest
 from support import tuned
 from support.random_gemms import random_gemm
 
-from rocroller import amdgpu
-from rocroller.amdgpu.mir import Kind
+from rocroller.amd import asm
+from rocroller.amd.asm.mir import Kind
 from rocroller.errors import Error
 from rocroller.solution import Solution
 from rocroller.target import lookup
@@ -46,7 +46,7 @@ def misreads(code):
 
 
 def allocated(command, solution, arch):
-    return amdgpu.allocated(command, solution, lookup(arch), "kernel").code
+    return asm.allocated(command, solution, lookup(arch), "kernel").code
 
 
 @pytest.mark.parametrize("name", ["gfx950-bf16", "gfx942-fp8"])

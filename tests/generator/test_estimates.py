@@ -5,9 +5,10 @@ import random
 import pytest
 from support.random_gemms import AMD_ARCHS, random_gemm
 
-from rocroller import backends, toolchain
+from rocroller import toolchain
+from rocroller.choose.amd.designs import Designer
+from rocroller.driver import backends
 from rocroller.solution import Solution
-from rocroller.solution.designs import Designer
 from rocroller.target import lookup
 
 DESIGN = ("tile", "waves", "k_waves", "instruction", "stages", "prefetch", "lds_prefetch")

@@ -111,7 +111,9 @@ def test_stream_k_leaves_its_scratch_ready(mode):
     case = Gemm("gfx942", (190, 130, 256), solution=PIPELINED | {"stream_k": mode})
     kernel, workspace = gemms.generate(case), np.zeros(COUNTER_BYTES + 2**22, np.uint8)
     for seed, workgroups in enumerate([4, 36, 64]):
-        gemms.check(case, kernel, seed, knobs={"workgroups": workgroups}, workspace=workspace)
+        gemms.check(
+            case, kernel, seed, launch_parameters={"workgroups": workgroups}, workspace=workspace
+        )
         assert not workspace[:COUNTER_BYTES].any()
 
 

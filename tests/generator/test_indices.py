@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from rocroller import expr
+from rocroller.program.work import WorkSchedule
 from rocroller.solution import Solution
-from rocroller.tile.work import WorkSchedule
 
 
 def test_rewrites_keep_the_value_and_the_bounds():
@@ -47,7 +47,7 @@ def schedule(solution, **values):
         return expr.evaluator([value])(values)[0]
 
     work = WorkSchedule(solution, dict.fromkeys("bmnk", 1), 1, known)
-    values.update(work.knobs)
+    values.update(work.launch_parameters)
     return work, known("grid", work.grid)
 
 
@@ -64,7 +64,7 @@ def test_every_k_step_is_taken_once(seed):
     )
     sizes = {axis: pick.randint(1, 2 if axis == "b" else 7) for axis in "bmnk"}
     work, grid = schedule(solution, **sizes)
-    steps, slots, sharers = Counter(), [], {}
+    steps, slots, peers = Counter(), [], {}
     for worker in map(work.worker, range(grid)):
         for item in (work.item(worker, i) for i in range(work.item_count(worker))):
             place = tuple(work.coordinates(item.tile)[axis] for axis in "bmn")
@@ -73,13 +73,13 @@ def test_every_k_step_is_taken_once(seed):
             steps.update((place, item.k_first + k) for k in range(item.k_count))
             if work.is_shared(item):
                 slots.append(work.slot(worker, item.tile))
-                sharers.setdefault(item.tile, []).append(worker)
+                peers.setdefault(item.tile, []).append(worker)
     assert set(steps.values()) == {1}
     assert len(steps) == sizes["b"] * sizes["m"] * sizes["n"] * sizes["k"]
     assert len(set(slots)) == len(slots)
-    assert len({work.counter(tile) for tile in sharers}) == len(sharers)
-    for tile, workers in sharers.items():
-        first, count = work.sharers(tile)
+    assert len({work.counter(tile) for tile in peers}) == len(peers)
+    for tile, workers in peers.items():
+        first, count = work.peers(tile)
         assert sorted(workers) == list(range(first, first + count))
 
 

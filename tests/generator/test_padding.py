@@ -10,8 +10,8 @@ from support.gemms import Gemm
 from support.random_gemms import random_gemm
 
 import rocroller as rr
+from rocroller.amd.rocdl import compiler
 from rocroller.errors import Error, InternalError
-from rocroller.rocdl import compiler
 
 needs_mlir = pytest.mark.skipif(not compiler.is_installed(), reason="needs the [mlir] extra")
 BACKENDS = ["asm", pytest.param("rocdl", marks=needs_mlir)]

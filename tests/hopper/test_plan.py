@@ -9,9 +9,9 @@ import pytest
 from support.hopper import LARGE, SQUARE, VARIANTS, Variant
 
 import rocroller as rr
-from rocroller.solution.hopper.checks import check_plan
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import Panels
+from rocroller.hopper.checks import check_plan
+from rocroller.hopper.plan import HopperPlan
+from rocroller.hopper.tiling import Panels
 from rocroller.target import lookup
 
 
@@ -34,7 +34,7 @@ def test_every_shape_gets_a_solution_that_fills_the_chip():
     for name in ("plain", "fp8", "all_transposed", "unaligned", "float", "int8") * 4:
         command = VARIANTS[name].compile().command
         sizes = {axis: int(2 ** rng.uniform(0, 14)) for axis in "mnk"}
-        check_plan(Plan(command, rr.Solution.choose(command, target, sizes), target))
+        check_plan(HopperPlan(command, rr.Solution.choose(command, target, sizes), target))
     assert compiled(0, 0, 0).solution.tile
     for shape in [(4096, 4096, 4096), (1024, 1024, 16384), (16, 8192, 8192), (256, 256, 32768)]:
         m, n, k = shape
@@ -87,7 +87,7 @@ def test_a_saved_kernel_keeps_its_tensor_maps(tmp_path):
     kernel = compiled(500, 512, 512)
     kernel.save(tmp_path / "k.co")
     loaded = rr.load(tmp_path / "k.co")
-    values = {"m": 500, "n": 512, "k": 512, **kernel._launcher.contract.knobs}
+    values = {"m": 500, "n": 512, "k": 512, **kernel._launcher.contract.launch_parameters}
     for index, tensor in enumerate(kernel.command.tensors):
         values |= {
             f"{tensor.name}.address": 4096 << index,
@@ -102,6 +102,6 @@ def test_no_amd_toolchain_is_imported():
 import sys, rocroller as rr
 x = rr.spec((256, 256), rr.bf16)
 rr.compile(lambda a, b: a @ b, x, x, arch="sm_90a")
-print([m for m in sys.modules if m.startswith(("rocroller.amdgpu", "ziglang", "elftools", "rocm"))])
+print([m for m in sys.modules if m.startswith(("rocroller.amd", "ziglang", "elftools", "rocm"))])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

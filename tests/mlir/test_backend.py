@@ -9,8 +9,8 @@ from support.client import gemm
 from support.random_gemms import random_gemm
 
 import rocroller as rr
+from rocroller.amd.rocdl import compiler
 from rocroller.errors import Error
-from rocroller.rocdl import compiler
 
 ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1201"]
 needs_mlir = pytest.mark.skipif(not compiler.is_installed(), reason="needs the [mlir] extra")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rocroller as rr
-from rocroller.runtime import cache, saved
+from rocroller.driver import cache, saved
 
 X = np.arange(64, dtype=np.float32)
 

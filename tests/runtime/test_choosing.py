@@ -10,10 +10,10 @@ from support.client import gemm
 import rocroller as rr
 from rocroller import runtime
 from rocroller.api import gemm as library
+from rocroller.choose.chooser import fallbacks
 from rocroller.client import arguments, kernels
 from rocroller.runtime import devices, hip, tuning_table
 from rocroller.runtime.tuning_table import Entry, key_of
-from rocroller.solution.choose import fallbacks
 from rocroller.target import lookup
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Search

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rocroller import dtypes, runtime
+from rocroller import driver, dtypes, runtime
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Operand, Scalar, Tensor, gemm
 from rocroller.command.reference import reference
 from rocroller.command.storage import stored
@@ -79,7 +79,7 @@ def generate(case, backend=None):
     solution = case.solution
     if not isinstance(solution, Solution):
         solution = Solution(**solution)
-    return runtime.build(command, solution, case.arch, backend=backend, cached=False)
+    return driver.build(command, solution, case.arch, backend=backend, cached=False)
 
 
 def check(case, kernel=None, seed=0, gpu=None, **options):

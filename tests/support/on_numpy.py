@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rocroller.api.arrangement import Arrangement
-from rocroller.api.parts import parts_of
+from rocroller.api.arguments import parts_of
+from rocroller.api.binding import Binding
 from rocroller.api.problem import state
 from rocroller.command import Scalar
 from rocroller.command.reference import reference
@@ -22,7 +22,7 @@ def evaluate(function, *examples, then=None):
     """The results for `then` (else the examples), and whether an array had to be copied."""
     command, signature, *_ = state(function, examples)
     arguments = list(map(parts_of, then or examples, signature.parameters))
-    arranged = Arrangement(command, signature, arguments, [])
+    arranged = Binding(command, signature, arguments, [])
     values = {name: elements(view) for name, view in arranged.views.items()}
     for each in command.arguments:
         if isinstance(each, Scalar):

@@ -63,7 +63,7 @@ def random_gemm(seed, archs=ARCHS):
 def _solution(pick, target, instruction):
     waves = pick.choice([(1, 1), (2, 2), (2, 2), (1, 4), (2, 1), (3, 1), (4, 2)])
     k_waves = pick.choice([1, 1, 1, 2])
-    jams = [pick.choice([1, 2, 2, 3, 4] if instruction.edge == 16 else [1, 2]) for _ in "mn"]
+    repeats = [pick.choice([1, 2, 2, 3, 4] if instruction.size == 16 else [1, 2]) for _ in "mn"]
     steps = pick.choice([1, 2, 2, 3, 4] if instruction.k < 64 else [1, 2])
     paths = [path for path in LOAD_PATHS if path != "direct" or target.direct_load_bytes]
     schedule = pick.choice(
@@ -82,7 +82,7 @@ def _solution(pick, target, instruction):
         schedule |= {"ping_pong": True, "stages": pick.choice([2, 3]), "lds_prefetch": 0}
     return {
         "tile": (
-            *(w * j * instruction.edge for w, j in zip(waves, jams, strict=True)),
+            *(w * j * instruction.size for w, j in zip(waves, repeats, strict=True)),
             steps * k_waves * instruction.k,
         ),
         "waves": waves,

@@ -46,7 +46,7 @@ def test_rows_agree_with_amds_calculator(chip, name):
             zip(result["lane"], result["reg"], result["bit"], strict=True)
         ):
             slot = (32 * word + bit) // row.accumulator.bits
-            assert divmod(at, row.edge) == (row.row(lane // row.edge, slot, lanes), lane % row.edge)
+            assert divmod(at, row.size) == (row.row(lane // row.size, slot, lanes), lane % row.size)
 
 
 @pytest.mark.parametrize("suffix", ["yaml", "msgpack"])

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from support import gemms, shared
 
-from rocroller import Solution, emulator, runtime
+from rocroller import Solution, driver, emulator, runtime
 
 BASE = {"tile": (128, 128, 64), "instruction": (16, 16, 32), "stages": 2, "prefetch": 1}
 
 
 def estimate(m, n, k, **fields):
     case = gemms.Gemm("gfx950", (m, n, k), "bf16", d="bf16", output_unit="n")
-    kernel = runtime.build(case.command(), Solution(**BASE | fields), "gfx950", cached=False)
+    kernel = driver.build(case.command(), Solution(**BASE | fields), "gfx950", cached=False)
     arrays = {
         tensor.name: np.empty([case.extents[axis] for axis in tensor.axes], tensor.dtype.numpy)
         for tensor in kernel.command.tensors

@@ -9,7 +9,7 @@ from support.client import gemm, run
 
 import rocroller as rr
 from rocroller.emulator.global_unit import GlobalUnit
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.tools import matrices
 
 M, N, K, TILE = 128, 192, 192, (64, 64, 64)
@@ -19,7 +19,7 @@ M, N, K, TILE = 128, 192, 192, (64, 64, 64)
 def loads(monkeypatch):
     """(workgroup, thread, first byte, bytes) for each load that the emulator serves, by array."""
     seen, launches = defaultdict(list), []
-    serve, start = GlobalUnit.serve, Launch.start
+    serve, start = GlobalUnit.serve, Dispatch.start
 
     def spy(self, request, places):
         launch, shape = launches[-1], places.addresses.shape
@@ -35,7 +35,9 @@ def loads(monkeypatch):
         return serve(self, request, places)
 
     monkeypatch.setattr(GlobalUnit, "serve", spy)
-    monkeypatch.setattr(Launch, "start", lambda self, w: (launches.append(self), start(self, w))[1])
+    monkeypatch.setattr(
+        Dispatch, "start", lambda self, w: (launches.append(self), start(self, w))[1]
+    )
     return seen
 
 

@@ -8,8 +8,8 @@ from support.analysis import NASTY, SMALL, damaged, is_clean, watched
 from support.client import gemm, run
 
 from rocroller import toolchain
-from rocroller.tile.graph import to_dot
-from rocroller.tile.ir import Op, Program
+from rocroller.amd.graph import to_dot
+from rocroller.amd.steps import Step, Steps
 from rocroller.tools import dot
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
@@ -86,7 +86,7 @@ def test_without_graphviz_the_dot_is_still_written(monkeypatch):
 @needs_graphviz
 def test_a_name_stays_text():
     name = NASTY + '\\"] evil [label="'
-    Path("a.dot").write_text(to_dot(Program((Op(name, "store"),)), name))
+    Path("a.dot").write_text(to_dot(Steps((Step(name, "store"),)), name))
     Path("b.dot").write_text("digraph {}")
     assert len(dot.nodes(Path("a.dot").read_text(), "")) == 1
     assert run("dot-diff a.dot b.dot -o x").code == 0

@@ -9,7 +9,7 @@ from support.client import run
 import rocroller as rr
 from rocroller import settings, toolchain
 from rocroller.client import arguments, kernels
-from rocroller.runtime.listing import listing, live_file
+from rocroller.driver.listing import listing, live_file
 from rocroller.tools import liveness, serving
 
 LOOP = """.amdgcn_target "amdgcn-amd-amdhsa--gfx942"

@@ -179,7 +179,7 @@ def test_profile_without_a_gpu():
     loaded = int(re.search(r"([\d,]+) bytes loaded", outcome.out)[1].replace(",", ""))
     assert loaded >= 2 * (2 * 64 * 256 + 64 * 64)
     assert (
-        "rocroller.amdgpu.allocate.allocate"
+        "rocroller.amd.asm.allocate.allocate"
         in Path("profiles/gemm-000000/generation.html").read_text()
     )
 

@@ -17,6 +17,10 @@ _DETACHED = (
 )
 _has_warned = False
 
+# `rocroller.torch`, which stands above this package, fills these in.
+call_operator: Any = None
+outside_graph: Any = None
+
 
 def is_watched(values: Sequence[Any]) -> bool:
     """Whether PyTorch traces or transforms this call, and so must get it as an operator."""
@@ -83,9 +87,7 @@ def unrecorded(function: _Function) -> _Function:
     def guarded(*args: Any, **options: Any) -> Any:
         if "torch._dynamo" not in sys.modules:
             return checked(*args, **options)
-        from rocroller.api import dynamo
-
-        return dynamo.outside_graph(checked, *args, **options)
+        return outside_graph(checked, *args, **options)
 
     return guarded  # type: ignore[return-value]
 
@@ -109,9 +111,8 @@ def tensors_of(values: Iterable[Any]) -> list[Any]:
 
 
 def _is_recording(torch: Any) -> bool:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return bool(get_proxy_mode()) or torch._C._is_tracing()
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(make_fx and make_fx.get_proxy_mode()) or torch._C._is_tracing()
 
 
 @functools.cache

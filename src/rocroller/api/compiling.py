@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocroller import runtime, trace
-from rocroller.api.choice import choose_arch, choose_kernel
+from rocroller import driver, trace
+from rocroller.api.defaults import choose_arch, choose_kernel
 from rocroller.api.kernel import Kernel, as_tuple
 from rocroller.api.language import tracing
 from rocroller.api.problem import state
@@ -51,7 +51,7 @@ def compile(
         symbol = str(name or ("kernel" if own_name == "lambda" else own_name))
 
         def build(solution: Solution) -> Launcher:
-            return Launcher(runtime.build(problem.command, solution, arch, symbol, backend))
+            return Launcher(driver.build(problem.command, solution, arch, symbol, backend))
 
         fixed = {} if workgroup_size is None else {"workgroup_size": workgroup_size}
         if isinstance(solution, Solution):

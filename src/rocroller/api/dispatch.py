@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from rocroller import runtime, settings
-from rocroller.api.choice import choose_arch, choose_kernel, representative_rows
+from rocroller import driver, settings
+from rocroller.api.defaults import choose_arch, choose_kernel, representative_rows
 from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
 from rocroller.command import Command
@@ -49,7 +49,7 @@ def _launcher(command: Command, solution: Solution, arch: str, name: str) -> Lau
     A lack of registers is kept too, as its message, since it takes a whole generation to find.
     """
     try:
-        return Launcher(runtime.build(command, solution, arch, name))
+        return Launcher(driver.build(command, solution, arch, name))
     except OutOfRegistersError as refusal:
         return str(refusal)
 

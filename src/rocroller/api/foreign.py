@@ -9,14 +9,14 @@ from rocroller import files, runtime
 from rocroller.api import autograd
 
 
-class ForeignKernel(runtime.ForeignKernel):
+class ForeignKernel(runtime.ForeignLauncher):
     """A kernel of any AMD code object. The caller knows its grid and its arguments.
 
     Attributes:
         workgroup_size: The size that its metadata requires, or None.
     """
 
-    launch = autograd.unrecorded(runtime.ForeignKernel.launch)
+    launch = autograd.unrecorded(runtime.ForeignLauncher.launch)
 
     def report(
         self,

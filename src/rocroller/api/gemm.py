@@ -8,12 +8,12 @@ from typing import Any
 from rocroller import dtypes
 from rocroller.api import autograd
 from rocroller.api.dispatch import by_layout, kernel_of
+from rocroller.api.fast_path import describe
 from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language.functions import where
 from rocroller.api.language.promotion import promote
 from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
-from rocroller.api.repeat import describe
 from rocroller.api.specs import is_array, view_of
 from rocroller.command import Command
 from rocroller.errors import Error
@@ -48,12 +48,10 @@ def matmul(
         return call_with_a_stream_or_workspace(
             lambda *_: run(args, outs, out_dtype, arch, stream), args, outs, stream
         )
-    from rocroller.api import operators
-
     if out_dtype is None and outs:
         out_dtype = getattr(outs[0], "dtype", None)
     dtype = None if out_dtype is None else dtypes.dtype(out_dtype).name
-    return operators.call(("matmul", dtype, arch), args, outs, detach=True)[0]
+    return autograd.call_operator(("matmul", dtype, arch), args, outs, detach=True)[0]
 
 
 def arguments(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from rocroller.api.parts import Part, Parts
+from rocroller.api.arguments import Argument, Array
 from rocroller.command.node import Node, in_order
 from rocroller.errors import Error
 from rocroller.runtime import formulas
@@ -35,7 +35,7 @@ class HostPart:
         tests = [guard.holds for guard in (*self.guards, *self.broadcast_guards)]
         return in_order([*self.scalars.values(), *tests])
 
-    def inputs(self, arguments: Sequence[Parts], names: Sequence[str]) -> dict[Node, Any]:
+    def inputs(self, arguments: Sequence[Argument], names: Sequence[str]) -> dict[Node, Any]:
         """The value of each number and size that the formulas read."""
         for index, kind in self.kinds.items():
             if kind_of(arguments[index]) != kind:
@@ -78,8 +78,8 @@ class HostPart:
         )
 
 
-def kind_of(parts: Parts) -> str:
+def kind_of(parts: Argument) -> str:
     data = parts.get("data")
-    if isinstance(data, Part):
+    if isinstance(data, Array):
         return f"an array of {data.view.dtype} with {len(data.view.shape)} dimensions"
     return "a number" if parts else "None"

@@ -12,21 +12,23 @@ from weakref import WeakValueDictionary
 
 from rocroller import files
 from rocroller.api import autograd
-from rocroller.api.arrangement import Arrangement
+from rocroller.api.arguments import Array, parts_of
+from rocroller.api.binding import Binding
+from rocroller.api.fast_path import FastPath, describe
 from rocroller.api.foreign import ForeignKernel
-from rocroller.api.narrow import Scaled
-from rocroller.api.parts import Part, parts_of
-from rocroller.api.repeat import Repeat, describe
+from rocroller.api.scaled import Scaled
 from rocroller.api.signature import Signature
 from rocroller.api.specs import Spec, is_array, whole_numbers
-from rocroller.command import Command, serialize
+from rocroller.command import Command
+from rocroller.driver import saved
 from rocroller.errors import Error
-from rocroller.runtime import Launch, arrays, device_for, saved
+from rocroller.formats import malformed
+from rocroller.runtime import Launch, arrays, device_for
 from rocroller.runtime.launch import symbol_values
 from rocroller.runtime.launcher import Launcher, RefusedError
 from rocroller.solution import Solution
 
-_MAX_REPEATS = 1024
+_MAX_FAST_PATHS = 1024
 _WAY_OUT = "compile one with these arguments as examples, or with align=1 for any size"
 _living: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
 
@@ -49,7 +51,7 @@ class Kernel:
     def __init__(self, launcher: Launcher, signature: Signature) -> None:
         generated, contract = launcher.generated, launcher.contract
         self._launcher, self._signature = launcher, signature
-        self._repeats: dict[Any, Repeat] = {}
+        self._fast_paths: dict[Any, FastPath] = {}
         self.name: str = contract.name
         self.arch: str = generated.arch
         self.command: Command = generated.command
@@ -106,9 +108,7 @@ class Kernel:
                 raise
         if stream is not None or workspace is not None:
             return call_with_a_stream_or_workspace(self._run_now, args, outs, stream, workspace)
-        from rocroller.api import operators
-
-        outputs = operators.call(("kernel", self._token), args, outs, detach=True)
+        outputs = autograd.call_operator(("kernel", self._token), args, outs, detach=True)
         return tuple(outputs) if self._signature.returns_tuple else outputs[0]
 
     @autograd.unrecorded
@@ -123,19 +123,19 @@ class Kernel:
     ) -> Launch:
         """All that other host code needs to launch the kernel on these arguments. Nothing runs."""
         args = self._positional(args, named, workgroup_size)
-        arrangement = self._arrange(args, as_tuple(out))
-        if arrangement.pending:
+        binding = self._bind(args, as_tuple(out))
+        if binding.pending:
             raise Error("out overlaps an input or is not laid out as the kernel writes; omit it")
 
-        launch = self._launch(arrangement, workspace)
+        launch = self._launch(binding, workspace)
         start = launch.run
 
         @autograd.unrecorded
         @functools.wraps(start)
         def run(stream: int = 0, **emulator_options: Any) -> Any:
             autograd.refuse_recording("Launch.run", args)
-            autograd.before_launch(args, arrangement.outputs, workspace)
-            arrangement.refresh(stream)
+            autograd.before_launch(args, binding.outputs, workspace)
+            binding.refresh(stream)
             return start(stream, **emulator_options)
 
         launch.run = run  # type: ignore[method-assign]
@@ -180,7 +180,7 @@ class Kernel:
 
         sizes = None
         if args or named:
-            sizes = self._arrange(self._positional(args, named), (), dry=True).sizes
+            sizes = self._bind(self._positional(args, named), (), dry=True).sizes
         report.of_generated(self._launcher.generated, sizes, path)
 
     def _to_bytes(self) -> bytes:
@@ -222,8 +222,8 @@ class Kernel:
             library, index = first
             with library.using(arrays.stream_handle(stream), index):
                 return self._run(args, outs, None, workspace, key, slots)
-        repeat = self._repeats.get(key)
-        outputs = repeat(slots, outs) if repeat else None
+        fast_path = self._fast_paths.get(key)
+        outputs = fast_path(slots, outs) if fast_path else None
         if outputs is None:
             outputs = self._run_anew(args, outs, stream, workspace, key)
         return tuple(outputs) if self._signature.returns_tuple else outputs[0]
@@ -231,42 +231,42 @@ class Kernel:
     def _run_anew(
         self, args: tuple[Any, ...], outs: tuple[Any, ...], stream: Any, workspace: Any, key: Any
     ) -> Sequence[Any]:
-        arrangement = self._arrange(args, outs)
-        launch, library = self._launch(arrangement, workspace), arrays.library(arrangement.example)
+        binding = self._bind(args, outs)
+        launch, library = self._launch(binding, workspace), arrays.library(binding.example)
         assert library
-        if gpu := arrangement.gpu:
+        if gpu := binding.gpu:
             stream = library.stream_finder(gpu.index)()
         launch.run(arrays.stream_handle(stream or 0))
-        for out, stand_in in arrangement.pending:
+        for out, stand_in in binding.pending:
             library.assign(out, stand_in)
-        if gpu and not arrangement.copied:
-            if len(self._repeats) >= _MAX_REPEATS:
-                self._repeats.clear()
-            repeat = Repeat(self.command, self._signature, args, arrangement, launch._plan)
-            self._repeats[key] = repeat
-        return arrangement.outputs
+        if gpu and not binding.copied:
+            if len(self._fast_paths) >= _MAX_FAST_PATHS:
+                self._fast_paths.clear()
+            fast_path = FastPath(self.command, self._signature, args, binding, launch._prepared)
+            self._fast_paths[key] = fast_path
+        return binding.outputs
 
-    def _arrange(self, args: Sequence[Any], outs: Sequence[Any], dry: bool = False) -> Arrangement:
+    def _bind(self, args: Sequence[Any], outs: Sequence[Any], dry: bool = False) -> Binding:
         arguments = list(map(parts_of, args, self._signature.parameters))
         written = output_parts(outs)
         given = [*written, *(part for parts in arguments for part in parts.values())]
-        if not dry and any(isinstance(p, Part) and isinstance(p.array, Spec) for p in given):
+        if not dry and any(isinstance(p, Array) and isinstance(p.array, Spec) for p in given):
             raise Error("a spec has no data; call the kernel with arrays")
-        return Arrangement(self.command, self._signature, arguments, written, dry)
+        return Binding(self.command, self._signature, arguments, written, dry)
 
     def _dry_launch(self, args: tuple[Any, ...], out: Any, named: Mapping[str, Any]) -> Launch:
-        return self._launch(self._arrange(self._positional(args, named), as_tuple(out), dry=True))
+        return self._launch(self._bind(self._positional(args, named), as_tuple(out), dry=True))
 
-    def _launch(self, arrangement: Arrangement, workspace: Any = None) -> Launch:
-        device, views = arrangement.gpu or device_for(self.arch), arrangement.views
-        values = symbol_values(self.command, arrangement.sizes, views, arrangement.scalars)
-        values |= self._launcher.knobs(device)
+    def _launch(self, binding: Binding, workspace: Any = None) -> Launch:
+        device, views = binding.gpu or device_for(self.arch), binding.views
+        values = symbol_values(self.command, binding.sizes, views, binding.scalars)
+        values |= self._launcher.launch_parameters(device)
         scratch = None if workspace is None else arrays.view(workspace)
         try:
-            outputs = tuple(arrangement.outputs)
+            outputs = tuple(binding.outputs)
             return Launch(self._launcher, device, views, values, outputs, scratch)
         except RefusedError as error:
-            sizes = ", ".join(f"{axis} = {size}" for axis, size in arrangement.sizes.items())
+            sizes = ", ".join(f"{axis} = {size}" for axis, size in binding.sizes.items())
             way_out = f"; {_WAY_OUT}" if "multiples of" in str(error) else ""
             raise RefusedError(f"{error} (here {sizes}){way_out}") from None
 
@@ -312,7 +312,7 @@ def as_tuple(out: Any) -> tuple[Any, ...]:
     return () if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
 
 
-def output_parts(outs: Sequence[Any]) -> list[Part]:
+def output_parts(outs: Sequence[Any]) -> list[Array]:
     if not all(map(is_array, outs)):
         raise Error("out must be an array, or a tuple with an array for each result")
     return [parts_of(out, "out")["data"] for out in outs]
@@ -320,7 +320,7 @@ def output_parts(outs: Sequence[Any]) -> list[Part]:
 
 def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:
     generated, extra = saved.loads(data, origin)
-    with serialize.malformed(origin):
+    with malformed(origin):
         stored = extra.get("signature")
         signature = (
             Signature.from_data(stored) if stored else Signature.of_command(generated.command)

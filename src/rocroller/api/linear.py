@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rocroller.api.dispatch import by_layout, kernel_of
+from rocroller.api.fast_path import describe
 from rocroller.api.language import functions
 from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
-from rocroller.api.repeat import describe
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": functions.relu,

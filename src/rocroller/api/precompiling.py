@@ -9,11 +9,11 @@ from typing import Any
 
 from rocroller import runtime
 from rocroller.api import gemm, linear
-from rocroller.api.choice import representative_rows
+from rocroller.api.defaults import representative_rows
 from rocroller.api.dispatch import kernel_of
 from rocroller.api.kernel import Kernel
-from rocroller.api.narrow import Scaled
 from rocroller.api.problem import Problem
+from rocroller.api.scaled import Scaled
 from rocroller.api.specs import Spec, is_array, spec, view_of, whole_numbers
 from rocroller.errors import Error
 

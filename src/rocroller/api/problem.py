@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rocroller import runtime, trace
-from rocroller.api.arrangement import Arrangement
+from rocroller.api.arguments import parts_of
+from rocroller.api.binding import Binding
 from rocroller.api.kernel import output_parts
 from rocroller.api.language import tracing
-from rocroller.api.lowering import Lowering
-from rocroller.api.parts import parts_of
 from rocroller.api.signature import Signature
+from rocroller.api.to_command import Lowering
 from rocroller.command import Command
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error
@@ -57,8 +57,8 @@ def state(
             views = [part.view for part in written]
             lowering = Lowering(traced, names, arguments, views, align or ALIGNMENTS[0])
             command, signature = lowering.finish()
-    arrangement = Arrangement(command, signature, arguments, written, dry=True)
-    for axis, size in arrangement.sizes.items():
+    binding = Binding(command, signature, arguments, written, dry=True)
+    for axis, size in binding.sizes.items():
         if size > INDEX_MAX:
             raise Error(f"{axis} is {size:,}, and a kernel's sizes are below 2^31; split the work")
-    return Problem(command, signature, arrangement.sizes, arrangement.gpu, arrangement.views)
+    return Problem(command, signature, binding.sizes, binding.gpu, binding.views)

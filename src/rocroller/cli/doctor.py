@@ -15,8 +15,9 @@ import numpy as np
 
 import rocroller as rr
 from rocroller import runtime, settings
+from rocroller.driver import cache
 from rocroller.errors import Error
-from rocroller.runtime import arrays, cache, devices
+from rocroller.runtime import arrays, devices
 from rocroller.target import Target, lookup
 from rocroller.toolchain import llvm
 

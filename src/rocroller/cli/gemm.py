@@ -11,7 +11,7 @@ import click
 from rocroller.cli.main import describe_settings, exit_code
 from rocroller.client import arguments, session
 from rocroller.client.options import OPTIONS, Option, Options
-from rocroller.tile.generated import Generated
+from rocroller.generated import Generated
 
 
 class _Client(click.Command):

@@ -8,7 +8,7 @@ import click
 
 from rocroller import files, runtime
 from rocroller.errors import Error
-from rocroller.mlir import lowering
+from rocroller.mlir import gpu_to_rocdl
 
 
 @click.group()
@@ -22,7 +22,7 @@ def mlir() -> None:
 @click.option(
     "--to",
     "form",
-    type=click.Choice(lowering.FORMS, case_sensitive=False),
+    type=click.Choice(gpu_to_rocdl.FORMS, case_sensitive=False),
     default="rocdl",
     show_default=True,
     help="The ROCDL dialect, LLVM IR, assembly or a code object.",
@@ -33,7 +33,9 @@ def lower(file: str, arch: str | None, form: str, output: str | None) -> None:
 
     With several gpu.modules, each gets an output with its name before the suffix.
     """
-    results = lowering.lowered(lowering.read(file), file, arch or runtime.default_arch(), form)
+    results = gpu_to_rocdl.lowered(
+        gpu_to_rocdl.read(file), file, arch or runtime.default_arch(), form
+    )
     if output is None and form != "co":
         click.echo("".join(map(str, results.values())), nl=False)
         return

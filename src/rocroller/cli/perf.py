@@ -35,7 +35,7 @@ from rocroller.tools.perf import (
 from rocroller.tools.perf.cases import Case
 
 SLOWDOWN = 4  # the exit code of --fail-if-slower
-_FORMATS: dict[str, Callable[[Sequence[results.Run], pages.Style], str]] = {
+_FORMATS: dict[str, Callable[[Sequence[results.PerfRun], pages.Style], str]] = {
     "md": lambda runs, style: tables.markdown(runs),
     "html": pages.page,
     "email_html": lambda runs, style: pages.page(runs, None),
@@ -101,7 +101,7 @@ def run(rundir: str, pin_clocks: bool, rocm_smi: str, submit: bool, **selection:
     if submit:
         logs.notice("--submit has no effect: every run has a results.csv, and nothing is sent")
     with clocks.pinned(rocm_smi, 0) if pin_clocks else nullcontext():
-        return _run(title, chosen, rundir, running.Source.running())[1]
+        return _run(title, chosen, rundir, running.Checkout.running())[1]
 
 
 @perf.command()
@@ -111,7 +111,7 @@ def generate(rundir: str, **selection: Any) -> int:
     """Generate each case's kernel, and time only that."""
     title, chosen = _select(**selection)
     ours = [case for case in chosen if not case.foreign]
-    return _run(title, ours, rundir, running.Source.running(), launch=False)[1]
+    return _run(title, ours, rundir, running.Checkout.running(), launch=False)[1]
 
 
 @perf.command()
@@ -270,7 +270,7 @@ def _select(
 
 
 def _run(
-    title: str, chosen: list[Case], rundir: Any, source: running.Source, launch: bool = True
+    title: str, chosen: list[Case], rundir: Any, source: running.Checkout, launch: bool = True
 ) -> tuple[Path, int]:
     """The run's folder, and the exit code."""
     folder, done = running.new_folder(rundir, source, title), []
@@ -288,7 +288,7 @@ def _run(
     return folder, FAILED if failures else 0
 
 
-def _gate(runs: Sequence[results.Run]) -> int:
+def _gate(runs: Sequence[results.PerfRun]) -> int:
     """The exit code of --fail-if-slower."""
     objections = comparison.objections(runs)
     for objection in objections:

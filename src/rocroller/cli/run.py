@@ -219,7 +219,7 @@ def run(**options: Any) -> int:
         return _main(**options)
     job = _Job(**options)
     if runtime.local_gpu(job.code_object.arch):
-        kernel = runtime.ForeignKernel(job.code_object.data, job.kernel.name)
+        kernel = runtime.ForeignLauncher(job.code_object.data, job.kernel.name)
         kernel.launch(job.grid, job.block, job.args, job.dynamic_lds)
         click.echo(f"Ran {job.kernel.name} on the {job.code_object.arch} GPU")
     else:

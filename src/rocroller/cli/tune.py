@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from rocroller import logs
-from rocroller.client import arguments, values
+from rocroller.client import arguments, flag_readers
 from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
 from rocroller.errors import Error
 from rocroller.runtime import tuning_table
@@ -123,7 +123,7 @@ def _shapes(
             f"{foreign[0]} is for `rocroller gemm`; the tuner takes only the problem and its types."
         )
     try:
-        read = values.numbers("MxNxK", 1, 3, high=MAX_SIZE)
+        read = flag_readers.numbers("MxNxK", 1, 3, high=MAX_SIZE)
         listed: list[Options] = [dict(zip("MNK", read(text), strict=True)) for text in sizes]
     except ValueError as wanted:
         raise click.UsageError(f"--shape takes {wanted}.") from None

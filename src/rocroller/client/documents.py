@@ -11,8 +11,8 @@ import yaml
 
 from rocroller import files
 from rocroller.client import options as table
+from rocroller.client.flag_readers import boolean
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
-from rocroller.client.values import boolean
 from rocroller.errors import Error
 from rocroller.formats import Format
 from rocroller.target import lookup

@@ -8,17 +8,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rocroller import files, logs, runtime, settings, toolchain
+from rocroller import driver, files, logs, runtime, settings, toolchain
 from rocroller.client import describe, documents, problem, tuning
 from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
 from rocroller.command import Command
+from rocroller.driver import saved
 from rocroller.errors import Error, OutOfRegistersError
-from rocroller.runtime import Gpu, choosing, saved, tuning_table
+from rocroller.generated import Generated
+from rocroller.runtime import Gpu, choosing, tuning_table
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 
 DEFAULT_BAND = 8
 _OWN_ACCUMULATORS = {"int8": "int32", "double": "double"}
@@ -101,7 +102,7 @@ def generate(recipe: Recipe) -> Generated:
 
     def build(solution: Solution) -> Generated:
         name = describe.kernel_name(options)
-        return runtime.build(recipe.command, solution, options["arch"], name, backend, cached=False)
+        return driver.build(recipe.command, solution, options["arch"], name, backend, cached=False)
 
     try:
         return build(recipe.solution)

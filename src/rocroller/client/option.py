@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocroller.client import values as read
-from rocroller.client.values import Reader
+from rocroller.client import flag_readers as read
+from rocroller.client.flag_readers import Reader
 
 Options = dict[str, Any]
 

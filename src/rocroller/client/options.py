@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rocroller.client import values as read
+from rocroller.client import flag_readers as read
 from rocroller.client.option import Option, Options, lettered, named, shorthand, switch
 from rocroller.solution.solution import SCHEDULERS, STREAM_K_MODES
 from rocroller.verify import Fill

@@ -1,4 +1,4 @@
-"""From the client's options to a Command and a Problem."""
+"""From the client's options to a Command and its trial's inputs."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from rocroller.command import (
 )
 from rocroller.dtypes import DType, dtype, e8m0
 from rocroller.errors import Error
+from rocroller.generated import Generated
 from rocroller.runtime import View
 from rocroller.target import Target
-from rocroller.tile.generated import Generated
-from rocroller.verify import Problem
+from rocroller.verify import TrialInputs
 from rocroller.verify.inputs import LEAST_PITCH
 
 DEFAULT_SCALE_BLOCK = (64, 4)
@@ -68,12 +68,12 @@ def views(options: Options, command: Command) -> dict[str, View]:
     return found
 
 
-def knobs(options: Options, kernel: Generated) -> dict[str, int]:
+def launch_parameters(options: Options, kernel: Generated) -> dict[str, int]:
     wanted = {"workgroups": options["numWGs"], "group_size": options["workgroupMappingValue"]}
-    return {k: v for k, v in wanted.items() if k in kernel.contract.knobs and v > 0}
+    return {k: v for k, v in wanted.items() if k in kernel.contract.launch_parameters and v > 0}
 
 
-def problem(options: Options, knobs: dict[str, int]) -> Problem:
+def problem(options: Options, launch_parameters: dict[str, int]) -> TrialInputs:
     scalars = {name: options[name] for name in ("alpha", "beta")}
     for name in "AB":
         value = options[f"scaleValue_{name}"]
@@ -82,7 +82,7 @@ def problem(options: Options, knobs: dict[str, int]) -> Problem:
         scalars[f"scale_{name}"] = 2.0 ** (math.frexp(value)[1] - 1)
     leading = {name: ld for name in "ABCD" if (ld := options[f"ld{name.lower()}"])}
     fills = {name: options[f"initMode_{name}"] for name in "ABC"}
-    return Problem(sizes(options), scalars, fills, leading, knobs)
+    return TrialInputs(sizes(options), scalars, fills, leading, launch_parameters)
 
 
 def _operand(options: Options, tensor: Tensor) -> Operand:

@@ -19,13 +19,14 @@ from rocroller.client.arguments import Arguments
 from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
 from rocroller.client.visualize import visualize
 from rocroller.command import serialize
+from rocroller.driver import saved
 from rocroller.emulator.source import Source
 from rocroller.errors import Error
-from rocroller.runtime import Device, Gpu, saved
+from rocroller.generated import Generated
+from rocroller.runtime import Device, Gpu
 from rocroller.runtime.device import FindingsError
 from rocroller.runtime.launcher import RefusedError
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 from rocroller.verify import Trial, Verdict
 
 WRONG_RESULT = 2
@@ -132,7 +133,7 @@ def _generate(given: Options) -> tuple[Generated, Options]:
 def _load(given: Options) -> tuple[Generated, Options]:
     say(f"Loading kernel from: {given['load']}")
     kernel, own = kernels.load(given["load"])
-    if _BAND in given and "group_size" in kernel.contract.knobs:
+    if _BAND in given and "group_size" in kernel.contract.launch_parameters:
         own[_BAND] = given[_BAND]
     for name, value in given.items():
         if name in own and value not in (own[name], -1):
@@ -184,10 +185,13 @@ class _Run:
         return WRONG_RESULT if self._verdict and not self._verdict.correct else 0
 
     def _prepare(self) -> Trial:
-        options, knobs = self._options, problem.knobs(self._options, self._kernel)
+        options, launch_parameters = (
+            self._options,
+            problem.launch_parameters(self._options, self._kernel),
+        )
         say("Running...\nGenerating input data...")
         try:
-            trial = Trial(self._kernel, problem.problem(options, knobs), self._device)
+            trial = Trial(self._kernel, problem.problem(options, launch_parameters), self._device)
         except RefusedError as refusal:
             way_out = (
                 "generate it with these sizes"

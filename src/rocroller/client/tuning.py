@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import logs
+from rocroller.amd.fit import candidates, fit, matrix_instruction
+from rocroller.amd.geometry import geometry
 from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
 from rocroller.runtime import choosing
 from rocroller.solution import Solution
-from rocroller.solution.fit import candidates, fit, matrix_instruction
 from rocroller.target import Target
-from rocroller.tile.geometry import geometry
 
 DEFAULT_XCDS = 8
 # The original's instruction for each width of operand, where the chip has it.

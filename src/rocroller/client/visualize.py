@@ -8,12 +8,12 @@ import msgpack
 import numpy as np
 
 from rocroller import files, settings
+from rocroller.amd.access_map import Loaders, loaders
+from rocroller.amd.fit import fit
+from rocroller.amd.plan import plan
 from rocroller.errors import Error, UnsupportedError
-from rocroller.solution.fit import fit
+from rocroller.generated import Generated
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
-from rocroller.tile.loaders import Loaders, loaders
-from rocroller.tile.plan import plan
 
 UNTOUCHED = -10
 MAX_CELLS = 2**25

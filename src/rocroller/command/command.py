@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from rocroller import expr
+from rocroller import expr, files
+from rocroller.command import serialize
 from rocroller.command.node import Node, Operand, Product, in_order
 from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor, size
 from rocroller.dtypes import e8m0
 from rocroller.errors import Error
+from rocroller.formats import malformed
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,18 @@ class Command:
             _check_operand(self.product.b, "n")
 
     def __str__(self) -> str:
-        return _serialize().listing(self)
+        return serialize.listing(self)
 
     def to_yaml(self) -> str:
         """The Command as text that `from_yaml` reads."""
-        return _serialize().to_yaml(self)
+        return serialize.to_yaml(self)
 
     @staticmethod
     def from_yaml(text: str) -> Command:
         """The Command that `to_yaml` wrote."""
-        return _serialize().from_yaml(text)
+        data = files.parse_yaml(text, "the Command", serialize.MAX_YAML_BYTES)
+        with malformed("the Command"):
+            return Command(serialize.outputs_from(data))
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -83,6 +86,11 @@ class Command:
         return tuple(axis for axis in "bmn" if any(axis in t.axes for t in self.tensors))
 
     @property
+    def sizes(self) -> tuple[str, ...]:
+        """The axes whose sizes a launch gives."""
+        return (*self.axes, "k") if self.product else self.axes
+
+    @property
     def fast_axis(self) -> str:
         """The one of m and n along which the first output's elements are adjacent, or nearest."""
         return self.outputs[0][0].unit or ("m" if self.axes[-1:] == ("m",) else "n")
@@ -98,12 +106,6 @@ class Command:
         scales = (self.product.a.scale, self.product.b.scale) if self.product else ()
         blocked = axis == "k" and tensor in scales
         return expr.ceil_div(size(axis), SCALE_BLOCK) if blocked else size(axis)
-
-
-def _serialize() -> Any:
-    from rocroller.command import serialize  # which imports this module
-
-    return serialize
 
 
 def _check_operand(operand: Operand, row: str) -> None:

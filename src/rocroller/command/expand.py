@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rocroller.command import node
-from rocroller.command.command import Command
 from rocroller.command.node import Node, bitcast, convert, select
 from rocroller.dtypes import DType, f32, f64, i32, u32
 from rocroller.errors import Error
+
+if TYPE_CHECKING:
+    from rocroller.command.command import Command
 
 _LOG2_E, _LN_2 = math.log2(math.e), math.log(2)
 _LN_2_HEAD, _LN_2_REST = 0.6931471803691238, 1.9082149292705877e-10  # n times the head is exact
@@ -223,4 +227,4 @@ def expand(command: Command, only: Collection[str] = FUNCTIONS.keys()) -> Comman
             new[old] = FUNCTIONS[old.op][0](*args)
         else:
             new[old] = node.node(old.op, old.dtype, args, old.source)
-    return Command(tuple((tensor, new[value]) for tensor, value in command.outputs))
+    return replace(command, outputs=tuple((out, new[value]) for out, value in command.outputs))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rocroller import dtypes, files
+from rocroller import dtypes
 from rocroller.command import node
-from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, call
 from rocroller.command.node import Node, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor
 from rocroller.errors import Error
 from rocroller.formats import Format
+
+if TYPE_CHECKING:
+    from rocroller.command.command import Command
 
 FORMAT = Format()
 MAX_YAML_BYTES = 2**20
@@ -35,25 +35,20 @@ def to_data(command: Command) -> dict[str, Any]:
     }
 
 
-def from_data(data: Mapping[str, Any]) -> Command:
+def outputs_from(data: Mapping[str, Any]) -> tuple[tuple[Tensor, Node], ...]:
     """The inverse of `to_data`. Every operation is checked as if it were built in code."""
-    with malformed("the Command"):
-        data = FORMAT.migrated(data, data["format"], "the Command")
-        arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
-        nodes: dict[int, Node] = {}
-        for row, entry in enumerate(data["operations"]):
-            nodes[row] = _node(entry, [nodes[arg] for arg in entry.get("of", ())], arguments)
-        return Command(tuple((arguments[o["name"]], nodes[o["value"]]) for o in data["outputs"]))
+    data = FORMAT.migrated(data, data["format"], "the Command")
+    arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
+    nodes: dict[int, Node] = {}
+    for row, entry in enumerate(data["operations"]):
+        nodes[row] = _node(entry, [nodes[arg] for arg in entry.get("of", ())], arguments)
+    return tuple((arguments[out["name"]], nodes[out["value"]]) for out in data["outputs"])
 
 
 def to_yaml(command: Command) -> str:
     import yaml
 
     return yaml.safe_dump(to_data(command), default_flow_style=None, sort_keys=False, width=100)
-
-
-def from_yaml(text: str) -> Command:
-    return from_data(files.parse_yaml(text, "the Command", MAX_YAML_BYTES))
 
 
 def listing(command: Command) -> str:
@@ -64,19 +59,6 @@ def listing(command: Command) -> str:
         operands = [*_leaf_text(each), *(names[arg] for arg in each.args)]
         lines.append(f"{name}: {each.dtype} = {each.op} {', '.join(operands)}")
     return "\n".join(lines + [f"{_text(out)} = {names[value]}" for out, value in command.outputs])
-
-
-@contextmanager
-def malformed(what: str) -> Iterator[None]:
-    """Turn the exceptions that data of the wrong shape causes into one Error."""
-    try:
-        yield
-    except json.JSONDecodeError as error:
-        raise Error(f"{what} is not valid JSON: {error}") from None
-    except KeyError as missing:
-        raise Error(f"{what} is damaged: it lacks {missing!s:.60}; write it again") from None
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
-        raise Error(f"{what} is damaged: a field has the wrong form; write it again") from None
 
 
 def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:

@@ -7,19 +7,19 @@ import numpy as np
 
 from rocroller.emulator.memory import POISON, GlobalMemory
 from rocroller.errors import Error
-from rocroller.toolchain import Kernel
+from rocroller.toolchain import KernelSymbol
 
 Triple = tuple[int, int, int]
 _MOST_BYTES = 1 << 20
 _FLOAT_NAMES = ("f16", "f32", "f64", "half", "float", "double")
 
 
-def declared_arguments(kernel: Kernel) -> list[dict[str, Any]]:
+def declared_arguments(kernel: KernelSymbol) -> list[dict[str, Any]]:
     """The metadata of the arguments that a caller gives."""
     return [entry for entry in _entries(kernel) if not entry[".value_kind"].startswith("hidden")]
 
 
-def _entries(kernel: Kernel) -> list[dict[str, Any]]:
+def _entries(kernel: KernelSymbol) -> list[dict[str, Any]]:
     entries = kernel.metadata.get(".args") or []
     types = {".offset": int, ".size": int, ".value_kind": str}
     if not isinstance(entries, list) or not all(
@@ -31,7 +31,7 @@ def _entries(kernel: Kernel) -> list[dict[str, Any]]:
     return entries
 
 
-def _matched(kernel: Kernel, args: Sequence[Any]) -> list[tuple[str, dict[str, Any] | None]]:
+def _matched(kernel: KernelSymbol, args: Sequence[Any]) -> list[tuple[str, dict[str, Any] | None]]:
     """A name for each argument, and its metadata if the two lists pair up."""
     entries: list[Any] = declared_arguments(kernel)
     if len(entries) != len(args) or any(isinstance(arg, bytes) for arg in args):
@@ -43,7 +43,7 @@ def _name(position: int, entry: dict[str, Any]) -> str:
     return f"argument {position}" + (f" ({entry['.name']})" if ".name" in entry else "")
 
 
-def typed(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+def typed(kernel: KernelSymbol, args: Sequence[Any]) -> list[Any]:
     """`args` as arrays, bytes and NumPy scalars only."""
     if isinstance(args, np.ndarray | bytes | str) or not np.iterable(args):
         raise Error(f"args must be a list of the kernel's arguments, not a {type(args).__name__}")
@@ -51,7 +51,9 @@ def typed(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     return [_typed(arg, *match) for arg, match in zip(args, _matched(kernel, args), strict=True)]
 
 
-def pack(kernel: Kernel, args: list[Any], memory: GlobalMemory, hidden: dict[str, int]) -> bytes:
+def pack(
+    kernel: KernelSymbol, args: list[Any], memory: GlobalMemory, hidden: dict[str, int]
+) -> bytes:
     """The argument block, with typed `args` in order, and `hidden` where the metadata says."""
     declared, matched = declared_arguments(kernel), _matched(kernel, args)
     named = {name: arg for (name, _), arg in zip(matched, args, strict=True)}
@@ -115,7 +117,7 @@ def hidden_values(grid: Triple, block: Triple, dynamic_lds: int) -> dict[str, in
     return values
 
 
-def _with_hidden(block: bytearray, kernel: Kernel, hidden: dict[str, int]) -> bytes:
+def _with_hidden(block: bytearray, kernel: KernelSymbol, hidden: dict[str, int]) -> bytes:
     for entry in _entries(kernel):
         kind, start, size = entry[".value_kind"], entry[".offset"], entry[".size"]
         if kind.startswith("hidden") and 0 <= start < _MOST_BYTES and 0 < size <= 8:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rocroller.emulator.isa.registers import Array, Registers
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.isa.registers import Array, RegisterFile
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
 from rocroller.emulator.report import Finding, Report, Site
 
@@ -46,7 +46,7 @@ class Cohort:
 
     batch: Batch
     waves: Array
-    registers: Registers
+    registers: RegisterFile
     twin: "Twin"
     counters: "Counters"
     pc: int
@@ -88,7 +88,7 @@ class Cohort:
 class Findings:
     """Collects the sanitizers' findings into a report, one for each kind and pair of places."""
 
-    def __init__(self, launch: Launch, report: Report, sanitize: bool) -> None:
+    def __init__(self, launch: Dispatch, report: Report, sanitize: bool) -> None:
         self._launch, self._report, self.sanitize = launch, report, sanitize
         self._seen: dict[tuple[str, int, int | None], Finding] = {}
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rocroller.toolchain import Kernel
+from rocroller.toolchain import KernelSymbol
 
 
 class Fields(NamedTuple):
@@ -24,7 +24,7 @@ class Fields(NamedTuple):
     first_preloaded: int
 
 
-def fields_of(kernel: Kernel) -> Fields:
+def fields_of(kernel: KernelSymbol) -> Fields:
     its = kernel.descriptor
     return Fields(
         vgpr_blocks=_bits(its.rsrc1, 0, 6) + 1,

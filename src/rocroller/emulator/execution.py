@@ -8,7 +8,7 @@ from rocroller.emulator.isa.decode import Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import writer
 from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES, choices
 from rocroller.emulator.isa.registers import SCALAR_ROWS, name_of
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.program import Block
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import hazards, waits
@@ -19,7 +19,7 @@ from rocroller.errors import Error
 
 
 class Executor:
-    def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
+    def __init__(self, launch: Dispatch, report: Report, findings: Findings) -> None:
         self._launch, self._report, self._findings = launch, report, findings
         self._errata = Errata(launch, findings)
         self.transfers = Transfers(launch, report, findings, self._errata)

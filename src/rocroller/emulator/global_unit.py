@@ -8,7 +8,7 @@ import numpy as np
 from rocroller.emulator.cohort import Findings
 from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import POISON, Region
 from rocroller.emulator.pieces import (
     VERBS,
@@ -27,7 +27,7 @@ Waves = Callable[[], Array]  # the wave of each piece, which is seldom needed
 
 
 class GlobalUnit:
-    def __init__(self, launch: Launch, report: Report, findings: Findings) -> None:
+    def __init__(self, launch: Dispatch, report: Report, findings: Findings) -> None:
         self._memory, self._report, self._findings = launch.memory, report, findings
         is_shared = findings.sanitize and launch.workgroup_count * launch.waves_per_workgroup > 1
         self.coherence = Coherence(launch, findings) if is_shared else None

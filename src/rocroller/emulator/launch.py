@@ -13,10 +13,10 @@ from rocroller.emulator import arguments
 from rocroller.emulator.arguments import Triple
 from rocroller.emulator.descriptor import fields_of
 from rocroller.emulator.isa import registers
-from rocroller.emulator.isa.registers import EXEC, TTMP, Array, Registers, scalars, vectors
+from rocroller.emulator.isa.registers import EXEC, TTMP, Array, RegisterFile, scalars, vectors
 from rocroller.emulator.memory import GlobalMemory
-from rocroller.emulator.program import Program
-from rocroller.emulator.report import Wave
+from rocroller.emulator.program import DecodedKernel
+from rocroller.emulator.report import WaveId
 from rocroller.errors import Error
 
 _MOST_LANES, _MOST_PRIVATE_BYTES = 1024, 1 << 17
@@ -38,10 +38,10 @@ def _triple(value: Any, what: str, fill: int) -> Triple:
     return x, y, z
 
 
-class Launch:
+class Dispatch:
     def __init__(
         self,
-        program: Program,
+        program: DecodedKernel,
         kernel: str | None,
         grid: Any,
         block: Any,
@@ -166,9 +166,9 @@ class Launch:
         width, height, _ = self.grid
         return number % width, number // width % height, number // (width * height)
 
-    def wave(self, number: int) -> Wave:
+    def wave(self, number: int) -> WaveId:
         workgroup, within = divmod(int(number), self.waves_per_workgroup)
-        return Wave(self.workgroup(workgroup), within)
+        return WaveId(self.workgroup(workgroup), within)
 
     def batches(self, most_waves: int) -> Iterator[list[int]]:
         """The workgroups' numbers, a few at a time."""
@@ -176,11 +176,11 @@ class Launch:
         while batch := list(islice(numbers, max(1, most_waves // self.waves_per_workgroup))):
             yield batch
 
-    def start(self, waves: Array) -> tuple[Registers, int]:
+    def start(self, waves: Array) -> tuple[RegisterFile, int]:
         """The registers of the numbered waves at launch, and the set of those that are defined."""
         chip, fields = self.chip, self._fields
         rows = self.allocated.bit_length() - registers.SCALAR_ROWS
-        state = Registers(
+        state = RegisterFile(
             np.full((rows, len(waves), chip.lanes), 0xFFFFFFFF, np.uint32),
             np.full((registers.SCALAR_ROWS, len(waves), 1), 0xFFFFFFFF, np.uint32),
             mode=fields.float_mode | registers.SATURATE_NARROW * fields.saturates_narrow,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rocroller.emulator.isa import operations, registers
 from rocroller.emulator.isa.chips import Chip, chip_named
 from rocroller.emulator.isa.decode import MALFORMED, Unknown, branch_target, decode
-from rocroller.toolchain import CodeObject, Disassembled, Kernel, disassemble
+from rocroller.toolchain import CodeObject, Disassembled, KernelSymbol, disassemble
 
 # Each file's first bit in a set of registers, and its size.
 FILES = {
@@ -18,7 +18,7 @@ FILES = {
 _NEVER_FALL_THROUGH = ("s_branch", "s_endpgm", "s_setpc_b64")
 
 
-class Step(NamedTuple):
+class LiveSet(NamedTuple):
     """One instruction, with sets of registers. Those that are `live` will be read later."""
 
     address: int
@@ -34,7 +34,7 @@ def in_file(members: int, file: str) -> int:
     return members >> first & (1 << size) - 1
 
 
-def steps(code_object: CodeObject, kernel: Kernel) -> list[Step]:
+def steps(code_object: CodeObject, kernel: KernelSymbol) -> list[LiveSet]:
     """The kernel's instructions in order. A write under a partial EXEC counts as a whole one."""
     chip, end = chip_named(code_object.arch), kernel.address + len(kernel.code)
     code = [each for each in disassemble(code_object) if kernel.address <= each.address < end]
@@ -55,7 +55,7 @@ def steps(code_object: CodeObject, kernel: Kernel) -> list[Step]:
             changed |= live != before.get(code[at].address)
             before[code[at].address] = live
     return [
-        Step(each.address, each.text, reads, writes, live)
+        LiveSet(each.address, each.text, reads, writes, live)
         for each, (reads, writes, _), live in zip(code, effects, after, strict=True)
     ]
 

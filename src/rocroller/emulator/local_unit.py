@@ -5,7 +5,7 @@ import numpy as np
 from rocroller.emulator.cohort import Findings
 from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.registers import Array, members
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
 from rocroller.emulator.pieces import (
     VERBS,
@@ -20,13 +20,13 @@ from rocroller.emulator.pieces import (
 from rocroller.emulator.report import BankConflicts
 from rocroller.emulator.sanitizers import banks, lds_races
 from rocroller.emulator.sanitizers.errata import Errata
-from rocroller.emulator.sanitizers.lds_races import Use
+from rocroller.emulator.sanitizers.lds_races import LdsAccess
 
 _MOST_KEPT_PIECES = 1 << 22  # of the addresses that a batch keeps for reuse
 
 
 class LocalUnit:
-    def __init__(self, launch: Launch, findings: Findings, errata: Errata) -> None:
+    def __init__(self, launch: Dispatch, findings: Findings, errata: Errata) -> None:
         self._launch, self._findings, self._errata = launch, findings, errata
         self._served: dict[int, BankConflicts] = {}
 
@@ -53,7 +53,7 @@ class LocalUnit:
             self._served[request.address].extra_cycles += use.extra_cycles
         return got
 
-    def _use(self, request: Request, places: Places | None) -> Use:
+    def _use(self, request: Request, places: Places | None) -> LdsAccess:
         """Loops come back to the same addresses, so what follows from them is worked out once."""
         cohort, access = request.cohort, request.access
         r, batch = cohort.registers, cohort.batch
@@ -70,14 +70,14 @@ class LocalUnit:
             use = batch.lds_uses[key] = self._new_use(request, places or access.locate(r))
         return use
 
-    def _new_use(self, request: Request, places: Places) -> Use:
+    def _new_use(self, request: Request, places: Places) -> LdsAccess:
         launch, cohort, access = self._launch, request.cohort, request.access
         places = self._bounded(request, places, launch.lds_bytes, "LDS")
         workgroups = (cohort.waves - cohort.batch.first_wave) // launch.waves_per_workgroup
         in_batch = places.addresses + (workgroups * launch.lds_stride)[:, None, None]
         offsets = live_addresses(places._replace(addresses=in_batch))
         waves = live_waves(cohort.waves, in_batch.shape, places.live)
-        use = Use(request.address, _kind(request), places, offsets, waves, cohort.waves)
+        use = LdsAccess(request.address, _kind(request), places, offsets, waves, cohort.waves)
         needed = places.size if access.atomic else 8 if access.transposed_bits in (4, 8, 16) else 1
         if needed > 1 and (marks := offsets % needed != 0).any():
             message = f"its LDS address must be a multiple of {needed}"

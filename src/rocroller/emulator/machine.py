@@ -17,7 +17,7 @@ from rocroller.emulator import program as programs
 from rocroller.emulator.cohort import Batch, Cohort, Findings, State
 from rocroller.emulator.execution import Executor
 from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import lds_races
@@ -52,13 +52,15 @@ def run(
     if not all. A wave that executes `patience` instructions without reaching new global memory
     is taken to be in an endless loop.
     """
-    launch = Launch(programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups)
+    launch = Dispatch(
+        programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups
+    )
     with np.errstate(all="ignore"):
         return Machine(launch, sanitize, patience).run()
 
 
 class Machine:
-    def __init__(self, launch: Launch, sanitize: bool, patience: int) -> None:
+    def __init__(self, launch: Dispatch, sanitize: bool, patience: int) -> None:
         self._launch, self._memory, self._patience = launch, launch.memory, patience
         self._report = Report(workgroups=launch.workgroup_count)
         self._findings = Findings(launch, self._report, sanitize)

@@ -35,7 +35,7 @@ class Block:
         return branch_target(self.end, distance)
 
 
-class Program:
+class DecodedKernel:
     def __init__(self, data: bytes) -> None:
         self.code_object = read_code_object(data)
         self.chip = chip_named(self.code_object.arch)
@@ -93,10 +93,10 @@ class Program:
 
 
 @lru_cache(maxsize=16)
-def _program(data: bytes) -> Program:
-    return Program(data)
+def _program(data: bytes) -> DecodedKernel:
+    return DecodedKernel(data)
 
 
-def load(code_object: bytes) -> Program:
+def load(code_object: bytes) -> DecodedKernel:
     """The program of a code object. The latest few are kept, with their decoding."""
-    return _program(code_object) if isinstance(code_object, bytes) else Program(code_object)
+    return _program(code_object) if isinstance(code_object, bytes) else DecodedKernel(code_object)

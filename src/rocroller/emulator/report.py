@@ -14,7 +14,7 @@ class Site(NamedTuple):
         return f"`{self.text}` at {self.address:#x}"
 
 
-class Wave(NamedTuple):
+class WaveId(NamedTuple):
     workgroup: tuple[int, int, int]
     number: int
 
@@ -33,7 +33,7 @@ class Finding:
     kind: str
     message: str
     instruction: Site
-    wave: Wave
+    wave: WaveId
     other: Site | None = None
     count: int = 1
 

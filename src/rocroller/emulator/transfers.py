@@ -7,8 +7,8 @@ from rocroller.emulator.global_unit import GlobalUnit
 from rocroller.emulator.isa.accesses import Access, Places, transposed
 from rocroller.emulator.isa.decode import PRIVATE_APERTURE, SHARED_APERTURE, Operation, Unknown
 from rocroller.emulator.isa.operands import Part, writer
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers, name_of
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile, name_of
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.local_unit import LocalUnit
 from rocroller.emulator.pieces import Data, Request, live_addresses
 from rocroller.emulator.report import Report
@@ -17,7 +17,9 @@ from rocroller.emulator.sanitizers.errata import Errata
 
 
 class Transfers:
-    def __init__(self, launch: Launch, report: Report, findings: Findings, errata: Errata) -> None:
+    def __init__(
+        self, launch: Dispatch, report: Report, findings: Findings, errata: Errata
+    ) -> None:
         self._findings, self._chip, self._errata = findings, launch.chip, errata
         self.global_unit = GlobalUnit(launch, report, findings)
         self.local_unit = LocalUnit(launch, findings, errata)
@@ -104,7 +106,7 @@ class Transfers:
         self._to_registers(r, access, got.values)
         twin.compare(r, operation.writes)
 
-    def _to_registers(self, r: Registers, access: Access, data: Array) -> None:
+    def _to_registers(self, r: RegisterFile, access: Access, data: Array) -> None:
         target = access.result
         assert target
         if access.transposed_bits:
@@ -133,7 +135,7 @@ def _sent(cohort: Cohort, operation: Operation, access: Access) -> Data | None:
     return Data(values, values ^ _from_registers(twin, access))
 
 
-def _from_registers(r: Registers, access: Access) -> Array:
+def _from_registers(r: RegisterFile, access: Access) -> Array:
     rows = [
         (r.v if file == "v" else r.s)[first : first + count]
         for file, first, count, *_ in access.data

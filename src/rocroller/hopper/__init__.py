@@ -7,13 +7,13 @@ from dataclasses import replace
 from rocroller.command import Command
 from rocroller.command.expand import expand
 from rocroller.contract import shape_predicates
+from rocroller.generated import Generated
+from rocroller.hopper.checks import check_types
 from rocroller.hopper.elementwise import write_elementwise
 from rocroller.hopper.gemm import write_gemm
 from rocroller.hopper.ptx import Ptx
 from rocroller.solution import Solution
-from rocroller.solution.hopper.checks import check_types
 from rocroller.target import Target
-from rocroller.tile.generated import Generated
 
 __all__ = ["generate"]
 

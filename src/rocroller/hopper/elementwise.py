@@ -10,13 +10,13 @@ from rocroller.command.tensor import size
 from rocroller.contract import Contract, Predicate
 from rocroller.errors import Error
 from rocroller.expr import Int
+from rocroller.hopper.checks import block_of, check_fields
 from rocroller.hopper.elements import Elements
 from rocroller.hopper.memory import Run, moved
 from rocroller.hopper.ptx import Ptx
+from rocroller.hopper.tiling import vector_of
 from rocroller.hopper.workgroup import await_earlier_kernels, thread_index
 from rocroller.solution import Solution
-from rocroller.solution.hopper.checks import block_of, check_fields
-from rocroller.solution.hopper.tiling import vector_of
 from rocroller.target import Target
 
 _MAX_ELEMENTS = 256  # of one thread

@@ -16,15 +16,15 @@ from rocroller.hopper import arithmetic, tma
 from rocroller.hopper.elements import Elements
 from rocroller.hopper.fragment import Fragment
 from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring, wait
 from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
 
 
 class Epilogue:
-    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._elements, self._fragment = Elements(ptx, plan.command), Fragment(ptx, plan, group)
         self._product = next(node for node in plan.command.nodes if node.op == "product")
@@ -37,18 +37,22 @@ class Epilogue:
             with group.leader():
                 tma.await_stores(ptx, 0)
                 sizes = sum(plan.chunk_layout(load.source).size for load in plan.buffered_loads)
-                group.expect_inbox(sizes * plan.chunks)
+                group.expect_bytes(sizes * plan.chunks)
                 with ptx.repeat("chunk", plan.chunks) as chunk:
                     for i, load in enumerate(plan.buffered_loads):
                         place = moved(corner, plan.chunk_corner(chunk))
                         start = self._buffer(chunk * plan.buffers_per_chunk + i)
                         tiles = tma.Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
-                        tiles.load(self._elements.fetched_from(load, place), start, group.inbox())
+                        tiles.load(
+                            self._elements.fetched_from(load, place), start, group.mbarrier()
+                        )
         return Vectors(ptx, plan, group, self._elements, corner)
 
     def await_buffers(self) -> None:
         if self._plan.buffered_loads:
-            wait(self._ptx, self._group.inbox(), self._ptx.index("mov.b32", self._parity, high=1))
+            wait(
+                self._ptx, self._group.mbarrier(), self._ptx.index("mov.b32", self._parity, high=1)
+            )
             self._ptx.emit("xor.b32", self._parity, self._parity, 1)
 
     def start_loads(self, corner: Place) -> None:
@@ -74,7 +78,7 @@ class Epilogue:
             if plan.staged_loads:
                 stage = self._ring.next_full() if stage is None else stage
                 for load in plan.staged_loads:
-                    offset = plan.staged_offset(load, chunk, self._group.member)
+                    offset = plan.staged_offset(load, chunk, self._group.index_in_tile)
                     self._read(load, self._ring.start(stage) + offset, chunk_corner)
                 if (chunk + 1) % plan.chunks_per_stage == 0 or chunk + 1 == plan.chunks:
                     self._ring.release_after_reads(stage)

@@ -12,9 +12,9 @@ from rocroller.command import Tensor
 from rocroller.expr import Int
 from rocroller.hopper import memory
 from rocroller.hopper.memory import Place, Run, moved
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
 
 _ORIGIN = {"m": 0, "n": 0}
 
@@ -22,7 +22,7 @@ _ORIGIN = {"m": 0, "n": 0}
 class Fragment:
     """16-bit elements move in 8×8 blocks, which ldmatrix and stmatrix can also transpose."""
 
-    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
         self._ptx, self._plan, self._warp, self._lane = ptx, plan, group.warp, group.lane
 
     def pairs(self, corner: Place) -> list[Run]:

@@ -7,34 +7,34 @@ from rocroller.command import Command
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
 from rocroller.dtypes import f32
 from rocroller.hopper import partial_sums, tma
+from rocroller.hopper.checks import block_of, check_plan
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.memory import moved
 from rocroller.hopper.multiply import Multiplier
 from rocroller.hopper.multiply_f32 import F32Multiplier
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.producer import Producer
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring, initialize_barrier
-from rocroller.hopper.schedule import Item, Schedule
+from rocroller.hopper.work import ClusterItem, ClusterSchedule
 from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
 from rocroller.solution import Solution
-from rocroller.solution.hopper.checks import block_of, check_plan
-from rocroller.solution.hopper.plan import Plan
 from rocroller.target import Target
 
 
 def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -> Contract:
-    plan = Plan(command, solution, target)
+    plan = HopperPlan(command, solution, target)
     check_plan(plan)
     block = block_of(solution, plan.threads)
     group = Workgroup(ptx, plan, block)
-    ring, schedule = Ring(ptx, plan, group), Schedule(ptx, plan, group)
+    ring, schedule = Ring(ptx, plan, group), ClusterSchedule(ptx, plan, group)
     producer = Producer(ptx, plan, group, ring)
     consumer_registers, producer_registers = plan.registers
     with ptx.when(group.is_producer), group.leader():
         producer.prefetch_maps()
         ring.initialize()
         for consumer in range(plan.consumers):
-            initialize_barrier(ptx, group.inbox_address(consumer), 1)
+            initialize_barrier(ptx, group.mbarrier_address(consumer), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
     group.sync_cluster()
 
@@ -55,7 +55,7 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
     ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
     predicates = [*schedule.predicates, *tma.predicates(ptx.tensor_maps)]
     if schedule.shares_tiles:
-        most = COUNTER_BYTES // (4 * plan.cluster_size * plan.team)
+        most = COUNTER_BYTES // (4 * plan.cluster_size * plan.tile_warpgroups)
         predicates.append(
             Predicate(expr.at_most(schedule.counter_count, most), f"{most} workgroups at most")
         )
@@ -65,13 +65,13 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
         predicates,
         workspace_bytes=partial_sums.workspace_bytes(plan, schedule),
         dynamic_lds=plan.shared_bytes,
-        knobs=schedule.knobs,
+        launch_parameters=schedule.launch_parameters,
     )
 
 
 class _Consumer:
     def __init__(
-        self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring, schedule: Schedule
+        self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring, schedule: ClusterSchedule
     ) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._schedule = schedule
@@ -92,10 +92,10 @@ class _Consumer:
         if self._plan.cluster_size > 1:  # others may still signal this workgroup
             group.sync_cluster()
 
-    def _take_turns(self, item: Item, turn: expr.Int) -> None:
+    def _take_turns(self, item: ClusterItem, turn: expr.Int) -> None:
         """Two teams alternate, so that one multiplies during the other's epilogue."""
         ptx, group = self._ptx, self._group
-        team = group.warpgroup // self._plan.team
+        team = group.warpgroup // self._plan.tile_warpgroups
         with ptx.when(expr.equal(turn, team)):
             self._work(item, turn)
         with ptx.when(turn ^ team):
@@ -103,9 +103,9 @@ class _Consumer:
             group.sync_consumers(turn)
         ptx.emit("xor.b32", turn, turn, 1)
 
-    def _work(self, item: Item, turn: expr.Int | None = None) -> None:
+    def _work(self, item: ClusterItem, turn: expr.Int | None = None) -> None:
         ptx, plan, group, epilogue = self._ptx, self._plan, self._group, self._epilogue
-        corner = moved(item.corner, group.corner(group.member))
+        corner = moved(item.corner, group.corner(group.index_in_tile))
         in_cluster, in_memory = plan.cluster["k"] > 1, self._schedule.shares_tiles
         vectors = epilogue.prepare(corner)
 

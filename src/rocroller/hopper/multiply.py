@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from rocroller import expr
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import type_name
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
+from rocroller.hopper.tiling import ROWS, StagedOperand
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import ROWS, Side
 
 # The k over which fp8 products are summed in the tensor core's 14 bits, as cuBLASLt does.
 PROMOTION_DEPTH = 128
@@ -21,13 +21,13 @@ _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 class Multiplier:
     """Holds a warpgroup's sums, and adds each stage's products to them."""
 
-    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
         self._row_side, self._column_side = plan.sides[plan.row_axis], plan.sides[plan.column_axis]
         self._pieces = [
             {plan.row_axis: row, plan.column_axis: column}
-            for row in range(0, plan.share[plan.row_axis], ROWS)
-            for column in range(0, plan.share[plan.column_axis], plan.columns)
+            for row in range(0, plan.warpgroup_tile[plan.row_axis], ROWS)
+            for column in range(0, plan.warpgroup_tile[plan.column_axis], plan.columns)
         ]
 
     def run(self, steps: Int, before_last_wait: Callable[[], None]) -> list[str]:
@@ -62,7 +62,7 @@ class Multiplier:
     def _by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
         plan, in_order = self._plan, [register for piece in sums for register in piece]
         corners = [plan.chunk_corner(chunk) for chunk in range(plan.chunks)]
-        width = plan.share[plan.column_axis]
+        width = plan.warpgroup_tile[plan.column_axis]
         firsts = [(c[plan.row_axis] // ROWS * width + c[plan.column_axis]) // 2 for c in corners]
         return [in_order[first + i] for first in firsts for i in range(plan.chunk_columns // 2)]
 
@@ -102,11 +102,11 @@ class Multiplier:
                 ptx.emit(instruction, vector(registers), a, b, keep, *signs, *transposes)
         ptx.emit("wgmma.commit_group.sync.aligned")
 
-    def _descriptor(self, side: Side, stage: Int, place: dict[str, int]) -> str:
+    def _descriptor(self, side: StagedOperand, stage: Int, place: dict[str, int]) -> str:
         """Where wgmma finds a matrix: its start, the steps between panels and between groups of
         8 lines, all in units of 16 bytes, and the swizzle."""
         ptx, group, layout = self._ptx, self._group, side.layout
-        share = layout.offset({**group.corner(group.member), "k": 0})
+        share = layout.offset({**group.corner(group.index_in_tile), "k": 0})
         start = group.shared % 2**18 // 16 + share // 16 + stage * (self._plan.stage_bytes // 16)
         panel_step = 1 if layout.inner == "k" else layout.lines * layout.span // 16
         low = start + (side.start + layout.offset(place)) // 16 + (panel_step << 16)

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from rocroller.expr import Int
 from rocroller.hopper.fragment import Fragment
 from rocroller.hopper.memory import moved, shape
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
+from rocroller.hopper.tiling import StagedOperand
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import Side
 
 _DEPTH = 4  # of one 16-byte read
 
 
 class F32Multiplier:
-    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup, ring: Ring) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._ptx, self._plan, self._ring = ptx, plan, ring
-        fragment, corner = Fragment(ptx, plan, group), group.corner(group.member)
+        fragment, corner = Fragment(ptx, plan, group), group.corner(group.index_in_tile)
         chunks = (moved(corner, plan.chunk_corner(chunk)) for chunk in range(plan.chunks))
         self._places = [
             p for chunk in chunks for pair in fragment.pairs(chunk) for p in pair.places()
@@ -43,7 +43,7 @@ class F32Multiplier:
         before_last_wait()
         return sums
 
-    def _read(self, side: Side, stage: Int, k: Int) -> dict[Int, list[str]]:
+    def _read(self, side: StagedOperand, stage: Int, k: Int) -> dict[Int, list[str]]:
         """The next elements along k, for each of this thread's rows of an operand."""
         ptx, layout, start = self._ptx, side.layout, self._ring.start(stage) + side.start
         count = _DEPTH if layout.inner == "k" else 1

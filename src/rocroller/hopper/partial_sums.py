@@ -11,11 +11,11 @@ from rocroller.hopper import ring
 from rocroller.hopper.arithmetic import type_name
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.hopper.schedule import Item, Schedule
+from rocroller.hopper.tiling import WARPGROUP
+from rocroller.hopper.work import ClusterItem, ClusterSchedule
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import WARPGROUP
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 _SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
@@ -23,12 +23,17 @@ _SUMS_IN_FLIGHT, _MOST_SLOTS_AT_ONCE = 64, 4
 
 
 def finish_in_cluster(
-    ptx: Ptx, plan: Plan, group: Workgroup, epilogue: Epilogue, corner: Place, sums: Sequence[str]
+    ptx: Ptx,
+    plan: HopperPlan,
+    group: Workgroup,
+    epilogue: Epilogue,
+    corner: Place,
+    sums: Sequence[str],
 ) -> None:
     """The workgroups that split K take turns to own a chunk, and send each owner their sums."""
     splits, own_split, count = plan.cluster["k"], group.position["k"], plan.chunk_columns // 2
-    part_bytes, inbox = count // 4 * _QUAD_BYTES, group.inbox_address(group.warpgroup)
-    earlier = group.member * plan.chunks
+    part_bytes, mbarrier = count // 4 * _QUAD_BYTES, group.mbarrier_address(group.warpgroup)
+    earlier = group.index_in_tile * plan.chunks
 
     def address(chunk: Int, split: Int) -> Int:
         part = (earlier + chunk) // splits * splits + split
@@ -37,7 +42,7 @@ def finish_in_cluster(
     first = (own_split + earlier * (splits - 1)) % splits
     owned = (plan.chunks + splits - 1 - first) // splits
     with group.leader():
-        group.expect_inbox(owned * (splits - 1) * part_bytes)
+        group.expect_bytes(owned * (splits - 1) * part_bytes)
     group.sync_cluster()  # the sums take the rings' place
     for chunk in range(plan.chunks):
         part, owner = sums[chunk * count : (chunk + 1) * count], (earlier + chunk) % splits
@@ -46,7 +51,7 @@ def finish_in_cluster(
         with ptx.when(owner ^ own_split):
             remote, barrier = (
                 ptx.op("mapa.shared::cluster.u32", local, group.peer("k", owner))
-                for local in (address(chunk, own_split), inbox)
+                for local in (address(chunk, own_split), mbarrier)
             )
             _store(ptx, _SEND, remote, part, f"[{barrier}]")
 
@@ -54,7 +59,7 @@ def finish_in_cluster(
         owned_chunk = first + turn * splits
         chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
         epilogue.start_loads(chunk_corner)
-        ring.wait(ptx, group.inbox(), 0)
+        ring.wait(ptx, group.mbarrier(), 0)
         parts = (ptx.operand(address(owned_chunk, split)) for split in range(splits))
         totals = _load(ptx, "ld.shared", next(parts), count)
         for start in parts:
@@ -62,7 +67,7 @@ def finish_in_cluster(
         epilogue.finish_chunk(chunk_corner, totals)
 
 
-def workspace_bytes(plan: Plan, schedule: Schedule) -> Int:
+def workspace_bytes(plan: HopperPlan, schedule: ClusterSchedule) -> Int:
     if not schedule.shares_tiles:
         return 0
     slot_bytes = plan.cluster_size * plan.tile["m"] * plan.tile["n"] * 4
@@ -70,13 +75,21 @@ def workspace_bytes(plan: Plan, schedule: Schedule) -> Int:
 
 
 def combine_in_memory(
-    ptx: Ptx, plan: Plan, group: Workgroup, schedule: Schedule, item: Item, sums: Sequence[str]
+    ptx: Ptx,
+    plan: HopperPlan,
+    group: Workgroup,
+    schedule: ClusterSchedule,
+    item: ClusterItem,
+    sums: Sequence[str],
 ) -> str:
     """The last warpgroup to store its part of a share adds them all into `sums`.
 
     Nobody waits. Returns a predicate that says whether `sums` are now complete.
     """
-    shares, own = plan.cluster_size * plan.team, group.rank * plan.team + group.member
+    shares, own = (
+        plan.cluster_size * plan.tile_warpgroups,
+        group.rank * plan.tile_warpgroups + group.index_in_tile,
+    )
 
     def in_workspace(index: Int, scale: int, start: Int) -> str:
         workspace = ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
@@ -92,7 +105,7 @@ def combine_in_memory(
     with ptx.when(item.is_shared):
         _store(ptx, "st.global.cg", slot(schedule.cluster), sums)
         group.sync_warpgroup()
-        first, count = schedule.sharers(item.tile)
+        first, count = schedule.peers(item.tile)
         is_last = ptx.op("mov.pred", 0, kind="pred")
         with group.leader():  # the counter wraps to zero, ready for the next launch
             counter = f"[{in_workspace(schedule.counter(item.tile), 4, 0)}]"
@@ -107,7 +120,7 @@ def combine_in_memory(
             start = expr.select(two, first * 2 + 1 - schedule.cluster, first)
             others = expr.select(two, 1, count)
             batch = min(max(_SUMS_IN_FLIGHT // len(sums), 1), _MOST_SLOTS_AT_ONCE)
-            with ptx.repeat("sharers", expr.ceil_div(others, batch)) as turn:
+            with ptx.repeat("peers", expr.ceil_div(others, batch)) as turn:
                 indices = [turn * batch + i for i in range(batch)]
                 reads = [
                     (slot(start + i), expr.less(i, others) if batch > 1 else 1) for i in indices
@@ -135,6 +148,6 @@ def _quads(address: str, sums: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield vector(sums[i : i + 4]), f"[{address}+{i // 4 * _QUAD_BYTES}]"
 
 
-def _add(ptx: Ptx, plan: Plan, totals: Sequence[str], part: Sequence[str]) -> None:
+def _add(ptx: Ptx, plan: HopperPlan, totals: Sequence[str], part: Sequence[str]) -> None:
     for total, term in zip(totals, part, strict=True):
         ptx.emit(f"add.{type_name(plan.dtype.wide)}", total, total, term)

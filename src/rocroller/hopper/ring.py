@@ -8,26 +8,26 @@ from __future__ import annotations
 
 from rocroller import expr
 from rocroller.expr import Int
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Operand, Ptx
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import WARPGROUP
 
 
 class Ring:
     """Each thread keeps its own place in the ring: a stage, and the parity of its round."""
 
-    def __init__(self, ptx: Ptx, plan: Plan, group: Workgroup) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
         self._ptx, self._plan, self._group = ptx, plan, group
         self._stages = plan.solution.stages
-        self._sharers = group.rank_step["k"]
+        self._multicast = group.rank_step["k"]
         self._stage, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
 
     def initialize(self) -> None:
         """For one thread, before any other uses the ring."""
         plan = self._plan
         fillers = any(side.by_tma for side in plan.sides.values()) + WARPGROUP * plan.copies
-        readers = 4 * plan.team * self._sharers
+        readers = 4 * plan.tile_warpgroups * self._multicast
         for stage in range(self._stages):
             initialize_barrier(self._ptx, self._full(stage), fillers)
             initialize_barrier(self._ptx, self._empty(stage), readers)
@@ -67,11 +67,11 @@ class Ring:
     def release(self, stage: Int, when: Operand = 1) -> None:
         """Give a warp's claim on a stage back: lane i tells the i-th producer."""
         ptx, group = self._ptx, self._group
-        when = ptx.all_of(expr.less(group.lane, self._sharers), when)
-        if self._sharers == 1:
+        when = ptx.all_of(expr.less(group.lane, self._multicast), when)
+        if self._multicast == 1:
             ptx.emit("mbarrier.arrive.shared::cta.b64", "_", ptx.at(self._empty(stage)), when=when)
         else:
-            rank = group.position["k"] * self._sharers + group.lane % self._sharers
+            rank = group.position["k"] * self._multicast + group.lane % self._multicast
             remote = ptx.op("mapa.shared::cluster.u32", self._empty(stage), rank)
             ptx.emit("mbarrier.arrive.shared::cluster.b64", "_", f"[{remote}]", when=when)
 

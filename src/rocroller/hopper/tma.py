@@ -14,9 +14,9 @@ from rocroller.command.tensor import size
 from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
 from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import Panels
+from rocroller.hopper.tiling import Panels
 
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
@@ -28,7 +28,13 @@ class Tiles:
     """A tensor's tiles in one layout. Of `parts` equal ranges of lines, this copies one."""
 
     def __init__(
-        self, ptx: Ptx, plan: Plan, tensor: Tensor, layout: Panels, parts: int = 1, part: Int = 0
+        self,
+        ptx: Ptx,
+        plan: HopperPlan,
+        tensor: Tensor,
+        layout: Panels,
+        parts: int = 1,
+        part: Int = 0,
     ) -> None:
         self._ptx, self._tensor, self._layout = ptx, tensor, layout
         self._axes = (layout.inner, layout.outer, "b")

@@ -11,9 +11,9 @@ from rocroller.hopper import arithmetic, memory
 from rocroller.hopper.elements import Elements
 from rocroller.hopper.fragment import Fragment
 from rocroller.hopper.memory import Place, Run, moved
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.solution.hopper.plan import Plan
 
 _WARP_COLUMNS = 64  # two for each lane
 
@@ -22,7 +22,7 @@ class Vectors:
     """Starts the loads for the consumer's share at `corner`."""
 
     def __init__(
-        self, ptx: Ptx, plan: Plan, group: Workgroup, elements: Elements, corner: Place
+        self, ptx: Ptx, plan: HopperPlan, group: Workgroup, elements: Elements, corner: Place
     ) -> None:
         self._ptx, self._plan, self._elements, self._lane = ptx, plan, elements, group.lane
         self._fragment, self._corner = Fragment(ptx, plan, group), corner
@@ -30,7 +30,7 @@ class Vectors:
         axis = plan.column_axis
         for node in plan.early_loads:
             if axis in node.source.axes:
-                columns = range(0, plan.share[axis], _WARP_COLUMNS)
+                columns = range(0, plan.warpgroup_tile[axis], _WARP_COLUMNS)
                 pairs = [Run(moved(corner, {axis: group.lane * 2 + c}), axis, 2) for c in columns]
                 self._held[node] = [self._load(node, pair) for pair in pairs]
             else:

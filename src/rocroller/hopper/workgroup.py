@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from rocroller import expr
 from rocroller.expr import Int
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.solution import Solution
-from rocroller.solution.hopper.plan import Plan
-from rocroller.solution.hopper.tiling import WARPGROUP
 
 
 def thread_index(ptx: Ptx, block: tuple[int, int, int]) -> Int:
@@ -31,7 +31,7 @@ def await_earlier_kernels(ptx: Ptx, solution: Solution) -> None:
 class Workgroup:
     """The consumer warpgroups come first, and the producer last."""
 
-    def __init__(self, ptx: Ptx, plan: Plan, block: tuple[int, int, int]) -> None:
+    def __init__(self, ptx: Ptx, plan: HopperPlan, block: tuple[int, int, int]) -> None:
         self._ptx, self._plan = ptx, plan
         thread = thread_index(ptx, block)
         # A shuffle tells ptxas that all lanes agree, so it can use its uniform registers.
@@ -56,14 +56,14 @@ class Workgroup:
         return expr.equal(self.warpgroup, self._plan.consumers)
 
     @property
-    def member(self) -> Int:
+    def index_in_tile(self) -> Int:
         """A consumer's number among those that work on its tile."""
-        return self.warpgroup % self._plan.team
+        return self.warpgroup % self._plan.tile_warpgroups
 
-    def corner(self, member: Int) -> dict[str, Int]:
+    def corner(self, consumer: Int) -> dict[str, Int]:
         """Where a consumer's share lies in the tile."""
-        share, across = self._plan.share, self._plan.waves["n"]
-        return {"m": member // across * share["m"], "n": member % across * share["n"]}
+        share, across = self._plan.warpgroup_tile, self._plan.waves["n"]
+        return {"m": consumer // across * share["m"], "n": consumer % across * share["n"]}
 
     def peer(self, axis: str, position: Int) -> Int:
         """The rank of the workgroup that differs from this one only by its position on `axis`."""
@@ -76,16 +76,16 @@ class Workgroup:
         with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
             yield
 
-    def inbox_address(self, consumer: Int) -> Int:
+    def mbarrier_address(self, consumer: Int) -> Int:
         """A consumer's own mbarrier, which counts bytes that are sent to it outside the ring."""
         plan = self._plan
         return self.shared + consumer * 8 + plan.barriers_start + 16 * plan.solution.stages
 
-    def inbox(self) -> str:
-        return self._ptx.at(self.inbox_address(self.warpgroup))
+    def mbarrier(self) -> str:
+        return self._ptx.at(self.mbarrier_address(self.warpgroup))
 
-    def expect_inbox(self, size: Int) -> None:
-        self._ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.inbox(), size)
+    def expect_bytes(self, size: Int) -> None:
+        self._ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.mbarrier(), size)
 
     def sync_warpgroup(self) -> None:
         self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from rocroller import runtime
+from rocroller.amd.rocdl import compiler
 from rocroller.errors import Error
-from rocroller.mlir import arith, lowering, values
+from rocroller.mlir import arith, gpu_to_rocdl, numpy_types
 from rocroller.mlir.module import Module
-from rocroller.rocdl import compiler
 
 MAX_STEPS = 20_000_000
 MAX_ELEMENTS = 2**32
@@ -36,7 +36,7 @@ _TOKEN = "!gpu.async.token"
 
 def run_main(module: Module, say: Callable[[str], None]) -> None:
     with compiler.parsed(module.text, module.path) as parsed, np.errstate(all="ignore"):
-        lowering.outline(parsed, module.path)
+        gpu_to_rocdl.outline(parsed, module.path)
         _Host(module, parsed, say).call("main", [])
 
 
@@ -48,7 +48,7 @@ class _Host:
     def __init__(self, module: Module, parsed: Any, say: Callable[[str], None]) -> None:
         self._module, self._say, self._steps = module, say, 0
         named = [op for op in parsed.body.operations if "sym_name" in op.attributes]
-        self._symbols = {lowering.name_of(op): op.operation for op in named}
+        self._symbols = {gpu_to_rocdl.name_of(op): op.operation for op in named}
         self._globals: dict[str, np.ndarray] = {}
         self._frame: dict[Any, Any] = {}
 
@@ -112,7 +112,7 @@ class _Host:
         return [_constant(op.attributes["value"], op.result.type)]
 
     def _arith_bitcast(self, op: Any, value: Any) -> Any:
-        return [value.view(values.element_type(op.result.type))]
+        return [value.view(numpy_types.element_type(op.result.type))]
 
     def _func_call(self, op: Any, *args: Any) -> Any:
         return self.call(op.attributes["callee"].value, args)
@@ -141,12 +141,12 @@ class _Host:
 
     def _memref_alloc(self, op: Any, *sizes: Any) -> Any:
         type_, given = op.results[0].type, iter(sizes)
-        shape = [int(next(given)) if size is None else size for size in values.shape(type_)]
+        shape = [int(next(given)) if size is None else size for size in numpy_types.shape(type_)]
         if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS or "strided" in str(type_):
             raise Error(
                 f"cannot allocate {type_} as {shape}; use a plain layout, under 2^32 elements"
             )
-        return [np.zeros(shape, values.element_type(type_))]
+        return [np.zeros(shape, numpy_types.element_type(type_))]
 
     _memref_alloca = _gpu_alloc = _memref_alloc
 
@@ -184,7 +184,7 @@ class _Host:
         view = op.opview
         given = [self._frame[operand] for operand in view.kernelOperands]
         lds = view.dynamicSharedMemorySize
-        kernel = runtime.ForeignKernel(self._module.binaries[home], name)
+        kernel = runtime.ForeignLauncher(self._module.binaries[home], name)
         args = self._module.kernel_arguments(name, given, home)
         kernel.launch(
             operands[:3], operands[3:6], args, 0 if lds is None else int(self._frame[lds])
@@ -202,15 +202,17 @@ class _Host:
 
 
 def _typed(op: Any, value: Any) -> Any:
-    return np.asarray(value).astype(values.element_type(op.result.type))[()]
+    return np.asarray(value).astype(numpy_types.element_type(op.result.type))[()]
 
 
 def _constant(attribute: Any, type_: Any) -> Any:
-    dtype = values.element_type(type_)
-    if not values.shape(type_) and hasattr(attribute, "value"):
+    dtype = numpy_types.element_type(type_)
+    if not numpy_types.shape(type_) and hasattr(attribute, "value"):
         return np.array(attribute.value).astype(dtype)[()]
     elements = [attribute[i] for i in range(len(attribute))]
-    return np.array(elements).astype(dtype).reshape([size or 0 for size in values.shape(type_)])
+    return (
+        np.array(elements).astype(dtype).reshape([size or 0 for size in numpy_types.shape(type_)])
+    )
 
 
 def _inside(shape: Sequence[int], indices: Sequence[Any]) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from rocroller.amd.rocdl.compiler import place
 from rocroller.errors import Error
-from rocroller.rocdl.compiler import place
 
 T = TypeVar("T")
 

@@ -6,37 +6,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocroller import runtime, toolchain
+from rocroller.amd.rocdl import compiler
 from rocroller.errors import Error
-from rocroller.mlir import lowering, values
-from rocroller.rocdl import compiler
+from rocroller.mlir import gpu_to_rocdl, numpy_types
 
 
 def has_main(path: str) -> bool:
-    with compiler.parsed(lowering.read(path), path) as module:
+    with compiler.parsed(gpu_to_rocdl.read(path), path) as module:
         functions = [op for op in module.body.operations if op.operation.name == "func.func"]
-        return any(lowering.name_of(op) == "main" for op in functions)
+        return any(gpu_to_rocdl.name_of(op) == "main" for op in functions)
 
 
 class Module:
     """Kernels of different gpu.modules may share a name, so they are known as (module, name)."""
 
     def __init__(self, path: str, arch: str | None) -> None:
-        self.path, self.text = path, lowering.read(path)
+        self.path, self.text = path, gpu_to_rocdl.read(path)
         self._parameters: dict[tuple[str, str], tuple[list[str], bool]] = {}
         with compiler.parsed(self.text, path) as module:
-            lowering.outline(module, path)
-            for device_module in lowering.device_modules(module):
-                bare = lowering.takes_bare_pointers(device_module)
-                for op in lowering.walk(device_module):
+            gpu_to_rocdl.outline(module, path)
+            for device_module in gpu_to_rocdl.device_modules(module):
+                bare = gpu_to_rocdl.takes_bare_pointers(device_module)
+                for op in gpu_to_rocdl.walk(device_module):
                     if op.name == "gpu.func":
                         types = [
                             str(type_) for type_ in op.attributes["function_type"].value.inputs
                         ]
-                        self._parameters[lowering.name_of(device_module), lowering.name_of(op)] = (
+                        self._parameters[
+                            gpu_to_rocdl.name_of(device_module), gpu_to_rocdl.name_of(op)
+                        ] = (
                             types,
                             bare,
                         )
-        self.binaries: dict[str, Any] = lowering.lowered(
+        self.binaries: dict[str, Any] = gpu_to_rocdl.lowered(
             self.text, path, arch or runtime.default_arch(), "co"
         )
 
@@ -59,7 +61,7 @@ class Module:
         return [
             part
             for i, (type_, value) in enumerate(zip(types, given, strict=True))
-            for part in values.kernel_argument(type_, value, bare, f"argument {i} of {kernel}")
+            for part in numpy_types.kernel_argument(type_, value, bare, f"argument {i} of {kernel}")
         ]
 
     def _home(self, kernel: str | None) -> str:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from rocroller import logs, settings, trace
+from rocroller.choose.chooser import choose, fallbacks
 from rocroller.command import Command
 from rocroller.contract import shape_predicates
 from rocroller.errors import Error, InternalError, OutOfRegistersError
@@ -16,7 +17,6 @@ from rocroller.runtime.launch import symbol_values
 from rocroller.runtime.launcher import Launcher
 from rocroller.runtime.view import View
 from rocroller.solution import Solution
-from rocroller.solution.choose import choose, fallbacks
 from rocroller.target import Target, lookup
 
 _MAX_CHOICES = 4096
@@ -97,7 +97,7 @@ def _own_needs(
     command = launcher.generated.command
     scalars = {argument.name: 1 for argument in command.arguments}
     values = symbol_values(command, sizes, views, scalars) | {"workspace.address": 0}
-    values |= launcher.knobs(Emulator(target.arch, target.compute_units))
+    values |= launcher.launch_parameters(Emulator(target.arch, target.compute_units))
     if not (needs := launcher.refusals(values)):
         return []
     common = {predicate.need for predicate in shape_predicates(command)}

@@ -18,8 +18,8 @@ from rocroller.runtime.view import View, download, upload
 from rocroller.target import CHIPS
 
 
-class ForeignKernel:
-    """A kernel of any AMD code object. The caller knows its grid and its arguments."""
+class ForeignLauncher:
+    """Launches a kernel of any AMD code object, with the grid and the arguments of its caller."""
 
     def __init__(self, code_object: bytes, name: str | None = None) -> None:
         from rocroller.toolchain import read_code_object

@@ -14,12 +14,12 @@ from rocroller.command.tensor import AXES, SCALE_BLOCK
 from rocroller.contract import COUNTER_BYTES, Argument
 from rocroller.dtypes import u8
 from rocroller.errors import Error
+from rocroller.generated import Generated
 from rocroller.runtime.device import Device, Emulator, Gpu
 from rocroller.runtime.devices import check_runs, device_for
-from rocroller.runtime.launcher import Launcher, Plan
+from rocroller.runtime.launcher import Launcher, PreparedLaunch
 from rocroller.runtime.scalars import scalar_bits
 from rocroller.runtime.view import View, download, host_view, upload
-from rocroller.tile.generated import Generated
 
 _SCALAR_TYPES = {"f32": np.float32, "f64": np.float64, "i32": np.int32}
 
@@ -88,10 +88,10 @@ class Launch:
         return None
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _prepared(self) -> PreparedLaunch:
         """Repeats this launch on its GPU, with other addresses and scalars."""
         assert isinstance(self.device, Gpu)
-        return Plan(self._launcher, self.device, self._values)
+        return PreparedLaunch(self._launcher, self.device, self._values)
 
     @cached_property
     def _gpu(self) -> Gpu | None:
@@ -102,7 +102,7 @@ class Launch:
         values = self._values
         if views is not self._views:
             values = values | {f"{name}.address": view.address for name, view in views.items()}
-        self._plan.launch([values[name] for name in self._launcher.varying], stream, workspace)
+        self._prepared.launch([values[name] for name in self._launcher.varying], stream, workspace)
 
     def _emulate(self, emulator: Emulator, options: Mapping[str, Any]) -> Any:
         check_runs(emulator)
@@ -120,7 +120,7 @@ def bind(
     kernel: Generated | Launcher,
     arguments: Mapping[str, Any],
     sizes: Mapping[str, int] | None = None,
-    knobs: Mapping[str, int] | None = None,
+    launch_parameters: Mapping[str, int] | None = None,
     device: Device | None = None,
     workspace: np.ndarray | View | None = None,
 ) -> Launch:
@@ -137,7 +137,9 @@ def bind(
     views = {tensor.name: _view(tensor, arguments[tensor.name]) for tensor in given}
     extents = _extents(command, views, sizes or {})
     device = common_gpu(views) or device or device_for(launcher.generated.arch)
-    values = symbol_values(command, extents, views, arguments) | launcher.knobs(device, knobs)
+    values = symbol_values(command, extents, views, arguments) | launcher.launch_parameters(
+        device, launch_parameters
+    )
     outputs = tuple(arguments[tensor.name] for tensor, _ in command.outputs)
     scratch = host_view(workspace) if isinstance(workspace, np.ndarray) else workspace
     return Launch(launcher, device, views, values, outputs, scratch)
@@ -158,7 +160,7 @@ def symbol_values(
     views: Mapping[str, View],
     scalars: Mapping[str, Any],
 ) -> dict[str, int]:
-    """What a Contract's expressions are over, but for the knobs and the workspace."""
+    """What a Contract's expressions are over, but for launch parameters and the workspace."""
     values = dict.fromkeys(AXES, 1) | dict(sizes)
     for each in command.arguments:
         if isinstance(each, Scalar):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from rocroller import expr, trace
 from rocroller.command import Scalar
 from rocroller.errors import Error
+from rocroller.generated import Generated
 from rocroller.runtime.device import Device, Dim3, Gpu, Start
 from rocroller.runtime.devices import runs
-from rocroller.tile.generated import Generated
 
 _MAX_PREPARED = 512
 
@@ -33,7 +33,7 @@ class Launcher:
         self.generated, self.contract = generated, generated.contract
         command = generated.command
         scalars = [each for each in command.arguments if isinstance(each, Scalar)]
-        # What may change between launches of one Plan, in the order that `Plan.launch` takes it.
+        # What may change between prepared launches, in the order that they take it.
         self.varying = [f"{tensor.name}.address" for tensor in command.tensors]
         self.varying += [f"{scalar.name}.bits" for scalar in scalars]
         self._functions: dict[Gpu, Any] = {}
@@ -61,14 +61,16 @@ class Launcher:
     def _block(self) -> struct.Struct:
         return struct.Struct("".join("IQ"[a.size // 8] for a in self.contract.arguments))
 
-    def knobs(self, device: Device, given: Mapping[str, int] | None = None) -> dict[str, int]:
+    def launch_parameters(
+        self, device: Device, given: Mapping[str, int] | None = None
+    ) -> dict[str, int]:
         """The run-time choices: those `given`, else the kernel's own for this device."""
-        knobs = dict(self.contract.knobs)
-        if "workgroups" in knobs and not self.generated.solution.workgroups:
-            knobs["workgroups"] = device.compute_units
-        if unknown := set(given or ()) - knobs.keys():
+        launch_parameters = dict(self.contract.launch_parameters)
+        if "workgroups" in launch_parameters and not self.generated.solution.workgroups:
+            launch_parameters["workgroups"] = device.compute_units
+        if unknown := set(given or ()) - launch_parameters.keys():
             raise Error(f"{self.contract.name} has no run-time choice {min(unknown)!r}")
-        return knobs | dict(given or {})
+        return launch_parameters | dict(given or {})
 
     def is_empty(self, values: Mapping[str, int]) -> bool:
         return not all(values[axis] for axis in self.generated.command.axes)
@@ -122,7 +124,7 @@ class RefusedError(Error):
     """A predicate of the kernel is false."""
 
 
-class Plan:
+class PreparedLaunch:
     """Launches on one GPU with fixed sizes and strides.
 
     Programs repeat their addresses, so each set of them is checked and packed only once.

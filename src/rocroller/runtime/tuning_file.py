@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rocroller import files
-from rocroller.command import serialize
-from rocroller.formats import Format
+from rocroller.formats import Format, malformed
 
 FORMAT = Format()
 Row = Mapping[str, Any]  # its last field is the Solution, so its text ends with _ROW_END
@@ -23,7 +22,7 @@ _EDGE_BYTES = 64
 
 def read(place: Path) -> list[Row]:
     text = files.read_text(place)
-    with serialize.malformed(f"the tuning table {place}"):
+    with malformed(f"the tuning table {place}"):
         while True:
             try:
                 document = _parsed(text)

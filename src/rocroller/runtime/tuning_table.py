@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocroller import settings
-from rocroller.command import Command, Operand, Tensor, serialize
+from rocroller.command import Command, Operand, Tensor
 from rocroller.errors import Error
+from rocroller.formats import malformed
 from rocroller.runtime import tuning_file
 from rocroller.runtime.tuning_file import Row
 from rocroller.solution import Solution
@@ -46,7 +47,7 @@ class Entry(NamedTuple):
     timing: str  # "measured" or "modelled"
 
 
-class Table(Mapping[Key, Entry]):
+class TuningTable(Mapping[Key, Entry]):
     """A file's entries. A row is checked, and its Solution built, when its sizes are asked for."""
 
     def __init__(self, place: Path) -> None:
@@ -84,7 +85,7 @@ class Table(Mapping[Key, Entry]):
 
     def _entry(self, number: int) -> tuple[Key, Entry]:
         try:
-            with serialize.malformed("it"):
+            with malformed("it"):
                 return _entry(self._rows[number])
         except Error as error:
             raise Error(f"the tuning table {self._place}, entry {number + 1}: {error}") from None
@@ -110,7 +111,7 @@ def in_use() -> Mapping[Key, Entry]:
     try:
         status = place.stat()
     except OSError:
-        return Table(place) if settings.get("tuning_table") else {}
+        return TuningTable(place) if settings.get("tuning_table") else {}
     return _read_once(place, status.st_mtime_ns, status.st_size)
 
 
@@ -132,7 +133,7 @@ def tuned(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Sol
 
 def read(place: Path) -> dict[Key, Entry]:
     """Every entry, checked."""
-    return Table(place).whole()
+    return TuningTable(place).whole()
 
 
 def dumps(table: Mapping[Key, Entry]) -> str:
@@ -148,8 +149,8 @@ def as_row(key: Key, entry: Entry) -> Row:
 
 
 @lru_cache(4)
-def _read_once(place: Path, modified: int, size: int) -> Table:
-    return Table(place)
+def _read_once(place: Path, modified: int, size: int) -> TuningTable:
+    return TuningTable(place)
 
 
 def _entry(data: Row) -> tuple[Key, Entry]:

@@ -127,7 +127,7 @@ class Solution:
         command: Command, arch: Target | str, sizes: Mapping[str, int], **fixed: Any
     ) -> Solution:
         """The fastest Solution, by rule, for `sizes` (b, m, n, k). `fixed` fields are kept."""
-        from rocroller.solution.choose import choose
+        from rocroller.choose.chooser import choose
 
         return choose(command, arch, sizes, fixed)
 

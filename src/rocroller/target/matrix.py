@@ -11,14 +11,14 @@ from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """D[m, n] += A[m, k] * B[n, k] on one wave, for a square tile of `edge` rows.
+    """D[m, n] += A[m, k] * B[n, k] on one wave, for a square tile of `size` rows.
 
-    Lane `l` holds row `l % edge` of A and of B, and column `l % edge` of D. Lanes with the same
-    `l // edge` are a group. The groups take turns along k, and along the rows of D.
+    Lane `l` holds row `l % size` of A and of B, and column `l % size` of D. Lanes with the same
+    `l // size` are a group. The groups take turns along k, and along the rows of D.
     """
 
     mnemonic: str
-    edge: int
+    size: int
     k: int
     a: DType
     b: DType
@@ -31,12 +31,12 @@ class MatrixInstruction:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.edge, self.edge, self.k
+        return self.size, self.size, self.k
 
     def row(self, group: Any, slot: Any, wave_size: int) -> Any:
         """The row of D that a lane group holds in one of its slots."""
         run = self.row_run
-        return slot // run * (run * wave_size // self.edge) + group * run + slot % run
+        return slot // run * (run * wave_size // self.size) + group * run + slot % run
 
 
 def _rows(
@@ -47,7 +47,7 @@ def _rows(
     *shapes: tuple[int, int, int],
     **more: Any,
 ) -> tuple[MatrixInstruction, ...]:
-    """One instruction for each (edge, k, cycles). `{}` in the mnemonic stands for the shape."""
+    """One instruction for each (size, k, cycles). `{}` in the mnemonic stands for the shape."""
     return tuple(
         MatrixInstruction(mnemonic.format(f"{e}x{e}x{k}"), e, k, a, b, accumulator, cycles, **more)
         for e, k, cycles in shapes
@@ -69,17 +69,17 @@ def _fp8_pairs(
 FORMAT_CODES = {fp8: 0, bf8: 1, dtypes.fp6: 2, dtypes.bf6: 3, dtypes.fp4: 4}
 _F8F6F4 = tuple(
     MatrixInstruction(
-        f"v_mfma_f32_{edge}x{edge}x{k}_f8f6f4",
-        edge,
+        f"v_mfma_f32_{size}x{size}x{k}_f8f6f4",
+        size,
         k,
         a,
         b,
         f32,
-        cycles=edge * (2 if 8 in (a.bits, b.bits) else 1),
+        cycles=size * (2 if 8 in (a.bits, b.bits) else 1),
         modifiers=f"cbsz:{FORMAT_CODES[a]} blgp:{FORMAT_CODES[b]}",
-        scaled=f"v_mfma_scale_f32_{edge}x{edge}x{k}_f8f6f4",
+        scaled=f"v_mfma_scale_f32_{size}x{size}x{k}_f8f6f4",
     )
-    for edge, k in ((16, 128), (32, 64))
+    for size, k in ((16, 128), (32, 64))
     for a in FORMAT_CODES
     for b in FORMAT_CODES
 )

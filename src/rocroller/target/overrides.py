@@ -82,9 +82,16 @@ def _document(path: str) -> Any:
         raise Error(f"{path} is not valid MessagePack; export it again") from None
 
 
+# The key in a file -> the field.
+_INSTRUCTION_FIELDS = {
+    "edge" if field.name == "size" else field.name: field.name
+    for field in fields(MatrixInstruction)
+}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, MatrixInstruction):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {key: _plain(getattr(value, name)) for key, name in _INSTRUCTION_FIELDS.items()}
     if isinstance(value, tuple | frozenset):
         return [_plain(item) for item in (value if isinstance(value, tuple) else sorted(value))]
     return value.name if isinstance(value, DType) else value
@@ -106,8 +113,9 @@ def _word(value: Any) -> str:
 def _instruction(data: Mapping[str, Any]) -> MatrixInstruction:
     readers: dict[str, Callable[[Any], Any]] = dict.fromkeys(("a", "b", "accumulator"), dtype)
     readers |= dict.fromkeys(("mnemonic", "modifiers", "scaled"), _word) | {"k_groups": int}
-    row = MatrixInstruction(**{k: readers.get(k, _positive)(v) for k, v in data.items()})
-    if row.edge not in (16, 32) or row.k.bit_count() != 1 or row.row_run not in (1, 4, 8):
+    given = {_INSTRUCTION_FIELDS.get(k, k): readers.get(k, _positive)(v) for k, v in data.items()}
+    row = MatrixInstruction(**given)
+    if row.size not in (16, 32) or row.k.bit_count() != 1 or row.row_run not in (1, 4, 8):
         raise ValueError(f"{row.mnemonic} has a layout that the generator does not know")
     if not row.mnemonic.startswith("v_") or row.cycles > _MOST_CYCLES:
         raise ValueError(f"{row.mnemonic!r} of {row.cycles} cycles is no matrix instruction")

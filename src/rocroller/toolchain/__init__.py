@@ -4,7 +4,7 @@ from rocroller.toolchain.assembler import assemble
 from rocroller.toolchain.code_object import (
     CodeObject,
     Descriptor,
-    Kernel,
+    KernelSymbol,
     read_code_object,
     source_lines,
 )
@@ -14,7 +14,7 @@ __all__ = [
     "CodeObject",
     "Descriptor",
     "Disassembled",
-    "Kernel",
+    "KernelSymbol",
     "assemble",
     "disassemble",
     "read_code_object",

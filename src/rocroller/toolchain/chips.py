@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rocroller.errors import Error
 
 
-class Chip(NamedTuple):
+class Processor(NamedTuple):
     family: str
     machine: int  # EF_AMDGPU_MACH
     first_llvm: int  # the first release that assembles all of its instructions
@@ -16,27 +16,27 @@ class Chip(NamedTuple):
 _CDNA = ("sramecc", "xnack")
 
 CHIPS = {
-    "gfx900": Chip("gcn5", 0x2C, 15, ("xnack",)),
-    "gfx906": Chip("gcn5", 0x2F, 15, _CDNA),
-    "gfx908": Chip("cdna1", 0x30, 15, _CDNA),
-    "gfx90a": Chip("cdna2", 0x3F, 15, _CDNA),
-    "gfx942": Chip("cdna3", 0x4C, 17, _CDNA),
-    "gfx950": Chip("cdna4", 0x4F, 20, _CDNA),
-    "gfx1010": Chip("rdna1", 0x33, 15, ("xnack",)),
-    "gfx1011": Chip("rdna1", 0x34, 15, ("xnack",)),
-    "gfx1012": Chip("rdna1", 0x35, 15, ("xnack",)),
-    "gfx1030": Chip("rdna2", 0x36, 15),
-    "gfx1031": Chip("rdna2", 0x37, 15),
-    "gfx1032": Chip("rdna2", 0x38, 15),
-    "gfx1100": Chip("rdna3", 0x41, 16),
-    "gfx1101": Chip("rdna3", 0x46, 16),
-    "gfx1102": Chip("rdna3", 0x47, 16),
-    "gfx1103": Chip("rdna3", 0x44, 16),
-    "gfx1150": Chip("rdna3", 0x43, 17),
-    "gfx1151": Chip("rdna3", 0x4A, 17),
-    "gfx1200": Chip("rdna4", 0x48, 19),
-    "gfx1201": Chip("rdna4", 0x4E, 19),
-    "gfx1250": Chip("gfx125x", 0x49, 22),
+    "gfx900": Processor("gcn5", 0x2C, 15, ("xnack",)),
+    "gfx906": Processor("gcn5", 0x2F, 15, _CDNA),
+    "gfx908": Processor("cdna1", 0x30, 15, _CDNA),
+    "gfx90a": Processor("cdna2", 0x3F, 15, _CDNA),
+    "gfx942": Processor("cdna3", 0x4C, 17, _CDNA),
+    "gfx950": Processor("cdna4", 0x4F, 20, _CDNA),
+    "gfx1010": Processor("rdna1", 0x33, 15, ("xnack",)),
+    "gfx1011": Processor("rdna1", 0x34, 15, ("xnack",)),
+    "gfx1012": Processor("rdna1", 0x35, 15, ("xnack",)),
+    "gfx1030": Processor("rdna2", 0x36, 15),
+    "gfx1031": Processor("rdna2", 0x37, 15),
+    "gfx1032": Processor("rdna2", 0x38, 15),
+    "gfx1100": Processor("rdna3", 0x41, 16),
+    "gfx1101": Processor("rdna3", 0x46, 16),
+    "gfx1102": Processor("rdna3", 0x47, 16),
+    "gfx1103": Processor("rdna3", 0x44, 16),
+    "gfx1150": Processor("rdna3", 0x43, 17),
+    "gfx1151": Processor("rdna3", 0x4A, 17),
+    "gfx1200": Processor("rdna4", 0x48, 19),
+    "gfx1201": Processor("rdna4", 0x4E, 19),
+    "gfx1250": Processor("gfx125x", 0x49, 22),
 }
 
 # A feature's two bits in e_flags: 2 is off, 3 is on, less leaves it open.

@@ -30,7 +30,7 @@ class Descriptor(NamedTuple):
     kernarg_preload: int
 
 
-class Kernel(NamedTuple):
+class KernelSymbol(NamedTuple):
     """One kernel. `metadata` is its entry in `amdhsa.kernels`, with keys such as `.args`."""
 
     name: str
@@ -44,7 +44,7 @@ class CodeObject(NamedTuple):
     """A code object. `sections` holds what is loaded to the device, by address."""
 
     target: str
-    kernels: dict[str, Kernel]
+    kernels: dict[str, KernelSymbol]
     metadata: dict[str, Any]
     sections: dict[int, bytes]
     text_address: int
@@ -55,7 +55,7 @@ class CodeObject(NamedTuple):
         """The chip, without features."""
         return self.target.partition(":")[0]
 
-    def kernel(self, name: str | None = None) -> Kernel:
+    def kernel(self, name: str | None = None) -> KernelSymbol:
         """The kernel called `name`, or the only one."""
         if name is None and len(self.kernels) == 1:
             return next(iter(self.kernels.values()))
@@ -109,7 +109,7 @@ def _read(data: bytes) -> CodeObject:
         entry = address + descriptor.entry_offset
         size = symbols.get(name, (0, 0))[1] or None
         code = _from([each for each in loaded if each.flags & _EXECUTABLE], entry)[:size]
-        kernels[name] = Kernel(name, by_symbol.get(symbol, {}), descriptor, entry, code)
+        kernels[name] = KernelSymbol(name, by_symbol.get(symbol, {}), descriptor, entry, code)
     if not kernels:
         raise Error("the code object holds no kernel; declare one with .amdhsa_kernel")
     text = next(section.address for section in loaded if section.flags & _EXECUTABLE)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocroller import files
+from rocroller.driver.listing import BOTH, DEAD, FREE, LIVE, READ, WRITTEN, Line
 from rocroller.errors import Error
-from rocroller.runtime.listing import BOTH, DEAD, FREE, LIVE, READ, WRITTEN, Line
 from rocroller.tools import html
 from rocroller.tools.pictures import picture
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from rocroller import files, logs, runtime
+from rocroller import driver, files, logs
+from rocroller.choose.chooser import shortlist
 from rocroller.command import Command
+from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
-from rocroller.runtime import c_header, saved
+from rocroller.generated import Generated
+from rocroller.runtime import c_header
 from rocroller.solution import Solution
-from rocroller.solution.choose import shortlist
-from rocroller.tile.generated import Generated
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.workers import Job
 
@@ -180,7 +181,7 @@ class _Family:
     def _number(self, command: Command, solution: Solution) -> int:
         if (command, solution) not in self._numbers:
             name = f"{self._name}_{len(self.kernels)}"
-            self.kernels.append(runtime.build(command, solution, self._first.target.arch, name))
+            self.kernels.append(driver.build(command, solution, self._first.target.arch, name))
             self._numbers[command, solution] = len(self.kernels) - 1
         return self._numbers[command, solution]
 

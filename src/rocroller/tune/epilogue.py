@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-class Vector(NamedTuple):
+class FusedVector(NamedTuple):
     """A bias or a scale in device memory. With no `axes` it is one number."""
 
     name: str
@@ -50,8 +50,8 @@ class Vector(NamedTuple):
         return node.load(Tensor(self.name, self.dtype, self.axes, unit, self.dtype.bits // 8))
 
 
-class Epilogue(NamedTuple):
-    vectors: tuple[Vector, ...] = ()
+class Fusion(NamedTuple):
+    vectors: tuple[FusedVector, ...] = ()
     activation: str = "none"
 
     @property

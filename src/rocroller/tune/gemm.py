@@ -12,7 +12,7 @@ from rocroller.client import problem
 from rocroller.client.options import Options
 from rocroller.command import Command, Tensor
 from rocroller.target import Target
-from rocroller.tune.epilogue import Epilogue
+from rocroller.tune.epilogue import Fusion
 
 _NO_LEADING = dict.fromkeys(("lda", "ldb", "ldc", "ldd"))
 
@@ -26,7 +26,7 @@ class Gemm:
     """
 
     options: Options
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    epilogue: Fusion = field(default_factory=Fusion)
     row_major: bool = False
     batch_strides: Mapping[str, int] = field(default_factory=dict)
     origin: str = field(default="", compare=False)

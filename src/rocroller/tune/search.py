@@ -8,10 +8,10 @@ from concurrent.futures import Executor, as_completed
 from typing import NamedTuple
 
 from rocroller import logs, runtime
+from rocroller.choose.chooser import shortlist
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
-from rocroller.solution.choose import shortlist
 from rocroller.tune import workers
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.space import neighbours

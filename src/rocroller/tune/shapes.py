@@ -10,7 +10,7 @@ from rocroller.client.options import OPTIONS, Options
 from rocroller.dtypes import bf8, dtype, fp8
 from rocroller.errors import Error
 from rocroller.target import lookup
-from rocroller.tune.epilogue import Epilogue
+from rocroller.tune.epilogue import Fusion
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.lists import bench_logs, sheets
 from rocroller.tune.lists.fields import NotGemm, Refused, Row, Values
@@ -50,7 +50,7 @@ def stated(values: Values, origin: str = "") -> Gemm:
         raise Error(f"the batch stride of {odd[0]} is not a whole number of bytes; pad it")
     return Gemm(
         options | _pretiled(values, options),
-        values.get("epilogue", Epilogue()),
+        values.get("epilogue", Fusion()),
         values.get("row_major", False),
         strides,
         origin,

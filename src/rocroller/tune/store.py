@@ -37,7 +37,7 @@ class Store:
             ) from None
 
     def entries(self) -> Mapping[Key, Entry]:
-        return tuning_table.Table(self.path) if self.path.exists() else {}
+        return tuning_table.TuningTable(self.path) if self.path.exists() else {}
 
     def tried(self, key: Key, timing: str) -> dict[Solution, float]:
         """Microseconds of the candidates so far; infinite for those that cannot be used."""

@@ -14,13 +14,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from rocroller import emulator, runtime
+from rocroller import driver, emulator, runtime
 from rocroller.client import problem
 from rocroller.client.options import DEFAULTS
+from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
-from rocroller.runtime import Device, Gpu, saved
+from rocroller.generated import Generated
+from rocroller.runtime import Device, Gpu
 from rocroller.solution import Solution
-from rocroller.tile.generated import Generated
 from rocroller.tune.gemm import Gemm
 from rocroller.verify import Trial, Verdict
 
@@ -36,11 +37,11 @@ class Job(NamedTuple):
 
     def kernel(self) -> Generated:
         command, arch = self.gemm.plain_command(), self.gemm.target.arch
-        return runtime.build(command, self.solution, arch, "candidate", cached=False)
+        return driver.build(command, self.solution, arch, "candidate", cached=False)
 
     def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
         options = self.gemm.options
-        stated = problem.problem(options, problem.knobs(options, kernel))
+        stated = problem.problem(options, problem.launch_parameters(options, kernel))
         strided = replace(stated, batch_strides=self.gemm.batch_strides)
         return Trial(kernel, strided, device or runtime.emulator_for(kernel.arch))
 

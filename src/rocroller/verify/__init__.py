@@ -2,6 +2,6 @@
 
 from rocroller.verify.accuracy import Verdict
 from rocroller.verify.inputs import Fill
-from rocroller.verify.trial import Problem, Trial
+from rocroller.verify.trial import Trial, TrialInputs
 
-__all__ = ["Fill", "Problem", "Trial", "Verdict"]
+__all__ = ["Fill", "Trial", "TrialInputs", "Verdict"]

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rocroller import expr
+from rocroller.amd.fit import matrix_instruction
 from rocroller.errors import Error
-from rocroller.solution.fit import matrix_instruction
+from rocroller.generated import Generated
+from rocroller.program.work import WorkSchedule
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
-from rocroller.tile.work import WorkSchedule
 
 # In matrix instructions over all waves, which is what the emulator's time follows.
 WHOLE_WORK = 300_000
@@ -33,7 +33,9 @@ class Sample(NamedTuple):
     tiles: list[Place]
 
 
-def sample(kernel: Generated, sizes: Mapping[str, int], knobs: Mapping[str, int]) -> Sample | None:
+def sample(
+    kernel: Generated, sizes: Mapping[str, int], launch_parameters: Mapping[str, int]
+) -> Sample | None:
     """Tiles at the corners, on the edges and at random; None if all can be run."""
     solution, product, target = kernel.solution, kernel.command.product, lookup(kernel.arch)
     assert product
@@ -42,7 +44,7 @@ def sample(kernel: Generated, sizes: Mapping[str, int], knobs: Mapping[str, int]
     step_work = m * n * k // math.prod(matrix_instruction(product, solution, target).shape)
     if math.prod(counts) * (-(-sizes["k"] // k) * step_work + TILE_WORK) <= WHOLE_WORK:
         return None
-    owners, steps = _owners(kernel, {**sizes, **knobs})
+    owners, steps = _owners(kernel, {**sizes, **launch_parameters})
     chosen: set[int] = set()
     for count, place in enumerate(_interesting(counts)):
         wider = chosen | set(owners[place])

@@ -14,10 +14,10 @@ import numpy as np
 from rocroller import runtime
 from rocroller.command import SCALE_BLOCK, Operand, Tensor
 from rocroller.command.reference import cast, operand_values
+from rocroller.generated import Generated
 from rocroller.runtime import Device, Gpu, Launch
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 from rocroller.verify.accuracy import Verdict, judge
 from rocroller.verify.inputs import Fill, Storage
 from rocroller.verify.sampling import Sample, sample
@@ -31,14 +31,14 @@ Block = tuple[int, range, range]  # a batch, rows of D and columns of D
 
 
 @dataclass(frozen=True)
-class Problem:
-    """`sizes` has b, m, n and k. The rest but `knobs` are by a scalar's or a tensor's name."""
+class TrialInputs:
+    """`sizes` has b, m, n and k. Scalars, fills and strides go by an argument's name."""
 
     sizes: Mapping[str, int]
     scalars: Mapping[str, float] = field(default_factory=lambda: {"alpha": 1.0, "beta": 0.0})
     fills: Mapping[str, Fill] = field(default_factory=dict)
     leading: Mapping[str, int] = field(default_factory=dict)
-    knobs: Mapping[str, int] = field(default_factory=dict)
+    launch_parameters: Mapping[str, int] = field(default_factory=dict)
     batch_strides: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -46,7 +46,7 @@ class Trial:
     """The kernel is one of `command.gemm`. On the emulator a large problem is sampled: `sample`
     says how, and only the rows that it needs are filled."""
 
-    def __init__(self, kernel: Generated, problem: Problem, device: Device) -> None:
+    def __init__(self, kernel: Generated, problem: TrialInputs, device: Device) -> None:
         self.kernel, self.problem, self.device = kernel, problem, device
         command = kernel.command
         assert command.product
@@ -69,8 +69,10 @@ class Trial:
         if isinstance(self.device, Gpu) or 0 in self.launch.grid:
             return None
         runtime.devices.check_runs(self.device)
-        knobs = self._launcher.knobs(self.device, self.problem.knobs)
-        return sample(self.kernel, self.problem.sizes, knobs)
+        launch_parameters = self._launcher.launch_parameters(
+            self.device, self.problem.launch_parameters
+        )
+        return sample(self.kernel, self.problem.sizes, launch_parameters)
 
     def fill(self) -> None:
         """Writes the inputs, and into D something that no result is."""
@@ -148,7 +150,11 @@ class Trial:
     def _bind(self, tensors: Mapping[str, Any]) -> Launch:
         arguments = {**self.problem.scalars, **tensors}
         return runtime.bind(
-            self._launcher, arguments, self.problem.sizes, self.problem.knobs, self.device
+            self._launcher,
+            arguments,
+            self.problem.sizes,
+            self.problem.launch_parameters,
+            self.device,
         )
 
     def _extents(self, tensor: Tensor) -> dict[str, int]:

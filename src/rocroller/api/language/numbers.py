@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from rocroller.api.language.promotion import number_type, numpy_type
-from rocroller.api.language.terms import Extent, Passed, Term, Tracer, tracer_of, users_line
+from rocroller.api.language.terms import Extent, Passed, Term, TraceState, tracer_of, users_line
 from rocroller.command import Node, node
 from rocroller.dtypes import DType, bool_, f32, f64, i32, u32
 from rocroller.runtime import formulas
 from rocroller.runtime.formulas import Guard, as_python, formula, literal
 
 
-def parameter(tracer: Tracer, index: int, example: Any) -> Term:
+def parameter(tracer: TraceState, index: int, example: Any) -> Term:
     own_type = numpy_type([example]) if isinstance(example, np.generic) else None
     value = as_python(example)
     leaf = formula("parameter", source=(index, int(isinstance(value, float))))
     return _number(tracer, leaf, value, own_type)
 
 
-def size(tracer: Tracer, extent: Extent) -> Term:
+def size(tracer: TraceState, extent: Extent) -> Term:
     return _number(tracer, extent.formula, extent.example, None)
 
 
@@ -91,7 +91,7 @@ def names_of(roots: Sequence[Node], parameters: Sequence[str]) -> list[str]:
     ]
 
 
-def _number(tracer: Tracer, how: Node, example: Any, own_type: np.dtype | None) -> Term:
+def _number(tracer: TraceState, how: Node, example: Any, own_type: np.dtype | None) -> Term:
     dtype = number_type(example)
     if dtype is i32 and (example >= 2**31 or own_type == np.uint32):
         dtype = u32

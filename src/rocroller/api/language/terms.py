@@ -25,16 +25,16 @@ K = "k"
 _NOT_THE_USERS = ("rocroller.", "numpy.")
 
 
-class Access(NamedTuple):
+class Placement(NamedTuple):
     """A parameter's place in a value: for each of its dimensions, K or one counted from the end."""
 
     parameter: int
     places: tuple[Any, ...]
     own: tuple[int, ...] = ()  # for an operand of `@` that is no vector, the place of its m or n
 
-    def moved(self, to: Mapping[int, Any]) -> Access:
+    def moved(self, to: Mapping[int, Any]) -> Placement:
         places, own = (tuple(to.get(place, place) for place in each) for each in self[1:])
-        return Access(self.parameter, places, own)
+        return Placement(self.parameter, places, own)
 
 
 class Extent(NamedTuple):
@@ -69,7 +69,7 @@ class Passed(NamedTuple):
 
 
 @dataclass
-class Tracer:
+class TraceState:
     """What the values of one function share."""
 
     names: Sequence[str]
@@ -97,7 +97,7 @@ class Term:
     node: Node
     dtype: DType
     extents: tuple[Extent, ...]
-    tracer: Tracer
+    tracer: TraceState
     numpy_type: np.dtype | None
     double: Node | None = None
     formula: Node | None = None
@@ -147,7 +147,7 @@ def broadcast(*shapes: tuple[Extent, ...]) -> tuple[Extent, ...]:
     return tuple(result)
 
 
-def tracer_of(operands: Iterable[Any]) -> Tracer:
+def tracer_of(operands: Iterable[Any]) -> TraceState:
     tracers = [operand.tracer for operand in operands if isinstance(operand, Term)]
     if not tracers:
         raise Error("this works on the arguments of a function that is passed to rr.compile")

@@ -11,11 +11,11 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rocroller.api.arguments import Argument, Array
 from rocroller.api.language import numbers, operations
 from rocroller.api.language.promotion import known_to_numpy
-from rocroller.api.language.terms import Access, Extent, Term, Tracer, broadcast, users_line
+from rocroller.api.language.terms import Extent, Placement, Term, TraceState, broadcast, users_line
 from rocroller.api.language.value import Value
-from rocroller.api.parts import Part, Parts
 from rocroller.command import Node, node
 from rocroller.dtypes import f32, f64
 from rocroller.errors import Error
@@ -53,10 +53,12 @@ def parameter_names(function: Callable[..., Any], count: int) -> tuple[str, ...]
     return tuple(named[index] if index < len(named) else f"arg{index}" for index in range(count))
 
 
-def trace(function: Callable[..., Any], names: Sequence[str], examples: Sequence[Parts]) -> Traced:
-    arrays = [part for parts in examples for part in parts.values() if isinstance(part, Part)]
+def trace(
+    function: Callable[..., Any], names: Sequence[str], examples: Sequence[Argument]
+) -> Traced:
+    arrays = [part for parts in examples for part in parts.values() if isinstance(part, Array)]
     has_doubles = any(part.view.dtype is f64 and part.view.shape for part in arrays)
-    tracer = Tracer(names, f64 if has_doubles else f32)
+    tracer = TraceState(names, f64 if has_doubles else f32)
     values = [_value(index, parts, tracer) for index, parts in enumerate(examples)]
     try:
         return _finished(function(*values), tracer)
@@ -76,22 +78,22 @@ class _LocatedError(Exception):
     """Found after the function has returned, but caused by the line that its message opens with."""
 
 
-def _value(index: int, parts: Parts, tracer: Tracer) -> Value | None:
+def _value(index: int, parts: Argument, tracer: TraceState) -> Value | None:
     if not parts:
         return None
     data = parts["data"]
-    if not isinstance(data, Part):
+    if not isinstance(data, Array):
         return Value(numbers.parameter(tracer, index, data))
     if "scales" in parts or data.blocking:
-        known = [part.k_dim for part in parts.values() if isinstance(part, Part)]
+        known = [part.k_dim for part in parts.values() if isinstance(part, Array)]
         tracer.k_dims[index] = next((dim for dim in known if dim is not None), None)
     shape, dtype = data.view.shape, data.view.dtype
-    leaf = node.node("argument", dtype, (), (Access(index, tuple(range(-len(shape), 0))),))
+    leaf = node.node("argument", dtype, (), (Placement(index, tuple(range(-len(shape), 0))),))
     extents = tuple(Extent(size, frozenset({(index, dim)})) for dim, size in enumerate(shape))
     return Value(Term(leaf, dtype, extents, tracer, known_to_numpy(dtype)))
 
 
-def _finished(returned: Any, tracer: Tracer) -> Traced:
+def _finished(returned: Any, tracer: TraceState) -> Traced:
     several = isinstance(returned, tuple | list)
     values = tuple(returned) if several else (returned,)
     if not values or not all(isinstance(x, Value) and x._held.tracer is tracer for x in values):

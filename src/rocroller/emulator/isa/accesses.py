@@ -10,13 +10,13 @@ import numpy as np
 
 from rocroller.emulator.isa import numerics, registers
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.numerics import TYPES
 from rocroller.emulator.isa.operands import reader
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 
 Modifiers = dict[str, Any]
-_M0 = Operand("s", registers.M0)
+_M0 = DecodedOperand("s", registers.M0)
 _ADD_THREAD_ID, _GFX9_FORMAT, _RDNA_FORMAT = 1 << 23, 0x78000, 0x7F000  # a descriptor's last word
 
 
@@ -42,15 +42,15 @@ class Access:
     space: str  # global, flat, private or lds
     kind: str  # load, store or atomic
     size: int  # bytes for each lane
-    locate: Callable[[Registers], Places]
+    locate: Callable[[RegisterFile], Places]
     address_bits: int  # the registers that `locate` reads
-    data: tuple[Operand, ...] = ()
-    result: Operand | None = None
+    data: tuple[DecodedOperand, ...] = ()
+    result: DecodedOperand | None = None
     is_signed: bool = False
     half: int | None = None  # the half of the register that a d16 form moves
     atomic: Atomic | None = None
     is_coherent: bool = False  # with other workgroups
-    locate_in_lds: Callable[[Registers], Places] | None = None  # where a load to LDS lands
+    locate_in_lds: Callable[[RegisterFile], Places] | None = None  # where a load to LDS lands
     transposed_bits: int = 0
 
 
@@ -112,13 +112,15 @@ def _width(words: list[str]) -> dict[str, Any]:
     return {"size": _WIDTHS[rest[0]], "is_signed": rest[0] in _SIGNED, "half": half}
 
 
-def _lanes(r: Registers, addresses: Array, size: int) -> Places:
+def _lanes(r: RegisterFile, addresses: Array, size: int) -> Places:
     if addresses.shape != r.shape:
         addresses = np.broadcast_to(addresses, r.shape)
     return Places(addresses[..., None], None if r.active is None else r.active[..., None], size)
 
 
-def _summed(parts: list[Operand], offset: int, is_signed: bool = False) -> Callable[..., Array]:
+def _summed(
+    parts: list[DecodedOperand], offset: int, is_signed: bool = False
+) -> Callable[..., Array]:
     """Reads the sum of 64-bit bases, 32-bit offsets and an immediate."""
     narrow = "i32" if is_signed else "u32"
     readers = [reader(part, "i64" if part.count == 2 else narrow) for part in parts if part.file]
@@ -134,7 +136,7 @@ def _locate_in_buffer(
     read_scalar_offset: Callable[..., Array],
     size: int,
     is_whole: bool,
-    r: Registers,
+    r: RegisterFile,
 ) -> Places:
     """Apply a buffer descriptor and its range check, which takes each dword by itself."""
     low, high, records, flags = r.s[resource : resource + 4].astype(np.int64)
@@ -176,22 +178,22 @@ def _locate_in_buffer(
 
 
 def _buffer_locator(
-    operands: list[Operand],
+    operands: list[DecodedOperand],
     modifiers: Modifiers,
     chip: Chip,
     size: int,
     is_whole: bool,
     offset: int,
-) -> Callable[[Registers], Places]:
+) -> Callable[[RegisterFile], Places]:
     *vector, resource, scalar_offset = operands
     rows = iter(range(vector[0].first, vector[0].first + 2)) if vector else iter(())
-    index = _summed([Operand("v", next(rows))], 0) if modifiers.pop("idxen", False) else None
-    lane_offset = [Operand("v", next(rows))] if modifiers.pop("offen", False) else []
+    index = _summed([DecodedOperand("v", next(rows))], 0) if modifiers.pop("idxen", False) else None
+    lane_offset = [DecodedOperand("v", next(rows))] if modifiers.pop("offen", False) else []
     readers = index, _summed(lane_offset, offset), _summed([scalar_offset], 0)
     return partial(_locate_in_buffer, chip, resource.first, *readers, size, is_whole)
 
 
-def _lds_target(chip: Chip, size: int, offset: int) -> Callable[[Registers], Places]:
+def _lds_target(chip: Chip, size: int, offset: int) -> Callable[[RegisterFile], Places]:
     """A load to LDS puts each lane's data at M0, the immediate offset and a slot for the lane."""
     slots = np.arange(chip.lanes) * (4 if size <= 4 else 16) + offset
     reach = 0xFFFF if chip.lds_bytes <= 0x10000 else 0x3FFFF
@@ -223,7 +225,7 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         fields["data"] = (operands.pop(1),) if kind != "load" else ()
         address = _summed(operands, offset, is_signed=family == "scratch")
 
-        def locate(r: Registers) -> Places:
+        def locate(r: RegisterFile) -> Places:
             return _lanes(r, address(r), size)
 
     address_bits = EXEC_BITS
@@ -255,7 +257,7 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
     read_offset = _summed(offsets, modifiers.pop("offset", 0))
     read_base = reader(base._replace(count=2), "i64")
 
-    def locate(r: Registers) -> Places:
+    def locate(r: RegisterFile) -> Places:
         offset, address = read_offset(r)[..., None], read_base(r)[..., None]
         piece, live, doubt = size, None, None
         if is_buffer:
@@ -302,7 +304,7 @@ def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     piece, row, immediates = fields["size"], address.first, np.array(offsets)
     fields["size"] *= len(offsets)
 
-    def locate(r: Registers) -> Places:
+    def locate(r: RegisterFile) -> Places:
         addresses = r.v[row].view(np.int32)[..., None] + immediates
         if r.active is None:
             return Places(addresses, None, piece)

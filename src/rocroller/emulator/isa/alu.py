@@ -9,12 +9,12 @@ import numpy as np
 
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.formulas import Formula, Slot, Table
 from rocroller.emulator.isa.lanes import Dpp
 from rocroller.emulator.isa.numerics import TYPES, flush, fma, pack, wide
 from rocroller.emulator.isa.operands import Part, Reader, constant_bits, reader, then, writer
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 from rocroller.emulator.isa.scalar_table import scalar_table
 from rocroller.emulator.isa.vector_table import vector_table
 
@@ -33,7 +33,7 @@ _IMPLIED = {"scc": registers.SCC, "vcc": registers.VCC, "exec": registers.EXEC}
 _LANE_NUMBERS = np.arange(64, dtype=np.uint32)[None]
 
 Modifiers = dict[str, Any]
-Compute = Callable[[Registers], Any]
+Compute = Callable[[RegisterFile], Any]
 
 
 def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
@@ -57,7 +57,7 @@ def build_dual(first: Instruction, second: Instruction, text: str, chip: Chip) -
     run_x, run_y, row = x.run, y.run, first.operands[0].first
     assert run_x and run_y
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         old = r.v[row].copy()
         run_x(r)
         new, r.v[row] = r.v[row].copy(), old
@@ -69,7 +69,7 @@ def build_dual(first: Instruction, second: Instruction, text: str, chip: Chip) -
 
 
 def _as_single(half: Instruction) -> Instruction:
-    implied = (Operand("s", registers.VCC),) if "cndmask" in half.name else ()
+    implied = (DecodedOperand("s", registers.VCC),) if "cndmask" in half.name else ()
     return half._replace(name=half.name.replace("dual_", ""), operands=half.operands + implied)
 
 
@@ -121,12 +121,12 @@ def _plain(
     if len(writers) == 1 and not dpp:
         write = writers[0]
 
-        def run(r: Registers) -> None:
+        def run(r: RegisterFile) -> None:
             write(r, compute(r), r.active)
 
     else:
 
-        def run(r: Registers) -> None:
+        def run(r: RegisterFile) -> None:
             lanes = dpp.lanes_written(r) if dpp else r.active
             results = compute(r) if len(writers) > 1 else (compute(r),)
             for write, values in zip(writers, results, strict=True):
@@ -140,16 +140,16 @@ def _plain(
     return Operation(instruction, unit, reads, writes, keeps, run)
 
 
-def _implied(slot: Slot, instruction: Instruction, chip: Chip) -> Operand:
+def _implied(slot: Slot, instruction: Instruction, chip: Chip) -> DecodedOperand:
     if slot.place in ("dst", "second"):
         return instruction.operands[slot.place == "second"]
     if slot.place not in _IMPLIED:
-        return Operand()
+        return DecodedOperand()
     bits = chip.lanes if slot.type == "mask" else 8 * TYPES[slot.type].itemsize
-    return Operand("s", _IMPLIED[slot.place], bits // 32)
+    return DecodedOperand("s", _IMPLIED[slot.place], bits // 32)
 
 
-def _implied_reader(slot: Slot, operand: Operand, op_sel: tuple[int, ...]) -> Reader:
+def _implied_reader(slot: Slot, operand: DecodedOperand, op_sel: tuple[int, ...]) -> Reader:
     if slot.place == "mode":
         return lambda r: r.mode
     if slot.place == "lane":
@@ -162,7 +162,11 @@ def _width(type_name: str) -> int:
 
 
 def _source_part(
-    operand: Operand, type_name: str, position: int, op_sel: tuple[int, ...], modifiers: Modifiers
+    operand: DecodedOperand,
+    type_name: str,
+    position: int,
+    op_sel: tuple[int, ...],
+    modifiers: Modifiers,
 ) -> Part | None:
     if (selection := modifiers.pop(f"src{position}_sel", None)) in _SELECTIONS:
         return _SELECTIONS[selection]
@@ -174,7 +178,7 @@ def _source_part(
 
 def _result_part(
     instruction: Instruction,
-    target: Operand,
+    target: DecodedOperand,
     type_name: str,
     op_sel: tuple[int, ...],
     modifiers: Modifiers,
@@ -207,7 +211,7 @@ def _computation(
     for_result = _KEEPS_DENORMALS.get(result_type, 0) if len(formula.results) == 1 else 0
     all_needed = reduce(or_, needed, for_result)
 
-    def compute(r: Registers) -> Any:
+    def compute(r: RegisterFile) -> Any:
         sources = [read(r) for read in readers]
         flushed = all_needed & ~r.mode
         if not flushed:
@@ -265,14 +269,14 @@ def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Opera
         halves.append(_computation(formula, readers, {"clamp": clamp}))
     write = writer(target, f"u{16 * dtype.itemsize}")
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         write(r, pack(*(half(r).astype(dtype, copy=False) for half in halves)), r.active)
 
     reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
     return Operation(instruction, Unit.VECTOR, reads, target.bits, run=run)
 
 
-def _half_reader(operand: Operand, type_name: str, is_high: int) -> Reader:
+def _half_reader(operand: DecodedOperand, type_name: str, is_high: int) -> Reader:
     if _width(type_name) == 16:
         if not operand.file:  # a float constant is a half for float instructions only
             bits = constant_bits(operand, type_name if type_name == "f16" else "u32")
@@ -301,7 +305,7 @@ def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operat
     write = writer(target, "f16" if part else "f32", part)
     reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         write(r, compute(r), r.active)
 
     return Operation(instruction, Unit.VECTOR, reads, target.bits, target.bits if part else 0, run)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.emulator.isa import registers
-from rocroller.emulator.isa.registers import Registers
+from rocroller.emulator.isa.registers import RegisterFile
 
 if TYPE_CHECKING:
     from rocroller.emulator.isa.accesses import Access
@@ -31,7 +31,7 @@ def branch_target(following: int, distance: int) -> int:
     return following + 4 * ((distance & 0xFFFF ^ 0x8000) - 0x8000)
 
 
-class Operand(NamedTuple):
+class DecodedOperand(NamedTuple):
     """Rows of the vector file (`v`) or the scalar file (`s`), or with no file a constant."""
 
     file: str = ""
@@ -57,7 +57,7 @@ class Instruction(NamedTuple):
     text: str
     name: str
     encoding: str
-    operands: tuple[Operand, ...]
+    operands: tuple[DecodedOperand, ...]
     modifiers: dict[str, Any]
 
 
@@ -86,7 +86,7 @@ class Operation:
     reads: int = 0
     writes: int = 0
     keeps: int = 0
-    run: Callable[[Registers], None] | None = None
+    run: Callable[[RegisterFile], None] | None = None
     access: "Access | None" = None
     matrix: "Shape | None" = None
     waits: dict[str, int] | None = None  # the most operations that each counter may have left
@@ -96,17 +96,17 @@ class Operation:
         self.touches = self.reads | self.writes
 
 
-_SPECIAL = {name: Operand("s", row) for name, row in registers.NAMED_SCALARS.items()} | {
-    "vcc": Operand("s", registers.VCC, 2),
-    "exec": Operand("s", registers.EXEC, 2),
-    "src_scc": Operand("s", registers.SCC),
-    "flat_scratch": Operand(),  # the emulator finds private memory without it
-    "flat_scratch_lo": Operand(),
-    "flat_scratch_hi": Operand(),
-    "null": Operand(),
-    "off": Operand(),
-    "src_shared_base": Operand(value=SHARED_APERTURE),
-    "src_private_base": Operand(value=PRIVATE_APERTURE),
+_SPECIAL = {name: DecodedOperand("s", row) for name, row in registers.NAMED_SCALARS.items()} | {
+    "vcc": DecodedOperand("s", registers.VCC, 2),
+    "exec": DecodedOperand("s", registers.EXEC, 2),
+    "src_scc": DecodedOperand("s", registers.SCC),
+    "flat_scratch": DecodedOperand(),  # the emulator finds private memory without it
+    "flat_scratch_lo": DecodedOperand(),
+    "flat_scratch_hi": DecodedOperand(),
+    "null": DecodedOperand(),
+    "off": DecodedOperand(),
+    "src_shared_base": DecodedOperand(value=SHARED_APERTURE),
+    "src_private_base": DecodedOperand(value=PRIVATE_APERTURE),
 }
 _FILES = {
     "v": ("v", 0),
@@ -127,7 +127,7 @@ def decode(text: str) -> Instruction:
     operands, modifiers = [], {}
     for word in words:
         parsed = _word(word.removesuffix(","))
-        if isinstance(parsed, Operand):
+        if isinstance(parsed, DecodedOperand):
             operands.append(parsed)
         else:
             modifiers[parsed[0]] = parsed[1]
@@ -142,7 +142,7 @@ def _name_and_encoding(mnemonic: str) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=65536)
-def _word(word: str) -> Operand | tuple[str, Any]:
+def _word(word: str) -> DecodedOperand | tuple[str, Any]:
     if (operand := _operand(word)) is not None:
         return operand
     if not (found := _MODIFIER.fullmatch(word)):
@@ -155,16 +155,18 @@ def _word(word: str) -> Operand | tuple[str, Any]:
     return found[1], int(value, 0) if _NUMBER.fullmatch(value) else value
 
 
-def _operand(word: str) -> Operand | None:
+def _operand(word: str) -> DecodedOperand | None:
     if word in _SPECIAL:
         return _SPECIAL[word]
     if found := _REGISTER.fullmatch(word):
         file, base = _FILES[found[1]]
         first, last = int(found[2] or found[4]), int(found[2] or found[5])
         half = "lh".index(found[3]) if found[3] else None
-        return Operand(file, base + first, last - first + 1, half=half)
+        return DecodedOperand(file, base + first, last - first + 1, half=half)
     if found := _NUMBER.fullmatch(word):
-        return Operand(value=float(word) if found[1] else int(word, 0), is_literal="x" in word)
+        return DecodedOperand(
+            value=float(word) if found[1] else int(word, 0), is_literal="x" in word
+        )
     for opening, closing, change in (
         ("-", "", {"negated": True}),
         ("neg(", ")", {"negated": True}),

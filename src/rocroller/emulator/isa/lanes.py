@@ -8,7 +8,7 @@ import numpy as np
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import reader, writer
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 
 # For each DPP control, the lane that lane `i` reads, or -1 for none. A row is 16 lanes.
 _DPP: dict[str, Callable[[Array, Any], Array]] = {
@@ -44,38 +44,38 @@ class Dpp:
         self._reads_zero = modifiers.pop("bound_ctrl", None) is not None or control == "dpp8"
         self._reads_inactive = modifiers.pop("fi", 0)
 
-    def exchange(self, r: Registers, values: Array) -> Array:
+    def exchange(self, r: RegisterFile, values: Array) -> Array:
         moved = np.broadcast_to(values, r.shape)[:, self._source]
         return np.where(self._valid(r), moved, np.zeros((), values.dtype))
 
-    def lanes_written(self, r: Registers) -> Array:
+    def lanes_written(self, r: RegisterFile) -> Array:
         lanes = self._enabled if self._reads_zero else self._enabled & self._valid(r)
         return lanes if r.active is None else lanes & r.active
 
-    def _valid(self, r: Registers) -> Array:
+    def _valid(self, r: RegisterFile) -> Array:
         exists = (self._source >= 0)[None]
         if r.active is None or self._reads_inactive:
             return exists
         return exists & r.active[:, self._source]
 
 
-def _pick(r: Registers, values: Array, lanes: Array) -> Array:
+def _pick(r: RegisterFile, values: Array, lanes: Array) -> Array:
     """Each wave's `values` in the given lanes."""
     return np.broadcast_to(values, r.shape)[np.arange(r.shape[0])[:, None], lanes % r.shape[1]]
 
 
-def _of_active(r: Registers, values: Array) -> Array:
+def _of_active(r: RegisterFile, values: Array) -> Array:
     return values if r.active is None else values * r.active
 
 
-Run = Callable[[Registers], None]
+Run = Callable[[RegisterFile], None]
 
 
 def _read_lane(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     target, source, *chosen = instruction.operands
     read, write = reader(source), writer(target)
 
-    def first_active(r: Registers) -> Array:
+    def first_active(r: RegisterFile) -> Array:
         return np.zeros((1, 1), int) if r.active is None else r.active.argmax(1)[:, None]
 
     lane = reader(chosen[0]) if chosen else first_active
@@ -96,7 +96,7 @@ def _swap(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     for ignored in ("fi", "bound_ctrl"):  # they matter only to lanes that are off
         modifiers.pop(ignored, None)
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         on = True if r.active is None else r.active
         from_first, from_second = r.v[first][:, partner], r.v[second][:, partner]
         np.copyto(r.v[first], from_second, where=is_upper & on)
@@ -111,7 +111,7 @@ def _permute_in_rows(instruction: Instruction, modifiers: dict[str, Any]) -> Run
     reads_inactive, reads_zero = modifiers.pop("op_sel", (0, 0))[:2]
     other_row = 16 * ("x16" in instruction.name)
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         lane = np.arange(r.shape[1])
         chosen = np.where(lane % 16 < 8, low(r), high(r)) >> lane % 8 * 4 & 15
         chosen |= lane & ~15 ^ other_row
@@ -136,7 +136,7 @@ def _push(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     read, write, place = reader(source), writer(target), reader(address)
     offset = modifiers.pop("offset", 0)
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         waves, lanes = np.nonzero(np.ones(r.shape) if r.active is None else r.active)
         received = np.zeros(r.shape, np.uint32)
         received[waves, (place(r)[waves, lanes] + offset) // 4 % r.shape[1]] = read(r)[waves, lanes]

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operand, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.numerics import TYPES, decoder, width_of
 from rocroller.emulator.isa.operands import constant_bits, reader
-from rocroller.emulator.isa.registers import Array, Registers
+from rocroller.emulator.isa.registers import Array, RegisterFile
 
 _NAME = re.compile(
     r"v_(?:mfma|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
@@ -121,12 +121,12 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
     return Shape(edge, depth, blocks, a, b, result, passes)
 
 
-def _scale_reader(operand: Operand, byte: int, edge: int) -> Callable[[Registers], Array]:
+def _scale_reader(operand: DecodedOperand, byte: int, edge: int) -> Callable[[RegisterFile], Array]:
     """E8M0 scales as [wave, block, row, 32 of the depth, 1]."""
     read, powers = reader(operand), np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
     shift = 23 if isinstance(operand.value, float) else 8 * byte
 
-    def scales(r: Registers) -> Array:
+    def scales(r: RegisterFile) -> Array:
         codes = np.broadcast_to(read(r) >> shift & 255, r.shape)
         return powers[codes].reshape(len(codes), 1, -1, edge, 1).swapaxes(2, 3)
 
@@ -135,8 +135,13 @@ def _scale_reader(operand: Operand, byte: int, edge: int) -> Callable[[Registers
 
 @lru_cache(maxsize=4096)
 def _input_reader(
-    operand: Operand, shape: Shape, element: str, chip: Chip, is_b: bool, groups: tuple[int, ...]
-) -> Callable[[Registers], Array]:
+    operand: DecodedOperand,
+    shape: Shape,
+    element: str,
+    chip: Chip,
+    is_b: bool,
+    groups: tuple[int, ...],
+) -> Callable[[RegisterFile], Array]:
     """Reads A or B as [wave, block, row, column]. Fragments are used many times: decode once."""
     layout, decode = input_layout(shape, element, chip), decoder(element, chip)
     count = prod(layout.logical[1:]) * width_of(element) // (32 * chip.lanes)
@@ -145,7 +150,7 @@ def _input_reader(
         raise Unknown("a constant as A or B of it")
     tag = repr((shape, groups)).encode()
 
-    def read(r: Registers) -> Array:
+    def read(r: RegisterFile) -> Array:
         words = r.v[rows]
         content = words.tobytes()
         known = r.decoded.get((key, tag))
@@ -163,7 +168,7 @@ def _input_reader(
 
 
 def _accumulator_view(
-    operand: Operand, shape: Shape, chip: Chip, half: int
+    operand: DecodedOperand, shape: Shape, chip: Chip, half: int
 ) -> Callable[..., Array]:
     """C or D with its digits in logical order. It is a view of the registers, except in f64."""
     dtype, layout = TYPES[shape.result], result_layout(shape, chip)
@@ -185,7 +190,7 @@ def _paired(words: Array) -> Array:
 
 def _product(
     instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip
-) -> Callable[[Registers], Array]:
+) -> Callable[[RegisterFile], Array]:
     _, a, b, _, *scales = instruction.operands
     groups = _LANE_GROUPS.get(modifiers.pop("blgp", 0), ())
     read_a = _input_reader(a, shape, shape.a, chip, False, ())
@@ -224,14 +229,14 @@ def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Op
     negate_a, negate_b, negate_c = modifiers.pop("neg", (0, 0, 0))
     saturates = shape.result == "i32" and modifiers.pop("clamp", False)
 
-    def run(r: Registers) -> None:
+    def run(r: RegisterFile) -> None:
         np.add(product(r).reshape(digits), view_c(r), out=view_d(r), casting="unsafe")
 
-    def run_integer(r: Registers) -> None:
+    def run_integer(r: RegisterFile) -> None:
         total = product(r).astype(np.int64).reshape(digits) + view_c(r)
         view_d(r)[...] = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
 
-    def run_double(r: Registers) -> None:
+    def run_double(r: RegisterFile) -> None:
         total = (-1) ** (negate_a + negate_b) * product(r).reshape(digits)
         total = total + (-1) ** negate_c * view_c(r)
         words = _paired(r.v[d.first : d.first + d.count])

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa.decode import Operand
+from rocroller.emulator.isa.decode import DecodedOperand
 from rocroller.emulator.isa.numerics import TYPES, unsigned
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 
-Reader = Callable[[Registers], Any]
-Writer = Callable[[Registers, Array, Array | None], None]  # the last is the lanes to write
+Reader = Callable[[RegisterFile], Any]
+Writer = Callable[[RegisterFile, Array, Array | None], None]  # the last is the lanes to write
 
 
 class Part(NamedTuple):
@@ -22,7 +22,7 @@ class Part(NamedTuple):
     rest: str = "keep"
 
 
-def constant_bits(operand: Operand, type_name: str) -> int:
+def constant_bits(operand: DecodedOperand, type_name: str) -> int:
     """The bits that a constant stands for in an operand of this type."""
     value, size = operand.value, TYPES[type_name].itemsize
     if isinstance(value, float):
@@ -45,7 +45,7 @@ def _raw_reader(file: str, first: int, is_wide: bool, constant: int) -> Reader:
     return (lambda r: r.v[first]) if file == "v" else (lambda r: r.s[first])
 
 
-def reader(operand: Operand, type_name: str = "u32", part: Part | None = None) -> Reader:
+def reader(operand: DecodedOperand, type_name: str = "u32", part: Part | None = None) -> Reader:
     """Reads `operand`, or `part` of it, with its sign modifiers applied."""
     if type_name == "mask":
         if operand.file:
@@ -75,7 +75,7 @@ def then(read: Reader, change: Callable[[Array], Array]) -> Reader:
 
 
 @lru_cache(maxsize=16384)
-def writer(operand: Operand, type_name: str = "u32", part: Part | None = None) -> Writer:
+def writer(operand: DecodedOperand, type_name: str = "u32", part: Part | None = None) -> Writer:
     """Writes values, cast to the type, to `operand` or to `part` of it."""
     if not operand.file:
         return lambda r, values, lanes: None
@@ -85,26 +85,26 @@ def writer(operand: Operand, type_name: str = "u32", part: Part | None = None) -
     if not operand.bits & EXEC_BITS:
         return write
 
-    def write_exec(r: Registers, values: Array, lanes: Array | None) -> None:
+    def write_exec(r: RegisterFile, values: Array, lanes: Array | None) -> None:
         write(r, values, lanes)
         r.exec_changed()
 
     return write_exec
 
 
-def _mask_writer(operand: Operand) -> Writer:
-    def write(r: Registers, values: Array, lanes: Array | None) -> None:
+def _mask_writer(operand: DecodedOperand) -> Writer:
+    def write(r: RegisterFile, values: Array, lanes: Array | None) -> None:
         values = values.astype(bool, copy=False)
         r.set_lane_mask(operand.first, values if lanes is None else values & lanes)
 
     return write
 
 
-def _value_writer(operand: Operand, type_name: str, part: Part | None) -> Writer:
+def _value_writer(operand: DecodedOperand, type_name: str, part: Part | None) -> Writer:
     dtype, first, is_vector = TYPES[type_name], operand.first, operand.file == "v"
     bits_type = np.dtype(f"u{dtype.itemsize}")
 
-    def write(r: Registers, values: Array, lanes: Array | None) -> None:
+    def write(r: RegisterFile, values: Array, lanes: Array | None) -> None:
         bits = values.astype(dtype, copy=False).view(bits_type)
         rows = r.v if is_vector else r.s
         if part:

@@ -11,7 +11,7 @@ from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
-from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, Array, Registers
+from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, Array, RegisterFile
 
 # What each conditional branch tests, and whether it jumps when that is zero.
 BRANCHES = {
@@ -114,7 +114,7 @@ def shifted(
     return build(instruction._replace(name=name, operands=tuple(operands)), chip)
 
 
-def choices(flow: Operation, r: Registers) -> Array:
+def choices(flow: Operation, r: RegisterFile) -> Array:
     """For each wave, the value that decides what a flow instruction does: for a branch, whether."""
     name, operands = flow.instruction.name, flow.instruction.operands
     if name in BRANCHES:
@@ -152,10 +152,10 @@ def _mode_access(instruction: Instruction) -> Operation:
     shift, width = map(int, place or (0, 32))
     bits, read, write = ((1 << width) - 1) << shift, reader(operand), writer(operand)
 
-    def get(r: Registers) -> None:
+    def get(r: RegisterFile) -> None:
         write(r, np.full((1, 1), (r.mode & bits) >> shift), None)
 
-    def put(r: Registers) -> None:
+    def put(r: RegisterFile) -> None:
         r.mode = r.mode & ~bits | int(read(r)[0, 0]) << shift & bits
         if r.mode & registers.ROUNDING:
             raise Unknown("the rounding mode set by it")

@@ -59,7 +59,7 @@ def name_of(registers: int) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Registers:
+class RegisterFile:
     """`v` is [register, wave, lane] and `s` is [register, wave, 1], so that the two broadcast."""
 
     v: Array
@@ -91,8 +91,8 @@ class Registers:
         lanes = self.lane_mask(EXEC)
         self.active = None if lanes.all() else lanes
 
-    def of_waves(self, chosen: Array) -> "Registers":
+    def of_waves(self, chosen: Array) -> "RegisterFile":
         """A copy that holds the waves for which `chosen` is true."""
-        part = Registers(self.v.compress(chosen, 1), self.s.compress(chosen, 1), self.mode)
+        part = RegisterFile(self.v.compress(chosen, 1), self.s.compress(chosen, 1), self.mode)
         part.exec_changed()
         return part

@@ -20,7 +20,7 @@ import numpy as np
 from rocroller.emulator.cohort import Cohort, Findings
 from rocroller.emulator.isa.accesses import Access
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Region
 from rocroller.emulator.sanitizers.stamps import Stamps
 
@@ -75,7 +75,7 @@ def _finished(cohort: Cohort, now: int) -> tuple[int, int]:
 
 
 class Coherence:
-    def __init__(self, launch: Launch, findings: Findings) -> None:
+    def __init__(self, launch: Dispatch, findings: Findings) -> None:
         self._launch, self._findings = launch, findings
         self._group = launch.waves_per_workgroup
         self._histories: dict[Region, _History] = {}

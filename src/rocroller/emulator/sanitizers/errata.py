@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.emulator.cohort import Cohort, Findings
-from rocroller.emulator.isa.decode import Instruction, Operand, Operation
+from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.program import Block
 
 _SCALARS_AT_START = 16
@@ -27,7 +27,7 @@ def _offset(instruction: Instruction) -> int:
     return int(instruction.modifiers.get("offset", 0))
 
 
-def _scratch_address(instruction: Instruction) -> tuple[Operand, Operand]:
+def _scratch_address(instruction: Instruction) -> tuple[DecodedOperand, DecodedOperand]:
     """The vector and the scalar part. Each may be `off`."""
     operands = instruction.operands
     return operands[0 if "store" in instruction.name else 1], operands[-1]
@@ -100,7 +100,7 @@ _FORMS = {
 
 
 class Errata:
-    def __init__(self, launch: Launch, findings: Findings) -> None:
+    def __init__(self, launch: Dispatch, findings: Findings) -> None:
         self._launch, self._findings, self._present = launch, findings, launch.chip.errata
         self._forms = {name: form for name, form in _FORMS.items() if name in self._present}
         self._checked: set[Block] = set()

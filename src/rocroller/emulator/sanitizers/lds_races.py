@@ -14,7 +14,7 @@ import numpy as np
 from rocroller.emulator.cohort import Cohort, Findings
 from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.pieces import VERBS, Request, chosen
 from rocroller.emulator.sanitizers.waits import LOAD_TO_LDS
 
@@ -23,8 +23,8 @@ _MOST_WAVES = 32  # in a workgroup
 
 
 @dataclass(slots=True, eq=False)
-class Use:
-    """One instruction's access with one set of addresses. Loops meet the same Use again."""
+class LdsAccess:
+    """One instruction's access with one set of addresses. Loops meet the same LdsAccess again."""
 
     address: int
     kind: str
@@ -36,7 +36,7 @@ class Use:
     is_shared: bool = False  # whether several lanes write one place
 
 
-def observe(request: Request, use: Use, launch: Launch, findings: Findings) -> None:
+def observe(request: Request, use: LdsAccess, launch: Dispatch, findings: Findings) -> None:
     """Log an access that has just been made, and check what cannot wait for the barrier."""
     cohort = request.cohort
     if launch.waves_per_workgroup > 1:
@@ -50,11 +50,13 @@ def observe(request: Request, use: Use, launch: Launch, findings: Findings) -> N
         _check_arrived(cohort, use, findings)
 
 
-def _stamps(time: int, use: Use) -> Array:
+def _stamps(time: int, use: LdsAccess) -> Array:
     return time * _MOST_WAVES + use.waves % _MOST_WAVES
 
 
-def _check_agreement(request: Request, use: Use, launch: Launch, findings: Findings) -> None:
+def _check_agreement(
+    request: Request, use: LdsAccess, launch: Dispatch, findings: Findings
+) -> None:
     """Waves may write one place with one instruction if they write the same, as Triton's do."""
     assert request.sent
     lds = request.cohort.batch.lds.values
@@ -71,7 +73,7 @@ def _check_agreement(request: Request, use: Use, launch: Launch, findings: Findi
         findings.add("lds-race", use.address, use.waves[lost.argmax()], message, use.address)
 
 
-def _check_arrived(cohort: Cohort, use: Use, findings: Findings) -> None:
+def _check_arrived(cohort: Cohort, use: LdsAccess, findings: Findings) -> None:
     """A wave must wait even for its own loads to LDS."""
     loads = [pending for pending in cohort.counters if pending.kind == LOAD_TO_LDS]
     if not loads:
@@ -85,7 +87,7 @@ def _check_arrived(cohort: Cohort, use: Use, findings: Findings) -> None:
             findings.add("wait", use.address, use.waves[marks.argmax()], message, load.address)
 
 
-def check(cohorts: list[Cohort], launch: Launch, findings: Findings) -> None:
+def check(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> None:
     """Check the logs of cohorts that together hold whole workgroups, then drop what is over."""
     logs = frozenset((use, cohort.waves.tobytes()) for cohort in cohorts for use in cohort.lds_log)
     batch = cohorts[0].batch
@@ -101,7 +103,7 @@ def check(cohorts: list[Cohort], launch: Launch, findings: Findings) -> None:
         }
 
 
-def _logged(cohorts: list[Cohort]) -> Iterator[tuple[Use, Array, Array]]:
+def _logged(cohorts: list[Cohort]) -> Iterator[tuple[LdsAccess, Array, Array]]:
     """Each access in the logs, with the offsets and waves that belong to its cohort."""
     for cohort in cohorts:
         for use in cohort.lds_log:
@@ -112,7 +114,7 @@ def _logged(cohorts: list[Cohort]) -> Iterator[tuple[Use, Array, Array]]:
                 yield use, use.offsets[mine], use.waves[mine]
 
 
-def _find_races(cohorts: list[Cohort], launch: Launch, findings: Findings) -> None:
+def _find_races(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> None:
     accesses = sorted(_logged(cohorts), key=lambda each: _ORDER[each[0].kind])
     sizes = (int(np.bitwise_or.reduce(at, initial=use.places.size)) for use, at, _ in accesses)
     grain = gcd(16, *sizes)

@@ -8,7 +8,7 @@ masks, selects, byte permutes and the rows of a matrix product need no rules of 
 import numpy as np
 
 from rocroller.emulator.isa.decode import Operation
-from rocroller.emulator.isa.registers import ALL_VECTORS, EXEC_BITS, Array, Registers, members
+from rocroller.emulator.isa.registers import ALL_VECTORS, EXEC_BITS, Array, RegisterFile, members
 
 
 class Twin:
@@ -16,24 +16,24 @@ class Twin:
 
     __slots__ = ("registers", "undefined")
 
-    def __init__(self, registers: Registers, undefined: int) -> None:
+    def __init__(self, registers: RegisterFile, undefined: int) -> None:
         self.registers, self.undefined = registers, undefined
 
     @staticmethod
-    def beside(real: Registers, undefined: int) -> "Twin":
+    def beside(real: RegisterFile, undefined: int) -> "Twin":
         zeros = (np.zeros(file.shape, np.uint32) for file in (real.v, real.s))
-        return Twin(Registers(next(zeros), next(zeros), real.mode), undefined)
+        return Twin(RegisterFile(next(zeros), next(zeros), real.mode), undefined)
 
     def of_waves(self, chosen: Array) -> "Twin":
         return Twin(self.registers.of_waves(chosen), self.undefined)
 
-    def inputs(self, operation: Operation, real: Registers) -> int:
+    def inputs(self, operation: Operation, real: RegisterFile) -> int:
         """The registers on whose old values the results depend."""
         is_partial = real.active is not None or self.undefined & EXEC_BITS
         spared = operation.writes & ALL_VECTORS if is_partial else 0
         return operation.reads | operation.keeps | spared
 
-    def catch_up(self, real: Registers, needed: int) -> Registers:
+    def catch_up(self, real: RegisterFile, needed: int) -> RegisterFile:
         """The twin, with the `needed` registers up to date."""
         twin = self.registers
         for bit in members(needed & ~self.undefined):
@@ -45,13 +45,13 @@ class Twin:
             twin.active = real.active
         return twin
 
-    def compare(self, real: Registers, written: int) -> None:
+    def compare(self, real: RegisterFile, written: int) -> None:
         self.undefined &= ~written
         for bit in members(written):
             if real.row(bit).tobytes() != self.registers.row(bit).tobytes():
                 self.undefined |= 1 << bit
 
-    def run(self, operation: Operation, real: Registers) -> None:
+    def run(self, operation: Operation, real: RegisterFile) -> None:
         """Run an operation that touches an undefined register."""
         assert operation.run
         inputs = self.inputs(operation, real)

@@ -4,7 +4,7 @@ import numpy as np
 
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.timing.hardware import HARDWARE, KIB, LINE_BYTES, Parameters
-from rocroller.emulator.timing.plans import Kind
+from rocroller.emulator.timing.plans import Pipe
 from rocroller.emulator.timing.workload import Workload
 
 _L1_LATENCY, _LOOKUP_CYCLES = 120, 1  # the latter for each line that an access touches
@@ -17,7 +17,7 @@ class Accesses:
         self, events: dict[str, Array], work: Workload, per_unit: float, per_chip: float
     ) -> None:
         self._hardware = hardware = HARDWARE[work.family]
-        self._is_load, self._is_atomic = (events["kind"] == x for x in (Kind.LOAD, Kind.ATOMIC))
+        self._is_load, self._is_atomic = (events["kind"] == x for x in (Pipe.LOAD, Pipe.ATOMIC))
         fabric, memory = np.ones((2, len(self._is_load)))
         for (array, writes), reuse in work.reuse.items():
             chosen = (events["array"] == array) & (self._is_load != writes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa.registers import Array, Registers
+from rocroller.emulator.isa.registers import Array, RegisterFile
 
 TRIPS_SEEN = 3
 _PATIENCE = 10  # trips, after which a loop is skipped even if they differ
@@ -57,7 +57,7 @@ def skippable(trips: list[Snapshot], traced: int, is_outer: bool) -> Array:
     return counts * is_steady
 
 
-def skip(trips: list[Snapshot], counts: Array, r: Registers) -> None:
+def skip(trips: list[Snapshot], counts: Array, r: RegisterFile) -> None:
     times = counts.astype(np.uint32)[:, None]
     r.s += _step(*(trip.scalars for trip in trips)) * times
     for row in set.intersection(*(set(trip.vectors) for trip in trips)):

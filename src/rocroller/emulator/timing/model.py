@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS, Parameters, calibration
 from rocroller.emulator.timing.rounds import CAUSES, Replayer, Round, Rounds, interpreted
 from rocroller.emulator.timing.workload import Workload, prepared, workload_of
@@ -147,7 +147,7 @@ def _clock_share(load: float, p: Parameters) -> float:
     return 1 / (1 + excess * (1 / p.loaded_clock - 1))
 
 
-def _instructions(launch: Launch, work: Workload, timing: Timing) -> dict[int, InstructionCost]:
+def _instructions(launch: Dispatch, work: Workload, timing: Timing) -> dict[int, InstructionCost]:
     totals = (work.last_arriver or work.ordinary).totals
     parts = [(each.addresses, n * each.stalls) for n, each in timing.rounds]
     addresses, index = np.unique(

@@ -14,16 +14,16 @@ import numpy as np
 
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Operand, Operation, Unit
+from rocroller.emulator.isa.decode import DecodedOperand, Operation, Unit
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES
-from rocroller.emulator.isa.registers import EXEC_BITS, Array, Registers
+from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 from rocroller.emulator.program import Block
 from rocroller.emulator.sanitizers.waits import counted_as
 from rocroller.emulator.timing.hardware import HARDWARE
 
 
-class Kind(IntEnum):
+class Pipe(IntEnum):
     SCALAR = 0
     VECTOR = 1
     MATRIX = 2
@@ -55,21 +55,21 @@ _SCC = registers.scalars(registers.SCC)
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class TracedOperation:
     """An operation that the tracer needs. `event` is its row among the block's events."""
 
     address: int
     operation: Operation
     event: int
     has_address: bool = True  # false if that depends on data
-    margin: Callable[[Registers], Array] | None = None  # a comparison's one side less the other
+    margin: Callable[[RegisterFile], Array] | None = None  # a comparison's one side less the other
     decides: bool = False  # the block's branch
 
 
 @dataclass(slots=True, eq=False)
 class Plan:
     block: Block
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TracedOperation] = field(default_factory=list)
     data: int = 0  # the registers that hold data afterwards
     touches: int = 0
     writes: int = 0
@@ -90,7 +90,7 @@ def plan_of(block: Block, data: int, chip: Chip) -> Plan:
         is_known = not (operation.reads | operation.keeps) & data
         if access := operation.access:
             has_address = not access.address_bits & data
-            plan.steps.append(Step(address, operation, row, has_address))
+            plan.steps.append(TracedOperation(address, operation, row, has_address))
             plan.touches |= access.address_bits
             is_argument = operation.unit is Unit.SCALAR_MEMORY and not access.is_coherent
             is_known &= is_argument or is_arrival(operation)
@@ -98,7 +98,9 @@ def plan_of(block: Block, data: int, chip: Chip) -> Plan:
             clears_sum = operation.writes & _ACCUMULATORS and not operation.reads & ~EXEC_BITS
             is_known &= operation.unit is not Unit.MATRIX and not clears_sum
             if is_known:
-                plan.steps.append(Step(address, operation, row, margin=_margin(operation)))
+                plan.steps.append(
+                    TracedOperation(address, operation, row, margin=_margin(operation))
+                )
         if is_known and (operation.writes or operation is block.steps[-1][1]):
             plan.touches |= operation.touches
             plan.writes |= operation.writes
@@ -111,15 +113,15 @@ def plan_of(block: Block, data: int, chip: Chip) -> Plan:
     return plan
 
 
-def _margin(operation: Operation) -> Callable[[Registers], Array] | None:
+def _margin(operation: Operation) -> Callable[[RegisterFile], Array] | None:
     if not _COMPARES.match(operation.instruction.name):
         return None
     left, right = (_low_word(each) for each in operation.instruction.operands[-2:])
     return lambda r: left(r) - right(r)
 
 
-def _low_word(operand: Operand) -> Callable[[Registers], Array]:
-    return reader(Operand(operand.file, operand.first, value=operand.value))
+def _low_word(operand: DecodedOperand) -> Callable[[RegisterFile], Array]:
+    return reader(DecodedOperand(operand.file, operand.first, value=operand.value))
 
 
 def _mark_decision(plan: Plan) -> None:
@@ -147,7 +149,7 @@ def events_of(block: Block, chip: Chip) -> tuple[Array, list[int]]:
     rows = []
     for address, operation in block.steps:
         kind, busy = _kind_and_cycles(operation, chip)
-        issue = max(hardware.issue_cycles, busy if kind is Kind.VECTOR else 0)
+        issue = max(hardware.issue_cycles, busy if kind is Pipe.VECTOR else 0)
         name, operands = operation.instruction.name, operation.instruction.operands
         if name in ("s_nop", "s_sleep"):
             issue = (int(operands[0].value) + 1) * (64 if name == "s_sleep" else issue)
@@ -155,11 +157,11 @@ def events_of(block: Block, chip: Chip) -> tuple[Array, list[int]]:
             issue = 0
         waits = dict.fromkeys(counters, 0) if name == "s_endpgm" else operation.waits
         last = events[-1] if events else None
-        extends_run = last and last[0] == kind == Kind.VECTOR and last[-1] < _LONGEST_VECTOR_RUN
+        extends_run = last and last[0] == kind == Pipe.VECTOR and last[-1] < _LONGEST_VECTOR_RUN
         if waits:
-            events += [[Kind.WAIT, address, counters.index(c), n, 0, 0] for c, n in waits.items()]
+            events += [[Pipe.WAIT, address, counters.index(c), n, 0, 0] for c, n in waits.items()]
             events[-1][-2] = issue
-        elif last and (kind is Kind.SCALAR or extends_run):
+        elif last and (kind is Pipe.SCALAR or extends_run):
             last[-2:] = last[-2] + issue, last[-1] + busy
         elif counter := chip.counters.get(_counted_as(operation)):
             room = chip.counter_limits[counter] - 1
@@ -176,21 +178,21 @@ def _counted_as(operation: Operation) -> str:
     return CACHE_OPERATIONS.get(operation.instruction.name, "")
 
 
-def _kind_and_cycles(operation: Operation, chip: Chip) -> tuple[Kind, float]:
+def _kind_and_cycles(operation: Operation, chip: Chip) -> tuple[Pipe, float]:
     name, unit, hardware = operation.instruction.name, operation.unit, HARDWARE[chip.family]
     if operation.matrix:
-        return Kind.MATRIX, 4 * operation.matrix.passes
+        return Pipe.MATRIX, 4 * operation.matrix.passes
     if unit is Unit.VECTOR:
         is_double = "f64" in name and chip.family not in ("cdna2", "cdna3", "cdna4")
         slowness = (2 if chip.generation == 9 else 16) if is_double else 1
-        return Kind.VECTOR, hardware.vector_cycles * (4 if _QUARTER_RATE.match(name) else slowness)
+        return Pipe.VECTOR, hardware.vector_cycles * (4 if _QUARTER_RATE.match(name) else slowness)
     if unit is Unit.LDS:
-        return Kind.LDS, chip.lanes // 32  # an access gets its own cycles from its addresses
+        return Pipe.LDS, chip.lanes // 32  # an access gets its own cycles from its addresses
     if unit is Unit.SCALAR_MEMORY:
-        return Kind.SCALAR_MEMORY, 0
+        return Pipe.SCALAR_MEMORY, 0
     if access := operation.access:
         width = _L1_BYTES_PER_CYCLE * hardware.cus_per_unit
-        return Kind[access.kind.upper()], chip.lanes * max(access.size, 4) / width
+        return Pipe[access.kind.upper()], chip.lanes * max(access.size, 4) / width
     if name in ("s_barrier", "s_barrier_wait"):
-        return Kind.BARRIER, 0
-    return Kind.WRITE_BACK if CACHE_OPERATIONS.get(name) == "store" else Kind.SCALAR, 0
+        return Pipe.BARRIER, 0
+    return Pipe.WRITE_BACK if CACHE_OPERATIONS.get(name) == "store" else Pipe.SCALAR, 0

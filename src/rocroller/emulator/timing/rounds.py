@@ -9,26 +9,26 @@ from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.timing import replay
 from rocroller.emulator.timing.accesses import Accesses
 from rocroller.emulator.timing.hardware import HARDWARE, SIMDS, Parameters
-from rocroller.emulator.timing.plans import Kind
+from rocroller.emulator.timing.plans import Pipe
 from rocroller.emulator.timing.streams import Streams
 from rocroller.emulator.timing.workload import Workload
 
 CAUSES = ("matrix", "issue", "lds", "memory", "barriers")
 _MATRIX, _ISSUE, _LDS, _MEMORY, _BARRIERS = range(len(CAUSES))
 _PIPES_AND_CAUSES = {
-    Kind.SCALAR: (replay.NO_PIPE, _ISSUE),
-    Kind.VECTOR: (replay.VECTOR_PIPE, _ISSUE),
-    Kind.MATRIX: (replay.MATRIX_PIPE, _ISSUE),
-    Kind.LDS: (replay.LDS_PIPE, _LDS),
-    Kind.LOAD: (replay.L1_PIPE, _MEMORY),
-    Kind.STORE: (replay.L1_PIPE, _MEMORY),
-    Kind.ATOMIC: (replay.L1_PIPE, _MEMORY),
-    Kind.SCALAR_MEMORY: (replay.NO_PIPE, _MEMORY),
-    Kind.WRITE_BACK: (replay.NO_PIPE, _MEMORY),
-    Kind.WAIT: (replay.WAIT, _MEMORY),
-    Kind.BARRIER: (replay.BARRIER, _BARRIERS),
+    Pipe.SCALAR: (replay.NO_PIPE, _ISSUE),
+    Pipe.VECTOR: (replay.VECTOR_PIPE, _ISSUE),
+    Pipe.MATRIX: (replay.MATRIX_PIPE, _ISSUE),
+    Pipe.LDS: (replay.LDS_PIPE, _LDS),
+    Pipe.LOAD: (replay.L1_PIPE, _MEMORY),
+    Pipe.STORE: (replay.L1_PIPE, _MEMORY),
+    Pipe.ATOMIC: (replay.L1_PIPE, _MEMORY),
+    Pipe.SCALAR_MEMORY: (replay.NO_PIPE, _MEMORY),
+    Pipe.WRITE_BACK: (replay.NO_PIPE, _MEMORY),
+    Pipe.WAIT: (replay.WAIT, _MEMORY),
+    Pipe.BARRIER: (replay.BARRIER, _BARRIERS),
 }
-_PIPES, _CAUSES = np.array([_PIPES_AND_CAUSES[kind] for kind in Kind]).T
+_PIPES, _CAUSES = np.array([_PIPES_AND_CAUSES[kind] for kind in Pipe]).T
 _LDS_LATENCY, _SCALAR_CACHE_LATENCY = 64, 40  # cycles
 _MOST_REPLAYED_EVENTS = 60_000
 
@@ -67,22 +67,22 @@ class Rounds:
             pipes[pipes == replay.VECTOR_PIPE] = replay.MATRIX_PIPE
         self._steps = np.stack([pipes, e["counter"], e["count"]], 1)
         self._causes = _CAUSES[kind]
-        for counter in e["counter"][kind == Kind.LDS][:1]:
-            self._causes[(kind == Kind.WAIT) & (e["counter"] == counter)] = _LDS
+        for counter in e["counter"][kind == Pipe.LDS][:1]:
+            self._causes[(kind == Pipe.WAIT) & (e["counter"] == counter)] = _LDS
 
         self._costs = np.zeros((len(kind), 6))
         issue, busy, _, _, latency, weight = self._costs.T
         issue[:], weight[:] = e["issue"], e["weight"]
-        busy[:] = e["busy"] * np.where(kind <= Kind.MATRIX, on_simd, resident) / replayed
-        latency[kind == Kind.LDS] = _LDS_LATENCY
-        latency[kind == Kind.SCALAR_MEMORY] = _SCALAR_CACHE_LATENCY
-        is_far = (kind == Kind.WRITE_BACK) | (kind == Kind.SCALAR_MEMORY) & (e["lines"] > 0)
+        busy[:] = e["busy"] * np.where(kind <= Pipe.MATRIX, on_simd, resident) / replayed
+        latency[kind == Pipe.LDS] = _LDS_LATENCY
+        latency[kind == Pipe.SCALAR_MEMORY] = _SCALAR_CACHE_LATENCY
+        is_far = (kind == Pipe.WRITE_BACK) | (kind == Pipe.SCALAR_MEMORY) & (e["lines"] > 0)
         self._far, self._global = np.flatnonzero(is_far), np.flatnonzero(pipes == replay.L1_PIPE)
 
         runs = np.zeros(len(kind))
         for first, end, _ in self._waves:
             runs[first:end] += weight[first:end]
-        self._matrix = (runs * busy)[kind == Kind.MATRIX].sum()
+        self._matrix = (runs * busy)[kind == Pipe.MATRIX].sum()
         self._least = np.bincount(pipes, runs * busy).max()
         self._global_runs = runs[self._global]
         self._accesses = Accesses(

@@ -11,7 +11,7 @@ import numpy as np
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS
-from rocroller.emulator.timing.plans import EVENT, Kind, events_of
+from rocroller.emulator.timing.plans import EVENT, Pipe, events_of
 from rocroller.emulator.timing.tracer import DEAD, Tracer
 
 ARRAY_BITS = 40  # an address's bits above these tell the arrays apart
@@ -85,7 +85,7 @@ def _rows(
         reaches += [(firsts + event, size, places[own]) for event, size, places in visit.reaches]
         for wave, first in zip(members.tolist(), firsts.tolist(), strict=True):
             spans[number, wave] = range(first, first + len(events))
-        epochs[members] += events["kind"][-1] == Kind.BARRIER
+        epochs[members] += events["kind"][-1] == Pipe.BARRIER
         tables.append(table.ravel().view(np.uint8))
         count += table.size
     rows = np.concatenate(tables).view(_ROW)
@@ -105,7 +105,7 @@ def _count_lines(rows: Array, at: Array, sizes: Array, addresses: Array, l1_line
     lines = addresses // LINE_BYTES
     distinct_bytes = sizes * (np.diff(addresses, prepend=DEAD) != 0).sum(1)
     access, lane = np.nonzero(np.diff(lines, prepend=DEAD))
-    is_load = rows["kind"][at] == Kind.LOAD
+    is_load = rows["kind"][at] == Pipe.LOAD
     era = 2 * rows["era"][at] + is_load  # what was touched before a skip has left the caches
     age = _ages(lines[access, lane], era[access])
     is_new = np.isinf(age)
@@ -139,16 +139,16 @@ def _totals(rows: Array) -> dict[str, Array]:
 
 def _traffic(rows: Array) -> dict[tuple[int, bool], float]:
     rows = rows[rows["new_bytes"] > 0]
-    keys, index = np.unique(2 * rows["array"] + (rows["kind"] != Kind.LOAD), return_inverse=True)
+    keys, index = np.unique(2 * rows["array"] + (rows["kind"] != Pipe.LOAD), return_inverse=True)
     sums = np.bincount(index, rows["weight"] * rows["new_bytes"] * rows["crowd"])
     return {(key // 2, bool(key % 2)): sums[n] for n, key in enumerate(keys.tolist())}
 
 
 def _add_other_simds(rows: Array, is_replayed: Array) -> None:
     for kinds, names in (
-        ((Kind.LDS,), ("busy",)),
-        ((Kind.LOAD,), ("busy", "lines", "l2_lines", "new_bytes")),
-        ((Kind.STORE, Kind.ATOMIC), ("busy", "lines", "l2_lines", "new_bytes")),
+        ((Pipe.LDS,), ("busy",)),
+        ((Pipe.LOAD,), ("busy", "lines", "l2_lines", "new_bytes")),
+        ((Pipe.STORE, Pipe.ATOMIC), ("busy", "lines", "l2_lines", "new_bytes")),
     ):
         at = np.flatnonzero(np.isin(rows["kind"], kinds))
         epochs, own, weights = rows["epoch"][at], is_replayed[at], rows["weight"][at]

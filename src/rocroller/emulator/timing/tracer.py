@@ -15,12 +15,12 @@ from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.decode import Unit, Unknown
 from rocroller.emulator.isa.operands import writer
 from rocroller.emulator.isa.operations import BRANCHES, choices
-from rocroller.emulator.isa.registers import SCALAR_ROWS, Array, Registers, members
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.isa.registers import SCALAR_ROWS, Array, RegisterFile, members
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.program import Block
 from rocroller.emulator.sanitizers import banks
 from rocroller.emulator.timing import loops
-from rocroller.emulator.timing.plans import Plan, Step, is_arrival, plan_of
+from rocroller.emulator.timing.plans import Plan, TracedOperation, is_arrival, plan_of
 from rocroller.errors import Error
 
 DEAD = -1  # the address of a lane that fetches nothing
@@ -65,7 +65,7 @@ class Tracer:
     """
 
     def __init__(
-        self, launch: Launch, waves: Array, last_arrivals: Array, is_survey: bool = False
+        self, launch: Dispatch, waves: Array, last_arrivals: Array, is_survey: bool = False
     ) -> None:
         self.visits: list[Visit] = []
         self.repeats: list[Repeat] = []
@@ -135,14 +135,14 @@ class Tracer:
                 self._trips.pop(target, None)
                 self._traced.pop(target, None)
 
-    def _note_margin(self, step: Step, margin: Array, waves: Array) -> None:
+    def _note_margin(self, step: TracedOperation, margin: Array, waves: Array) -> None:
         key = step.address, step.decides
         known = self._margins.get(key)
         margins = np.zeros((len(self._pcs), 2), np.uint32) if known is None else known.copy()
         margins[waves] = margin[:, :: max(1, margin.shape[1] - 1)]  # the first lane and the last
         self._margins[key] = margins
 
-    def _targets(self, plan: Plan, r: Registers, waves: Array) -> Array:
+    def _targets(self, plan: Plan, r: RegisterFile, waves: Array) -> Array:
         block, base = plan.block, self._launch.code_base
         address, operation = block.steps[-1]
         name, targets = operation.instruction.name, np.full(len(waves), block.end)
@@ -190,7 +190,7 @@ class Tracer:
                 visit.weights *= 1 + counts[visit.waves]
             trips.clear()
 
-    def _access(self, step: Step, r: Registers, visit: Visit) -> None:
+    def _access(self, step: TracedOperation, r: RegisterFile, visit: Visit) -> None:
         operation, access = step.operation, step.operation.access
         assert access
         if is_arrival(operation):
@@ -210,7 +210,7 @@ class Tracer:
                 addresses = np.where(places.live[..., 0], addresses, DEAD)
             visit.reaches.append(Reach(step.event, access.size, addresses))
 
-    def _arrive(self, step: Step, r: Registers, waves: Array) -> None:
+    def _arrive(self, step: TracedOperation, r: RegisterFile, waves: Array) -> None:
         """The counter wraps at the operand, so that is what the last arriver reads."""
         access = step.operation.access
         assert access and access.result
@@ -224,7 +224,7 @@ class Tracer:
             self.last_arrival_visit = len(self.visits)
         (r.v if result.file == "v" else r.s)[result.first] = (limit * is_last)[:, None]
 
-    def _access_scalars(self, step: Step, r: Registers, visit: Visit) -> None:
+    def _access_scalars(self, step: TracedOperation, r: RegisterFile, visit: Visit) -> None:
         """Arguments and the code's constants are read. Arrays read as zeros."""
         access = step.operation.access
         assert access
@@ -242,7 +242,7 @@ class Tracer:
                 words[:, : access.size] = region.content.data.take(offsets, mode="clip")
             r.s[result.first : result.first + result.count, :, 0] = words.view(np.uint32).T
 
-    def _cycles_in_lds(self, step: Step, r: Registers) -> tuple[float, float]:
+    def _cycles_in_lds(self, step: TracedOperation, r: RegisterFile) -> tuple[float, float]:
         """A wave's cycles with no bank conflict, and the mean that conflicts add."""
         access, chip = step.operation.access, self._launch.chip
         assert access
@@ -262,18 +262,18 @@ def _vector_rows(bits: int) -> Array:
     return np.array(list(members(bits >> SCALAR_ROWS)), int)
 
 
-def _gathered(whole: Registers, waves: Array, touched: int) -> Registers:
+def _gathered(whole: RegisterFile, waves: Array, touched: int) -> RegisterFile:
     """The registers of some waves. Only the vector registers in `touched` are filled in."""
     rows = _vector_rows(touched)
     rows = rows[rows < len(whole.v)]
     vectors = np.empty((len(whole.v), len(waves), whole.shape[1]), np.uint32)
     vectors[rows] = whole.v[rows[:, None], waves]
-    part = Registers(vectors, whole.s[:, waves], whole.mode)
+    part = RegisterFile(vectors, whole.s[:, waves], whole.mode)
     part.exec_changed()
     return part
 
 
-def _side_by_side(r: Registers, size: int, start: int) -> Places:
+def _side_by_side(r: RegisterFile, size: int, start: int) -> Places:
     """Stands in for addresses that are not known: new memory, with no gaps between lanes."""
     lanes = np.arange(r.v[0].size).reshape(*r.shape, 1)
     live = None if r.active is None else r.active[..., None]

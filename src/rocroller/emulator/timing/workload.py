@@ -12,9 +12,9 @@ import numpy as np
 
 from rocroller.emulator import program as programs
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.launch import Launch
+from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS, Hardware
-from rocroller.emulator.timing.plans import Kind, events_of
+from rocroller.emulator.timing.plans import Pipe, events_of
 from rocroller.emulator.timing.streams import ARRAY_BITS, Streams, streams_of
 from rocroller.emulator.timing.tracer import DEAD, Tracer
 from rocroller.errors import Error
@@ -57,7 +57,7 @@ class Workload(NamedTuple):
 
 def prepared(
     code_object: bytes, grid: Any, block: Any, args: Sequence[Any], kernel: str | None, lds: int
-) -> tuple[Launch, dict[int, int]]:
+) -> tuple[Dispatch, dict[int, int]]:
     """A launch in which arrays are only addresses, and the size of each."""
     sizes: dict[int, int] = {}
     numbers: dict[object, int] = {}
@@ -71,10 +71,10 @@ def prepared(
                 # A device aligns its allocations, so only a view's own offset counts.
                 offset = start - array.base.ctypes.data if isinstance(array.base, np.ndarray) else 0
                 args[position] = np.uint64((number << ARRAY_BITS) + offset % LINE_BYTES)
-    return Launch(programs.load(code_object), kernel, grid, block, args, lds), sizes
+    return Dispatch(programs.load(code_object), kernel, grid, block, args, lds), sizes
 
 
-def workload_of(launch: Launch, sizes: dict[int, int], cus: int | None) -> Workload:
+def workload_of(launch: Dispatch, sizes: dict[int, int], cus: int | None) -> Workload:
     chip, hardware = launch.chip, HARDWARE[launch.chip.family]
     if cus is not None and not (isinstance(cus, int | np.integer) and 1 <= cus <= _MOST_CUS):
         raise Error(f"cus must be a whole number from 1 to {_MOST_CUS}, not {cus!r}")
@@ -113,7 +113,7 @@ def workload_of(launch: Launch, sizes: dict[int, int], cus: int | None) -> Workl
     )
 
 
-def _occupancy(launch: Launch, hardware: Hardware) -> int:
+def _occupancy(launch: Dispatch, hardware: Hardware) -> int:
     granule = 4 if launch.chip.family == "cdna1" else 8
     registers = granule * ((launch.descriptor.rsrc1 & 63) + 1)
     waves = SIMDS * min(hardware.most_waves, hardware.registers // registers)
@@ -129,12 +129,12 @@ def _sample(count: int, slots: int, xcds: int) -> tuple[list[int], list[int]]:
     return list(neighbours), spread if count > _SPREAD else list(range(count))
 
 
-def _work(survey: Tracer, launch: Launch, waves: int) -> tuple[Array, Array]:
+def _work(survey: Tracer, launch: Dispatch, waves: int) -> tuple[Array, Array]:
     """Roughly, the cycles that each wave spends on instructions, and on the bytes that it loads."""
     work, loaded = np.zeros(waves), np.zeros(waves)
     for visit in survey.visits:
         events = events_of(visit.block, launch.chip)[0]
-        matrix = events["busy"][events["kind"] == Kind.MATRIX].sum()
+        matrix = events["busy"][events["kind"] == Pipe.MATRIX].sum()
         work[visit.waves] += visit.weights * max(matrix, events["issue"].sum())
         for _, size, addresses in visit.reaches:
             loaded[visit.waves] += visit.weights * (addresses != DEAD).sum(1) * size / 4

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rocroller.tools.perf import git
-from rocroller.tools.perf.running import Source
+from rocroller.tools.perf.running import Checkout
 
 CURRENT = "current"
 
@@ -24,7 +24,7 @@ def targets(repository: Path, names: Sequence[str], current: bool, ancestral: bo
 @contextmanager
 def checkouts(
     repository: Path, wanted: Sequence[str], clonedir: Path | None
-) -> Iterator[list[Source]]:
+) -> Iterator[list[Checkout]]:
     """All are made before any runs, so that edits during the runs do not reach them."""
     with tempfile.TemporaryDirectory(prefix="build_", dir=clonedir) as scratch:
         folders = {target: Path(scratch, target).absolute() for target in wanted}
@@ -33,4 +33,4 @@ def checkouts(
                 git.export_working_tree(repository, folder)
             else:
                 git.export(repository, target, folder)
-        yield [Source(folders[target] / "src", target) for target in wanted]
+        yield [Checkout(folders[target] / "src", target) for target in wanted]

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rocroller.client import flag_readers as read
 from rocroller.client import options as table
-from rocroller.client import values as read
 from rocroller.client.options import DEFAULTS, FILES, OPTIONS
 from rocroller.errors import Error
 

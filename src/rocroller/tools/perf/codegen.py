@@ -6,13 +6,13 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from rocroller.amdgpu import text
-from rocroller.amdgpu.allocate import allocate
-from rocroller.amdgpu.hazards import insert_wait_states
-from rocroller.amdgpu.isa import FAMILIES
-from rocroller.amdgpu.mir import Inst, Kind, Tag, new
-from rocroller.amdgpu.schedule import schedule
-from rocroller.amdgpu.waits import insert_waits
+from rocroller.amd.asm import text
+from rocroller.amd.asm.allocate import allocate
+from rocroller.amd.asm.hazards import insert_wait_states
+from rocroller.amd.asm.isa import FAMILIES
+from rocroller.amd.asm.mir import Inst, Kind, Tag, new
+from rocroller.amd.asm.schedule import schedule
+from rocroller.amd.asm.waits import insert_waits
 from rocroller.contract import Contract
 from rocroller.dtypes import f32
 from rocroller.target import lookup
@@ -54,7 +54,7 @@ def _stream(name: str) -> Iterator[Inst]:
     target = lookup(ARCH)
     row = next(row for row in target.instructions if row.a is f32)
     x, y, mixed = (new("v") for _ in range(3))
-    total, tag = new("v", row.edge**2 // target.wave_size), Tag(name, 0)
+    total, tag = new("v", row.size**2 // target.wave_size), Tag(name, 0)
     while True:
         yield Inst(Kind.VALU, "v_or_b32", (mixed, x, y), (mixed,), (x, y), tag=tag)
         uses = (x, mixed, total)

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocroller.tools.perf.cases import labels
-from rocroller.tools.perf.results import FAILED, MODELLED, OK, SKIPPED, WRONG, Result, Run, Times
+from rocroller.tools.perf.results import (
+    FAILED,
+    MODELLED,
+    OK,
+    SKIPPED,
+    WRONG,
+    PerfRun,
+    Result,
+    Times,
+)
 
 SIGNIFICANCE = 0.05
 MODELLED_STEP = 0.01  # a modelled time has no noise, so only the size of a change counts
@@ -49,7 +58,7 @@ class Change:
         return self.verdict in (SLOWER, WRONG, FAILED, NOT_RUN, NOT_TIMED, NOW_SKIPPED)
 
 
-def aligned(runs: Sequence[Run]) -> dict[str, list[Result | None]]:
+def aligned(runs: Sequence[PerfRun]) -> dict[str, list[Result | None]]:
     """Each case's result in every run, by a label for the case."""
     as_asked = all(run.recorded for run in runs)
     rows: dict[str, list[Result | None]] = {}
@@ -65,7 +74,7 @@ def aligned(runs: Sequence[Run]) -> dict[str, list[Result | None]]:
     return named
 
 
-def changes(baseline: Run, run: Run) -> list[Change]:
+def changes(baseline: PerfRun, run: PerfRun) -> list[Change]:
     found = []
     for label, (old, new) in aligned([baseline, run]).items():
         if verdict := _without_times(old, new):
@@ -81,7 +90,7 @@ def changes(baseline: Run, run: Run) -> list[Change]:
     return found
 
 
-def objections(runs: Sequence[Run]) -> list[str]:
+def objections(runs: Sequence[PerfRun]) -> list[str]:
     """Each reason to doubt that the later runs are as fast as the first."""
     found = [_unfinished(run) for run in runs if not run.finished]
     for run in runs[1:]:
@@ -92,7 +101,7 @@ def objections(runs: Sequence[Run]) -> list[str]:
     return found
 
 
-def caveats(baseline: Run, run: Run) -> list[str]:
+def caveats(baseline: PerfRun, run: PerfRun) -> list[str]:
     found = [f"{_unfinished(each)}." for each in (baseline, run) if not each.finished]
     modelled = any(r.kernel and r.kernel.how == MODELLED for r in run.results)
     if modelled and baseline.model and baseline.model != run.model:
@@ -114,7 +123,7 @@ def mood_test(a: Sequence[float], b: Sequence[float]) -> float:
     return math.erfc(math.sqrt(chi_squared / 2))
 
 
-def _unfinished(run: Run) -> str:
+def _unfinished(run: PerfRun) -> str:
     return f"The run {run.name} did not finish"
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rocroller import files
 from rocroller.errors import Error, UnsupportedError
-from rocroller.runtime import ForeignKernel
+from rocroller.runtime import ForeignLauncher
 
 MAX_FORMULA, MAX_ARGUMENT_BYTES, MAX_SCRATCH_BYTES = 200, 4096, 2**30
 
@@ -43,7 +43,7 @@ class ForeignCall:
         if unset := re.search(r"\$\{?(\w+)", path):
             raise UnsupportedError(f"set {unset[1]} to find {path}")
         data = files.read_bytes(recipe["folder"] / os.path.expanduser(path))
-        self.kernel = ForeignKernel(data, str(recipe["kernel"]) if "kernel" in recipe else None)
+        self.kernel = ForeignLauncher(data, str(recipe["kernel"]) if "kernel" in recipe else None)
         self._recipe = recipe
 
     def geometry(self, values: Mapping[str, float]) -> tuple[Any, Any, int]:

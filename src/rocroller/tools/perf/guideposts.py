@@ -14,13 +14,13 @@ from rocroller import emulator, files, runtime
 from rocroller.client import arguments, kernels, problem
 from rocroller.client.options import DEFAULTS, Options
 from rocroller.errors import UnsupportedError
+from rocroller.generated import Generated
 from rocroller.runtime import Device, Gpu, View
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 from rocroller.tools.perf.cases import Case
 from rocroller.tools.perf.foreign_call import ForeignCall
 from rocroller.tools.perf.results import MODELLED, OK, WRONG
-from rocroller.verify import Problem, Trial
+from rocroller.verify import Trial, TrialInputs
 from rocroller.verify.inputs import line_pitch
 
 # Which workgroup of a foreign kernel makes a tile is unknown, so the emulator cannot sample a large
@@ -40,7 +40,9 @@ class _Launch(NamedTuple):
 class _ForeignTrial(Trial):
     """Our kernel only describes the tensors. The foreign one is launched on them."""
 
-    def __init__(self, ours: Generated, its: Problem, device: Device, call: ForeignCall) -> None:
+    def __init__(
+        self, ours: Generated, its: TrialInputs, device: Device, call: ForeignCall
+    ) -> None:
         self._call = call
         super().__init__(ours, its, device)
 

@@ -14,7 +14,7 @@ from rocroller.tools import html
 from rocroller.tools.html import Html, tag
 from rocroller.tools.perf import comparison, tables
 from rocroller.tools.perf.comparison import FASTER, METRICS, Change
-from rocroller.tools.perf.results import OK, Run, Times
+from rocroller.tools.perf.results import OK, PerfRun, Times
 from rocroller.tools.plot import COLOURS, Axis, Plot
 
 Series = dict[int, Times]  # by the run's place
@@ -33,7 +33,7 @@ class Style:
     x_value: str = "timestamp"
 
 
-def page(runs: Sequence[Run], style: Style | None) -> str:
+def page(runs: Sequence[PerfRun], style: Style | None) -> str:
     """Without a style it has only the tables, which is what mail programs can show."""
     parts = [html.note(tables.LEGEND)]
     for run in runs[1:]:
@@ -54,7 +54,7 @@ def _row(change: Change) -> list[str]:
     return [tag("span", verdict, class_=weight), *rest]
 
 
-def _plots(runs: Sequence[Run], style: Style) -> Iterator[Html]:
+def _plots(runs: Sequence[PerfRun], style: Style) -> Iterator[Html]:
     """Measured and modelled times never share a plot."""
     groups: dict[tuple[str, str], dict[str, Series]] = defaultdict(lambda: defaultdict(dict))
     for label, row in comparison.aligned(runs).items():

@@ -11,8 +11,8 @@ from pathlib import Path
 from rocroller import files, runtime
 from rocroller.client import arguments, kernels, problem
 from rocroller.errors import Error
+from rocroller.generated import Generated
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 from rocroller.tools import flame, html, report
 from rocroller.tools.perf import codegen
 from rocroller.tools.perf.cases import Case
@@ -65,7 +65,7 @@ def _under(profiler: list[str], case: Case, folder: Path) -> str:
 
 def _counters(kernel: Generated, recipe: kernels.Recipe) -> list[str]:
     device = runtime.emulator_for(kernel.arch)
-    stated = problem.problem(recipe.options, problem.knobs(recipe.options, kernel))
+    stated = problem.problem(recipe.options, problem.launch_parameters(recipe.options, kernel))
     trial = Trial(kernel, stated, device)
     trial.fill()
     seen = trial.run()

@@ -53,7 +53,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Run:
+class PerfRun:
     """`recorded` is false for a run of the original's rrperf, which has only YAML.
     `finished` is false for one of ours that was killed."""
 
@@ -74,7 +74,7 @@ def record(stem: Path, case: Case, **fields: Any) -> Result:
     return _result(stem)
 
 
-def read(folder: files.StrPath) -> Run:
+def read(folder: files.StrPath) -> PerfRun:
     folder = Path(folder)
     try:
         found = [path for path in folder.iterdir() if _CASE_FILE.fullmatch(path.name)]
@@ -87,7 +87,7 @@ def read(folder: files.StrPath) -> Run:
     with suppress(ValueError):
         timestamp = min(max(0.0, float(_note(folder, "timestamp"))), 2**35)
     model = re.search(r"^timing model: (\w+)", _note(folder, "machine-specs"), re.MULTILINE)
-    return Run(
+    return PerfRun(
         name=folder.resolve().name,
         suite=_note(folder, "suite"),
         commit=_note(folder, "git-commit"),

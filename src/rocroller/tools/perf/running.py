@@ -31,19 +31,19 @@ _HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
-class Source:
+class Checkout:
     """The folder that holds a `rocroller` package, and the commit that it is."""
 
     path: Path
     commit: str = ""
 
     @staticmethod
-    def running() -> Source:
+    def running() -> Checkout:
         path = _HERE.parents[2]
-        return Source(path, git.head_of_source(path))
+        return Checkout(path, git.head_of_source(path))
 
 
-def new_folder(rundir: files.StrPath, source: Source, suite: str) -> Path:
+def new_folder(rundir: files.StrPath, source: Checkout, suite: str) -> Path:
     """`<date>-<commit>-<number>`, with the notes that say what ran where."""
     stem = f"{time.strftime('%Y-%m-%d')}-{source.commit[:7] or 'NO_COMMIT'}"
     Path(rundir).mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ def new_folder(rundir: files.StrPath, source: Source, suite: str) -> Path:
 
 
 def run(
-    cases: Sequence[Case], folder: Path, source: Source, launch: bool = True
+    cases: Sequence[Case], folder: Path, source: Checkout, launch: bool = True
 ) -> Iterator[Result]:
     """Yields each result as it is written. Without `launch`, kernels are only generated."""
     for number, case in enumerate(cases):
@@ -80,7 +80,7 @@ def _guidepost(case: Case, stem: Path) -> dict[str, Any]:
     return fields
 
 
-def _in_worker(case: Case, stem: Path, source: Source, launch: bool) -> dict[str, Any]:
+def _in_worker(case: Case, stem: Path, source: Checkout, launch: bool) -> dict[str, Any]:
     if case.kind == "codegen":
         generate = [*case.words, "--num_warmup=0", "--num_runs=1"]
     else:
@@ -118,7 +118,7 @@ def _output(
     return done.returncode, (done.stdout + done.stderr).decode(errors="replace")
 
 
-def _machine(source: Source) -> str:
+def _machine(source: Checkout) -> str:
     model = hashlib.sha256()
     for path in sorted(source.path.glob("rocroller/emulator/timing/*.*")):
         model.update(path.read_bytes())

@@ -11,7 +11,7 @@ from rocroller.client.options import DEFAULTS
 from rocroller.tools.perf import comparison
 from rocroller.tools.perf.cases import labels
 from rocroller.tools.perf.comparison import FASTER, SLOWER, Change
-from rocroller.tools.perf.results import OK, Result, Run, Times
+from rocroller.tools.perf.results import OK, PerfRun, Result, Times
 
 CHANGE_HEAD = ("Verdict", "Change", "Before", "After", "p", "Time of", "Case")
 LEGEND = "+ is faster. Generation is timed without the assembler."
@@ -55,7 +55,7 @@ def against_guideposts(results: Sequence[Result]) -> Iterator[str]:
             yield printable(f"{own.case.problem}: {share} {theirs.case.name} ({own.kernel.how})")
 
 
-def heading(baseline: Run, run: Run) -> str:
+def heading(baseline: PerfRun, run: PerfRun) -> str:
     suite = f"Suite {run.suite}: " * bool(run.suite)
     return f"{suite}{run.name} against {baseline.name}"
 
@@ -85,7 +85,7 @@ def change_row(change: Change) -> list[str]:
     return [change.verdict, gain, *times, p, change.metric, change.label]
 
 
-def console(runs: Sequence[Run]) -> str:
+def console(runs: Sequence[PerfRun]) -> str:
     lines = []
     for run, changes in _compared(runs):
         lines += [heading(runs[0], run), *_columns([CHANGE_HEAD, *map(change_row, changes)])]
@@ -93,7 +93,7 @@ def console(runs: Sequence[Run]) -> str:
     return "\n".join(map(printable, [*lines, LEGEND])) + "\n"
 
 
-def markdown(runs: Sequence[Run]) -> str:
+def markdown(runs: Sequence[PerfRun]) -> str:
     lines = []
     for run, changes in _compared(runs):
         rows = [f"| {' | '.join(map(_as_markdown, change_row(c)))} |" for c in changes]
@@ -103,7 +103,7 @@ def markdown(runs: Sequence[Run]) -> str:
     return "\n".join([*lines, _as_markdown(LEGEND).replace("+", "\\+")]) + "\n"
 
 
-def gemm_frame(runs: Sequence[Run]) -> str:
+def gemm_frame(runs: Sequence[PerfRun]) -> str:
     """The original's `gemmdf` columns."""
     times = ["medianA(ns)", "medianB(ns)", "genA(ns)", "genB(ns)"]
     rows = [[*_FRAME, "reldiff", "pval", *times, "timing"]]
@@ -140,7 +140,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _compared(runs: Sequence[Run]) -> Iterator[tuple[Run, list[Change]]]:
+def _compared(runs: Sequence[PerfRun]) -> Iterator[tuple[PerfRun, list[Change]]]:
     return ((run, by_weight(comparison.changes(runs[0], run))) for run in runs[1:])
 
 

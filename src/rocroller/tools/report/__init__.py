@@ -8,7 +8,7 @@ from typing import Any
 from rocroller import files, runtime
 from rocroller.client import problem
 from rocroller.client.options import Options
-from rocroller.tile.generated import Generated
+from rocroller.generated import Generated
 from rocroller.tools.report import launches
 from rocroller.tools.report.sections import page
 from rocroller.tools.report.subject import Subject
@@ -28,7 +28,7 @@ def of_client(kernel: Generated, options: Options, path: files.StrPath) -> None:
 
     def launch() -> runtime.Launch:
         device = runtime.emulator_for(kernel.arch)
-        stated = problem.problem(options, problem.knobs(options, kernel))
+        stated = problem.problem(options, problem.launch_parameters(options, kernel))
         return Trial(kernel, stated, device).launch
 
     files.write(path, page(Subject.of(kernel, problem.sizes(options), launch)))

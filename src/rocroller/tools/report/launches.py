@@ -11,15 +11,14 @@ import numpy as np
 from rocroller import expr, runtime
 from rocroller.command import Command, Tensor
 from rocroller.errors import Error
-from rocroller.tile.generated import Generated
+from rocroller.generated import Generated
 from rocroller.verify.inputs import MAX_BYTES
 
 USUAL_SIZE = 4096
 
 
 def usual_sizes(command: Command) -> dict[str, int]:
-    axes = command.axes + ("k",) * bool(command.product)
-    return {axis: 1 if axis == "b" else USUAL_SIZE for axis in axes}
+    return {axis: 1 if axis == "b" else USUAL_SIZE for axis in command.sizes}
 
 
 def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
+from rocroller.amd.access_map import loaders
+from rocroller.amd.fit import fit
+from rocroller.amd.plan import plan
+from rocroller.driver.listing import Line
 from rocroller.emulator.timing import InstructionCost
-from rocroller.runtime.listing import Line
-from rocroller.solution.fit import fit
 from rocroller.target import lookup
-from rocroller.tile.loaders import loaders
-from rocroller.tile.plan import plan
 from rocroller.tools import html, liveness
 from rocroller.tools.html import Html, tag
 from rocroller.tools.report.roofline import roofline

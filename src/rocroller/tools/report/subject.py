@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rocroller import emulator, runtime, toolchain
+from rocroller.driver.listing import Line, listing
 from rocroller.emulator.timing import Estimate
 from rocroller.errors import Error
-from rocroller.runtime.listing import Line, listing
+from rocroller.generated import Generated
 from rocroller.target import lookup
-from rocroller.tile.generated import Generated
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Subject:
 
     name: str
     arch: str
-    kernel: toolchain.Kernel | None = None
+    kernel: toolchain.KernelSymbol | None = None
     lines: Sequence[Line] = ()
     generated: Generated | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)

@@ -9,9 +9,9 @@ import re
 from collections.abc import Collection
 from functools import partial
 
-from rocroller.client import values as read
+from rocroller.client import flag_readers as read
 from rocroller.dtypes import dtype, f32
-from rocroller.tune.epilogue import Epilogue, Vector
+from rocroller.tune.epilogue import FusedVector, Fusion
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
     Dialect,
@@ -97,8 +97,8 @@ def _complete(named: Values, values: Values) -> Values:
     vectors = []
     if values.get("has_scales") and values.get("scale_A") != "Separate":
         for x, axis in zip("AB", "mn", strict=True):
-            vectors.append(Vector(f"scale_{x}", (*batch, axis) if is_narrow else ()))
+            vectors.append(FusedVector(f"scale_{x}", (*batch, axis) if is_narrow else ()))
     if values.get("has_bias"):
         bias_type = values.get("bias_type", dtype(values["type_D"]))
-        vectors.append(Vector("bias", (*batch, "n"), bias_type))
-    return values | {"epilogue": Epilogue(tuple(vectors))}
+        vectors.append(FusedVector("bias", (*batch, "n"), bias_type))
+    return values | {"epilogue": Fusion(tuple(vectors))}

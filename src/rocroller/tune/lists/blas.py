@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rocroller.client import values as read
+from rocroller.client import flag_readers as read
 from rocroller.client.options import MAX_SIZE
 from rocroller.tune.lists.fields import (
     Refused,

@@ -17,8 +17,8 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from rocroller.client import flag_readers as read
 from rocroller.client import options as table
-from rocroller.client import values as read
 from rocroller.dtypes import FP8_TYPES, DType, dtype
 from rocroller.errors import Error
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from rocroller.client import values as read
+from rocroller.client import flag_readers as read
 from rocroller.command import SCALE_BLOCK
 from rocroller.dtypes import DType, bf16, dtype, f16, f32, f64, i32
-from rocroller.tune.epilogue import ACTIVATIONS, Epilogue, Vector
+from rocroller.tune.epilogue import ACTIVATIONS, FusedVector, Fusion
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
     Dialect,
@@ -139,17 +139,17 @@ def _block_scales(values: Values) -> Values:
     return {}
 
 
-def _epilogue(values: Values) -> Epilogue:
+def _epilogue(values: Values) -> Fusion:
     vectors = []
     for x, axis in zip("AB", "mn", strict=True):
         if (mode := values.get(f"mode_{x}")) in ("one", "vector"):
-            vectors.append(Vector(f"scale_{x}", (axis,) if mode == "vector" else ()))
-    others = (Vector("scale_alpha", ("m",)), Vector("scale_C"), Vector("scale_D"))
+            vectors.append(FusedVector(f"scale_{x}", (axis,) if mode == "vector" else ()))
+    others = (FusedVector("scale_alpha", ("m",)), FusedVector("scale_C"), FusedVector("scale_D"))
     vectors += [vector for vector in others if values.get(f"has_{vector.name}")]
     if values.get("has_bias"):
         axes = ("b", "m") if values.get("batch") and values.get("bias_stride") else ("m",)
-        vectors.append(Vector("bias", axes, _bias_type(values)))
-    return Epilogue(tuple(vectors), values.get("activation", "none"))
+        vectors.append(FusedVector("bias", axes, _bias_type(values)))
+    return Fusion(tuple(vectors), values.get("activation", "none"))
 
 
 def _bias_type(values: Values) -> DType:

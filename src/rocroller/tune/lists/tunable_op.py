@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from rocroller.client import values as read
+from rocroller.client import flag_readers as read
 from rocroller.dtypes import dtype
-from rocroller.tune.epilogue import Epilogue, Vector
+from rocroller.tune.epilogue import FusedVector, Fusion
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
     Dialect,
@@ -79,12 +79,14 @@ def _complete(values: Values) -> Values:
     vectors = []
     if values["kind"] == "scaledgemm":
         for x, axis in zip("AB", "mn", strict=True):
-            vectors.append(Vector(f"scale_{x}", (axis,) if values.get("has_row_scales") else ()))
+            vectors.append(
+                FusedVector(f"scale_{x}", (axis,) if values.get("has_row_scales") else ())
+            )
     if values["kind"] == "gemmandbias":
-        vectors.append(Vector("bias", ("m",), dtype(values["type_A"])))
+        vectors.append(FusedVector("bias", ("m",), dtype(values["type_A"])))
     elif "bias_type" in values:
-        vectors.append(Vector("bias", ("m",), values["bias_type"]))
-    epilogue = Epilogue(tuple(vectors), values.get("activation", "none"))
+        vectors.append(FusedVector("bias", ("m",), values["bias_type"]))
+    epilogue = Fusion(tuple(vectors), values.get("activation", "none"))
     return blas.with_dimensions(blas.DEFAULTS | values) | {"epilogue": epilogue}
 
 

@@ -1,0 +1,43 @@
+"""Which thread loads each element of a K tile, from the formulas that address the loads."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller.amd.fragments import every_lane
+from rocroller.amd.operand_steps import fill_place
+from rocroller.amd.plan import Buffering
+
+
+class Loaders(NamedTuple):
+    """Arrays [row, k]. `element` counts a thread's elements in the order that it loads them."""
+
+    thread: np.ndarray
+    element: np.ndarray
+
+
+def loaders(route: Buffering) -> Loaders:
+    """Where several threads load one element, the first of them is given."""
+    stream = route.stream
+    threads = np.arange(stream.geometry.threads)
+    if stream.in_lds:
+        loads = [
+            (*fill_place(route, threads, piece), stream.chunk) for piece in range(stream.pieces)
+        ]
+    else:
+        line, byte = every_lane(stream)
+        loads = [
+            (line + a.line, byte + a.byte, a.width) for part in route.parts for a in part.accesses
+        ]
+    thread_of, order_of = np.full((2, stream.lines, stream.line_bytes), -1)
+    done = 0
+    for line, byte, width in loads:
+        own = threads[line < stream.lines][::-1]
+        place = (line[own, None], byte[own, None] + np.arange(width))
+        thread_of[place], order_of[place] = own[:, None], done + np.arange(width)
+        done += width
+    line, bit = stream.locate(*np.indices((stream.side.extent, stream.depth)))
+    element = (order_of[line, bit // 8] * 8 + bit % 8) // stream.tensor.dtype.bits
+    return Loaders(thread_of[line, bit // 8], element)

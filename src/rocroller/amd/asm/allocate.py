@@ -1,0 +1,128 @@
+"""Register allocation: first fit over live intervals. Nothing is ever spilled.
+
+A Var lives from its first mention to its last, and through any loop that it enters alive. Those
+that live through a hot loop are placed first, the widest first, so that they leave no holes. The
+rest are placed in the order in which they appear.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+
+from rocroller.amd.asm.mir import Inst, Kind, Var
+
+_PLACES = 2048  # more than any file has: a kernel that does not fit still gets a count
+_ALL = (1 << _PLACES) - 1
+_STARTS = {step: sum(1 << i for i in range(0, _PLACES, step)) for step in (1, 2, 4)}
+
+Interval = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    used: dict[str, int]  # registers of each file
+    in_loop: list[Var]  # those that are alive in a hot loop
+
+
+def allocate(code: list[Inst]) -> Allocation:
+    intervals, hot_loops = live_intervals(code)
+    resident = [
+        var
+        for var, (start, end) in intervals.items()
+        if var.fixed is not None or any(start < top and bottom <= end for top, bottom in hot_loops)
+    ]
+    used = {}
+    for file in "vas":
+        early = [var for var in resident if var.file == file]
+        early.sort(key=lambda var: (var.fixed is None, -var.size))
+        placed: list[tuple[int, int, int]] = []
+        for var in early:
+            mask = _place(var, _taken(placed, *intervals[var]))
+            placed.append((*intervals[var], mask))
+        rest = [var for var in intervals if var.file == file and var.place is None]
+        _sweep(rest, intervals, placed)
+        used[file] = max(((var.place or 0) + var.size for var in (*early, *rest)), default=0)
+    for var in intervals:
+        for register in var.slices.values():
+            register.bind(var.place or 0)
+    in_loop = [
+        var
+        for var, (start, end) in intervals.items()
+        if any(start < bottom and top < end for top, bottom in hot_loops)
+    ]
+    return Allocation(used, in_loop)
+
+
+def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval]]:
+    """Each Var's interval, in the order of their starts, and those of the hot loops."""
+    first: dict[Var, int] = {}
+    last: dict[Var, int] = {}
+    labels: dict[str, int] = {}
+    loops = []
+    for at, inst in enumerate(code):
+        for register in inst.uses + inst.defs:
+            if register.file:
+                var = register.var
+                if var not in last:
+                    first[var] = at if var.fixed is None else -1
+                last[var] = at
+        if inst.kind is Kind.LABEL:
+            labels[inst.op] = at
+        elif inst.kind is Kind.BRANCH and inst.detail in labels:
+            loops.append((labels[inst.detail], at))
+    for top, bottom in loops:
+        for var, start in first.items():
+            if start < top <= last[var] < bottom:
+                last[var] = bottom
+    hot = [(top, bottom) for top, bottom in loops if code[top].detail]
+    return {var: (start, last[var]) for var, start in first.items()}, hot
+
+
+def _sweep(
+    rest: list[Var], intervals: dict[Var, Interval], placed: list[tuple[int, int, int]]
+) -> None:
+    """Places `rest` around the (start, end, mask) that are `placed` already."""
+    active: list[tuple[int, int]] = []
+    busy = 0
+    latest_start = max((start for start, _, _ in placed), default=0)
+    for var in rest:
+        start, end = intervals[var]
+        while active and active[0][0] < start:
+            busy &= ~heapq.heappop(active)[1]
+        if start > latest_start and placed:  # from here on they are like any that is active
+            for _, until, mask in placed:
+                if until >= start:
+                    heapq.heappush(active, (until, mask))
+                    busy |= mask
+            placed = []
+        mask = _place(var, busy | _taken(placed, start, end))
+        heapq.heappush(active, (end, mask))
+        busy |= mask
+
+
+def _taken(placed: list[tuple[int, int, int]], start: int, end: int) -> int:
+    taken = 0
+    for its_start, its_end, mask in placed:
+        if its_start <= end and start <= its_end:
+            taken |= mask
+    return taken
+
+
+def _alignment(var: Var) -> int:
+    if var.size == 1:
+        return 1
+    return 4 if var.file == "s" and var.size > 2 else 2
+
+
+def _place(var: Var, taken: int) -> int:
+    """Gives `var` the first free, aligned place, and returns its registers as a mask."""
+    if var.fixed is None:
+        free, run = ~taken & _ALL, 1
+        while run < var.size:
+            step = min(run, var.size - run)
+            free &= free >> step
+            run += step
+        free &= _STARTS[_alignment(var)]
+        var.place = (free & -free).bit_length() - 1 if free else _PLACES
+    return ((1 << var.size) - 1) << (var.place or 0)

@@ -1,0 +1,150 @@
+"""Machine IR: instructions on virtual registers."""
+
+from __future__ import annotations
+
+import itertools
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+# Physical registers of all files are numbered in one row, so that passes can key on ints.
+FILE_BASE = {"v": 0, "a": 512, "s": 1024}
+_VAR_BITS = 10  # virtual units lie above those, in a block of 2^10 for each Var
+_units = itertools.count(4 << _VAR_BITS, 1 << _VAR_BITS)
+
+
+class Var:
+    """A tuple of registers in one file: "v", "a" or "s".
+
+    The file "" stands for other state that orders instructions, such as SCC or a buffer in LDS.
+    """
+
+    __slots__ = (
+        "file",
+        "first_unit",
+        "fixed",
+        "is_lds",
+        "mutable",
+        "name",
+        "place",
+        "size",
+        "slices",
+    )
+
+    def __init__(self, file: str, size: int, name: str = "", fixed: int | None = None) -> None:
+        self.file, self.size, self.name, self.fixed = file, size, name, fixed
+        self.place = fixed
+        self.mutable = self.is_lds = False
+        self.first_unit = next(_units)
+        self.slices: dict[tuple[int, int], Reg] = {}
+
+    def slice(self, start: int, count: int) -> Reg:
+        found = self.slices.get((start, count))
+        if found is None:
+            found = self.slices[start, count] = Reg(self, start, count)
+        return found
+
+
+class Reg:
+    """Adjacent registers of one Var. `units` names them: virtually, then physically once bound."""
+
+    __slots__ = ("count", "file", "start", "text", "units", "var")
+
+    def __init__(self, var: Var, start: int, count: int) -> None:
+        self.var, self.start, self.count, self.file = var, start, count, var.file
+        self.units = range(var.first_unit + start, var.first_unit + start + count)
+        self.text = var.name if not var.file else ""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, words: int | slice) -> Reg:
+        if isinstance(words, int):
+            if words >= self.count:
+                raise IndexError(words)
+            return self.var.slice(self.start + words, 1)
+        first, last, _ = words.indices(self.count)
+        return self.var.slice(self.start + first, last - first)
+
+    def __str__(self) -> str:
+        if self.text:
+            return self.text
+        return f"%{self.file}{self.var.first_unit >> _VAR_BITS}[{self.start}+{self.count}]"
+
+    def bind(self, place: int) -> None:
+        first = place + self.start
+        last = first + self.count - 1
+        self.units = range(FILE_BASE[self.file] + first, FILE_BASE[self.file] + last + 1)
+        self.text = f"{self.file}{first}" if first == last else f"{self.file}[{first}:{last}]"
+
+
+def new(file: str, size: int = 1, name: str = "", fixed: int | None = None) -> Reg:
+    return Var(file, size, name, fixed).slice(0, size)
+
+
+SCC, M0, EXEC, BARRIER_ORDER = (new("", name=name) for name in ("scc", "m0", "exec", "barrier"))
+
+
+class Kind(Enum):
+    SALU = auto()
+    SMEM = auto()
+    VALU = auto()
+    TRANSCENDENTAL = auto()
+    PACKED = auto()
+    READ_LANE = auto()
+    ACC_READ = auto()
+    ACC_WRITE = auto()
+    MATRIX = auto()
+    LOAD = auto()
+    LOAD_TO_LDS = auto()
+    STORE = auto()
+    ATOMIC = auto()
+    LDS = auto()
+    BARRIER = auto()
+    WAIT = auto()
+    PRIORITY = auto()
+    BRANCH = auto()
+    LABEL = auto()
+    COMMENT = auto()
+
+    __hash__ = object.__hash__  # Enum's own is a Python call, and kinds are hashed in every pass
+
+
+class Tag(NamedTuple):
+    """What the scheduler is told: the step that an instruction belongs to, and when it is due."""
+
+    step: str
+    deadline: float
+
+
+class Inst:
+    """`operands` are printed, then `suffix`. `defs` and `uses` list all that is written and read.
+
+    `detail` is a matrix instruction's table row, a store's data, a branch's label, or for a label
+    whether it opens a hot loop.
+    """
+
+    __slots__ = ("defs", "detail", "kind", "op", "operands", "suffix", "tag", "uses")
+
+    def __init__(
+        self,
+        kind: Kind,
+        op: str,
+        operands: tuple[Any, ...] = (),
+        defs: tuple[Reg, ...] = (),
+        uses: tuple[Reg, ...] = (),
+        suffix: str = "",
+        detail: Any = None,
+        tag: Tag | None = None,
+    ) -> None:
+        self.kind, self.op, self.operands, self.defs, self.uses = kind, op, operands, defs, uses
+        self.suffix, self.detail, self.tag = suffix, detail, tag
+
+    def __str__(self) -> str:
+        operands = [hex(x) if x.__class__ is int and x > 64 else str(x) for x in self.operands]
+        return f"{self.op} {', '.join(operands)} {self.suffix}".rstrip()
+
+    __repr__ = __str__
+
+
+def branch(op: str, label: str, uses: tuple[Reg, ...] = ()) -> Inst:
+    return Inst(Kind.BRANCH, op, (label,), uses=uses, detail=label)

@@ -1,0 +1,145 @@
+"""Orders the instructions of the main loop.
+
+Each step of Tile IR is a queue of instructions that keeps its own order. A list scheduler merges
+the queues, and a rule picks among the heads whose dependences are met. The default rule fixes the
+order of the matrix instructions, and slips the others into their shadow as they fall due.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from rocroller import settings
+from rocroller.amd.asm.mir import M0, Inst, Kind
+
+ISSUE_CYCLES = 4
+_BOUNDARIES = (Kind.LABEL, Kind.BRANCH, Kind.COMMENT, Kind.PRIORITY)
+_SLOW = (Kind.LOAD, Kind.LDS)
+
+
+def schedule(code: list[Inst], rule: str) -> list[Inst]:
+    ordered: list[Inst] = []
+    block: list[Inst] = []
+    hot = False
+    for inst in code:
+        if hot and inst.kind not in _BOUNDARIES:
+            block.append(inst)
+            continue
+        if block:
+            ordered += _Scheduler(block).run(RULES[rule])
+            block = []
+        ordered.append(inst)
+        if inst.kind is Kind.LABEL:
+            hot = bool(inst.detail)
+    return ordered
+
+
+class _Scheduler:
+    """Instructions go by their index in `block`. The `shadow` is how many others fit between two
+    matrix instructions. Of the ready ones, a rule takes the one with the least key."""
+
+    def __init__(self, block: list[Inst]) -> None:
+        self.block = block
+        self.needs = dependences(block)
+        self.order: list[int] = []
+        queues: dict[Any, deque[int]] = defaultdict(deque)
+        for i, inst in enumerate(block):
+            queues[inst.tag and inst.tag.step, inst.kind is Kind.MATRIX].append(i)
+        self.queues = list(queues.values())
+        self.queue_of = {i: q for q, queue in enumerate(self.queues) for i in queue}
+        self.deadline = [inst.tag.deadline if inst.tag else 0 for inst in block]
+        for i in reversed(range(len(block))):
+            for earlier in self.needs[i]:
+                self.deadline[earlier] = min(self.deadline[earlier], self.deadline[i])
+        matrix = [inst for inst in block if inst.kind is Kind.MATRIX]
+        # One slot of each shadow is kept for a wait, unless the others would then not fit.
+        slots = matrix[0].detail.cycles // ISSUE_CYCLES - 2 if matrix else 0
+        self.shadow = max(slots, 2 * (len(block) - len(matrix)) // max(len(matrix), 1), 1)
+        self.pace = 1 / max(len(matrix), 1)
+        self.since_matrix = self.shadow  # the branch has used up the last one
+        self.random = random.Random(settings.get("random_seed") or 0)
+
+    def run(self, rule: Callable[[_Scheduler, int], Any]) -> list[Inst]:
+        unmet = [len(needs) for needs in self.needs]
+        dependents: list[list[int]] = [[] for _ in self.block]
+        for i, needs in enumerate(self.needs):
+            for earlier in needs:
+                dependents[earlier].append(i)
+        while len(self.order) < len(self.block):
+            ready = [queue[0] for queue in self.queues if queue and not unmet[queue[0]]]
+            best = ready[0] if len(ready) == 1 else min(ready, key=lambda i: rule(self, i))
+            self.queues[self.queue_of[best]].popleft()
+            for later in dependents[best]:
+                unmet[later] -= 1
+            self.order.append(best)
+            self.since_matrix = 0 if self.block[best].kind is Kind.MATRIX else self.since_matrix + 1
+        return [self.block[i] for i in self.order]
+
+    def stalls(self, i: int) -> bool:
+        """Whether issuing now would cost wait states, or wait for a load that has just begun."""
+        inst = self.block[i]
+        follows_load = bool(self.order) and self.block[self.order[-1]].kind is Kind.LOAD
+        if follows_load and inst.kind is Kind.LOAD_TO_LDS:
+            return True
+        for earlier in self.order[-2:]:
+            if earlier in self.needs[i]:
+                source = self.block[earlier]
+                if source.kind in _SLOW and source.defs[0] in inst.uses:
+                    return True
+                if source.kind is Kind.VALU and inst.kind is Kind.MATRIX:
+                    return True
+                if M0 in source.defs and earlier == self.order[-1]:
+                    return True
+        return False
+
+    def turns_since_last(self, i: int) -> int:
+        last = self.queue_of[self.order[-1]] if self.order else -1
+        return (self.queue_of[i] - last - 1) % len(self.queues)
+
+
+def _priority(state: _Scheduler, i: int) -> Any:
+    """By time, but the matrix pipe is fed before its shadow runs out."""
+    stalls, is_matrix = state.stalls(i), state.block[i].kind is Kind.MATRIX
+    starved = is_matrix and not stalls and state.since_matrix >= state.shadow
+    return not starved, state.deadline[i] + stalls * state.pace * 2, is_matrix, i
+
+
+def _cooperative(state: _Scheduler, i: int) -> Any:
+    pipe_busy = state.block[i].kind is Kind.MATRIX and state.since_matrix < state.shadow
+    return pipe_busy or state.stalls(i), (state.turns_since_last(i) + 1) % len(state.queues)
+
+
+RULES: dict[str, Callable[[_Scheduler, int], Any]] = {
+    "Priority": _priority,
+    "Sequential": lambda state, i: i,
+    "RoundRobin": _Scheduler.turns_since_last,
+    "Cooperative": _cooperative,
+    "Random": lambda state, i: state.random.random(),
+}
+
+
+def dependences(block: list[Inst]) -> list[set[int]]:
+    """For each instruction, the earlier ones that must stay before it."""
+    writer: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)
+    found = []
+    last_matrix = None
+    for i, inst in enumerate(block):
+        needs = set()
+        for register in inst.uses:
+            for unit in register.units:
+                needs.add(writer.get(unit))
+                readers[unit].append(i)
+        for register in inst.defs:
+            for unit in register.units:
+                needs.add(writer.get(unit))
+                needs.update(readers.pop(unit, ()))
+                writer[unit] = i
+        if inst.kind is Kind.MATRIX:
+            needs.add(last_matrix)
+            last_matrix = i
+        found.append({n for n in needs if n is not None and n != i})
+    return found

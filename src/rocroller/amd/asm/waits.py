@@ -1,0 +1,115 @@
+"""Inserts counted waits.
+
+A counter's instructions finish in order, so it is enough to know how many were issued after the one
+that is needed. That is tracked for each register in flight, around loops too. A barrier waits for
+the accesses to the LDS buffers that it guards, and an atomic for the stores before it. Scalar loads
+finish in any order, so while one is in flight only a count of zero means anything.
+
+A wait also takes in later instructions that have had time to finish. They would each need their own
+wait soon, and those cost issue slots.
+"""
+
+from __future__ import annotations
+
+from rocroller.amd.asm import flow
+from rocroller.amd.asm.isa import Isa
+from rocroller.amd.asm.mir import Inst, Kind
+from rocroller.amd.asm.schedule import ISSUE_CYCLES
+
+LDS_SETTLED = 96  # cycles after which an LDS access has surely finished
+MEMORY_SETTLED = 0.8  # a load this much of the needed one's age is taken to have finished too
+MEMORY_LATENCY = 512  # but no load that is younger than so many cycles
+_OLDEST = 1 << 13
+_ANY_STORE, _ANY_SCALAR = -1, -2
+
+# (counter, unit, 0): minus the instructions issued since. (counter, since, 1): its age. Ages only
+# guide the merging of waits, so where paths meet the loop's steady state stands.
+_Key = tuple[int, int, int]
+
+
+def insert_waits(code: list[Inst], isa: Isa) -> list[Inst]:
+    def transfer(block: list[Inst], state: flow.State[_Key]) -> tuple[list[Inst], flow.State[_Key]]:
+        queues = [_Queue(i, isa, state) for i in range(len(isa.counters))]
+        by_kind = {kind: queue for queue in queues for kind in queue.counter.kinds}
+        out, now = [], 0
+        for inst in block:
+            if waits := [wait for q in queues if q.pending and (wait := q.wait_for(inst, now))]:
+                out += _joined(waits, inst)
+            out.append(inst)
+            if inst.kind in by_kind:
+                by_kind[inst.kind].issue(inst, now)
+            now += _cycles(inst)
+        return out, {key: value for queue in queues for key, value in queue.state(now).items()}
+
+    return flow.rewrite(code, transfer)
+
+
+def _cycles(inst: Inst) -> int:
+    """Roughly: in a loop, the others hide behind the matrix instructions."""
+    return inst.detail.cycles if inst.kind is Kind.MATRIX else ISSUE_CYCLES // 4
+
+
+class _Queue:
+    """One counter. Its instructions are numbered as they issue; those before the block are <= 0."""
+
+    def __init__(self, index: int, isa: Isa, state: flow.State[_Key]) -> None:
+        self.index, self.counter, self.issued = index, isa.counters[index], 0
+        self.drains_at_barrier = not isa.barrier_backs_off
+        own = [(key, value) for key, value in state.items() if key[0] == index]
+        self.pending = {unit: value for (_, unit, is_age), value in own if not is_age}
+        self.times = {-since: -value for (_, since, is_age), value in own if is_age}
+
+    def issue(self, inst: Inst, now: int) -> None:
+        self.issued += 1
+        self.times[self.issued] = now
+        for register in (*inst.defs, *(used for used in inst.uses if used.var.is_lds)):
+            self.pending.update(dict.fromkeys(register.units, self.issued))
+        if inst.kind in (Kind.STORE, Kind.SMEM):
+            self.pending[_ANY_STORE if inst.kind is Kind.STORE else _ANY_SCALAR] = self.issued
+
+    def wait_for(self, inst: Inst, now: int) -> str | None:
+        pending, kind = self.pending, inst.kind
+        needed = pending.get(_ANY_STORE) if kind is Kind.ATOMIC else None
+        follows = kind in self.counter.kinds and kind is not Kind.SMEM
+        overwrites = () if follows and self.counter.writes_in_order else inst.defs
+        for register in inst.uses + overwrites:
+            if register.file or kind is Kind.BARRIER:
+                for unit in register.units:
+                    if unit in pending and (needed is None or pending[unit] > needed):
+                        needed = pending[unit]
+        if kind is Kind.BARRIER and self.drains_at_barrier:
+            needed = self.issued
+        if needed is None:
+            return None
+        if _ANY_SCALAR in pending:
+            needed = self.issued
+        needed = max(needed, self.issued - self.counter.most + 1)
+        if kind is not Kind.BARRIER:
+            needed = self._with_settled(needed, now)
+        self.pending = {unit: number for unit, number in pending.items() if number > needed}
+        return self.counter.wait.format(self.issued - needed)
+
+    def state(self, now: int) -> flow.State[_Key]:
+        """Past the counter's limit the exact distance no longer matters."""
+        most, found = self.counter.most, {}
+        for unit, number in self.pending.items():
+            since = min(self.issued - number, most)
+            found[self.index, unit, 0] = -since
+            found[self.index, since, 1] = min(now - self.times.get(number, now), _OLDEST)
+        return found
+
+    def _with_settled(self, needed: int, now: int) -> int:
+        age = now - self.times.get(needed, now)
+        is_lds = Kind.LDS in self.counter.kinds
+        settled = LDS_SETTLED if is_lds else max(age * MEMORY_SETTLED, MEMORY_LATENCY)
+        newest = self.issued - (Kind.LOAD in self.counter.kinds)  # memory never runs dry for this
+        while needed < newest and now - self.times.get(needed + 1, now) >= settled:
+            needed += 1
+        return needed
+
+
+def _joined(waits: list[str], before: Inst) -> list[Inst]:
+    joint = [wait.removeprefix("s_waitcnt ") for wait in waits if wait.startswith("s_waitcnt ")]
+    lines = [wait for wait in waits if not wait.startswith("s_waitcnt ")]
+    lines += ["s_waitcnt " + " ".join(joint)] * bool(joint)
+    return [Inst(Kind.WAIT, line, tag=before.tag) for line in lines]

@@ -1,0 +1,183 @@
+"""Whether a Solution can compute a Command on an AMD chip, checked before any code is made."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from rocroller import logs
+from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
+from rocroller.dtypes import FP8_TYPES, e8m0
+from rocroller.errors import Error, UnsupportedError
+from rocroller.solution.solution import Solution, loops_over_tiles
+from rocroller.target import CHIPS, MatrixInstruction, Target
+
+MAX_THREADS = 1024
+MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
+MAX_LANE_RESULTS = 256
+KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
+_HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
+_ELEMENTWISE_FIELDS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
+_ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}
+
+
+def fit(command: Command, solution: Solution, target: Target) -> Solution:
+    """`solution`, with any load path that cannot serve its tensor changed to one that can."""
+    _check_types(command, target)
+    if foreign := [name for name in solution.changed() if name in _HOPPER_FIELDS]:
+        raise Error(f"{foreign[0]} is for Hopper, not {target.name}; leave it out")
+    count = threads(command, solution, target)
+    if count > MAX_THREADS:
+        raise Error(f"a workgroup of {count} threads is over the limit of 1024; use fewer waves")
+    product = command.product
+    if product is None:
+        if unused := [name for name in solution.changed() if name not in _ELEMENTWISE_FIELDS]:
+            raise Error(f"{unused[0]} is for a matrix product, and there is none; leave it out")
+        return solution
+    loops = loops_over_tiles(solution)
+    if solution.overlap_tiles and (not loops or solution.store_lds or solution.k_waves > 1):
+        raise Error(
+            "overlapping tiles needs persistent tiles or stream-K, and an epilogue that leaves LDS "
+            "alone; use no store through LDS and no waves along k"
+        )
+    eight_waves = count == 8 * target.wave_size
+    if solution.ping_pong and (not eight_waves or solution.stages < 2 or solution.lds_prefetch):
+        raise Error(
+            "ping-pong needs 8 waves, 2 or more LDS buffers and no early LDS reads; use those"
+        )
+    if solution.workgroup_size and math.prod(solution.workgroup_size) != count:
+        raise Error(
+            f"workgroup_size {solution.workgroup_size} does not hold the Solution's waves, which "
+            f"are {count} threads; change one to match the other"
+        )
+    _check_tile(solution, matrix_instruction(product, solution, target), target)
+    for letter, operand, extent in zip("ab", (product.a, product.b), solution.tile, strict=False):
+        for name, tensor in ((letter, operand.tensor), (f"scale_{letter}", operand.scale)):
+            if isinstance(tensor, Tensor):
+                depth = solution.tile[2] // (1 if name == letter else SCALE_BLOCK)
+                solution = _with_usable_path(
+                    solution, f"load_{name}", tensor, extent, depth, target
+                )
+    return solution
+
+
+def threads(command: Command, solution: Solution, target: Target) -> int:
+    if solution.workgroup_size and not command.product:
+        return math.prod(solution.workgroup_size)
+    return math.prod(solution.waves) * solution.k_waves * target.wave_size
+
+
+def candidates(product: Product, target: Target, swapped: bool = False) -> list[MatrixInstruction]:
+    """The chip's instructions for a product, the fastest first; among equals, 16×16."""
+    a, b = product.a.tensor.dtype, product.b.tensor.dtype
+    scaled = bool(product.a.scale or product.b.scale)
+    wanted = (b, a, product.dtype) if swapped else (a, b, product.dtype)
+
+    def offered(chip: Target) -> list[MatrixInstruction]:
+        usable = (i for i in chip.instructions if i.scaled or not scaled)
+        return [i for i in usable if (i.a, i.b, i.accumulator) == wanted]
+
+    if found := offered(target):
+        return sorted(found, key=lambda i: (i.cycles / (i.size**2 * i.k), i.size))
+    what = f"{'scaled ' * scaled}{a} × {b} into {product.dtype}"
+    others = [name for name, chip in CHIPS.items() if offered(chip)]
+    if not others:
+        raise Error(f"no matrix instruction multiplies {what}; convert the operands to one type")
+    lacks = f"matrix instruction for {what}" if target.instructions else "matrix unit"
+    raise UnsupportedError(f"{target.name} has no {lacks}; these do: {', '.join(others)}")
+
+
+def matrix_instruction(
+    product: Product, solution: Solution, target: Target, swapped: bool = False
+) -> MatrixInstruction:
+    """The Solution's instruction. `swapped` takes the form whose first operand is B."""
+    offered = candidates(product, target, swapped)
+    if solution.instruction is None:
+        return next((i for i in offered if not _misfit(solution, i)), offered[0])
+    for instruction in offered:
+        if instruction.shape == solution.instruction:
+            return instruction
+    raise Error(
+        f"{target.name} has no {_shape(solution.instruction)} matrix instruction for "
+        f"{product.a.tensor.dtype} × {product.b.tensor.dtype}; "
+        f"use {' or '.join(_shape(i.shape) for i in offered)}"
+    )
+
+
+def _shape(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _check_types(command: Command, target: Target) -> None:
+    for dtype in {t.dtype for t in command.tensors} | {node.dtype for node in command.nodes}:
+        if dtype in FP8_TYPES and dtype not in target.fp8_types:
+            if not target.fp8_types:
+                raise UnsupportedError(f"{target.name} has no 8-bit floats; use f16 or bf16")
+            own = target.fp8_types[FP8_TYPES.index(dtype) % 2]
+            raise Error(
+                f"{target.name} encodes 8-bit floats as {own}, not {dtype}; convert the data with "
+                f"array.astype(ml_dtypes.{own.numpy_name})"
+            )
+    for node in command.nodes:
+        if node.dtype.bits < 8 or node.dtype is e8m0:
+            raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
+
+
+def _misfit(solution: Solution, instruction: MatrixInstruction) -> str:
+    waves = (*solution.waves, solution.k_waves)
+    for axis, extent, count, size in zip(
+        "mnk", solution.tile, waves, instruction.shape, strict=True
+    ):
+        if extent % (count * size):
+            return (
+                f"the tile's {axis} ({extent}) must be a multiple of {count * size}: {count} "
+                f"wave(s) of the {_shape(instruction.shape)} matrix instruction"
+            )
+    return ""
+
+
+def _check_tile(solution: Solution, instruction: MatrixInstruction, target: Target) -> None:
+    if reason := _misfit(solution, instruction):
+        raise Error(reason)
+    m, n, k = solution.tile
+    results = m * n // math.prod(solution.waves)
+    registers = results * instruction.accumulator.bits // (32 * target.wave_size)
+    if registers > MAX_LANE_RESULTS:
+        raise Error(
+            f"a {m}x{n} tile on {_shape(solution.waves)} waves needs {registers} accumulator "
+            f"registers, over the limit of {MAX_LANE_RESULTS}; use more waves or a smaller tile"
+        )
+    count = results // instruction.size**2 * k // (instruction.k * solution.k_waves)
+    if count > MAX_TILE_INSTRUCTIONS:
+        raise Error(
+            f"a {_shape(solution.tile)} tile is {count} matrix instructions for each wave, "
+            f"over the limit of {MAX_TILE_INSTRUCTIONS}; use a smaller k"
+        )
+
+
+def _with_usable_path(
+    solution: Solution, field: str, tensor: Tensor, extent: int, depth: int, target: Target
+) -> Solution:
+    blocking = tensor.blocking
+    if blocking and (extent % blocking.rows or depth % blocking.k):
+        raise Error(
+            f"{tensor.name} is pre-shuffled in blocks of {blocking.rows}x{blocking.k}, which must "
+            f"divide its {extent}x{depth} part of the tile; use a larger tile"
+        )
+    path, reason = getattr(solution, field), ""
+    across = tensor.unit != "k"
+    line_bits = (
+        extent if across else depth * (blocking.rows if blocking else 1)
+    ) * tensor.dtype.bits
+    if path == "direct" and not target.direct_load_bytes:
+        raise UnsupportedError(f"{target.name} has no loads that write LDS; load through registers")
+    if path == "direct" and (tensor.align < 4 or line_bits % 32):
+        reason = "loads that write LDS need rows of whole, aligned dwords"
+    elif path == "direct" and across and tensor.dtype.bits == 6:
+        reason = "6-bit elements need padding in LDS to be transposed"
+    elif path == "registers" and across and tensor.dtype.bits < 8:
+        reason = "only LDS can transpose elements smaller than a byte"
+    if not reason:
+        return solution
+    logs.notice(f"{tensor.name} goes through registers and LDS: {reason}")
+    return replace(solution, **{field: "lds"})  # type: ignore[arg-type]

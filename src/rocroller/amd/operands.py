@@ -1,0 +1,156 @@
+"""One tensor's way from memory to the matrix instructions: an operand, or an operand's scales."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rocroller.amd.geometry import ACCESS_BYTES, Geometry, reads_transposed
+from rocroller.command import SCALE_BLOCK, Tensor
+from rocroller.expr import ceil_div
+from rocroller.layout import WaveSplit, largest_power_of_two
+from rocroller.solution import Solution
+
+FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """A K tile of the tensor is `lines` runs of `line_bytes` adjacent bytes, a stride apart.
+
+    An LDS buffer is a copy of those lines, which the whole workgroup fills, a chunk to a lane.
+    """
+
+    name: str
+    tensor: Tensor
+    side: WaveSplit
+    geometry: Geometry
+    path: str
+    is_scale: bool
+
+    @property
+    def in_lds(self) -> bool:
+        return self.path != "registers"
+
+    @property
+    def k_in_line(self) -> bool:
+        return self.tensor.unit == "k"
+
+    @property
+    def transposed(self) -> bool:
+        return not self.is_scale and reads_transposed(self.geometry.target, self.tensor, self.path)
+
+    @property
+    def depth(self) -> int:
+        """Its elements along k in one K tile."""
+        return self.geometry.depth // (SCALE_BLOCK if self.is_scale else 1)
+
+    def locate(self, row: Any, k: Any) -> tuple[Any, Any]:
+        """An element's line, and its first bit in that line."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if blocking:
+            return row // blocking.rows, blocking.offset(row, k) * bits
+        return (row, k * bits) if self.k_in_line else (k, row * bits)
+
+    def cover(self, rows: Any, k: Any) -> tuple[Any, Any]:
+        """The lines, and the bits of each, that so many rows and elements along k take."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if blocking:
+            block_bits = blocking.rows * blocking.k * bits
+            return ceil_div(rows, blocking.rows), ceil_div(k, blocking.k) * block_bits
+        return self.locate(rows, k)
+
+    @cached_property
+    def brings_padding(self) -> bool:
+        """Whether an access can hold both elements and what lies past the last of them along k."""
+        tensor, product = self.tensor, self.geometry.product
+        if not tensor.blocking:
+            return self.k_in_line and tensor.dtype.bits < 8 and tensor.align == 1
+        sides = (product.a, product.b)
+        alike = [side.scale if self.is_scale else side.tensor for side in sides]
+        return math.lcm(*map(_promised_k_multiple, alike)) % tensor.blocking.k != 0
+
+    @property
+    def run_bits(self) -> int:
+        """The bits of one row that are adjacent in a line."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if not blocking:
+            return 8 * self.line_bytes
+        axis, weight, radix = blocking.digits[0]
+        return bits * radix if (axis, weight) == ("k", 1) else bits
+
+    def bit_in_row(self, bit: Any) -> Any:
+        """Where a bit of a line that runs along k would be if its row were not shuffled."""
+        blocking, bits = self.tensor.blocking, self.tensor.dtype.bits
+        if not blocking:
+            return bit
+        run_start = bit // self.run_bits * (self.run_bits // bits)
+        return blocking.k_at(run_start) * bits + bit % self.run_bits
+
+    @cached_property
+    def lines(self) -> int:
+        return self.cover(self.side.extent, self.depth)[0]
+
+    @cached_property
+    def line_bytes(self) -> int:
+        return self.cover(self.side.extent, self.depth)[1] // 8
+
+    @property
+    def is_padded(self) -> bool:
+        return self.transposed and self.tensor.dtype.bits == 6
+
+    @cached_property
+    def chunk(self) -> int:
+        """Bytes that a lane moves at once on the way to LDS."""
+        if self.is_padded:
+            return FP6_READ_BYTES
+        share = max(self.lines * self.line_bytes // self.geometry.threads, 4)
+        widest = largest_power_of_two(self.line_bytes, min(share, ACCESS_BYTES))
+        if self.path == "direct":
+            return max(width for width in self.geometry.target.direct_load_bytes if width <= widest)
+        return widest
+
+    @property
+    def pitch(self) -> int:
+        """Bytes that a chunk takes in LDS."""
+        return ACCESS_BYTES if self.is_padded else self.chunk
+
+    def to_lds(self, byte: Any) -> Any:
+        return byte // self.chunk * self.pitch if self.is_padded else byte
+
+    def from_lds(self, byte: Any) -> Any:
+        return byte // self.pitch * self.chunk if self.is_padded else byte
+
+    @property
+    def chunks(self) -> int:
+        return self.lines * self.line_bytes // self.chunk
+
+    @property
+    def pieces(self) -> int:
+        """Chunks that each lane moves. Lanes past the last chunk fill padding."""
+        return -(-self.chunks // self.geometry.threads)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.pieces * self.geometry.threads * self.pitch
+
+
+def _promised_k_multiple(tensor: object) -> int:
+    """What a tensor's alignment says that its extent along k is a multiple of."""
+    if not isinstance(tensor, Tensor) or tensor.unit != "k" or tensor.blocking or tensor.align == 1:
+        return 1
+    return 8 * tensor.align // math.gcd(8 * tensor.align, tensor.dtype.bits)
+
+
+def streams(geometry: Geometry, solution: Solution) -> list[OperandTile]:
+    """The scales come first: they are small, so they should not queue behind the operands."""
+    found = []
+    for side in (geometry.rows, geometry.columns):
+        letter, operand = side.letter, geometry.operand(side)
+        for name, tensor in ((f"scale_{letter}", operand.scale), (letter, operand.tensor)):
+            if isinstance(tensor, Tensor):
+                path = getattr(solution, f"load_{name}")
+                found.append(OperandTile(name, tensor, side, geometry, path, name != letter))
+    return sorted(found, key=lambda stream: not stream.is_scale)

@@ -1,0 +1,55 @@
+"""A matrix instruction as an op of the rocdl dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocroller.amd.rocdl.arithmetic import type_name
+from rocroller.amd.rocdl.function import vector
+from rocroller.dtypes import DType, bf6, bf8, bf16, fp4, fp6, fp8, i8
+from rocroller.target import MatrixInstruction
+
+_FORMATS = {fp8: "fp8_e4m3", bf8: "fp8_e5m2", fp6: "fp6_e2m3", bf6: "fp6_e3m2", fp4: "fp4_e2m1"}
+# (type, words in a lane) -> how the op's name ends. The others end as their mnemonics do.
+_MFMA_ENDINGS = {
+    ("f32", 1): "f32",
+    ("f64", 2): "f64",
+    ("f16", 2): "f16",
+    ("bf16", 1): "bf16",
+    ("bf16", 2): "bf16.1k",
+    ("i8", 1): "i8",
+}
+
+
+def register_type(instruction: MatrixInstruction, dtype: DType, words: int) -> str:
+    """The type in which LLVM's intrinsic takes `words` registers of `dtype`."""
+    is_wmma = "wmma" in instruction.mnemonic
+    if dtype.bits <= 8:
+        return "i64" if words == 2 and not is_wmma else vector(words)
+    as_integers = dtype is bf16 and (is_wmma or words < 4)
+    return vector(words * 32 // dtype.bits, "i16" if as_integers else type_name(dtype))
+
+
+def operation(
+    instruction: MatrixInstruction,
+    values: Sequence[str],
+    types: Sequence[str],
+    words: int,
+    scales: Sequence[tuple[str, int]],
+) -> str:
+    """`values` and `types` are those of A, B and C. A has `words` registers."""
+    a, b, result = instruction.a, instruction.b, instruction.accumulator
+    sizes = "x".join(map(str, instruction.shape))
+    shape, operands = f"{result}.{sizes}", ", ".join(values)
+    kind = instruction.mnemonic.partition(sizes)[2].lstrip("_")  # such as "f16" or "fp8_bf8"
+    if instruction.scaled:
+        picks = ", ".join(f"{byte}, {word}" for word, byte in scales)
+        call = f"mfma.scale.{shape}.f8f6f4 {operands}, {_FORMATS[a]}, {_FORMATS[b]}, {picks}"
+        return f"rocdl.{call} : ({', '.join(types)}, i32, i32) -> {types[2]}"
+    if "wmma" in instruction.mnemonic:
+        signs = " {signA = true, signB = true, clamp = false}" * (a is i8)
+        call = f"wmma.{shape}.{kind} {operands}{signs}"
+    else:
+        ending = _MFMA_ENDINGS.get((a.name, words), "." + kind.replace("_", "."))
+        call = f"mfma.{shape}{ending} {operands}, 0, 0, none"
+    return f"rocdl.{call} : ({', '.join(types)}) -> {types[2]}"

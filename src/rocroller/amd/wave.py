@@ -1,0 +1,248 @@
+"""The wave-level operations that Tile IR lowers to, and that a back end implements.
+
+Integers are index expressions, which the back end evaluates where they are used, once per scope.
+Data lives in `Registers`: tuples of 32-bit words, in each lane or common to the wave.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from rocroller import expr
+from rocroller.contract import Argument
+from rocroller.dtypes import DType
+from rocroller.errors import Error
+from rocroller.expr import Int
+from rocroller.target import MatrixInstruction, Target
+
+OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
+IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
+MAX_INSTRUCTIONS = 200_000
+
+
+class Registers(Protocol):
+    """Adjacent words. Equal slices of one tuple are equal."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, words: int | slice) -> Any: ...
+
+
+class Field(NamedTuple):
+    """A byte of a word: where a narrow element starts."""
+
+    word: Registers
+    byte: int
+
+
+Value = Registers | int  # of a wide type; an int is a constant's bit pattern
+
+
+class Wave(ABC):
+    """One kernel under construction. Accesses that fall outside a buffer read 0 or do nothing."""
+
+    def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
+        self.target, self.block = target, block
+        self.arguments: dict[str, Argument] = {}
+        threads = block[0] * block[1] * block[2]
+        self.thread = expr.symbol("thread", threads - 1)
+        self.lane = self.thread % target.wave_size
+        self.index = expr.symbol("wave", (threads - 1) // target.wave_size)
+        self.workgroup = expr.symbol("workgroup", expr.INDEX_MAX)
+
+    def declare(self, argument: Argument) -> Argument:
+        """The argument as the kernel has it: renamed, if a user's name is one of ours."""
+        known = self.arguments.setdefault(argument.name, argument)
+        if known == argument:
+            return known
+        return self.declare(replace(argument, name=f"{known.name}_"))
+
+    def host(self, name: str, value: Int, high: int = expr.INDEX_MAX) -> Int:
+        """A number that the host computes, as a kernel argument unless it is constant."""
+        if isinstance(value, int):
+            return value
+        return expr.symbol(self.declare(Argument(name, "u32", value)), high)
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """The kernel has at least so many instructions by now."""
+
+    def expect(self, more: int) -> None:
+        """Refuses a kernel that is going to be too long, before the time is spent on it."""
+        check_length(self.length + more)
+
+    # Structure
+
+    @abstractmethod
+    def section(self, title: str) -> AbstractContextManager[None]:
+        """A titled scope. The arguments that it uses are loaded at its start."""
+
+    @abstractmethod
+    def scope(self, closed: bool = True) -> AbstractContextManager[None]:
+        """If `closed`, what is evaluated inside is not kept for use after it."""
+
+    @abstractmethod
+    def loop(self, hot: bool = False) -> AbstractContextManager[None]:
+        """Repeats until `leave_unless`. A hot one is scheduled, and its invariants move out."""
+
+    @abstractmethod
+    def leave_unless(self, test: Int) -> None: ...
+
+    @abstractmethod
+    def when(self, test: Int) -> AbstractContextManager[None]:
+        """Runs only if `test`, which is common to the wave."""
+
+    @abstractmethod
+    def high_priority(self) -> AbstractContextManager[None]:
+        """What is inside stays together, and issues ahead of the SIMD's other waves."""
+
+    @abstractmethod
+    def note(self, text: str) -> None:
+        """Names the step of Tile IR that the next operations belong to."""
+
+    @abstractmethod
+    def deadline(self, time: float) -> None:
+        """When, in a K tile's time, the next operations should issue."""
+
+    @abstractmethod
+    def barrier(self, regions: Sequence[Hashable]) -> None:
+        """Waits until every wave's accesses to these regions of LDS are done."""
+
+    def order_lanes(self) -> None:  # noqa: B027 (hardware keeps a wave's LDS accesses in order)
+        """Keeps LDS accesses before this ahead of those after it, for all lanes of the wave."""
+
+    # Integers and addresses
+
+    @abstractmethod
+    def materialize(self, value: Int) -> Int:
+        """`value` as it is now, kept for as long as it is used."""
+
+    @abstractmethod
+    def variable(self, initial: Int) -> Int:
+        """A signed number common to the wave. Expressions over it are evaluated at each use."""
+
+    @abstractmethod
+    def assign(self, variable: Int, value: Int) -> None: ...
+
+    @abstractmethod
+    def value(self, source: Int | Argument) -> Value:
+        """An index expression as a u32, or the bits of an argument."""
+
+    @abstractmethod
+    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
+        """`pointer + index * stride` in 64 bits. `stride_high` is the stride's upper word."""
+
+    @abstractmethod
+    def buffer(self, pointer: Value, size: Int) -> Any:
+        """`size` bytes of global memory."""
+
+    @abstractmethod
+    def advance(self, buffer: Any, step: Int, size: Int) -> None:
+        """Slides a buffer `step` bytes on, and resizes it."""
+
+    # Memory. `width` is in bytes; under 4, it is the low end of a word.
+
+    @abstractmethod
+    def registers(self, words: int, name: str = "", accumulate: bool = False) -> Registers: ...
+
+    @abstractmethod
+    def load(self, into: Registers, buffer: Any, offset: Int, width: int) -> None: ...
+
+    @abstractmethod
+    def store(self, data: Registers, buffer: Any, offset: Int, width: int) -> None: ...
+
+    @abstractmethod
+    def load_to_lds(
+        self, address: Int, buffer: Any, offset: Int, width: int, region: Hashable
+    ) -> None:
+        """Lane i's bytes go to `address + i * width`."""
+
+    @abstractmethod
+    def lds_read(
+        self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
+    ) -> None: ...
+
+    @abstractmethod
+    def lds_write(self, data: Registers, address: Int, width: int, region: Hashable) -> None: ...
+
+    @abstractmethod
+    def arrive(self, counter: Value, count: Int) -> Int:
+        """Publishes the wave's stores, and returns how many of `count` waves came before it.
+        The last one sets the counter back to 0."""
+
+    @abstractmethod
+    def acquire(self) -> None:
+        """Makes later loads see what those that arrived before have stored."""
+
+    # Data
+
+    def readable(self, values: Sequence[Value]) -> list[Value]:
+        """Accumulated values, moved to where arithmetic reaches them if they are not there."""
+        return list(values)
+
+    @abstractmethod
+    def set(self, into: Registers, words: Sequence[Value]) -> None: ...
+
+    @abstractmethod
+    def gather(self, bytes_: Sequence[Field], into: Registers | None = None) -> Registers:
+        """These bytes, adjacent. Without `into`, they are not moved if they already are."""
+
+    @abstractmethod
+    def multiply(
+        self,
+        instruction: MatrixInstruction,
+        accumulator: Registers,
+        operands: tuple[Registers, Registers],
+        scales: tuple[Field, Field] | None,
+    ) -> None: ...
+
+    @abstractmethod
+    def compute(self, op: str, dtype: DType, *operands: Sequence[Value]) -> list[Value]:
+        """A primitive with a numeric result, or "copy", on each element of the operands."""
+
+    @abstractmethod
+    def choose(
+        self, test: str, dtype: DType, *operands: Sequence[Value], result: DType
+    ) -> list[Value]:
+        """For operands a, b, x, y: x where a compares to b as `test` says, else y."""
+
+    @abstractmethod
+    def convert(self, source: DType, dtype: DType, values: Sequence[Value]) -> list[Value]:
+        """From one wide numeric type to another."""
+
+    @abstractmethod
+    def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]: ...
+
+    @abstractmethod
+    def narrow(self, dtype: DType, values: Sequence[Value]) -> list[Field]: ...
+
+
+def check_length(instructions: int) -> None:
+    if instructions > MAX_INSTRUCTIONS:
+        raise Error(
+            f"the kernel would have over {MAX_INSTRUCTIONS} instructions; use a smaller tile, "
+            "less prefetch or a shorter expression"
+        )
+
+
+def masked(offset: Int, *tests: Int) -> Int:
+    """`offset` where all `tests` hold; elsewhere, one outside every buffer."""
+    variable, constant = expr.split_constant(offset)
+    immediate = constant % IMMEDIATE_LIMIT
+    variable = variable + (constant - immediate)
+    for test in tests:
+        variable = expr.maximum(variable, expr.select(test, 0, OUT_OF_RANGE))
+    return variable + immediate
+
+
+def bytes_of(registers: Registers, first: int = 0, count: int | None = None) -> list[Field]:
+    last = 4 * len(registers) if count is None else first + count
+    return [Field(registers[byte // 4], byte % 4) for byte in range(first, last)]
+
+
+def words_for(width: int) -> int:
+    return -(-width // 4)

@@ -1,0 +1,64 @@
+"""A call's arguments, taken apart into the arrays and numbers that a kernel gets."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rocroller.api.scaled import Scaled, scaled
+from rocroller.api.specs import is_array, is_number, swapped, view_of
+from rocroller.command import Blocking
+from rocroller.errors import Error
+from rocroller.runtime import View
+
+
+class Array(NamedTuple):
+    """An array as its library has it, and as the elements that it holds."""
+
+    array: Any
+    view: View
+    blocking: Blocking | None = None
+    k_dim: int | None = None  # the dimension that scales or a shuffle take for K
+    unpacked: Any = None  # the caller's array, if `array` is a packed copy of it
+
+
+# "data" and perhaps "scales", each a Part or a number. Empty for None.
+Argument: TypeAlias = dict[str, Any]
+
+
+def parts_of(argument: Any, name: str) -> Argument:
+    if argument is None:
+        return {}
+    if is_number(argument):
+        return {"data": argument.item() if isinstance(argument, np.bool_) else argument}
+    if isinstance(argument, Scaled):
+        return _scaled_parts(argument)
+    if not is_array(argument):
+        kind = type(argument).__name__
+        raise Error(f"{name} is a {kind}; pass a number, or a NumPy, PyTorch or CuPy array")
+    try:
+        view = view_of(argument)
+    except Error as error:
+        raise Error(f"{name}: {error}") from None
+    if isinstance(argument, np.ndarray) and view.dtype.bits < 8 and view.shape:
+        # ml_dtypes gives each of these elements a byte of its own.
+        by_columns = view.strides[-2:-1] == (1,) != view.strides[-1:]
+        packed = scaled(argument.mT, None).mT if by_columns else scaled(argument, None)
+        return {"data": _scaled_parts(packed)["data"]._replace(unpacked=argument)}
+    return {"data": Array(argument, view)}
+
+
+def _scaled_parts(operand: Scaled) -> Argument:
+    parts: Argument = {} if operand.scales is None else {"scales": operand.scales}
+    k_dim = len(operand.shape) - 1 - operand.transposed
+    arrays = {"data": operand.data, "scales": operand.scales}
+    for name, view, blocking in zip(arrays, operand._views(), operand._blockings, strict=True):
+        if view is None:
+            continue
+        array = arrays[name]
+        if operand.transposed:
+            shape, strides = swapped(view.shape, -1, -2), swapped(view.strides, -1, -2)
+            array, view = array.swapaxes(-1, -2), view._replace(shape=shape, strides=strides)
+        parts[name] = Array(array, view, blocking, k_dim if blocking or name == "scales" else None)
+    return parts

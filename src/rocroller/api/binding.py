@@ -1,0 +1,242 @@
+"""One call's arguments as the Command's tensors: checked, and copied only if they must be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from rocroller import logs
+from rocroller.api.arguments import Argument, Array, parts_of
+from rocroller.api.language.terms import K
+from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
+from rocroller.command import Command, Scalar, Tensor
+from rocroller.dtypes import FP8_TYPES
+from rocroller.errors import Error
+from rocroller.runtime import View, arrays
+from rocroller.runtime.launch import common_gpu
+
+
+class Binding:
+    """With `dry`, nothing is allocated or copied: new arrays are Views at address 0.
+
+    Attributes:
+        views: Each tensor of the Command, with its axes.
+        scalars: Each scalar of the Command.
+        host_inputs: The numbers and sizes that the host computed scalars from.
+        outputs: The arrays that the caller gets.
+        allocators: What made them, unless the caller gave them.
+        pending: Pairs of the caller's output and the array that stands in for it.
+        copies: Pairs of a copy that the kernel reads, and the caller's input.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        signature: Signature,
+        arguments: Sequence[Argument],
+        outs: Sequence[Array],
+        dry: bool = False,
+    ) -> None:
+        self._signature, self._arguments, self._dry = signature, arguments, dry
+        self._declared = {each.name: each for each in command.arguments}
+        self.views: dict[str, View] = {}
+        self.scalars: dict[str, Any] = {}
+        self.outputs: list[Any] = []
+        self.allocators: list[Callable[[], Any]] = []
+        self.pending: list[tuple[Any, Any]] = []
+        self.copies: list[tuple[Any, Any]] = []
+
+        if outs and len(outs) != len(command.outputs):
+            raise Error(f"out must be {len(command.outputs)} array(s), not {len(outs)}")
+        if unused := [signature.parameters[i] for i in signature.absent if arguments[i]]:
+            raise Error(f"{unused[0]} must be None, as its example was; compile a kernel with it")
+        given = {use: self._given(use) for use in signature.uses}
+        parts = {use: part for use, part in given.items() if use.dims is not None}
+        self.scalars = {u.name: x for u, x in given.items() if u.name and u.dims is None}
+        self._extents = self._solve(parts, outs)
+        self.host_inputs = signature.host.inputs(arguments, signature.parameters)
+        self.scalars |= signature.host.computed(self.host_inputs)
+        self.sizes = signature.sizes(self._extents)
+        named = {self._label(use): part.view for use, part in parts.items()}
+        self.gpu = common_gpu(named | {f"out[{i}]": out.view for i, out in enumerate(outs)})
+        self.example = next((part.array for part in (*outs, *parts.values())), np.empty(0))
+        for use, part in parts.items():
+            if use.name:
+                self.views[use.name] = self._input(use, part)
+        for index, (tensor, _) in enumerate(command.outputs):
+            self.views[tensor.name] = self._output(tensor, outs[index] if outs else None)
+
+    @property
+    def copied(self) -> bool:
+        return bool(self.copies or self.pending)
+
+    def refresh(self, stream: int) -> None:
+        """Brings every copy of an input up to date, for a launch that is run again."""
+        for part in (
+            x for parts in self._arguments for x in parts.values() if isinstance(x, Array)
+        ):
+            if part.unpacked is not None:
+                part.array[...] = parts_of(part.unpacked, "")["data"].array
+        for copy, original in self.copies:
+            library = arrays.library(original)
+            assert library
+            with library.using(stream, self.gpu.index) if self.gpu else nullcontext():
+                library.assign(copy, original)
+
+    def _label(self, use: Use) -> str:
+        name = self._signature.parameters[use.parameter]
+        return name if use.part == "data" else f"the scales of {name}"
+
+    def _given(self, use: Use) -> Any:
+        """The array or number for `use`, if it is what the kernel was compiled for."""
+        label, parts = self._label(use), self._arguments[use.parameter]
+        part, declared = parts.get(use.part), self._declared.get(use.name or "")
+        wanted = {other.part for other in self._signature.uses if other.parameter == use.parameter}
+        if parts and wanted != parts.keys():
+            has = "with" if "scales" in wanted else "without"
+            raise Error(f"the kernel was compiled for {label} {has} scales; compile another")
+        if part is None or isinstance(part, Array) != (use.dims is not None):
+            kind = "a number" if use.dims is None else "an array"
+            raise Error(f"{label} must be {kind}, as it was when the kernel was compiled")
+        if use.dims is None or isinstance(declared, Scalar):
+            return part
+        if len(part.view.shape) != len(use.dims):
+            raise Error(f"{label} must have {len(use.dims)} dimensions, not {part.view.shape}")
+        if declared:
+            _check_type(label, part.view, declared)
+        if declared and part.blocking != declared.blocking:
+            way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
+            raise Error(f"{label} is not shuffled as its example was; {way}")
+        if part.k_dim is not None and use.dims[part.k_dim] != K:
+            raise Error(f"{label} must run along K; is a .T missing?")
+        return part
+
+    def _solve(self, parts: dict[Use, Array], outs: Sequence[Array]) -> Extents:
+        """The extent of each dimension, by NumPy's broadcasting."""
+        extents: dict[Dim, int] = {}
+        witnesses: dict[Dim, str] = {}
+        for use, part in parts.items():
+            shown = f"{self._label(use)} has shape {part.view.shape}"
+            for dim, extent in zip(use.dims or (), part.view.shape, strict=True):
+                if use.part == "scales" or (extent == 1 and dim != K):
+                    continue
+                if dim is None:
+                    raise Error(f"{shown}, but must have a 1 where its example was broadcast")
+                if extents.setdefault(dim, extent) != extent:
+                    raise Error(f"the shapes do not fit: {witnesses[dim]}, and {shown}")
+                witnesses.setdefault(dim, shown)
+        rank = self._signature.rank
+        if outs and len(outs[0].view.shape) == rank:  # a Command may have an axis that no input has
+            free = set(range(rank)).difference(*(use.dims or () for use in parts))
+            grouped = {dim for group in self._signature.groups.values() for dim in group}
+            extents |= {dim: outs[0].view.shape[dim] for dim in free & grouped}  # type: ignore[index]
+        return dict.fromkeys(range(rank), 1) | extents
+
+    def _input(self, use: Use, part: Array) -> View:
+        tensor, signature = self._tensor(use.name), self._signature
+        dims, extents = use.dims or (), extents_of_part(self._extents, use.part)
+        view = signature.collapse(part.view, dims, extents, tensor.axes, tensor.unit)
+        if view and not _repeats_odd_lines(view, tensor):
+            return view._replace(strides=_shuffled_strides(view, part)) if part.blocking else view
+        if part.blocking or tensor.dtype.bits < 8:
+            raise Error(
+                f"{self._label(use)} is packed or shuffled, and not laid out or broadcast as its "
+                "example was; compile a kernel for it"
+            )
+        self._note_copy(self._label(use))
+        copy, view = self._new(tensor, signature.widened(dims, tensor.axes), extents, part.array)
+        if copy is not None and (library := arrays.library(part.array)):
+            library.assign(copy, part.array)
+            self.copies.append((copy, part.array))
+        return view
+
+    def _output(self, tensor: Tensor, out: Array | None) -> View:
+        dims = tuple(range(self._signature.rank))
+        if out is None:
+            array, view = self._new(tensor, dims, self._extents)
+            self.outputs.append(array)
+            return view
+        _check_type("out", out.view, tensor)
+        if out.view.shape != (shape := tuple(self._extents[dim] for dim in dims)):
+            raise Error(f"out must have shape {shape}, not {out.view.shape}")
+        repeats = any(n > 1 and not s for n, s in zip(shape, out.view.strides, strict=True))
+        read_only = isinstance(out.view.owner, np.ndarray) and not out.view.owner.flags.writeable
+        if read_only or (repeats and 0 not in shape):
+            raise Error("out is read-only or a broadcast; pass an array that can be written")
+        self.outputs.append(out.array)
+        fitted = self._signature.collapse(out.view, dims, self._extents, tensor.axes, tensor.unit)
+        if fitted and not any(self._clashes(tensor, fitted, name) for name in self.views):
+            return fitted
+        self._note_copy("out")
+        array, view = self._new(tensor, dims, self._extents, out.array)
+        self.pending.append((out.array, array))
+        return view
+
+    def in_step(self, first: str, second: str, view: View | None = None) -> bool:
+        """Whether each thread has the same bytes of both, so that one may overwrite the other."""
+        a, b = view or self.views[first], self.views[second]
+        same_axes = self._tensor(first).axes == self._tensor(second).axes
+        return same_axes and (a.strides, a.dtype.bits) == (b.strides, b.dtype.bits)
+
+    def _clashes(self, tensor: Tensor, view: View, name: str) -> bool:
+        other = self.views[name]
+        if self._dry or (view.address == other.address and self.in_step(tensor.name, name, view)):
+            return False
+        if view.gpu is None:
+            return np.shares_memory(view.owner, other.owner)
+        return -view.span < view.address - other.address < other.span
+
+    def _new(
+        self, tensor: Tensor, dims: tuple[Dim, ...], extents: Extents, like: Any = None
+    ) -> tuple[Any, View]:
+        """A new array that fits `tensor`, of the library and stored type of `like` if given."""
+        signature, array = self._signature, None
+        view = signature.dense(View(0, (), (), tensor.dtype, self.gpu), dims, extents, tensor.unit)
+        if not self._dry:
+            model = self.example if like is None else like
+            library, order = arrays.library(model), signature.memory_order(dims, tensor.unit)
+            assert library
+            dtype = tensor.dtype if like is None else arrays.view(like).dtype
+            self.allocators.append(library.allocator(model, view.shape, order, dtype))
+            try:
+                array = self.allocators[-1]()
+            except (MemoryError, ValueError):
+                raise Error(f"{view.shape} elements do not fit in memory; split the work") from None
+            view = arrays.view(array)._replace(dtype=tensor.dtype)
+        fitted = signature.collapse(view, dims, extents, tensor.axes, tensor.unit)
+        assert fitted
+        return array, fitted
+
+    def _tensor(self, name: str | None) -> Tensor:
+        tensor = self._declared[name or ""]
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    def _note_copy(self, label: str) -> None:
+        if not self._dry:
+            logs.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
+
+
+def _repeats_odd_lines(view: View, tensor: Tensor) -> bool:
+    """Whether it is broadcast along k, so that no later line covers a dword past a line's end."""
+    if tensor.align >= 4 or "k" not in tensor.axes or tensor.unit == "k":
+        return False
+    along_k = tensor.axes.index("k")
+    return view.shape[along_k] > 1 and view.strides[along_k] == 0
+
+
+def _shuffled_strides(view: View, part: Array) -> tuple[int, ...]:
+    """A shuffled array's rows keep their true stride even if there is only one."""
+    assert part.k_dim is not None
+    row_dim = -2 if part.k_dim == len(part.view.shape) - 1 else -1
+    return (*view.strides[:-2], part.view.strides[row_dim], 1)
+
+
+def _check_type(label: str, view: View, tensor: Tensor) -> None:
+    if view.dtype is not tensor.dtype:
+        encodings = view.dtype in FP8_TYPES and tensor.dtype in FP8_TYPES
+        way = "convert it with rr.convert_fp8" if encodings else "convert it, or compile another"
+        raise Error(f"{label} is {view.dtype}, but the kernel takes {tensor.dtype}; {way}")

@@ -1,0 +1,100 @@
+"""The short path for a call on device arrays that are laid out as in an earlier call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rocroller.api.binding import Binding
+from rocroller.api.scaled import Scaled
+from rocroller.api.signature import Signature
+from rocroller.command import Command, Scalar
+from rocroller.runtime import arrays
+from rocroller.runtime.formulas import as_python
+from rocroller.runtime.launcher import PreparedLaunch
+from rocroller.runtime.scalars import scalar_bits
+
+_library_of: Any = arrays.library_of_type
+
+
+def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """All that decides how a call is arranged, and what is left: its addresses and numbers."""
+    key: list[Any] = []
+    slots: list[Any] = []
+    for argument in arguments:
+        if library := _library_of(type(argument)):
+            try:
+                slots.append(address := library.address(argument))
+                key += library.layout(argument), address % 16
+            except RuntimeError:
+                library.view(argument)  # says what kind of tensor this is
+                raise
+        elif type(argument) is Scaled:
+            layouts, addresses = describe((argument.data, argument.scales))
+            form = argument.dtype, argument.stored_shape, argument.transposed, argument.shuffled
+            key.append((layouts, form))
+            slots += addresses
+        else:
+            key.append(type(argument))
+            slots.append(argument)
+    return tuple(key), slots
+
+
+class FastPath:
+    """A call that needed no copy, reduced to: allocate, gather addresses, launch.
+
+    Its slots are those that `describe` gives for the arguments, the workspace, then the outputs.
+    """
+
+    def __init__(
+        self,
+        command: Command,
+        signature: Signature,
+        arguments: Sequence[Any],
+        binding: Binding,
+        plan: PreparedLaunch,
+    ) -> None:
+        starts = [len(describe(arguments[:index])[1]) for index in range(len(arguments) + 1)]
+        self._workspace = starts[-1]
+        slot = {use.name: starts[use.parameter] + (use.part == "scales") for use in signature.uses}
+        written = [tensor.name for tensor, _ in command.outputs]
+        slot |= {name: self._workspace + 1 + index for index, name in enumerate(written)}
+        self._tensors = [slot[tensor.name] for tensor in command.tensors]
+        self._scalars = [(s, slot.get(s.name)) for s in command.arguments if isinstance(s, Scalar)]
+        # Sizes are those of the earlier call, so only numbers can change what the host computes.
+        self._host, self._host_inputs = signature.host, binding.host_inputs
+        self._computed = binding.scalars
+        self._numbers = {x: starts[x.source[0]] for x in self._host_inputs if x.op == "parameter"}
+        views = binding.views
+        # For outputs that the caller gives: the distances at which they would overlap an input.
+        self._overlaps = [
+            (slot[a], slot[b], range(1 - views[a].span, views[b].span), binding.in_step(a, b))
+            for a in written
+            for b in views
+            if a != b
+        ]
+        library = arrays.library(binding.example)
+        assert library and binding.gpu
+        self._address, self._stream = library.address, library.stream_finder(binding.gpu.index)
+        self._allocators, self._launch = binding.allocators, plan.launch
+
+    def __call__(self, slots: list[Any], outs: Sequence[Any]) -> Sequence[Any] | None:
+        """The outputs, or None if this call must take the long path after all."""
+        if outs:
+            for first, second, near, in_step in self._overlaps:
+                distance = slots[first] - slots[second]
+                if distance in near and (distance or not in_step):
+                    return None
+        else:
+            outs = [allocate() for allocate in self._allocators]
+            slots += map(self._address, outs)
+        varying = [slots[index] for index in self._tensors]
+        computed = self._computed
+        if self._numbers:
+            numbers = {leaf: as_python(slots[index]) for leaf, index in self._numbers.items()}
+            computed = self._host.computed(self._host_inputs | numbers)
+        for scalar, index in self._scalars:
+            value = computed[scalar.name] if index is None else slots[index]
+            varying.append(scalar_bits(scalar, value))
+        self._launch(varying, self._stream(), slots[self._workspace] or 0)
+        return outs

@@ -1,0 +1,1 @@
+"""Choosing for AMD chips."""

@@ -1,0 +1,187 @@
+"""The Solution for Hopper: of some hundred candidates, the one that a small model finds fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from rocroller.choose.hopper.cost import USABLE, Candidate, GemmShape
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.hopper.checks import check_plan, check_shape, check_types
+from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
+from rocroller.hopper.tiling import vector_of
+from rocroller.solution.solution import Solution
+from rocroller.target import Target
+
+_NARROW, _WIDE = (8, 16, 32, 48, 64, 80, 96, 112), (128, 144, 160, 176, 192, 208, 224, 240, 256)
+# A tile's rows (multiples of wgmma's 64), the warpgroups that share them, ping-pong, its columns.
+_GEOMETRIES = (
+    (64, 1, False, (*_NARROW, 128, 192, 256)),
+    (128, 2, False, _NARROW + _WIDE),
+    (192, 3, False, (64, 96, 128)),
+    (256, 2, False, (64, 96, 128)),
+    (128, 1, True, (64, 96, 128, 160, 176, 192)),
+    (192, 1, True, (128,)),
+)
+_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
+_SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
+_MAX_STAGES = 12
+_ELEMENTWISE_WAVES = (1, 8)
+
+
+def choose(
+    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> Solution:
+    """`fixed` fields are kept."""
+    check_types(command, target)
+    given = Solution.from_dict(fixed)
+    fixed = {name: getattr(given, name) for name in fixed}
+    if not command.product:
+        return Solution.from_dict({**_elementwise(command, target, sizes, fixed), **fixed})
+    return ranked(command, target, sizes, fixed, 1)[0]
+
+
+def ranked(
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+    count: int,
+    most_results: float = math.inf,
+) -> list[Solution]:
+    """The best `count` Solutions for a product, best first."""
+    check_types(command, target)
+    problem, found, refusals = GemmShape.of(command, target, sizes), [], []
+    every = candidates(problem, fixed)
+    small = [each for each in every if math.prod(each.tile[:2]) <= most_results]
+    for candidate in sorted(small or every, key=problem.cycles):
+        try:
+            found.append(complete(candidate, problem, command, target, fixed))
+        except Error as refusal:
+            refusals.append(refusal)
+        if len(found) == count:
+            break
+    if not found:
+        raise refusals[0]
+    return found
+
+
+def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
+    kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
+    if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
+        kept.setdefault("split_k", 1)
+    found = list(_candidates(problem, prune=not kept))
+    for name, value in kept.items():  # candidates that were made for a value suit it best
+        matching = [each for each in found if getattr(each, name) == value]
+        found = matching or [each._replace(**{name: value}) for each in found]
+    return list(dict.fromkeys(found))
+
+
+def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
+    for (rows, warpgroups, ping_pong, widths), turn in product(_GEOMETRIES, (1, -1)):
+        for columns in widths:
+            (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
+            if prune and _is_hopeless(problem, m, n):
+                continue
+            # Thin tiles go twice as deep, so that a stage is worth its barriers.
+            depth = (256 if m + n <= 128 else 128) // problem.element_bytes
+            for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
+                # Neighbours share the operand of which each asks for more.
+                axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
+                shape = (m, n, depth), (waves[0], waves[1])
+                yield Candidate(*shape, cluster, split_k, inside, ping_pong, axis)
+
+
+def _is_hopeless(problem: GemmShape, m: int, n: int) -> bool:
+    """A tile far larger than the output, or a small one where large ones fill the chip."""
+    is_large = (
+        min(problem.m, problem.n) >= 256
+        and problem.b * problem.m * problem.n > problem.compute_units * 2**15
+    )
+    is_small = m * n < 96 * 128 and problem.element_bytes < 4 and not problem.copies
+    return m > 2 * problem.m + 128 or n > 2 * problem.n + 128 or (is_large and is_small)
+
+
+def _schedules(
+    problem: GemmShape, tile: tuple[int, int], ping_pong: bool, prune: bool
+) -> Iterator[tuple[tuple[int, int], int, bool]]:
+    """Clusters and splits. Splits and clusters over 2 serve only to fill one round."""
+    counts = [-(-size // edge) for size, edge in zip((problem.m, problem.n), tile, strict=True)]
+    for cluster in _CLUSTERS[: 1 if problem.copies else None]:
+        multicast = math.prod(cluster)
+        workgroups = problem.b * math.prod(c + -c % n for c, n in zip(counts, cluster, strict=True))
+        if prune and any(
+            n > 1 and (count < n or edge % (8 * n))
+            for n, count, edge in zip(cluster, counts, tile[::-1], strict=True)
+        ):
+            continue
+        if multicast <= 2 or (workgroups <= problem.resident(multicast) and not ping_pong):
+            yield cluster, 1, False
+        for split_k, inside in product(() if ping_pong else _SPLITS, (True, False)):
+            size = multicast * split_k if inside else multicast
+            filled = workgroups * split_k / problem.resident(size)
+            if (
+                size in USABLE
+                and (inside or not problem.copies)
+                and (1 / 4 if split_k > 2 else 0) < filled <= 1
+            ):
+                yield cluster, split_k, inside
+
+
+def complete(
+    candidate: Candidate,
+    problem: GemmShape,
+    command: Command,
+    target: Target,
+    fixed: Mapping[str, Any],
+) -> Solution:
+    """Add the fields that follow from a candidate, and check the whole."""
+    (m, n, _), along = candidate.tile, "mn".index(candidate.group_axis)
+    # The tiles that run together share the fewest operand bytes in L2 if they form a square.
+    group = math.sqrt(target.compute_units * m * n) / ((m, n)[along] * candidate.cluster[along])
+    loops = candidate.split_k == 1 and math.prod(candidate.cluster) <= 2
+    fields = candidate._asdict() | {
+        "persistent": loops and fixed.get("stream_k", "None") == "None",
+        "group_size": 2 ** max(round(math.log2(group)), 0),
+        "store_lds": True,
+        "launch_next": not problem.needs_same_places,
+    }
+    draft = HopperPlan(command, Solution.from_dict({**fields, **fixed}), target)
+    check_shape(draft)
+    buffers = draft.consumers * (
+        1 if candidate.ping_pong or draft.chunk_columns > 64 else min(draft.chunks, 2)
+    )
+    stages = [
+        (target.lds_bytes - BARRIER_BYTES - taken) // draft.stage_bytes
+        for taken in (draft.whole_tile_bytes, buffers * draft.chunk_bytes)
+    ]
+    has_room = draft.whole_tile_bytes and stages[0] >= 4
+    fields["stages"] = min(max(stages[0 if has_room else 1], 2), _MAX_STAGES)
+    fields["store_lds"] = bool(draft.staged_outputs)
+    solution = Solution.from_dict({**fields, **fixed})
+    check_plan(HopperPlan(command, solution, target))
+    return solution
+
+
+def _elementwise(
+    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """32 bytes of the widest tensor for each thread, in a tile as flat as the sizes fill."""
+    along, count = vector_of(command)
+    waves = fixed.get("waves", _ELEMENTWISE_WAVES)
+    if "workgroup_size" in fixed and "waves" not in fixed and fixed["workgroup_size"]:
+        waves = (1, max(math.prod(fixed["workgroup_size"]) // target.wave_size, 1))
+    threads = math.prod(waves) * target.wave_size
+    elements = threads * 256 // max(tensor.dtype.bits for tensor in command.tensors)
+    width = elements
+    if {"m", "n"} <= {*command.axes}:
+        crossing = any(len(t.axes) > 1 and t.unit not in (along, None) for t in command.tensors)
+        while width % (2 * count) == 0 and (
+            -sizes[along] % width > sizes[along] // 4 or (crossing and width > 32)
+        ):
+            width //= 2
+    m, n = (width, elements // width)[:: 1 if along == "m" else -1]
+    return {"tile": (m, n, 1), "waves": waves, "launch_next": True}

@@ -1,0 +1,201 @@
+"""The epilogue's layout, and with it all of shared memory."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+from rocroller.command import Node, Tensor
+from rocroller.hopper.tiling import ROWS, Panels, Tiling, aligned, other_axis
+from rocroller.solution.solution import shares_tiles
+
+BARRIER_BYTES = 512
+_MAX_EARLY_REGISTERS = 16
+
+
+def wide_chunk(columns: int, is_transposed: bool) -> int:
+    """A chunk's columns where registers set no limit. Each chunk costs two barriers."""
+    if columns % 32 == 0:
+        return math.gcd(columns, 64)
+    step = 8 if is_transposed else 16  # lines of the output stay whole sectors
+    return next((width for width in range(112, 0, -step) if columns % width == 0), 8)
+
+
+class HopperPlan(Tiling):
+    """The epilogue works through a warpgroup's sums in chunks of 64 rows."""
+
+    @cached_property
+    def _matrices(self) -> list[Tensor]:
+        return [tensor for tensor in self.command.elementwise if {"m", "n"} <= {*tensor.axes}]
+
+    @property
+    def input_matrices(self) -> list[Tensor]:
+        return [load.source for load in self._loads if load.source in self._matrices]
+
+    @cached_property
+    def chunk_columns(self) -> int:
+        """Fewer where registers are short, and where a split of K must share chunks out evenly."""
+        bits = [max(t.dtype.bits, 32 * (t.align < 16)) for t in self._matrices]
+        roomy = (
+            max(bits) <= 16
+            and sum(bits) <= 32
+            and self.accumulators + 64 < self.accumulator_registers
+        )
+        most = 64 if roomy else 32 if sum(bits) <= (32 if self.copies else 64) else 16
+        share, splits = self.warpgroup_tile[self.column_axis], self.cluster["k"]
+        if sum(bits) <= 16 and splits == 1 and not self.solution.ping_pong:
+            return wide_chunk(share, self._matrices[0].unit == self.row_axis)
+        columns = math.gcd(share, most)
+        while columns > 16 and self.tile_warpgroups * self.accumulators * 2 // columns % splits:
+            columns //= 2
+        return columns
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """Shared memory for a chunk of any one tensor."""
+        staged = filter(self._can_stage, self._matrices)
+        return aligned(max((self.chunk_layout(tensor).size for tensor in staged), default=1))
+
+    @property
+    def chunks(self) -> int:
+        return self.accumulators * 2 // self.chunk_columns
+
+    def chunk_corner(self, chunk: Any) -> dict[str, Any]:
+        """Chunks go down the rows first, so that what a column needs is not held for long."""
+        blocks = self.warpgroup_tile[self.row_axis] // ROWS
+        row, column = chunk % blocks * ROWS, chunk // blocks * self.chunk_columns
+        return {self.row_axis: row, self.column_axis: column}
+
+    def chunk_layout(self, tensor: Tensor) -> Panels:
+        extents = {self.row_axis: ROWS, self.column_axis: self.chunk_columns}
+        inner, element = str(tensor.unit), tensor.dtype.bits // 8
+        span = math.gcd(extents[inner] * element, 128)
+        panels = extents[inner] * element // span
+        return Panels(inner, other_axis(inner), element, span, extents[other_axis(inner)], panels)
+
+    def _can_stage(self, tensor: Tensor) -> bool:
+        fits = tensor in self._matrices and tensor.unit and tensor.dtype.bits <= 32
+        return bool(fits) and tensor.align == 16 and self.chunk_layout(tensor).span >= 16
+
+    @cached_property
+    def staged_outputs(self) -> list[Tensor]:
+        outputs = [tensor for tensor, _ in self.command.outputs]
+        return list(filter(self._can_stage, outputs)) if self.solution.store_lds else []
+
+    # Each of the epilogue's inputs takes the first of these ways that is open to it.
+
+    @cached_property
+    def _loads(self) -> list[Node]:
+        return [node for node in self.command.nodes if node.op == "load"]
+
+    @cached_property
+    def _tma_loads(self) -> list[Node]:
+        return [load for load in self._loads if self._can_stage(load.source)]
+
+    @cached_property
+    def early_loads(self) -> list[Node]:
+        """Vectors and scalars that wait in registers during the main loop."""
+        found, room = (
+            [],
+            min(self.accumulator_registers - self.loop_registers + 2, _MAX_EARLY_REGISTERS),
+        )
+        for load in self._loads:
+            tensor, columns = load.source, self.warpgroup_tile[self.column_axis]
+            count = (
+                2 * self.warpgroup_tile[self.row_axis] // ROWS
+                if self.row_axis in tensor.axes
+                else 1
+            )
+            if self.column_axis in tensor.axes:
+                if tensor in self._matrices or self.cluster["k"] > 1 or tensor.dtype.bits > 32:
+                    continue
+                count = -(-columns // 64) * (
+                    1 if tensor.align == 16 and tensor.dtype.bits < 32 else 2
+                )
+            if count <= room:
+                found.append(load)
+                room -= count
+        return found
+
+    @property
+    def buffers_per_chunk(self) -> int:
+        return max(len(self._tma_loads), len(self.staged_outputs))
+
+    @property
+    def whole_tile_bytes(self) -> int:
+        """Of the buffers that let matrices wait in shared memory; 0 if none could."""
+        possible = self._tma_loads and self.staged_outputs and self.cluster["k"] == 1
+        return (
+            self.consumers
+            * self.chunks
+            * self.buffers_per_chunk
+            * self.chunk_bytes
+            * bool(possible)
+        )
+
+    @cached_property
+    def buffered_loads(self) -> list[Node]:
+        """Matrices that wait in the buffers for stores during the main loop."""
+        return self._tma_loads if 0 < self.whole_tile_bytes <= self._room else []
+
+    @cached_property
+    def prefetched_loads(self) -> list[Node]:
+        """Matrices that TMA brings as far as L2."""
+        return [] if self.copies or self.buffered_loads else self._tma_loads
+
+    @cached_property
+    def staged_loads(self) -> list[Node]:
+        """Matrices that follow a tile's last K step through the ring."""
+        solution = self.solution
+        if solution.ping_pong or shares_tiles(solution):
+            return []
+        return self.prefetched_loads[
+            : self.stage_bytes // (self.tile_warpgroups * self.chunk_bytes)
+        ]
+
+    @cached_property
+    def direct_loads(self) -> list[Node]:
+        """The rest, which threads read when they need them."""
+        others = {*self.early_loads, *self.buffered_loads, *self.staged_loads}
+        return [load for load in self._loads if load not in others]
+
+    @cached_property
+    def chunks_per_stage(self) -> int:
+        return self.stage_bytes // (
+            self.tile_warpgroups * self.chunk_bytes * len(self.staged_loads)
+        )
+
+    def staged_offset(self, load: Node, chunk: Any, consumer: Any) -> Any:
+        """Where in its stage a consumer finds a chunk of an input."""
+        box = chunk % self.chunks_per_stage * len(self.staged_loads) + self.staged_loads.index(load)
+        return (box * self.tile_warpgroups + consumer) * self.chunk_bytes
+
+    # Shared memory holds the ring, then each consumer's buffers for stores, then the barriers.
+
+    @property
+    def ring_bytes(self) -> int:
+        """Partial sums of split-K take the ring's place when the last step is done."""
+        splits = self.cluster["k"]
+        parts = -(-self.tile_warpgroups * self.chunks // splits) * splits if splits > 1 else 0
+        return max(self.solution.stages * self.stage_bytes, parts * ROWS * self.chunk_columns * 4)
+
+    @property
+    def _room(self) -> int:
+        return self.target.lds_bytes - self.ring_bytes - BARRIER_BYTES
+
+    @cached_property
+    def store_buffers(self) -> int:
+        """For each consumer: as many as fit, up to a whole tile's."""
+        if self.buffered_loads:
+            return self.chunks * self.buffers_per_chunk
+        fitting = max(self._room // (self.consumers * self.chunk_bytes), 1)
+        return min(fitting, self.chunks * len(self.staged_outputs))
+
+    @property
+    def barriers_start(self) -> int:
+        return self.ring_bytes + self.consumers * self.store_buffers * self.chunk_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_start + BARRIER_BYTES

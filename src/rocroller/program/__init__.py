@@ -1,0 +1,1 @@
+"""Tile programs: what a workgroup computes, with no word of how a chip does it."""

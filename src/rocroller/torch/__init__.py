@@ -1,0 +1,25 @@
+"""All that imports PyTorch. This file does not: the modules beside it load at first need."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rocroller.api import autograd
+
+
+def _call_operator(*args: Any, **options: Any) -> Sequence[Any]:
+    from rocroller.torch import operators
+
+    return operators.call(*args, **options)
+
+
+def _outside_graph(*args: Any, **options: Any) -> Any:
+    from rocroller.torch import dynamo
+
+    return dynamo.outside_graph(*args, **options)
+
+
+autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
+
+if "torch" in sys.modules:  # so that an exported program finds its operators
+    from rocroller.torch import operators  # noqa: F401

@@ -1,0 +1,282 @@
+"""Kernels as PyTorch operators, so that its tracers and transforms see every call.
+
+An operator takes only text, tensors and numbers. Its text is a Python literal: the callee, and the
+form that puts the tensors and numbers back together as arguments. Exported programs store that
+text, so it opens with a version.
+"""
+
+from __future__ import annotations
+
+import ast
+import base64
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from rocroller import dtypes
+from rocroller.api import autograd, gemm, kernel, linear
+from rocroller.api.scaled import Scaled, elements_of
+from rocroller.api.signature import Signature
+from rocroller.api.specs import is_number, spec
+from rocroller.command import Command
+from rocroller.errors import Error
+from rocroller.formats import Format
+from rocroller.runtime.arrays import refuse_subclass
+from rocroller.runtime.formulas import as_python
+
+FORMAT = Format()
+NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
+_ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
+_FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `problem_for`
+_STAND_IN_EXTENT = 32
+_VERSION = FORMAT.version
+
+
+class _Callee(NamedTuple):
+    run: Callable[[Any, Any], Any]  # on (arguments, outputs)
+    stated: Callable[[Any], tuple[Command, Signature]]  # for arguments
+    form: Sequence[Any]
+
+
+def call(
+    callee: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Any] = (), detach: bool = False
+) -> Sequence[Any]:
+    """The outputs of ("kernel", token), ("matmul", type, arch) or ("linear", activation, arch).
+
+    With `detach`, they are as an eager call's. Otherwise a backward pass through them fails.
+    """
+    flat: dict[str, list[Any]] = {"tensor": [], "whole": [], "real": []}
+    form = [_flatten(argument, flat) for argument in args]
+    tensors, wholes, reals = flat.values()
+    if not all(isinstance(out, torch.Tensor) for out in outs):
+        raise Error("while PyTorch traces a call, out must be a tensor too")
+    for tensor in (*tensors, *outs):
+        if not isinstance(tensor, (FakeTensor, FunctionalTensor)):
+            refuse_subclass(torch, tensor)
+    if not torch.compiler.is_compiling():
+        _refuse_derivatives(tensors)
+        if detach:
+            autograd.before_launch(tensors, ())
+            tensors = [tensor.detach() for tensor in tensors]
+    text, stored = f"{(_VERSION, callee, form)!r}", _stored(callee)
+    if not outs:
+        return torch.ops.rocroller.call(text, stored, tensors, wholes, reals)
+    if torch.is_grad_enabled():
+        autograd.check_outs(outs)
+    flattened = (text, stored, [tensor.detach() for tensor in tensors], wholes, reals)
+    if torch.compiler.is_compiling() or _follows_writes():
+        torch.ops.rocroller.call_into(*flattened, list(outs))
+        return outs
+    results = torch.ops.rocroller.call(*flattened)
+    if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in outs]:
+        raise Error(f"out must be {len(results)} array(s) of the results' shape and types")
+    return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+
+
+def _follows_writes() -> bool:
+    """`torch.jit.trace` would drop an operator with no result, and `torch.func` refuses one."""
+    return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def _refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
+    """`torch.func` and forward mode would take a missing derivative for 0."""
+    functorch = torch._C._functorch
+    for tensor in tensors:
+        while functorch.is_batchedtensor(tensor):
+            tensor = functorch.get_unwrapped(tensor)
+        if (functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad) or _has_tangent(
+            tensor
+        ):
+            raise Error(NO_BACKWARD)
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _stored(callee: tuple[Any, ...]) -> str:
+    """A graph that may outlive the Kernel, or the process, carries the kernel itself."""
+    if callee[0] != "kernel":
+        return ""
+    if not torch.compiler.is_dynamo_compiling():
+        return _as_text(callee[1])
+    from rocroller.torch import dynamo
+
+    return dynamo.constant(_if_exporting, callee[1])
+
+
+def _if_exporting(token: str) -> str:
+    return _as_text(token) if getattr(torch.compiler, "_is_exporting_flag", True) else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _as_text(token: str) -> str:
+    return base64.b64encode(zlib.compress(kernel.find(token)._to_bytes())).decode()
+
+
+def _flatten(argument: Any, flat: dict[str, list[Any]]) -> Any:
+    """The argument's form. Its tensors and numbers go to `flat`."""
+    if argument is None:
+        return None
+    if isinstance(argument, Scaled):
+        parts = [
+            _flatten(x, flat) for x in (argument.data, argument.scales, *argument.stored_shape)
+        ]
+        return [argument.dtype.name, argument.transposed, argument.shuffled, parts]
+    if isinstance(argument, torch.Tensor):
+        kind = "tensor"
+    elif isinstance(argument, (int, torch.SymInt)):
+        kind, argument = "whole", argument + 0
+    elif isinstance(argument, (float, torch.SymFloat)):
+        kind, argument = "real", float(argument)
+    elif is_number(argument):
+        return _flatten(as_python(argument), flat)
+    else:
+        raise Error("while PyTorch traces a call, a kernel takes only its tensors, and numbers")
+    flat[kind].append(argument)
+    return kind
+
+
+def _arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
+    sources: dict[str, Iterator[Any]] = dict(
+        zip(("tensor", "whole", "real"), map(iter, flat), strict=True)
+    )
+
+    def read(part: Any) -> Any:
+        if not isinstance(part, list):
+            return part and next(sources[part])
+        dtype, transposed, shuffled, parts = part
+        data, scales, *shape = map(read, parts)
+        shape = [int(n) if isinstance(n, torch.Tensor) else n for n in shape]  # from jit.trace
+        return Scaled(data, scales, dtypes.dtype(dtype), tuple(shape), transposed, shuffled)
+
+    return tuple(map(read, form))
+
+
+_callees: dict[str, _Callee] = {}
+
+
+def _callee(text: str, stored: str) -> _Callee:
+    if text not in _callees:
+        version, *described = ast.literal_eval(text)
+        (family, *options), form = FORMAT.migrated(described, version, "the exported program")
+        if family == "kernel":
+            found = _kernel(options[0], stored)
+            stated = (found.command, found._signature)
+            _callees[text] = _Callee(found._run_now, lambda _: stated, form)
+        else:
+            module, (variant, arch) = _FAMILIES[family], options
+            _callees[text] = _Callee(
+                lambda args, outs: module.run(args, outs, variant, arch),
+                lambda args: module.problem_for(args, (), variant)[:2],
+                form,
+            )
+    return _callees[text]
+
+
+def _kernel(token: str, stored: str) -> kernel.Kernel:
+    try:
+        return kernel.find(token)
+    except Error:
+        if not stored:
+            raise
+    return kernel._from_bytes(zlib.decompress(base64.b64decode(stored)), "the exported kernel")
+
+
+@torch.library.custom_op("rocroller::call", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
+def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
+    run, _, form = _callee(callee, stored)
+    return list(kernel.as_tuple(run(_arguments(form, *flat), ())))
+
+
+@torch.library.custom_op(
+    "rocroller::call_into",
+    mutates_args=("outs",),
+    schema=f"({_ARGUMENTS}, Tensor(a!)[] outs) -> ()",
+)
+def _call_into(callee: str, stored: str, *flat: Any) -> None:
+    run, _, form = _callee(callee, stored)
+    run(_arguments(form, *flat[:-1]), tuple(flat[-1]))
+
+
+@_call.register_fake
+def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
+    """Sizes may be symbols here, so types and ranks come from tracing small stand-ins."""
+    _, stated, form = _callee(callee, stored)
+    args = _arguments(form, *flat)
+    command, signature = stated(tuple(map(_stand_in, args)))
+    shape = [1] * signature.rank
+    for use in signature.uses:
+        if use.dims and use.part == "data":
+            for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
+                if isinstance(dim, int) and not _is_one(extent):
+                    shape[dim] = extent
+    return [
+        torch.empty_permuted(
+            shape,
+            signature.memory_order(range(signature.rank), tensor.unit),
+            dtype=getattr(torch, tensor.dtype.numpy_name),
+            device=flat[0][0].device,
+        )
+        for tensor, _ in command.outputs
+    ]
+
+
+def _elements(array: Any) -> tuple[Sequence[Any], dtypes.DType]:
+    return (array.shape, array.dtype) if isinstance(array, Scaled) else elements_of(array)
+
+
+def _stand_in(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor | Scaled):
+        shape, dtype = _elements(argument)
+        return spec([1 if _is_one(extent) else _STAND_IN_EXTENT for extent in shape], dtype)
+    return 2 if isinstance(argument, torch.SymInt) else argument
+
+
+def _is_one(extent: Any) -> bool:
+    """PyTorch makes no symbol of a size that is 1."""
+    return isinstance(extent, int) and extent == 1
+
+
+def _entry(tensors: Sequence[Any], dims: Sequence[int | None], index: int) -> list[Any]:
+    pairs = zip(tensors, dims, strict=True)
+    return [tensor if dim is None else tensor.select(dim, index) for tensor, dim in pairs]
+
+
+@_call.register_vmap
+def _call_for_each(info: Any, dims: Any, callee: str, stored: str, tensors: Any, *rest: Any) -> Any:
+    """One launch for each entry of the batch, since a Kernel's rank is fixed."""
+    if not info.batch_size:
+        raise Error("vmap of a kernel needs a batch that is not empty")
+    results = [
+        _call(callee, stored, _entry(tensors, dims[2], index), *rest)
+        for index in range(info.batch_size)
+    ]
+    return [torch.stack(each) for each in zip(*results, strict=True)], [0] * len(results[0])
+
+
+# `torch.compile` traces the backward pass even if it never runs, so the refusal is an operator too.
+@torch.library.custom_op("rocroller::gradient", mutates_args=())
+def _gradient(of: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+    raise Error(NO_BACKWARD)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[2])
+    ctx.of_numbers = [None if numbers else [] for numbers in inputs[3:]]
+
+
+def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
+    gradients = [_gradient(t, given[0]) if t.requires_grad else None for t in ctx.saved_tensors]
+    return None, None, gradients, *ctx.of_numbers
+
+
+_gradient.register_fake(lambda of, given: torch.empty_like(of))
+_call_into.register_fake(lambda *_: None)
+_call.register_autograd(_backward, setup_context=_keep_inputs)
