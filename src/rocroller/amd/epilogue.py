@@ -75,7 +75,7 @@ class Epilogue:
         if node.op == "load":
             return self._inputs[node].load(vector)
         if node.op == "product":
-            return wave.readable(product) if node.dtype is node.dtype.wide else product
+            return product
         position, step = self._first[node.source], 0
         if node.source in results.axes:
             which = results.axes.index(node.source)

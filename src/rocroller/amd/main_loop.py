@@ -123,6 +123,7 @@ class ProductLowering:
                 geometry.instruction,
                 self._accumulators[row, column],
                 (operands[0], operands[1]),
+                self._accumulators[row, column],
                 (scales[0], scales[1]) if scales else None,
             )
 
@@ -141,7 +142,7 @@ class ProductLowering:
 def new_accumulators(wave: Wave, geometry: Geometry) -> Accumulators:
     words = geometry.result_bytes // (4 * wave.target.wave_size)
     return {
-        (row, column): wave.registers(words, "accumulators", accumulate=True)
+        (row, column): wave.registers(words, "accumulators")
         for column in range(geometry.columns.repeats)
         for row in range(geometry.rows.repeats)
     }

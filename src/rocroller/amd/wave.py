@@ -1,7 +1,8 @@
 """The wave-level operations that Tile IR lowers to, and that a back end implements.
 
 Integers are index expressions, which the back end evaluates where they are used, once per scope.
-Data lives in `Registers`: tuples of 32-bit words, in each lane or common to the wave.
+Data lives in `Registers`: tuples of 32-bit words, in each lane or common to the wave. Only those
+from `registers` may be written; what the other operations return may be shared.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from rocroller import expr
 from rocroller.contract import Argument
@@ -28,7 +29,11 @@ class Registers(Protocol):
     """Adjacent words. Equal slices of one tuple are equal."""
 
     def __len__(self) -> int: ...
-    def __getitem__(self, words: int | slice) -> Any: ...
+    def __getitem__(self, words: int | slice) -> Registers: ...
+
+
+class Buffer:
+    """A stretch of global memory, in a back end's own form."""
 
 
 class Field(NamedTuple):
@@ -119,7 +124,7 @@ class Wave(ABC):
 
     @abstractmethod
     def materialize(self, value: Int) -> Int:
-        """`value` as it is now, kept for as long as it is used."""
+        """`value` as it is now, kept for as long as it is used. It is taken not to be negative."""
 
     @abstractmethod
     def variable(self, initial: Int) -> Int:
@@ -133,31 +138,46 @@ class Wave(ABC):
         """An index expression as a u32, or the bits of an argument."""
 
     @abstractmethod
-    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
-        """`pointer + index * stride` in 64 bits. `stride_high` is the stride's upper word."""
+    def uniform(self, word: Registers) -> Int:
+        """The signed number that all lanes of `word` hold now."""
+
+    def load_index(self, buffer: Buffer, offset: Int) -> Int:
+        """A signed number from memory, at an offset that is common to the wave. This waits for it:
+        to fetch one ahead, `load` it, and take its `uniform` later.
+
+        It is no scalar load, as those finish in any order and so spoil the counting of LDS reads.
+        """
+        word = self.registers(1)
+        self.load(word, buffer, offset, 4)
+        return self.uniform(word)
 
     @abstractmethod
-    def buffer(self, pointer: Value, size: Int) -> Any:
+    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
+        """`pointer + index * stride` in 64 bits, unsigned. `stride_high` is the stride's upper
+        word."""
+
+    @abstractmethod
+    def buffer(self, pointer: Value, size: Int) -> Buffer:
         """`size` bytes of global memory."""
 
     @abstractmethod
-    def advance(self, buffer: Any, step: Int, size: Int) -> None:
+    def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
         """Slides a buffer `step` bytes on, and resizes it."""
 
     # Memory. `width` is in bytes; under 4, it is the low end of a word.
 
     @abstractmethod
-    def registers(self, words: int, name: str = "", accumulate: bool = False) -> Registers: ...
+    def registers(self, words: int, name: str = "") -> Registers: ...
 
     @abstractmethod
-    def load(self, into: Registers, buffer: Any, offset: Int, width: int) -> None: ...
+    def load(self, into: Registers, buffer: Buffer, offset: Int, width: int) -> None: ...
 
     @abstractmethod
-    def store(self, data: Registers, buffer: Any, offset: Int, width: int) -> None: ...
+    def store(self, data: Registers, buffer: Buffer, offset: Int, width: int) -> None: ...
 
     @abstractmethod
     def load_to_lds(
-        self, address: Int, buffer: Any, offset: Int, width: int, region: Hashable
+        self, address: Int, buffer: Buffer, offset: Int, width: int, region: Hashable
     ) -> None:
         """Lane i's bytes go to `address + i * width`."""
 
@@ -180,10 +200,6 @@ class Wave(ABC):
 
     # Data
 
-    def readable(self, values: Sequence[Value]) -> list[Value]:
-        """Accumulated values, moved to where arithmetic reaches them if they are not there."""
-        return list(values)
-
     @abstractmethod
     def set(self, into: Registers, words: Sequence[Value]) -> None: ...
 
@@ -195,14 +211,30 @@ class Wave(ABC):
     def multiply(
         self,
         instruction: MatrixInstruction,
-        accumulator: Registers,
+        into: Registers,
         operands: tuple[Registers, Registers],
+        addend: Registers | Literal[0],
         scales: tuple[Field, Field] | None,
-    ) -> None: ...
+    ) -> None:
+        """`into` = a · b + `addend`, which may be `into` itself."""
 
     @abstractmethod
-    def compute(self, op: str, dtype: DType, *operands: Sequence[Value]) -> list[Value]:
-        """A primitive with a numeric result, or "copy", on each element of the operands."""
+    def exchange(self, values: Sequence[Value], distance: int) -> list[Value]:
+        """Lane i gets the values of lane i ^ `distance`, a power of two. They have one type."""
+
+    @abstractmethod
+    def compute(
+        self,
+        op: str,
+        dtype: DType,
+        *operands: Sequence[Value],
+        into: Sequence[Registers] | None = None,
+    ) -> list[Value]:
+        """A primitive with a numeric result, on each element of the operands; or "copy"; or "fmax"
+        or "fmin" of two or three floats, which ignore a quiet NaN.
+
+        `into` has a destination for each element. The operands count as read before any is written.
+        """
 
     @abstractmethod
     def choose(
@@ -218,7 +250,9 @@ class Wave(ABC):
     def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]: ...
 
     @abstractmethod
-    def narrow(self, dtype: DType, values: Sequence[Value]) -> list[Field]: ...
+    def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
+        """Floats round to nearest even. Without `may_be_nan` that is cheaper, and a NaN gives any
+        result."""
 
 
 def check_length(instructions: int) -> None:
@@ -239,10 +273,16 @@ def masked(offset: Int, *tests: Int) -> Int:
     return variable + immediate
 
 
+def floor_quotient(a: Int, b: Int) -> Int:
+    """`a // b` for an `a` that may be negative, by a division of one that is not."""
+    quotient = expr.maximum(expr.maximum(a, -1 - a), 0) // b
+    return expr.select(expr.less(a, 0), -1 - quotient, quotient)
+
+
 def bytes_of(registers: Registers, first: int = 0, count: int | None = None) -> list[Field]:
     last = 4 * len(registers) if count is None else first + count
     return [Field(registers[byte // 4], byte % 4) for byte in range(first, last)]
 
 
 def words_for(width: int) -> int:
-    return -(-width // 4)
+    return (width + 3) // 4

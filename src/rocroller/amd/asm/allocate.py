@@ -23,10 +23,19 @@ Interval = tuple[int, int]
 class Allocation:
     used: dict[str, int]  # registers of each file
     in_loop: list[Var]  # those that are alive in a hot loop
+    placed: list[Var]
+
+    def bind(self) -> None:
+        """Gives the code its physical registers. Until then it can be allocated again."""
+        for var in self.placed:
+            for register in var.slices.values():
+                register.bind(var.place or 0)
 
 
 def allocate(code: list[Inst]) -> Allocation:
     intervals, hot_loops = live_intervals(code)
+    for var in intervals:
+        var.place = var.fixed
     resident = [
         var
         for var, (start, end) in intervals.items()
@@ -43,15 +52,12 @@ def allocate(code: list[Inst]) -> Allocation:
         rest = [var for var in intervals if var.file == file and var.place is None]
         _sweep(rest, intervals, placed)
         used[file] = max(((var.place or 0) + var.size for var in (*early, *rest)), default=0)
-    for var in intervals:
-        for register in var.slices.values():
-            register.bind(var.place or 0)
     in_loop = [
         var
         for var, (start, end) in intervals.items()
         if any(start < bottom and top < end for top, bottom in hot_loops)
     ]
-    return Allocation(used, in_loop)
+    return Allocation(used, in_loop, list(intervals))
 
 
 def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval]]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from rocroller.amd.asm.isa import FAMILIES
-from rocroller.amd.asm.mir import SCC, Inst, Kind, Reg, Tag, new
+from rocroller.amd.asm.mir import SCC, Inst, Kind, Reg, Tag, moment, new
 from rocroller.amd.wave import check_length
 from rocroller.target import Target
 
@@ -16,8 +15,8 @@ Operand = Reg | int
 
 _WORD = 2**32
 # Constants that need no literal: small integers, and ±0.5, 1, 2 and 4 as f32.
-_INLINE = {x % _WORD for x in range(-16, 65)}
-_INLINE |= {sign << 31 | exponent << 23 for sign in (0, 1) for exponent in (126, 127, 128, 129)}
+INLINE = {x % _WORD for x in range(-16, 65)}
+INLINE |= {sign << 31 | exponent << 23 for sign in (0, 1) for exponent in (126, 127, 128, 129)}
 # Instructions with a short form, whose first source may be a literal on every chip.
 _COMMUTING = {f"v_{op}" for op in ("add_u32", "mul_u32_u24", "and_b32", "or_b32", "xor_b32")}
 _COMMUTING |= {f"v_{op}_{t}" for op in ("min", "max") for t in ("u32", "i32", "f32")}
@@ -31,24 +30,27 @@ _READ_SCC = {"s_addc_u32", "s_cselect_b32"}
 class Scope:
     """`start` takes the loads of a section's arguments; `before`, a hot loop's invariants."""
 
-    known: dict[Hashable, Any] = field(default_factory=dict)
-    start: list[Any] | None = None
-    before: list[Any] | None = None
+    known: dict[Hashable, Reg] = field(default_factory=dict)
+    start: list[Inst] | None = None
+    before: list[Inst] | None = None
+    opened: int = field(default_factory=moment)
 
 
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target, self.isa = target, FAMILIES[target.family]
         self.tag = Tag("", 0)
-        self._code: list[Any] = []  # instructions, and lists that are still being filled
-        self._out = self._code
+        self._out: list[Inst] = []
+        self._code = [self._out]  # in pieces, as some are still being filled
         self._scopes = [Scope()]
         self.length = 0
 
+    @property
+    def in_hot_loop(self) -> bool:
+        return any(scope.before is not None for scope in self._scopes)
+
     def instructions(self) -> list[Inst]:
-        return [
-            inst for item in self._code for inst in (item if isinstance(item, list) else (item,))
-        ]
+        return [inst for piece in self._code for inst in piece]
 
     def emit(self, inst: Inst) -> None:
         inst.tag = self.tag
@@ -57,12 +59,14 @@ class Builder:
         check_length(self.length)
 
     def last(self) -> Inst | None:
-        return self._out[-1] if isinstance(self._out[-1], Inst) else None
+        return self._out[-1] if self._out else None
 
-    def placeholder(self) -> list[Any]:
+    def placeholder(self) -> list[Inst]:
         """A place in the code that can be filled later."""
-        self._code.append([])
-        return self._code[-1]
+        place: list[Inst] = []
+        self._out = []
+        self._code += (place, self._out)
+        return place
 
     @contextmanager
     def scope(self, scope: Scope) -> Iterator[None]:
@@ -70,38 +74,63 @@ class Builder:
         yield
         self._scopes.pop()
 
-    def recall(self, key: Hashable) -> Any:
+    def once(self, key: Hashable, make: Callable[[], Reg], born: int = 0) -> Reg:
+        """What `make` emits and returns: at most once in a scope, and outside a hot loop unless
+        its newest input was `born` in that. Its inputs must never be written again."""
+        if (found := self._recall(key)) is not None:
+            return found
+        for depth in reversed(range(len(self._scopes))):
+            loop = self._scopes[depth]
+            if loop.before is not None and born <= loop.opened:
+                return self._make(key, make, depth, loop.before, loop.opened)
+        return self._make(key, make, len(self._scopes), self._out)
+
+    def once_in_section(self, key: Hashable, make: Callable[[], Reg]) -> Reg:
+        """The same for what has no inputs and takes long: it goes to the section's start."""
+        if (found := self._recall(key)) is not None:
+            return found
+        place: tuple[int, list[Inst], int | None] | None = None
+        for depth, scope in enumerate(self._scopes):
+            if scope.before is not None:
+                place = place or (depth, scope.before, scope.opened)
+                break
+            if scope.start is not None:
+                place = depth + 1, scope.start, scope.opened
+        return self._make(key, make, *(place or (len(self._scopes), self._out, None)))
+
+    def _recall(self, key: Hashable) -> Reg | None:
         for scope in reversed(self._scopes):
             if key in scope.known:
                 return scope.known[key]
         return None
 
-    def once(self, key: Hashable, make: Callable[[], Any], at_section_start: bool = False) -> Any:
-        """What `make` emits and returns, which must not change: at most once in a scope, and
-        outside any hot loop."""
-        found = self.recall(key)
-        if found is not None:
-            return found
-        scopes, out = self._scopes, self._out
-        for depth, scope in reversed([*enumerate(scopes)]):
-            if at_section_start and scope.start is not None:
-                self._scopes, self._out = scopes[: depth + 1], scope.start
-                break
-            if scope.before is not None and not at_section_start:
-                self._scopes, self._out = scopes[:depth], scope.before
-                break
-        found = self._scopes[-1].known[key] = make()
-        self._scopes, self._out = scopes, out
-        return found
+    def _make(
+        self,
+        key: Hashable,
+        make: Callable[[], Reg],
+        depth: int,
+        out: list[Inst],
+        born: int | None = None,
+    ) -> Reg:
+        """Runs `make` at an earlier place `out`, where only the first `depth` scopes are open."""
+        here = self._scopes, self._out
+        self._scopes, self._out = self._scopes[:depth], out
+        made = self._scopes[-1].known[key] = make()
+        self._scopes, self._out = here
+        made.var.shared = True
+        if born is not None:
+            made.var.born = min(made.var.born, born)
+        return made
 
     def salu(self, op: str, into: Reg | None, *sources: Operand) -> None:
         legal = [x % _WORD if isinstance(x, int) else x for x in sources]
-        literals = [i for i, x in enumerate(legal) if isinstance(x, int) and x not in _INLINE]
+        literals = [i for i, x in enumerate(legal) if isinstance(x, int) and x not in INLINE]
         for i in literals[1:]:
             legal[i] = self.in_sgpr(legal[i])
         written = (into,) if into else ()
         defs = written if op in _KEEP_SCC else (*written, SCC)
-        uses = tuple(x for x in legal if isinstance(x, Reg)) + (SCC,) * (op in _READ_SCC)
+        read = tuple(x for x in legal if isinstance(x, Reg))
+        uses = (*read, SCC) if op in _READ_SCC else read
         self.emit(Inst(Kind.SALU, op, (*written, *legal), defs, uses))
 
     def valu(
@@ -114,19 +143,13 @@ class Builder:
         return into
 
     def move(self, into: Reg, source: Operand) -> None:
-        """Copies any words to any file, except from lanes to a scalar."""
+        """Copies any words, except from lanes to a scalar."""
         for i in range(into.count):
             word = source >> 32 * i & _WORD - 1 if isinstance(source, int) else source[i]
             if word is into[i]:
                 continue
             if into.file == "s":
                 self.salu("s_mov_b32", into[i], word)
-            elif into.file == "a":
-                word = word if word in _INLINE else self.in_vgpr(word)
-                self.valu("v_accvgpr_write_b32", into[i], word, kind=Kind.ACC_WRITE)
-            elif isinstance(word, Reg) and word.file == "a":
-                operands = (into[i], word)
-                self.emit(Inst(Kind.ACC_READ, "v_accvgpr_read_b32", operands, (into[i],), (word,)))
             else:
                 self.valu("v_mov_b32", into[i], word)
 
@@ -139,9 +162,9 @@ class Builder:
         if isinstance(source, Reg):
             if source.file == "v":
                 return source
-            if source.file == "a" or source.var.mutable:
+            if source.var.mutable:
                 return self.copy("v", source)
-        return self.once(("v", source, words), lambda: self.copy("v", source, words))
+        return self.once(("v", source, words), lambda: self.copy("v", source, words), birth(source))
 
     def in_sgpr(self, source: Operand, words: int = 1) -> Reg:
         if isinstance(source, Reg):
@@ -159,20 +182,30 @@ class Builder:
             source = legal[i]
             if isinstance(source, int):
                 source = legal[i] = source % _WORD
-                if source in _INLINE:
+                if source in INLINE:
                     continue
                 short = i == 0 and op in _SHORT and all(map(_is_vgpr, legal[1:]))
                 fits = short or (any_literal and not any(isinstance(x, int) for x in scalars))
                 if not fits and len(scalars) < self.isa.scalar_operands:
                     source = legal[i] = self.in_sgpr(source)
-            elif source.file != "s":
-                legal[i] = self.in_vgpr(source)
+            elif source.file == "v":
                 continue
             if source not in scalars and len(scalars) == self.isa.scalar_operands:
                 legal[i] = self.in_vgpr(source)
             elif source not in scalars:
                 scalars.append(source)
         return tuple(legal)
+
+
+def birth(source: Operand) -> int:
+    return 0 if isinstance(source, int) else source.var.born
+
+
+def fresh(count: int, words: int) -> list[Reg]:
+    """Registers for a vector's results: adjacent, so that they can be stored as they are."""
+    per_tuple = max(4 // words, 1)
+    blocks = [new("v", min(count - i, per_tuple) * words) for i in range(0, count, per_tuple)]
+    return [block.var.slice(at, words) for block in blocks for at in range(0, block.count, words)]
 
 
 def _is_vgpr(source: Operand) -> bool:

@@ -2,23 +2,27 @@
 
 Each rule names a first instruction, a second that must keep its distance, and the registers through
 which they meet. The figures are those of LLVM's GCNHazardRecognizer and AMDGPUWaitSGPRHazards.
-Only hazards that our instructions can cause are listed. Matrix instructions need none between them,
-as an accumulator is always the same tuple under the same opcode.
+Only hazards that our instructions can cause are listed. A rule that few kernels need is made from
+the code, so that the others do not pay for it.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rocroller.amd.asm import flow
-from rocroller.amd.asm.mir import M0, Inst, Kind, Reg, new
+from rocroller.amd.asm.mir import M0, VECTOR_ALU, Inst, Kind, Reg, new
 from rocroller.dtypes import f32, f64
 from rocroller.target import Target
 
 K = Kind
-_PLAIN_VALU = frozenset({K.VALU, K.PACKED, K.READ_LANE, K.ACC_READ, K.ACC_WRITE})
-_VALU = _PLAIN_VALU | {K.TRANSCENDENTAL}
+_LANE_MOVES = frozenset({K.DPP, K.PERMLANE})
+_VALU = VECTOR_ALU
+_PLAIN_VALU = _VALU - {K.TRANSCENDENTAL}
 _VMEM = frozenset({K.LOAD, K.LOAD_TO_LDS, K.STORE, K.ATOMIC})
 _MEMORY = _VMEM | {K.LDS}
 _MATRIX = frozenset({K.MATRIX})
@@ -26,9 +30,10 @@ _SCALAR = frozenset({K.SALU, K.SMEM})
 _UNTIL_FIXED = 1 << 30
 _MOST_NOP_STATES = 8
 _PASS_CYCLES = 4
-_ANY_MEMORY = new("", name="memory")
+_ANY_MEMORY, _F64_PIPE = new("", name="memory"), new("", name="f64 pipe")
 
 Operands = Callable[[Inst], tuple[Reg, ...]]
+States = Callable[[Inst], int]
 
 
 def _written(inst: Inst) -> tuple[Reg, ...]:
@@ -41,6 +46,21 @@ def _read(inst: Inst) -> tuple[Reg, ...]:
 
 def _touched(inst: Inst) -> tuple[Reg, ...]:
     return inst.defs + inst.uses
+
+
+def _read_or_kept(inst: Inst) -> tuple[Reg, ...]:
+    """A move between lanes also reads its destination, for the lanes that it may skip."""
+    return inst.defs + inst.uses if inst.kind in _LANE_MOVES else inst.uses
+
+
+def _factors(inst: Inst) -> tuple[Reg, ...]:
+    """A matrix instruction's A and B, and their scales."""
+    return inst.operands[1:3] + inst.operands[4:]
+
+
+def _separate_addend(inst: Inst) -> tuple[Reg, ...]:
+    result, addend = inst.operands[0], inst.operands[3]
+    return (addend,) if addend is not result and isinstance(addend, Reg) else ()
 
 
 def _wide_data(inst: Inst) -> tuple[Reg, ...]:
@@ -62,7 +82,7 @@ class Rule:
     first: frozenset[Kind]
     files: tuple[str, ...]
     second: frozenset[Kind]
-    states: int | Callable[[Inst], int] = _UNTIL_FIXED
+    states: int | States = _UNTIL_FIXED
     first_operands: Operands = _written
     second_operands: Operands = _read
     fix: str = ""
@@ -73,8 +93,8 @@ def _only(*kinds: Kind) -> frozenset[Kind]:
     return frozenset(kinds)
 
 
-def _result_latency(extra: int, f32_extra: int, f64_states: int) -> Callable[[Inst], int]:
-    """States until a matrix result may be touched: the instruction's passes, and so many more."""
+def _passes(extra: int, f32_extra: int, f64_states: int) -> States:
+    """A matrix instruction's passes, and so many more states."""
 
     def states(inst: Inst) -> int:
         if inst.detail.a is f64:
@@ -85,12 +105,14 @@ def _result_latency(extra: int, f32_extra: int, f64_states: int) -> Callable[[In
 
 
 def _matrix_rules(extra: int, f32_extra: int, f64_states: int) -> tuple[Rule, ...]:
-    until_valu = _result_latency(extra, f32_extra, f64_states)
-    until_memory = _result_latency(extra, f32_extra, f64_states=18)
+    until_valu = _passes(extra, f32_extra, f64_states)
+    until_memory = _passes(extra, f32_extra, f64_states=18)
     return (
         Rule(_VALU, ("v", "a"), _MATRIX, 2),
         Rule(_MATRIX, ("v", "a"), _VALU, until_valu, second_operands=_touched),
         Rule(_MATRIX, ("v", "a"), _MEMORY, until_memory, second_operands=_touched),
+        Rule(_MATRIX, ("v", "a"), _MATRIX, until_valu, second_operands=_factors),
+        Rule(_MATRIX, ("v", "a"), _VALU | _MEMORY, _passes(-1, -1, 0), _separate_addend, _written),
     )
 
 
@@ -98,6 +120,7 @@ def _gfx9_rules(store_states: int) -> tuple[Rule, ...]:
     return (
         Rule(_VALU, ("s",), _VMEM, 5),
         Rule(_only(K.STORE), ("v", "a"), _VALU | _MATRIX, store_states, _wide_data, _written),
+        Rule(_VALU | _MEMORY, ("v",), _only(K.DPP), 2, second_operands=_touched),
         # The manuals of CDNA3 and CDNA4 do not ask this of buffer loads, but LLVM does.
         Rule(_only(K.SALU), ("",), _only(K.LOAD_TO_LDS), 1, _m0_if_written),
     )
@@ -110,20 +133,20 @@ _GFX94X = (
     Rule(_only(K.TRANSCENDENTAL), ("v",), _PLAIN_VALU, 1),
     Rule(_only(K.PACKED), ("v",), _VALU, 1, second_operands=_touched),
 )
+_WMMA_RESULT_AS_FACTOR = Rule(
+    _MATRIX, ("v",), _MATRIX, second_operands=_factors, fix="v_nop", ended_by=_VALU | _MATRIX
+)
 RULES: dict[str, tuple[Rule, ...]] = {
     "cdna1": (
         *_gfx9_rules(store_states=1),
         Rule(_VALU, ("v",), _only(K.MATRIX, K.ACC_WRITE), 2),
         Rule(_only(K.ACC_WRITE), ("a",), _MATRIX, 1),
-        Rule(_only(K.ACC_WRITE), ("a",), _only(K.ACC_READ), 3),
-        Rule(_MATRIX, ("a",), _only(K.ACC_READ), _result_latency(2, 2, 0)),
-        Rule(
-            _MATRIX,
-            ("a",),
-            _only(K.ACC_WRITE),
-            _result_latency(-1, -1, 0),
-            second_operands=_written,
-        ),
+        Rule(_only(K.ACC_WRITE), ("a",), _MATRIX, 3, second_operands=_factors),
+        Rule(_only(K.ACC_WRITE), ("a",), _only(K.ACC_READ, K.ACC_WRITE), 3, _written, _touched),
+        Rule(_MATRIX, ("a",), _MATRIX, 4, second_operands=_factors),
+        Rule(_MATRIX, ("a",), _only(K.ACC_READ), _passes(2, 2, 0)),
+        Rule(_MATRIX, ("a",), _only(K.ACC_WRITE), _passes(-1, -1, 0), _written, _written),
+        Rule(_MATRIX, ("a",), _only(K.ACC_WRITE), _passes(-3, -3, 0), _separate_addend, _written),
         Rule(_VALU, ("v",), _MEMORY, lambda inst: 2 if inst.kind is K.ACC_READ else 0),
     ),
     "cdna2": (
@@ -131,7 +154,11 @@ RULES: dict[str, tuple[Rule, ...]] = {
         *_matrix_rules(extra=3, f32_extra=3, f64_states=11),
     ),
     "cdna3": (*_GFX94X, *_matrix_rules(extra=3, f32_extra=2, f64_states=11)),
-    "cdna4": (*_GFX94X, *_matrix_rules(extra=4, f32_extra=2, f64_states=19)),
+    "cdna4": (
+        *_GFX94X,
+        *_matrix_rules(extra=4, f32_extra=2, f64_states=19),
+        Rule(_VALU, ("v",), _only(K.PERMLANE), 2),
+    ),
     "rdna1": (
         Rule(
             _MEMORY,
@@ -155,10 +182,16 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "rdna2": (),
     "rdna3": (
         Rule(
-            _only(K.TRANSCENDENTAL), ("v",), _VALU, fix="s_waitcnt_depctr 0xfff", ended_by=_MEMORY
+            _only(K.TRANSCENDENTAL),
+            ("v",),
+            _VALU | _MATRIX,
+            second_operands=_read_or_kept,
+            fix="s_waitcnt_depctr 0xfff",
+            ended_by=_MEMORY,
         ),
+        _WMMA_RESULT_AS_FACTOR,
     ),
-    "rdna4": (),
+    "rdna4": (_WMMA_RESULT_AS_FACTOR,),
 }
 
 
@@ -193,10 +226,10 @@ _REPLAY = (
 def _scalar_forwarding(code: list[Inst]) -> tuple[Rule, ...]:
     """RDNA4 may not forward a write to a pair of SGPRs that the VALU has read."""
     read = (register for inst in code if inst.kind in _VALU for register in inst.uses)
-    pairs = {unit // 2 for register in read if register.file == "s" for unit in register.units}
+    pairs = {id_ // 2 for register in read if register.file == "s" for id_ in register.ids}
 
     def written(inst: Inst) -> tuple[Reg, ...]:
-        return tuple(its for its in inst.defs if any(unit // 2 in pairs for unit in its.units))
+        return tuple(its for its in inst.defs if any(id_ // 2 in pairs for id_ in its.ids))
 
     return (
         Rule(
@@ -206,12 +239,79 @@ def _scalar_forwarding(code: list[Inst]) -> tuple[Rule, ...]:
     )
 
 
-_RULES_FROM_CODE = {"rdna4": _scalar_forwarding}
+def _broken_chains(code: list[Inst], states: int | States, by_opcode: bool) -> tuple[Rule, ...]:
+    """A result is forwarded as C only along a chain: to the very same registers and, if
+    `by_opcode`, the same instruction. Any other C that overlaps it waits."""
+
+    def chain(inst: Inst, operand: int) -> tuple[range, str]:
+        row = inst.detail
+        return inst.operands[operand].ids, row.mnemonic + row.modifiers if by_opcode else ""
+
+    products = [inst for inst in code if inst.kind is K.MATRIX]
+    marks = {key: new("") for key in {chain(inst, 0) for inst in products}}
+    writers = defaultdict(list)
+    for key in marks:
+        for id_ in key[0]:
+            writers[id_].append(key)
+    addends = {inst: chain(inst, 3) for inst in products if isinstance(inst.operands[3], Reg)}
+    rivals = {
+        own: tuple({marks[key] for id_ in own[0] for key in writers[id_] if key != own})
+        for own in set(addends.values())
+    }
+
+    def mark(inst: Inst) -> tuple[Reg, ...]:
+        return (marks[chain(inst, 0)],)
+
+    def awaited(inst: Inst) -> tuple[Reg, ...]:
+        return rivals[addends[inst]] if inst in addends else ()
+
+    return (Rule(_MATRIX, ("",), _MATRIX, states, mark, awaited),) if any(rivals.values()) else ()
+
+
+def _is_f64_product(inst: Inst) -> bool:
+    return inst.kind is K.MATRIX and inst.detail.a is f64
+
+
+def _f64_fma_after_product(code: list[Inst]) -> tuple[Rule, ...]:
+    """They share the f64 pipe, whatever their registers."""
+
+    def pipe(inst: Inst) -> tuple[Reg, ...]:
+        return (_F64_PIPE,) if inst.op == "v_fma_f64" or _is_f64_product(inst) else ()
+
+    return (Rule(_MATRIX, ("",), _VALU, 2, pipe, pipe),) if any(map(_is_f64_product, code)) else ()
+
+
+def _access_after_f64_product(code: list[Inst]) -> tuple[Rule, ...]:
+    """CDNA2 drops its own wait between the VALU and memory if an f64 product lies between."""
+    if not any(map(_is_f64_product, code)):
+        return ()
+    issued = (inst for inst in code if inst.kind not in (K.LABEL, K.COMMENT))
+    ahead = {inst for inst, following in itertools.pairwise(issued) if _is_f64_product(following)}
+    return (Rule(_VALU, ("v", "a"), _MEMORY, 2, lambda inst: inst.defs if inst in ahead else ()),)
+
+
+_RULES_FROM_CODE: dict[str, tuple[Callable[[list[Inst]], tuple[Rule, ...]], ...]] = {
+    "cdna1": (partial(_broken_chains, states=2, by_opcode=False),),
+    "cdna2": (
+        partial(_broken_chains, states=_passes(1, 1, 9), by_opcode=False),
+        _f64_fma_after_product,
+        _access_after_f64_product,
+    ),
+    "cdna3": (
+        partial(_broken_chains, states=_passes(1, 0, 9), by_opcode=True),
+        _f64_fma_after_product,
+    ),
+    "cdna4": (
+        partial(_broken_chains, states=_passes(2, 0, 17), by_opcode=True),
+        _f64_fma_after_product,
+    ),
+    "rdna4": (_scalar_forwarding,),
+}
 
 
 def _rules_for(code: list[Inst], target: Target) -> tuple[Rule, ...]:
     rules = RULES[target.family]
-    if derive := _RULES_FROM_CODE.get(target.family):
+    for derive in _RULES_FROM_CODE.get(target.family, ()):
         rules += derive(code)
     return rules + (_REPLAY if "xnack" in target.optional_features else ())
 
@@ -226,10 +326,10 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
     def transfer(
         block: list[Inst], state: flow.State[tuple[int, int]]
     ) -> tuple[list[Inst], flow.State[tuple[int, int]]]:
-        clear_at: list[dict[int, int]] = [{} for _ in rules]  # when each unit is safe, by rule
+        clear_at: list[dict[int, int]] = [{} for _ in rules]  # when each register is safe, by rule
         latest = [0] * len(rules)
-        for (i, unit), states in state.items():
-            clear_at[i][unit], latest[i] = states, max(latest[i], states)
+        for (i, id_), states in state.items():
+            clear_at[i][id_], latest[i] = states, max(latest[i], states)
         out, now = [], 0
         for inst in block:
             kind = inst.kind
@@ -238,7 +338,7 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                     continue
                 times = clear_at[i]
                 until = max(
-                    [times.get(unit, 0) for r in rule.second_operands(inst) for unit in r.units],
+                    [times.get(id_, 0) for r in rule.second_operands(inst) for id_ in r.ids],
                     default=0,
                 )
                 if until > now and rule.fix:
@@ -249,7 +349,8 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                     out.append(Inst(Kind.WAIT, "s_nop", (states - 1,), tag=inst.tag))
                     now += states
             out.append(inst)
-            now += kind not in (Kind.LABEL, Kind.COMMENT)
+            if kind not in (Kind.LABEL, Kind.COMMENT):
+                now += 1
             for i in ends[kind]:
                 if latest[i]:
                     clear_at[i], latest[i] = {}, 0
@@ -258,12 +359,12 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                     if register.file in rule.files:
                         until = now + (rule.states(inst) if callable(rule.states) else rule.states)
                         latest[i], times = max(latest[i], until), clear_at[i]
-                        for unit in register.units:
-                            times[unit] = until
+                        for id_ in register.ids:
+                            times[id_] = until
         left = {
-            (i, unit): _UNTIL_FIXED if rules[i].fix else until - now
+            (i, id_): _UNTIL_FIXED if rules[i].fix else until - now
             for i, times in enumerate(clear_at)
-            for unit, until in times.items()
+            for id_, until in times.items()
             if until > now
         }
         return out, left

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.amd.asm.builder import Builder, Operand
 from rocroller.amd.asm.mir import Inst, Kind, Reg, new
+from rocroller.amd.wave import floor_quotient
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 
@@ -26,10 +28,12 @@ _BINARY = {
     "mulhi": _Forms("s_mul_hi_u32", "v_mul_hi_u32"),
     "shl": _Forms("s_lshl_b32", "v_lshlrev_b32", True),
     "shr": _Forms("s_lshr_b32", "v_lshrrev_b32", True),
+    "sar": _Forms("s_ashr_i32", "v_ashrrev_i32", True),
     **{op: _Forms(f"s_{op}_b32", f"v_{op}_b32") for op in ("and", "or", "xor")},
     **{op: _Forms(f"s_{op}_{{}}", f"v_{op}_{{}}") for op in ("min", "max")},
 }
 _THREAD_ID_BITS = 10
+_CHANGING = sys.maxsize  # stands for the birth of what holds a variable
 
 
 class ArgumentOffset:
@@ -45,7 +49,7 @@ class ArgumentOffset:
 class Indices:
     def __init__(self, builder: Builder, block: tuple[int, int, int]) -> None:
         self._builder = builder
-        self._changes: dict[Expr, bool] = {}
+        self._births: dict[Expr, int] = {}
         self.offsets: dict[str, ArgumentOffset] = {}
         self._argument_block = new("s", 2, "arguments", fixed=0)
         self._ids = {"workgroup": self._workgroup_id(), "thread": self._thread_id(block)}
@@ -63,9 +67,10 @@ class Indices:
             if isinstance(source, Argument):
                 return self.argument(source)
             return self._ids.get(source, source)
-        if self._may_change(x):
+        born = self._birth(x)
+        if born == _CHANGING:
             return self._evaluate(x)
-        return self._builder.once(x, lambda: self._evaluate(x))
+        return self._builder.once(x, lambda: self._evaluate(x), born)
 
     def argument(self, argument: Argument) -> Reg:
         def load() -> Reg:
@@ -75,11 +80,11 @@ class Indices:
             self._builder.emit(Inst(Kind.SMEM, op, (into, block, offset), (into,), (block,)))
             return into
 
-        return self._builder.once(argument.name, load, at_section_start=True)
+        return self._builder.once_in_section(argument.name, load)
 
     def into(self, register: Reg, x: Int) -> None:
         """Evaluates `x`, which the lanes agree on, straight into a scalar register."""
-        if isinstance(x, Expr) and self._may_change(x) and x.op != "symbol":
+        if isinstance(x, Expr) and x.op != "symbol" and self._birth(x) == _CHANGING:
             self._builder.move(register, self._evaluate(x, register))
         else:
             self._builder.move(register, self.get(x))
@@ -91,29 +96,30 @@ class Indices:
     def first_lane(self, source: Operand) -> Reg:
         return self._builder.valu("v_readfirstlane_b32", new("s"), source, kind=Kind.READ_LANE)
 
-    def _may_change(self, x: Int) -> bool:
+    def _birth(self, x: Int) -> int:
+        """When the newest register in `x` was born. Arguments and ids are there from the start."""
         if isinstance(x, int):
-            return False
+            return 0
         if x.op == "symbol":
-            return isinstance(x.args[0], Reg) and x.args[0].var.mutable
-        if x not in self._changes:
-            self._changes[x] = any(map(self._may_change, x.args))
-        return self._changes[x]
+            source = x.args[0]
+            if not isinstance(source, Reg):
+                return 0
+            return _CHANGING if source.var.mutable else source.var.born
+        if x not in self._births:
+            self._births[x] = max(map(self._birth, x.args))
+        return self._births[x]
 
-    def _evaluate(self, x: Expr, into: Reg | None = None) -> Operand:
+    def _evaluate(self, x: Expr, into: Reg | None = None) -> Reg:
         op = x.op
         if op in ("select", "lt", "eq"):
             return self._select(into, *(x.args if op == "select" else (x, 1, 0)))
         a, b = x.args
         if isinstance(b, int) and b > 0 and b.bit_count() == 1 and op in ("mul", "div", "mod"):
             shift = b.bit_length() - 1
-            op, b = {"mul": ("shl", shift), "div": ("shr", shift), "mod": ("and", b - 1)}[op]
-        elif op == "mod":
-            return self.get(a - a // b * b)
-        elif op == "div" and a.high * b < 2**32:
-            return self.get(expr.multiply_high(a, 2**32 // b + 1))
-        elif op == "div":
-            return self.get(expr.divide_by_magic(a, *expr.magic(b)))
+            right = "sar" if a.low < 0 else "shr"
+            op, b = {"mul": ("shl", shift), "div": (right, shift), "mod": ("and", b - 1)}[op]
+        elif op in ("div", "mod"):
+            return self._builder.in_sgpr(self.get(_without_division(op, a, b)))
         elif op == "mul" and _fits_24_bits(a) and _fits_24_bits(b):
             op = "mul24"
         return self._binary(op, self.get(a), self.get(b), _integer_type(a, b), into)
@@ -172,6 +178,16 @@ class Indices:
             flat = builder.valu("v_mad_u32_u24", new("v", 1, "thread"), flat, block[axis], own)
         assert isinstance(flat, Reg)
         return flat
+
+
+def _without_division(op: str, a: Expr, b: int) -> Int:
+    if op == "mod":
+        return a - a // b * b
+    if a.low < 0:
+        return floor_quotient(a, b)
+    if a.high * b < 2**32:
+        return expr.multiply_high(a, 2**32 // b + 1)
+    return expr.divide_by_magic(a, *expr.magic(b))
 
 
 def _all_scalar(*operands: Operand) -> bool:

@@ -29,6 +29,8 @@ class Isa:
     returning: str = "glc"
     barrier: tuple[str, ...] = ("s_barrier",)
     barrier_backs_off: bool = True  # if not, no access may be unfinished at it
+    constant_addend: bool = True  # as a matrix instruction's C
+    branch_needs_vscnt: bool = False  # between accesses to LDS and to memory
     selects_fp8_byte: bool = False  # in the SDWA form of a conversion to f32
     no_offset: str = "0"
     scalar_operands: int = 1  # scalar registers and literals that one VALU instruction can read
@@ -50,12 +52,14 @@ _CDNA1 = Isa(
     ),
     acquire=("buffer_wbinvl1_vol",),
     barrier_backs_off=False,
+    constant_addend=False,  # LLVM's mfma-inline-literal-bug
     packed_thread_ids=False,
 )
 # Instructions are prefetched past the end, so something harmless must lie there.
 _CDNA2 = replace(
     _CDNA1,
     barrier_backs_off=True,
+    constant_addend=True,
     packed_thread_ids=True,
     end_padding=(".p2alignl 6, 0xbf800000", ".fill 256, 4, 0xbf800000"),
 )
@@ -73,13 +77,15 @@ _RDNA1 = Isa(
         Counter(_LDS_AND_SCALAR, 63, "s_waitcnt lgkmcnt({})"),
     ),
     acquire=("buffer_gl1_inv", "buffer_gl0_inv"),
+    branch_needs_vscnt=True,  # LLVM's lds-branch-vmem-war-hazard
     scalar_operands=2,
     packed_thread_ids=False,
     renamed={"v_add_u32": "v_add_nc_u32", "v_sub_u32": "v_sub_nc_u32"},
     end_padding=(".p2alignl 7, 0xbf9f0000", ".fill 96, 4, 0xbf9f0000"),
 )
+_RDNA2 = replace(_RDNA1, branch_needs_vscnt=False)
 # gfx1100 starts waves wrongly unless 16 SGPRs are preloaded: LLVM's user-sgpr-init16-bug.
-_RDNA3 = replace(_RDNA1, packed_thread_ids=True, user_sgprs=15)
+_RDNA3 = replace(_RDNA2, packed_thread_ids=True, user_sgprs=15)
 _RDNA4 = replace(
     _RDNA3,
     counters=(
@@ -103,7 +109,7 @@ FAMILIES = {
     "cdna3": _CDNA3,
     "cdna4": _CDNA3,
     "rdna1": _RDNA1,
-    "rdna2": _RDNA1,
+    "rdna2": _RDNA2,
     "rdna3": _RDNA3,
     "rdna4": _RDNA4,
 }

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 # Physical registers of all files are numbered in one row, so that passes can key on ints.
 FILE_BASE = {"v": 0, "a": 512, "s": 1024}
-_VAR_BITS = 10  # virtual units lie above those, in a block of 2^10 for each Var
-_units = itertools.count(4 << _VAR_BITS, 1 << _VAR_BITS)
+_VAR_BITS = 10  # virtual ids lie above those, in a block of 2^10 for each Var
+_ids = itertools.count(4 << _VAR_BITS, 1 << _VAR_BITS)
+
+
+def moment() -> int:
+    """A number above the `born` of every Var so far, and below those of all to come."""
+    return next(_ids)
 
 
 class Var:
     """A tuple of registers in one file: "v", "a" or "s".
 
     The file "" stands for other state that orders instructions, such as SCC or a buffer in LDS.
+    `born` is the `moment` from which its value exists, unless it is `mutable`. A `shared` one is
+    remembered by the builder, and so must be written only once.
     """
 
     __slots__ = (
+        "born",
         "file",
-        "first_unit",
+        "first_id",
         "fixed",
         "is_lds",
         "mutable",
         "name",
         "place",
+        "shared",
         "size",
         "slices",
     )
@@ -33,8 +43,8 @@ class Var:
     def __init__(self, file: str, size: int, name: str = "", fixed: int | None = None) -> None:
         self.file, self.size, self.name, self.fixed = file, size, name, fixed
         self.place = fixed
-        self.mutable = self.is_lds = False
-        self.first_unit = next(_units)
+        self.mutable = self.shared = self.is_lds = False
+        self.first_id = self.born = next(_ids)
         self.slices: dict[tuple[int, int], Reg] = {}
 
     def slice(self, start: int, count: int) -> Reg:
@@ -43,15 +53,20 @@ class Var:
             found = self.slices[start, count] = Reg(self, start, count)
         return found
 
+    def move_to(self, file: str) -> None:
+        self.file = file
+        for register in self.slices.values():
+            register.file = file
+
 
 class Reg:
-    """Adjacent registers of one Var. `units` names them: virtually, then physically once bound."""
+    """Adjacent registers of one Var. `ids` names them: virtually, then physically once bound."""
 
-    __slots__ = ("count", "file", "start", "text", "units", "var")
+    __slots__ = ("count", "file", "ids", "start", "text", "var")
 
     def __init__(self, var: Var, start: int, count: int) -> None:
         self.var, self.start, self.count, self.file = var, start, count, var.file
-        self.units = range(var.first_unit + start, var.first_unit + start + count)
+        self.ids = range(var.first_id + start, var.first_id + start + count)
         self.text = var.name if not var.file else ""
 
     def __len__(self) -> int:
@@ -68,12 +83,15 @@ class Reg:
     def __str__(self) -> str:
         if self.text:
             return self.text
-        return f"%{self.file}{self.var.first_unit >> _VAR_BITS}[{self.start}+{self.count}]"
+        return f"%{self.file}{self.var.first_id >> _VAR_BITS}[{self.start}+{self.count}]"
+
+    def overlaps(self, other: Reg) -> bool:
+        return self.ids.start < other.ids.stop and other.ids.start < self.ids.stop
 
     def bind(self, place: int) -> None:
         first = place + self.start
         last = first + self.count - 1
-        self.units = range(FILE_BASE[self.file] + first, FILE_BASE[self.file] + last + 1)
+        self.ids = range(FILE_BASE[self.file] + first, FILE_BASE[self.file] + last + 1)
         self.text = f"{self.file}{first}" if first == last else f"{self.file}[{first}:{last}]"
 
 
@@ -91,6 +109,8 @@ class Kind(Enum):
     TRANSCENDENTAL = auto()
     PACKED = auto()
     READ_LANE = auto()
+    DPP = auto()
+    PERMLANE = auto()
     ACC_READ = auto()
     ACC_WRITE = auto()
     MATRIX = auto()
@@ -109,6 +129,12 @@ class Kind(Enum):
     __hash__ = object.__hash__  # Enum's own is a Python call, and kinds are hashed in every pass
 
 
+VECTOR_ALU = frozenset(
+    {Kind.VALU, Kind.TRANSCENDENTAL, Kind.PACKED, Kind.READ_LANE, Kind.DPP, Kind.PERMLANE}
+    | {Kind.ACC_READ, Kind.ACC_WRITE}
+)
+
+
 class Tag(NamedTuple):
     """What the scheduler is told: the step that an instruction belongs to, and when it is due."""
 
@@ -119,8 +145,8 @@ class Tag(NamedTuple):
 class Inst:
     """`operands` are printed, then `suffix`. `defs` and `uses` list all that is written and read.
 
-    `detail` is a matrix instruction's table row, a store's data, a branch's label, or for a label
-    whether it opens a hot loop.
+    `detail` is a matrix instruction's table row, a memory access's data, or a branch's label. For a
+    label it says whether what follows is in a hot loop, and for a comment whether one follows.
     """
 
     __slots__ = ("defs", "detail", "kind", "op", "operands", "suffix", "tag", "uses")
@@ -138,6 +164,14 @@ class Inst:
     ) -> None:
         self.kind, self.op, self.operands, self.defs, self.uses = kind, op, operands, defs, uses
         self.suffix, self.detail, self.tag = suffix, detail, tag
+
+    def renamed(self, others: Mapping[Reg, Reg]) -> Inst:
+        """The same instruction, with other registers in the place of some."""
+        operands, defs, uses = (
+            tuple(map(others.get, its, its)) for its in (self.operands, self.defs, self.uses)
+        )
+        detail = others.get(self.detail, self.detail)
+        return Inst(self.kind, self.op, operands, defs, uses, self.suffix, detail, self.tag)
 
     def __str__(self) -> str:
         operands = [hex(x) if x.__class__ is int and x > 64 else str(x) for x in self.operands]

@@ -130,14 +130,14 @@ def dependences(block: list[Inst]) -> list[set[int]]:
     for i, inst in enumerate(block):
         needs = set()
         for register in inst.uses:
-            for unit in register.units:
-                needs.add(writer.get(unit))
-                readers[unit].append(i)
+            for id_ in register.ids:
+                needs.add(writer.get(id_))
+                readers[id_].append(i)
         for register in inst.defs:
-            for unit in register.units:
-                needs.add(writer.get(unit))
-                needs.update(readers.pop(unit, ()))
-                writer[unit] = i
+            for id_ in register.ids:
+                needs.add(writer.get(id_))
+                needs.update(readers.pop(id_, ()))
+                writer[id_] = i
         if inst.kind is Kind.MATRIX:
             needs.add(last_matrix)
             last_matrix = i

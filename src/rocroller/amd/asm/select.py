@@ -5,31 +5,41 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal, cast
 
 from rocroller import expr
 from rocroller.amd.asm import isa
-from rocroller.amd.asm.arithmetic import Arithmetic
+from rocroller.amd.asm.arithmetic import Arithmetic, Into, Vector
 from rocroller.amd.asm.builder import Builder, Operand, Scope
 from rocroller.amd.asm.indices import Indices
+from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
-from rocroller.amd.wave import IMMEDIATE_LIMIT, Wave
+from rocroller.amd.wave import IMMEDIATE_LIMIT, Buffer, Field, Registers, Value, Wave
 from rocroller.contract import Argument
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, u32
 from rocroller.errors import OutOfRegistersError
-from rocroller.expr import Int
+from rocroller.expr import Expr, Int
 from rocroller.target import MatrixInstruction, Target
 
 _ZERO_BYTE = 0x0C  # v_perm_b32's selector for it
 
 
+@dataclass(frozen=True)
+class _Descriptor(Buffer):
+    words: Reg
+
+
 class AmdWave(Wave):
-    def __init__(self, target: Target, block: tuple[int, int, int], accumulator_file: str) -> None:
+    """All the `Registers` that it is given are its own, and so each is a `Reg`."""
+
+    def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
         self.builder = Builder(target)
         self.indices = Indices(self.builder, block)
         self._arithmetic = Arithmetic(self.builder)
-        self._isa, self._accumulator_file = self.builder.isa, accumulator_file
+        self._lanes = Lanes(self.builder, self.indices, self.lane)
+        self._isa = self.builder.isa
         self._regions: dict[Hashable, Reg] = {}
         self._labels = itertools.count()
         self._exits: list[str] = []
@@ -48,20 +58,20 @@ class AmdWave(Wave):
 
     @contextmanager
     def loop(self, hot: bool = False) -> Iterator[None]:
-        builder, top = self.builder, f".L{'k_' * hot}loop{next(self._labels)}"
+        builder, top = self.builder, f".L{'k_loop' if hot else 'loop'}{next(self._labels)}"
         before = builder.placeholder() if hot else None
         if hot:
-            builder.emit(Inst(Kind.COMMENT, "main loop"))
-        builder.emit(Inst(Kind.LABEL, top, detail=hot))
+            builder.emit(Inst(Kind.COMMENT, "main loop", detail=True))
         self._exits.append(f"{top}_end")
         with builder.scope(Scope(before=before)):
+            self._label(top)
             yield
         last = builder.last()
         if last and last.kind is Kind.BRANCH:
             last.op, last.operands, last.detail = "s_cbranch_scc1", (top,), top
         else:
             builder.emit(branch("s_branch", top))
-        builder.emit(Inst(Kind.LABEL, self._exits.pop()))
+        self._label(self._exits.pop())
 
     def leave_unless(self, test: Int) -> None:
         self._skip_unless(test, self._exits[-1])
@@ -72,7 +82,7 @@ class AmdWave(Wave):
         self._skip_unless(test, label)
         with self.scope():
             yield
-        self.builder.emit(Inst(Kind.LABEL, label))
+        self._label(label)
 
     @contextmanager
     def high_priority(self) -> Iterator[None]:
@@ -92,11 +102,9 @@ class AmdWave(Wave):
             self.builder.emit(Inst(Kind.BARRIER, op, defs=defs))
 
     def materialize(self, value: Int) -> Int:
-        register = self.indices.get(value)
+        register = self.value(value)
         if isinstance(register, int) or isinstance(value, int):
             return value
-        if register.var.mutable:
-            register = self.builder.copy("s", register)
         # Whatever is held is an index or a count, however loose its computed bounds are.
         return expr.symbol(register, min(value.high, expr.INDEX_MAX), max(value.low, 0))
 
@@ -105,92 +113,101 @@ class AmdWave(Wave):
         register.var.mutable = True
         return expr.symbol(register, expr.INDEX_MAX, -expr.INDEX_MAX)
 
-    def assign(self, variable: Any, value: Int) -> None:
-        self.indices.into(variable.args[0], value)
+    def assign(self, variable: Int, value: Int) -> None:
+        self.indices.into(cast(Expr, variable).args[0], value)
 
     def value(self, source: Int | Argument) -> Operand:
         if isinstance(source, Argument):
             return self.indices.argument(source)
-        return self.indices.get(source)
+        found = self.indices.get(source)
+        is_variable = isinstance(found, Reg) and found.var.mutable
+        return self.builder.copy("s", found) if is_variable else found
 
-    def offset(self, pointer: Any, index: Int, stride: Int, stride_high: Int = 0) -> Reg:
+    def uniform(self, word: Registers) -> Int:
+        scalar = cast(Reg, word)
+        if scalar.file != "s":
+            scalar = self.indices.first_lane(scalar)
+        return expr.symbol(scalar, expr.INDEX_MAX, -expr.INDEX_MAX)
+
+    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
         product = index * stride
         if product == 0 and index * stride_high == 0:
             return pointer
         high = expr.multiply_high(index, stride) if expr.bounds(product)[1] >= 2**32 else 0
         low, carry = (self.indices.get(x) for x in (product, high + index * stride_high))
-        result = new("s", 2)
-        self.builder.salu("s_add_u32", result[0], pointer[0], low)
-        self.builder.salu("s_addc_u32", result[1], pointer[1], carry)
+        start, result = cast(Reg, pointer), new("s", 2)
+        self.builder.salu("s_add_u32", result[0], start[0], low)
+        self.builder.salu("s_addc_u32", result[1], start[1], carry)
         return result
 
-    def buffer(self, pointer: Any, size: Int) -> Reg:
-        descriptor = new("s", 4, "buffer")
-        self.builder.move(descriptor[0], pointer[0])
+    def buffer(self, pointer: Value, size: Int) -> Buffer:
+        start, words = cast(Reg, pointer), new("s", 4, "buffer")
+        self.builder.move(words[0], start[0])
         # The word's upper half is the stride. An address outside the tensor must not reach it.
-        self.builder.salu("s_and_b32", descriptor[1], pointer[1], 0xFFFF)
-        self.indices.into(descriptor[2], size)
-        self.builder.move(descriptor[3], self.target.buffer_flags)
-        return descriptor
+        self.builder.salu("s_and_b32", words[1], start[1], 0xFFFF)
+        self.indices.into(words[2], size)
+        self.builder.move(words[3], self.target.buffer_flags)
+        return _Descriptor(words)
 
-    def advance(self, buffer: Reg, step: Int, size: Int) -> None:
-        self.builder.salu("s_add_u32", buffer[0], buffer[0], self.indices.get(step))
-        self.builder.salu("s_addc_u32", buffer[1], buffer[1], 0)
-        self.indices.into(buffer[2], size)
+    def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
+        words = _words(buffer)
+        self.builder.salu("s_add_u32", words[0], words[0], self.indices.get(step))
+        self.builder.salu("s_addc_u32", words[1], words[1], 0)
+        self.indices.into(words[2], size)
 
-    def registers(self, words: int, name: str = "", accumulate: bool = False) -> Reg:
+    def registers(self, words: int, name: str = "") -> Reg:
         if words > isa.FILE_REGISTERS:  # no need to finish the kernel to know that it cannot fit
             raise OutOfRegistersError(
                 f"the {name} alone need {words} VGPRs, and {self.target.name} has "
                 f"{isa.FILE_REGISTERS}; use a smaller tile, or load through LDS"
             )
-        return new(self._accumulator_file if accumulate else "v", words, name)
+        return new("v", words, name)
 
-    def load(self, into: Any, buffer: Reg, offset: Int, width: int) -> None:
+    def load(self, into: Registers, buffer: Buffer, offset: Int, width: int) -> None:
         lanes, suffix = self._address(offset, IMMEDIATE_LIMIT)
-        op, uses = isa.BUFFER_LOADS[width], (lanes, buffer)
-        operands = (into, *uses, self._isa.no_offset)
-        self.builder.emit(Inst(Kind.LOAD, op, operands, (into,), uses, f"offen {suffix}"))
+        op, data, uses = isa.BUFFER_LOADS[width], cast(Reg, into), (lanes, _words(buffer))
+        operands = (data, *uses, self._isa.no_offset)
+        self.builder.emit(Inst(Kind.LOAD, op, operands, (data,), uses, f"offen {suffix}", data))
 
-    def store(self, data: Any, buffer: Reg, offset: Int, width: int) -> None:
+    def store(self, data: Registers, buffer: Buffer, offset: Int, width: int) -> None:
         lanes, suffix = self._address(offset, IMMEDIATE_LIMIT)
-        data = self._storable(data)
-        op, uses = isa.BUFFER_STORES[width], (data, lanes, buffer)
+        sent = self.builder.in_vgpr(cast(Reg, data))
+        op, uses = isa.BUFFER_STORES[width], (sent, lanes, _words(buffer))
         operands = (*uses, self._isa.no_offset)
-        self.builder.emit(Inst(Kind.STORE, op, operands, (), uses, f"offen {suffix}", data))
+        self.builder.emit(Inst(Kind.STORE, op, operands, (), uses, f"offen {suffix}", sent))
 
     def load_to_lds(
-        self, address: Int, buffer: Reg, offset: Int, width: int, region: Hashable
+        self, address: Int, buffer: Buffer, offset: Int, width: int, region: Hashable
     ) -> None:
         lanes, _ = self._address(offset, 1)  # an immediate would move the LDS address too
         base, constant = expr.split_constant(address)
         self.builder.salu("s_add_u32", M0, self.indices.get(base), constant)
-        op, operands = isa.BUFFER_LOADS[width], (lanes, buffer, self._isa.no_offset)
-        defs, uses = (self._region(region),), (lanes, buffer, M0)
+        op, operands = isa.BUFFER_LOADS[width], (lanes, _words(buffer), self._isa.no_offset)
+        defs, uses = (self._region(region),), (lanes, _words(buffer), M0)
         self.builder.emit(Inst(Kind.LOAD_TO_LDS, op, operands, defs, uses, "offen lds"))
 
     def lds_read(
-        self, into: Any, address: Int, width: int, region: Hashable, transpose_bits: int = 0
+        self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
         lanes, suffix = self._address(address, isa.LDS_OFFSET_LIMIT)
         op = isa.LDS_READS[width] + (f"_tr_b{transpose_bits}" if transpose_bits else "")
-        uses = (lanes, self._region(region))
-        self.builder.emit(Inst(Kind.LDS, op, (into, lanes), (into,), uses, suffix))
+        data, uses = cast(Reg, into), (lanes, self._region(region))
+        self.builder.emit(Inst(Kind.LDS, op, (data, lanes), (data,), uses, suffix, data))
 
-    def lds_write(self, data: Any, address: Int, width: int, region: Hashable) -> None:
+    def lds_write(self, data: Registers, address: Int, width: int, region: Hashable) -> None:
         lanes, suffix = self._address(address, isa.LDS_OFFSET_LIMIT)
-        operands = (lanes, self._storable(data))
-        defs = (self._region(region),)
-        self.builder.emit(Inst(Kind.LDS, isa.LDS_WRITES[width], operands, defs, operands, suffix))
+        sent = self.builder.in_vgpr(cast(Reg, data))
+        op, uses, defs = isa.LDS_WRITES[width], (lanes, sent), (self._region(region),)
+        self.builder.emit(Inst(Kind.LDS, op, uses, defs, uses, suffix, sent))
 
-    def arrive(self, counter: Any, count: Int) -> Int:
+    def arrive(self, counter: Value, count: Int) -> Int:
         builder, before = self.builder, new("v")
         zero, limit = builder.in_vgpr(0), builder.in_vgpr(self.indices.get(count - 1))
         for fence in self._isa.release:
             builder.emit(Inst(Kind.STORE, fence))
         set_lanes, lanes = isa.SET_LANES[self.target.wave_size]
         builder.emit(Inst(Kind.SALU, set_lanes, (lanes, 1), (EXEC,)))
-        op, uses = "global_atomic_inc", (zero, limit, counter)
+        op, uses = "global_atomic_inc", (zero, limit, cast(Reg, counter))
         builder.emit(Inst(Kind.ATOMIC, op, (before, *uses), (before,), uses, self._isa.returning))
         builder.emit(Inst(Kind.SALU, set_lanes, (lanes, -1), (EXEC,)))
         return expr.symbol(self.indices.first_lane(before), expr.INDEX_MAX)
@@ -199,58 +216,87 @@ class AmdWave(Wave):
         for fence in self._isa.acquire:
             self.builder.emit(Inst(Kind.WAIT, fence))
 
-    def readable(self, values: Sequence[Any]) -> list[Any]:
-        if values[0].file != "a":
-            return list(values)
-        return self._arithmetic.copied(values, len(values[0]))
+    def set(self, into: Registers, words: Sequence[Value]) -> None:
+        self.compute("copy", u32, words, into=[into[i] for i in range(len(words))])
 
-    def set(self, into: Any, words: Sequence[Any]) -> None:
-        for i, word in enumerate(words):
-            self.builder.move(into[i], word)
-
-    def gather(self, bytes_: Sequence[Any], into: Any = None) -> Reg:
+    def gather(self, bytes_: Sequence[Field], into: Registers | None = None) -> Reg:
         words = [bytes_[i : i + 4] for i in range(0, len(bytes_), 4)]
         whole = [_whole_word(its) for its in words]
         if into is None and (adjacent := _adjacent(whole)):
             return adjacent
-        into = into or new("v", len(words))
+        result = cast(Reg, into) if into else new("v", len(words))
         for i, (word, its) in enumerate(zip(whole, words, strict=True)):
             if word:
-                self.builder.move(into[i], word)
-            elif into.file == "v":
-                self._permute(into[i], its)
+                self.builder.move(result[i], word)
             else:
-                self.builder.move(into[i], self._permute(new("v"), its))
-        return into
+                self._permute(result[i], its)
+        return result
 
     def multiply(
-        self, instruction: MatrixInstruction, accumulator: Any, operands: Any, scales: Any
+        self,
+        instruction: MatrixInstruction,
+        into: Registers,
+        operands: tuple[Registers, Registers],
+        addend: Registers | Literal[0],
+        scales: tuple[Field, Field] | None,
     ) -> None:
-        op, suffix = instruction.mnemonic, instruction.modifiers
-        uses = (*operands, accumulator)
+        result, op, suffix = cast(Reg, into), instruction.mnemonic, instruction.modifiers
+        a, b = (self._apart(cast(Reg, operand), result) for operand in operands)
+        sources: tuple[Operand, ...] = (a, b, self._addend(cast(Operand, addend), result))
         if scales:
-            (a, a_byte), (b, b_byte) = scales
+            (a_scale, a_byte), (b_scale, b_byte) = scales
             selects = f"op_sel:[{a_byte % 2},{b_byte % 2},0]"
             selects += f" op_sel_hi:[{a_byte // 2},{b_byte // 2},0]"
-            op, suffix, uses = instruction.scaled, f"{selects} {suffix}", (*uses, a, b)
+            op, suffix = instruction.scaled, f"{selects} {suffix}"
+            sources += (cast(Reg, a_scale), cast(Reg, b_scale))
+        uses = tuple([source for source in sources if isinstance(source, Reg)])
         self.builder.emit(
-            Inst(Kind.MATRIX, op, (accumulator, *uses), (accumulator,), uses, suffix, instruction)
+            Inst(Kind.MATRIX, op, (result, *sources), (result,), uses, suffix, instruction)
         )
 
-    def compute(self, op: str, dtype: DType, *operands: Any) -> list[Any]:
-        return self._arithmetic.compute(op, dtype, *operands)
+    def exchange(self, values: Sequence[Value], distance: int) -> list[Value]:
+        return [*self._lanes.exchange(cast(Vector, values), distance)]
 
-    def choose(self, test: str, dtype: DType, *operands: Any, result: DType) -> list[Any]:
-        return self._arithmetic.choose(test, dtype, *operands, result=result)
+    def compute(
+        self,
+        op: str,
+        dtype: DType,
+        *operands: Sequence[Value],
+        into: Sequence[Registers] | None = None,
+    ) -> list[Value]:
+        vectors = cast("Sequence[Vector]", operands)
+        return [*self._arithmetic.compute(op, dtype, *vectors, into=cast(Into, into))]
 
-    def convert(self, source: DType, dtype: DType, values: Any) -> list[Any]:
-        return self._arithmetic.convert(source, dtype, values)
+    def choose(
+        self, test: str, dtype: DType, *operands: Sequence[Value], result: DType
+    ) -> list[Value]:
+        vectors = cast("Sequence[Vector]", operands)
+        return [*self._arithmetic.choose(test, dtype, *vectors, result=result)]
 
-    def widen(self, dtype: DType, fields: Any) -> list[Any]:
-        return self._arithmetic.widen(dtype, fields)
+    def convert(self, source: DType, dtype: DType, values: Sequence[Value]) -> list[Value]:
+        return [*self._arithmetic.convert(source, dtype, cast(Vector, values))]
 
-    def narrow(self, dtype: DType, values: Any) -> list[Any]:
-        return self._arithmetic.narrow(dtype, values)
+    def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]:
+        return [*self._arithmetic.widen(dtype, fields)]
+
+    def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
+        return self._arithmetic.narrow(dtype, cast(Vector, values), may_be_nan)
+
+    def _addend(self, addend: Operand, result: Reg) -> Operand:
+        if isinstance(addend, Reg):
+            return addend if addend is result else self._apart(addend, result)
+        if self._isa.constant_addend:
+            return addend
+        return self.builder.once(
+            ("zeros", len(result)), lambda: self.builder.copy("v", 0, len(result))
+        )
+
+    def _apart(self, source: Reg, result: Reg) -> Reg:
+        """A matrix instruction may write part of its result before it has read all its sources."""
+        return self.builder.copy("v", source) if source.overlaps(result) else source
+
+    def _label(self, name: str) -> None:
+        self.builder.emit(Inst(Kind.LABEL, name, detail=self.builder.in_hot_loop))
 
     def _skip_unless(self, test: Int, label: str) -> None:
         if test != 1:
@@ -270,28 +316,28 @@ class AmdWave(Wave):
         lanes = self.builder.in_vgpr(self.indices.get(base + (constant - immediate)))
         return lanes, f"offset:{immediate}" if immediate else ""
 
-    def _storable(self, data: Reg) -> Reg:
-        reachable = data.file == "a" and self.target.accumulators == "unified"
-        return data if reachable else self.builder.in_vgpr(data)
-
-    def _permute(self, into: Reg, bytes_: Sequence[Any]) -> Reg:
+    def _permute(self, into: Reg, bytes_: Sequence[Field]) -> Reg:
         """v_perm_b32 picks from two words, so more take a step for each half."""
-        sources = list(dict.fromkeys(word for word, _ in bytes_))
+        sources = list(dict.fromkeys(cast(Reg, word) for word, _ in bytes_))
         if len(sources) > 2:
             halves = [self._permute(new("v"), half) for half in (bytes_[:2], bytes_[2:])]
-            return self._permute(into, [(halves[i // 2], i % 2) for i in range(len(bytes_))])
-        picks = [4 * sources.index(word) + byte for word, byte in bytes_]
+            return self._permute(into, [Field(halves[i // 2], i % 2) for i in range(len(bytes_))])
+        picks = [4 * sources.index(cast(Reg, word)) + byte for word, byte in bytes_]
         selector = int.from_bytes(bytes(picks).ljust(4, bytes([_ZERO_BYTE])), "little")
         return self.builder.valu("v_perm_b32", into, sources[-1], sources[0], selector)
 
 
-def _whole_word(bytes_: Sequence[Any]) -> Reg | None:
-    word = bytes_[0][0]
+def _words(buffer: Buffer) -> Reg:
+    return cast(_Descriptor, buffer).words
+
+
+def _whole_word(bytes_: Sequence[Field]) -> Reg | None:
+    word = cast(Reg, bytes_[0].word)
     return word if all(its is word and byte == i for i, (its, byte) in enumerate(bytes_)) else None
 
 
 def _adjacent(words: Sequence[Reg | None]) -> Reg | None:
-    """The words as one operand, if they are adjacent VGPRs or AGPRs and start where a tuple may."""
+    """The words as one operand, if they are adjacent VGPRs and start where a tuple may."""
     first = words[0]
     if first is None or first.file == "s" or (len(words) > 1 and first.start % 2):
         return None

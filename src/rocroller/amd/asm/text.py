@@ -67,7 +67,7 @@ def assembly(
 
 
 def _first_accumulator(used: dict[str, int]) -> int:
-    return max(-(-used["v"] // 4) * 4, 4)
+    return max((used["v"] + 3) // 4 * 4, 4)
 
 
 def _register_map(allocation: Allocation) -> Iterator[str]:

@@ -3,7 +3,8 @@
 A counter's instructions finish in order, so it is enough to know how many were issued after the one
 that is needed. That is tracked for each register in flight, around loops too. A barrier waits for
 the accesses to the LDS buffers that it guards, and an atomic for the stores before it. Scalar loads
-finish in any order, so while one is in flight only a count of zero means anything.
+finish in any order, so while one is in flight only a count of zero means anything. They are
+awaited before a hot loop, or each of its trips would pay for that.
 
 A wait also takes in later instructions that have had time to finish. They would each need their own
 wait soon, and those cost issue slots.
@@ -22,7 +23,7 @@ MEMORY_LATENCY = 512  # but no load that is younger than so many cycles
 _OLDEST = 1 << 13
 _ANY_STORE, _ANY_SCALAR = -1, -2
 
-# (counter, unit, 0): minus the instructions issued since. (counter, since, 1): its age. Ages only
+# (counter, id, 0): minus the instructions issued since. (counter, since, 1): its age. Ages only
 # guide the merging of waits, so where paths meet the loop's steady state stands.
 _Key = tuple[int, int, int]
 
@@ -56,27 +57,29 @@ class _Queue:
         self.index, self.counter, self.issued = index, isa.counters[index], 0
         self.drains_at_barrier = not isa.barrier_backs_off
         own = [(key, value) for key, value in state.items() if key[0] == index]
-        self.pending = {unit: value for (_, unit, is_age), value in own if not is_age}
+        self.pending = {id_: value for (_, id_, is_age), value in own if not is_age}
         self.times = {-since: -value for (_, since, is_age), value in own if is_age}
 
     def issue(self, inst: Inst, now: int) -> None:
         self.issued += 1
         self.times[self.issued] = now
         for register in (*inst.defs, *(used for used in inst.uses if used.var.is_lds)):
-            self.pending.update(dict.fromkeys(register.units, self.issued))
+            self.pending.update(dict.fromkeys(register.ids, self.issued))
         if inst.kind in (Kind.STORE, Kind.SMEM):
             self.pending[_ANY_STORE if inst.kind is Kind.STORE else _ANY_SCALAR] = self.issued
 
     def wait_for(self, inst: Inst, now: int) -> str | None:
         pending, kind = self.pending, inst.kind
         needed = pending.get(_ANY_STORE) if kind is Kind.ATOMIC else None
+        if kind is Kind.COMMENT and inst.detail:
+            needed = pending.get(_ANY_SCALAR)
         follows = kind in self.counter.kinds and kind is not Kind.SMEM
         overwrites = () if follows and self.counter.writes_in_order else inst.defs
         for register in inst.uses + overwrites:
             if register.file or kind is Kind.BARRIER:
-                for unit in register.units:
-                    if unit in pending and (needed is None or pending[unit] > needed):
-                        needed = pending[unit]
+                for id_ in register.ids:
+                    if id_ in pending and (needed is None or pending[id_] > needed):
+                        needed = pending[id_]
         if kind is Kind.BARRIER and self.drains_at_barrier:
             needed = self.issued
         if needed is None:
@@ -86,15 +89,15 @@ class _Queue:
         needed = max(needed, self.issued - self.counter.most + 1)
         if kind is not Kind.BARRIER:
             needed = self._with_settled(needed, now)
-        self.pending = {unit: number for unit, number in pending.items() if number > needed}
+        self.pending = {id_: number for id_, number in pending.items() if number > needed}
         return self.counter.wait.format(self.issued - needed)
 
     def state(self, now: int) -> flow.State[_Key]:
         """Past the counter's limit the exact distance no longer matters."""
         most, found = self.counter.most, {}
-        for unit, number in self.pending.items():
+        for id_, number in self.pending.items():
             since = min(self.issued - number, most)
-            found[self.index, unit, 0] = -since
+            found[self.index, id_, 0] = -since
             found[self.index, since, 1] = min(now - self.times.get(number, now), _OLDEST)
         return found
 
@@ -102,7 +105,8 @@ class _Queue:
         age = now - self.times.get(needed, now)
         is_lds = Kind.LDS in self.counter.kinds
         settled = LDS_SETTLED if is_lds else max(age * MEMORY_SETTLED, MEMORY_LATENCY)
-        newest = self.issued - (Kind.LOAD in self.counter.kinds)  # memory never runs dry for this
+        # Memory never runs dry for this.
+        newest = self.issued - 1 if Kind.LOAD in self.counter.kinds else self.issued
         while needed < newest and now - self.times.get(needed + 1, now) >= settled:
             needed += 1
         return needed
@@ -111,5 +115,6 @@ class _Queue:
 def _joined(waits: list[str], before: Inst) -> list[Inst]:
     joint = [wait.removeprefix("s_waitcnt ") for wait in waits if wait.startswith("s_waitcnt ")]
     lines = [wait for wait in waits if not wait.startswith("s_waitcnt ")]
-    lines += ["s_waitcnt " + " ".join(joint)] * bool(joint)
+    if joint:
+        lines.append("s_waitcnt " + " ".join(joint))
     return [Inst(Kind.WAIT, line, tag=before.tag) for line in lines]

@@ -63,7 +63,8 @@ def compiled(module: Any, target: Target, form: str) -> dict[str, bytes]:
             del op.attributes["targets"]
     features = ",".join(f"+{name[:-1]}" for name in target.features)
     options = f"chip={target.name} O=3 wave64={str(target.wave_size == 64).lower()} abi=500"
-    options += f" features={features}" * bool(features)
+    if features:
+        options += f" features={features}"
     with _toolkit() as toolkit:
         serialise = f"gpu-module-to-binary{{format={_FORMATS[form]} toolkit={{{toolkit}}}}}"
         run_passes(copy, f"rocdl-attach-target{{{options}}}", serialise)

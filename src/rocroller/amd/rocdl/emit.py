@@ -9,14 +9,15 @@ import math
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Literal, cast
 
 from rocroller import expr
-from rocroller.amd.rocdl import matrix
+from rocroller.amd.rocdl import lanes, matrix
 from rocroller.amd.rocdl.arithmetic import Arithmetic
 from rocroller.amd.rocdl.function import STACK, Cells, Function, Words, vector
-from rocroller.amd.wave import Field, Wave
+from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, floor_quotient, words_for
 from rocroller.contract import Argument, Contract
 from rocroller.dtypes import DType
 from rocroller.expr import Expr, Int
@@ -40,16 +41,19 @@ module attributes {{gpu.container_module}} {{
 """
 
 
-class _Buffer(NamedTuple):
+@dataclass(frozen=True)
+class _Buffer(Buffer):
     address: str  # a stack slot that holds an i64
     size: Cells
 
 
 class RocdlWave(Wave):
+    """Its `Registers` are `Words` or `Cells`, but a pointer is the name of an i64."""
+
     def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
         f = self._f = Function()
-        self._arithmetic = Arithmetic(f)
+        self._arithmetic = Arithmetic(f, target.traits)
         self._known: ChainMap[Expr, str] = ChainMap()
         self._exits: list[str] = []
         self._operations = 0  # arithmetic and matrix instructions: only LLVM knows the rest
@@ -156,10 +160,10 @@ class RocdlWave(Wave):
         self.assign(variable, initial)
         return variable
 
-    def assign(self, variable: Any, value: Int) -> None:
-        self._f.put(variable.args[0], self._index(value), "i32")
+    def assign(self, variable: Int, value: Int) -> None:
+        self._f.put(cast(Expr, variable).args[0], self._index(value), "i32")
 
-    def value(self, source: Int | Argument) -> Any:
+    def value(self, source: Int | Argument) -> Value:
         if not isinstance(source, Argument):
             return source if isinstance(source, int) else Words((self._index(source),))
         name, type_ = f"%arg_{source.name}", _PARAMETER_TYPES.get(source.type, source.type)
@@ -167,34 +171,39 @@ class RocdlWave(Wave):
             return self._f.cast("ptrtoint", name, type_, "i64")
         return self._f.split(name, type_, source.size // 4)
 
-    def offset(self, pointer: Any, index: Int, stride: Int, stride_high: Int = 0) -> Any:
+    def uniform(self, word: Registers) -> Int:
+        first_lane = self._f.let(f"rocdl.readfirstlane {self._f.fetch(word, 'i32')} : i32")
+        return expr.symbol(Words((first_lane,)), expr.INDEX_MAX, -expr.INDEX_MAX)
+
+    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
         f = self._f
         step = f.fetch(Words((self._index(stride), self._index(stride_high))), "i64")
         distance = f.let(f"llvm.mul {self._wide(index)}, {step} : i64")
         return f.let(f"llvm.add {pointer}, {distance} : i64")
 
-    def buffer(self, pointer: Any, size: Int) -> _Buffer:
+    def buffer(self, pointer: Value, size: Int) -> Buffer:
         buffer = _Buffer(self._f.slot("i64"), self.registers(1))
         self._point(buffer, pointer, size)
         return buffer
 
-    def advance(self, buffer: _Buffer, step: Int, size: Int) -> None:
-        self._point(buffer, self.offset(self._address(buffer), 1, step), size)
+    def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
+        own = cast(_Buffer, buffer)
+        self._point(own, self.offset(self._address(own), 1, step), size)
 
-    def registers(self, words: int, name: str = "", accumulate: bool = False) -> Cells:
+    def registers(self, words: int, name: str = "") -> Cells:
         return Cells(self._f.slot(f"!llvm.array<{words} x i32>"), range(words))
 
-    def load(self, into: Any, buffer: _Buffer, offset: Int, width: int) -> None:
+    def load(self, into: Registers, buffer: Buffer, offset: Int, width: int) -> None:
         place = self._in_buffer(buffer, offset)
         value = self._f.let(f"rocdl.raw.ptr.buffer.load {place}, 0 : {_bytes(width)}")
         self._receive(into, value, width)
 
-    def store(self, data: Any, buffer: _Buffer, offset: Int, width: int) -> None:
+    def store(self, data: Registers, buffer: Buffer, offset: Int, width: int) -> None:
         operands = f"{self._sent(data, width)}, {self._in_buffer(buffer, offset)}"
         self._f.do(f"rocdl.raw.ptr.buffer.store {operands}, 0 : {_bytes(width)}")
 
     def load_to_lds(
-        self, address: Int, buffer: _Buffer, offset: Int, width: int, region: Hashable
+        self, address: Int, buffer: Buffer, offset: Int, width: int, region: Hashable
     ) -> None:
         f, zero = self._f, self._f.constant(0)
         # LLVM drops a barrier's wait for these loads if none is under way on the first trip.
@@ -207,7 +216,7 @@ class RocdlWave(Wave):
         f.do(f"rocdl.raw.ptr.buffer.load.lds {places}, {sizes}, 0")
 
     def lds_read(
-        self, into: Any, address: Int, width: int, region: Hashable, transpose_bits: int = 0
+        self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
         self._at_loop_top = False
         pointer, type_ = self._in_lds(address), _bytes(width)
@@ -220,15 +229,16 @@ class RocdlWave(Wave):
         value = self._f.let(f"{op} : {_LDS} -> {type_}")
         self._receive(into, self._f.cast("bitcast", value, type_, _bytes(width)), width)
 
-    def lds_write(self, data: Any, address: Int, width: int, region: Hashable) -> None:
+    def lds_write(self, data: Registers, address: Int, width: int, region: Hashable) -> None:
         operands = f"{self._sent(data, width)}, {self._in_lds(address)}"
         self._f.do(f"llvm.store {operands} {_aligned(width)} : {_bytes(width)}, {_LDS}")
 
-    def arrive(self, counter: Any, count: Int) -> Int:
+    def arrive(self, counter: Value, count: Int) -> Int:
         f, before = self._f, self.variable(0)
         f.do('llvm.fence syncscope("agent") release')
         with self.when(expr.equal(self.lane, 0)):
-            operands = f"{f.cast('inttoptr', counter, 'i64', _GLOBAL)}, {self._index(count - 1)}"
+            pointer = f.cast("inttoptr", cast(str, counter), "i64", _GLOBAL)
+            operands = f"{pointer}, {self._index(count - 1)}"
             old = f.let(f"llvm.atomicrmw uinc_wrap {operands} {_COUNTING} : {_GLOBAL}, i32")
             self.assign(before, expr.symbol(Words((old,))))
         first_lane = f.let(f"rocdl.readfirstlane {self._index(before)} : i32")
@@ -237,11 +247,11 @@ class RocdlWave(Wave):
     def acquire(self) -> None:
         self._f.do('llvm.fence syncscope("agent") acquire')
 
-    def set(self, into: Any, words: Sequence[Any]) -> None:
+    def set(self, into: Registers, words: Sequence[Value]) -> None:
         joined = Words(tuple(self._f.fetch(word, "i32") for word in words))
         self._f.put(into, self._f.fetch(joined, vector(len(words))), vector(len(words)))
 
-    def gather(self, bytes_: Sequence[Any], into: Any = None) -> Any:
+    def gather(self, bytes_: Sequence[Field], into: Registers | None = None) -> Registers:
         if into is None and (cells := _adjacent(bytes_)):
             return cells
         words = Words(tuple(self._word(bytes_[i : i + 4]) for i in range(0, len(bytes_), 4)))
@@ -251,35 +261,62 @@ class RocdlWave(Wave):
         return into
 
     def multiply(
-        self, instruction: MatrixInstruction, accumulator: Any, operands: Any, scales: Any
+        self,
+        instruction: MatrixInstruction,
+        into: Registers,
+        operands: tuple[Registers, Registers],
+        addend: Registers | Literal[0],
+        scales: tuple[Field, Field] | None,
     ) -> None:
-        f, registers = self._f, (*operands, accumulator)
-        dtypes = (instruction.a, instruction.b, instruction.accumulator)
+        f, dtypes = self._f, (instruction.a, instruction.b, instruction.accumulator)
         types = [
-            matrix.register_type(instruction, t, len(r))
-            for t, r in zip(dtypes, registers, strict=True)
+            matrix.register_type(instruction, dtype, len(registers))
+            for dtype, registers in zip(dtypes, (*operands, into), strict=True)
         ]
         picks = [(f.fetch(word, "i32"), byte) for word, byte in scales or [(_UNIT_SCALE, 0)] * 2]
-        values = [f.fetch(its, type_) for its, type_ in zip(registers, types, strict=True)]
+        values = [f.fetch(its, type_) for its, type_ in zip(operands, types, strict=False)]
+        zero = f"llvm.mlir.zero : {types[2]}"
+        values.append(f.at_entry(zero) if isinstance(addend, int) else f.fetch(addend, types[2]))
         total = f.let(matrix.operation(instruction, values, types, len(operands[0]), picks))
-        f.put(accumulator, total, types[2])
+        f.put(into, total, types[2])
         self._operations += 1
 
-    def compute(self, op: str, dtype: DType, *operands: Any) -> list[Any]:
-        self._operations += len(operands[0]) * _EXPANDED.get(op, 1)
-        return list(map(partial(self._arithmetic.compute, op, dtype), *operands))
+    def exchange(self, values: Sequence[Value], distance: int) -> list[Value]:
+        def exchanged(value: Registers) -> Words:
+            lane, family = self._index(self.lane), self.target.family
+            words = (self._f.fetch(value[i], "i32") for i in range(len(value)))
+            return Words(tuple(lanes.exchange(self._f, family, x, lane, distance) for x in words))
 
-    def choose(self, test: str, dtype: DType, *operands: Any, result: DType) -> list[Any]:
+        return [value if isinstance(value, int) else exchanged(value) for value in values]
+
+    def compute(
+        self,
+        op: str,
+        dtype: DType,
+        *operands: Sequence[Value],
+        into: Sequence[Registers] | None = None,
+    ) -> list[Value]:
+        self._operations += len(operands[0]) * _EXPANDED.get(op, 1)
+        results = list(map(partial(self._arithmetic.compute, op, dtype), *operands))
+        if into is None:
+            return [*results]
+        for cells, result in zip(into, results, strict=True):
+            self.set(cells, [result[i] for i in range(len(result))])
+        return [*into]
+
+    def choose(
+        self, test: str, dtype: DType, *operands: Sequence[Value], result: DType
+    ) -> list[Value]:
         return list(map(partial(self._arithmetic.choose, test, dtype, result), *operands))
 
-    def convert(self, source: DType, dtype: DType, values: Any) -> list[Any]:
+    def convert(self, source: DType, dtype: DType, values: Sequence[Value]) -> list[Value]:
         return [self._arithmetic.convert(source, dtype, value) for value in values]
 
-    def widen(self, dtype: DType, fields: Any) -> list[Any]:
+    def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]:
         return [self._arithmetic.widen(dtype, field) for field in fields]
 
-    def narrow(self, dtype: DType, values: Any) -> list[Field]:
-        return [self._arithmetic.narrow(dtype, value) for value in values]
+    def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
+        return [self._arithmetic.narrow(dtype, value, may_be_nan) for value in values]
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -325,6 +362,10 @@ class RocdlWave(Wave):
         if x.op == "select":
             test, choices = self._holds(x.args[0]), ", ".join(map(self._index, x.args[1:]))
             return f.let(f"llvm.select {test}, {choices} : i1, i32")
+        if x.op == "div" and signed:
+            return self._index(floor_quotient(*x.args))
+        if x.op == "mod" and signed:
+            return self._index(x.args[0] - x.args[0] // x.args[1] * x.args[1])
         a, b = map(self._index, x.args)
         if x.op in ("lt", "eq"):
             return f.cast("zext", self._arithmetic.compare(x.op, signed, a, b), "i1", "i32")
@@ -336,29 +377,29 @@ class RocdlWave(Wave):
     def _address(self, buffer: _Buffer) -> str:
         return self._f.let(f"llvm.load {buffer.address} : {STACK} -> i64")
 
-    def _point(self, buffer: _Buffer, address: str, size: Int) -> None:
+    def _point(self, buffer: _Buffer, address: Value, size: Int) -> None:
         self._f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
         self._f.put(buffer.size, self._index(size), "i32")
 
-    def _resource(self, buffer: _Buffer) -> str:
-        f = self._f
-        pointer = f.cast("inttoptr", self._address(buffer), "i64", _GLOBAL)
-        size = f.cast("zext", f.fetch(buffer.size, "i32"), "i32", "i64")
+    def _resource(self, buffer: Buffer) -> str:
+        f, own = self._f, cast(_Buffer, buffer)
+        pointer = f.cast("inttoptr", self._address(own), "i64", _GLOBAL)
+        size = f.cast("zext", f.fetch(own.size, "i32"), "i32", "i64")
         fields = f"{pointer}, {f.constant(0, 16)}, {size}, {f.constant(self.target.buffer_flags)}"
         return f.let(f"rocdl.make.buffer.rsrc {fields} : {_GLOBAL} to {_BUFFER}")
 
-    def _in_buffer(self, buffer: _Buffer, offset: Int) -> str:
+    def _in_buffer(self, buffer: Buffer, offset: Int) -> str:
         return f"{self._resource(buffer)}, {self._index(offset)}, {self._f.constant(0)}"
 
     def _in_lds(self, address: Int) -> str:
         offset = self._index(address)
         return self._f.let(f"llvm.getelementptr %lds[{offset}] : ({_LDS}, i32) -> {_LDS}, i8")
 
-    def _receive(self, into: Cells, value: str, width: int) -> None:
+    def _receive(self, into: Registers, value: str, width: int) -> None:
         type_ = vector(len(into))
         self._f.put(into, self._f.cast("zext", value, _bytes(width), type_), type_)
 
-    def _sent(self, data: Any, width: int) -> str:
+    def _sent(self, data: Registers, width: int) -> str:
         type_ = vector(len(data))
         return self._f.cast("trunc", self._f.fetch(data, type_), type_, _bytes(width))
 
@@ -389,5 +430,7 @@ def _adjacent(bytes_: Sequence[Field]) -> Cells | None:
     first = bytes_[0].word
     if not isinstance(first, Cells):
         return None
-    cells = Cells(first.slot, range(first.places.start, first.places.start + -(-len(bytes_) // 4)))
+    cells = Cells(
+        first.slot, range(first.places.start, first.places.start + words_for(len(bytes_)))
+    )
     return cells if all(field == (cells[i // 4], i % 4) for i, field in enumerate(bytes_)) else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
+from rocroller.amd.wave import Registers, Value
 from rocroller.errors import Error
 
 MAX_LINES = 1_000_000
@@ -101,7 +101,7 @@ class Function:
         one = self.constant(1)
         return self.at_entry(f"llvm.alloca {one} x {type_} : (i32) -> {STACK}", shared=False)
 
-    def fetch(self, source: Any, type_: str, words: int = 1) -> str:
+    def fetch(self, source: Value, type_: str, words: int = 1) -> str:
         """Words, Cells or a constant of so many words, as one value of a type of that size."""
         if isinstance(source, int):
             return self.cast("bitcast", self.constant(source, 32 * words), f"i{32 * words}", type_)
@@ -109,6 +109,7 @@ class Function:
             return self.let(
                 f"llvm.load {self._pointer(source)} {{alignment = 4}} : {STACK} -> {type_}"
             )
+        assert isinstance(source, Words)
         whole, joined = vector(len(source)), source.names[0]
         if len(source) > 1:
             joined = self.at_entry(f"llvm.mlir.poison : {whole}")
@@ -117,7 +118,8 @@ class Function:
                 joined = self.let(f"llvm.insertelement {word}, {joined}[{at} : i32] : {whole}")
         return self.cast("bitcast", joined, whole, type_)
 
-    def put(self, cells: Cells, value: str, type_: str) -> None:
+    def put(self, cells: Registers, value: str, type_: str) -> None:
+        assert isinstance(cells, Cells)
         self.do(f"llvm.store {value}, {self._pointer(cells)} {{alignment = 4}} : {type_}, {STACK}")
 
     def split(self, value: str, type_: str, count: int = 1) -> Words:

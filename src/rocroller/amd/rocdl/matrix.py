@@ -47,7 +47,7 @@ def operation(
         call = f"mfma.scale.{shape}.f8f6f4 {operands}, {_FORMATS[a]}, {_FORMATS[b]}, {picks}"
         return f"rocdl.{call} : ({', '.join(types)}, i32, i32) -> {types[2]}"
     if "wmma" in instruction.mnemonic:
-        signs = " {signA = true, signB = true, clamp = false}" * (a is i8)
+        signs = " {signA = true, signB = true, clamp = false}" if a is i8 else ""
         call = f"wmma.{shape}.{kind} {operands}{signs}"
     else:
         ending = _MFMA_ENDINGS.get((a.name, words), "." + kind.replace("_", "."))

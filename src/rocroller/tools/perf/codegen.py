@@ -34,6 +34,7 @@ def assembly(workload: str, count: int) -> str:
     code.insert(-1, Inst(Kind.LABEL, ".Ldone"))
     code = schedule(code, "Cooperative")
     allocation = allocate(code)
+    allocation.bind()
     code = insert_wait_states(insert_waits(code, FAMILIES[target.family]), target)
     contract = Contract("stress", (), (1, 1, 1), (target.wave_size, 1, 1), ())
     return text.assembly(code, allocation, contract, target, 0, workload)

@@ -1,0 +1,86 @@
+"""The machine passes in their order: from a Wave's instructions to a code object."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from rocroller import settings, toolchain, trace
+from rocroller.amd.asm import text
+from rocroller.amd.asm.accumulators import agpr_choices, move_to_agprs
+from rocroller.amd.asm.allocate import allocate
+from rocroller.amd.asm.branches import within_reach, without_overtaking
+from rocroller.amd.asm.hazards import insert_wait_states
+from rocroller.amd.asm.holdings import holdings
+from rocroller.amd.asm.isa import FILE_REGISTERS
+from rocroller.amd.asm.mir import Inst, Kind
+from rocroller.amd.asm.schedule import schedule
+from rocroller.amd.asm.select import AmdWave
+from rocroller.amd.asm.waits import insert_waits
+from rocroller.contract import Contract
+from rocroller.errors import OutOfRegistersError
+from rocroller.generated import Holding
+from rocroller.target import Target
+
+
+class Finished(NamedTuple):
+    assembly: str
+    code_object: bytes
+    holdings: tuple[Holding, ...]
+
+
+def finish(
+    wave: AmdWave,
+    contract: Contract,
+    lds_bytes: int,
+    *,
+    scheduler: str = "Priority",
+    about: str = "",
+    subject: str = "the kernel",
+    remedy: str = "use a smaller tile",
+) -> Finished:
+    """`about` heads the text. `subject` and `remedy` word the refusal if registers run out."""
+    target, isa, threads = wave.target, wave.builder.isa, math.prod(wave.block)
+    selected = [*wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
+    for in_agprs in agpr_choices(selected, target, threads):
+        with trace.range("accumulators"):
+            selected = move_to_agprs(selected, in_agprs, target)
+        with trace.range("schedule"):
+            scheduled = schedule(selected, scheduler)
+        with trace.range("allocate"):
+            allocation = allocate(scheduled)
+        if not (shortage := _shortage(allocation.used, target, threads)):
+            break
+    else:
+        raise OutOfRegistersError(f"{subject} needs {shortage}; {remedy}")
+    allocation.bind()
+    with trace.range("waits"):
+        code = insert_waits(scheduled, isa)
+    with trace.range("hazards"):
+        code = within_reach(insert_wait_states(code, target))
+        if isa.branch_needs_vscnt:
+            code = without_overtaking(code)
+    with trace.range("text"):
+        offsets = text.argument_offsets(contract)
+        for argument, place in wave.indices.offsets.items():
+            place.offset = offsets[argument]
+        assembly = text.assembly(code, allocation, contract, target, lds_bytes, about)
+    with trace.range("assemble"):
+        code_object = toolchain.assemble(assembly, target.arch)
+    held = holdings(scheduled, code) if settings.get("kernel_analysis") else ()
+    return Finished(assembly, code_object, held)
+
+
+def _shortage(used: dict[str, int], target: Target, threads: int) -> str:
+    """What the kernel needs more of than the chip has, if anything."""
+    budget = target.register_budget(threads)
+    needs = [
+        (used["v"], FILE_REGISTERS, "VGPRs"),
+        (used["a"], FILE_REGISTERS, "AGPRs"),
+        (text.vector_registers(target, used), budget, f"registers a lane with {threads} threads"),
+        (used["s"], target.scalar_registers, "SGPRs"),
+    ]
+    for count, most, what in needs:
+        if count > most:
+            return f"{count} {what}, and {target.name} has {most}"
+    return ""

@@ -1,0 +1,26 @@
+"""From a Wave's operations to a code object, through MLIR and LLVM."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rocroller import trace
+from rocroller.amd.rocdl import compiler
+from rocroller.amd.rocdl.emit import RocdlWave
+from rocroller.contract import Contract
+
+
+class Finished(NamedTuple):
+    assembly: str
+    code_object: bytes
+    mlir: str
+
+
+def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> Finished:
+    """Without the `[mlir]` extra the kernel has its MLIR, but no code to run."""
+    text, target = wave.module(contract, lds_bytes), wave.target
+    if not compiler.is_installed():
+        return Finished("", b"", text)
+    with trace.range("mlir"), compiler.parsed(text, f"the MLIR of {contract.name}") as module:
+        assembly = compiler.assembly(compiler.compiled(module, target, "asm")["kernels"], target)
+        return Finished(assembly, compiler.compiled(module, target, "co")["kernels"], text)
