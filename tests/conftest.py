@@ -16,6 +16,7 @@ def private_environment(tmp_path_factory):
         patch.setenv("ROCROLLER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("ROCROLLER_EMULATE", "1")
+        patch.setenv("ROCROLLER_ENFORCE_GRAPH_CONSTRAINTS", "1")
         yield
 
 

@@ -66,6 +66,7 @@ SETTINGS = {
     "serialize_kernel_graph": Setting(_flag, False, "embed the graph in the metadata, as YAML"),
     "serialize_kernel_graph_dot": Setting(_flag, None, "the same as DOT; follows SAVE_ASSEMBLY"),
     "kernel_analysis": Setting(_flag, False, "write register liveness to <assembly file>.live"),
+    "enforce_graph_constraints": Setting(_flag, False, "check each kernel between the passes"),
     "break_on_throw": Setting(_flag, False, "enter the debugger at each error", debug_bit=4),
     "architecture_file": Setting(str, "", "YAML or msgpack that overrides the target records"),
     "scheduler": Setting(_scheduler, None, "the scheduler of Solutions that the library chooses"),
@@ -92,7 +93,6 @@ WITHOUT_EFFECT = {
     "set_f8mode": "each FP8 encoding is its own type, and the chip says which it takes",
     "ignore_out_of_registers": "a kernel that does not fit cannot be assembled",
     "allow_unknown_instructions": "LLVM's assembler judges each instruction",
-    "enforce_graph_constraints": "there are no graph constraints to turn on",
     "audit_control_tracers": "there are no control tracers; the emulator checks kernels",
     "build_dir": "there is no build; the client is part of the package",
 }

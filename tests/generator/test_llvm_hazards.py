@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import gemms, tuned
 from support.gemms import Gemm
-from support.machine_ir import before_and_after, needs_llvm
+from support.machine_ir import HAZARD_PASSES, assert_nothing_added, before_and_after, needs_llvm
 from support.random_gemms import random_gemm
 
 import rocroller as rr
@@ -14,15 +14,9 @@ from rocroller.target import CHIPS
 
 pytestmark = needs_llvm
 
-HAZARD_PASSES = ("post-RA-hazard-rec", "amdgpu-wait-sgpr-hazards")
 AMD = [name for name, chip in CHIPS.items() if chip.is_amd]
 WITH_MATRIX = [name for name in AMD if CHIPS[name].instructions]
 REMEDIES = re.compile(r"^ *(s_nop|s_waitcnt_depctr|s_wait_alu|s_mov_b32 null).*\n", re.M)
-
-
-def assert_nothing_added(assembly, arch, passes=HAZARD_PASSES):
-    before, after = before_and_after(assembly, arch, passes)
-    assert after == before
 
 
 def floats(x, y, i):

@@ -4,6 +4,7 @@ llvm-mc gives each instruction's opcode and operands, and llc prints the result 
 So a fault in this translation shows as a difference, just as an inserted instruction does.
 """
 
+import difflib
 import re
 import shutil
 import subprocess
@@ -14,13 +15,15 @@ needs_llvm = pytest.mark.skipif(
     not all(map(shutil.which, ("llc-22", "llvm-mc-22", "opt-22"))), reason="needs LLVM 22's tools"
 )
 
+HAZARD_PASSES = ("post-RA-hazard-rec", "amdgpu-wait-sgpr-hazards")
+
 # From the name of an encoding to that of the opcode that LLVM's passes know, in this order.
 _RENAMES = (
     (r"_gfx9(0a|40)_vcd$", "_vgprcd_e64"),
     (r"_gfx9(0a|40)_acd$", "_e64"),
     (r"_(vi|gfx\w+)$", ""),
     (r"^V_CVT_\w+(?=V_CVT_)", ""),
-    (r"^(V_(?!PK_|WMMA|READFIRST)\w+)(?<!_e32)(?<!_e64)(?<!sdwa)$", r"\1_e64"),
+    (r"^(V_(?!PK_|WMMA|READFIRST)\w+)(?<!_e32)(?<!_e64)(?<!sdwa)(?<!dpp)$", r"\1_e64"),
     (r"_NC_U32", "_U32"),
     (r"_NUM_F32", "_F32"),
     (r"^S_LOAD_B32", "S_LOAD_DWORD"),
@@ -60,6 +63,12 @@ def before_and_after(assembly, arch, passes):
     return _plain(text for _, text, _, _ in lines if text), _plain(after)
 
 
+def assert_nothing_added(assembly, arch, passes=HAZARD_PASSES):
+    before, after = before_and_after(assembly, arch, passes)
+    differences = difflib.unified_diff(before, after, n=6, lineterm="")
+    assert after == before, "\n".join(differences)
+
+
 def _plain(instructions):
     return [re.sub(r"\.L\w+", "label", text.strip()) for text in instructions]
 
@@ -91,7 +100,12 @@ def _inst(opcode, printed, blocks, arch):
         if kind == "Reg":
             value = "$" + re.sub(r"_(gfx\w+|vi)", "", value).lower()
         operands.append(f"%bb.{blocks[value]}" if kind == "Expr" else value)
+    if opcode.endswith("_dpp") and not arch.startswith("gfx9"):
+        operands.pop()  # `fi`, which only the encoding has
+    if "WMMA" in opcode and operands[0] not in operands[1:]:
+        opcode = opcode.replace("twoaddr", "threeaddr")
     has_result = operands and operands[0].startswith("$") and not _NO_RESULT.match(opcode)
-    result = f"{operands.pop(0)} = " if has_result else ""
+    results = [operands.pop(0) for _ in range(2 if "_SWAP_" in opcode else 1) if has_result]
+    result = f"{', '.join(results)} = " if results else ""
     operands += [implicit for pattern, implicit in _IMPLICIT if re.match(pattern, opcode)]
     return f"{result}{opcode} {', '.join(operands)}"

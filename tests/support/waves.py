@@ -15,7 +15,7 @@ from rocroller.target import CHIPS, lookup
 AMD = [name for name, chip in CHIPS.items() if chip.is_amd]
 ONE_OF_EACH_FAMILY = list({CHIPS[name].family: name for name in sorted(AMD, reverse=True)}.values())
 needs_mlir = pytest.mark.skipif(not compiler.is_installed(), reason="needs the [mlir] extra")
-BACKENDS = ["asm", pytest.param("rocdl", marks=needs_mlir)]
+BACKENDS = ["asm", pytest.param("rocdl", marks=[needs_mlir, pytest.mark.slow])]
 _PARTS = {"asm": (asm.AmdWave, asm.finish), "rocdl": (rocdl.RocdlWave, rocdl.finish)}
 
 
@@ -132,9 +132,8 @@ class Tiles:
         def matrix():
             lane, slot = np.indices((kernel.lanes, self.slots))
             out = np.zeros((self.size, self.size), held.dtype)
-            out[self.instruction.row(lane // self.size, slot, kernel.lanes), lane % self.size] = (
-                held
-            )
+            row = self.instruction.row(lane // self.size, slot, kernel.lanes)
+            out[row, lane % self.size] = held
             return out
 
         return matrix

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rocroller.amd.asm import flow
 from rocroller.amd.asm.builder import INLINE
 from rocroller.amd.asm.isa import FILE_REGISTERS
 from rocroller.amd.asm.mir import VECTOR_ALU, Inst, Kind, Reg, Var, new
@@ -16,6 +17,7 @@ from rocroller.target import Target
 
 FEW_WORDS = FILE_REGISTERS // 4  # of accumulators: VGPRs are tried first, as they save the copies
 COPY_LIFE = 64  # instructions for which an unused copy is kept for another reader
+_MOVES = {"v": (Kind.ACC_READ, "v_accvgpr_read_b32"), "a": (Kind.ACC_WRITE, "v_accvgpr_write_b32")}
 
 
 def agpr_choices(code: list[Inst], target: Target, threads: int) -> Iterator[set[Var]]:
@@ -30,7 +32,7 @@ def agpr_choices(code: list[Inst], target: Target, threads: int) -> Iterator[set
     if target.accumulators == "separate":
         yield accumulators
         return
-    hot = list(_in_hot_loops(code))
+    hot = list(flow.in_hot_loops(code))
     touched = {r.var for inst in hot if inst.kind in VECTOR_ALU for r in inst.defs + inst.uses}
     # One bit of a matrix instruction gives the file of both its result and its addend.
     while split := [pair for pair in pairs if len(touched & pair) == 1 < len(pair)]:
@@ -48,15 +50,6 @@ def agpr_choices(code: list[Inst], target: Target, threads: int) -> Iterator[set
 def _result_and_addend(inst: Inst) -> frozenset[Var]:
     result, addend = inst.operands[0], inst.operands[3]
     return frozenset((result.var, addend.var if isinstance(addend, Reg) else result.var))
-
-
-def _in_hot_loops(code: list[Inst]) -> Iterator[Inst]:
-    hot = False
-    for inst in code:
-        if inst.kind is Kind.LABEL:
-            hot = bool(inst.detail)
-        elif hot:
-            yield inst
 
 
 def move_to_agprs(code: list[Inst], chosen: set[Var], target: Target) -> list[Inst]:
@@ -127,6 +120,3 @@ def _move(into: Reg, source: Reg | int, beside: Inst) -> Inst:
     kind, op = _MOVES[into.file]
     uses = (source,) if isinstance(source, Reg) else ()
     return Inst(kind, op, (into, source), (into,), uses, tag=beside.tag)
-
-
-_MOVES = {"v": (Kind.ACC_READ, "v_accvgpr_read_b32"), "a": (Kind.ACC_WRITE, "v_accvgpr_write_b32")}

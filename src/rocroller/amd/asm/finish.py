@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from rocroller import settings, toolchain, trace
-from rocroller.amd.asm import text
+from rocroller.amd.asm import check, text
 from rocroller.amd.asm.accumulators import agpr_choices, move_to_agprs
 from rocroller.amd.asm.allocate import allocate
 from rocroller.amd.asm.branches import within_reach, without_overtaking
@@ -41,12 +41,17 @@ def finish(
 ) -> Finished:
     """`about` heads the text. `subject` and `remedy` word the refusal if registers run out."""
     target, isa, threads = wave.target, wave.builder.isa, math.prod(wave.block)
+    checking = settings.get("enforce_graph_constraints")
     selected = [*wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
     for in_agprs in agpr_choices(selected, target, threads):
         with trace.range("accumulators"):
             selected = move_to_agprs(selected, in_agprs, target)
+        if checking:
+            check.registers(selected, target, "selection")
         with trace.range("schedule"):
             scheduled = schedule(selected, scheduler)
+        if checking:
+            check.same_meaning(selected, scheduled, "scheduling")
         with trace.range("allocate"):
             allocation = allocate(scheduled)
         if not (shortage := _shortage(allocation.used, target, threads)):
@@ -54,12 +59,16 @@ def finish(
     else:
         raise OutOfRegistersError(f"{subject} needs {shortage}; {remedy}")
     allocation.bind()
+    if checking:
+        check.registers(scheduled, target, "allocation")
     with trace.range("waits"):
         code = insert_waits(scheduled, isa)
     with trace.range("hazards"):
         code = within_reach(insert_wait_states(code, target))
         if isa.branch_needs_vscnt:
             code = without_overtaking(code)
+    if checking:
+        check.branches(code, "the last pass")
     with trace.range("text"):
         offsets = text.argument_offsets(contract)
         for argument, place in wave.indices.offsets.items():

@@ -1,9 +1,9 @@
-"""Runs a forward analysis that also inserts instructions, to a fixed point."""
+"""The code's blocks and loops, and a forward analysis over them that also inserts instructions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from rocroller.amd.asm.mir import Inst, Kind
 
@@ -12,30 +12,53 @@ K = TypeVar("K")
 State = dict[K, int]
 
 
-def rewrite(
-    code: list[Inst], transfer: Callable[[list[Inst], State[K]], tuple[list[Inst], State[K]]]
-) -> list[Inst]:
-    """`transfer` maps a block and the state before it to its new code and the state after."""
-    blocks: list[list[Inst]] = [[]]
+class Block(NamedTuple):
+    code: list[Inst]
+    successors: list[int]  # a branch's target comes first
+
+
+def blocks(code: list[Inst]) -> list[Block]:
+    pieces: list[list[Inst]] = [[]]
     for inst in code:
-        if inst.kind is Kind.LABEL and blocks[-1]:
-            blocks.append([])
-        blocks[-1].append(inst)
+        if inst.kind is Kind.LABEL and pieces[-1]:
+            pieces.append([])
+        pieces[-1].append(inst)
         if inst.kind is Kind.BRANCH:
-            blocks.append([])
-    named = {block[0].op: i for i, block in enumerate(blocks) if block[0].kind is Kind.LABEL}
-    before: list[State[K]] = [{} for _ in blocks]
-    results = list(blocks)
-    waiting = set(range(len(blocks)))
-    while waiting:
-        at = min(waiting)
-        waiting.remove(at)
-        results[at], after = transfer(blocks[at], before[at])
-        last = blocks[at][-1]
+            pieces.append([])
+    named = {piece[0].op: i for i, piece in enumerate(pieces) if piece[0].kind is Kind.LABEL}
+    found = []
+    for at, piece in enumerate(pieces):
+        last = piece[-1]
         successors = [named[last.detail]] if last.kind is Kind.BRANCH else []
         if last.op not in ("s_branch", "s_endpgm"):
             successors.append(at + 1)
-        for successor in successors:
+        found.append(Block(piece, successors))
+    return found
+
+
+def in_hot_loops(code: list[Inst]) -> Iterator[Inst]:
+    hot = False
+    for inst in code:
+        if inst.kind is Kind.LABEL:
+            hot = bool(inst.detail)
+        if hot:
+            yield inst
+
+
+def rewrite(
+    code: list[Inst], transfer: Callable[[list[Inst], State[K]], tuple[list[Inst], State[K]]]
+) -> list[Inst]:
+    """`transfer` maps a block and the state before it to its new code and the state after. It is
+    applied until nothing changes."""
+    graph = blocks(code)
+    before: list[State[K]] = [{} for _ in graph]
+    results = [block.code for block in graph]
+    waiting = set(range(len(graph)))
+    while waiting:
+        at = min(waiting)
+        waiting.remove(at)
+        results[at], after = transfer(graph[at].code, before[at])
+        for successor in graph[at].successors:
             known = before[successor]
             worse = {
                 key: value for key, value in after.items() if known.get(key, value - 1) < value

@@ -281,21 +281,30 @@ def _f64_fma_after_product(code: list[Inst]) -> tuple[Rule, ...]:
     return (Rule(_MATRIX, ("",), _VALU, 2, pipe, pipe),) if any(map(_is_f64_product, code)) else ()
 
 
-def _access_after_f64_product(code: list[Inst]) -> tuple[Rule, ...]:
-    """CDNA2 drops its own wait between the VALU and memory if an f64 product lies between."""
-    if not any(map(_is_f64_product, code)):
-        return ()
-    issued = (inst for inst in code if inst.kind not in (K.LABEL, K.COMMENT))
-    ahead = {inst for inst, following in itertools.pairwise(issued) if _is_f64_product(following)}
-    return (Rule(_VALU, ("v", "a"), _MEMORY, 2, lambda inst: inst.defs if inst in ahead else ()),)
+def _is_agpr_move(inst: Inst) -> bool:
+    return inst.kind in (K.ACC_READ, K.ACC_WRITE)
+
+
+def _access_across(code: list[Inst], between: Callable[[Inst], bool]) -> tuple[Rule, ...]:
+    """Memory awaits the VALU by itself, unless one instruction of a certain kind lies between."""
+    issued = [inst for inst in code if inst.kind not in (K.LABEL, K.COMMENT)]
+    ahead = {inst for inst, following in itertools.pairwise(issued) if between(following)}
+
+    def written(inst: Inst) -> tuple[Reg, ...]:
+        return inst.defs if inst in ahead else ()
+
+    return (Rule(_VALU, ("v", "a"), _MEMORY, 2, written),) if ahead else ()
 
 
 _RULES_FROM_CODE: dict[str, tuple[Callable[[list[Inst]], tuple[Rule, ...]], ...]] = {
-    "cdna1": (partial(_broken_chains, states=2, by_opcode=False),),
+    "cdna1": (
+        partial(_broken_chains, states=2, by_opcode=False),
+        partial(_access_across, between=_is_agpr_move),
+    ),
     "cdna2": (
         partial(_broken_chains, states=_passes(1, 1, 9), by_opcode=False),
         _f64_fma_after_product,
-        _access_after_f64_product,
+        partial(_access_across, between=_is_f64_product),
     ),
     "cdna3": (
         partial(_broken_chains, states=_passes(1, 0, 9), by_opcode=True),
@@ -360,7 +369,8 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                         until = now + (rule.states(inst) if callable(rule.states) else rule.states)
                         latest[i], times = max(latest[i], until), clear_at[i]
                         for id_ in register.ids:
-                            times[id_] = until
+                            if times.get(id_, 0) < until:  # a slower writer may still be at work
+                                times[id_] = until
         left = {
             (i, id_): _UNTIL_FIXED if rules[i].fix else until - now
             for i, times in enumerate(clear_at)
