@@ -179,7 +179,7 @@ def attend(arch, backend="asm", sizes=(), **options):
     return assembly
 
 
-@pytest.mark.parametrize("backend", ["asm", pytest.param("rocdl", marks=needs_mlir)])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("arch", CHIPS)
 def test_attention(arch, backend):
     assembly = attend(arch, backend)
@@ -188,6 +188,11 @@ def test_attention(arch, backend):
         assert count(loop, "s_load", "v_accvgpr") == 0
         # Two keep the maxima, and one makes the table's offset. gfx950's swaps work in place.
         assert count(loop, "v_mov") == (7 if arch == "gfx950" else 3)
+
+
+@needs_mlir
+def test_attention_through_mlir_in_short():
+    attend("gfx942", "rocdl", sizes=(16, 16, 16))
 
 
 def test_attention_where_every_product_lands_in_agprs():

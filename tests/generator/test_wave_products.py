@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from support.machine_ir import assert_nothing_added, needs_llvm
-from support.waves import AMD, BACKENDS, HandKernel, Tiles, elements, instructions
+from support.waves import AMD, BACKENDS, HandKernel, Tiles, bits, elements, instructions
 
 from rocroller.dtypes import f16, f32, f64
 from rocroller.expr import less
@@ -55,6 +55,37 @@ def test_a_result_is_the_next_factor(arch):
     result = tiles.result(second)
     k.run()
     np.testing.assert_array_equal(result(), a @ (a @ (a @ b.T)[::4])[::4])
+
+
+@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx942", "gfx950"])
+def test_an_addend_that_is_not_forwarded(arch):
+    """One is the result of another instruction, and one is a part of a larger result."""
+    k = HandKernel(arch)
+    wave, kinds = k.wave, [Tiles(k, f16), Tiles(k, f32), Tiles(k, f16, 32)]
+    ones = [(t.operand(np.ones((t.size, t.instruction.k))),) * 2 for t in kinds]
+    half, single, large = (tiles.instruction for tiles in kinds)
+    total, whole, part = (tiles.accumulator() for tiles in (kinds[0], kinds[2], kinds[0]))
+    wave.multiply(half, total, ones[0], 0, None)
+    wave.multiply(single, total, ones[1], total, None)
+    wave.multiply(large, whole, ones[2], 0, None)
+    wave.multiply(half, part, ones[0], whole[4:8], None)
+    results = [kinds[0].result(its) for its in (total, part)]
+    k.run()
+    assert (results[0]() == half.k + single.k).all() and (results[1]() == half.k + large.k).all()
+
+
+@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx942", "gfx950"])
+def test_an_addend_is_overwritten_only_once_it_is_read(arch):
+    k = HandKernel(arch)
+    tiles = Tiles(k, f16)
+    ones = tiles.operand(np.ones((16, tiles.instruction.k)))
+    addend, total = tiles.accumulator(), tiles.accumulator()
+    k.wave.set(addend, [bits(1)] * 4)
+    k.wave.multiply(tiles.instruction, total, (ones, ones), addend, None)
+    k.wave.set(addend, [0] * 4)
+    result = tiles.result(total)
+    k.run()
+    assert (result() == tiles.instruction.k + 1).all()
 
 
 def random_program(arch, seed, hot, **options):

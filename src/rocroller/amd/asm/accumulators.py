@@ -53,13 +53,18 @@ def _result_and_addend(inst: Inst) -> frozenset[Var]:
 
 
 def move_to_agprs(code: list[Inst], chosen: set[Var], target: Target) -> list[Inst]:
+    """`chosen` may hold values that are there already."""
     if not chosen:
         return code
     for var in chosen:
         var.move_to("a")
     rewriter = _Rewriter(memory_reaches=target.accumulators == "unified")
+    moved = {register for var in chosen for register in var.slices.values()}
     for inst in code:
-        rewriter.add(inst)
+        if inst.kind is Kind.LABEL or not moved.isdisjoint(inst.uses + inst.defs):
+            rewriter.add(inst)
+        else:
+            rewriter.code.append(inst)
     return rewriter.code
 
 

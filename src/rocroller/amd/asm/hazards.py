@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 from rocroller.amd.asm import flow
 from rocroller.amd.asm.mir import M0, VECTOR_ALU, Inst, Kind, Reg, new
@@ -36,12 +37,8 @@ Operands = Callable[[Inst], tuple[Reg, ...]]
 States = Callable[[Inst], int]
 
 
-def _written(inst: Inst) -> tuple[Reg, ...]:
-    return inst.defs
-
-
-def _read(inst: Inst) -> tuple[Reg, ...]:
-    return inst.uses
+_written: Operands = attrgetter("defs")
+_read: Operands = attrgetter("uses")
 
 
 def _touched(inst: Inst) -> tuple[Reg, ...]:
@@ -278,7 +275,8 @@ def _f64_fma_after_product(code: list[Inst]) -> tuple[Rule, ...]:
     def pipe(inst: Inst) -> tuple[Reg, ...]:
         return (_F64_PIPE,) if inst.op == "v_fma_f64" or _is_f64_product(inst) else ()
 
-    return (Rule(_MATRIX, ("",), _VALU, 2, pipe, pipe),) if any(map(_is_f64_product, code)) else ()
+    has_fma = "v_fma_f64" in {inst.op for inst in code}
+    return (Rule(_MATRIX, ("",), _VALU, 2, pipe, pipe),) if has_fma else ()
 
 
 def _is_agpr_move(inst: Inst) -> bool:
@@ -322,7 +320,15 @@ def _rules_for(code: list[Inst], target: Target) -> tuple[Rule, ...]:
     rules = RULES[target.family]
     for derive in _RULES_FROM_CODE.get(target.family, ()):
         rules += derive(code)
-    return rules + (_REPLAY if "xnack" in target.optional_features else ())
+    if "xnack" in target.optional_features:
+        rules += _REPLAY
+    present = {inst.kind for inst in code}
+    return tuple(rule for rule in rules if rule.second & present)
+
+
+def _raise_to(times: dict[int, int], ids: range, until: int) -> None:
+    """An earlier, slower instruction may still be at work on these registers."""
+    times.update({id_: max(times.get(id_, 0), until) for id_ in ids})
 
 
 def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
@@ -367,10 +373,11 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                 for register in rule.first_operands(inst):
                     if register.file in rule.files:
                         until = now + (rule.states(inst) if callable(rule.states) else rule.states)
-                        latest[i], times = max(latest[i], until), clear_at[i]
-                        for id_ in register.ids:
-                            if times.get(id_, 0) < until:  # a slower writer may still be at work
-                                times[id_] = until
+                        if until >= latest[i]:
+                            latest[i] = until
+                            clear_at[i].update(dict.fromkeys(register.ids, until))
+                        else:
+                            _raise_to(clear_at[i], register.ids, until)
         left = {
             (i, id_): _UNTIL_FIXED if rules[i].fix else until - now
             for i, times in enumerate(clear_at)

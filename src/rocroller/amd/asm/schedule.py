@@ -1,4 +1,4 @@
-"""Orders the instructions of the main loop.
+"""Orders the instructions of a hot loop, between each two of its labels and branches.
 
 Each step of Tile IR is a queue of instructions that keeps its own order. A list scheduler merges
 the queues, and a rule picks among the heads whose dependences are met. The default rule fixes the
@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from rocroller import settings
 from rocroller.amd.asm.mir import M0, Inst, Kind
@@ -18,6 +17,8 @@ from rocroller.amd.asm.mir import M0, Inst, Kind
 ISSUE_CYCLES = 4
 _BOUNDARIES = (Kind.LABEL, Kind.BRANCH, Kind.COMMENT, Kind.PRIORITY)
 _SLOW = (Kind.LOAD, Kind.LDS)
+
+_Key = tuple[float, ...]
 
 
 def schedule(code: list[Inst], rule: str) -> list[Inst]:
@@ -45,7 +46,7 @@ class _Scheduler:
         self.block = block
         self.needs = dependences(block)
         self.order: list[int] = []
-        queues: dict[Any, deque[int]] = defaultdict(deque)
+        queues: dict[Hashable, deque[int]] = defaultdict(deque)
         for i, inst in enumerate(block):
             queues[inst.tag and inst.tag.step, inst.kind is Kind.MATRIX].append(i)
         self.queues = list(queues.values())
@@ -62,7 +63,7 @@ class _Scheduler:
         self.since_matrix = self.shadow  # the branch has used up the last one
         self.random = random.Random(settings.get("random_seed") or 0)
 
-    def run(self, rule: Callable[[_Scheduler, int], Any]) -> list[Inst]:
+    def run(self, rule: Callable[[_Scheduler, int], _Key]) -> list[Inst]:
         unmet = [len(needs) for needs in self.needs]
         dependents: list[list[int]] = [[] for _ in self.block]
         for i, needs in enumerate(self.needs):
@@ -100,24 +101,25 @@ class _Scheduler:
         return (self.queue_of[i] - last - 1) % len(self.queues)
 
 
-def _priority(state: _Scheduler, i: int) -> Any:
+def _priority(state: _Scheduler, i: int) -> _Key:
     """By time, but the matrix pipe is fed before its shadow runs out."""
     stalls, is_matrix = state.stalls(i), state.block[i].kind is Kind.MATRIX
     starved = is_matrix and not stalls and state.since_matrix >= state.shadow
-    return not starved, state.deadline[i] + stalls * state.pace * 2, is_matrix, i
+    delay = 2 * state.pace if stalls else 0
+    return not starved, state.deadline[i] + delay, is_matrix, i
 
 
-def _cooperative(state: _Scheduler, i: int) -> Any:
+def _cooperative(state: _Scheduler, i: int) -> _Key:
     pipe_busy = state.block[i].kind is Kind.MATRIX and state.since_matrix < state.shadow
     return pipe_busy or state.stalls(i), (state.turns_since_last(i) + 1) % len(state.queues)
 
 
-RULES: dict[str, Callable[[_Scheduler, int], Any]] = {
+RULES: dict[str, Callable[[_Scheduler, int], _Key]] = {
     "Priority": _priority,
-    "Sequential": lambda state, i: i,
-    "RoundRobin": _Scheduler.turns_since_last,
+    "Sequential": lambda state, i: (i,),
+    "RoundRobin": lambda state, i: (state.turns_since_last(i),),
     "Cooperative": _cooperative,
-    "Random": lambda state, i: state.random.random(),
+    "Random": lambda state, i: (state.random.random(),),
 }
 
 

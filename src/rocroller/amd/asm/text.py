@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import cast
 
 from rocroller.amd.asm.allocate import Allocation
 from rocroller.amd.asm.isa import FAMILIES
 from rocroller.amd.asm.mir import Inst, Kind
 from rocroller.contract import Contract
+from rocroller.expr import ceil_div
 from rocroller.target import Target
 
 _COMMENT_COLUMN = 72
@@ -67,7 +69,7 @@ def assembly(
 
 
 def _first_accumulator(used: dict[str, int]) -> int:
-    return max((used["v"] + 3) // 4 * 4, 4)
+    return max(cast(int, ceil_div(used["v"], 4)) * 4, 4)
 
 
 def _register_map(allocation: Allocation) -> Iterator[str]:

@@ -69,17 +69,16 @@ class _Queue:
             self.pending[_ANY_STORE if inst.kind is Kind.STORE else _ANY_SCALAR] = self.issued
 
     def wait_for(self, inst: Inst, now: int) -> str | None:
-        pending, kind = self.pending, inst.kind
+        pending, in_flight, kind = self.pending, self.pending.keys(), inst.kind
         needed = pending.get(_ANY_STORE) if kind is Kind.ATOMIC else None
         if kind is Kind.COMMENT and inst.detail:
             needed = pending.get(_ANY_SCALAR)
         follows = kind in self.counter.kinds and kind is not Kind.SMEM
         overwrites = () if follows and self.counter.writes_in_order else inst.defs
         for register in inst.uses + overwrites:
-            if register.file or kind is Kind.BARRIER:
-                for id_ in register.ids:
-                    if id_ in pending and (needed is None or pending[id_] > needed):
-                        needed = pending[id_]
+            if not in_flight.isdisjoint(register.ids) and (register.file or kind is Kind.BARRIER):
+                newest = max(pending[id_] for id_ in register.ids if id_ in pending)
+                needed = newest if needed is None else max(needed, newest)
         if kind is Kind.BARRIER and self.drains_at_barrier:
             needed = self.issued
         if needed is None:
