@@ -14,10 +14,13 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from rocroller.errors import Error
+
+if TYPE_CHECKING:
+    import numpy as np
 
 INDEX_MAX = 2**31 - 1
 HOST_MAX = 2**63 - 1
@@ -72,6 +75,7 @@ class Expr:
 
 
 Int: TypeAlias = Expr | int
+Integers = TypeVar("Integers", int, "np.ndarray")  # known on the host: one, or an array
 
 
 class _Operation(NamedTuple):
@@ -161,7 +165,11 @@ def select(test: Int, a: Int, b: Int) -> Int:
     return _node("select", (test, a, b), min(a_low, b_low), max(a_high, b_high))
 
 
-def ceil_div(a: Int, b: Int) -> Int:
+@overload
+def ceil_div(a: Integers, b: int) -> Integers: ...
+@overload
+def ceil_div(a: Int, b: Int) -> Int: ...
+def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 

@@ -6,7 +6,9 @@ import pytest
 from support.random_gemms import AMD_ARCHS, random_gemm
 
 from rocroller import toolchain
-from rocroller.choose.amd.designs import Designer
+from rocroller.choose.amd.designs import designs_for, every_tile
+from rocroller.choose.amd.request import Request
+from rocroller.choose.amd.resources import resources_of
 from rocroller.driver import backends
 from rocroller.solution import Solution
 from rocroller.target import lookup
@@ -20,12 +22,13 @@ def estimated_and_real(seed):
     command, target = case.command(), lookup(case.arch)
     sizes = {axis: round(2 ** pick.uniform(4, 14)) for axis in "mnk"} | {"b": case.batch or 1}
     solution = Solution.choose(command, target, sizes, overlap_tiles=False)  # judged apart
-    designer = Designer(command, target, {name: getattr(solution, name) for name in DESIGN + PATHS})
-    table = designer.designs(designer.tiles())
+    fixed = {name: getattr(solution, name) for name in DESIGN + PATHS}
+    request = Request(command, target, sizes, fixed)
+    resources = resources_of(request, designs_for(request, every_tile(request)))
     code = backends.generate(command, solution, target).code_object
     metadata = toolchain.read_code_object(code).kernel().metadata
     real = {"registers": metadata[".vgpr_count"], "lds": metadata[".group_segment_fixed_size"]}
-    return {name: table[name].item() for name in real}, real
+    return {name: getattr(resources, name).item() for name in real}, real
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rocroller.dtypes import DType
+from rocroller.expr import Integers, ceil_div
 from rocroller.target.matrix import MatrixInstruction
 
 WORKGROUP_SIMDS = 4  # a workgroup spreads over a CDNA CU, or over a pair of RDNA CUs
@@ -53,9 +54,9 @@ class Target:
         """The library that runs its kernels."""
         return "hip" if self.is_amd else "cuda"
 
-    def register_budget(self, threads: int) -> int:
+    def register_budget(self, threads: Integers) -> Integers:
         """The most registers that a lane can have when one workgroup has the CU to itself."""
-        waves_per_simd = -(-threads // (self.wave_size * WORKGROUP_SIMDS))
+        waves_per_simd = ceil_div(threads, self.wave_size * WORKGROUP_SIMDS)
         granule = max(self.simd_registers // _MOST_GRANULES, _LEAST_GRANULE)
         return self.simd_registers // waves_per_simd // granule * granule
 

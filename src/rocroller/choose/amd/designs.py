@@ -1,17 +1,19 @@
-"""Every design of tile, waves and pipeline that fits an AMD chip, as columns of a table."""
+"""The tiles, grids of waves and pipelines that the chooser tries."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS, candidates
-from rocroller.choose.amd.resources import SMALL_TILE, OperandPath, Resources, Table
-from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
-from rocroller.target import Target
+from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS
+from rocroller.choose.amd.columns import Column, Columns
+from rocroller.choose.amd.request import Request
+from rocroller.command import SCALE_BLOCK
+from rocroller.target import MatrixInstruction
+from rocroller.target.record import WORKGROUP_SIMDS
 
 EXTENTS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 512)
 # Waves along m, n and k.
@@ -27,145 +29,173 @@ WAVES = (
     (1, 1, 8),
     (1, 1, 1),
 )
-LINE_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
+ROW_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
 # LDS buffers, K tiles in registers, and early reads from LDS.
 PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
 
+_TINY_TILE = 2**10  # results, which one wave can make alone
+_MOST_PARTIAL_SUMS = 2**15  # of all waves along k, which share K only where the tile is small
+_MOST_K_TILE_BYTES = 96 * 1024
 
-class Designer:
-    """Makes tables of designs.
 
-    The columns are m, n, k, waves_m, waves_n, k_waves, stages, prefetch and lds_prefetch, and those
-    that `Resources` adds.
+@dataclass(frozen=True)
+class Tiles(Columns):
+    """The block of the output that a workgroup makes."""
+
+    m: Column
+    n: Column
+
+    def extent(self, axis: str) -> Column:
+        return getattr(self, axis)
+
+    @property
+    def area(self) -> Column:
+        return self.m * self.n
+
+
+@dataclass(frozen=True)
+class Shapes(Tiles):
+    """A tile, its grid of waves, and the depth of one K tile."""
+
+    waves_m: Column
+    waves_n: Column
+    k_waves: Column
+    k: Column
+
+    def waves_along(self, axis: str) -> Column:
+        return self.waves_m if axis == "m" else self.waves_n
+
+    @property
+    def waves(self) -> Column:
+        return self.waves_m * self.waves_n * self.k_waves
+
+    @property
+    def waves_per_simd(self) -> Column:
+        return np.ceil(self.waves / WORKGROUP_SIMDS)
+
+
+@dataclass(frozen=True)
+class Designs(Shapes):
+    """A shape and its pipeline, under the names that a Solution gives them."""
+
+    stages: Column
+    prefetch: Column
+    lds_prefetch: Column
+    instruction: MatrixInstruction
+
+
+def every_tile(request: Request) -> Tiles:
+    """Those whose results a wave on each SIMD can hold, and that take whole shuffled blocks."""
+    tile = request.fixed.get("tile")
+    tiles = Tiles(*(_crossed(tile[:1], tile[1:2]) if tile else _crossed(EXTENTS, EXTENTS)))
+    words = tiles.area * request.instructions[0].accumulator.bits // 32
+    keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
+    for operand in request.operands:
+        if operand.tensor.blocking:
+            keep &= tiles.extent(operand.axis) % operand.tensor.blocking.rows == 0
+    return tiles.take(keep) if keep.any() else tiles
+
+
+def ideal_designs(request: Request, tiles: Tiles) -> Designs:
+    """One typical design for each tile: enough to tell which tiles are worth real ones."""
+    one, two = (np.full_like(tiles.m, count) for count in (1, 2))
+    row_bytes = np.where(tiles.area <= _TINY_TILE, 512, 128)
+    return Designs(
+        tiles.m,
+        tiles.n,
+        waves_m=two,
+        waves_n=two,
+        k_waves=one,
+        k=8 * row_bytes // request.widest_bits,
+        stages=two,
+        prefetch=two,
+        lds_prefetch=one,
+        instruction=request.instructions[0],
+    )
+
+
+def designs_for(request: Request, tiles: Tiles) -> Designs:
+    """Each tile with each grid of waves that divides it, at each depth, with each pipeline.
+
+    All have the fastest instruction that suits any. There may be none.
     """
-
-    def __init__(self, command: Command, target: Target, given: Mapping[str, Any]) -> None:
-        assert command.product
-        self.command, self.target, self.given = command, target, given
-        self.streams = tuple(_streams(command.product, target, given))
-        offered = candidates(command.product, target)
-        self._offered = [i for i in offered if i.shape == given.get("instruction")] or offered
-        self.instruction = self._offered[0]
-        self.bits = max(stream.bits for stream in self.streams)
-
-    def tiles(self) -> Table:
-        """Every m and n, with an idealised design: enough to tell which are worth real ones."""
-        tile, target = self.given.get("tile"), self.target
-        t = _crossed({}, ("m",), tile[:1] if tile else EXTENTS)
-        t = _crossed(t, ("n",), tile[1:2] if tile else EXTENTS)
-        words = t["m"] * t["n"] * self.instruction.accumulator.bits // 32
-        keep = words <= (MAX_LANE_RESULTS * 4 * target.wave_size)
-        for stream in self.streams:
-            if stream.tensor.blocking:
-                keep &= t[stream.axis] % stream.tensor.blocking.rows == 0
-        t = where(t, keep) if keep.any() else t
-        area, ones = t["m"] * t["n"], np.ones(len(t["m"]))
-        ideal: dict[str, Any] = {
-            "k": 1024 // self.bits * np.where(area <= 1024, 4, 1),
-            "waves": 4,
-            "k_waves": 1,
-            "stages": 2,
-            "prefetch": 2,
-            "lds_prefetch": 1,
-            "in_flight": 3,
-            "lds_traffic": 0,
-            "accesses": 8 + (t["m"] + t["n"]) / 8,
-            "results": area / (4 * target.wave_size),
-            "resident": 1 + (area <= SMALL_TILE),
-            "can_overlap": 1,
-            "scale_tiles": 1,
-        }
-        for stream in self.streams:
-            ideal[f"{stream.field}_batch"] = 1 + 3 * stream.is_scale * (area > SMALL_TILE)
-        return t | {name: value * ones for name, value in ideal.items()}
-
-    def designs(self, tiles: Table) -> Table:
-        """Those for some tiles that fit. If none does, it is the nearest, or none at all."""
-        for self.instruction in self._offered:  # noqa: B020
-            table = _shapes(self, {axis: tiles[axis] for axis in "mn"})
-            if len(table["m"]):
-                break
-        resources = Resources(table, self.command, self.target, self.instruction, self.given)
-        for stream in self.streams:
-            resources.add(stream)
-        table = resources.table()
-        fits = table["resident"] > 0
-        if fits.any():
-            return where(table, fits)
-        excess = table["registers"] * np.ceil(table["waves"] / 4)
-        return where(table, np.lexsort((excess, table["lds"] > self.target.lds_bytes))[:1])
+    shapes = Shapes(*_crossed(_rows(tiles), _wave_grids(request), _depths(request)))
+    if "tile" not in request.fixed:
+        shapes = shapes.take(_is_promising(request, shapes))
+    suited = [(i, _suits(request, shapes, i)) for i in request.instructions]
+    instruction, keep = next((pair for pair in suited if pair[1].any()), suited[0])
+    columns = _crossed(_rows(shapes.take(keep)), _pipelines(request))
+    return Designs(*columns, instruction=instruction)  # type: ignore[misc]
 
 
-def where(table: Table, rows: np.ndarray) -> Table:
-    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-    return {name: column.take(rows) for name, column in table.items()}
+def _rows(record: Tiles) -> np.ndarray:
+    return np.column_stack(list(vars(record).values()))
 
 
-def _crossed(table: Table, names: tuple[str, ...], choices: Any) -> Table:
-    """Each row with each choice."""
-    values = np.array(choices, np.int64).reshape(-1, len(names))
-    rows = len(next(iter(table.values()))) if table else 1
-    row, choice = np.divmod(np.arange(rows * len(values)), max(len(values), 1))
-    return where(table, row) | dict(zip(names, values.T[:, choice], strict=True))
+def _crossed(*lists: ArrayLike) -> list[Column]:
+    """The columns of every way to take a row from each list. A row is a number, or several."""
+    tables = [np.atleast_2d(np.array(rows, np.int64).T) for rows in lists]
+    picks = np.indices([table.shape[1] for table in tables]).reshape(len(tables), -1)
+    return [
+        column.take(rows) for table, rows in zip(tables, picks, strict=True) for column in table
+    ]
 
 
-def _streams(product: Product, target: Target, given: Mapping[str, Any]) -> Iterator[OperandPath]:
-    for letter, axis, operand in zip("ab", "mn", (product.a, product.b), strict=True):
-        data, field = operand.tensor, f"load_{letter}"
-        padded = data.unit != "k" and data.dtype.bits == 6
-        whole = data.blocking or data.align == 16
-        path = "direct" if 16 in target.direct_load_bytes and whole and not padded else "lds"
-        yield OperandPath(field, data, axis, data.dtype.bits, given.get(field, path))
-        if isinstance(scale := operand.scale, Tensor):
-            field, bits = f"load_scale_{letter}", scale.dtype.bits / SCALE_BLOCK
-            yield OperandPath(field, scale, axis, bits, given.get(field, "lds"))
-
-
-def _wave_grids(target: Target, given: Mapping[str, Any]) -> list[tuple[int, ...]]:
-    k_waves = given.get("k_waves", 1)
-    if "waves" in given:
-        return [(*given["waves"], k_waves)]
-    if given.get("workgroup_size"):
-        count = max(math.prod(given["workgroup_size"]) // (target.wave_size * k_waves), 1)
+def _wave_grids(request: Request) -> list[tuple[int, ...]]:
+    fixed = request.fixed
+    k_waves = fixed.get("k_waves", 1)
+    if "waves" in fixed:
+        return [(*fixed["waves"], k_waves)]
+    if fixed.get("workgroup_size"):
+        count = max(math.prod(fixed["workgroup_size"]) // (request.target.wave_size * k_waves), 1)
         return [(rows, count // rows, k_waves) for rows in range(1, count + 1) if count % rows == 0]
     grids: list[tuple[int, ...]] = list(WAVES)
-    if "k_waves" in given or given.get("overlap_tiles"):
+    if "k_waves" in fixed or fixed.get("overlap_tiles"):
         grids = list(dict.fromkeys((m, n, k_waves) for m, n, _ in WAVES))
-    return [grid for grid in grids if math.prod(grid) == 8 or not given.get("ping_pong")] or grids
+    return [grid for grid in grids if math.prod(grid) == 8 or not fixed.get("ping_pong")] or grids
 
 
-def _shapes(designer: Designer, t: Table) -> Table:
-    """The tiles with each grid of waves that divides them, at each depth, with each pipeline."""
-    instruction, target, given = designer.instruction, designer.target, designer.given
-    tile, size, bits = given.get("tile"), instruction.size, designer.bits
-    t = _crossed(t, ("waves_m", "waves_n", "k_waves"), _wave_grids(target, given))
-    lanes = t["waves_m"] * t["waves_n"] * target.wave_size
-    keep = t["m"] * t["n"] * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes
-    keep &= lanes * t["k_waves"] <= MAX_THREADS
-    step = instruction.k
-    for stream in designer.streams:
-        extent, waves = t[stream.axis], t[f"waves_{stream.axis}"]
-        keep &= extent % (waves * size) == 0
-        if blocking := stream.tensor.blocking:
-            share = np.maximum(extent // waves, 1)
-            keep &= (extent % blocking.rows == 0) & (
-                np.maximum(share, blocking.rows) % np.minimum(share, blocking.rows) == 0
-            )
-            step = math.lcm(step, blocking.k * (SCALE_BLOCK if stream.is_scale else 1))
-    if not tile:  # waves share K only where the tile is too small to share otherwise
-        keep &= (t["m"] * t["n"] * t["k_waves"] <= 2**15) | (t["k_waves"] == 1)
-        keep &= (lanes * t["k_waves"] > target.wave_size) | (t["m"] * t["n"] <= 2**10)
-    depths = (
-        tile[2:] if tile else [1 << int(8 * line / bits).bit_length() - 1 for line in LINE_BYTES]
+def _depths(request: Request) -> list[int]:
+    if tile := request.fixed.get("tile"):
+        return [tile[2]]
+    return [2 ** math.floor(math.log2(8 * size / request.widest_bits)) for size in ROW_BYTES]
+
+
+def _pipelines(request: Request) -> list[tuple[int, int, int]]:
+    fixed, ping_pong = request.fixed, request.fixed.get("ping_pong")
+    pipelines = dict.fromkeys(
+        (
+            fixed.get("stages", stages),
+            fixed.get("prefetch", prefetch),
+            fixed.get("lds_prefetch", 0 if ping_pong else lds_prefetch),
+        )
+        for stages, prefetch, lds_prefetch in PIPELINES
     )
-    t = _crossed(where(t, keep), ("k",), depths)
-    t = where(t, t["k"] % (step * t["k_waves"]) == 0)
-    if not tile:
-        t = where(t, ((t["m"] + t["n"]) * t["k"] * bits <= 8 * 96 * 1024))
-    names = ("stages", "prefetch", "lds_prefetch")
-    forced = {"lds_prefetch": 0, **given} if given.get("ping_pong") else given
-    pipelines = {
-        tuple(forced.get(n, x) for n, x in zip(names, p, strict=True)): None for p in PIPELINES
-    }
-    usable = [p for p in pipelines if p[0] > 1 or not given.get("ping_pong")]
-    return _crossed(t, names, usable or list(pipelines))
+    double_buffered = [pipeline for pipeline in pipelines if pipeline[0] > 1]
+    return double_buffered if ping_pong and double_buffered else list(pipelines)
+
+
+def _is_promising(request: Request, shapes: Shapes) -> Column:
+    area = shapes.area
+    return (
+        ((shapes.k_waves == 1) | (area * shapes.k_waves <= _MOST_PARTIAL_SUMS))
+        & ((shapes.waves > 1) | (area <= _TINY_TILE))
+        & ((shapes.m + shapes.n) * shapes.k * request.widest_bits <= 8 * _MOST_K_TILE_BYTES)
+    )
+
+
+def _suits(request: Request, shapes: Shapes, instruction: MatrixInstruction) -> Column:
+    """Whether each wave gets whole instructions and shuffled blocks, and can hold its results."""
+    lanes = shapes.waves_m * shapes.waves_n * request.target.wave_size
+    keep = shapes.area * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes
+    keep &= lanes * shapes.k_waves <= MAX_THREADS
+    k_step = instruction.k
+    for operand in request.operands:
+        extent, waves = shapes.extent(operand.axis), shapes.waves_along(operand.axis)
+        keep &= extent % (waves * instruction.size) == 0
+        if blocking := operand.tensor.blocking:
+            wave_rows = np.maximum(extent // waves, 1)
+            keep &= extent % blocking.rows == 0
+            keep &= (wave_rows % blocking.rows == 0) | (blocking.rows % wave_rows == 0)
+            k_step = math.lcm(k_step, blocking.k * (SCALE_BLOCK if operand.is_scale else 1))
+    return keep & (shapes.k % (k_step * shapes.k_waves) == 0)

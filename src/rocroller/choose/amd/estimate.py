@@ -1,136 +1,195 @@
-"""A closed-form estimate of each design's time, in cycles of the peak clock.
+"""A closed-form estimate of each candidate's time, in cycles of the peak clock.
 
-A K tile takes as long as the busiest of a CU's matrix pipe, issue slots, LDS and loads in flight.
-Around the loop stand a prologue, an epilogue and any sum of splits. The constants were set to agree
-with the timing model of gfx950, and stand in for every chip.
+A K tile takes as long as the busiest of a compute unit's matrix pipe, issue slots, LDS and loads in
+flight. Around the loop stand a prologue, an epilogue and any sum of splits. Where several
+workgroups share a compute unit, each is charged its share of the time that they take together.
+
+The fit passes arrays of constants, to rate under many at once. So nothing here branches on one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.choose.amd.designs import Designer
-from rocroller.choose.amd.resources import OperandPath, Table
+from rocroller.choose.amd.candidates import Candidates
+from rocroller.choose.amd.columns import Column
+from rocroller.choose.amd.constants import Constants
+from rocroller.choose.amd.request import OperandPath, Request
+from rocroller.choose.amd.resources import VGPRS
+from rocroller.choose.amd.schedules import compute_units
 
 LINE_BYTES = 128
+_CLOCK_ITERATIONS = 3
 
 
-class Constants(NamedTuple):
-    issue: float = 4.4  # of one instruction
-    cache_latency: float = 640
-    memory_latency: float = 820
-    bytes_in_flight: float = 21_000  # of one CU
-    round_trip: float = 1.2  # latencies from asking for a K tile to using it
-    queueing: float = 0.21  # and the share of the tile's own transfer that adds to those
-    store_bytes: float = 8.7  # a cycle, from one CU
-    memory_efficiency: float = 0.75
-    warm_bytes: float = 4_400_000  # a launch this small finds its data in the last cache
-    throttle: float = 0.57  # how much longer a cycle is when every matrix pipe is busy
-    throttle_onset: float = 0.36
-    exposed: float = 0.16  # of the lesser of two things that should overlap
-    barrier: float = 110
-    workgroup_start: float = 430
-    setup: float = 10  # instructions for each stream, before the loop
-    ending: float = 0.73  # instructions for each result and operation
-    second_wave: float = 0.37  # what a SIMD's second wave adds to those
-    overlapped_stores: float = 0.92
-    code_fetch: float = 4.7  # of each instruction, the first time
-    handover: float = 2300  # of partial sums
+class _Instructions(NamedTuple):
+    """What one wave issues."""
+
+    multiplies: Column  # of one K tile
+    k_tile: Column  # all of one K tile
+    ends: Column  # the prologue and the epilogue
+    partial_sum: Column  # to add one split's part
+    code: Column  # the kernel's length
 
 
-CONSTANTS = Constants()
+class _KTile(NamedTuple):
+    """The cycles of one trip of the main loop."""
+
+    matrix: Column  # for which the matrix pipe works
+    compute: Column  # if the data were always there
+    loads: Column  # that its loads take, beside the computing
+    stall: Column  # that they add to it, where nothing is prefetched
 
 
-def cycles(
-    t: Table, designer: Designer, sizes: Mapping[str, int], c: Constants = CONSTANTS
-) -> np.ndarray:
-    """Also adds the column `band`: the rows of tiles that an XCD should work on at once."""
-    target, instruction, streams = designer.target, designer.instruction, designer.streams
-    units = target.compute_units * target.simds // 4
-    rounds = np.ceil(t["workgroups"] / units)
-    together, per_simd = np.clip(t["resident"], 1, rounds), np.ceil(t["waves"] / 4)
-    at_once = np.clip(
-        np.minimum(t["workgroups"], units * together) / target.xcds, 1, t["tiles_m"] * t["tiles_n"]
-    )
-    t["band"] = 2 ** np.round(
-        np.log2(
-            np.clip(np.sqrt(at_once * t["n"] / t["m"]), at_once / t["tiles_n"], at_once).clip(1)
-        )
-    )
+def cycles(candidates: Candidates, c: Constants) -> Column:
+    request, schedules = candidates.request, candidates.schedules
+    latency = _latency(request, c)
+    instructions = _instructions(candidates, c)
+    k_tile = _k_tile(candidates, instructions, latency, c)
+    ends = schedules.rounds * _prologue_and_epilogue(candidates, instructions, c)
+    stores = schedules.rounds * _between_tiles(candidates, latency, c)
+    summing = _sum_of_splits(candidates, instructions, c)
+    streaming = _streaming(candidates, c)
 
-    out_bytes = designer.command.outputs[0][0].dtype.bits / 8
-    inputs = sum(sizes[s.axis] * sizes["k"] * s.bits / 8 for s in streams)
-    unique = sizes["b"] * (inputs + sizes["m"] * sizes["n"] * out_bytes)
-    latency = c.cache_latency + (c.memory_latency - c.cache_latency) / (
-        1 + (c.warm_bytes / unique) ** 4
-    )
-    rows = {axis: np.minimum(t[axis], sizes[axis]) for axis in "mn"}
-    fetched = np.sum([rows[s.axis] * _row_bytes(t, s) for s in streams], axis=0)
-    port = fetched * (latency / c.bytes_in_flight)
-
-    multiplies = t["m"] * t["n"] * t["k"] / (t["waves"] * instruction.size**2 * instruction.k)
-    matrix = multiplies * instruction.cycles * per_simd
-    barriers = c.barrier * _ones(t["lds_traffic"] > 0)
-    lds = t["lds_traffic"] / (4 * target.lds_banks)
-    issue = (c.issue * (multiplies + t["accesses"]) + 2 * barriers) / together
-    compute = (
-        np.maximum(np.maximum(matrix + barriers / together, lds), issue)
-        + (t["lds_prefetch"] == 0) * lds
-    )
-    round_trip = c.round_trip * latency + c.queueing * port
-    waiting = _overlapped(port, round_trip / (np.maximum(t["in_flight"], 1) * together), c)
-    unhidden = (t["in_flight"] < 1) * (latency + port)
-
-    ring = np.maximum(t["stages"] * (t["lds_traffic"] > 0), t["prefetch"]).clip(1)
-    prologue = c.setup * (len(streams) + 1) + t["accesses"] * (1 + ring / 3)
-    in_agprs = _ones((t["results"] > 64) & (per_simd == 1))
-    is_split = _ones(t["splits"] > 1)
-    epilogue = 60 + t["results"] * (
-        c.ending * len(designer.command.nodes) + in_agprs + 2 * (t["k_waves"] - 1)
-    )
-    ends = (
-        c.issue * (prologue + epilogue) * (1 + c.second_wave * (per_simd - 1)) / np.sqrt(together)
-    )
-    stores = rows["m"] * rows["n"] * out_bytes / c.store_bytes
-    idle = np.where(
-        t["overlaps"],
-        c.overlapped_stores * stores,
-        stores + (latency + c.workgroup_start) / together,
-    )
-    partial = t["m"] * t["n"] * instruction.accumulator.bits / 8 * is_split
-    adding = partial / 43 + c.issue * (t["results"] * (1.25 + 2 * in_agprs) + 12)
-    summing = (c.handover + partial / (2 * c.store_bytes) + t["splits"] * adding) * is_split
-
-    bandwidth = c.memory_efficiency * target.memory_gb_per_s * 1000 / target.clock_mhz
-    streamed = (unique + partial * t["workgroups"]) / bandwidth
-    busy_matrix = t["steps"] * matrix * t["workgroups"] / units
-    slowdown = np.ones_like(rounds)
-    for _ in range(3):  # the clock falls with the matrix pipes' load, which it raises in turn
-        loop = rounds * t["steps"] * (_overlapped(compute * slowdown, waiting, c) + unhidden)
-        total = _overlapped(loop + rounds * idle, streamed, c) + rounds * ends * slowdown + summing
-        load = np.clip(busy_matrix * slowdown / (total + 5 * latency), c.throttle_onset, 1)
-        slowdown = 1 + c.throttle * (load - c.throttle_onset) / (1 - c.throttle_onset)
-    unrolled = np.minimum(t["steps"], np.maximum(ring, t["scale_tiles"]))
-    code = prologue + epilogue + unrolled * (multiplies + t["accesses"])
-    return total + c.code_fetch * code + _ones(t["overlaps"]) * latency
+    trips = schedules.rounds * schedules.k_tiles
+    mean_trips = schedules.k_tiles * schedules.workgroups / compute_units(request.target)
+    matrix = mean_trips * k_tile.matrix
+    slowdown = np.ones_like(trips)
+    for _ in range(_CLOCK_ITERATIONS):  # a slower clock raises the matrix load that slows it
+        loop = trips * (_overlapped(k_tile.compute * slowdown, k_tile.loads, c) + k_tile.stall)
+        total = _overlapped(loop + stores, streaming, c) + ends * slowdown + summing + c.launch
+        slowdown = _slowdown(matrix * slowdown / (total + 5 * latency), c)
+    first_loads = _where(schedules.overlaps, latency)  # which no earlier tile's stores hide
+    return total + first_loads + c.code_fetch * instructions.code
 
 
-def _row_bytes(t: Table, stream: OperandPath) -> np.ndarray:
-    """What one row of a K tile brings from L2, where a cache line comes whole."""
-    own = t["k"] * (stream.bits / 8)
-    if stream.across or stream.tensor.blocking:
-        return own
-    return np.maximum(own, LINE_BYTES / t[f"{stream.field}_batch"])
+def _instructions(candidates: Candidates, c: Constants) -> _Instructions:
+    request, designs, resources = candidates.request, candidates.designs, candidates.resources
+    instruction = designs.instruction
+    multiplies = designs.area * designs.k / (designs.waves * instruction.size**2 * instruction.k)
+    k_tile = multiplies + resources.accesses
+
+    lds_buffers = _where(resources.lds_traffic > 0, designs.stages)
+    buffers = np.maximum(np.maximum(lds_buffers, designs.prefetch), 1)
+    setup = c.setup * (len(request.operands) + 1)
+    prologue = setup + resources.accesses * (1 + c.filling * buffers)
+
+    # The back end puts many accumulators in AGPRs, and each use of one then takes a move.
+    moves = _where((resources.accumulators > VGPRS // 4) & (designs.waves_per_simd == 1), 1)
+    operations = c.result_operation * len(request.command.nodes)
+    wave_sums = 2 * (designs.k_waves - 1)  # a read from LDS and an addition
+    epilogue = c.epilogue + resources.accumulators * (operations + moves + wave_sums)
+    # An addition for each result, a load for every four, and a move each way.
+    partial_sum = c.partial_setup + resources.accumulators * (1 + 1 / 4 + 2 * moves)
+
+    unrolled = np.minimum(candidates.schedules.k_tiles, np.maximum(buffers, resources.scale_tiles))
+    ends = prologue + epilogue
+    return _Instructions(multiplies, k_tile, ends, partial_sum, code=ends + unrolled * k_tile)
 
 
-def _ones(where: np.ndarray) -> np.ndarray:
-    """A boolean times a Python float would be a double, and slow all that follows."""
-    return where.astype(np.float32)
+def _k_tile(
+    candidates: Candidates, instructions: _Instructions, latency: float, c: Constants
+) -> _KTile:
+    request, designs, resources = candidates.request, candidates.designs, candidates.resources
+    concurrent, uses_lds = candidates.schedules.concurrent, resources.lds_traffic > 0
+
+    matrix = instructions.multiplies * designs.instruction.cycles * designs.waves_per_simd
+    pipe = matrix + _where(uses_lds, c.barrier) / concurrent
+    issue = (c.issue * instructions.k_tile + _where(uses_lds, c.barrier_stall)) / concurrent
+    lds = resources.lds_traffic / (4 * request.target.lds_banks)
+    busiest = np.maximum(np.maximum(pipe, issue), lds)
+    compute = busiest + _where(designs.lds_prefetch == 0, lds)
+
+    # Loads are limited by the bytes that may be in flight, and by the K tiles that are.
+    fetched = sum(_fetched_bytes(candidates, operand) for operand in request.operands)
+    transfer = fetched * (latency / c.bytes_in_flight)
+    round_trip = c.round_trip * latency + c.queueing * transfer
+    tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
+    loads = _overlapped(transfer, round_trip / tiles_in_flight, c)
+    return _KTile(matrix, compute, loads, stall=_where(resources.in_flight < 1, latency + transfer))
 
 
-def _overlapped(a: np.ndarray, b: np.ndarray, c: Constants) -> np.ndarray:
+def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
+    """What one K tile brings from L2, where a cache line comes whole."""
+    row_bytes = candidates.designs.k * (operand.bits / 8)
+    if not operand.transposed and not operand.tensor.blocking:
+        row_bytes = np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
+    return _inside(candidates, operand.axis) * row_bytes
+
+
+def _prologue_and_epilogue(
+    candidates: Candidates, instructions: _Instructions, c: Constants
+) -> Column:
+    """Their issue time for one tile, of which other workgroups hide a part."""
+    crowding = 1 + c.second_wave * (candidates.designs.waves_per_simd - 1)
+    return c.issue * instructions.ends * crowding / np.sqrt(candidates.schedules.concurrent)
+
+
+def _between_tiles(candidates: Candidates, latency: float, c: Constants) -> Column:
+    """Storing one tile, starting the next workgroup, and waiting for its first loads."""
+    schedules, results = candidates.schedules, _inside(candidates, "m") * _inside(candidates, "n")
+    stores = results * _output_bytes(candidates.request) / c.store_bytes
+    restart = (latency + c.workgroup_start) / schedules.concurrent
+    return np.where(schedules.overlaps, c.overlapped_stores * stores, stores + restart)
+
+
+def _sum_of_splits(candidates: Candidates, instructions: _Instructions, c: Constants) -> Column:
+    """Each workgroup stores its part, and the last to arrive adds them all."""
+    split_k, part = candidates.schedules.split_k, _partial_bytes(candidates)
+    adding = part / c.partial_load_bytes + c.issue * instructions.partial_sum
+    return _where(split_k > 1, c.handover + part / c.partial_store_bytes + split_k * adding)
+
+
+def _streaming(candidates: Candidates, c: Constants) -> Column:
+    """The time to move every byte through memory once."""
+    target = candidates.request.target
+    bytes_per_cycle = c.memory_efficiency * target.memory_gb_per_s * 1000 / target.clock_mhz
+    partial_sums = _partial_bytes(candidates) * candidates.schedules.workgroups
+    return (_problem_bytes(candidates.request) + partial_sums) / bytes_per_cycle
+
+
+def _latency(request: Request, c: Constants) -> float:
+    missing = 1 / (1 + (c.warm_bytes / _problem_bytes(request)) ** c.warm_sharpness)
+    return c.cache_latency + missing * (c.memory_latency - c.cache_latency)
+
+
+def _slowdown(matrix_load: Column, c: Constants) -> Column:
+    """The peak clock over the clock at this load."""
+    excess = np.clip(matrix_load, c.throttle_onset, 1) - c.throttle_onset
+    return 1 + c.throttle * excess / (1 - c.throttle_onset)
+
+
+def _overlapped(a: Column, b: Column, c: Constants) -> Column:
+    """Two things at once take the longer one's time, and more as they near each other."""
     low, high = np.minimum(a, b), np.maximum(a, b)
     return high + c.exposed * low * low / high
+
+
+def _inside(candidates: Candidates, axis: str) -> Column:
+    """The tile's extent, or the problem's if that is less."""
+    return np.minimum(candidates.designs.extent(axis), candidates.request.sizes[axis])
+
+
+def _partial_bytes(candidates: Candidates) -> Column:
+    """What each workgroup hands over."""
+    designs = candidates.designs
+    tile_bytes = designs.area * (designs.instruction.accumulator.bits / 8)
+    return _where(candidates.schedules.split_k > 1, tile_bytes)
+
+
+def _problem_bytes(request: Request) -> float:
+    sizes = request.sizes
+    inputs = sum(sizes[each.axis] * sizes["k"] * each.bits / 8 for each in request.operands)
+    return sizes["b"] * (inputs + sizes["m"] * sizes["n"] * _output_bytes(request))
+
+
+def _output_bytes(request: Request) -> float:
+    """Of one element."""
+    return request.command.outputs[0][0].dtype.bits / 8
+
+
+def _where(condition: Column, value: Column | float) -> Column:
+    """0 elsewhere. `np.where` would make doubles of a Python number, and slow all that follows."""
+    return condition.astype(np.float32) * value

@@ -2,179 +2,281 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from rocroller.amd.fit import KEPT_OFFSETS
-from rocroller.command import Command, Tensor
-from rocroller.target import MatrixInstruction, Target
+from rocroller.choose.amd.columns import Column, Columns
+from rocroller.choose.amd.designs import Designs
+from rocroller.choose.amd.request import OperandPath, Request
+from rocroller.command import Command
+from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WORD
 
-SPARE_REGISTERS = 14
 VGPRS = 256
-SMALL_TILE = 2**14  # results
-_NARROW_LOADS = 36
+_SPARE_REGISTERS = 14
+_SMALL_TILE = 2**14  # results
+_NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _LDS_OFFSET_REACH = 2**16
+_LDS_ALIGNMENT = 256
 
-Table = dict[str, np.ndarray]  # a design to a row
 
+@dataclass(frozen=True)
+class Resources(Columns):
+    """What each design takes of a compute unit. The dicts' keys are the operands' fields."""
 
-class OperandPath(NamedTuple):
-    """An operand or its scales."""
-
-    field: str  # of a Solution
-    tensor: Tensor
-    axis: str
-    bits: float  # for each element along k
-    path: str  # if it passes through LDS
+    accumulators: Column  # registers of a lane
+    registers: Column  # of a lane, in all
+    lds: Column  # bytes
+    resident: Column  # workgroups that fit on a compute unit; 0 if the design does not fit
+    can_overlap: Column  # whether the next tile's loads have registers during the epilogue
+    in_lds: dict[str, Column]  # whether the operand passes through LDS
+    batch: dict[str, Column]  # its K tiles that are fetched at once
+    in_flight: Column  # K tiles on their way from memory, of the operand with the fewest
+    lds_traffic: Column  # bytes written and read, for one K tile
+    accesses: Column  # a wave's instructions other than multiplies, for one K tile
 
     @property
-    def is_scale(self) -> bool:
-        return self.bits < 1
-
-    @property
-    def across(self) -> bool:
-        """Whether it is stored across k, so that reading it must transpose it."""
-        return self.tensor.unit != "k"
+    def scale_tiles(self) -> Column:
+        return reduce(np.maximum, self.batch.values())
 
 
-class Resources:
-    """Adds columns to a table of designs.
+class _Fragments(NamedTuple):
+    """How a wave takes one K tile, whichever the operand."""
 
-    They are `waves`, `results` (a lane's accumulators), `registers`, `lds`, `resident` (workgroups
-    on a CU), `can_overlap`, `scale_tiles`, each stream's field (true if it passes through LDS) and
-    its `_batch`, and for one K tile: `in_flight`, `lds_traffic` in bytes and a wave's `accesses`.
-    """
+    threads: Column  # of the workgroup
+    k_steps: Column  # matrix instructions along k
+    copies: int  # lanes that hold the same elements
+    lane_k: float  # a lane's elements of an operand, in one instruction
+    reads: Column  # from LDS; each feeds as many steps as 16 bytes allow
+    held_reads: Column  # those whose registers are live at once
 
-    def __init__(
-        self,
-        t: Table,
-        command: Command,
-        target: Target,
-        instruction: MatrixInstruction,
-        given: Mapping[str, Any],
-    ) -> None:
-        self._t, self._command, self._target = t, command, target
-        self._instruction, self._given = instruction, given
-        lanes = target.wave_size
-        t["waves"] = t["waves_m"] * t["waves_n"] * t["k_waves"]
-        self._threads = t["waves"] * lanes
-        self._k_steps = t["k"] / (t["k_waves"] * instruction.k)
-        copies = self._copies = lanes // instruction.size if instruction.k_groups else 1
-        self._lane_k = instruction.k * instruction.size * copies / lanes
-        reads = np.maximum(self._k_steps * min(self._lane_k * instruction.a.bits / 128, 1), 1)
-        ring = np.where((reads % 2 == 0) | (t["stages"] % 2 == 0), 2, np.maximum(reads, 2))
-        self._reads, self._ring = reads, np.maximum(ring, 2 * np.minimum(t["lds_prefetch"], reads))
-        zeros = np.zeros(len(reads))
-        # Registers: those that live through the loop, hold fragments, and take narrow loads.
-        self._carried = self._fragments = self._narrow = zeros
-        t["lds"] = t["lds_traffic"] = t["accesses"] = zeros
-        t["in_flight"], t["scale_tiles"] = zeros + 16, zeros + 1
 
-    def add(self, stream: OperandPath) -> None:
-        t, across = self._t, stream.across
-        repeats = t[stream.axis] / (t[f"waves_{stream.axis}"] * self._instruction.size)
-        words, batch = self._words(stream, repeats), self._batch(stream)
-        in_lds = t[stream.field] = self._in_lds(stream, batch)
-        batch = t[f"{stream.field}_batch"] = np.where(in_lds, batch, 1)
-        t["scale_tiles"] = np.maximum(t["scale_tiles"], batch)
+class _OperandUse(NamedTuple):
+    """One operand's part of the Resources. The registers are a lane's."""
 
-        size = t[stream.axis] * t["k"] * (stream.bits / 8)
-        chunks, buffer = self._filling(stream, size)
-        staged = (stream.path == "lds") * np.maximum(t["prefetch"], batch)
-        loaded = np.maximum(t["prefetch"], 2 * (t["prefetch"] > 0)).clip(1)
-        offsets = np.where(in_lds, chunks, self._k_steps * 2 if across else repeats)
-        data = np.where(in_lds, staged * buffer / (4 * self._threads), loaded * words)
-        self._carried = self._carried + np.minimum(offsets, KEPT_OFFSETS) + 2 + data
-        self._fragments = self._fragments + in_lds * self._reading(stream, repeats, words)
-        if across and not stream.is_scale:
-            unpacking = words / self._k_steps + 4
-            # Wide elements are swapped a pair of words at a time.
-            swapping = np.minimum(unpacking, 12 * self._copies)
-            self._fragments += swapping if stream.bits >= 16 else unpacking
-        if stream.tensor.align < 4 and not stream.tensor.blocking:
-            self._narrow = self._narrow + np.minimum(_NARROW_LOADS, 4 * words)
+    in_lds: Column
+    batch: Column
+    carried: Column  # registers that live through the loop
+    fragments: Column  # registers for what is read from LDS
+    narrow: Column  # registers for unaligned loads, which are dead before the fragments are read
+    lds: Column
+    lds_traffic: Column
+    accesses: Column
+    in_flight: Column
 
-        t["lds"] = t["lds"] + in_lds * t["stages"] * np.ceil(buffer / 256) * 256
-        t["lds_traffic"] = t["lds_traffic"] + in_lds * (size + words * 4 * self._threads)
-        pieces = words if across or stream.is_scale else words / 4
-        t["accesses"] = t["accesses"] + pieces + in_lds * 2 * chunks + 4 + across * words
-        ahead = t["stages"] - 1 if stream.path == "direct" else t["prefetch"]
-        t["in_flight"] = np.minimum(t["in_flight"], np.where(in_lds, ahead, loaded - 1).clip(0.5))
 
-    def table(self) -> Table:
-        t, target, nodes = self._t, self._target, self._command.nodes
-        result_bytes = t["m"] * t["n"] * (self._instruction.accumulator.bits / 8)
-        results = t["results"] = result_bytes * t["k_waves"] / (4 * self._threads)
-        t["lds"] = np.maximum(t["lds"], result_bytes * (t["k_waves"] - 1))
+def resources_of(request: Request, designs: Designs) -> Resources:
+    target, layout = request.target, _fragments(request, designs)
+    uses = {operand.field: _use(request, designs, layout, operand) for operand in request.operands}
 
-        budget = target.simd_registers // np.ceil(t["waves"] / 4) // 8 * 8
-        loads = min(sum(node.op == "load" for node in nodes), 2)
-        epilogue = np.minimum(budget // 6, 64) * loads + min(8 * len(nodes), 72) + 16
-        epilogue = np.minimum(epilogue, 8 * results + 32)
-        working = np.maximum(self._carried + np.maximum(self._fragments, self._narrow), epilogue)
-        separate = target.accumulators == "separate"
-        results_apart = separate | ((target.accumulators == "unified") & (budget > VGPRS))
-        room = np.minimum(VGPRS, budget) - np.where(results_apart, 0, results) - SPARE_REGISTERS
-        t["registers"] = (np.maximum if separate else np.add)(SPARE_REGISTERS + working, results)
-        t["can_overlap"] = (self._carried + self._narrow + epilogue <= room) & (t["k_waves"] == 1)
-        by_lds = target.lds_bytes // np.maximum(t["lds"], 1)
-        t["resident"] = (working <= room) * np.minimum(budget // t["registers"], by_lds)
-        return t
+    def total(field: str) -> Column:
+        return reduce(np.add, (getattr(use, field) for use in uses.values()))
 
-    def _words(self, stream: OperandPath, repeats: np.ndarray) -> np.ndarray:
-        """Registers of a lane that one K tile takes."""
-        steps = self._k_steps
-        if stream.is_scale and stream.tensor.blocking:
-            return np.ceil(repeats / 2) * np.ceil(steps / 2) * (1 + repeats % 2)
-        if stream.is_scale:
-            return repeats * (steps if stream.across else np.ceil(steps / 4))
-        words = repeats * steps * (self._lane_k * stream.bits / 32)
-        if stream.across and stream.bits in (8, 16):  # an odd repeats is read an element to a word
-            return np.where(repeats % 4 > 0, words * (32 / stream.bits), words)
-        return words
+    result_bytes = designs.area * (designs.instruction.accumulator.bits / 8)
+    accumulators = result_bytes * designs.k_waves / (4 * layout.threads)
+    lds = np.maximum(total("lds"), result_bytes * (designs.k_waves - 1))
 
-    def _batch(self, stream: OperandPath) -> Any:
-        """K tiles to fetch at once: a count that needs little more unrolling."""
-        t, given = self._t, self._given
-        plain = stream.is_scale and not stream.across and not stream.tensor.blocking
-        if not plain or stream.path != "lds" or given.get("ping_pong"):
-            return 1
-        wanted = given.get("scale_tiles", np.where(t["k"] <= 256, 4 - (t["stages"] == 3), 1))
-        return np.where((t["k"] % 128 == 0) & (t["prefetch"] > 0), wanted, 1)
+    budget = target.register_budget(layout.threads)
+    carried, narrow = total("carried"), total("narrow")
+    epilogue = _epilogue_registers(request.command, budget, accumulators)
+    loop = carried + np.maximum(total("fragments"), narrow)
+    vgprs = _SPARE_REGISTERS + np.maximum(loop, epilogue)  # other than accumulators
+    if target.accumulators == "separate":
+        registers, room = np.maximum(vgprs, accumulators), np.minimum(VGPRS, budget)
+    else:
+        has_agprs = (target.accumulators == "unified") & (budget > VGPRS)
+        registers = vgprs + accumulators
+        room = np.minimum(VGPRS, budget) - np.where(has_agprs, 0, accumulators)
+    resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
+    overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
 
-    def _in_lds(self, stream: OperandPath, batch: Any) -> np.ndarray:
-        t = self._t
-        shared = t["waves_n" if stream.axis == "m" else "waves_m"] > 1
-        if stream.field in self._given:
-            return np.full_like(shared, stream.path != "registers")
-        if not stream.is_scale:
-            return shared | stream.across
-        if self._given.get("scale_tiles", 1) > 1:
-            return np.full_like(shared, True) & (batch > 1)
-        # Few scales are not worth a buffer and its waits.
-        many = (t["m"] * t["n"] > SMALL_TILE) & ((t["stages"] <= 2) | (batch > 1))
-        return shared & many & (not stream.tensor.blocking)
+    return Resources(
+        accumulators=accumulators,
+        registers=registers,
+        lds=lds,
+        resident=np.where(vgprs <= room, resident, 0),
+        can_overlap=(overlapping <= room) & (designs.k_waves == 1),
+        in_lds={field: use.in_lds for field, use in uses.items()},
+        batch={field: use.batch for field, use in uses.items()},
+        in_flight=reduce(np.minimum, (use.in_flight for use in uses.values())),
+        lds_traffic=total("lds_traffic"),
+        accesses=total("accesses"),
+    )
 
-    def _filling(self, stream: OperandPath, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A lane's accesses that fill one LDS buffer, and the buffer's bytes."""
-        chunk: Any
-        if stream.across and stream.bits == 6:
-            chunk, pitch = 12, 16
-        elif stream.path == "direct" and 16 not in self._target.direct_load_bytes:
-            chunk = pitch = 4
-        else:
-            chunk = pitch = 2 ** np.floor(np.log2(np.clip(size / self._threads, 4, 16)))
-        chunks = np.ceil(size / (chunk * self._threads))
-        return chunks, chunks * self._threads * pitch
 
-    def _reading(self, stream: OperandPath, repeats: np.ndarray, words: np.ndarray) -> np.ndarray:
-        """Registers for what is read from LDS, and for its addresses."""
-        halved = (self._reads == 1) & (repeats % 2 == 0) & (stream.axis != self._command.fast_axis)
-        held = words * (2 if stream.is_scale else self._ring / self._reads / (1 + halved))
-        if stream.bits == 6:  # one access brings parts of two instructions' operands
-            held = held * np.minimum(self._k_steps, 2)
-        transposes = stream.across and stream.bits in self._target.transposing_read_bits
-        addresses = repeats + 4 if transposes else self._reads
-        return held + addresses * (1 + (self._target.lds_bytes > _LDS_OFFSET_REACH))
+def ideal_resources(request: Request, designs: Designs) -> Resources:
+    """What a good design for each tile takes, with no limit from registers or LDS."""
+    zeros, is_small = np.zeros(len(designs.m)), designs.area <= _SMALL_TILE
+    return Resources(
+        accumulators=designs.area / (designs.waves * request.target.wave_size),
+        registers=zeros,
+        lds=zeros,
+        resident=np.where(is_small, 2, 1),
+        can_overlap=np.full_like(is_small, True),
+        in_lds={},
+        batch={
+            operand.field: np.where(~is_small & operand.is_scale, 4, 1)
+            for operand in request.operands
+        },
+        in_flight=zeros + 3,
+        lds_traffic=zeros,
+        accesses=8 + (designs.m + designs.n) / 8,
+    )
+
+
+def _epilogue_registers(command: Command, budget: Column, accumulators: Column) -> Column:
+    """Loads on their way, values being computed, and addresses. A small tile needs fewer."""
+    loads = min(sum(node.op == "load" for node in command.nodes), 2)
+    loaded = loads * np.minimum(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
+    computed = min(8 * len(command.nodes), 72)
+    return np.minimum(loaded + computed + 16, 8 * accumulators + 32)
+
+
+def _fragments(request: Request, designs: Designs) -> _Fragments:
+    lanes, instruction = request.target.wave_size, designs.instruction
+    k_steps = designs.k / (designs.k_waves * instruction.k)
+    copies = lanes // instruction.size if instruction.k_groups else 1
+    lane_k = instruction.k * instruction.size * copies / lanes
+    reads = np.maximum(k_steps * min(lane_k * instruction.a.bits / 128, 1), 1)
+    # Two sets of registers take turns, unless the unrolled loop has an odd number of reads.
+    can_alternate = _divides(2, reads) | _divides(2, designs.stages)
+    ring = np.where(can_alternate, 2, np.maximum(reads, 2))
+    held_reads = np.maximum(ring, 2 * np.minimum(designs.lds_prefetch, reads))
+    return _Fragments(designs.waves * lanes, k_steps, copies, lane_k, reads, held_reads)
+
+
+def _use(
+    request: Request, designs: Designs, layout: _Fragments, operand: OperandPath
+) -> _OperandUse:
+    extent = designs.extent(operand.axis)
+    repeats = extent / (designs.waves_along(operand.axis) * designs.instruction.size)
+    words = _words(layout, operand, repeats)
+    batch = _batch(request, designs, operand)
+    in_lds = _in_lds(request, designs, operand, batch)
+    tile_bytes = extent * designs.k * (operand.bits / 8)
+    fills, buffer_bytes = _filling(request, layout, operand, tile_bytes)
+
+    # Through LDS, a lane keeps its share of each tile that is not loaded there directly.
+    staged_tiles = np.maximum(designs.prefetch, batch) if operand.path == "lds" else 0
+    staged = staged_tiles * buffer_bytes / (4 * layout.threads)
+    ahead = designs.stages - 1 if operand.path == "direct" else designs.prefetch
+    # With no LDS, it keeps the fragments of the tile in use and of those that are prefetched.
+    loaded_tiles = np.where(designs.prefetch > 0, np.maximum(designs.prefetch, 2), 1)
+    loads = 2 * layout.k_steps if operand.transposed else repeats
+
+    offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS) + 2
+    reading = np.where(in_lds, _reading(request, layout, operand, repeats, words), 0)
+    is_narrow = operand.tensor.align < 4 and not operand.tensor.blocking
+    buffers = designs.stages * np.ceil(buffer_bytes / _LDS_ALIGNMENT) * _LDS_ALIGNMENT
+    return _OperandUse(
+        in_lds=in_lds,
+        batch=np.where(in_lds, batch, 1),
+        carried=offsets + np.where(in_lds, staged, loaded_tiles * words),
+        fragments=reading + _transposing(layout, operand, words),
+        narrow=np.minimum(_NARROW_LOADS, 4 * words) if is_narrow else np.zeros_like(words),
+        lds=np.where(in_lds, buffers, 0),
+        lds_traffic=np.where(in_lds, tile_bytes + 4 * words * layout.threads, 0),
+        accesses=_accesses(operand, words, np.where(in_lds, fills, 0)),
+        in_flight=np.where(in_lds, ahead, loaded_tiles - 1),
+    )
+
+
+def _words(layout: _Fragments, operand: OperandPath, repeats: Column) -> Column:
+    """Registers of a lane that the fragments of one K tile take."""
+    steps = layout.k_steps
+    if operand.is_scale and operand.tensor.blocking:
+        words = np.ceil(repeats / 2) * np.ceil(steps / 2)
+        return np.where(_divides(2, repeats), words, 2 * words)
+    if operand.is_scale:
+        return repeats * (steps if operand.transposed else np.ceil(steps / 4))
+    words = repeats * steps * (layout.lane_k * operand.bits / 32)
+    if operand.transposed and operand.bits in (8, 16):  # odd repeats are read an element to a word
+        return np.where(_divides(4, repeats), words, words * (32 / operand.bits))
+    return words
+
+
+def _batch(request: Request, designs: Designs, operand: OperandPath) -> Column:
+    """K tiles to fetch at once, if through LDS: a count that needs little more unrolling."""
+    plain = operand.is_scale and not operand.transposed and not operand.tensor.blocking
+    if not plain or operand.path != "lds" or request.fixed.get("ping_pong"):
+        return np.ones_like(designs.k)
+    usual = np.where(designs.k <= 256, np.where(designs.stages == 3, 3, 4), 1)
+    wanted = request.fixed.get("scale_tiles", usual)
+    return np.where(_divides(128, designs.k) & (designs.prefetch > 0), wanted, 1)
+
+
+def _in_lds(request: Request, designs: Designs, operand: OperandPath, batch: Column) -> Column:
+    shared = designs.waves_along("n" if operand.axis == "m" else "m") > 1
+    if operand.field in request.fixed:
+        return np.full_like(shared, operand.path != "registers")
+    if not operand.is_scale:
+        return shared | operand.transposed
+    if request.fixed.get("scale_tiles", 1) > 1:
+        return batch > 1
+    # Few scales are not worth a buffer and its waits.
+    many = (designs.area > _SMALL_TILE) & ((designs.stages <= 2) | (batch > 1))
+    return shared & many & (not operand.tensor.blocking)
+
+
+def _filling(
+    request: Request, layout: _Fragments, operand: OperandPath, tile_bytes: Column
+) -> tuple[Column, Column]:
+    """A lane's accesses that fill one LDS buffer, and the buffer's bytes."""
+    width: Column | int
+    pitch: Column | int
+    if operand.transposed and operand.bits == 6:
+        width, pitch = 12, 16
+    elif operand.path == "direct" and 16 not in request.target.direct_load_bytes:
+        width = pitch = 4
+    else:
+        lane_bytes = tile_bytes / layout.threads
+        width = pitch = np.where(lane_bytes >= 16, 16, np.where(lane_bytes >= 8, 8, 4))
+    fills = np.ceil(tile_bytes / (width * layout.threads))
+    return fills, fills * layout.threads * pitch
+
+
+def _reading(
+    request: Request, layout: _Fragments, operand: OperandPath, repeats: Column, words: Column
+) -> Column:
+    """Registers for what is read from LDS, and for its addresses."""
+    target = request.target
+    if operand.is_scale:
+        held = 2 * words
+    else:
+        held = words * (layout.held_reads / layout.reads)
+        if operand.axis != request.command.fast_axis:  # its only read is made in two halves
+            held = np.where((layout.reads == 1) & _divides(2, repeats), held / 2, held)
+    if operand.bits == 6:  # one access brings parts of two instructions' operands
+        held = held * np.minimum(layout.k_steps, 2)
+    lds_transposes = operand.transposed and operand.bits in target.transposing_read_bits
+    addresses = repeats + 4 if lds_transposes else layout.reads
+    return held + (2 * addresses if target.lds_bytes > _LDS_OFFSET_REACH else addresses)
+
+
+def _transposing(layout: _Fragments, operand: OperandPath, words: Column) -> Column | int:
+    """Registers in which a transposed operand's elements are put in order."""
+    if not operand.transposed or operand.is_scale:
+        return 0
+    unpacking = words / layout.k_steps + 4
+    # Wide elements are swapped a pair of words at a time.
+    return np.minimum(unpacking, 12 * layout.copies) if operand.bits >= 16 else unpacking
+
+
+def _accesses(operand: OperandPath, words: Column, fills: Column) -> Column:
+    """Instructions that bring the fragments, two for each fill of LDS, and four to move along k."""
+    if operand.transposed:
+        fragments = 2 * words  # a read and a permute
+    elif operand.is_scale:
+        fragments = words
+    else:
+        fragments = words / 4
+    return fragments + 2 * fills + 4
+
+
+def _divides(divisor: int, values: Column) -> Column:
+    """NumPy's remainder is many times slower."""
+    quotients = values / divisor
+    return quotients == np.floor(quotients)

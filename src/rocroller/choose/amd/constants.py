@@ -1,0 +1,53 @@
+"""The constants of the chooser's estimate."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    """Times are in cycles of the peak clock."""
+
+    # Memory
+    cache_latency: float  # of a load that hits the last cache
+    memory_latency: float  # of one that misses it
+    warm_bytes: float  # a launch this small finds its data in the last cache
+    warm_sharpness: float  # the exponent with which that ends
+    memory_efficiency: float  # the share of the peak bandwidth that is reached
+    bytes_in_flight: float  # of one compute unit's loads
+    round_trip: float  # latencies from asking for a K tile to using it
+    queueing: float  # and the share of the tile's own transfer that adds to those
+    store_bytes: float  # a cycle, from one compute unit
+    overlapped_stores: float  # the share of their time that the next tile's loads do not hide
+
+    # Instructions
+    issue: float  # of one instruction
+    code_fetch: float  # of each instruction, the first time it runs
+    barrier: float  # for which a K tile's barrier idles the matrix pipe
+    barrier_stall: float  # and for which it stops a wave from issuing
+    setup: float  # instructions before the loop, for each operand and for the output
+    filling: float  # the share of a K tile's accesses that each buffer adds to the prologue
+    epilogue: float  # instructions after the loop, whatever the tile
+    result_operation: float  # and for each result and operation
+    second_wave: float  # the share that a SIMD's second wave adds to prologue and epilogue
+
+    # Splits of K
+    handover: float  # from storing partial sums to learning who is last
+    partial_store_bytes: float  # a cycle, from one compute unit
+    partial_load_bytes: float  # and back
+    partial_setup: float  # instructions for each part that the last workgroup adds
+
+    # The whole launch
+    launch: float
+    workgroup_start: float
+    exposed: float  # the share that shows of the lesser of two things that should overlap
+    throttle: float  # how much longer a cycle is when every matrix pipe is busy
+    throttle_onset: float  # the matrix load at which the clock starts to fall
+
+
+FITTED = Constants(
+    640, 820, 4_400_000, 4, 0.75, 21_000, 1.2, 0.21, 8.7, 0.92,
+    4.4, 4.7, 110, 220, 10, 1 / 3, 60, 0.73, 0.37,
+    2300, 17.4, 43, 12,
+    0, 430, 0.16, 0.57, 0.36,
+)  # fmt: skip
