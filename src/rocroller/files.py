@@ -52,8 +52,10 @@ def parse_yaml(text: str, origin: object, limit: int = MAX_YAML_BYTES) -> Any:
     try:
         depth = 0
         for event in yaml.parse(text, _yaml_loader()):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_NESTING:
                 raise Error(f"{origin} has YAML aliases or deep nesting; write it out plainly")
         return yaml.load(text, _yaml_loader())

@@ -26,7 +26,7 @@ def kgraph(
     In a log's graphs a node is red if the next pass removes it, blue if this pass added it, and
     yellow if both. A thick border marks one that this pass changed.
     """
-    viewers = ["xdg-open"] * xdg_open + ["code"] * code_open
+    viewers = [name for name, wanted in (("xdg-open", xdg_open), ("code", code_open)) if wanted]
     if missing := [viewer for viewer in viewers if not shutil.which(viewer)]:
         raise Error(f"{missing[0]} is not on PATH; open the files yourself")
     suffix = Path(file).suffix

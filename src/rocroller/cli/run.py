@@ -185,7 +185,7 @@ def _launch_command(function: Callable[..., int]) -> click.Command:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _summary(job: _Job, report: emulator.Report) -> str:

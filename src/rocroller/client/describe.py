@@ -12,7 +12,8 @@ def kernel_name(options: Options) -> str:
 
     def operand(x: str) -> str:
         mode, type_ = options[f"scale_{x}"], options[f"type_{x}"]
-        return type_ if mode == "None" else f"mx{type_}_stE8M0" + "_bs32" * (mode == "Separate")
+        block = "_bs32" if mode == "Separate" else ""
+        return type_ if mode == "None" else f"mx{type_}_stE8M0{block}"
 
     def when(condition: object, text: str) -> str:
         return text.format(**options) if condition else ""

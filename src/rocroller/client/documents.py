@@ -176,7 +176,7 @@ def _later_spellings(options: Options) -> Options:
         direct = options[f"direct2LDS{scale}_{x}"]
         spelled[f"load{scale}_{x}"] = paths[options[f"loadLDS{scale}_{x}"] or direct, direct]
     return spelled | {
-        "store": f"VGPRToGlobalMemory{'ViaLDS' * options['storeLDS_D']}WithBuffer",
+        "store": f"VGPRToGlobalMemory{'ViaLDS' if options['storeLDS_D'] else ''}WithBuffer",
         "streamK": table.stream_k_mode(options),
     }
 

@@ -46,7 +46,7 @@ def command(options: Options, target: Target, tile: Options) -> Command:
     def tensor(name: str, axes: tuple[str, str], unit: str) -> Tensor:
         type_ = element_type(options[f"type_{name}"], target)
         bits = math.gcd(extents[unit], options[f"ld{name.lower()}"] or 0) * type_.bits
-        batch = ("b",) * (options["batch"] is not None)
+        batch = () if options["batch"] is None else ("b",)
         return Tensor(name, type_, batch + axes, unit, max(math.gcd(bits, 128) // 8, 1))
 
     a = _operand(options, tensor("A", ("m", "k"), "k" if options["trans_A"] == "T" else "m"))

@@ -100,7 +100,8 @@ def _typed(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
     try:
         if isinstance(arg, float) and not is_float:
             raise OverflowError
-        return np.dtype(("f" if is_float else "ui"[arg < 0]) + str(entry[".size"])).type(arg)
+        kind = "f" if is_float else "i" if arg < 0 else "u"
+        return np.dtype(kind + str(entry[".size"])).type(arg)
     except (OverflowError, TypeError):
         raise Error(
             f"{name} is {stated or 'a value'} of {entry['.size']} bytes, which cannot hold {arg}"

@@ -12,6 +12,7 @@ import numpy as np
 from rocroller.emulator import arguments
 from rocroller.emulator.arguments import Triple
 from rocroller.emulator.descriptor import fields_of
+from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.registers import EXEC, TTMP, Array, RegisterFile, scalars, vectors
 from rocroller.emulator.memory import GlobalMemory
@@ -55,7 +56,7 @@ class Dispatch:
         self.grid, self.block = _triple(grid, "the grid", 1), _triple(block, "the block", 1)
         self.lds_bytes = self.descriptor.lds_bytes + _triple(dynamic_lds, "dynamic_lds", 0)[0]
         self.lds_stride = self.lds_bytes + -self.lds_bytes % 16  # between workgroups of a batch
-        self.waves_per_workgroup = -(-prod(self.block) // self.chip.lanes)
+        self.waves_per_workgroup = ceil_div(prod(self.block), self.chip.lanes)
         self._sample = None if workgroups is None else self._checked_sample(workgroups)
         self.workgroup_count = prod(self.grid) if self._sample is None else len(self._sample)
         self._check()
@@ -75,7 +76,8 @@ class Dispatch:
     def scalars_at_start(self) -> int:
         """The user SGPRs, and those after them that say which workgroup this is."""
         fields = self._fields
-        return fields.user_sgprs + fields.workgroup_axes.bit_count() + fields.has_workgroup_info
+        info = 1 if fields.has_workgroup_info else 0
+        return fields.user_sgprs + fields.workgroup_axes.bit_count() + info
 
     @property
     def spans_two_cus(self) -> bool:
@@ -193,7 +195,8 @@ class Dispatch:
             system = []
             values |= {TTMP + 9: x, TTMP + 7: y | z << 16, TTMP + 8: within << 25}
         if fields.has_workgroup_info:
-            system.append((within == 0) << 31 | within << 20 | self.waves_per_workgroup)
+            first_wave = np.where(within == 0, 1 << 31, 0)
+            system.append(first_wave | within << 20 | self.waves_per_workgroup)
         if fields.has_private_offset:
             system.append(0 * x)  # the wave's offset in private memory
         values |= dict(enumerate(system, fields.user_sgprs))

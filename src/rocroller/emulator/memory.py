@@ -69,7 +69,7 @@ class GlobalMemory:
     def add(self, name: str, data: Array, low_bits: int = 0, can_straddle: bool = False) -> Region:
         # Its middle lies on a multiple of 4 GiB, so that a carry dropped from an address shows.
         middle = (len(self.regions) + 1 << _REGION_BITS) + (1 << _REGION_BITS - 1)
-        start = middle - len(data) // 512 * 256 * can_straddle + low_bits
+        start = middle - (len(data) // 512 * 256 if can_straddle else 0) + low_bits
         self.regions.append(Region(name, start, start + len(data), Bytes(data)))
         return self.regions[-1]
 

@@ -25,6 +25,6 @@ class Source:
         """A line as compilers print it, then the one or two instructions."""
         own, other = finding.instruction, finding.other or finding.instruction
         message = finding.message.replace(str(other), self.place(other))
-        times = f" ({finding.count} times)" * (finding.count > 1)
+        times = f" ({finding.count} times)" if finding.count > 1 else ""
         head = f"{self.place(own)}: {finding.kind}: {finding.wave}: {message}{times}"
         return "\n".join([head, *map(self.quoted, sorted({own, other}))])

@@ -149,7 +149,7 @@ def _from_registers(r: RegisterFile, access: Access) -> Array:
 def _as_dwords(data: Array, access: Access) -> Array:
     size = data.shape[-1]
     if size < 4:
-        return data.view(f"{'ui'[access.is_signed]}{size}").astype(np.uint32)
+        return data.view(f"i{size}" if access.is_signed else f"u{size}").astype(np.uint32)
     return data.view(np.uint32)
 
 

@@ -40,7 +40,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "divsi": _quotient,
     "divui": _on_unsigned(_quotient),
     "floordivsi": operator.floordiv,
-    "ceildivsi": lambda a, b: -(-a // b),
+    "ceildivsi": lambda a, b: -(-a // b),  # `ceil_div` takes no negative divisor
     "ceildivui": _on_unsigned(lambda a, b: _quotient(a + b - 1, b)),
     "remf": np.fmod,
     "remsi": np.fmod,

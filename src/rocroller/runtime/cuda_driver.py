@@ -46,7 +46,7 @@ class CudaGpu(Gpu):
         major, minor = (
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
-        arch = f"sm_{major}{minor}" + "a" * (major >= 9)
+        arch = f"sm_{major}{minor}" + ("a" if major >= 9 else "")
         super().__init__(index, name, arch, self._attribute("MULTIPROCESSOR_COUNT"))
 
     def load(self, code_object: bytes, contract: Contract) -> _Function:

@@ -68,5 +68,5 @@ def target_of(flags: int) -> str:
         )
     for feature, shift in _FEATURE_SHIFTS.items():
         if flags >> shift & 2:
-            names.append(feature + "-+"[flags >> shift & 1])
+            names.append(feature + ("+" if flags >> shift & 1 else "-"))
     return ":".join(names)

@@ -92,7 +92,10 @@ def _words(graph: str) -> Iterator[str]:
         if token["unclosed"]:
             raise ValueError
         if not token["skipped"]:
-            depth += (token[0] in ("[", "<")) - (token[0] in ("]", ">"))
+            if token[0] in ("[", "<"):
+                depth += 1
+            elif token[0] in ("]", ">"):
+                depth -= 1
             group.append(token[0])
             if depth <= 0:
                 yield " ".join(group)

@@ -12,6 +12,7 @@ import numpy as np
 from rocroller import files
 from rocroller.client.visualize import MAX_CELLS
 from rocroller.errors import Error
+from rocroller.expr import ceil_div
 from rocroller.tools.pictures import picture
 
 _CORNER = (16, 12)  # cells whose numbers are written out
@@ -65,7 +66,7 @@ def draw(cells: np.ndarray, name: str, path: str) -> None:
         views["the touched part"] = (rows, columns)
     if rows:
         views["its first cells"] = (rows[: _CORNER[0]], columns[: _CORNER[1]])
-    title = meaning.title + "; grey cells are untouched" * (not touched.all())
+    title = meaning.title if touched.all() else f"{meaning.title}; grey cells are untouched"
     with picture(path, title, 5 * len(views) + 1, 5.5) as figure:
         from matplotlib.ticker import MaxNLocator
 
@@ -103,7 +104,7 @@ def _colours(values: np.ndarray) -> dict[str, Any]:
 
 
 def _show(axes: Any, cells: np.ndarray, rows: range, columns: range, colours: Any) -> Any:
-    thinned = (slice(r.start, r.stop, -(-len(r) // _MOST_PIXELS)) for r in (rows, columns))
+    thinned = (slice(r.start, r.stop, ceil_div(len(r), _MOST_PIXELS)) for r in (rows, columns))
     edges = np.array([columns.start, columns.stop, rows.stop, rows.start]) - 0.5
     axes.locator_params(integer=True)
     shown = np.ma.masked_less(cells[tuple(thinned)], 0)

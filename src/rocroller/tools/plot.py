@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rocroller.expr import ceil_div
 from rocroller.tools.html import Html, tag
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -32,7 +33,7 @@ class Axis:
 
     def ticks(self) -> Sequence[tuple[float, str]]:
         if self.names:
-            return [*enumerate(self.names)][:: -(-len(self.names) // 5)]
+            return [*enumerate(self.names)][:: ceil_div(len(self.names), 5)]
         if self.logarithmic:
             factors = (1, 2, 5) if self.high / self.low < 100 else (1,)
             values = [factor * 10.0**power for power in range(-9, 12) for factor in factors]

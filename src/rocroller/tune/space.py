@@ -45,7 +45,7 @@ def _changes(solution: Solution, target: Target) -> Iterator[dict[str, Any]]:
     through_lds = "direct" if 16 in target.direct_load_bytes else "lds"
     for field in ("load_a", "load_b"):
         path = through_lds if getattr(solution, field) == "registers" else "registers"
-        yield {field: path, "prefetch": max(solution.prefetch, 2 * (path == "registers"))}
+        yield {field: path, "prefetch": max(solution.prefetch, 2 if path == "registers" else 0)}
     yield {"lds_prefetch": 2 if solution.lds_prefetch == 1 else 1}
     if solution.waves == (2, 2) and solution.k_waves == 1:
         yield {"waves": (2, 4)}

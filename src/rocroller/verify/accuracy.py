@@ -108,4 +108,4 @@ def _sum_error(product: Product, k: int, total: np.ndarray, spread: np.ndarray) 
             min(roundings, 3 * math.sqrt(roundings)) * _unit(product.dtype) * (total + 3 * spread)
         )
     narrow = min(product.a.tensor.dtype.bits, product.b.tensor.dtype.bits) <= 8
-    return (2 * k * _unit(product.dtype) + narrow * FP8_ALIGNMENT) * (total + spread)
+    return (2 * k * _unit(product.dtype) + (FP8_ALIGNMENT if narrow else 0)) * (total + spread)

@@ -14,6 +14,7 @@ import numpy as np
 from rocroller import runtime
 from rocroller.command import SCALE_BLOCK, Operand, Tensor
 from rocroller.command.reference import cast, operand_values
+from rocroller.expr import ceil_div
 from rocroller.generated import Generated
 from rocroller.runtime import Device, Gpu, Launch
 from rocroller.runtime.launcher import Launcher
@@ -160,12 +161,12 @@ class Trial:
     def _extents(self, tensor: Tensor) -> dict[str, int]:
         sizes = self.problem.sizes
         is_scale = tensor in (self._product.a.scale, self._product.b.scale)
-        return {**sizes, "k": -(-sizes["k"] // SCALE_BLOCK) if is_scale else sizes["k"]}
+        return {**sizes, "k": ceil_div(sizes["k"], SCALE_BLOCK) if is_scale else sizes["k"]}
 
     def _blocks(self) -> Iterator[Block]:
         sizes = self.problem.sizes
         extents = self.kernel.solution.tile[:2] if self.sample else (BLOCK_ROWS, BLOCK_ROWS)
-        counts = [-(-sizes[axis] // extent) for axis, extent in zip("mn", extents, strict=True)]
+        counts = [ceil_div(sizes[axis], extent) for axis, extent in zip("mn", extents, strict=True)]
         everything = itertools.product(range(sizes["b"]), *map(range, counts))
         for batch, *place in self.sample.tiles if self.sample else everything:
             rows, columns = (
@@ -186,6 +187,6 @@ class Trial:
         seed = [
             SEEDS.get(name, 0),
             self.kernel.command.tensors.index(tensor),
-            batch * ("b" in tensor.axes),
+            batch if "b" in tensor.axes else 0,
         ]
         return self.problem.fills.get(name, Fill()).block(tensor.dtype, rows, columns, seed)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa import numerics, registers
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
@@ -163,7 +164,8 @@ def _locate_in_buffer(
             return places
     else:
         is_inside = records > (0 if check == 2 else index)
-        room, scalar_offset = is_inside * (stride - offset if check == 0 else size), 0 * records
+        room = np.where(is_inside, stride - offset if check == 0 else size, 0)
+        scalar_offset = np.zeros_like(records)
     piece = size if is_whole else min(size, 4)
     ends = np.arange(piece, size + 1, piece)
     on = np.ones((*r.shape, 1), bool) if places.live is None else places.live
@@ -218,7 +220,7 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
     if family == "buffer":
         moved = None if to_lds else operands.pop(0)
         fields["data"] = (moved,) if kind != "load" else ()
-        fields["result"] = moved._replace(count=-(-size // 4)) if moved and returns else None
+        fields["result"] = moved._replace(count=ceil_div(size, 4)) if moved and returns else None
         locate = _buffer_locator(operands, modifiers, chip, size, kind == "atomic", offset)
     else:
         fields["result"] = operands.pop(0) if returns else None
@@ -245,7 +247,7 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
 
 def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     is_buffer = instruction.name.startswith("s_buffer")
-    kind, *words = instruction.name.split("_")[1 + is_buffer :]
+    kind, *words = instruction.name.split("_")[2 if is_buffer else 1 :]
     moved, base, *offsets = instruction.operands
     controls = cache_controls(modifiers)
     fields: dict[str, Any] = {}
@@ -276,7 +278,7 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         locate=locate,
         address_bits=base.bits | sum(offset.bits for offset in offsets),
         data=() if kind == "load" else (moved,),
-        result=moved._replace(count=-(-size // 4)) if returns else None,
+        result=moved._replace(count=ceil_div(size, 4)) if returns else None,
         is_coherent=kind == "atomic" or bool(controls & {"glc", "SCOPE_DEV", "SCOPE_SYS"}),
         **fields,
     )
@@ -339,5 +341,5 @@ def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operati
         reads |= operand.bits
     writes = access.result.bits if access.result else 0
     return Operation(
-        instruction, unit, reads, writes, writes * (access.half is not None), access=access
+        instruction, unit, reads, writes, 0 if access.half is None else writes, access=access
     )

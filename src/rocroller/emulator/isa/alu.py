@@ -100,7 +100,7 @@ def _plain(
         _result_part(instruction, target, slot.type, op_sel, modifiers, chip)
         for target, slot in zip(targets, formula.results, strict=True)
     ]
-    reads, readers, position = EXEC_BITS * is_vector, [], 0
+    reads, readers, position = EXEC_BITS if is_vector else 0, [], 0
     for slot in formula.sources:
         if slot.place:
             operand = _implied(slot, instruction, chip)
@@ -281,11 +281,14 @@ def _half_reader(operand: DecodedOperand, type_name: str, is_high: int) -> Reade
         if not operand.file:  # a float constant is a half for float instructions only
             bits = constant_bits(operand, type_name if type_name == "f16" else "u32")
             operand = operand._replace(value=bits)
-        return reader(operand, type_name, Part(16 * is_high, 16))
+        return reader(operand, type_name, Part(16 if is_high else 0, 16))
     if operand.file:
-        return reader(operand._replace(first=operand.first + is_high, count=1), type_name)
+        first = operand.first + 1 if is_high else operand.first
+        return reader(operand._replace(first=first, count=1), type_name)
     is_negative = isinstance(operand.value, int) and operand.value < 0
-    return reader(operand._replace(value=-is_negative) if is_high else operand, type_name)
+    return reader(
+        operand._replace(value=-1 if is_negative else 0) if is_high else operand, type_name
+    )
 
 
 def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
@@ -301,7 +304,7 @@ def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operat
     single = Slot("f32", "")
     compute = _computation(Formula((single,), (single,) * 3, fma), readers, modifiers)
     name = instruction.name
-    part = Part(16 * ("mixhi" in name), 16) if name.endswith("f16") else None
+    part = Part(16 if "mixhi" in name else 0, 16) if name.endswith("f16") else None
     write = writer(target, "f16" if part else "f32", part)
     reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
 

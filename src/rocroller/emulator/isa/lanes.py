@@ -109,7 +109,7 @@ def _permute_in_rows(instruction: Instruction, modifiers: dict[str, Any]) -> Run
     target, source, *selectors = instruction.operands
     read, write, (low, high) = reader(source), writer(target), map(reader, selectors)
     reads_inactive, reads_zero = modifiers.pop("op_sel", (0, 0))[:2]
-    other_row = 16 * ("x16" in instruction.name)
+    other_row = 16 if "x16" in instruction.name else 0
 
     def run(r: RegisterFile) -> None:
         lane = np.arange(r.shape[1])
@@ -156,15 +156,19 @@ def _swizzled(pattern: int | str) -> Array:
     mode, *values = pattern.removeprefix("swizzle(").removesuffix(")").split(",")
     if mode == "BITMASK_PERM":  # from the top bit down: preserve, invert, or set to 0 or 1
         bits = values[0].strip('"')
-        kept, flipped = (int("".join("01"[b in on] for b in bits), 2) for on in ("pi", "1i"))
+        kept, flipped = (
+            int("".join("1" if b in on else "0" for b in bits), 2) for on in ("pi", "1i")
+        )
         return lane & (kept | 32) ^ flipped
     numbers = [int(value) for value in values]
     if mode == "QUAD_PERM":
         return _DPP["quad_perm"](lane, numbers)
     if mode == "BROADCAST":
         return lane & -numbers[0] | numbers[1]
-    if mode in ("SWAP", "REVERSE"):
-        return lane ^ numbers[0] - (mode == "REVERSE")
+    if mode == "SWAP":
+        return lane ^ numbers[0]
+    if mode == "REVERSE":
+        return lane ^ (numbers[0] - 1)
     raise Unknown("its swizzle mode")
 
 

@@ -106,7 +106,8 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
     if a == "f8f6f4":
         a, b = (_FORMATS[modifiers.pop(field, 0)] for field in ("cbsz", "blgp"))
     elif a.startswith("iu"):
-        a, b = ("ui"[is_signed] + a[2:] for is_signed in modifiers.pop("neg_lo", (0, 0))[:2])
+        signs = modifiers.pop("neg_lo", (0, 0))[:2]
+        a, b = (("i" if is_signed else "u") + a[2:] for is_signed in signs)
     elements = instruction.operands[0].count * chip.lanes * 32 // max(32, width_of(result))
     blocks = max(1, elements // edge**2)
     passes = {4: 2, 16: 8, 32: 16}[edge]
@@ -248,5 +249,5 @@ def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Op
         reads |= source.bits
     chosen = {"i32": run_integer, "f64": run_double}.get(shape.result, run)
     return Operation(
-        instruction, Unit.MATRIX, reads, d.bits, d.bits * is_half, chosen, matrix=shape
+        instruction, Unit.MATRIX, reads, d.bits, d.bits if is_half else 0, chosen, matrix=shape
     )

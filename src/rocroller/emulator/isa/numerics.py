@@ -53,7 +53,7 @@ def decoder(element: str, chip: Chip) -> Callable[[Array], Array]:
         return lambda data: (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
     bits = width_of(element)
     if element[0] in "iu":
-        sign = (1 << bits - 1) * (element[0] == "i")
+        sign = 1 << bits - 1 if element[0] == "i" else 0
         table = ((np.arange(1 << bits) ^ sign) - sign).astype(np.float32)
     else:
         dtype = TYPES[element] if bits == 16 else narrow_type(element, chip)
@@ -148,7 +148,8 @@ def to_integer(values: Array, dtype: Any) -> Array:
 
 def to_half_toward_zero(values: Array) -> Array:
     nearest = values.astype(np.float16)
-    return (nearest.view(np.uint16) - (abs(nearest) > abs(values))).view(np.float16)
+    codes = nearest.view(np.uint16)
+    return np.where(abs(nearest) > abs(values), codes - 1, codes).view(np.float16)
 
 
 def to_narrow(values: Array, dtype: Any, saturate: Any, random: Array | None = None) -> Array:
@@ -217,7 +218,13 @@ def div_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array
     is_denominator = value == denominator
     huge, tiny = above - below >= gap, (above - below <= -gap) & (below != 0)
     cases = [huge, below == 0, below >= 2 * facts.maxexp - 3, tiny, above <= facts.nmant + 1]
-    signs = [1 * is_denominator, 1, -1 * (is_denominator | ~tiny), 1 * ~is_denominator, 1]
+    signs: list[Array | int] = [
+        np.where(is_denominator, 1, 0),
+        1,
+        np.where(is_denominator | ~tiny, -1, 0),
+        np.where(is_denominator, 0, 1),
+        1,
+    ]
     scaled = np.ldexp(value, (shift * np.select(cases, signs)).astype(np.int32))
     return np.where((denominator == 0) | (numerator == 0), np.nan, scaled), huge | tiny
 
@@ -225,7 +232,7 @@ def div_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array
 def div_fmas(a: Array, b: Array, c: Array, was_scaled: Array) -> Array:
     _, shift = _DIVISION_GAP_AND_SHIFT[a.itemsize]
     total = fma(a.astype(np.float64), b.astype(np.float64), c.astype(np.float64))
-    return np.ldexp(total, np.where(abs(c) >= 2, shift, -shift) * was_scaled)
+    return np.ldexp(total, np.where(was_scaled, np.where(abs(c) >= 2, shift, -shift), 0))
 
 
 def div_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:

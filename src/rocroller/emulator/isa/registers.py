@@ -53,7 +53,7 @@ def name_of(registers: int) -> str:
     bit = next(members(registers))
     if bit >= SCALAR_ROWS:
         is_accumulator, number = divmod(bit - SCALAR_ROWS, FIRST_ACCUMULATOR)
-        return f"{'va'[is_accumulator]}{number}"
+        return f"a{number}" if is_accumulator else f"v{number}"
     named = (name for name, row in NAMED_SCALARS.items() if row == bit)
     return next(named, f"s{bit}" if bit < TTMP else f"ttmp{bit - TTMP}")
 

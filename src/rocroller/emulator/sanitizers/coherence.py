@@ -124,7 +124,7 @@ class Coherence:
         self._events[event.time] = event.address, event.access, is_flag
         stamps = history.readers if kind == "load" else history.writers
         assert stamps
-        values = event.waves() | event.time << 32 | _ATOMIC_STAMP * (kind == "atomic")
+        values = event.waves() | event.time << 32 | (_ATOMIC_STAMP if kind == "atomic" else 0)
         stamps.set(event.offsets, event.size, values)
 
     def _compare(self, region: Region, event: Event, is_flag: bool, earlier: Array | None) -> None:
@@ -161,7 +161,9 @@ class Coherence:
 
         def has_finished(clock: Clock) -> bool:
             facts = ["loads"] if earlier.kind == "load" else ["stores", "written back"]
-            return any(clock.get((fact, other), 0) >= time for fact in facts + ["flags"] * was_flag)
+            if was_flag:
+                facts.append("flags")
+            return any(clock.get((fact, other), 0) >= time for fact in facts)
 
         def is_visible(clock: Clock) -> bool:
             if earlier.kind == "load" or earlier.is_coherent or self._launch.chip.l2_is_shared:

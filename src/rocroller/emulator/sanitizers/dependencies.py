@@ -53,7 +53,8 @@ def _transcendental_results(steps: Steps, state: Any) -> tuple[Found, Any]:
                 message = f"reads {name_of(used)} too soon after {{other}}: wait for va_vdst(0)"
                 found.append((address, other, message))
         is_another = is_transcendental(operation)
-        aged = ((at, bits, since + 1, alike + is_another) for at, bits, since, alike in recent)
+        more = 1 if is_another else 0
+        aged = ((at, bits, since + 1, alike + more) for at, bits, since, alike in recent)
         recent = tuple(entry for entry in aged if entry[2] <= 5 and entry[3] <= 1)
         if is_another:
             recent += ((address, operation.writes & ALL_VECTORS, 0, 0),)

@@ -62,7 +62,7 @@ def profile(operation: Operation, chip: Chip) -> Profile:
 def _chain(operation: Operation, accumulator: int, chip: Chip) -> object:
     """Matrix instructions that agree in this pass their accumulator on with no wait."""
     same_opcode = chip.family in ("cdna3", "cdna4")
-    return accumulator, operation.instruction.name.replace("_scale", "") * same_opcode
+    return accumulator, operation.instruction.name.replace("_scale", "") if same_opcode else ""
 
 
 def _matrix_class(shape: Shape, chip: Chip) -> str:
@@ -196,8 +196,8 @@ def _matrix(operation: Operation, shape: Shape, chip: Chip) -> Iterator[Shadow]:
         read = written = stored = passes + 2
         as_addend = (0, passes, passes)
     else:
-        read = written = stored = passes + 3 + (is_cdna4 and passes > 2)
-        as_addend = (passes + 1 + is_cdna4, read - 2, read - 2)
+        read = written = stored = passes + (4 if is_cdna4 and passes > 2 else 3)
+        as_addend = (passes + (2 if is_cdna4 else 1), read - 2, read - 2)
     yield from (Shadow("A or B", result, read), Shadow("result read", result, read))
     yield from (Shadow(role, result, written) for role in ("vector result", "memory result"))
     yield Shadow("memory source", result, stored)

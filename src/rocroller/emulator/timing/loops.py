@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
 def _step(first: Array, second: Array, third: Array) -> Array:
     """The step between three values, or 0 where the two steps differ."""
     step = third - second
-    return step * (step == second - first)
+    return np.where(step == second - first, step, 0)
 
 
 def skippable(trips: list[Snapshot], traced: int, is_outer: bool) -> Array:
@@ -54,7 +54,7 @@ def skippable(trips: list[Snapshot], traced: int, is_outer: bool) -> Array:
     is_steady = first.waves & second.waves & third.waves & (counts != _NEVER)
     if traced < _PATIENCE:
         is_steady &= _step(*(trip.instructions for trip in trips)) > 0
-    return counts * is_steady
+    return np.where(is_steady, counts, 0)
 
 
 def skip(trips: list[Snapshot], counts: Array, r: RegisterFile) -> None:

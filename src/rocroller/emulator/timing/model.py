@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS, Parameters, calibration
 from rocroller.emulator.timing.rounds import CAUSES, Replayer, Round, Rounds, interpreted
@@ -118,7 +119,7 @@ class Schedule:
         counts[rest + 1, bool(work.last_arriver)] += 1
         self._rounds = [(n, Rounds(work, *key)) for key, n in counts.items() if n]
         self._restarts, self._code_lines = before, work.code_bytes / _CODE_LINE_BYTES
-        room = work.units * -(-work.workgroups // work.units)
+        room = work.units * ceil_div(work.workgroups, work.units)
         self._busy_share = work.workgroups / room * (1 if before else work.mean_work)
         # A part with fewer CUs is taken to have the whole chip's power budget.
         self._chip_share = work.units * hardware.cus_per_unit / hardware.cus

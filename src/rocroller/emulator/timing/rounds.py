@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.timing import replay
 from rocroller.emulator.timing.accesses import Accesses
@@ -52,8 +53,8 @@ class Rounds:
 
     def __init__(self, work: Workload, workgroups: int, ends: bool) -> None:
         hardware = HARDWARE[work.family]
-        resident = -(-workgroups // work.units)
-        on_simd = -(-resident * min(work.waves, SIMDS) // SIMDS)
+        resident = ceil_div(workgroups, work.units)
+        on_simd = ceil_div(resident * min(work.waves, SIMDS), SIMDS)
         # Past some length fewer workgroups are replayed, and each of them takes the pipes longer.
         replayed = min(on_simd, max(2, _MOST_REPLAYED_EVENTS // work.ordinary.ends[-1]))
         members = [work.ordinary] * replayed

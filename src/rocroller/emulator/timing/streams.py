@@ -85,7 +85,8 @@ def _rows(
         reaches += [(firsts + event, size, places[own]) for event, size, places in visit.reaches]
         for wave, first in zip(members.tolist(), firsts.tolist(), strict=True):
             spans[number, wave] = range(first, first + len(events))
-        epochs[members] += events["kind"][-1] == Pipe.BARRIER
+        if events["kind"][-1] == Pipe.BARRIER:
+            epochs[members] += 1
         tables.append(table.ravel().view(np.uint8))
         count += table.size
     rows = np.concatenate(tables).view(_ROW)

@@ -216,13 +216,15 @@ class Tracer:
         assert access and access.result
         operand, result = access.data[0], access.result
         limit = (r.v if operand.file == "v" else r.s)[operand.first]
-        limit = (limit if r.active is None or operand.file == "s" else limit * r.active).max(1)
+        if r.active is not None and operand.file != "s":
+            limit = np.where(r.active, limit, 0)
+        limit = limit.max(1)
         self.arrivals[waves] += 1
         self.sharers[waves] = limit + 1.0
         is_last = self.arrivals[waves] == self._last_arrivals[waves]
         if is_last.any():
             self.last_arrival_visit = len(self.visits)
-        (r.v if result.file == "v" else r.s)[result.first] = (limit * is_last)[:, None]
+        (r.v if result.file == "v" else r.s)[result.first] = np.where(is_last, limit, 0)[:, None]
 
     def _access_scalars(self, step: TracedOperation, r: RegisterFile, visit: Visit) -> None:
         """Arguments and the code's constants are read. Arrays read as zeros."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.emulator import program as programs
+from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.timing.hardware import HARDWARE, LINE_BYTES, SIMDS, Hardware
@@ -91,8 +92,8 @@ def workload_of(launch: Dispatch, sizes: dict[int, int], cus: int | None) -> Wor
 
     arrivals = int(survey.arrivals[heaviest])
     traced = np.tile(numbers[heaviest] * waves + np.arange(waves), 2 if arrivals else 1)
-    trace = Tracer(launch, traced, arrivals * (np.arange(len(traced)) >= waves)).run()
-    resident, last_share = min(occupancy, -(-count // units)), 1 / trace.sharers.max()
+    trace = Tracer(launch, traced, np.where(np.arange(len(traced)) < waves, 0, arrivals)).run()
+    resident, last_share = min(occupancy, ceil_div(count, units)), 1 / trace.sharers.max()
     ordinary, last = streams_of(trace, range(waves), chip, resident, 1), None
     if arrivals:
         last = streams_of(trace, range(waves, 2 * waves), chip, resident, last_share)

@@ -15,10 +15,11 @@ CURRENT = "current"
 
 def targets(repository: Path, names: Sequence[str], current: bool, ancestral: bool) -> list[str]:
     """Commits in order, then perhaps CURRENT. HEAD is added if there would be only one."""
-    if len(names) + current <= 1:
+    last = [CURRENT] if current else []
+    if len(names) + len(last) <= 1:
         names = [*names, "HEAD"]
     commits = [git.resolve(repository, name) for name in names]
-    return (git.between(repository, commits) if ancestral else commits) + [CURRENT] * current
+    return (git.between(repository, commits) if ancestral else commits) + last
 
 
 @contextmanager

@@ -41,8 +41,13 @@ class Case:
     def token(self) -> str:
         """What the case is known by, from one run to the next."""
         pairs = sorted(self.flags.items(), key=lambda pair: _ORDER[pair[0]])
-        pairs += [("name", self.name)] * (self.kind == "guidepost")
+        if self.kind == "guidepost":
+            pairs.append(("name", self.name))
         return f"{_TITLES[self.kind]}({', '.join(f'{key}={value!r}' for key, value in pairs)})"
+
+    @property
+    def heading(self) -> str:
+        return f"{self.name}: {self.problem}" if self.name else self.problem
 
     @property
     def words(self) -> list[str]:
@@ -102,7 +107,7 @@ def from_token(token: str, origin: str = "--token") -> Case:
 
 def labels(cases: Sequence[Case]) -> list[str]:
     """A short text for each: its name and problem, then what tells it from others with those."""
-    heads = [f"{case.name}: " * bool(case.name) + case.problem for case in cases]
+    heads = [case.heading for case in cases]
     alike = defaultdict(list)
     for head, case in zip(heads, cases, strict=True):
         alike[head].append({**DEFAULTS, **case.flags})

@@ -84,6 +84,6 @@ def _counters(kernel: Generated, recipe: kernels.Recipe) -> list[str]:
 
 
 def _write_flame(case: Case, graph: html.Html, folder: Path) -> str:
-    title = f"Generation of {f'{case.name}: ' * bool(case.name)}{case.problem}"
+    title = f"Generation of {case.heading}"
     files.write(folder / "generation.html", html.page(title, html.note(case.token), graph))
     return f"Wrote {folder / 'generation.html'}"

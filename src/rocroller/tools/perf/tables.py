@@ -56,7 +56,7 @@ def against_guideposts(results: Sequence[Result]) -> Iterator[str]:
 
 
 def heading(baseline: PerfRun, run: PerfRun) -> str:
-    suite = f"Suite {run.suite}: " * bool(run.suite)
+    suite = f"Suite {run.suite}: " if run.suite else ""
     return f"{suite}{run.name} against {baseline.name}"
 
 
@@ -65,7 +65,7 @@ def summary(changes: Sequence[Change]) -> str:
     broken = sum(change.is_bad for change in changes) - slower
     compared = sum(change.gain is not None for change in changes)
     counts = f"Of {compared} times compared, {slower} slower and {faster} faster."
-    return counts + f" {broken} case(s) failed or gave a wrong result." * bool(broken)
+    return f"{counts} {broken} case(s) failed or gave a wrong result." if broken else counts
 
 
 def by_weight(changes: Iterable[Change]) -> list[Change]:
