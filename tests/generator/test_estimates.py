@@ -1,11 +1,15 @@
-"""The chooser's estimate of registers and LDS is never below what the generator takes."""
+"""The AMD chooser's estimates: of registers and LDS, which are from above, and of time."""
 
 import random
+import runpy
+from pathlib import Path
 
 import pytest
+from support.gemms import Gemm
 from support.random_gemms import AMD_ARCHS, random_gemm
 
 from rocroller import toolchain
+from rocroller.choose.amd.constants import FITTED
 from rocroller.choose.amd.designs import designs_for, every_tile
 from rocroller.choose.amd.request import Request
 from rocroller.choose.amd.resources import resources_of
@@ -37,3 +41,22 @@ def estimated_and_real(seed):
 def test_the_estimate_is_from_above(seed):
     estimated, real = estimated_and_real(seed)
     assert estimated["registers"] >= real["registers"] and estimated["lds"] >= real["lds"]
+
+
+def chosen_tile(case):
+    return Solution.choose(case.command(), case.arch, case.extents).tile
+
+
+def test_a_transposed_operand_is_charged_for_whole_cache_lines():
+    """16 columns of bf16 are a quarter of a line, and the workgroups do not share the rest."""
+    _, columns, _ = chosen_tile(Gemm("gfx950", (1, 9728, 7168), "bf16", d="bf16", trans="TT"))
+    assert columns >= 48
+
+
+@pytest.mark.slow
+def test_the_stored_constants_are_the_fit_of_the_stored_times():
+    """After a change to the estimate, run `benchmarks/fit_amd_chooser.py fit --write`."""
+    pytest.importorskip("scipy")
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "fit_amd_chooser.py"))
+    constants = script["fitted"](script["read_times"](script["TIMES"]))
+    assert constants._asdict() == pytest.approx(FITTED._asdict(), rel=0.01)  # the third figure

@@ -19,7 +19,7 @@ class Columns:
     def take(self, rows: np.ndarray) -> Self:
         """The rows that a mask or an array of indices names."""
         indices = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return _mapped(self, lambda column: column.take(indices))
+        return _mapped(self, lambda column: column[indices])
 
     def in_single_precision(self) -> Self:
         """With every number a float32, which is twice as quick to rate. Flags stay flags."""
@@ -30,7 +30,7 @@ def _mapped(value: Any, change: Callable[[Column], Column]) -> Any:
     if isinstance(value, np.ndarray):
         return change(value)
     if isinstance(value, Columns):
-        return type(value)(**_mapped(vars(value), change))
+        return type(value)(*[_mapped(field, change) for field in vars(value).values()])
     if isinstance(value, dict):
         return {name: _mapped(field, change) for name, field in value.items()}
     return value

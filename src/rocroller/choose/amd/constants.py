@@ -1,8 +1,12 @@
-"""The constants of the chooser's estimate."""
+"""The constants of the chooser's estimate, which `benchmarks/fit_amd_chooser.py` fits."""
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import NamedTuple
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 
 class Constants(NamedTuple):
@@ -21,7 +25,7 @@ class Constants(NamedTuple):
     overlapped_stores: float  # the share of their time that the next tile's loads do not hide
 
     # Instructions
-    issue: float  # of one instruction
+    issue: float  # of one instruction, with its share of the waits and addressing not counted
     code_fetch: float  # of each instruction, the first time it runs
     barrier: float  # for which a K tile's barrier idles the matrix pipe
     barrier_stall: float  # and for which it stops a wave from issuing
@@ -45,9 +49,4 @@ class Constants(NamedTuple):
     throttle_onset: float  # the matrix load at which the clock starts to fall
 
 
-FITTED = Constants(
-    640, 820, 4_400_000, 4, 0.75, 21_000, 1.2, 0.21, 8.7, 0.92,
-    4.4, 4.7, 110, 220, 10, 1 / 3, 60, 0.73, 0.37,
-    2300, 17.4, 43, 12,
-    0, 430, 0.16, 0.57, 0.36,
-)  # fmt: skip
+FITTED = Constants(**json.loads(FITTED_FILE.read_text()))

@@ -115,17 +115,14 @@ def ideal_designs(request: Request, tiles: Tiles) -> Designs:
 
 
 def designs_for(request: Request, tiles: Tiles) -> Designs:
-    """Each tile with each grid of waves that divides it, at each depth, with each pipeline.
-
-    All have the fastest instruction that suits any. There may be none.
-    """
+    """Each tile with each grid of waves that divides it, at each depth, with each pipeline."""
     shapes = Shapes(*_crossed(_rows(tiles), _wave_grids(request), _depths(request)))
     if "tile" not in request.fixed:
         shapes = shapes.take(_is_promising(request, shapes))
-    suited = [(i, _suits(request, shapes, i)) for i in request.instructions]
-    instruction, keep = next((pair for pair in suited if pair[1].any()), suited[0])
-    columns = _crossed(_rows(shapes.take(keep)), _pipelines(request))
-    return Designs(*columns, instruction=instruction)  # type: ignore[misc]
+    instruction, shapes = _with_instruction(request, shapes)
+    columns = _crossed(_rows(shapes), _pipelines(request))
+    m, n, waves_m, waves_n, k_waves, k, stages, prefetch, lds_prefetch = columns
+    return Designs(m, n, waves_m, waves_n, k_waves, k, stages, prefetch, lds_prefetch, instruction)
 
 
 def _rows(record: Tiles) -> np.ndarray:
@@ -182,6 +179,14 @@ def _is_promising(request: Request, shapes: Shapes) -> Column:
         & ((shapes.waves > 1) | (area <= _TINY_TILE))
         & ((shapes.m + shapes.n) * shapes.k * request.widest_bits <= 8 * _MOST_K_TILE_BYTES)
     )
+
+
+def _with_instruction(request: Request, shapes: Shapes) -> tuple[MatrixInstruction, Shapes]:
+    """The fastest instruction that suits any of the shapes, and those that it suits."""
+    for instruction in request.instructions:
+        if (suits := _suits(request, shapes, instruction)).any():
+            return instruction, shapes.take(suits)
+    return request.instructions[0], shapes.take(np.arange(0))
 
 
 def _suits(request: Request, shapes: Shapes, instruction: MatrixInstruction) -> Column:

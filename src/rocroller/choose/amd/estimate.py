@@ -60,7 +60,7 @@ def cycles(candidates: Candidates, c: Constants) -> Column:
     for _ in range(_CLOCK_ITERATIONS):  # a slower clock raises the matrix load that slows it
         loop = trips * (_overlapped(k_tile.compute * slowdown, k_tile.loads, c) + k_tile.stall)
         total = _overlapped(loop + stores, streaming, c) + ends * slowdown + summing + c.launch
-        slowdown = _slowdown(matrix * slowdown / (total + 5 * latency), c)
+        slowdown = _slowdown(matrix * slowdown / total, c)
     first_loads = _where(schedules.overlaps, latency)  # which no earlier tile's stores hide
     return total + first_loads + c.code_fetch * instructions.code
 
@@ -103,7 +103,7 @@ def _k_tile(
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 
     # Loads are limited by the bytes that may be in flight, and by the K tiles that are.
-    fetched = sum(_fetched_bytes(candidates, operand) for operand in request.operands)
+    fetched = np.sum([_fetched_bytes(candidates, each) for each in request.operands], axis=0)
     transfer = fetched * (latency / c.bytes_in_flight)
     round_trip = c.round_trip * latency + c.queueing * transfer
     tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
@@ -113,10 +113,14 @@ def _k_tile(
 
 def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
     """What one K tile brings from L2, where a cache line comes whole."""
-    row_bytes = candidates.designs.k * (operand.bits / 8)
-    if not operand.transposed and not operand.tensor.blocking:
-        row_bytes = np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
-    return _inside(candidates, operand.axis) * row_bytes
+    rows, row_bytes = _inside(candidates, operand.axis), candidates.designs.k * (operand.bits / 8)
+    if operand.tensor.blocking:
+        return rows * row_bytes
+    if operand.transposed:  # a line runs over rows, and wraps to the next k if there are few
+        rows_in_line = 8 * LINE_BYTES / operand.tensor.dtype.bits
+        fetched_rows = np.maximum(rows, min(rows_in_line, candidates.request.sizes[operand.axis]))
+        return fetched_rows * row_bytes
+    return rows * np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
 
 
 def _prologue_and_epilogue(
@@ -157,7 +161,7 @@ def _latency(request: Request, c: Constants) -> float:
 
 def _slowdown(matrix_load: Column, c: Constants) -> Column:
     """The peak clock over the clock at this load."""
-    excess = np.clip(matrix_load, c.throttle_onset, 1) - c.throttle_onset
+    excess = np.maximum(np.minimum(matrix_load, 1) - c.throttle_onset, 0)
     return 1 + c.throttle * excess / (1 - c.throttle_onset)
 
 

@@ -44,15 +44,16 @@ def useful_splits(request: Request, designs: Designs) -> tuple[Column, Column]:
     is_settled = "split_k" in request.fixed or request.must_loop
     splits = np.array([request.fixed.get("split_k", 1)]) if is_settled else SPLITS
     tiles_m, tiles_n, k_tiles = _tile_counts(request, designs)
-    tiles = request.sizes["b"] * tiles_m * tiles_n
-    filled = tiles[:, None] * splits / request.target.compute_units
     is_power_of_two = splits & (splits - 1) == 0
-    useful = (filled <= 1) & ((filled > 0.5) | is_power_of_two)
-    shares = np.ceil(k_tiles[:, None] / splits.astype(k_tiles.dtype))
+    splits = splits.astype(k_tiles.dtype)
+    workgroups = (request.sizes["b"] * tiles_m * tiles_n)[:, None] * splits
+    room = request.target.compute_units
+    useful = (workgroups <= room) & ((workgroups > room / 2) | is_power_of_two)
+    shares = np.ceil(k_tiles[:, None] / splits)
     useful[:, 1:] &= shares[:, 1:] < shares[:, :-1]
     useful[:, 0] = True
     rows, choices = np.nonzero(useful)
-    return rows, splits.astype(k_tiles.dtype)[choices]
+    return rows, splits[choices]
 
 
 def schedules_of(
@@ -73,7 +74,7 @@ def schedules_of(
         workgroups=workgroups,
         k_tiles=np.ceil(k_tiles / split_k),
         rounds=rounds,
-        concurrent=np.clip(resources.resident, 1, rounds),
+        concurrent=np.minimum(np.maximum(resources.resident, 1), rounds),
         overlaps=one_after_another & (split_k == 1) & resources.can_overlap & may_overlap,
     )
 

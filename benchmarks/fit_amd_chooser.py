@@ -1,0 +1,353 @@
+"""Fits the constants of the AMD chooser's estimate to the timing model. Nothing is measured.
+
+    python benchmarks/fit_amd_chooser.py collect [--problems 120] [--jobs 2]
+    python benchmarks/fit_amd_chooser.py fit [--write] [--jobs 2]
+
+`collect` goes on from where it stopped. When the timing model or the kernels have changed, give it
+--afresh. `fit` needs SciPy.
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import random
+from itertools import repeat
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import numpy as np
+
+from rocroller import Solution, driver, dtypes, emulator, files, runtime
+from rocroller.choose.amd.candidates import Candidates
+from rocroller.choose.amd.constants import FITTED, FITTED_FILE, Constants
+from rocroller.choose.amd.designs import Designs
+from rocroller.choose.amd.estimate import cycles
+from rocroller.choose.amd.gemm import ranked_by
+from rocroller.choose.amd.request import Request
+from rocroller.choose.amd.resources import resources_of
+from rocroller.choose.amd.schedules import schedules_of
+from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Command, Operand, Tensor, gemm, node
+from rocroller.errors import Error, InternalError
+from rocroller.target import lookup
+from rocroller.tune import workers
+
+TIMES = Path(__file__).parent / "data" / "amd_chooser_times.csv"
+TARGET = lookup("gfx950")
+
+# The fields of a Problem other than its sizes.
+KINDS = [
+    (inputs, scales, epilogue, "")
+    for epilogue in ("none", "blas")
+    for inputs, scales in (("bf16", ""), ("fp8", ""), ("fp4", "plain"), ("fp4", "shuffled"))
+]
+TRANSPOSED_KINDS = [
+    ("bf16", "", "none", "B"),
+    ("bf16", "", "blas", "B"),
+    ("bf16", "", "none", "AB"),
+    ("fp8", "", "blas", "B"),
+]
+M_BANDS = ((1, 16), (17, 64), (65, 256), (257, 1024), (1025, 4096), (4097, 16384))
+DESIGNS = 10  # the most that are timed for each problem
+JITTER = 0.5  # the deviation of each constant's logarithm, among those that pick the designs
+
+# Round values that agree roughly with the timing model of gfx950.
+START = Constants(
+    cache_latency=600,
+    memory_latency=800,
+    warm_bytes=4e6,
+    warm_sharpness=4,
+    memory_efficiency=0.75,
+    bytes_in_flight=20_000,
+    round_trip=1.2,
+    queueing=0.2,
+    store_bytes=8,
+    overlapped_stores=0.9,
+    issue=4,
+    code_fetch=5,
+    barrier=100,
+    barrier_stall=200,
+    setup=10,
+    filling=0.3,
+    epilogue=60,
+    result_operation=0.75,
+    second_wave=0.4,
+    handover=2000,
+    partial_store_bytes=16,
+    partial_load_bytes=40,
+    partial_setup=12,
+    launch=3500,
+    workgroup_start=400,
+    exposed=0.15,
+    throttle=0.6,
+    throttle_onset=0.35,
+)
+# Shares cannot pass these. Every constant also stays within a factor of REACH of its start.
+MOST = {"memory_efficiency": 1, "overlapped_stores": 1, "exposed": 1, "throttle_onset": 0.9}
+REACH = 4
+FOLDS = 4
+OUTLIER = 0.03  # errors beyond this share count less than by their square
+LEVEL_WEIGHT = 0.1  # of the error that a problem's designs share, which changes no rank
+PRIOR_WEIGHT = 0.1  # of a constant's logarithmic distance from its start, against a design's error
+
+
+class Problem(NamedTuple):
+    inputs: str
+    scales: str  # "", "plain" or "shuffled"
+    epilogue: str  # "none", or "blas" for alpha·A·B + beta·C with beta = 0
+    m: int
+    n: int
+    k: int
+    transposed: str  # the operands in which k is not contiguous
+
+    @property
+    def sizes(self):
+        return {"b": 1, "m": self.m, "n": self.n, "k": self.k}
+
+    def command(self):
+        a, b = self._operand("A", "m"), self._operand("B", "n")
+        c, d = (Tensor(name, dtypes.bf16, ("m", "n"), "n") for name in "CD")
+        if self.epilogue == "blas":
+            return gemm(a, b, c, d)
+        return Command(((d, node.convert(node.product(a, b), d.dtype)),))
+
+    def request(self):
+        return Request(self.command(), TARGET, self.sizes, {})
+
+    def _operand(self, name, axis):
+        contiguous = axis if name in self.transposed else "k"
+        data = Tensor(name, dtypes.dtype(self.inputs), (axis, "k"), contiguous)
+        if not self.scales:
+            return Operand(data)
+        blocking = SHUFFLED_SCALES if self.scales == "shuffled" else None
+        align = 16 if blocking else math.gcd(self.k // SCALE_BLOCK, 16)
+        return Operand(data, Tensor(f"scale_{name}", dtypes.e8m0, data.axes, "k", align, blocking))
+
+
+def drawn(index, kinds):
+    """Every kind comes in every band of M in turn. N and K are log-uniform from 512 to 16,384."""
+    rng = random.Random(index)
+    band, kind = divmod(index, len(kinds))
+    inputs, scales, epilogue, transposed = kinds[kind]
+    low, high = M_BANDS[band % len(M_BANDS)]
+    m = round(2 ** rng.uniform(math.log2(low), math.log2(high)))
+    n, k = (256 * round(2 ** rng.uniform(1, 6)) for _ in "nk")
+    if "A" in transposed:
+        m += -m % 16  # so that its lines are aligned
+    return Problem(inputs, scales, epilogue, m, n, k, transposed)
+
+
+def problems(count):
+    """A fifth have transposed operands."""
+    usual = [drawn(index, KINDS) for index in range(count - count // 5)]
+    return usual + [drawn(index, TRANSPOSED_KINDS) for index in range(count // 5)]
+
+
+def pick(problem, constants):
+    return ranked_by(constants, problem.request(), 1)[0]
+
+
+def contenders(problem):
+    """The picks under constants scattered about the start, and then the start's runners-up.
+
+    So the fit sees the designs that it could be led to, and its result has no say in its data.
+    """
+    rng = random.Random(repr(problem[:6]))
+    found = {pick(problem, START): None}
+    for _ in range(4 * DESIGNS):
+        logs = np.log(START) + [rng.gauss(0, JITTER) for _ in START]
+        found[pick(problem, Constants(*np.exp(np.clip(logs, *log_bounds())).tolist()))] = None
+    scattered = list(found)[: DESIGNS - 2]
+    return list(dict.fromkeys(scattered + ranked_by(START, problem.request(), DESIGNS)))[:DESIGNS]
+
+
+def modelled_us(problem, solution):
+    """Infinite if the generator refuses the Solution."""
+    command = problem.command()
+    try:
+        kernel = driver.build(command, solution, TARGET.arch, cached=False)
+    except InternalError:
+        raise
+    except Error as refusal:
+        print(f"{solution} is refused for {problem}: {refusal}", flush=True)
+        return math.inf
+    values = {tensor.name: _untouched(tensor, problem.sizes) for tensor in command.tensors}
+    if problem.epilogue == "blas":
+        values |= {"alpha": 1.0, "beta": 0.0}
+    launch = runtime.bind(kernel, values, problem.sizes, device=runtime.emulator_for(TARGET.arch))
+    estimate = emulator.estimate(kernel.code_object, launch.grid, launch.block, launch.args)
+    return float(f"{estimate.microseconds:.5g}")
+
+
+def _untouched(tensor, sizes):
+    rows, length = (sizes[axis] for axis in tensor.axes)
+    if tensor.unit == tensor.axes[0]:
+        return np.empty((rows, length), tensor.dtype.numpy, order="F")
+    if tensor.dtype is dtypes.e8m0:
+        length //= SCALE_BLOCK
+    if tensor.blocking:
+        rows += -rows % tensor.blocking.rows
+    data = np.empty((rows, length * tensor.dtype.bits // 8), np.uint8)
+    return data.view(tensor.dtype.numpy) if tensor.dtype.bits > 8 else data
+
+
+def read_times(path):
+    """For each Problem, the microseconds of each Solution."""
+    times = {}
+    for row in csv.DictReader(io.StringIO(files.read_text(path))):
+        problem = Problem(*(_parsed(row.pop(name)) for name in Problem._fields))
+        microseconds = float(row.pop("modelled_us"))
+        fields = {name: _parsed(text) for name, text in row.items() if text}
+        times.setdefault(problem, {})[Solution(**fields)] = microseconds
+    return times
+
+
+def write_times(path, times):
+    """A Solution's field that has its default is left empty."""
+    rows = [
+        problem._asdict()
+        | {"modelled_us": microseconds}
+        | {name: _text(getattr(solution, name)) for name in solution.changed()}
+        for problem, own in sorted(times.items())
+        for solution, microseconds in own.items()
+    ]
+    fields = [name for name in Solution().to_dict() if any(name in row for row in rows)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*Problem._fields, *fields, "modelled_us"], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    files.write(path, text.getvalue())
+
+
+def _text(value):
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    return int(value) if isinstance(value, bool) else value
+
+
+def _parsed(text):
+    if not text[:1].isdigit():
+        return text
+    return tuple(map(int, text.split("x"))) if "x" in text else int(text)
+
+
+def collect(path, count, afresh, pool):
+    times = read_times(path) if path.exists() and not afresh else {}
+    for index, problem in enumerate(problems(count)):
+        if problem not in times:
+            solutions = contenders(problem)
+            found = zip(solutions, pool.map(modelled_us, repeat(problem), solutions), strict=True)
+            times[problem] = {solution: us for solution, us in found if math.isfinite(us)}
+            write_times(path, times)
+            print(f"{index + 1} of {count}: {problem}", flush=True)
+
+
+def candidates_for(problem, solutions):
+    """The chooser's rows for Solutions that it made."""
+    request = problem.request()
+    rows = [
+        (*s.tile[:2], *s.waves, s.k_waves, s.tile[2], s.stages, s.prefetch, s.lds_prefetch)
+        for s in solutions
+    ]
+    designs = Designs(*np.array(rows).T, instruction=request.instructions[0])
+    resources = resources_of(request, designs)
+    schedules = schedules_of(request, designs, resources, np.array([s.split_k for s in solutions]))
+    candidates = Candidates(request, designs, resources, schedules)
+    if [candidates.solution(row) for row in range(len(rows))] != solutions:
+        raise SystemExit(f"the chooser no longer makes the designs of {problem}; collect --afresh")
+    return candidates
+
+
+class Case:
+    """One problem's timed designs."""
+
+    def __init__(self, problem, times):
+        self._candidates = candidates_for(problem, list(times))
+        self._cycles = np.array(list(times.values())) * TARGET.clock_mhz
+        self._weights = (self._cycles.min() / self._cycles) ** 2  # a slow design need only lose
+
+    def errors(self, constants):
+        """Logarithmic, with a row for each set of constants."""
+        errors = np.log(cycles(self._candidates, constants) / self._cycles)
+        level = np.average(errors, axis=1, weights=self._weights**2, keepdims=True)
+        return self._weights * (errors - (1 - LEVEL_WEIGHT) * level)
+
+
+def log_bounds():
+    high = [min(value * REACH, MOST.get(name, math.inf)) for name, value in START._asdict().items()]
+    return np.log(START) - math.log(REACH), np.log(high)
+
+
+def fitted(times):
+    """Robust least squares on the constants' logarithms, to three figures."""
+    from scipy.optimize import least_squares
+
+    cases = [Case(problem, own) for problem, own in times.items()]
+    start = np.log(START)
+
+    def residuals(logs):
+        """For each row of `logs`."""
+        constants = Constants(*np.exp(logs).T[:, :, None])
+        errors = np.hstack([case.errors(constants) for case in cases])
+        softened = errors / (1 + (errors / OUTLIER) ** 2) ** 0.25
+        return np.hstack([softened, PRIOR_WEIGHT * (logs - start)])
+
+    def slopes(logs, step=1e-6):
+        here, *moved = residuals(np.vstack([logs, logs + step * np.eye(len(logs))]))
+        return (moved - here).T / step
+
+    found = least_squares(lambda logs: residuals(logs[None])[0], start, slopes, log_bounds())
+    return Constants(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+
+
+def report(times, pool):
+    """Regret is a pick's time over the best known. A pick that the file lacks is timed now."""
+    shuffled = list(times)
+    random.Random(0).shuffle(shuffled)
+    held_out = {}
+    for fold in (shuffled[first::FOLDS] for first in range(FOLDS)):
+        constants = fitted({p: own for p, own in times.items() if p not in fold})
+        held_out |= {problem: pick(problem, constants) for problem in fold}
+    picks = {
+        "starting constants": {problem: pick(problem, START) for problem in times},
+        "stored constants, not held out": {problem: pick(problem, FITTED) for problem in times},
+        "fitted constants, held out": held_out,
+    }
+    known = {problem: dict(own) for problem, own in times.items()}
+    wanted = dict.fromkeys(pair for each in picks.values() for pair in each.items())
+    new = [(problem, solution) for problem, solution in wanted if solution not in known[problem]]
+    for (problem, solution), future in [(pair, pool.submit(modelled_us, *pair)) for pair in new]:
+        known[problem][solution] = future.result()
+    print(f"Regret on {len(times)} problems (modelled):")
+    for label, each in picks.items():
+        regrets = [known[p][solution] / min(known[p].values()) for p, solution in each.items()]
+        print(f"  {label}: geometric mean {geometric_mean(regrets):.3f}, worst {max(regrets):.3f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("step", choices=["collect", "fit"])
+    parser.add_argument("--times", type=Path, default=TIMES, help="the CSV of modelled times")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that run the timing model")
+    parser.add_argument("--problems", type=int, default=120, help="how many to collect")
+    parser.add_argument("--afresh", action="store_true", help="collect every time again")
+    parser.add_argument("--write", action="store_true", help="store the fitted constants")
+    options = parser.parse_args()
+    with workers.pool(options.jobs, None) as pool:
+        if options.step == "collect":
+            collect(options.times, options.problems, options.afresh, pool)
+            return
+        times = read_times(options.times)
+        constants = fitted(times)
+        print(f"{'':20}{'start':>10}{'stored':>10}{'fitted':>10}")
+        for name, *values in zip(Constants._fields, START, FITTED, constants, strict=True):
+            print(f"{name:20}" + "".join(f"{value:10.4g}" for value in values))
+        report(times, pool)
+    if options.write:
+        files.write(FITTED_FILE, json.dumps(constants._asdict(), indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
