@@ -47,6 +47,10 @@ def chosen_tile(case):
     return Solution.choose(case.command(), case.arch, case.extents).tile
 
 
+def test_a_short_k_does_not_rule_out_small_tiles():
+    assert chosen_tile(Gemm("gfx950", (64, 32, 128)))[:2] == (16, 16)
+
+
 def test_a_transposed_operand_is_charged_for_whole_cache_lines():
     """16 columns of bf16 are a quarter of a line, and the workgroups do not share the rest."""
     _, columns, _ = chosen_tile(Gemm("gfx950", (1, 9728, 7168), "bf16", d="bf16", trans="TT"))

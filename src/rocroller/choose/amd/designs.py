@@ -106,7 +106,7 @@ def ideal_designs(request: Request, tiles: Tiles) -> Designs:
         waves_m=two,
         waves_n=two,
         k_waves=one,
-        k=8 * row_bytes // request.widest_bits,
+        k=np.minimum(8 * row_bytes // request.widest_bits, request.sizes["k"]),
         stages=two,
         prefetch=two,
         lds_prefetch=one,
