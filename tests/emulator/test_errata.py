@@ -62,6 +62,8 @@ CASES = [
          "v_rcp_f32 v2, v0; {}; v_mov_b32 v3, v2", "", "s_waitcnt_depctr 0xfff"),
     case("valu-read-sgpr-hazard", "gfx1201",
          "v_mov_b32 v2, s8; s_mov_b32 s8, 1; {}; v_mov_b32 v2, s8", "", "s_wait_alu 0xfffe"),
+    case("valu-read-sgpr-hazard", "gfx1201",
+         "v_mov_b32 v2, s8; v_cmp_eq_u32 s8, v0, v2; s_mov_b32 s12, {}; v_mov_b32 v2, s8", 0, "s0"),
 ]
 # fmt: on
 

@@ -74,8 +74,10 @@ def _scalars_read_by_vector(steps: Steps, state: Any) -> tuple[Found, Any]:
         if not is_vector and unit is not Unit.SCALAR:
             continue
         reads, writes = operation.reads & _NUMBERED, operation.writes & _NUMBERED & watched
-        if not is_vector:  # the scalar unit waits for the vector unit by itself
-            implied = {"va_vcc": reads & VCC_BITS, "va_sdst": reads & watched & ~VCC_BITS}
+        if not is_vector:
+            # The scalar unit waits for the vector unit by itself. LLVM counts on that for any
+            # pair that some path may have read, so it cannot depend on the path that was taken.
+            implied = {"va_vcc": reads & VCC_BITS, "va_sdst": reads & ~VCC_BITS}
             unfinished = tuple(entry for entry in unfinished if not implied.get(entry[2]))
         for other, registers, counter in unfinished:
             if used := registers & reads:
