@@ -1,7 +1,7 @@
 """What the host must do to launch a generated kernel.
 
 Everything is an expression over the launch's values, so that Python and C can both evaluate it:
-the sizes `b`, `m`, `n` and `k`; `X.address` and `X.stride_<axis>` (elements) for each tensor;
+the sizes, such as `m`; `X.address` and `X.stride_<axis>` (elements) for each tensor;
 `X.bits` for each scalar; `workspace.address`; and the kernel's launch parameters.
 """
 
@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rocroller import expr
-from rocroller.command import Command, Tensor
+from rocroller.command import Tensor
 from rocroller.command.tensor import size
 from rocroller.expr import Int
 
@@ -71,9 +72,19 @@ class Contract:
     tensor_maps: tuple[TensorMap, ...] = ()  # passed by value, ahead of `arguments`
 
 
-def shape_predicates(
-    command: Command, starts: Mapping[Tensor, int] | None = None
-) -> list[Predicate]:
+class Shapes(Protocol):
+    """What a Command and a Program both know of their tensors."""
+
+    @property
+    def sizes(self) -> tuple[str, ...]: ...
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]: ...
+
+    def extent(self, tensor: Tensor, axis: str) -> Int: ...
+
+
+def shape_predicates(shapes: Shapes, starts: Mapping[Tensor, int] | None = None) -> list[Predicate]:
     """What every back end needs: sizes that fit 31 bits, and each tensor's promised alignment.
 
     `starts` gives the bytes that a tensor's lines must start on, where the hardware asks for less
@@ -81,26 +92,24 @@ def shape_predicates(
     """
     predicates = [
         Predicate(expr.at_most(size(axis), expr.INDEX_MAX - 2**16), f"{axis} below 2^31 - 2^16")
-        for axis in command.sizes
+        for axis in shapes.sizes
     ]
-    for tensor in command.tensors:
-        predicates.append(
-            _lines_start_on(command, tensor, (starts or {}).get(tensor, tensor.align))
-        )
+    for tensor in shapes.tensors:
+        predicates.append(_lines_start_on(shapes, tensor, (starts or {}).get(tensor, tensor.align)))
         if tensor.unit and tensor.align > 1 and not tensor.blocking:
-            excess = command.extent(tensor, tensor.unit) * tensor.dtype.bits % (8 * tensor.align)
+            excess = shapes.extent(tensor, tensor.unit) * tensor.dtype.bits % (8 * tensor.align)
             need = f"the contiguous extent of {tensor.name} in multiples of {tensor.align} bytes"
             predicates.append(Predicate(expr.equal(excess, 0), need))
     return predicates
 
 
-def _lines_start_on(command: Command, tensor: Tensor, align: int) -> Predicate:
+def _lines_start_on(shapes: Shapes, tensor: Tensor, align: int) -> Predicate:
     excess = tensor.address % align
     rows = tensor.blocking.rows if tensor.blocking else 1
     for axis in tensor.axes:
         if axis != tensor.unit:
             step = tensor.stride(axis) * (1 if axis == "b" else rows)
-            unused = expr.less(command.extent(tensor, axis), 2)
+            unused = expr.less(shapes.extent(tensor, axis), 2)
             excess |= expr.select(unused, 0, step * tensor.dtype.bits % (8 * align))
     need = f"the address and strides of {tensor.name} in multiples of {align} bytes"
     return Predicate(expr.equal(excess, 0), need)

@@ -133,7 +133,7 @@ def split_constant(x: Int) -> tuple[Int, int]:
 
 def minimum(a: Int, b: Int) -> Int:
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-    if a_high <= b_low or b_high <= a_low:
+    if a is b or a_high <= b_low or b_high <= a_low:
         return a if a_high <= b_low else b
     return _node("min", (a, b), min(a_low, b_low), min(a_high, b_high))
 
@@ -191,6 +191,44 @@ def magic(divisor: Int) -> tuple[Int, Int]:
 def divide_by_magic(x: Int, multiplier: Int, shift: Int) -> Int:
     """The quotient of `x` < 2^31 (Granlund and Montgomery, 1994)."""
     return _opaque("shr", multiply_high(x, multiplier) + x, shift, high=INDEX_MAX)
+
+
+def without_division(x: Expr, magic_of: Callable[[Int], tuple[Int, Int]]) -> Int:
+    """A quotient or a remainder by simpler operations, since no GPU divides integers.
+
+    The divisor is a constant or a value of the host's, whose `magic` the back end supplies.
+    """
+    a, b = x.args
+    low, high = bounds(a)
+    if x.op == "mod":
+        return a - a // b * b
+    if low < 0:
+        quotient = maximum(maximum(a, -1 - a), 0) // b
+        return select(less(a, 0), -1 - quotient, quotient)
+    if isinstance(b, int) and high * b < 2**32:
+        return multiply_high(a, 2**32 // b + 1)
+    return divide_by_magic(a, *magic_of(b))
+
+
+def symbols(x: Int) -> set[Any]:
+    """The names of the unknowns in `x`."""
+    if isinstance(x, int):
+        return set()
+    return {x.args[0]} if x.op == "symbol" else set().union(*map(symbols, x.args))
+
+
+def substitute(x: Int, replacement: Callable[[Expr], Int | None]) -> Int:
+    """`x` with each outermost part for which `replacement` gives a value replaced by that."""
+    if isinstance(x, int):
+        return x
+    if (found := replacement(x)) is not None or x.op == "symbol":
+        return x if found is None else found
+    args = [substitute(arg, replacement) for arg in x.args]
+    if x.op in ("shl", "shr", "mulhi", "bits"):
+        return _opaque(x.op, *args, high=x.high)
+    builders = {"min": minimum, "max": maximum, "lt": less, "eq": equal, "select": select}
+    result: Int = builders.get(x.op, _OPERATIONS[x.op].fold)(*args)  # type: ignore[operator]
+    return result
 
 
 def _node(op: str, args: tuple[Any, ...], low: int, high: int, divisor: int = 1) -> Int:

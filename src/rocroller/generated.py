@@ -23,6 +23,17 @@ class Holding(NamedTuple):
     end: int
 
 
+class Code(NamedTuple):
+    """What a back end makes of a Program. `Generated` explains the fields."""
+
+    contract: Contract
+    assembly: str
+    code_object: bytes
+    passes: tuple[tuple[str, Any], ...] = ()
+    mlir: str | None = None
+    holdings: tuple[Holding, ...] = ()
+
+
 @dataclass(frozen=True)
 class Generated:
     """A kernel as text and as what its driver loads."""
@@ -34,7 +45,7 @@ class Generated:
     contract: Contract
     assembly: str
     code_object: bytes
-    passes: tuple[tuple[str, Any], ...] = ()  # the Tile IR after each pass; not kept when saved
+    passes: tuple[tuple[str, Any], ...] = ()  # AMD's steps after each pass; not kept when saved
     mlir: str | None = None
     holdings: tuple[Holding, ...] = ()  # only with the setting kernel_analysis; not kept either
 

@@ -6,57 +6,112 @@ addresses a kernel's instructions is the one whose bank conflicts are counted an
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 BANK_BYTES = 4
+# The owners of a tile's elements. A thread's number is its wave's and its lane's together.
+REGISTER, LANE, WAVE, THREAD = "register", "lane", "wave", "thread"
+
+
+class Digit(NamedTuple):
+    """`number // stride % radix`, for the number of a register, a lane or another owner."""
+
+    owner: str
+    radix: int
+    stride: int = 1
 
 
 @dataclass(frozen=True)
-class WaveSplit:
-    """How one axis of a workgroup's tile is dealt to waves and their matrix instructions.
+class Layout:
+    """For each axis of a tile, the digits that spell a position along it, the lowest first.
 
-    A wave owns `repeats` adjacent tiles of the instruction's size, whose rows may take turns.
-    `digits` spells a position from its low end. Each digit is
-    the next one of the row's or the tile's number.
-    With (("row", 4), ("tile", 2)), tile 0 has the positions 0-3, 8-11, 16-19 and so on, and tile 1
-    those between. A lane that holds four results of each then holds eight adjacent ones.
+    With the rows (register, 4), (lane, 4, 16) and the columns (lane, 16), as in a 16×16 MFMA's
+    result, register r of lane l holds row `r % 4 + 4 * (l // 16)` and column `l % 16`:
+
+                   column 0  column 1  ...  column 15
+        rows 0-3     lane 0    lane 1        lane 15
+        rows 4-7    lane 16   lane 17        lane 31
+        ...
+
+    Radices need not be powers of two. Owners that differ only in digits which no axis of a value
+    uses hold copies of the same elements.
     """
 
-    axis: str
-    waves: int
-    repeats: int
-    instruction_size: int
-    digits: tuple[tuple[str, int], ...] = ()
+    digits: Mapping[str, tuple[Digit, ...]]
 
-    @property
-    def letter(self) -> str:
-        """The operand that runs along it."""
-        return "a" if self.axis == "m" else "b"
+    def extent(self, axis: str) -> int:
+        return math.prod(digit.radix for digit in self.digits[axis])
 
-    @property
-    def wave_extent(self) -> int:
-        return self.repeats * self.instruction_size
-
-    @property
-    def extent(self) -> int:
-        return self.waves * self.wave_extent
-
-    def position(self, tile: int, row: Any) -> Any:
-        """Where a row of one of a wave's tiles lies, from the wave's first."""
-        left, weight = {"row": row, "tile": tile}, 1
-        position: Any = 0
-        rows_left = self.instruction_size // math.prod(
-            radix for of, radix in self.digits if of == "row"
-        )
-        for of, radix in (*self.digits, ("row", rows_left), ("tile", self.repeats)):
-            position = position + left[of] % radix * weight
-            left[of], weight = left[of] // radix, weight * radix
+    def position(self, axis: str, **numbers: Any) -> Any:
+        """Where along `axis` the element of these owners lies. An owner that is left out is 0."""
+        position, weight = 0, 1
+        for owner, radix, stride in self.digits[axis]:
+            if radix > 1 and owner in numbers:
+                position = position + numbers[owner] // stride % radix * weight
+            weight *= radix
         return position
+
+    def number(self, owner: str, **positions: Any) -> Any:
+        """The inverse: the first owner of this kind that holds the element at these positions."""
+        number = 0
+        for axis, position in positions.items():
+            weight = 1
+            for digit in self.digits[axis]:
+                if digit.owner == owner:
+                    number = number + position // weight % digit.radix * digit.stride
+                weight *= digit.radix
+        return number
+
+    def owned_by(self, owner: str, axes: Iterable[str]) -> list[Digit]:
+        """The digits of an owner's number that these axes use, the lowest first."""
+        found = {digit for axis in axes for digit in self.digits[axis] if digit.owner == owner}
+        return sorted(found, key=lambda digit: (digit.stride, digit.radix))
+
+    def offsets(self, axis: str) -> list[int]:
+        """The positions along `axis` that thread 0 holds, in order. Others' are these, shifted."""
+        offsets, weight = [0], 1
+        for owner, radix, _ in self.digits[axis]:
+            if owner == REGISTER:
+                offsets = [low + digit * weight for digit in range(radix) for low in offsets]
+            weight *= radix
+        return offsets
+
+    def run_length(self, axis: str) -> int:
+        """How many neighbours along `axis` a thread holds."""
+        used = (digit for digit in self.digits[axis] if digit.radix > 1)
+        lowest = itertools.takewhile(lambda digit: digit.owner == REGISTER, used)
+        return math.prod(digit.radix for digit in lowest)
+
+    def refined(self, owner: str, spelling: Sequence[Digit]) -> Layout:
+        """This layout, where `owner`'s number is itself spelled by other digits.
+
+        Raises ValueError if a digit cannot be cut where two of those meet.
+        """
+
+        def cut(digits: Iterable[Digit]) -> Iterator[Digit]:
+            for digit in digits:
+                yield from _cut(digit, spelling) if digit.owner == owner else (digit,)
+
+        return Layout({axis: tuple(cut(digits)) for axis, digits in self.digits.items()})
+
+
+def _cut(digit: Digit, spelling: Sequence[Digit]) -> Iterator[Digit]:
+    low, high = digit.stride, digit.stride * digit.radix
+    weights = [1, *itertools.accumulate((part.radix for part in spelling), operator.mul)]
+    for weight, end in itertools.product(weights[:-1], (low, high)):
+        if max(weight, end) % min(weight, end):
+            raise ValueError(f"{digit} cannot be spelled by {spelling}")
+    for part, weight in zip(spelling, weights, strict=False):
+        first, last = max(low, weight), min(high, weight * part.radix)
+        if first < last:
+            yield Digit(part.owner, last // first, part.stride * first // weight)
 
 
 @dataclass(frozen=True)

@@ -18,26 +18,29 @@ class Loaders(NamedTuple):
     element: np.ndarray
 
 
-def loaders(route: Buffering) -> Loaders:
+def loaders(buffering: Buffering) -> Loaders:
     """Where several threads load one element, the first of them is given."""
-    stream = route.stream
-    threads = np.arange(stream.geometry.threads)
-    if stream.in_lds:
+    operand = buffering.operand
+    threads = np.arange(operand.geometry.threads)
+    if operand.in_lds:
         loads = [
-            (*fill_place(route, threads, piece), stream.chunk) for piece in range(stream.pieces)
+            (*fill_place(buffering, threads, piece), operand.chunk)
+            for piece in range(operand.pieces)
         ]
     else:
-        line, byte = every_lane(stream)
+        line, byte = every_lane(operand)
         loads = [
-            (line + a.line, byte + a.byte, a.width) for part in route.parts for a in part.accesses
+            (line + a.line, byte + a.byte, a.width)
+            for part in buffering.parts
+            for a in part.accesses
         ]
-    thread_of, order_of = np.full((2, stream.lines, stream.line_bytes), -1)
+    thread_of, order_of = np.full((2, operand.lines, operand.line_bytes), -1)
     done = 0
     for line, byte, width in loads:
-        own = threads[line < stream.lines][::-1]
+        own = threads[line < operand.lines][::-1]
         place = (line[own, None], byte[own, None] + np.arange(width))
         thread_of[place], order_of[place] = own[:, None], done + np.arange(width)
         done += width
-    line, bit = stream.locate(*np.indices((stream.side.extent, stream.depth)))
-    element = (order_of[line, bit // 8] * 8 + bit % 8) // stream.tensor.dtype.bits
+    line, bit = operand.locate(*np.indices((operand.split.extent, operand.depth)))
+    element = (order_of[line, bit // 8] * 8 + bit % 8) // operand.tensor.dtype.bits
     return Loaders(thread_of[line, bit // 8], element)

@@ -6,46 +6,56 @@ from collections.abc import Mapping
 
 from rocroller import expr
 from rocroller.amd.wave import OUT_OF_RANGE, Value, Wave
-from rocroller.command import Command, Tensor
+from rocroller.compute.machine import Bind
 from rocroller.contract import Argument, Predicate
 from rocroller.expr import Int
+from rocroller.program.ir import Window
 
 
 class Addressing:
     """Offsets inside a tile have 32 bits. The tile's own address has 64, so a tensor can have any
-    size."""
+    size. Axes are those of the window's value."""
 
-    def __init__(self, wave: Wave, command: Command, tensor: Tensor) -> None:
-        self._wave, self._command, self._tensor = wave, command, tensor
+    def __init__(self, wave: Wave, window: Window) -> None:
+        self._wave, self._window, self._tensor = wave, window, window.tensor
+
+    def extent(self, axis: str) -> Int:
+        return self._window.extent(self._window.dimension(axis))
 
     def host_stride(self, axis: str) -> Int:
         """Bytes from one element, or one row of blocks, to the next; 0 if there is no next."""
-        tensor = self._tensor
-        if axis not in tensor.axes or axis == tensor.unit:
-            return tensor.stride(axis) * tensor.dtype.bits // 8
-        rows = tensor.blocking.rows if tensor.blocking and axis != "b" else 1
-        stride = tensor.stride(axis) * (rows * tensor.dtype.bits) // 8
-        return expr.select(expr.less(rows, self._command.extent(tensor, axis)), stride, 0)
+        return self._step(self._window.dimension(axis))
 
     def stride(self, axis: str) -> Int:
-        name = f"{self._tensor.name}_stride_{axis}"
-        return self._wave.host(name, self.host_stride(axis) % 2**32, 2**32 - 1)
+        return self._low_word(self._window.dimension(axis))
 
-    def batch_start(self, place: Mapping[str, Int]) -> Value:
+    def start(self, bind: Bind) -> Value:
+        """The address at the window's points, and at position 0 of its axes."""
         tensor, wave = self._tensor, self._wave
-        start = wave.value(
-            wave.declare(Argument(tensor.name, "pointer", tensor.address, tensor.name))
-        )
-        if "b" not in tensor.axes:
-            return start
-        high = wave.host(f"{tensor.name}_stride_b_high", self.host_stride("b") // 2**32)
-        return wave.offset(start, place["b"], self.stride("b"), high)
+        pointer = Argument(tensor.name, "pointer", tensor.address, tensor.name)
+        start = wave.value(wave.declare(pointer))
+        for dimension, point in self._window.points.items():
+            name, step = f"{tensor.name}_stride_{dimension}_high", self._step(dimension)
+            high = wave.host(name, step // 2**32)
+            start = wave.offset(start, bind(point), self._low_word(dimension), high)
+        return start
 
     def within_reach(self, steps: Mapping[str, int], more: int = 0) -> Predicate:
         """That so many strides along each axis, and `more` bytes, fit one buffer."""
         span: Int = more
         for axis, count in steps.items():
-            extent = self._command.extent(self._tensor, axis)
-            span = span + expr.minimum(extent, count) * self.host_stride(axis)
+            span = span + expr.minimum(self.extent(axis), count) * self.host_stride(axis)
         need = f"strides of {self._tensor.name} so small that one tile spans under 4 GiB"
         return Predicate(expr.at_most(span, OUT_OF_RANGE), need)
+
+    def _low_word(self, dimension: str) -> Int:
+        name = f"{self._tensor.name}_stride_{dimension}"
+        return self._wave.host(name, self._step(dimension) % 2**32, 2**32 - 1)
+
+    def _step(self, dimension: str) -> Int:
+        tensor, window = self._tensor, self._window
+        if dimension == tensor.unit:
+            return tensor.dtype.bits // 8
+        rows = tensor.blocking.rows if tensor.blocking and dimension in window.spans else 1
+        stride = tensor.stride(dimension) * (rows * tensor.dtype.bits) // 8
+        return expr.select(expr.less(rows, window.extent(dimension)), stride, 0)

@@ -8,63 +8,70 @@ that one if it falls between the last read and the next filling.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from rocroller.amd.plan import AmdPlan
-from rocroller.amd.steps import SCRATCH, Buffer, Step, Steps
+from rocroller.amd.steps import INTO_LDS, SCRATCH, Action, Interval, LdsBuffer, Step, Steps
 from rocroller.solution.solution import loops_over_tiles
 
 
-def place_barriers(program: Steps, plan: AmdPlan) -> Steps:
-    return program.rewrite("loop", lambda loop: [_in_loop(loop, plan)])
+class _Moment(NamedTuple):
+    """When a step handles tile 0, which trip 0 multiplies: a trip, and a place in the loop."""
+
+    trip: int
+    place: int
 
 
-def guard_reuse(program: Steps, plan: AmdPlan) -> Steps:
-    """LDS is used again by the steps after the product, and by the next item."""
-    return program.rewrite("work", lambda work: [_around_product(work, plan)])
+def place_barriers(steps: Steps, plan: AmdPlan) -> Steps:
+    guards = _hand_overs(steps.loop, plan)
+    acquire = next(iter(guards), None)
+    loop = []
+    for place, step in enumerate(steps.loop):
+        if place in guards:
+            assert step.time
+            name = "acquire" if place == acquire else f"release_{step.operand}"
+            time = Interval(step.time.start, step.time.start)
+            loop.append(Step(name, Action.BARRIER, time=time, guards=tuple(guards[place])))
+        loop.append(step)
+    return replace(steps, loop=tuple(loop))
 
 
-def _in_loop(loop: Step, plan: AmdPlan) -> Step:
-    body, shared = loop.body, [name for name, route in plan.routes.items() if route.stream.in_lds]
-    if not shared:
-        return loop
+def _hand_overs(loop: tuple[Step, ...], plan: AmdPlan) -> dict[int, list[LdsBuffer]]:
+    """The buffers that change hands before each place in the loop. The readers' turn is first."""
 
-    def steps(kinds: tuple[str, ...], name: str) -> list[tuple[int, int]]:
-        """(trip, place in the body) of the stream's steps for tile 0, in the order they happen."""
-        found = [(i, op) for i, op in enumerate(body) if op.kind in kinds and op.stream == name]
-        return sorted((-(op.tile or 0), i) for i, op in found)
+    def moments(actions: Collection[Action], operand: str) -> list[_Moment]:
+        own = (place for place, step in enumerate(loop) if step.operand == operand)
+        return [_Moment(-(loop[at].tile or 0), at) for at in own if loop[at].action in actions]
 
-    guards: dict[int, list[Buffer]] = defaultdict(list)
-    trip, acquire = min(steps(("read",), name)[0] for name in shared)
-    guards[acquire] += [(name, -trip) for name in shared]
-    for name in sorted(shared, key=lambda name: steps(("stage", "copy"), name)[0][1]):
-        fill_trip, fill = steps(("stage", "copy"), name)[0]
-        last_read, refill = steps(("read",), name)[-1], (fill_trip + plan.routes[name].stages, fill)
-        trips = range(last_read[0], refill[0] + 1)
-        between = [(t, at) for t in trips for at in guards if last_read < (t, at) <= refill]
-        trip, at = max(between, default=refill)
-        guards[at].append((name, -trip))
-
-    ops = []
-    for at, op in enumerate(body):
-        if at in guards:
-            assert op.window
-            name, start = "acquire" if at == acquire else f"release_{op.stream}", op.window[0]
-            ops.append(Step(name, "barrier", window=(start, start), guards=tuple(guards[at])))
-        ops.append(op)
-    return replace(loop, body=tuple(ops))
+    in_lds = [name for name, buffering in plan.bufferings.items() if buffering.operand.in_lds]
+    if not in_lds:
+        return {}
+    reads = {name: moments([Action.LDS_READ], name) for name in in_lds}
+    fills = {name: min(moments(INTO_LDS, name)) for name in in_lds}
+    first_read = min(map(min, reads.values()))
+    guards: dict[int, list[LdsBuffer]] = defaultdict(list)
+    guards[first_read.place] = [(name, -first_read.trip) for name in in_lds]
+    for name in sorted(in_lds, key=lambda name: fills[name].place):
+        last_read, fill = max(reads[name]), fills[name]
+        refill = _Moment(fill.trip + plan.bufferings[name].lds_buffers, fill.place)
+        trips = range(last_read.trip, refill.trip + 1)
+        barriers = (_Moment(trip, place) for trip in trips for place in guards)
+        release = max((each for each in barriers if last_read < each <= refill), default=refill)
+        guards[release.place].append((name, -release.trip))
+    return guards
 
 
-def _around_product(work: Step, plan: AmdPlan) -> Step:
-    product, *ending = work.body
-    solution = plan.solution
-    buffers = tuple((name, i) for name, route in plan.routes.items() for i in range(route.stages))
+def guard_reuse(steps: Steps, plan: AmdPlan) -> Steps:
+    """LDS is used again by the steps after the loop, and by the next item."""
+    solution, bufferings = plan.solution, plan.bufferings
+    buffers = tuple((name, i) for name in bufferings for i in range(bufferings[name].lds_buffers))
     uses_scratch = solution.store_lds or solution.k_waves > 1
     loops = loops_over_tiles(solution)
-    ops = [product]
     if buffers and (uses_scratch or loops):
-        ops.append(Step("drain", "barrier", guards=buffers))
-    ops += ending
+        steps = replace(steps, after_loop=(Step("drain", Action.BARRIER, guards=buffers),))
     if loops and uses_scratch and (buffers or solution.k_waves > 1):
-        ops.append(Step("release_scratch", "barrier", guards=(SCRATCH,)))
-    return replace(work, body=tuple(ops))
+        release = Step("release_scratch", Action.BARRIER, guards=(SCRATCH,))
+        steps = replace(steps, after_ending=(release,))
+    return steps

@@ -1,38 +1,41 @@
-"""The plain program for a Command: no step overlaps another, and there are no barriers yet."""
+"""The plain steps for a loop of dots: none overlaps another, and there are no barriers yet."""
 
 from rocroller.amd.plan import AmdPlan
-from rocroller.amd.steps import Step, Steps
+from rocroller.amd.steps import Action, Step, Steps
 from rocroller.solution.solution import shares_tiles
 
-_FILL_STEPS = {"lds": ("fetch", "stage"), "direct": ("copy",), "registers": ()}
+_FILLS = {
+    "lds": (Action.GLOBAL_LOAD, Action.LDS_WRITE),
+    "direct": (Action.LOAD_TO_LDS,),
+    "registers": (),
+}
 
 
-def build(plan: AmdPlan | None) -> Steps:
-    """Without a Plan there is no product, and the program only stores."""
-    ending: tuple[Step, ...] = (Step("store", "store"),)
-    if plan is None:
-        return Steps((Step("work", "work", body=ending),))
+def build(plan: AmdPlan) -> Steps:
+    ending = [Action.STORE]
     if shares_tiles(plan.solution):
-        ending = (Step("sum_workgroups", "sum_workgroups", body=ending),)
+        ending.insert(0, Action.MERGE_WORKGROUPS)
     if plan.geometry.k_waves > 1:
-        ending = (Step("sum_waves", "sum_waves", body=ending),)
-    loop = Step("loop", "loop", body=_k_tile(plan))
-    product = Step("product", "product", body=(Step("clear", "clear"), loop))
-    return Steps((Step("work", "work", body=(product, *ending)),))
+        ending.insert(0, Action.MERGE_WAVES)
+    return Steps(
+        prologue=(Step("clear", Action.CLEAR),),
+        loop=_k_tile(plan),
+        ending=tuple(Step(action.value, action) for action in ending),
+    )
 
 
 def _k_tile(plan: AmdPlan) -> tuple[Step, ...]:
-    ops = [
-        Step(f"{kind}_{name}", kind, name, tile=0)
-        for name, route in plan.routes.items()
-        for kind in _FILL_STEPS[route.stream.path]
+    steps = [
+        Step(f"{action}_{name}", action, name, tile=0)
+        for name, buffering in plan.bufferings.items()
+        for action in _FILLS[buffering.operand.path]
     ]
     phases = len(plan.geometry.phases)
     for phase in range(phases):
-        for name, route in plan.routes.items():
-            part, into_part = divmod(phase, phases // len(route.parts))
+        for name, buffering in plan.bufferings.items():
+            part, into_part = divmod(phase, phases // len(buffering.parts))
             if into_part == 0:
-                kind = "read" if route.stream.in_lds else "load"
-                ops.append(Step(f"{kind}_{name}_{part}", kind, name, part, tile=0))
-        ops.append(Step(f"multiply_{phase}", "multiply", part=phase, tile=0))
-    return (*ops, Step("next", "next", tile=0))
+                action = Action.LDS_READ if buffering.operand.in_lds else Action.LOAD_FRAGMENTS
+                steps.append(Step(f"{action}_{name}_{part}", action, name, part, tile=0))
+        steps.append(Step(f"multiply_{phase}", Action.MULTIPLY, part=phase, tile=0))
+    return (*steps, Step("next", Action.NEXT, tile=0))

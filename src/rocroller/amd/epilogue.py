@@ -1,181 +1,131 @@
-"""Lowers `store`: loads the elementwise inputs, evaluates the outputs, and stores them.
-
-The code is emitted once. Edges are masks, and a tensor that must not be read gets an empty buffer.
-Loads run some vectors ahead of their use, so that memory's latency is paid about once.
-"""
+"""From the accumulators to the stores, in the layout that they have or in a better one."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any
-
-from rocroller import expr
-from rocroller.amd.addressing import Addressing
-from rocroller.amd.evaluate import Evaluator
-from rocroller.amd.output_layout import Results, Vector
+from rocroller.amd.geometry import ACCESS_BYTES, Geometry, store_length
+from rocroller.amd.main_loop import Accumulators
 from rocroller.amd.packing import packed, unpacked
-from rocroller.amd.wave import OUT_OF_RANGE, Wave, masked, words_for
-from rocroller.command import Command, Node, Tensor
-from rocroller.command.tensor import size
-from rocroller.contract import Predicate
-from rocroller.errors import Error
-from rocroller.expr import Int, less
+from rocroller.amd.steps import SCRATCH
+from rocroller.amd.wave import Wave, words_for
+from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.indices import Indices
+from rocroller.compute.machine import Element, Machine
+from rocroller.compute.stores import store_all
+from rocroller.layout import LANE, REGISTER, Digit, SharedLayout
+from rocroller.program.layouts import dealt
+from rocroller.program.runs import Run, runs_of
 
-KEPT_MASKS = 8  # with more accesses along the fast axis, their masks are recomputed at each use
-KEPT_CONSTANTS = 16  # with more in the expression, each vector makes its own
-REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS = 6, 64  # what the inputs in flight may take
-
-
-class Epilogue:
-    """`corner` is the position of the tile's first element."""
-
-    def __init__(
-        self, wave: Wave, command: Command, results: Results, corner: Mapping[str, Int]
-    ) -> None:
-        self._wave, self._command, self._results = wave, command, results
-        first = dict(corner)
-        for axis, origin in zip(results.axes, results.origin, strict=True):
-            first[axis] = corner[axis] + origin
-        self._first = first
-
-        def view(tensor: Tensor, bytes_: Int, axes: tuple[str, ...]) -> _View:
-            return _View(wave, command, tensor, results, first, bytes_, axes)
-
-        loads = [node for node in command.nodes if node.op == "load"]
-        self._inputs = {n: view(n.source, _readable_bytes(wave, n), n.source.axes) for n in loads}
-        self._outputs = [view(tensor, OUT_OF_RANGE, results.axes) for tensor, _ in command.outputs]
-
-    @property
-    def predicates(self) -> list[Predicate]:
-        return [view.reach() for view in (*self._inputs.values(), *self._outputs)]
-
-    def lower(self) -> None:
-        wave, vectors = self._wave, self._results.vectors
-        budget = wave.target.register_budget(math.prod(wave.block))
-        words_in_flight = min(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
-        evaluator = Evaluator(wave, self._command, len(vectors) * self._results.length)
-        constants = sum(node.op == "constant" for node in self._command.nodes)
-        lead = max(words_in_flight // max(sum(v.words for v in self._inputs.values()), 1), 1)
-        for i in range(-lead, len(vectors)):
-            if i >= 0:
-                product = vectors[i].product()
-                with wave.scope(constants > KEPT_CONSTANTS):
-                    leaves = partial(self._leaf, vectors[i], product)
-                    values = evaluator.outputs(self._results.length, leaves)
-                for view, elements in zip(self._outputs, values, strict=True):
-                    view.store(vectors[i], elements)
-            if i + lead < len(vectors):
-                for view in self._inputs.values():
-                    view.load(vectors[i + lead])
-
-    def _leaf(self, vector: Vector, product: list[Any], node: Node) -> list[Any]:
-        wave, results = self._wave, self._results
-        if node.op == "load":
-            return self._inputs[node].load(vector)
-        if node.op == "product":
-            return product
-        position, step = self._first[node.source], 0
-        if node.source in results.axes:
-            which = results.axes.index(node.source)
-            position += results.lane[which] + (vector.fast, vector.slow)[which]
-            step = 1 - which
-        with wave.scope():
-            return [wave.value(position + i * step) for i in range(results.length)]
+SWIZZLED_GRANULES = 8  # accesses of 16 bytes that cover 32 banks
 
 
-class _View:
-    """One tensor, as the lanes' vectors see it. Masks are applied along `masked_axes`."""
+class _Results:
+    """A lane's elements of each of the loop's results."""
 
-    def __init__(
-        self,
-        wave: Wave,
-        command: Command,
-        tensor: Tensor,
-        results: Results,
-        first: Mapping[str, Int],
-        buffer_bytes: Int,
-        masked_axes: tuple[str, ...],
-    ) -> None:
-        self._wave, self._tensor, self._results = wave, tensor, results
-        self._addressing = Addressing(wave, command, tensor)
-        self._strides = [self._addressing.stride(axis) for axis in results.axes]
-        self._start = self._addressing.batch_start(first)
-        self._own: Int = 0
-        self._left: list[Int] = []  # elements from the lane's first to the edge
-        for axis, stride, lane in zip(results.axes, self._strides, results.lane, strict=True):
-            self._start = wave.offset(self._start, first[axis], stride)
-            self._own = self._own + lane * stride
-            extent = wave.host(axis, size(axis)) if axis in command.axes else 1
-            self._left.append(extent - first[axis] - lane if axis in masked_axes else 2**31)
-        self._size = tensor.dtype.bits // 8
-        self._length = results.length if results.axes[0] in masked_axes else 1
-        contiguous = tensor.unit == results.axes[0]
-        self._per_access = min(self._length, tensor.align // self._size) if contiguous else 1
-        places = len({vector.fast for vector in results.vectors})
-        self._recomputes = places * self._length // self._per_access > KEPT_MASKS
-        self._buffer_bytes = buffer_bytes
-        self._buffer: tuple[int, Any] | None = None
-        self._loaded: dict[tuple[int, int], list[Any]] = {}
+    def __init__(self, geometry: Geometry, accumulators: Accumulators) -> None:
+        self._layout = geometry.accumulator_layout
+        self._elements: list[list[Element]] = [[] for _ in geometry.dots.results]
+        for tile, registers in accumulators.items():
+            self._elements[tile.accumulator] += unpacked(geometry.dots.dtype, registers)
 
-    @property
-    def words(self) -> int:
-        """Registers that one vector's loads fill."""
-        return self._length // self._per_access * words_for(self._per_access * self._size)
-
-    def reach(self) -> Predicate:
-        results = self._results
-        fast, slow = (expr.bounds(lane)[1] for lane in results.lane)
-        fast += max(vector.fast for vector in results.vectors) + results.length
-        return self._addressing.within_reach(dict(zip(results.axes, (fast, slow + 1), strict=True)))
-
-    def load(self, vector: Vector) -> list[Any]:
-        """The vector's elements. They are loaded once, however many vectors share them."""
-        has_fast, has_slow = (axis in self._tensor.axes for axis in self._results.axes)
-        key = (vector.fast * has_fast, vector.slow * has_slow)
-        if key not in self._loaded:
-            elements = self._loaded[key] = []
-            width = self._per_access * self._size
-            for _, buffer, offset in self._accesses(*key):
-                into = self._wave.registers(words_for(width))
-                self._wave.load(into, buffer, offset, width)
-                elements += unpacked(self._tensor.dtype, into, self._per_access)
-        return self._loaded[key] * (self._results.length // self._length)
-
-    def store(self, vector: Vector, elements: list[Any]) -> None:
-        for i, buffer, offset in self._accesses(vector.fast, vector.slow):
-            data = packed(self._wave, self._tensor.dtype, elements[i : i + self._per_access])
-            self._wave.store(data, buffer, offset, self._per_access * self._size)
-
-    def _accesses(self, fast: int, slow: int) -> Iterator[tuple[int, Any, Int]]:
-        """For each access of a vector: its first element, its buffer and its offset."""
-        wave = self._wave
-        if self._buffer is None or self._buffer[0] != slow:
-            with wave.scope():
-                start = wave.offset(self._start, slow, self._strides[1])
-            self._buffer = slow, wave.buffer(start, self._buffer_bytes)
-        in_row = less(slow, self._left[1])
-        if self._recomputes:
-            for shared in (masked(self._own, in_row), self._left[0]):
-                wave.value(shared)
-        for i in range(0, self._length, self._per_access):
-            offset = self._own + (fast + i) * self._strides[0]
-            with wave.scope(self._recomputes):
-                yield i, self._buffer[1], masked(offset, in_row, less(fast + i, self._left[0]))
+    def take(self, accumulator: int, run: Run) -> list[Element]:
+        registers = (self._layout.number(REGISTER, **place) for place in run.places())
+        return [self._elements[accumulator][register] for register in registers]
 
 
-def _readable_bytes(wave: Wave, load: Node) -> Int:
-    """The size of an input's buffer: none at all when the scalar that gates it is ±0."""
-    if not load.args:
-        return OUT_OF_RANGE
-    gate = load.args[0]
-    if gate.op != "scalar":
-        raise Error(f"only a scalar passed by value can decide whether {load.source.name} is read")
-    bits, magnitude = gate.source.bits, 2 ** (31 if gate.dtype.kind == "float" else 32)
-    if gate.dtype.bits == 64:
-        is_read = bits % 2**32 | bits // 2**32 % magnitude
-    else:
-        is_read = bits % magnitude
-    reach = expr.select(is_read, OUT_OF_RANGE, 0)
-    return wave.host(f"{load.source.name}_reach", reach, OUT_OF_RANGE)
+def store_in_place(
+    machine: Machine, geometry: Geometry, accumulators: Accumulators, indices: Indices
+) -> None:
+    """Each lane stores the results where the matrix instructions left them."""
+    dots, layout = geometry.dots, geometry.accumulator_layout
+    values, results = Evaluator(machine, layout, indices), _Results(geometry, accumulators)
+
+    def define(run: Run) -> None:
+        for number, result in enumerate(dots.results):
+            values.define(result, run.places(), results.take(number, run))
+
+    store_all(values, dots.stores, runs_of(layout, dots.axes, store_length(dots)), define)
+
+
+class Regrouping:
+    """Each wave turns a block of its tiles at a time through its own LDS, so it needs no barrier.
+
+    Adjacent lanes then store adjacent bytes.
+    """
+
+    def __init__(self, wave: Wave, geometry: Geometry, accumulators: Accumulators) -> None:
+        self._wave, self._geometry = wave, geometry
+        self._results = _Results(geometry, accumulators)
+        self._axes = geometry.rows.axis, geometry.columns.axis
+        size, lanes = geometry.instruction.size, wave.target.wave_size
+        self._height, self._bytes = geometry.regroup_tiles * size, geometry.dots.dtype.bits // 8
+        line_bytes = self._height * self._bytes
+        granules = min(line_bytes // ACCESS_BYTES, SWIZZLED_GRANULES)
+        self._lds = SharedLayout(line_bytes, ACCESS_BYTES, ((1, granules, 1),))
+        own = wave.index % geometry.storing_waves
+        self._start = (
+            own * (geometry.regroup_tiles * geometry.result_bytes) + geometry.exchange_bytes
+        )
+        self._length = min(store_length(geometry.dots), self._height * size // lanes)
+        self._block = dealt(self._axes, (self._height, size), self._length, LANE, lanes)
+
+    def store(self, machine: Machine, indices: Indices) -> None:
+        geometry, (rows, columns) = self._geometry, self._axes
+        blocks = Digit(REGISTER, geometry.rows.wave_extent // self._height)
+        layout = geometry.over_waves(
+            (*self._block.digits[rows], blocks),
+            geometry.columns.digits(self._block.digits[columns], 1),
+        )
+        values = Evaluator(machine, layout, indices)
+        in_block = runs_of(self._block, self._axes, self._length)
+        runs, corners = [], {}
+        for column in range(geometry.columns.repeats):
+            for row in range(0, geometry.rows.wave_extent, self._height):
+                own = [self._placed(run, row, column) for run in in_block]
+                runs += own
+                corners[own[0].start[rows], own[0].start[columns]] = row, column
+
+        def define(run: Run) -> None:
+            if corner := corners.get((run.start[rows], run.start[columns])):
+                for number, result in enumerate(geometry.dots.results):
+                    self._write(number, *corner)
+                    for each in in_block:
+                        values.define(
+                            result, self._placed(each, *corner).places(), self._read(each)
+                        )
+
+        store_all(values, geometry.dots.stores, runs, define)
+
+    def _placed(self, run: Run, first_row: int, column_tile: int) -> Run:
+        """A run of the block, in the wave's part of the tile."""
+        rows, columns = self._axes
+        column = self._geometry.columns.position(column_tile, run.start[columns])
+        return run._replace(start={rows: first_row + run.start[rows], columns: column})
+
+    def _write(self, accumulator: int, first_row: int, column_tile: int) -> None:
+        wave, geometry, (rows, columns) = self._wave, self._geometry, self._axes
+        layout = geometry.accumulator_layout
+        lane_row, line = (
+            layout.position(rows, lane=wave.lane),
+            wave.lane % geometry.instruction.size,
+        )
+        wave.order_lanes()
+        for run in runs_of(layout, [rows], ACCESS_BYTES // self._bytes):
+            if run.start[rows] in range(self._height):
+                own = self._placed(
+                    run._replace(start={**run.start, columns: 0}), first_row, column_tile
+                )
+                data = packed(wave, geometry.dots.dtype, self._results.take(accumulator, own))
+                at = self._lds.address(line, (lane_row + run.start[rows]) * self._bytes)
+                wave.lds_write(data, self._start + at, run.length * self._bytes, SCRATCH)
+        wave.order_lanes()
+
+    def _read(self, run: Run) -> list[Element]:
+        wave, (rows, columns), elements = self._wave, self._axes, []
+        lane_row, lane_line = (self._block.position(axis, lane=wave.lane) for axis in self._axes)
+        for access in run.cut(ACCESS_BYTES // self._bytes):
+            width, row = access.length * self._bytes, lane_row + access.start[rows]
+            into = wave.registers(words_for(width))
+            at = self._lds.address(lane_line + access.start[columns], row * self._bytes)
+            wave.lds_read(into, self._start + at, width, SCRATCH)
+            elements += unpacked(self._geometry.dots.dtype, into, access.length)
+        return elements

@@ -1,4 +1,4 @@
-"""Whether a Solution can compute a Command on an AMD chip, checked before any code is made."""
+"""Whether a Solution can compute a Program on an AMD chip, checked before any code is made."""
 
 from __future__ import annotations
 
@@ -6,32 +6,33 @@ import math
 from dataclasses import replace
 
 from rocroller import logs
-from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
-from rocroller.dtypes import FP8_TYPES, e8m0
+from rocroller.command.node import ProductTypes, in_order
+from rocroller.dtypes import e8m0
 from rocroller.errors import Error, UnsupportedError
+from rocroller.program.dots import DotLoop
+from rocroller.program.ir import Program, Window, roots_of
 from rocroller.solution.solution import Solution, loops_over_tiles
-from rocroller.target import CHIPS, MatrixInstruction, Target
+from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
 
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
-_ELEMENTWISE_FIELDS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
-_ELEMENTWISE_FIELDS |= {"group_axis", "group_size", "xcds"}
+_FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
+_FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds"}
 
 
-def fit(command: Command, solution: Solution, target: Target) -> Solution:
+def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Target) -> Solution:
     """`solution`, with any load path that cannot serve its tensor changed to one that can."""
-    _check_types(command, target)
+    _check_types(program, target)
     if foreign := [name for name in solution.changed() if name in _HOPPER_FIELDS]:
         raise Error(f"{foreign[0]} is for Hopper, not {target.name}; leave it out")
-    count = threads(command, solution, target)
+    count = threads(dots, solution, target)
     if count > MAX_THREADS:
         raise Error(f"a workgroup of {count} threads is over the limit of 1024; use fewer waves")
-    product = command.product
-    if product is None:
-        if unused := [name for name in solution.changed() if name not in _ELEMENTWISE_FIELDS]:
+    if dots is None:
+        if unused := [name for name in solution.changed() if name not in _FIELDS_WITHOUT_DOTS]:
             raise Error(f"{unused[0]} is for a matrix product, and there is none; leave it out")
         return solution
     loops = loops_over_tiles(solution)
@@ -50,28 +51,27 @@ def fit(command: Command, solution: Solution, target: Target) -> Solution:
             f"workgroup_size {solution.workgroup_size} does not hold the Solution's waves, which "
             f"are {count} threads; change one to match the other"
         )
-    _check_tile(solution, matrix_instruction(product, solution, target), target)
-    for letter, operand, extent in zip("ab", (product.a, product.b), solution.tile, strict=False):
-        for name, tensor in ((letter, operand.tensor), (f"scale_{letter}", operand.scale)):
-            if isinstance(tensor, Tensor):
-                depth = solution.tile[2] // (1 if name == letter else SCALE_BLOCK)
-                solution = _with_usable_path(
-                    solution, f"load_{name}", tensor, extent, depth, target
-                )
+    _check_tile(dots, solution, matrix_instruction(dots.types, solution, target), target)
+    for side, letter in enumerate("ab"):
+        for factor in dots.factors(side):
+            for name, window in ((letter, factor.window), (f"scale_{letter}", factor.scale)):
+                if isinstance(window, Window):
+                    solution = _with_usable_path(solution, f"load_{name}", window, dots, target)
     return solution
 
 
-def threads(command: Command, solution: Solution, target: Target) -> int:
-    if solution.workgroup_size and not command.product:
+def threads(dots: DotLoop | None, solution: Solution, target: Target) -> int:
+    if solution.workgroup_size and not dots:
         return math.prod(solution.workgroup_size)
     return math.prod(solution.waves) * solution.k_waves * target.wave_size
 
 
-def candidates(product: Product, target: Target, swapped: bool = False) -> list[MatrixInstruction]:
+def candidates(
+    types: ProductTypes, target: Target, swapped: bool = False
+) -> list[MatrixInstruction]:
     """The chip's instructions for a product, the fastest first; among equals, 16×16."""
-    a, b = product.a.tensor.dtype, product.b.tensor.dtype
-    scaled = bool(product.a.scale or product.b.scale)
-    wanted = (b, a, product.dtype) if swapped else (a, b, product.dtype)
+    a, b, accumulator, scaled = types
+    wanted = (b, a, accumulator) if swapped else (a, b, accumulator)
 
     def offered(chip: Target) -> list[MatrixInstruction]:
         usable = (i for i in chip.instructions if i.scaled or not scaled)
@@ -79,7 +79,7 @@ def candidates(product: Product, target: Target, swapped: bool = False) -> list[
 
     if found := offered(target):
         return sorted(found, key=lambda i: (i.cycles / (i.size**2 * i.k), i.size))
-    what = f"{'scaled ' * scaled}{a} × {b} into {product.dtype}"
+    what = f"{'scaled ' if scaled else ''}{a} × {b} into {accumulator}"
     others = [name for name, chip in CHIPS.items() if offered(chip)]
     if not others:
         raise Error(f"no matrix instruction multiplies {what}; convert the operands to one type")
@@ -88,10 +88,10 @@ def candidates(product: Product, target: Target, swapped: bool = False) -> list[
 
 
 def matrix_instruction(
-    product: Product, solution: Solution, target: Target, swapped: bool = False
+    types: ProductTypes, solution: Solution, target: Target, swapped: bool = False
 ) -> MatrixInstruction:
     """The Solution's instruction. `swapped` takes the form whose first operand is B."""
-    offered = candidates(product, target, swapped)
+    offered = candidates(types, target, swapped)
     if solution.instruction is None:
         return next((i for i in offered if not _misfit(solution, i)), offered[0])
     for instruction in offered:
@@ -99,7 +99,7 @@ def matrix_instruction(
             return instruction
     raise Error(
         f"{target.name} has no {_shape(solution.instruction)} matrix instruction for "
-        f"{product.a.tensor.dtype} × {product.b.tensor.dtype}; "
+        f"{types.a} × {types.b}; "
         f"use {' or '.join(_shape(i.shape) for i in offered)}"
     )
 
@@ -108,17 +108,10 @@ def _shape(sizes: tuple[int, ...]) -> str:
     return "x".join(map(str, sizes))
 
 
-def _check_types(command: Command, target: Target) -> None:
-    for dtype in {t.dtype for t in command.tensors} | {node.dtype for node in command.nodes}:
-        if dtype in FP8_TYPES and dtype not in target.fp8_types:
-            if not target.fp8_types:
-                raise UnsupportedError(f"{target.name} has no 8-bit floats; use f16 or bf16")
-            own = target.fp8_types[FP8_TYPES.index(dtype) % 2]
-            raise Error(
-                f"{target.name} encodes 8-bit floats as {own}, not {dtype}; convert the data with "
-                f"array.astype(ml_dtypes.{own.numpy_name})"
-            )
-    for node in command.nodes:
+def _check_types(program: Program, target: Target) -> None:
+    for dtype, name in program.types.items():
+        check_fp8_encoding(target, name, dtype)
+    for node in in_order(roots_of(program.stores)):
         if node.dtype.bits < 8 or node.dtype is e8m0:
             raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
 
@@ -136,18 +129,24 @@ def _misfit(solution: Solution, instruction: MatrixInstruction) -> str:
     return ""
 
 
-def _check_tile(solution: Solution, instruction: MatrixInstruction, target: Target) -> None:
+def _check_tile(
+    dots: DotLoop, solution: Solution, instruction: MatrixInstruction, target: Target
+) -> None:
     if reason := _misfit(solution, instruction):
         raise Error(reason)
     m, n, k = solution.tile
     results = m * n // math.prod(solution.waves)
-    registers = results * instruction.accumulator.bits // (32 * target.wave_size)
+    registers = (
+        len(dots.results) * results * instruction.accumulator.bits // (32 * target.wave_size)
+    )
     if registers > MAX_LANE_RESULTS:
         raise Error(
             f"a {m}x{n} tile on {_shape(solution.waves)} waves needs {registers} accumulator "
             f"registers, over the limit of {MAX_LANE_RESULTS}; use more waves or a smaller tile"
         )
-    count = results // instruction.size**2 * k // (instruction.k * solution.k_waves)
+    count = (
+        len(dots.dots) * results // instruction.size**2 * k // (instruction.k * solution.k_waves)
+    )
     if count > MAX_TILE_INSTRUCTIONS:
         raise Error(
             f"a {_shape(solution.tile)} tile is {count} matrix instructions for each wave, "
@@ -156,26 +155,28 @@ def _check_tile(solution: Solution, instruction: MatrixInstruction, target: Targ
 
 
 def _with_usable_path(
-    solution: Solution, field: str, tensor: Tensor, extent: int, depth: int, target: Target
+    solution: Solution, field: str, window: Window, dots: DotLoop, target: Target
 ) -> Solution:
-    blocking = tensor.blocking
+    tensor, blocking, k = window.tensor, window.tensor.blocking, dots.depth_axis
+    extent = next(dots.tile[axis] for axis in window.axes if axis != k)
+    depth = dots.tile[k] // window.block(window.dimension(k))
     if blocking and (extent % blocking.rows or depth % blocking.k):
         raise Error(
             f"{tensor.name} is pre-shuffled in blocks of {blocking.rows}x{blocking.k}, which must "
             f"divide its {extent}x{depth} part of the tile; use a larger tile"
         )
     path, reason = getattr(solution, field), ""
-    across = tensor.unit != "k"
+    is_transposed = window.contiguous != k
     line_bits = (
-        extent if across else depth * (blocking.rows if blocking else 1)
+        extent if is_transposed else depth * (blocking.rows if blocking else 1)
     ) * tensor.dtype.bits
     if path == "direct" and not target.direct_load_bytes:
         raise UnsupportedError(f"{target.name} has no loads that write LDS; load through registers")
     if path == "direct" and (tensor.align < 4 or line_bits % 32):
         reason = "loads that write LDS need rows of whole, aligned dwords"
-    elif path == "direct" and across and tensor.dtype.bits == 6:
+    elif path == "direct" and is_transposed and tensor.dtype.bits == 6:
         reason = "6-bit elements need padding in LDS to be transposed"
-    elif path == "registers" and across and tensor.dtype.bits < 8:
+    elif path == "registers" and is_transposed and tensor.dtype.bits < 8:
         reason = "only LDS can transpose elements smaller than a byte"
     if not reason:
         return solution

@@ -15,6 +15,7 @@ import numpy as np
 
 from rocroller.amd.geometry import ACCESS_BYTES, TRANSPOSE_LANES, transposed_run
 from rocroller.amd.operands import OperandTile
+from rocroller.amd.wave import words_for
 from rocroller.command import SCALE_BLOCK
 from rocroller.errors import Error
 from rocroller.layout import BANK_BYTES, SharedLayout, largest_power_of_two
@@ -41,113 +42,116 @@ class ReadGroup:
 
 
 def lane_origin(
-    stream: OperandTile, wave: Any, lane: Any, row: int = 0, k: int = 0
+    operand: OperandTile, wave: Any, lane: Any, row: int = 0, k: int = 0
 ) -> tuple[Any, Any]:
     """The line and byte from which a lane's accesses count."""
-    geometry, bits = stream.geometry, stream.tensor.dtype.bits
+    geometry, bits = operand.geometry, operand.tensor.dtype.bits
     size = geometry.instruction.size
     own_row, group, turn = lane % size, lane // size % geometry.k_groups, 0
-    if stream.transposed:  # the lanes address a block row by row, and receive it column by column
+    if (
+        operand.is_read_transposed
+    ):  # the lanes address a block row by row, and receive it column by column
         run = transposed_run(bits)
-        across = TRANSPOSE_LANES // run
-        own_row = own_row // TRANSPOSE_LANES * TRANSPOSE_LANES + lane % across * run
-        turn = lane % TRANSPOSE_LANES // across
-    own_k = group * SCALE_BLOCK if stream.is_scale else geometry.instruction_k(bits, group, 0)
+        per_row = TRANSPOSE_LANES // run
+        own_row = own_row // TRANSPOSE_LANES * TRANSPOSE_LANES + lane % per_row * run
+        turn = lane % TRANSPOSE_LANES // per_row
+    own_k = group * SCALE_BLOCK if operand.is_scale else geometry.instruction_k(bits, group, 0)
     own_k = geometry.memory_k(0, own_k) + turn
     own_k += geometry.k_wave(wave) * (geometry.depth // geometry.k_waves)
-    line, bit = stream.locate(
-        geometry.wave_origin(stream.side, wave) + stream.side.position(0, own_row) + row,
-        (own_k // SCALE_BLOCK if stream.is_scale else own_k) + k,
+    line, bit = operand.locate(
+        geometry.wave_origin(operand.split, wave) + operand.split.position(0, own_row) + row,
+        (own_k // SCALE_BLOCK if operand.is_scale else own_k) + k,
     )
     return line, bit // 8
 
 
-def parts(stream: OperandTile) -> list[ReadGroup]:
+def parts(operand: OperandTile) -> list[ReadGroup]:
     """A K tile's reads, in as many equal parts as the phases allow."""
-    geometry = stream.geometry
+    geometry = operand.geometry
     runs = {
-        (tile, step): _runs(stream, tile, step)
-        for tile in range(stream.side.repeats)
+        (tile, step): _runs(operand, tile, step)
+        for tile in range(operand.split.repeats)
         for step in range(geometry.k_steps)
     }
-    owners = _join(stream, [run for fragment in runs.values() for run in fragment])
+    owners = _join(operand, [run for fragment in runs.values() for run in fragment])
     used = {
         fragment: [owners[line, byte + i] for line, byte, count in its for i in range(count)]
         for fragment, its in runs.items()
     }
-    all_tiles = range(stream.side.repeats)
-    is_columns = stream.side is geometry.columns
+    all_tiles = range(operand.split.repeats)
+    is_columns = operand.split is geometry.columns
     by_phase = [
         list(itertools.product(phase.columns if is_columns else all_tiles, phase.k_steps))
         for phase in geometry.phases
     ]
+
+    def in_groups_of(size: int) -> list[dict[Fragment, list[tuple[_Run, int]]]]:
+        groups = (by_phase[first : first + size] for first in range(0, len(by_phase), size))
+        return [{each: used[each] for each in itertools.chain(*group)} for group in groups]
+
     # Loads from memory are one part, so that those of one cache line can follow each other.
-    for size in range(1 if stream.in_lds else len(by_phase), len(by_phase) + 1):
-        groups = [sum(by_phase[i : i + size], []) for i in range(0, len(by_phase), size)]  # noqa: RUF017
-        accesses = [dict.fromkeys(a for f in group for a, _ in used[f]) for group in groups]
-        if len(by_phase) % size == 0 and sum(map(len, accesses)) == len(set().union(*accesses)):
-            break
-    return [
-        _part(list(its), {f: used[f] for f in g}) for g, its in zip(groups, accesses, strict=True)
-    ]
+    sizes = range(1 if operand.in_lds else len(by_phase), len(by_phase) + 1)
+    splits = (in_groups_of(size) for size in sizes if len(by_phase) % size == 0)
+    return [*map(_part, next(groups for groups in splits if _share_no_access(groups)))]
 
 
-def shared_layout(stream: OperandTile, first: FragmentRead, swizzle: bool) -> SharedLayout:
-    """The stream's LDS buffer, swizzled on request for reads like `first`."""
-    width = stream.pitch if stream.is_padded else first.width
-    layout = SharedLayout(stream.to_lds(stream.line_bytes), max(stream.pitch, width, BANK_BYTES))
+def shared_layout(operand: OperandTile, first: FragmentRead, swizzle: bool) -> SharedLayout:
+    """The operand's LDS buffer, swizzled on request for reads like `first`."""
+    width = operand.pitch if operand.is_padded else first.width
+    layout = SharedLayout(operand.to_lds(operand.line_bytes), max(operand.pitch, width, BANK_BYTES))
     if not swizzle or layout.line_bytes % (2 * layout.granule):
         return layout
-    target = stream.geometry.target
-    line, byte = lane_origin(stream, 0, np.array(target.lds_lane_groups(width)))
-    return layout.without_conflicts(line, stream.to_lds(byte), target.lds_banks)
+    target = operand.geometry.target
+    line, byte = lane_origin(operand, 0, np.array(target.lds_lane_groups(width)))
+    return layout.without_conflicts(line, operand.to_lds(byte), target.lds_banks)
 
 
 _Run = tuple[int, int, int]  # line, byte, count
 
 
-def _runs(stream: OperandTile, tile: int, step: int) -> list[_Run]:
+def _runs(operand: OperandTile, tile: int, step: int) -> list[_Run]:
     """Lane 0's bytes of one fragment, in the order that the instruction wants."""
-    geometry, bits = stream.geometry, stream.tensor.dtype.bits
-    if stream.is_scale:
+    geometry, bits = operand.geometry, operand.tensor.dtype.bits
+    if operand.is_scale:
         count, ks = 1, [geometry.memory_k(step, 0) // SCALE_BLOCK]
     else:
         count = 1
-        if stream.transposed:
+        if operand.is_read_transposed:
             count = transposed_run(bits)
-        elif stream.k_in_line:
-            blocking = stream.tensor.blocking
+        elif operand.k_in_line:
+            blocking = operand.tensor.blocking
             count = largest_power_of_two(blocking.k if blocking else 0, min(geometry.lane_k, 16))
         elements = range(0, geometry.lane_k, count)
         ks = [geometry.memory_k(step, geometry.instruction_k(bits, 0, e)) for e in elements]
-    places = [stream.locate(stream.side.position(tile, 0), k) for k in ks]
-    if stream.tensor.blocking:
-        _check_separable(stream, stream.side.position(tile, 0), ks, places)
+    places = [operand.locate(operand.split.position(tile, 0), k) for k in ks]
+    if operand.tensor.blocking:
+        _check_separable(operand, operand.split.position(tile, 0), ks, places)
     return [(line, bit // 8, count * bits // 8) for line, bit in places]
 
 
-def every_lane(stream: OperandTile, row: int = 0, k: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    geometry = stream.geometry
+def every_lane(operand: OperandTile, row: int = 0, k: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    geometry = operand.geometry
     return lane_origin(
-        stream, *np.divmod(np.arange(geometry.threads), geometry.target.wave_size), row, k
+        operand, *np.divmod(np.arange(geometry.threads), geometry.target.wave_size), row, k
     )
 
 
-def _check_separable(stream: OperandTile, row: int, ks: list[int], places: list[Any]) -> None:
-    own_line, own_byte = every_lane(stream)
+def _check_separable(operand: OperandTile, row: int, ks: list[int], places: list[Any]) -> None:
+    own_line, own_byte = every_lane(operand)
     for k, (line, bit) in zip(ks, places, strict=True):
-        lines, bytes_ = every_lane(stream, row, k)
+        lines, bytes_ = every_lane(operand, row, k)
         if (lines != own_line + line).any() or (bytes_ != own_byte + bit // 8).any():
             raise Error(
-                f"the blocks of the pre-shuffled {stream.tensor.name} do not line up with a wave's "
-                f"{stream.side.wave_extent} rows; use a tile that gives each wave whole blocks"
+                f"the blocks of the pre-shuffled {operand.tensor.name} do not line up with a "
+                f"wave's {operand.split.wave_extent} rows; use a tile that gives each wave "
+                "whole blocks"
             )
 
 
-def _join(stream: OperandTile, runs: list[_Run]) -> dict[tuple[int, int], tuple[_Run, int]]:
+def _join(operand: OperandTile, runs: list[_Run]) -> dict[tuple[int, int], tuple[_Run, int]]:
     """For each byte of the runs, the access that brings it and its place in that access."""
-    if not stream.transposed:
-        common = int(np.gcd.reduce(every_lane(stream)[1], initial=stream.line_bytes))
+    if not operand.is_read_transposed:
+        common = int(np.gcd.reduce(every_lane(operand)[1], initial=operand.line_bytes))
         widest = largest_power_of_two(common, ACCESS_BYTES)
         left = {(line, byte + i) for line, byte, count in runs for i in range(count)}
         runs = []
@@ -161,11 +165,21 @@ def _join(stream: OperandTile, runs: list[_Run]) -> dict[tuple[int, int], tuple[
     return {(run[0], run[1] + i): (run, i) for run in runs for i in range(run[2])}
 
 
-def _part(runs: list[_Run], fragments: dict[Fragment, list[tuple[_Run, int]]]) -> ReadGroup:
+def _accesses_of(fragments: dict[Fragment, list[tuple[_Run, int]]]) -> list[_Run]:
+    return list(dict.fromkeys(run for bytes_ in fragments.values() for run, _ in bytes_))
+
+
+def _share_no_access(groups: list[dict[Fragment, list[tuple[_Run, int]]]]) -> bool:
+    accesses = [run for group in groups for run in _accesses_of(group)]
+    return len(accesses) == len(set(accesses))
+
+
+def _part(fragments: dict[Fragment, list[tuple[_Run, int]]]) -> ReadGroup:
     words, placed = 0, {}
-    for run in runs:
-        count = -(-run[2] // 4)
-        words += words % 2 * (count > 1)  # tuples start on an even register
+    for run in _accesses_of(fragments):
+        count = words_for(run[2])
+        if count > 1:  # tuples start on an even register
+            words += words % 2
         placed[run] = FragmentRead(*run, words)
         words += count
     places = {f: [placed[run].word * 4 + i for run, i in its] for f, its in fragments.items()}

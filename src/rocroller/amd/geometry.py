@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from rocroller.amd.fit import matrix_instruction
-from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Command, Operand, Product, Tensor
-from rocroller.layout import WaveSplit, largest_power_of_two
+from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES
+from rocroller.layout import REGISTER, WAVE, Digit, Layout, largest_power_of_two
+from rocroller.program.dots import DotLoop, Factor
+from rocroller.program.ir import Window
 from rocroller.solution import Solution
 from rocroller.target import MatrixInstruction, Target
 
@@ -26,13 +29,59 @@ class Phase(NamedTuple):
 
 
 @dataclass(frozen=True)
+class WaveSplit:
+    """How one axis of a workgroup's tile is dealt to waves and their matrix instructions.
+
+    A wave has `repeats` adjacent tiles of the instruction's size, whose rows may take turns.
+    `order` gives the lowest digits of a position, each taken from the row's or the tile's number.
+    With (("row", 4), ("tile", 2)), tile 0 has the positions 0-3, 8-11, 16-19 and so on, and tile 1
+    those between. A lane that holds four results of each then holds eight adjacent ones.
+    """
+
+    axis: str
+    side: int  # which of a dot's factors runs along it
+    waves: int
+    repeats: int
+    instruction_size: int
+    order: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def wave_extent(self) -> int:
+        return self.repeats * self.instruction_size
+
+    @property
+    def extent(self) -> int:
+        return self.waves * self.wave_extent
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of one wave's part, by "tile" and "row"."""
+        digits, used = [], {"row": 1, "tile": 1}
+        for owner, radix in self.order:
+            digits.append(Digit(owner, radix, used[owner]))
+            used[owner] *= radix
+        for owner, count in (("row", self.instruction_size), ("tile", self.repeats)):
+            digits.append(Digit(owner, count // used[owner], used[owner]))
+        return Layout({self.axis: tuple(digits)})
+
+    def position(self, tile: int, row: Any) -> Any:
+        """Where a row of one of a wave's tiles lies, from the wave's first."""
+        return self.layout.position(self.axis, tile=tile, row=row)
+
+    def digits(self, row: Sequence[Digit], tile_stride: int) -> tuple[Digit, ...]:
+        """Those of a wave's part, given a row's, and the registers from one tile to the next."""
+        tile = [Digit(REGISTER, self.repeats, tile_stride)]
+        return self.layout.refined("row", row).refined("tile", tile).digits[self.axis]
+
+
+@dataclass(frozen=True)
 class Geometry:
     """`rows` is the side that runs along the instruction's rows, where a lane holds adjacent
     results, so it is the output's contiguous axis. `columns` is the other side."""
 
     target: Target
     instruction: MatrixInstruction
-    product: Product
+    dots: DotLoop
     rows: WaveSplit
     columns: WaveSplit
     k_waves: int
@@ -67,18 +116,22 @@ class Geometry:
         return self.instruction.size**2 // self.target.wave_size
 
     @property
+    def tile_instructions(self) -> int:
+        """Matrix instructions for one wave and K tile."""
+        return len(self.dots.dots) * self.rows.repeats * self.columns.repeats * self.k_steps
+
+    @property
     def tile_cycles(self) -> int:
-        """The matrix pipe's time for one wave and K tile."""
-        return self.rows.repeats * self.columns.repeats * self.k_steps * self.instruction.cycles
+        return self.tile_instructions * self.instruction.cycles
 
     @property
     def result_bytes(self) -> int:
         """The accumulators of one instruction, in all lanes."""
-        return self.instruction.size**2 * self.product.dtype.bits // 8
+        return self.instruction.size**2 * self.dots.dtype.bits // 8
 
     @property
     def wave_result_bytes(self) -> int:
-        return self.rows.repeats * self.columns.repeats * self.result_bytes
+        return len(self.dots.results) * self.rows.repeats * self.columns.repeats * self.result_bytes
 
     @property
     def storing_waves(self) -> int:
@@ -101,13 +154,27 @@ class Geometry:
         width = repeats // 2 if len(steps) == 1 and repeats % 2 == 0 else repeats
         return [Phase(s, range(c, c + width)) for s in steps for c in range(0, repeats, width)]
 
-    def operand(self, side: WaveSplit) -> Operand:
-        return self.product.a if side.axis == "m" else self.product.b
+    @cached_property
+    def accumulator_layout(self) -> Layout:
+        """A lane's registers count through one instruction's results, then row and column tiles."""
+        result, results = self.instruction.result_layout(self.target.wave_size), self.lane_results
+        rows = self.rows.digits(result.digits["row"], results)
+        columns = self.columns.digits(result.digits["column"], results * self.rows.repeats)
+        return self.over_waves(rows, columns)
 
-    def wave_origin(self, side: WaveSplit, wave: Any) -> Any:
-        """A wave's first position along a side."""
-        index = wave if side is self.rows else wave // self.rows.waves
-        return index % side.waves * side.wave_extent
+    def over_waves(self, rows: Sequence[Digit], columns: Sequence[Digit]) -> Layout:
+        """The layout of the whole tile, from the digits of one wave's part."""
+        return Layout(
+            {
+                self.rows.axis: (*rows, Digit(WAVE, self.rows.waves)),
+                self.columns.axis: (*columns, Digit(WAVE, self.columns.waves, self.rows.waves)),
+            }
+        )
+
+    def wave_origin(self, split: WaveSplit, wave: Any) -> Any:
+        """A wave's first position along a split's axis."""
+        index = wave if split is self.rows else wave // self.rows.waves
+        return index % split.waves * split.wave_extent
 
     def k_wave(self, wave: Any) -> Any:
         return wave // self.storing_waves
@@ -123,9 +190,9 @@ class Geometry:
         Any order is right if A, B and the scales agree. This one makes what a lane needs for
         `k_pack` instructions adjacent, so that one access brings it.
         """
-        unit = SCALE_BLOCK if self.instruction.scaled else self.lane_k
-        first = step // self.k_pack * self.k_pack * self.instruction.k + step % self.k_pack * unit
-        return first + (k if self.k_pack == 1 else k // unit * (unit * self.k_pack) + k % unit)
+        run = SCALE_BLOCK if self.instruction.scaled else self.lane_k
+        first = step // self.k_pack * self.k_pack * self.instruction.k + step % self.k_pack * run
+        return first + (k if self.k_pack == 1 else k // run * (run * self.k_pack) + k % run)
 
 
 def transposed_run(bits: int) -> int:
@@ -133,52 +200,57 @@ def transposed_run(bits: int) -> int:
     return 16 if bits == 6 else 64 // bits
 
 
-def reads_transposed(target: Target, tensor: Tensor, path: str) -> bool:
-    in_lds = path != "registers"
-    return in_lds and tensor.unit != "k" and tensor.dtype.bits in target.transposing_read_bits
+def reads_transposed(target: Target, window: Window, depth_axis: str, path: str) -> bool:
+    can_transpose = path != "registers" and window.tensor.dtype.bits in target.transposing_read_bits
+    return can_transpose and window.contiguous != depth_axis
 
 
-def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
+def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
     """The Geometry of a Solution that `fit` has passed."""
-    product = command.product
-    assert product
-    row_axis, column_axis = ("n", "m") if command.fast_axis == "n" else ("m", "n")
-    operands = {"m": product.a, "n": product.b}
-    instruction = matrix_instruction(product, solution, target, swapped=row_axis == "n")
-    size, paths = instruction.size, {"m": solution.load_a, "n": solution.load_b}
-    waves = dict(zip("mn", solution.waves, strict=True))
-    repeats = {axis: solution.tile["mn".index(axis)] // (waves[axis] * size) for axis in "mn"}
+    k, row_side = dots.depth_axis, 1 if dots.program.fast_axis == dots.axes[1] else 0
+    instruction = matrix_instruction(dots.types, solution, target, swapped=row_side == 1)
+    size = instruction.size
+    repeats = [
+        dots.tile[axis] // (n * size) for axis, n in zip(dots.axes, solution.waves, strict=True)
+    ]
 
     regroup_tiles = 0
     if solution.store_lds:
-        tile_bytes = math.prod(solution.waves) * size * size * product.dtype.bits // 8
+        tile_bytes = math.prod(solution.waves) * size * size * dots.dtype.bits // 8
         most = min(REGROUP_ROWS // size, target.lds_bytes // tile_bytes)
-        regroup_tiles = largest_power_of_two(repeats[row_axis], most)
+        regroup_tiles = largest_power_of_two(repeats[row_side], most)
 
-    def side(axis: str) -> WaveSplit:
-        span = regroup_tiles if axis == row_axis and regroup_tiles else repeats[axis]
-        store_run = command.vector_length if axis == row_axis and solution.wide_stores else 1
-        transposed = reads_transposed(target, operands[axis].tensor, paths[axis])
-        digits = () if transposed else _digits(operands[axis], instruction, span, store_run)
-        return WaveSplit(axis, waves[axis], repeats[axis], size, digits)
+    def split(side: int) -> WaveSplit:
+        tiles = regroup_tiles if side == row_side and regroup_tiles else repeats[side]
+        store_run = store_length(dots) if side == row_side and solution.wide_stores else 1
+        path = (solution.load_a, solution.load_b)[side]
+        orders = {
+            ()
+            if reads_transposed(target, factor.window, k, path)
+            else _row_order(factor, k, instruction, tiles, store_run)
+            for factor in dots.factors(side)
+        }
+        order = orders.pop() if len(orders) == 1 else ()  # the plain order suits every operand
+        return WaveSplit(dots.axes[side], side, solution.waves[side], repeats[side], size, order)
 
-    k_steps = solution.tile[2] // (solution.k_waves * instruction.k)
+    factors = [*dots.factors(0), *dots.factors(1)]
+    k_steps = dots.tile[k] // (solution.k_waves * instruction.k)
     k_pack = step_size = 1
     if instruction.scaled:
-        scales = [operand.scale for operand in operands.values()]
-        if any(isinstance(s, Tensor) and s.unit == "k" and not s.blocking for s in scales):
+        scales = [factor.scale for factor in factors if isinstance(factor.scale, Window)]
+        if any(scale.contiguous == k and not scale.tensor.blocking for scale in scales):
             k_pack = largest_power_of_two(k_steps, 4)
     else:
         groups = instruction.k_groups or target.wave_size // size
         lane_bits = instruction.k // groups * instruction.a.bits
         step_size = largest_power_of_two(k_steps, ACCESS_BYTES * 8 // lane_bits)
-        k_pack = step_size if any(o.tensor.unit == "k" for o in operands.values()) else 1
+        k_pack = step_size if any(factor.window.contiguous == k for factor in factors) else 1
     return Geometry(
         target,
         instruction,
-        product,
-        side(row_axis),
-        side(column_axis),
+        dots,
+        split(row_side),
+        split(1 - row_side),
         solution.k_waves,
         k_steps,
         k_pack,
@@ -187,18 +259,26 @@ def geometry(command: Command, solution: Solution, target: Target) -> Geometry:
     )
 
 
-def _digits(
-    operand: Operand, instruction: MatrixInstruction, repeats: int, store_run: int
+def store_length(dots: DotLoop) -> int:
+    """Elements that make a whole access to the narrowest of the epilogue's contiguous tensors."""
+    contiguous = [w for w in dots.epilogue_windows if w.contiguous == dots.program.fast_axis]
+    return ACCESS_BYTES * 8 // min((window.tensor.dtype.bits for window in contiguous), default=32)
+
+
+def _row_order(
+    factor: Factor, depth_axis: str, instruction: MatrixInstruction, tiles: int, store_run: int
 ) -> tuple[tuple[str, int], ...]:
     """The order of a wave's rows that gives the widest reads of them, or else the widest stores."""
-    tensor, run = operand.tensor, instruction.row_run
-    if tensor.unit != "k":  # one access then serves several tiles
-        return (("tile", largest_power_of_two(repeats, ACCESS_BYTES * 8 // tensor.dtype.bits)),)
-    pack = largest_power_of_two(repeats, store_run // run)
+    window, scale, run = factor.window, factor.scale, instruction.row_run
+    if window.contiguous != depth_axis:  # one access then serves several tiles
+        return (
+            ("tile", largest_power_of_two(tiles, ACCESS_BYTES * 8 // window.tensor.dtype.bits)),
+        )
+    pack = largest_power_of_two(tiles, store_run // run)
     if pack == 1:
         return ()
-    digits = (("row", run), ("tile", pack))
-    if not (isinstance(operand.scale, Tensor) and operand.scale.blocking == SHUFFLED_SCALES):
-        return digits
+    order = (("row", run), ("tile", pack))
+    if not (isinstance(scale, Window) and scale.tensor.blocking == SHUFFLED_SCALES):
+        return order
     # A dword of shuffled scales serves rows 16 apart, which must stay one lane's.
-    return (*digits, ("row", 16 // (run * pack)), ("tile", 2)) if repeats % (2 * pack) == 0 else ()
+    return (*order, ("row", 16 // (run * pack)), ("tile", 2)) if tiles % (2 * pack) == 0 else ()

@@ -1,4 +1,4 @@
-"""Loads of one stream from global memory.
+"""Loads of one operand from global memory.
 
 An item's last K tile is taken first. It alone can be ragged, so it alone needs masks, and they stay
 out of the loop. The other tiles are whole, and are read through a buffer that slides along k. Rows
@@ -10,17 +10,16 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.fit import KEPT_OFFSETS
 from rocroller.amd.operands import OperandTile
-from rocroller.amd.wave import Registers, Value, Wave, bytes_of, masked, words_for
-from rocroller.command import Command
-from rocroller.command.tensor import size
+from rocroller.amd.wave import Buffer, Registers, Value, Wave, bytes_of, masked, words_for
+from rocroller.compute.machine import Bind
 from rocroller.contract import Predicate
 from rocroller.dtypes import u32
 from rocroller.expr import Int, ceil_div, less, minimum, select
@@ -43,57 +42,57 @@ class GlobalLoads:
     def __init__(
         self,
         wave: Wave,
-        command: Command,
-        stream: OperandTile,
+        operand: OperandTile,
         item: Item,
-        place: Mapping[str, Int],
+        bind: Bind,
         accesses: int,
     ) -> None:
-        self._wave, self._stream = wave, stream
-        tensor, side = stream.tensor, stream.side
-        addressing = Addressing(wave, command, tensor)
-        line_axis = side.axis if stream.k_in_line else "k"
+        self._wave, self._operand = wave, operand
+        window, split, k = operand.window, operand.split, operand.geometry.dots.depth_axis
+        addressing = Addressing(wave, window)
+        line_axis = split.axis if operand.k_in_line else k
         self._stride = addressing.stride(line_axis)
         self._loop_stride = self._stride
-        if accesses > KEPT_OFFSETS and stream.lines > 1:
+        if accesses > KEPT_OFFSETS and operand.lines > 1:
             self._loop_stride = wave.variable(self._stride)
-        self.predicates = [addressing.within_reach({line_axis: stream.lines}, stream.line_bytes)]
-        self.predicates += self._tail_predicates(command, addressing)
+        self.predicates = [addressing.within_reach({line_axis: operand.lines}, operand.line_bytes)]
+        self.predicates += self._tail_predicates(addressing)
 
-        rows = wave.host(side.axis, size(side.axis)) - place[side.axis] * side.extent
-        rows = minimum(expr.maximum(rows, 0), side.extent)
+        self._first_row = bind(window.spans[window.dimension(split.axis)].start)
+        rows = bind(window.limit(split.axis)) - self._first_row
+        rows = minimum(expr.maximum(rows, 0), split.extent)
         last = item.k_first + item.k_count - 1
-        depth = wave.host("k_blocks" if stream.is_scale else "k", command.extent(tensor, "k"))
-        k_left = minimum(expr.maximum(depth - last * stream.depth, 0), stream.depth)
-        self._lines_left, self._bits_left = stream.cover(rows, k_left)
+        depth = wave.host(f"{k}_blocks" if operand.is_scale else k, addressing.extent(k))
+        k_left = minimum(expr.maximum(depth - last * operand.depth, 0), operand.depth)
+        self._lines_left, self._bits_left = operand.cover(rows, k_left)
 
-        self._addressing, self._place, self._item, self._rows = addressing, place, item, rows
+        self._addressing, self._bind, self._item, self._rows = addressing, bind, item, rows
         self._k_left = k_left
         self._unfinished: deque[Callable[[], None]] = deque()
-        self._step = stream.line_bytes if stream.k_in_line else stream.lines * self._stride
+        self._step = operand.line_bytes if operand.k_in_line else operand.lines * self._stride
 
     def open(self, exists: Int, more: Int) -> None:
         """Points the sliding buffer at the first whole tile and `more` after it. This waits until
         the ragged tile's loads are issued, so as not to delay them."""
-        wave, stream = self._wave, self._stream
-        lines, bits = stream.cover(self._rows, stream.depth)
+        wave, operand = self._wave, self._operand
+        lines, bits = operand.cover(self._rows, operand.depth)
         # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
         # bytes that round this one up are still the tensor's.
-        line_bytes = ceil_div(bits, 8) if stream.k_in_line else ceil_div(bits, 32) * 4
+        line_bytes = ceil_div(bits, 8) if operand.k_in_line else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
         start = wave.offset(self._start_of_k, self._item.k_first, self._step)
         self._whole = wave.buffer(start, self._window(exists, more))
 
     @cached_property
     def _start_of_k(self) -> Value:
-        stream, start = self._stream, self._addressing.batch_start(self._place)
-        tile = self._place[stream.side.axis]
-        if stream.k_in_line:
-            return self._wave.offset(start, tile * stream.lines, self._stride)
-        return self._wave.offset(start, tile, stream.line_bytes)
+        operand, start = self._operand, self._addressing.start(self._bind)
+        tile = self._first_row // operand.split.extent
+        if operand.k_in_line:
+            return self._wave.offset(start, tile * operand.lines, self._stride)
+        return self._wave.offset(start, tile, operand.line_bytes)
 
     @cached_property
-    def _ragged(self) -> Any:
+    def _ragged(self) -> Buffer:
         last = self._item.k_first + self._item.k_count - 1
         start = self._wave.offset(self._start_of_k, last, self._step)
         size = self._span(self._lines_left, ceil_div(self._bits_left, 8))
@@ -101,16 +100,16 @@ class GlobalLoads:
 
     def loads_ragged_whole(self, width: int) -> bool:
         """Whether one access of `width` bytes never has to be cut short in the ragged tile."""
-        return self._piece(width) == width and not self._stream.brings_padding
+        return self._piece(width) == width and not self._operand.brings_padding
 
-    def locate(self, request: TileRequest, ragged: bool) -> tuple[Any, Int]:
+    def locate(self, request: TileRequest, ragged: bool) -> tuple[Buffer, Int]:
         """The buffer and offset for one access."""
         line, lines_on = expr.split_constant(request.line)
         byte, bytes_on = expr.split_constant(request.byte)
         offset = line * self._stride + byte + lines_on * self._loop_stride + bytes_on
         if not ragged:
             return self._whole, masked(offset, request.wanted)
-        if self._stream.k_in_line:
+        if self._operand.k_in_line:
             inside = less(request.byte * 8, self._bits_left)
         else:
             inside = less(request.line, self._lines_left)
@@ -138,7 +137,7 @@ class GlobalLoads:
         def finish() -> None:
             if narrow:
                 wave.gather(narrow, into)
-            if self._stream.brings_padding:
+            if self._operand.brings_padding:
                 self._clear_past_end(request, into)
             then()
 
@@ -161,7 +160,7 @@ class GlobalLoads:
 
     def _clear_past_end(self, request: TileRequest, words: Registers) -> None:
         """Padding may hold anything, and even a zero times NaN is NaN."""
-        wave, field = self._wave, math.gcd(self._stream.run_bits, 32)
+        wave, field = self._wave, math.gcd(self._operand.run_bits, 32)
         for i in range(len(words)):
             first = (request.byte + 4 * i) * 8
             mask = sum(self._kept(first, at, field) for at in range(0, 32, field))
@@ -169,8 +168,8 @@ class GlobalLoads:
 
     def _kept(self, word: Int, at: int, count: int) -> Int:
         """Of `count` bits of one row from bit `at` of a word, a mask of those before its end."""
-        bits, whole = self._stream.tensor.dtype.bits, (2**count - 1) << at
-        start, end = self._stream.bit_in_row(word + at), self._k_left * bits
+        bits, whole = self._operand.tensor.dtype.bits, (2**count - 1) << at
+        start, end = self._operand.bit_in_row(word + at), self._k_left * bits
         if bits % count == 0:
             return select(less(start, end), whole, 0)
         valid = expr.maximum(end - start, 0)
@@ -178,20 +177,20 @@ class GlobalLoads:
 
     def _piece(self, width: int) -> int:
         """The widest load that the tensor's end, or a line's end along k, cannot cut through."""
-        align = self._stream.tensor.align
-        if self._stream.tensor.blocking or (align >= 4 and not self._stream.k_in_line):
+        align = self._operand.tensor.align
+        if self._operand.tensor.blocking or (align >= 4 and not self._operand.k_in_line):
             return width
         return largest_power_of_two(width, align)
 
     def _span(self, lines: Int, line_bytes: Int) -> Int:
         return (lines - 1) * self._stride + line_bytes
 
-    def _tail_predicates(self, command: Command, addressing: Addressing) -> list[Predicate]:
-        tensor = self._stream.tensor
-        if self._stream.k_in_line or tensor.align >= 4:
+    def _tail_predicates(self, addressing: Addressing) -> list[Predicate]:
+        tensor, k = self._operand.tensor, self._operand.geometry.dots.depth_axis
+        if self._operand.k_in_line or tensor.align >= 4:
             return []
-        one_tile = expr.at_most(command.extent(tensor, "k"), self._stream.depth)
-        line = ceil_div(command.extent(tensor, self._stream.side.axis) * tensor.dtype.bits, 8)
-        apart = expr.at_most(ceil_div(line, 4) * 4 - line, addressing.host_stride("k"))
+        one_tile = expr.at_most(addressing.extent(k), self._operand.depth)
+        line = ceil_div(addressing.extent(self._operand.split.axis) * tensor.dtype.bits, 8)
+        apart = expr.at_most(ceil_div(line, 4) * 4 - line, addressing.host_stride(k))
         need = f"a stride of {tensor.name} along k of {4 - tensor.align} bytes or more"
         return [Predicate(one_tile | apart, need)]

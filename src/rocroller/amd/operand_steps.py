@@ -1,9 +1,9 @@
-"""Lowers the steps of one stream: fetch, stage, copy, read and load."""
+"""Lowers the steps of one operand, from memory to the fragments that a lane multiplies."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,9 +13,9 @@ from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.global_loads import GlobalLoads, TileRequest
 from rocroller.amd.operands import OperandTile
 from rocroller.amd.plan import Buffering
-from rocroller.amd.steps import Step
+from rocroller.amd.steps import Action, Step
 from rocroller.amd.wave import Field, Registers, Wave, words_for
-from rocroller.command import Command
+from rocroller.compute.machine import Bind
 from rocroller.expr import Int
 from rocroller.program.work import Item
 
@@ -23,22 +23,22 @@ T = TypeVar("T")
 SAMPLE = 64  # accesses of a step, after which the length of the rest is judged
 
 
-def fill_place(route: Buffering, thread: Any, piece: int) -> tuple[Any, Any]:
+def fill_place(buffering: Buffering, thread: Any, piece: int) -> tuple[Any, Any]:
     """The line and byte of the chunk that a thread moves as its `piece`-th.
 
     Threads write LDS in order, which direct loads must and which has no conflicts. So the swizzle
     is applied here, to what each one loads.
     """
-    stream, layout = route.stream, route.layout
+    operand, layout = buffering.operand, buffering.layout
     assert layout
-    chunk, per_line = thread + piece * stream.geometry.threads, stream.line_bytes // stream.chunk
+    chunk, per_line = thread + piece * operand.geometry.threads, operand.line_bytes // operand.chunk
     line = chunk // per_line
-    return line, stream.from_lds(layout.permute(line, chunk % per_line * stream.pitch))
+    return line, operand.from_lds(layout.permute(line, chunk % per_line * operand.pitch))
 
 
-def paced(wave: Wave, op: Step, things: Sequence[T]) -> Iterator[T]:
-    """`things`, each falling due in its turn through the step's window."""
-    (start, end), length = op.window or (0, 0), wave.length
+def paced(wave: Wave, step: Step, things: Sequence[T]) -> Iterator[T]:
+    """`things`, each falling due in its turn through the step's time."""
+    (start, end), length = step.time or (0, 0), wave.length
     for i, thing in enumerate(things):
         if i == SAMPLE:  # halved, as the first ones also make what the others share
             wave.expect((wave.length - length) * (len(things) - i) // (2 * i))
@@ -52,107 +52,117 @@ class OperandSteps:
     def __init__(
         self,
         wave: Wave,
-        command: Command,
-        route: Buffering,
+        buffering: Buffering,
         buffers: tuple[int, ...],
         item: Item,
-        place: Mapping[str, Int],
+        bind: Bind,
     ) -> None:
-        self._wave, self._route, self._buffers = wave, route, buffers
-        self.stream: OperandTile = route.stream
-        lines = {access.line for part in route.parts for access in part.accesses}
-        accesses = self.stream.pieces if self.stream.in_lds else len(lines)
-        self.source = GlobalLoads(wave, command, self.stream, item, place, accesses)
-        self._origin = lane_origin(self.stream, wave.index, wave.lane)
-        words = max(part.words for part in route.parts)
+        self._wave, self._buffering, self._buffers = wave, buffering, buffers
+        self.operand: OperandTile = buffering.operand
+        lines = {access.line for part in buffering.parts for access in part.accesses}
+        accesses = self.operand.pieces if self.operand.in_lds else len(lines)
+        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses)
+        self._origin = lane_origin(self.operand, wave.index, wave.lane)
+        words = max(part.words for part in buffering.parts)
         self._ring = [
-            wave.registers(words, f"fragments of {self.stream.name}") for _ in range(route.ring)
+            wave.registers(words, f"fragments of {self.operand.name}")
+            for _ in range(buffering.fragment_sets)
         ]
-        self._staging = [self._new_staging() for _ in range(route.staging // route.batch)]
-        self._addresses = self._read_addresses() if self.stream.in_lds else {}
+        self._staging = [
+            self._new_staging() for _ in range(buffering.staged_tiles // buffering.batch)
+        ]
+        self._addresses = self._read_addresses() if self.operand.in_lds else {}
 
     def region(self, tile: int) -> tuple[str, int]:
-        return self.stream.name, tile % len(self._buffers)
+        return self.operand.name, tile % len(self._buffers)
 
-    def fetch(self, op: Step, tile: int, ragged: bool) -> None:
-        if self._route.batch == 1 or ragged:
-            loads = [*zip(self._chunks(), self._staged(tile), strict=True)]
-        else:
-            loads = self._batch() if self._starts_batch(tile) else []
-        for request, into in paced(self._wave, op, loads):
-            self.source.load(request, into, ragged)
+    def lower(self, step: Step, tile: int, ragged: bool) -> None:
+        methods = {
+            Action.GLOBAL_LOAD: self._global_load,
+            Action.LDS_WRITE: self._lds_write,
+            Action.LOAD_TO_LDS: self._load_to_lds,
+            Action.LDS_READ: self._lds_read,
+            Action.LOAD_FRAGMENTS: self._load_fragments,
+        }
+        methods[step.action](step, tile, ragged)
 
     def pass_tile(self, tile: int, ragged: bool, tiles_left: Int) -> None:
-        """Points the source at what is loaded next."""
-        batch = self._route.batch
+        """Points the loads at what is loaded next."""
+        batch = self._buffering.batch
         if ragged or self._starts_batch(tile):
             following = 1 if ragged else tile + batch
             more = expr.minimum(tiles_left - (following + 1), batch - 1) if batch > 1 else 0
-            step = self.source.open if ragged else partial(self.source.advance, batch)
+            step = self.loads.open if ragged else partial(self.loads.advance, batch)
             step(expr.less(following, tiles_left), more)
-
-    def stage(self, op: Step, tile: int, ragged: bool) -> None:
-        self.source.flush()
-        for piece, data in paced(self._wave, op, [*enumerate(self._staged(tile))]):
-            self._write(data, tile, piece)
-
-    def copy(self, op: Step, tile: int, ragged: bool) -> None:
-        wave, chunk = self._wave, self.stream.chunk
-        if ragged and not self.source.loads_ragged_whole(chunk):
-            for piece, request in enumerate(self._chunks()):
-                data = wave.registers(words_for(chunk))
-                self.source.load(request, data, ragged, partial(self._write, data, tile, piece))
-            return
-        for piece, request in paced(wave, op, [*enumerate(self._chunks())]):
-            address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
-            wave.load_to_lds(
-                address, *self.source.locate(request, ragged), chunk, self.region(tile)
-            )
-
-    def read(self, op: Step, tile: int, ragged: bool) -> None:
-        bits = self.stream.tensor.dtype.bits if self.stream.transposed else 0
-        start, region = self._buffers[tile % len(self._buffers)], self.region(tile)
-        for access, into in paced(self._wave, op, self._destinations(tile, op.part or 0)):
-            self._wave.lds_read(into, self._addresses[access] + start, access.width, region, bits)
-
-    def load(self, op: Step, tile: int, ragged: bool) -> None:
-        line, byte = self._origin
-        by_line = sorted(self._destinations(tile, 0), key=lambda pair: pair[0])
-        for access, into in paced(self._wave, op, by_line):
-            request = TileRequest(line + access.line, byte + access.byte, access.width)
-            self.source.load(request, into, ragged)
 
     def fragment(self, tile: int, phase: int, fragment: Fragment) -> list[Field]:
         """Where the bytes of a fragment are during a phase."""
-        parts = self._route.parts
-        part = phase * len(parts) // len(self.stream.geometry.phases)
-        block = self._ring[self._route.slot(tile, part)]
+        parts = self._buffering.parts
+        part = phase * len(parts) // len(self.operand.geometry.phases)
+        block = self._ring[self._buffering.slot(tile, part)]
         return [Field(block[at // 4], at % 4) for at in parts[part].fragments[fragment]]
 
+    def _global_load(self, step: Step, tile: int, ragged: bool) -> None:
+        if self._buffering.batch == 1 or ragged:
+            loads = [*zip(self._chunks(), self._staged(tile), strict=True)]
+        else:
+            loads = self._batch() if self._starts_batch(tile) else []
+        for request, into in paced(self._wave, step, loads):
+            self.loads.load(request, into, ragged)
+
+    def _lds_write(self, step: Step, tile: int, ragged: bool) -> None:
+        self.loads.flush()
+        for piece, data in paced(self._wave, step, [*enumerate(self._staged(tile))]):
+            self._write(data, tile, piece)
+
+    def _load_to_lds(self, step: Step, tile: int, ragged: bool) -> None:
+        wave, chunk = self._wave, self.operand.chunk
+        if ragged and not self.loads.loads_ragged_whole(chunk):
+            for piece, request in enumerate(self._chunks()):
+                data = wave.registers(words_for(chunk))
+                self.loads.load(request, data, ragged, partial(self._write, data, tile, piece))
+            return
+        for piece, request in paced(wave, step, [*enumerate(self._chunks())]):
+            address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
+            wave.load_to_lds(address, *self.loads.locate(request, ragged), chunk, self.region(tile))
+
+    def _lds_read(self, step: Step, tile: int, ragged: bool) -> None:
+        bits = self.operand.tensor.dtype.bits if self.operand.is_read_transposed else 0
+        start, region = self._buffers[tile % len(self._buffers)], self.region(tile)
+        for access, into in paced(self._wave, step, self._destinations(tile, step.part or 0)):
+            self._wave.lds_read(into, self._addresses[access] + start, access.width, region, bits)
+
+    def _load_fragments(self, step: Step, tile: int, ragged: bool) -> None:
+        line, byte = self._origin
+        by_line = sorted(self._destinations(tile, 0), key=lambda pair: pair[0])
+        for access, into in paced(self._wave, step, by_line):
+            request = TileRequest(line + access.line, byte + access.byte, access.width)
+            self.loads.load(request, into, ragged)
+
     def _destinations(self, tile: int, part: int) -> list[tuple[FragmentRead, Registers]]:
-        block = self._ring[self._route.slot(tile, part)]
-        accesses = self._route.parts[part].accesses
+        block = self._ring[self._buffering.slot(tile, part)]
+        accesses = self._buffering.parts[part].accesses
         return [(a, block[a.word : a.word + words_for(a.width)]) for a in accesses]
 
     def _new_staging(self) -> list[Registers]:
-        words = self._route.batch * words_for(self.stream.chunk)
+        words = self._buffering.batch * words_for(self.operand.chunk)
         return [
-            self._wave.registers(words, f"{self.stream.name} on its way to LDS")
-            for _ in range(self.stream.pieces)
+            self._wave.registers(words, f"{self.operand.name} on its way to LDS")
+            for _ in range(self.operand.pieces)
         ]
 
     def _staged(self, tile: int) -> list[Registers]:
-        words = words_for(self.stream.chunk)
-        start = (tile - 1) % self._route.batch * words
+        words = words_for(self.operand.chunk)
+        start = (tile - 1) % self._buffering.batch * words
         return [block[start : start + words] for block in self._staging[tile % len(self._staging)]]
 
     def _starts_batch(self, tile: int) -> bool:
         """Tile 0 is the ragged one, which lies apart from the others."""
-        return (tile - 1) % self._route.batch == 0
+        return (tile - 1) % self._buffering.batch == 0
 
     def _batch(self) -> list[tuple[TileRequest, Registers]]:
         """A lane that has a whole line of each tile can load several of them in one access."""
-        chunk, line, size = self.stream.chunk, self.stream.line_bytes, self._route.batch
+        chunk, line, size = self.operand.chunk, self.operand.line_bytes, self._buffering.batch
         width = math.gcd(size * chunk, ACCESS_BYTES) if chunk == line else chunk
         return [
             (
@@ -164,34 +174,34 @@ class OperandSteps:
         ]
 
     def _chunks(self) -> list[TileRequest]:
-        stream, thread = self.stream, self._wave.thread
+        operand, thread = self.operand, self._wave.thread
         return [
             TileRequest(
-                *fill_place(self._route, thread, piece),
-                stream.chunk,
-                expr.less(thread, stream.chunks - piece * stream.geometry.threads),
+                *fill_place(self._buffering, thread, piece),
+                operand.chunk,
+                expr.less(thread, operand.chunks - piece * operand.geometry.threads),
             )
-            for piece in range(stream.pieces)
+            for piece in range(operand.pieces)
         ]
 
     def _chunk_address(self, thread: Int, tile: int, piece: int) -> Int:
         start = self._buffers[tile % len(self._buffers)]
-        return (thread + piece * self.stream.geometry.threads) * self.stream.pitch + start
+        return (thread + piece * self.operand.geometry.threads) * self.operand.pitch + start
 
     def _write(self, data: Registers, tile: int, piece: int) -> None:
         address = self._chunk_address(self._wave.thread, tile, piece)
-        self._wave.lds_write(data, address, self.stream.chunk, self.region(tile))
+        self._wave.lds_write(data, address, self.operand.chunk, self.region(tile))
 
     def _read_addresses(self) -> dict[FragmentRead, Int]:
         """Accesses that are a constant apart in every lane share an address register."""
-        stream, layout = self.stream, self._route.layout
+        operand, layout = self.operand, self._buffering.layout
         assert layout
-        origins = every_lane(stream)
+        origins = every_lane(operand)
 
         def address(origin: tuple[Any, Any], access: FragmentRead) -> Any:
-            return layout.address(origin[0] + access.line, stream.to_lds(origin[1] + access.byte))
+            return layout.address(origin[0] + access.line, operand.to_lds(origin[1] + access.byte))
 
-        accesses = [access for part in self._route.parts for access in part.accesses]
+        accesses = [access for part in self._buffering.parts for access in part.accesses]
         values = {access: address(origins, access) for access in accesses}
         bases: dict[bytes, tuple[Int, int]] = {}
         found = {}

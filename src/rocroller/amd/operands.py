@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rocroller.amd.geometry import ACCESS_BYTES, Geometry, reads_transposed
+from rocroller.amd.geometry import ACCESS_BYTES, Geometry, WaveSplit, reads_transposed
 from rocroller.command import SCALE_BLOCK, Tensor
 from rocroller.expr import ceil_div
-from rocroller.layout import WaveSplit, largest_power_of_two
+from rocroller.layout import largest_power_of_two
+from rocroller.program.dots import Factor
+from rocroller.program.ir import Window
 from rocroller.solution import Solution
 
 FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes
@@ -24,23 +26,28 @@ class OperandTile:
     """
 
     name: str
-    tensor: Tensor
-    side: WaveSplit
+    window: Window
+    split: WaveSplit
     geometry: Geometry
     path: str
     is_scale: bool
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        return self.window.tensor
 
     @property
     def in_lds(self) -> bool:
         return self.path != "registers"
 
-    @property
+    @cached_property
     def k_in_line(self) -> bool:
-        return self.tensor.unit == "k"
+        return self.window.contiguous == self.geometry.dots.depth_axis
 
-    @property
-    def transposed(self) -> bool:
-        return not self.is_scale and reads_transposed(self.geometry.target, self.tensor, self.path)
+    @cached_property
+    def is_read_transposed(self) -> bool:
+        target, k = self.geometry.target, self.geometry.dots.depth_axis
+        return not self.is_scale and reads_transposed(target, self.window, k, self.path)
 
     @property
     def depth(self) -> int:
@@ -65,12 +72,13 @@ class OperandTile:
     @cached_property
     def brings_padding(self) -> bool:
         """Whether an access can hold both elements and what lies past the last of them along k."""
-        tensor, product = self.tensor, self.geometry.product
+        tensor, dots = self.tensor, self.geometry.dots
         if not tensor.blocking:
             return self.k_in_line and tensor.dtype.bits < 8 and tensor.align == 1
-        sides = (product.a, product.b)
-        alike = [side.scale if self.is_scale else side.tensor for side in sides]
-        return math.lcm(*map(_promised_k_multiple, alike)) % tensor.blocking.k != 0
+        factors = (*dots.factors(0), *dots.factors(1))
+        alike = [factor.scale if self.is_scale else factor.window for factor in factors]
+        promised = math.lcm(*(_promised_multiple(each, dots.depth_axis) for each in alike))
+        return promised % tensor.blocking.k != 0
 
     @property
     def run_bits(self) -> int:
@@ -91,15 +99,15 @@ class OperandTile:
 
     @cached_property
     def lines(self) -> int:
-        return self.cover(self.side.extent, self.depth)[0]
+        return self.cover(self.split.extent, self.depth)[0]
 
     @cached_property
     def line_bytes(self) -> int:
-        return self.cover(self.side.extent, self.depth)[1] // 8
+        return self.cover(self.split.extent, self.depth)[1] // 8
 
     @property
     def is_padded(self) -> bool:
-        return self.transposed and self.tensor.dtype.bits == 6
+        return self.is_read_transposed and self.tensor.dtype.bits == 6
 
     @cached_property
     def chunk(self) -> int:
@@ -130,27 +138,37 @@ class OperandTile:
     @property
     def pieces(self) -> int:
         """Chunks that each lane moves. Lanes past the last chunk fill padding."""
-        return -(-self.chunks // self.geometry.threads)
+        return ceil_div(self.chunks, self.geometry.threads)
 
     @property
     def buffer_bytes(self) -> int:
         return self.pieces * self.geometry.threads * self.pitch
 
 
-def _promised_k_multiple(tensor: object) -> int:
-    """What a tensor's alignment says that its extent along k is a multiple of."""
-    if not isinstance(tensor, Tensor) or tensor.unit != "k" or tensor.blocking or tensor.align == 1:
+def _promised_multiple(window: object, axis: str) -> int:
+    """What a tensor's alignment says that its extent along an axis is a multiple of."""
+    if not isinstance(window, Window) or window.contiguous != axis:
+        return 1
+    tensor = window.tensor
+    if tensor.blocking or tensor.align == 1:
         return 1
     return 8 * tensor.align // math.gcd(8 * tensor.align, tensor.dtype.bits)
 
 
-def streams(geometry: Geometry, solution: Solution) -> list[OperandTile]:
+def operands(geometry: Geometry, solution: Solution) -> list[OperandTile]:
     """The scales come first: they are small, so they should not queue behind the operands."""
     found = []
-    for side in (geometry.rows, geometry.columns):
-        letter, operand = side.letter, geometry.operand(side)
-        for name, tensor in ((f"scale_{letter}", operand.scale), (letter, operand.tensor)):
-            if isinstance(tensor, Tensor):
-                path = getattr(solution, f"load_{name}")
-                found.append(OperandTile(name, tensor, side, geometry, path, name != letter))
-    return sorted(found, key=lambda stream: not stream.is_scale)
+    for split in (geometry.rows, geometry.columns):
+        for factor in geometry.dots.factors(split.side):
+            for prefix, window in (("scale_", factor.scale), ("", factor.window)):
+                if isinstance(window, Window):
+                    name = prefix + name_of(geometry, split, factor)
+                    path = getattr(solution, f"load_{prefix}{'ab'[split.side]}")
+                    found.append(OperandTile(name, window, split, geometry, path, bool(prefix)))
+    return sorted(found, key=lambda operand: not operand.is_scale)
+
+
+def name_of(geometry: Geometry, split: WaveSplit, factor: Factor) -> str:
+    """a and b, then a2, b2 and so on for any others along the same axis."""
+    number = geometry.dots.factors(split.side).index(factor) + 1
+    return "ab"[split.side] + (str(number) if number > 1 else "")

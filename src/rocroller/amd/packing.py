@@ -35,7 +35,7 @@ def accumulate(wave: Wave, dtype: DType, total: Registers, addend: Registers) ->
     """`total += addend`, element by element."""
     terms = [unpacked(dtype, registers) for registers in (total, addend)]
     if dtype is dtype.wide:
-        packed(wave, dtype, wave.compute("add", dtype, *terms), total)
+        wave.compute("add", dtype, *terms, into=terms[0])
     else:
         sums = wave.compute("add", dtype.wide, *(wave.widen(dtype, term) for term in terms))
         packed(wave, dtype, wave.narrow(dtype, sums), total)

@@ -1,8 +1,7 @@
-"""The passes over Tile IR, in their order."""
+"""The passes over a loop's steps, in their order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from rocroller import trace
@@ -11,93 +10,76 @@ from rocroller.amd.build import build
 from rocroller.amd.ping_pong import take_turns
 from rocroller.amd.pipeline import pipeline
 from rocroller.amd.plan import AmdPlan
-from rocroller.amd.steps import Step, Steps
+from rocroller.amd.steps import Action, LdsBuffer, Step, Steps
 from rocroller.errors import Error
 
 LDS_ALIGNMENT = 256  # a whole row of banks, which is what the swizzles assume
 
 
-def run(plan: AmdPlan | None) -> list[tuple[str, Steps]]:
-    """The program as built, and after each pass."""
-    programs = [("build", build(plan))]
-    if plan:
-        overlap = (take_turns,) if plan.solution.ping_pong else (pipeline, place_barriers)
-        for step in (*overlap, guard_reuse, peel, remove_dead, overlap_items, unroll, place_lds):
-            with trace.range(step.__name__):
-                programs.append((step.__name__, step(programs[-1][1], plan)))
-    return programs
+def run(plan: AmdPlan) -> list[tuple[str, Steps]]:
+    """The steps as built, and after each pass."""
+    steps = build(plan)
+    stages = [("build", steps)]
+    overlap = (take_turns,) if plan.solution.ping_pong else (pipeline, place_barriers)
+    for each in (*overlap, guard_reuse, peel, remove_dead, overlap_items, unroll, place_lds):
+        with trace.range(each.__name__):
+            steps = each(steps, plan)
+        stages.append((each.__name__, steps))
+    return stages
 
 
-def peel(program: Steps, plan: AmdPlan) -> Steps:
+def peel(steps: Steps, plan: AmdPlan) -> Steps:
     """Put before the loop the trips that fill the pipeline.
 
     None drains it: a load for a tile past the last finds an empty buffer descriptor.
     """
-
-    def with_prologue(product: Step) -> list[Step]:
-        clear, loop = product.body
-        lead = max(op.tile or 0 for op in loop.body)
-        early = [
-            replace(op.shifted(-trip, f"_before{trip}"), window=None)
-            for trip in range(lead, 0, -1)
-            for op in loop.body
-            if op.kind not in ("multiply", "next")
-        ]
-        # Clearing takes a while, so it goes where the first loads are waited for.
-        waits = (i for i, op in enumerate(early) if op.kind in ("stage", "barrier") and _alive(op))
-        at = next(waits, len(early))
-        return [replace(product, body=(*early[:at], clear, *early[at:], loop))]
-
-    return program.rewrite("product", with_prologue)
+    lead = max(step.tile or 0 for step in steps.loop)
+    early = [
+        replace(step.shifted(-trip, f"_before{trip}"), time=None)
+        for trip in range(lead, 0, -1)
+        for step in steps.loop
+        if step.action not in (Action.MULTIPLY, Action.NEXT)
+    ]
+    # Clearing takes a while, so it goes where the first loads are waited for.
+    waits = [step.action in (Action.LDS_WRITE, Action.BARRIER) and _is_live(step) for step in early]
+    at = waits.index(True) if any(waits) else len(early)
+    return replace(steps, prologue=(*early[:at], *steps.prologue, *early[at:]))
 
 
-def remove_dead(program: Steps, plan: AmdPlan) -> Steps:
+def remove_dead(steps: Steps, plan: AmdPlan) -> Steps:
     """Drop the peeled steps for tiles before the first."""
-
-    def prune(product: Step) -> list[Step]:
-        *early, loop = product.body
-        kept = [replace(op, guards=_live_guards(op)) for op in early if _alive(op)]
-        return [replace(product, body=(*kept, loop))]
-
-    return program.rewrite("product", prune)
+    kept = (replace(step, guards=_live_guards(step)) for step in steps.prologue if _is_live(step))
+    return replace(steps, prologue=tuple(kept))
 
 
-def overlap_items(program: Steps, plan: AmdPlan) -> Steps:
+def overlap_items(steps: Steps, plan: AmdPlan) -> Steps:
     """Start each item's first loads, and store the item before it while they are under way."""
-
-    def rotate(work: Step) -> list[Step]:
-        product, *rest = work.body
-        at = next(i for i, op in enumerate(product.body) if op.kind == "clear")
-        ending = tuple(op for op in rest if op.kind != "barrier")
-        body = (
-            Step("start_item", "start_item", body=product.body[:at]),
-            Step("end_previous", "end_previous", body=(*ending, product.body[at])),
-            *product.body[at + 1 :],
-        )
-        drain = [op for op in rest if op.kind == "barrier"]
-        return [replace(work, body=(replace(product, body=body), *drain))]
-
-    return program.rewrite("work", rotate) if plan.solution.overlap_tiles else program
+    if not plan.solution.overlap_tiles:
+        return steps
+    clear = [step.action for step in steps.prologue].index(Action.CLEAR)
+    return replace(
+        steps,
+        first_loads=steps.prologue[:clear],
+        ending=(*steps.ending, steps.prologue[clear]),
+        prologue=steps.prologue[clear + 1 :],
+    )
 
 
-def unroll(program: Steps, plan: AmdPlan) -> Steps:
+def unroll(steps: Steps, plan: AmdPlan) -> Steps:
     """Repeat the loop's body until every buffer and register that it names is a fixed one."""
-
-    def repeat(loop: Step) -> Iterator[Step]:
-        later = [op.shifted(i, f"_again{i}") for i in range(1, plan.unroll) for op in loop.body]
-        yield replace(loop, body=(*loop.body, *later))
-
-    return program.rewrite("loop", repeat)
+    later = [step.shifted(i, f"_again{i}") for i in range(1, plan.unroll) for step in steps.loop]
+    return replace(steps, loop=(*steps.loop, *later))
 
 
-def place_lds(program: Steps, plan: AmdPlan) -> Steps:
-    """Give each buffer its offset. The steps after the product use the same bytes again."""
+def place_lds(steps: Steps, plan: AmdPlan) -> Steps:
+    """Give each buffer its offset. The steps after the loop use the same bytes again."""
     places, end = {}, 0
-    for name, route in plan.routes.items():
-        if route.stages:
-            size = -(-route.stream.buffer_bytes // LDS_ALIGNMENT) * LDS_ALIGNMENT
-            places[name] = tuple(range(end, end + route.stages * size, size))
-            end += route.stages * size
+    for name, buffering in plan.bufferings.items():
+        if buffering.lds_buffers:
+            size = buffering.operand.buffer_bytes
+            size += -size % LDS_ALIGNMENT
+            places[name] = tuple(range(end, end + buffering.lds_buffers * size, size))
+            end += buffering.lds_buffers * size
     geometry = plan.geometry
     end = max(end, geometry.exchange_bytes + geometry.regroup_bytes)
     if end > geometry.target.lds_bytes:
@@ -106,12 +88,12 @@ def place_lds(program: Steps, plan: AmdPlan) -> Steps:
             f"buffer(s) needs {end} bytes of LDS, and {geometry.target.name} has "
             f"{geometry.target.lds_bytes}; use a smaller tile or fewer buffers"
         )
-    return replace(program, lds=places, lds_bytes=end)
+    return replace(steps, lds=places, lds_bytes=end)
 
 
-def _live_guards(op: Step) -> tuple[tuple[str, int], ...]:
-    return tuple(guard for guard in op.guards if guard[1] >= 0)
+def _live_guards(step: Step) -> tuple[LdsBuffer, ...]:
+    return tuple((operand, tile) for operand, tile in step.guards if tile >= 0)
 
 
-def _alive(op: Step) -> bool:
-    return bool(_live_guards(op)) if op.kind == "barrier" else (op.tile or 0) >= 0
+def _is_live(step: Step) -> bool:
+    return bool(_live_guards(step)) if step.action is Action.BARRIER else (step.tile or 0) >= 0

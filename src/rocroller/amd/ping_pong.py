@@ -11,39 +11,40 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rocroller.amd.plan import AmdPlan
-from rocroller.amd.steps import Step, Steps
+from rocroller.amd.steps import INTO_LDS, Action, Interval, Step, Steps
 
 
-def take_turns(program: Steps, plan: AmdPlan) -> Steps:
-    return program.rewrite("loop", lambda loop: [replace(loop, body=_turns(loop.body, plan))])
+def take_turns(steps: Steps, plan: AmdPlan) -> Steps:
+    before_products, after_products = _memory_work(steps.loop, plan)
+    in_lds = [name for name, buffering in plan.bufferings.items() if buffering.operand.in_lds]
+    both_buffers = tuple((name, tile) for name in in_lds for tile in (0, 1))
+    loop: list[Step] = []
+    for step in steps.loop:
+        if step.action is Action.MULTIPLY:
+            guards = both_buffers if step.part == len(plan.geometry.phases) - 1 else ()
+            if step.part == 0:
+                loop += before_products
+            loop.append(Step(f"to_{step.id}", Action.BARRIER, guards=guards))
+            loop += [step, Step(f"from_{step.id}", Action.BARRIER, guards=guards)]
+        elif step.action is Action.NEXT:
+            loop += [*after_products, step]
+        elif step.action is Action.LDS_READ:
+            loop.append(step)
+    times = (Interval(i / len(loop), (i + 1) / len(loop)) for i in range(len(loop)))
+    return replace(steps, loop=tuple(replace(step, time=next(times)) for step in loop))
 
 
-def _turns(body: tuple[Step, ...], plan: AmdPlan) -> tuple[Step, ...]:
-    solution, phases = plan.solution, len(plan.geometry.phases)
-    shared = [name for name, route in plan.routes.items() if route.stream.in_lds]
-    fills: list[Step] = []
-    reloads: list[Step] = []
-    rest = []
-    for op in body:
-        if op.kind in ("fetch", "stage", "copy"):
-            ahead = solution.stages - 1 + solution.prefetch * (op.kind == "fetch")
-            fills.append(replace(op, tile=ahead))
-        elif op.kind == "load":
-            ahead = plan.routes[op.stream].ahead
-            (fills if solution.prefetch else reloads).append(replace(op, tile=ahead))
-        else:
-            rest.append(op)
-    fills.sort(key=lambda op: (op.kind == "fetch") == (solution.prefetch > 0))
-    ops: list[Step] = []
-    for op in rest:
-        if op.kind != "multiply":
-            ops += [*reloads, op] if op.kind == "next" else [op]
-            continue
-        guards = tuple((name, tile) for name in shared for tile in (0, 1) if op.part == phases - 1)
-        ops += fills if op.part == 0 else []
-        ops += [
-            Step(f"to_{op.id}", "barrier", guards=guards),
-            op,
-            Step(f"from_{op.id}", "barrier", guards=guards),
-        ]
-    return tuple(replace(op, window=(i / len(ops), (i + 1) / len(ops))) for i, op in enumerate(ops))
+def _memory_work(loop: tuple[Step, ...], plan: AmdPlan) -> tuple[list[Step], list[Step]]:
+    """The steps that bring later tiles: those before a trip's products, and those after them."""
+    prefetch, written_ahead = plan.solution.prefetch, plan.solution.stages - 1
+    loads, fills, reloads = list[Step](), list[Step](), list[Step]()
+    for step in loop:
+        if step.action is Action.GLOBAL_LOAD:
+            loads.append(replace(step, tile=written_ahead + prefetch))
+        elif step.action in INTO_LDS:
+            fills.append(replace(step, tile=written_ahead))
+        elif step.action is Action.LOAD_FRAGMENTS:
+            ahead = replace(step, tile=plan.bufferings[step.operand].parts_ahead)
+            (fills if prefetch else reloads).append(ahead)
+    # With prefetch, a write empties the registers that the next load fills.
+    return fills + loads if prefetch else loads + fills, reloads

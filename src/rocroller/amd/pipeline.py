@@ -15,109 +15,137 @@ the ragged one.
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import IntEnum, auto
+from typing import NamedTuple
 
 from rocroller.amd.plan import AmdPlan, Buffering
-from rocroller.amd.steps import Step, Steps
+from rocroller.amd.steps import Action, Interval, Step, Steps
 
 LDS_LATENCY = 192  # cycles that are left between an LDS access and what waits for it
 WIDEST_MARGIN = 0.1  # of a trip, where that is shorter
-Window = tuple[float, float]
+_WHOLE_TRIP, _END_OF_TRIP = Interval(0, 1), Interval(1, 1)
 
 
-def pipeline(program: Steps, plan: AmdPlan) -> Steps:
-    times = _Timetable(plan)
+class _Turn(IntEnum):
+    """The order of steps that start at one time: that in which their data flows."""
 
-    def rotate(loop: Step) -> list[Step]:
-        timed = [times.place(op) for op in loop.body]
-        return [replace(loop, body=tuple(sorted(timed, key=times.order)))]
+    READ_THIS_TILE = auto()
+    MULTIPLY = auto()
+    LOAD_FOR_THIS_WRITE = auto()
+    FILL_LDS = auto()
+    LOAD_FOR_LATER_WRITE = auto()  # into the registers that the write has just emptied
+    READ_NEXT_TILE = auto()
+    LOAD_FRAGMENTS = auto()
+    NEXT = auto()
 
-    return program.rewrite("loop", rotate)
+
+class _Timing(NamedTuple):
+    tiles_ahead: int
+    time: Interval
+    turn: _Turn
+
+
+def pipeline(steps: Steps, plan: AmdPlan) -> Steps:
+    timetable = _Timetable(plan)
+    timings = {step: timetable.timing(step) for step in steps.loop}
+    in_order = sorted(timings, key=lambda step: (timings[step].time.start, timings[step].turn))
+    timed = (replace(s, tile=timings[s].tiles_ahead, time=timings[s].time) for s in in_order)
+    return replace(steps, loop=tuple(timed))
 
 
 class _Timetable:
     def __init__(self, plan: AmdPlan) -> None:
         self._plan, self._solution = plan, plan.solution
         self._margin = min(LDS_LATENCY / plan.geometry.tile_cycles, WIDEST_MARGIN)
-        shared = [route for route in plan.routes.values() if route.stream.in_lds]
-        self._reads = {route.stream.name: _reads_in_tile(route) for route in shared}
-        last_read = max((w[1] for its in self._reads.values() for w in its.values()), default=0)
+        self._in_lds = [each for each in plan.bufferings.values() if each.operand.in_lds]
+        reads = [time for each in self._in_lds for time in _reads_in_tile(each).values()]
+        last_read = max((time.end for time in reads), default=0)
         self._release = min(last_read + self._margin, 1) if last_read else 0
-        wanted = min((self._early_read(r, 0)[0] for r in shared if r.ahead), default=1)
-        to_fill = (1 - self._release) / 2 if self._solution.stages == 1 else 0
-        self._acquire = max(wanted, self._release + to_fill)
-        self._shared = shared
+        early_reads = [self._early_read(each, 0) for each in self._in_lds if each.parts_ahead]
+        first_wanted = min((time.start for time in early_reads), default=1)
+        # A single buffer is filled between the two points, so they must lie apart.
+        time_to_fill = (1 - self._release) / 2 if self._solution.stages == 1 else 0
+        self._acquire = max(first_wanted, self._release + time_to_fill)
 
-    def place(self, op: Step) -> Step:
-        tile, window = self._when(op)
-        return replace(op, tile=tile, window=window)
+    def timing(self, step: Step) -> _Timing:
+        part = step.part or 0
+        match step.action:
+            case Action.NEXT:
+                return _Timing(0, _END_OF_TRIP, _Turn.NEXT)
+            case Action.MULTIPLY:
+                time = _WHOLE_TRIP.share(part, part + 1, len(self._plan.geometry.phases))
+                return _Timing(0, time, _Turn.MULTIPLY)
+            case Action.LOAD_FRAGMENTS:
+                return self._load_fragments(self._plan.bufferings[step.operand])
+            case Action.LDS_READ:
+                return self._lds_read(self._plan.bufferings[step.operand], part)
+            case Action.GLOBAL_LOAD:
+                return self._global_load(self._plan.bufferings[step.operand])
+            case _:
+                buffering = self._plan.bufferings[step.operand]
+                tiles_ahead, time = self._fill(buffering)
+                return _Timing(tiles_ahead, self._own_share(buffering, time), _Turn.FILL_LDS)
 
-    def order(self, op: Step) -> tuple[float, int]:
-        """By time; then as data flows, except that staging registers are emptied before reuse."""
-        assert op.window
-        ranks = {"multiply": 1, "stage": 3, "copy": 3, "load": 6, "next": 7}
-        ranks |= {"read": 5 if op.tile else 0, "fetch": 4 if self._solution.prefetch else 2}
-        return op.window[0], ranks[op.kind]
+    def _load_fragments(self, buffering: Buffering) -> _Timing:
+        """With one set of registers, they are free only when the trip's last product is done."""
+        time = _END_OF_TRIP if buffering.fragment_sets == 1 else self._spread(0, 0.5)
+        return _Timing(buffering.parts_ahead, time, _Turn.LOAD_FRAGMENTS)
 
-    def _when(self, op: Step) -> tuple[int, Window]:
-        part = op.part or 0
-        if op.kind == "next":
-            return 0, (1, 1)
-        if op.kind == "multiply":
-            return 0, _share((0, 1), part, part + 1, len(self._plan.geometry.phases))
-        route = self._plan.routes[op.stream]
-        if op.kind == "load":
-            return route.ahead, (1, 1) if route.ring == 1 else self._spread(0, 0.5)
-        if op.kind != "read":
-            tile, window = self._fill(route)
-            if op.kind == "fetch" and not self._solution.prefetch:
-                return tile, (window[0], window[0])
-            lead = 1 if route.batch > 1 else self._solution.prefetch
-            return tile + (lead if op.kind == "fetch" else 0), self._turn(route, window)
-        if part >= route.ahead:
-            return 0, self._reads[op.stream][part]
-        start, end = self._early_read(route, part)
-        return 1, (max(start, self._acquire), max(end, self._acquire))
+    def _lds_read(self, buffering: Buffering, part: int) -> _Timing:
+        if part >= buffering.parts_ahead:
+            return _Timing(0, _reads_in_tile(buffering)[part], _Turn.READ_THIS_TILE)
+        start, end = self._early_read(buffering, part)
+        time = Interval(max(start, self._acquire), max(end, self._acquire))
+        return _Timing(1, time, _Turn.READ_NEXT_TILE)
 
-    def _early_read(self, route: Buffering, part: int) -> Window:
+    def _global_load(self, buffering: Buffering) -> _Timing:
+        written_ahead, time = self._fill(buffering)
+        if not self._solution.prefetch:
+            at_once = Interval(time.start, time.start)
+            return _Timing(written_ahead, at_once, _Turn.LOAD_FOR_THIS_WRITE)
+        lead = 1 if buffering.batch > 1 else self._solution.prefetch
+        time = self._own_share(buffering, time)
+        return _Timing(written_ahead + lead, time, _Turn.LOAD_FOR_LATER_WRITE)
+
+    def _early_read(self, buffering: Buffering, part: int) -> Interval:
         """As late as leaves a margin, and not before the registers are free."""
-        count = len(route.parts)
-        start = 1 - self._margin - (route.ahead - part) * _read_time(route)
-        start = max(start, (part + count - route.ring + 1) / count)
-        return start, min(start + _read_time(route), 1)
+        count, duration = len(buffering.parts), _read_duration(buffering)
+        latest = 1 - self._margin - (buffering.parts_ahead - part) * duration
+        registers_free = (part + count - buffering.fragment_sets + 1) / count
+        start = max(latest, registers_free)
+        return Interval(start, min(start + duration, 1))
 
-    def _fill(self, route: Buffering) -> tuple[int, Window]:
-        direct, stages = route.stream.path == "direct", route.stages
+    def _fill(self, buffering: Buffering) -> tuple[int, Interval]:
+        """How many tiles ahead an operand's LDS buffer is filled, and when."""
+        is_direct, buffers = buffering.operand.path == "direct", buffering.lds_buffers
         before_acquire = self._acquire - self._margin
-        if stages > (2 if direct else 1):
-            return stages - 1, self._spread(0, before_acquire)
-        if stages == 1:
-            return 1, self._spread(self._release, 0 if direct else before_acquire)
-        return stages, self._spread(self._release, 1 - self._margin)
+        # A direct load takes a whole trip to arrive, so one of its buffers is never spare.
+        if buffers > (2 if is_direct else 1):
+            return buffers - 1, self._spread(0, before_acquire)
+        if buffers == 1:
+            return 1, self._spread(self._release, 0 if is_direct else before_acquire)
+        return buffers, self._spread(self._release, 1 - self._margin)
 
-    def _turn(self, route: Buffering, window: Window) -> Window:
-        """The streams fill one after another, as they share m0 and the memory queue."""
-        pieces = [other.stream.pieces for other in self._shared]
-        before = sum(pieces[: self._shared.index(route)])
-        return _share(window, before, before + route.stream.pieces, sum(pieces))
+    def _own_share(self, buffering: Buffering, time: Interval) -> Interval:
+        """The operands fill one after another, as they share m0 and the memory queue."""
+        pieces = [each.operand.pieces for each in self._in_lds]
+        before = sum(pieces[: self._in_lds.index(buffering)])
+        return time.share(before, before + buffering.operand.pieces, sum(pieces))
 
-    def _spread(self, start: float, end: float) -> Window:
-        return start, max(start, end) if self._solution.interleave else start
-
-
-def _read_time(route: Buffering) -> float:
-    return 1 / (2 * max(len(route.parts), 2))
+    def _spread(self, start: float, end: float) -> Interval:
+        return Interval(start, max(start, end) if self._solution.interleave else start)
 
 
-def _reads_in_tile(route: Buffering) -> dict[int, Window]:
+def _read_duration(buffering: Buffering) -> float:
+    return 1 / (2 * max(len(buffering.parts), 2))
+
+
+def _reads_in_tile(buffering: Buffering) -> dict[int, Interval]:
     """Each as soon as its registers are free, so that the buffer is released early."""
-    windows, end = {}, 0.0
-    for part in range(route.ahead, len(route.parts)):
-        start = max(end, (part - route.ring + 1) / len(route.parts))
-        end = start + (_read_time(route) if part else 0)
-        windows[part] = (start, end)
-    return windows
-
-
-def _share(window: Window, first: int, last: int, total: int) -> Window:
-    start, length = window[0], window[1] - window[0]
-    return start + length * first / total, start + length * last / total
+    times, end = {}, 0.0
+    for part in range(buffering.parts_ahead, len(buffering.parts)):
+        registers_free = (part - buffering.fragment_sets + 1) / len(buffering.parts)
+        start = max(end, registers_free)
+        end = start + (_read_duration(buffering) if part else 0)
+        times[part] = Interval(start, end)
+    return times

@@ -1,91 +1,107 @@
-"""Tile IR: a short structured program over whole tiles.
-
-| kind             | meaning                                                                 |
-|------------------|-------------------------------------------------------------------------|
-| `work`           | runs its body for each item of the work schedule                        |
-| `product`        | holds all that adds up one item's matrix product                        |
-| `start_item`     | its body, if there is an item: overlapped work has one more trip        |
-| `end_previous`   | its body, for the item before; then leaves if there is no other         |
-| `loop`           | repeats its body until `next` leaves it                                 |
-| `next`           | ends a K tile, and leaves the loop after the last                       |
-| `fetch`, `stage` | a stream's K tile from memory to registers, and from those to LDS       |
-| `copy`           | the same in one step, by loads that write LDS                           |
-| `read`, `load`   | a part of a stream's fragments, from LDS or from memory                 |
-| `clear`          | zeroes the accumulators                                                 |
-| `multiply`       | the matrix instructions of one phase                                    |
-| `barrier`        | hands the LDS buffers that it `guards` from one wave to another         |
-| `sum_waves`      | adds the sums of waves that shared K; one of them runs the body         |
-| `sum_workgroups` | the same for workgroups                                                 |
-| `store`          | evaluates and stores the outputs                                        |
-"""
+"""Steps: a loop of dots as the moves of whole tiles that a workgroup makes, and their order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from typing import NamedTuple
 
-Buffer = tuple[str, int]  # a stream, and the K tile that is in the buffer
-SCRATCH: Buffer = ("scratch", 0)  # LDS as the steps after the product use it
+LdsBuffer = tuple[str, int]  # an operand, and the K tile that is in the buffer
+SCRATCH: LdsBuffer = ("scratch", 0)  # LDS as the steps after the loop use it
+
+
+class Action(StrEnum):
+    GLOBAL_LOAD = auto()  # an operand's K tile, from memory to registers
+    LDS_WRITE = auto()  # from those to LDS
+    LOAD_TO_LDS = auto()  # both at once, by loads that write LDS
+    LDS_READ = auto()  # a part of an operand's fragments, from LDS
+    LOAD_FRAGMENTS = auto()  # all of them, straight from memory
+    CLEAR = auto()  # zeroes the accumulators
+    MULTIPLY = auto()  # the matrix instructions of one phase
+    BARRIER = auto()  # hands the LDS buffers that it guards from one wave to another
+    NEXT = auto()  # ends a K tile, and leaves the loop after the last
+    MERGE_WAVES = auto()  # adds the sums of waves that shared K; only one of them goes on
+    MERGE_WORKGROUPS = auto()  # the same for workgroups
+    STORE = auto()  # evaluates and stores the outputs
+
+
+FROM_MEMORY = (Action.GLOBAL_LOAD, Action.LOAD_TO_LDS, Action.LOAD_FRAGMENTS)
+INTO_LDS = (Action.LDS_WRITE, Action.LOAD_TO_LDS)
+
+
+class Interval(NamedTuple):
+    """A stretch of one K tile's time, which runs from 0 to 1."""
+
+    start: float
+    end: float
+
+    def share(self, first: int, last: int, total: int) -> Interval:
+        """Parts `first` up to `last` of so many equal ones."""
+        length = self.end - self.start
+        return Interval(self.start + length * first / total, self.start + length * last / total)
 
 
 @dataclass(frozen=True)
 class Step:
-    """One step. `id` stays the same through all passes; copies get a suffix.
+    """`id` stays the same through all passes; copies get a suffix.
 
     `tile` counts K tiles from the one that the loop's trip multiplies first, or from 0 before the
-    loop. `window` is when the step should happen, as fractions of one K tile's time.
+    loop. `time` is when the step should happen.
     """
 
     id: str
-    kind: str
-    stream: str = ""
+    action: Action
+    operand: str = ""
     part: int | None = None
     tile: int | None = None
-    window: tuple[float, float] | None = None
-    guards: tuple[Buffer, ...] = ()
-    body: tuple[Step, ...] = ()
+    time: Interval | None = None
+    guards: tuple[LdsBuffer, ...] = ()
 
     def __str__(self) -> str:
-        words = [self.kind, self.stream]
-        words += [f"tile {self.tile}"] * (self.tile is not None)
-        words += [f"part {self.part}"] * (self.part is not None)
-        words += [f"{stream}[{tile}]" for stream, tile in self.guards]
-        if self.window:
-            words.append("at {:.2f}-{:.2f}".format(*self.window))
+        words = [self.action.value, self.operand]
+        if self.tile is not None:
+            words.append(f"tile {self.tile}")
+        if self.part is not None:
+            words.append(f"part {self.part}")
+        words += [f"{operand}[{tile}]" for operand, tile in self.guards]
+        if self.time:
+            words.append(f"at {self.time.start:.2f}-{self.time.end:.2f}")
         return " ".join(filter(None, words))
 
     def shifted(self, tiles: int, suffix: str) -> Step:
         """This step, for a K tile so many later."""
-        guards = tuple((stream, tile + tiles) for stream, tile in self.guards)
+        guards = tuple((operand, tile + tiles) for operand, tile in self.guards)
         tile = None if self.tile is None else self.tile + tiles
         return replace(self, id=self.id + suffix, tile=tile, guards=guards)
 
 
 @dataclass(frozen=True)
 class Steps:
-    """`lds` gives the byte offset of each stream's buffers, once they are placed."""
+    """Those of one item. `lds` gives the byte offset of each operand's buffers, once placed.
 
-    ops: tuple[Step, ...]
+    If there are `first_loads`, items overlap: the ending of the item before runs after those, while
+    they are under way.
+    """
+
+    prologue: tuple[Step, ...]
+    loop: tuple[Step, ...]
+    ending: tuple[Step, ...]
+    after_loop: tuple[Step, ...] = ()
+    after_ending: tuple[Step, ...] = ()
+    first_loads: tuple[Step, ...] | None = None
     lds: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lds_bytes: int = 0
 
     def __str__(self) -> str:
-        places = [f"lds {name} at {', '.join(map(str, at))}" for name, at in self.lds.items()]
-        return "\n".join([*places, *("  " * depth + str(op) for depth, op in self.walk())])
+        lines = [f"lds {name} at {', '.join(map(str, at))}" for name, at in self.lds.items()]
+        for title, steps in self.sections().items():
+            lines += [title, *(f"  {step}" for step in steps)]
+        return "\n".join(lines)
 
-    def walk(self) -> Iterator[tuple[int, Step]]:
-        """Every step in order, with its depth."""
-        stack = [(0, op) for op in reversed(self.ops)]
-        while stack:
-            depth, op = stack.pop()
-            yield depth, op
-            stack += [(depth + 1, inner) for inner in reversed(op.body)]
-
-    def rewrite(self, kind: str, rule: Callable[[Step], Iterable[Step]]) -> Steps:
-        """The program with each step of one kind replaced by what `rule` gives."""
-
-        def visit(ops: tuple[Step, ...]) -> tuple[Step, ...]:
-            inner = (replace(op, body=visit(op.body)) if op.body else op for op in ops)
-            return tuple(new for op in inner for new in (rule(op) if op.kind == kind else (op,)))
-
-        return replace(self, ops=visit(self.ops))
+    def sections(self) -> dict[str, tuple[Step, ...]]:
+        """In the order that they run."""
+        own = {"prologue": self.prologue, "loop": self.loop}
+        if self.first_loads is None:
+            return own | {"ending": (*self.after_loop, *self.ending, *self.after_ending)}
+        before = {"first loads": self.first_loads, "ending of the item before": self.ending}
+        return before | own | ({"after the loop": self.after_loop} if self.after_loop else {})

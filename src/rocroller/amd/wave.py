@@ -71,6 +71,15 @@ class Wave(ABC):
             return value
         return expr.symbol(self.declare(Argument(name, "u32", value)), high)
 
+    def magic(self, divisor: Int) -> tuple[Int, Int]:
+        """The multiplier and the shift that divide by a constant, or by a number from `host`."""
+        if isinstance(divisor, int):
+            return expr.magic(divisor)
+        argument = divisor.args[0]
+        multiplier, shift = expr.magic(expr.maximum(argument.value, 1))
+        name = argument.name
+        return self.host(f"{name}_magic", multiplier), self.host(f"{name}_shift", shift)
+
     @property
     @abstractmethod
     def length(self) -> int:
@@ -271,12 +280,6 @@ def masked(offset: Int, *tests: Int) -> Int:
     for test in tests:
         variable = expr.maximum(variable, expr.select(test, 0, OUT_OF_RANGE))
     return variable + immediate
-
-
-def floor_quotient(a: Int, b: Int) -> Int:
-    """`a // b` for an `a` that may be negative, by a division of one that is not."""
-    quotient = expr.maximum(expr.maximum(a, -1 - a), 0) // b
-    return expr.select(expr.less(a, 0), -1 - quotient, quotient)
 
 
 def bytes_of(registers: Registers, first: int = 0, count: int | None = None) -> list[Field]:

@@ -41,6 +41,7 @@ class Binding:
         dry: bool = False,
     ) -> None:
         self._signature, self._arguments, self._dry = signature, arguments, dry
+        self._axes = command.axes
         self._declared = {each.name: each for each in command.arguments}
         self.views: dict[str, View] = {}
         self.scalars: dict[str, Any] = {}
@@ -67,7 +68,7 @@ class Binding:
             if use.name:
                 self.views[use.name] = self._input(use, part)
         for index, (tensor, _) in enumerate(command.outputs):
-            self.views[tensor.name] = self._output(tensor, outs[index] if outs else None)
+            self.views[tensor.name] = self._output(tensor, index, outs[index] if outs else None)
 
     @property
     def copied(self) -> bool:
@@ -153,14 +154,14 @@ class Binding:
             self.copies.append((copy, part.array))
         return view
 
-    def _output(self, tensor: Tensor, out: Array | None) -> View:
-        dims = tuple(range(self._signature.rank))
+    def _output(self, tensor: Tensor, index: int, out: Array | None) -> View:
+        dims = self._signature.result_dims(index)
         if out is None:
             array, view = self._new(tensor, dims, self._extents)
             self.outputs.append(array)
             return view
         _check_type("out", out.view, tensor)
-        if out.view.shape != (shape := tuple(self._extents[dim] for dim in dims)):
+        if out.view.shape != (shape := tuple(self._extents.get(dim, 1) for dim in dims)):
             raise Error(f"out must have shape {shape}, not {out.view.shape}")
         repeats = any(n > 1 and not s for n, s in zip(shape, out.view.strides, strict=True))
         read_only = isinstance(out.view.owner, np.ndarray) and not out.view.owner.flags.writeable
@@ -178,7 +179,7 @@ class Binding:
     def in_step(self, first: str, second: str, view: View | None = None) -> bool:
         """Whether each thread has the same bytes of both, so that one may overwrite the other."""
         a, b = view or self.views[first], self.views[second]
-        same_axes = self._tensor(first).axes == self._tensor(second).axes
+        same_axes = self._tensor(first).axes == self._tensor(second).axes == self._axes
         return same_axes and (a.strides, a.dtype.bits) == (b.strides, b.dtype.bits)
 
     def _clashes(self, tensor: Tensor, view: View, name: str) -> bool:

@@ -9,12 +9,10 @@ from typing import Any
 from rocroller.api.problem import Problem
 from rocroller.api.scaled import MX_TYPES
 from rocroller.command import Command
-from rocroller.dtypes import FP8_TYPES
-from rocroller.errors import Error
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
-from rocroller.target import lookup
+from rocroller.target import check_fp8_encoding, lookup
 
 
 def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
@@ -25,12 +23,7 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
         arch = gpu.arch.partition(":")[0] if gpu else default_arch(emulated)
     target = lookup(arch)
     for name, dtype in types.items():
-        if target.fp8_types and dtype in FP8_TYPES and dtype not in target.fp8_types:
-            own = " and ".join(map(str, target.fp8_types))
-            raise Error(
-                f"{name} is {dtype}, but {target.name} encodes FP8 as {own}; use that type, and "
-                f"convert data with rr.convert_fp8(array, {target.name!r})"
-            )
+        check_fp8_encoding(target, name, dtype)
     return target.arch
 
 

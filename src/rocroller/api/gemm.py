@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,12 +11,14 @@ from rocroller.api import autograd
 from rocroller.api.dispatch import by_layout, kernel_of
 from rocroller.api.fast_path import describe
 from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
+from rocroller.api.language import operations
 from rocroller.api.language.functions import where
 from rocroller.api.language.promotion import promote
-from rocroller.api.language.value import Value
+from rocroller.api.language.value import Value, lifted
 from rocroller.api.problem import Problem, state
 from rocroller.api.specs import is_array, view_of
 from rocroller.command import Command
+from rocroller.command.gemm import scaled_sum
 from rocroller.errors import Error
 
 
@@ -94,10 +97,10 @@ def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) ->
 
     def gemm(a: Value, b: Value, c: Value | None, alpha: Value | None, beta: Value | None) -> Value:
         def combined(product: Value, c: Value | None) -> Value:
-            total = product if alpha is None else alpha * product
-            if c is None or beta is None:
-                return total
-            return total + (where(beta == 0, 0, beta * c) if is_array(args[4]) else beta * c)
+            terms = [1 if alpha is None else alpha, product]
+            if c is not None and beta is not None:
+                terms += [beta, where(beta == 0, 0, c) if is_array(args[4]) else c]
+            return lifted(partial(operations.of_one_type, scaled_sum), *terms)
 
         product = a @ b
         promoted = promote([x.dtype for x in (combined(product, c), c) if x is not None])

@@ -11,7 +11,7 @@ from rocroller.api.binding import Binding
 from rocroller.api.kernel import output_parts
 from rocroller.api.language import tracing
 from rocroller.api.signature import Signature
-from rocroller.api.to_command import Lowering
+from rocroller.api.to_command import ToCommand
 from rocroller.command import Command
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error
@@ -55,8 +55,8 @@ def state(
             arguments = list(map(parts_of, examples, names))
             traced = tracing.trace(function, names, arguments)
             views = [part.view for part in written]
-            lowering = Lowering(traced, names, arguments, views, align or ALIGNMENTS[0])
-            command, signature = lowering.finish()
+            to_command = ToCommand(traced, names, arguments, views, align or ALIGNMENTS[0])
+            command, signature = to_command.finish()
     binding = Binding(command, signature, arguments, written, dry=True)
     for axis, size in binding.sizes.items():
         if size > INDEX_MAX:

@@ -1,7 +1,8 @@
 """How a call's N-dimensional arrays map onto the axes of a Command.
 
-The result's dimensions are numbered from 0. Each of b, m and n is a *group* of them, slowest first.
-An array fits without a copy if its strides let each group be walked as one axis.
+The result's dimensions, with any that is reduced, are numbered from 0. Each of b, m and n is a
+*group* of them, slowest first. An array fits without a copy if its strides let each group be
+walked as one axis.
 """
 
 from __future__ import annotations
@@ -44,12 +45,12 @@ class Signature:
     returns_tuple: bool
     absent: tuple[int, ...] = ()  # the parameters that must be None
     host: HostPart = field(default_factory=HostPart)
+    results: tuple[tuple[Dim, ...], ...] = ()  # each one's dimensions, unless all have them all
 
     @staticmethod
     def of_command(command: Command) -> Signature:
         """A parameter for each input, with one dimension per axis. Scales come with their data."""
-        sides = (command.product.a, command.product.b) if command.product else ()
-        owners = {side.scale: side.tensor.name for side in sides if side.scale}
+        owners = {side.scale: side.tensor.name for side in command.operands if side.scale}
         written = [tensor for tensor, _ in command.outputs]
         loaded = [each.source for each in command.nodes if each.op == "load"]
         if both := [tensor.name for tensor in written if tensor in loaded]:
@@ -67,7 +68,8 @@ class Signature:
             for each in inputs
         )
         groups = {axis: (dim,) for axis, dim in dims.items()}
-        return Signature(names, uses, len(command.axes), groups, len(written) > 1)
+        results = tuple(tuple(dims[axis] for axis in tensor.axes) for tensor in written)
+        return Signature(names, uses, len(command.axes), groups, len(written) > 1, results=results)
 
     def to_data(self) -> dict[str, Any]:
         return {**vars(self), "groups": dict(self.groups), "host": self.host.to_data()}
@@ -82,7 +84,11 @@ class Signature:
         parameters = tuple(map(str, data["parameters"]))
         rank, absent = int(data["rank"]), tuple(map(int, data["absent"]))
         host = HostPart.from_data(data["host"]) if data["host"] else HostPart()
-        return Signature(parameters, tuple(uses), rank, groups, data["returns_tuple"], absent, host)
+        several, results = data["returns_tuple"], tuple(map(tuple, data["results"]))
+        return Signature(parameters, tuple(uses), rank, groups, several, absent, host, results)
+
+    def result_dims(self, index: int) -> tuple[Dim, ...]:
+        return self.results[index] if self.results else tuple(range(self.rank))
 
     def in_c(self, command: Command) -> CFormulas:
         """The host's part, for a header whose caller gives only the sizes b, m, n and k."""

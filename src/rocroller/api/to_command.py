@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rocroller.api.arguments import Argument, Array
 from rocroller.api.host_part import HostPart, kind_of
 from rocroller.api.language.numbers import names_of
-from rocroller.api.language.terms import K, Placement, rebuild
+from rocroller.api.language.terms import K, Placement
 from rocroller.api.language.tracing import Traced, identifier
 from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part, walk
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
@@ -31,7 +31,7 @@ class _Placed(NamedTuple):
     dims: tuple[Dim, ...]
 
 
-class Lowering:
+class ToCommand:
     """Decides the groups, then each tensor's contiguous axis and alignment, from the examples."""
 
     def __init__(
@@ -47,33 +47,47 @@ class Lowering:
         nodes = node.in_order(results)
         leaves = [each for each in nodes if each.op in ("argument", "matmul")]
         self._numbers = [each for each in nodes if each.op == "number"]
-        self._accesses = list(dict.fromkeys(access for leaf in leaves for access in leaf.source))
+        self._placements = list(
+            dict.fromkeys(placement for leaf in leaves for placement in leaf.source)
+        )
         products = [leaf.source for leaf in leaves if leaf.op == "matmul"]
-        if outs and (len(outs) != len(results) or any(out.shape != self._shape for out in outs)):
-            raise Error(f"out must be {len(results)} array(s) of shape {self._shape}")
-
+        self._reduces = any(each.op == "reduction" for each in nodes)
         self._all = tuple(range(len(self._shape)))
-        self._outs = [_Placed(out, self._all) for out in outs]
+        shapes = [
+            tuple(1 if d is None else self._shape[d] for d in dims) for dims in traced.result_dims
+        ]
+        if outs and [out.shape for out in outs] != shapes:
+            shown = " and ".join(map(str, dict.fromkeys(shapes)))
+            raise Error(f"out must be {len(results)} array(s) of shape {shown}")
+
+        self._outs = [*map(_Placed, outs, traced.result_dims)]
         self.extents: dict[Dim, int] = dict(enumerate(self._shape))
         self._placed = self._outs + [
-            _Placed(part.view, self._dims(access))
-            for access in self._accesses
-            for part in examples[access.parameter].values()
+            _Placed(part.view, self._dims(placement))
+            for placement in self._placements
+            for part in examples[placement.parameter].values()
             if isinstance(part, Array)
         ]
         self._output_unit = "n"
-        groups = self._product_groups(*products[0]) if products else self._elementwise_groups()
+        groups = self._product_groups(products) if products else self._elementwise_groups()
         absent = tuple(index for index, parts in enumerate(examples) if not parts)
         self._signature = Signature(
-            names, (), len(self._shape), groups, traced.returns_tuple, absent
+            names,
+            (),
+            len(self._shape),
+            groups,
+            traced.returns_tuple,
+            absent,
+            results=tuple(traced.result_dims),
         )
         self._uses: list[Use] = []
+        self._operands: dict[Placement, Operand] = {}
         self._fast_axis: str | None = None
         self._formulas: dict[str, Node] = {}
 
     def finish(self) -> tuple[Command, Signature]:
         self._fast_axis = self._output(0, self._traced.results[0].dtype).unit
-        values = rebuild(self._traced.results, self._resolve)
+        values = node.rebuild(self._traced.results, self._resolve)
         outputs = [(self._output(i, value.dtype), value) for i, value in enumerate(values)]
         command = Command(tuple(outputs))
         kept = {argument.name for argument in command.arguments}
@@ -91,10 +105,10 @@ class Lowering:
         )
         return command, replace(self._signature, uses=tuple(uses), host=host)
 
-    def _dims(self, access: Placement) -> tuple[Dim, ...]:
+    def _dims(self, placement: Placement) -> tuple[Dim, ...]:
         """An extent of 1 that the example broadcasts stays 1 in every call."""
-        shape = self._examples[access.parameter]["data"].view.shape
-        dims = [place if place == K else place + len(self._shape) for place in access.places]
+        shape = self._examples[placement.parameter]["data"].view.shape
+        dims = [place if place == K else place + len(self._shape) for place in placement.places]
         return tuple(
             dim if dim == K or extent == self._shape[dim] else None
             for dim, extent in zip(dims, shape, strict=True)
@@ -115,35 +129,51 @@ class Lowering:
         )
 
     def _elementwise_groups(self) -> dict[str, tuple[Dim, ...]]:
-        order = self._used(self._all)
+        reduced = self._all[-1:] if self._reduces else ()
+        order = self._used([dim for dim in self._all if dim not in reduced])
         if guide := next((p for p in self._placed if set(order) <= set(p.dims)), None):
             # Dimensions follow the memory of the first full array, as NumPy's results do.
             strides = dict(zip(guide.dims, guide.view.strides, strict=True))
             moving = [dim for dim in order if self.extents[dim] > 1 and strides[dim]]
             by_stride = iter(sorted(moving, key=lambda dim: -abs(strides[dim])))
             order = [next(by_stride) if dim in moving else dim for dim in order]
+        order += reduced
         groups: list[tuple[Dim, ...]] = [tuple(order[-1:])]
         for dim in order[-2::-1]:
-            if len(groups) == 3 or self._merges(dim, groups[0]):
+            if len(groups) == 3 or (groups[0] != reduced and self._merges(dim, groups[0])):
                 groups[0] = (dim, *groups[0])
             else:
                 groups.insert(0, (dim,))
         return dict(zip("bmn"[-len(groups) :], groups, strict=True))
 
-    def _product_groups(self, a: Placement, b: Placement) -> dict[str, tuple[Dim, ...]]:
-        self.extents[K] = self._examples[a.parameter]["data"].view.shape[a.places.index(K)]
+    def _product_groups(
+        self, products: Sequence[Sequence[Placement]]
+    ) -> dict[str, tuple[Dim, ...]]:
+        a, b = products[0]
+        self._rows = a.own
+        depths = {
+            self._examples[x.parameter]["data"].view.shape[x.places.index(K)] for x, _ in products
+        }
+        if len(depths) > 1 or any({x.own, y.own} != {a.own, b.own} for x, y in products):
+            raise Error("one kernel's products have one shape and one K; compile a kernel for each")
+        (self.extents[K],) = depths
         m, n = (tuple(place + len(self._shape) for place in side.own) for side in (a, b))
         if m > n:
             self._output_unit = "m"
         batch = [dim for dim in self._used(self._all) if dim not in m + n]
         shuffled = any(
             isinstance(part, Array) and part.blocking
-            for part in self._examples[a.parameter].values()
+            for operand in (self._in_order(pair)[0] for pair in products)
+            for part in self._examples[operand.parameter].values()
         )
         # [B, S, K] @ [K, N] is one tall product.
         while batch and m and not shuffled and self._merges(batch[-1], m):
             m = (batch.pop(), *m)
         return ({"b": tuple(batch)} if batch else {}) | {"m": m, "n": n, K: (K,)}
+
+    def _in_order(self, operands: Sequence[Placement]) -> Sequence[Placement]:
+        """A product's operand along m, then that along n. A later product may be transposed."""
+        return operands if operands[0].own == self._rows else operands[::-1]
 
     def _resolve(self, each: Node, args: tuple[Node, ...]) -> Node:
         if each.op == "number":
@@ -151,10 +181,10 @@ class Lowering:
         if each.op == "argument":
             return node.load(self._input(each.source[0], "data", ()))
         if each.op == "matmul":
-            a, b = (
-                self._operand(access, row) for access, row in zip(each.source, "mn", strict=True)
-            )
+            a, b = map(self._operand, self._in_order(each.source), "mn")
             return node.product(a, b, each.dtype)
+        if each.op == "reduction":
+            return node.reduce(each.source[0].op, *args)
         if each.op == "random":
             return random_bits(args[0], each.source[0].stream, self._signature.groups)
         return node.node(each.op, each.dtype, args, each.source)
@@ -171,14 +201,20 @@ class Lowering:
         self._formulas[name] = formula
         return name
 
-    def _operand(self, access: Placement, row: str) -> Operand:
-        data = self._input(access, "data", (row, K))
-        scales = self._examples[access.parameter].get("scales")
+    def _operand(self, placement: Placement, row: str) -> Operand:
+        """The same for each product that shares it, so that it is read once."""
+        if placement not in self._operands:
+            self._operands[placement] = self._new_operand(placement, row)
+        return self._operands[placement]
+
+    def _new_operand(self, placement: Placement, row: str) -> Operand:
+        data = self._input(placement, "data", (row, K))
+        scales = self._examples[placement.parameter].get("scales")
         if scales is None:
             return Operand(data)
         if isinstance(scales, Array):
-            return Operand(data, self._input(access, "scales", (row, K)))
-        return Operand(data, Scalar(self._use(access.parameter, "scales", None), e8m0))
+            return Operand(data, self._input(placement, "scales", (row, K)))
+        return Operand(data, Scalar(self._use(placement.parameter, "scales", None), e8m0))
 
     def _use(self, parameter: int, part: str, dims: tuple[Dim, ...] | None) -> str:
         """Note a use of a parameter, and name the Command's argument for it."""
@@ -192,24 +228,26 @@ class Lowering:
         names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
         return next(name for name in names if name not in taken)
 
-    def _input(self, access: Placement, part_name: str, required: tuple[str, ...]) -> Tensor:
-        part, dims = self._examples[access.parameter][part_name], self._dims(access)
+    def _input(self, placement: Placement, part_name: str, required: tuple[str, ...]) -> Tensor:
+        part, dims = self._examples[placement.parameter][part_name], self._dims(placement)
         groups = self._signature.groups
         axes = tuple(
             axis for axis in AXES if axis in required or set(groups.get(axis, ())) & set(dims)
         )
         extents = extents_of_part(self.extents, part_name)
-        name = self._use(access.parameter, part_name, dims)
+        name = self._use(placement.parameter, part_name, dims)
         tensor = self._tensor(name, _Placed(part.view, dims), extents, axes)
         return replace(tensor, blocking=part.blocking)
 
     def _output(self, index: int, dtype: DType) -> Tensor:
         name = self._fresh("out" if len(self._traced.results) == 1 else f"out{index}")
+        dims, unit = self._traced.result_dims[index], self._output_unit
         axes = tuple(axis for axis in "bmn" if axis in self._signature.groups)
-        blank = View(0, (), (), dtype)
-        dense = self._signature.dense(blank, self._all, self.extents, self._output_unit)
+        if dims != self._all:  # one element for each row
+            axes, unit = axes[:-1], "m"
+        dense = self._signature.dense(View(0, (), (), dtype), dims, self.extents, unit)
         view = self._outs[index].view._replace(dtype=dtype) if self._outs else dense
-        return self._tensor(name, _Placed(view, self._all), self.extents, axes, self._output_unit)
+        return self._tensor(name, _Placed(view, dims), self.extents, axes, unit if axes else None)
 
     def _tensor(
         self,
@@ -246,6 +284,8 @@ class Lowering:
         groups = self._signature.groups
         if K in axes:
             return True
+        if self._reduces:  # a row's one result, or one input, is a small part of the traffic
+            return "n" in axes and (unit == "n" or self._all not in self._traced.result_dims)
         if K in groups and not (groups["m"] and groups["n"]):
             return False  # with a vector for an operand, all that counts is reading the matrix
         is_products_matrix = K in groups and {"m", "n"} <= set(axes)

@@ -21,7 +21,7 @@ from rocroller.tools import graphs
 def kgraph(
     file: str, output: str | None, dot_only: bool, xdg_open: bool, code_open: bool, omit_diff: bool
 ) -> None:
-    """Draw the graph in a saved .s file, or the graph after each pass in a debug log.
+    """Draw the graphs in a saved .s file, or the program and each pass in a debug log.
 
     In a log's graphs a node is red if the next pass removes it, blue if this pass added it, and
     yellow if both. A thick border marks one that this pass changed.
@@ -31,7 +31,7 @@ def kgraph(
         raise Error(f"{missing[0]} is not on PATH; open the files yourself")
     suffix = Path(file).suffix
     base = output or file.removesuffix(suffix)
-    if suffix.lower() in (".s", ".asm"):
+    if suffix.lower() in (".s", ".asm", ".ptx"):
         written = graphs.from_assembly(file, base, not dot_only)
     else:
         written = graphs.from_log(file, base, not dot_only, not omit_diff)

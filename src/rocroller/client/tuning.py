@@ -12,6 +12,8 @@ from rocroller.amd.geometry import geometry
 from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
+from rocroller.kernels import program_for
+from rocroller.program.dots import dot_loop
 from rocroller.runtime import choosing
 from rocroller.solution import Solution
 from rocroller.target import Target
@@ -101,7 +103,7 @@ def as_options(solution: Solution, command: Command, target: Target) -> Options:
     assert command.product
     shape = solution.instruction or (-1, -1, -1)
     if target.is_amd:
-        shape = matrix_instruction(command.product, solution, target).shape
+        shape = matrix_instruction(command.product.types, solution, target).shape
     options: Options = {option: getattr(solution, field) for field, option in _SAME.items()}
     for field, (through, direct) in _PATHS.items():
         path = getattr(solution, field)
@@ -204,7 +206,7 @@ def _instruction(
     if not target.is_amd:
         return None if -1 in wanted else tuple(wanted)
     assert command.product
-    offered = [instruction.shape for instruction in candidates(command.product, target)]
+    offered = [instruction.shape for instruction in candidates(command.product.types, target)]
     agreeing = [
         s for s in offered if all(w in (-1, size) for w, size in zip(wanted, s, strict=True))
     ]
@@ -223,5 +225,8 @@ def _lds_prefetch(options: Options, command: Command, solution: Solution, target
     factor = options["prefetchLDSFactor"] * options["prefetch"]
     if options["ldsPrefetch"] is not None or not factor or not target.is_amd:
         return options["ldsPrefetch"] or 0
-    shape = geometry(command, fit(command, solution, target), target)
+    program = program_for(command, solution.tile)
+    dots = dot_loop(program)
+    assert dots
+    shape = geometry(dots, fit(program, dots, solution, target), target)
     return max(len(shape.phases) // factor, 1) if shape.k_steps >= factor else 0

@@ -9,10 +9,11 @@ import numpy as np
 
 from rocroller import files, settings
 from rocroller.amd.access_map import Loaders, loaders
-from rocroller.amd.fit import fit
-from rocroller.amd.plan import plan
+from rocroller.amd.lower import plan_of
 from rocroller.errors import Error, UnsupportedError
+from rocroller.expr import ceil_div
 from rocroller.generated import Generated
+from rocroller.kernels import program_for
 from rocroller.target import lookup
 
 UNTOUCHED = -10
@@ -32,13 +33,16 @@ def visualize(kernel: Generated, sizes: Mapping[str, int]) -> Iterator[str]:
         )
     log_name = settings.get("log_file") + "gemm.vis"
     yield f"Visualizing to {log_name}"
-    routes = plan(kernel.command, fit(kernel.command, kernel.solution, target), target).routes
-    lines = [f"Workgroups: {-(-sizes['m'] // tile[0])}x{-(-sizes['n'] // tile[1])}x{sizes['b']}"]
+    plan = plan_of(program_for(kernel.command, tile), kernel.solution, target)
+    assert plan
+    lines = [
+        f"Workgroups: {ceil_div(sizes['m'], tile[0])}x{ceil_div(sizes['n'], tile[1])}x{sizes['b']}"
+    ]
     maps = {}
     for name, axis in (("A", "m"), ("B", "n")):
-        route = routes[name.lower()]
-        owners, by_rows = loaders(route), route.stream.k_in_line
-        for stem, cells in _maps(owners, route.stream.in_lds, sizes[axis], sizes["k"]).items():
+        buffering = plan.bufferings[name.lower()]
+        owners, by_rows = loaders(buffering), buffering.operand.k_in_line
+        for stem, cells in _maps(owners, buffering.operand.in_lds, sizes[axis], sizes["k"]).items():
             stored = cells if by_rows and stem != "LDS" else cells.T
             content = {"sizes": stored.shape[::-1], "data": stored.ravel().tolist()}
             maps[f"{stem}_{name}.dat"] = msgpack.packb(content)
@@ -54,7 +58,9 @@ def _maps(owners: Loaders, in_lds: bool, rows: int, k: int) -> dict[str, np.ndar
     numbers = owners.thread * (owners.element.max() + 1) + owners.element
     items[:height, :depth] = numbers[:rows, :k]
     workgroups[:, :depth] = np.arange(rows)[:, None] // height
-    steps = (np.arange(k) // depth + 1) % max(-(-k // depth), 1)  # the last K tile is taken first
+    steps = (np.arange(k) // depth + 1) % max(
+        ceil_div(k, depth), 1
+    )  # the last K tile is taken first
     return {
         "workitem": items,
         "LDS": owners.thread if in_lds else np.full_like(owners.thread, -1),

@@ -8,7 +8,7 @@ from functools import cached_property
 from rocroller import expr, files
 from rocroller.command import serialize
 from rocroller.command.node import Node, Operand, Product, in_order
-from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor, size
+from rocroller.command.tensor import AXES, SCALE_BLOCK, Scalar, Tensor, size
 from rocroller.dtypes import e8m0
 from rocroller.errors import Error
 from rocroller.formats import malformed
@@ -16,29 +16,36 @@ from rocroller.formats import malformed
 
 @dataclass(frozen=True)
 class Command:
-    """Outputs, each with the value of its elements. At most one matrix product feeds them."""
+    """Outputs, each with the value of its elements.
+
+    Matrix products or reductions along n may feed them, but not both.
+    """
 
     outputs: tuple[tuple[Tensor, Node], ...]
 
     def __post_init__(self) -> None:
         if not self.outputs:
             raise Error("a Command needs an output")
-        if sum(node.op == "product" for node in self.nodes) > 1:
-            raise Error("one kernel holds one matrix product; compile a kernel for each")
+        if self.products and self.reductions:
+            raise Error("one kernel cannot both multiply matrices and reduce; compile two")
         names = [argument.name for argument in self.arguments]
         if twice := {name for name in names if names.count(name) > 1}:
             raise Error(f"two different arguments are named {min(twice)}; rename one")
+        for tensor in self.tensors:
+            if list(tensor.axes) != [axis for axis in AXES if axis in tensor.axes]:
+                raise Error(
+                    f"{tensor.name} has axes {tensor.axes}; list some of b, m, n, k in that order"
+                )
+        if self.reductions and "n" not in self.axes:
+            raise Error("a reduction runs along n, and no tensor has that axis")
         for tensor, value in self.outputs:
-            if tensor.dtype is not value.dtype:
-                raise Error(f"{tensor.name} is {tensor.dtype}, its value {value.dtype}; convert it")
-            if tensor.axes != self.axes:
-                raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
+            self._check_output(tensor, value)
         for tensor in self.elementwise:
             if "k" in tensor.axes or tensor.dtype.bits < 8:
                 raise Error(f"{tensor.name} ({tensor.dtype}) can only be an operand of a product")
-        if self.product:
-            _check_operand(self.product.a, "m")
-            _check_operand(self.product.b, "n")
+        for product in self.products:
+            _check_operand(product.a, "m")
+            _check_operand(product.b, "n")
 
     def __str__(self) -> str:
         return serialize.listing(self)
@@ -60,19 +67,32 @@ class Command:
         return in_order(value for _, value in self.outputs)
 
     @cached_property
+    def products(self) -> tuple[Product, ...]:
+        return tuple(node.source for node in self.nodes if node.op == "product")
+
+    @property
     def product(self) -> Product | None:
-        return next((node.source for node in self.nodes if node.op == "product"), None)
+        """The first of the products. A plain GEMM has no other."""
+        return self.products[0] if self.products else None
+
+    @cached_property
+    def reductions(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.op == "reduce")
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """Those of all products."""
+        return tuple(dict.fromkeys(side for each in self.products for side in (each.a, each.b)))
 
     @cached_property
     def elementwise(self) -> tuple[Tensor, ...]:
-        """The tensors that are read or written element by element: all but the product's."""
+        """The tensors that are read or written element by element: all but the products'."""
         loaded = [node.source for node in self.nodes if node.op == "load"]
         return tuple(dict.fromkeys([*loaded, *(tensor for tensor, _ in self.outputs)]))
 
     @cached_property
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
-        sides = (self.product.a, self.product.b) if self.product else ()
-        operands = [part for side in sides for part in (side.tensor, side.scale) if part]
+        operands = [part for side in self.operands for part in (side.tensor, side.scale) if part]
         scalars = [node.source for node in self.nodes if node.op == "scalar"]
         return tuple(dict.fromkeys([*operands, *self.elementwise, *scalars]))
 
@@ -82,30 +102,42 @@ class Command:
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
-        """The axes of the outputs: those of b, m and n that any tensor has."""
+        """Those of b, m and n that any tensor has. An output has them all, unless n is reduced."""
         return tuple(axis for axis in "bmn" if any(axis in t.axes for t in self.tensors))
 
     @property
     def sizes(self) -> tuple[str, ...]:
         """The axes whose sizes a launch gives."""
-        return (*self.axes, "k") if self.product else self.axes
-
-    @property
-    def fast_axis(self) -> str:
-        """The one of m and n along which the first output's elements are adjacent, or nearest."""
-        return self.outputs[0][0].unit or ("m" if self.axes[-1:] == ("m",) else "n")
-
-    @property
-    def vector_length(self) -> int:
-        """Elements along that axis that make 16 bytes of the narrowest tensor contiguous in it."""
-        contiguous = [t.dtype.bits for t in self.elementwise if t.unit == self.fast_axis]
-        return 128 // min(contiguous, default=32)
+        return (*self.axes, "k") if self.products else self.axes
 
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
-        scales = (self.product.a.scale, self.product.b.scale) if self.product else ()
-        blocked = axis == "k" and tensor in scales
-        return expr.ceil_div(size(axis), SCALE_BLOCK) if blocked else size(axis)
+        is_blocked = axis == "k" and any(tensor == side.scale for side in self.operands)
+        return expr.ceil_div(size(axis), SCALE_BLOCK) if is_blocked else size(axis)
+
+    @property
+    def fast_axis(self) -> str:
+        """The one of m and n along which the elements of the outputs are adjacent, or nearest."""
+        leading = max((*(out for out, _ in self.outputs), *self.elementwise), key=_rank)
+        return leading.unit or ("m" if leading.axes[-1:] == ("m",) else "n")
+
+    def _check_output(self, tensor: Tensor, value: Node) -> None:
+        if tensor.dtype is not value.dtype:
+            raise Error(f"{tensor.name} is {tensor.dtype}, its value {value.dtype}; convert it")
+        is_per_row = self.reductions and not _varies_along_n(value)
+        if tensor.axes != self.axes and not (is_per_row and tensor.axes == self.axes[:-1]):
+            raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
+
+
+def _rank(tensor: Tensor) -> int:
+    return len(tensor.axes)
+
+
+def _varies_along_n(value: Node) -> bool:
+    return any(
+        (node.op == "load" and "n" in node.source.axes) or (node.op, node.source) == ("index", "n")
+        for node in in_order([value], lambda node: node.op == "reduce")
+    )
 
 
 def _check_operand(operand: Operand, row: str) -> None:

@@ -6,18 +6,13 @@ A function belongs here when it needs an approximation of its own. `reference` h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from rocroller.command import node
 from rocroller.command.node import Node, bitcast, convert, select
 from rocroller.dtypes import DType, f32, f64, i32, u32
 from rocroller.errors import Error
-
-if TYPE_CHECKING:
-    from rocroller.command.command import Command
 
 _LOG2_E, _LN_2 = math.log2(math.e), math.log(2)
 _LN_2_HEAD, _LN_2_REST = 0.6931471803691238, 1.9082149292705877e-10  # n times the head is exact
@@ -216,15 +211,12 @@ def round_stochastically(value: Node, dtype: DType, noise: Node) -> Node:
     return convert(rounded, dtype)
 
 
-def expand(command: Command, only: Collection[str] = FUNCTIONS.keys()) -> Command:
-    """The same computation with each function, or `only` those, written in primitives."""
-    if not any(old.op in only for old in command.nodes):
-        return command
-    new: dict[Node, Node] = {}
-    for old in command.nodes:
-        args = tuple(new[arg] for arg in old.args)
+def expand(roots: Iterable[Node], only: Collection[str] = FUNCTIONS.keys()) -> list[Node]:
+    """The same values with each function, or `only` those, written in primitives."""
+
+    def expanded(old: Node, args: tuple[Node, ...]) -> Node:
         if old.op in only:
-            new[old] = FUNCTIONS[old.op][0](*args)
-        else:
-            new[old] = node.node(old.op, old.dtype, args, old.source)
-    return replace(command, outputs=tuple((out, new[value]) for out, value in command.outputs))
+            return FUNCTIONS[old.op][0](*args)
+        return old if args == old.args else node.node(old.op, old.dtype, args, old.source)
+
+    return node.rebuild(roots, expanded)

@@ -7,9 +7,9 @@ a value is loaded, converted or stored.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -23,8 +23,9 @@ MAX_DEPTH = 1000
 _FLOATS, _INTS = (f32, f64), (i32, u32)
 _NUMBERS = _FLOATS + _INTS
 # What each back end implements: name -> (operands, their types). `minimum` and `maximum` pass a
-# NaN on, as NumPy's do. `div` and `sqrt` are good to an ulp or so over the whole range; `rcp`,
-# `exp2` and `log2` are the hardware's, and may flush denormals. Shift counts are taken modulo 32.
+# NaN on, as NumPy's do, and `fmax` ignores it. `div` and `sqrt` are good to an ulp or so over the
+# whole range; `rcp`, `exp2` and `log2` are the hardware's, and may flush denormals. Shift counts
+# are taken modulo 32.
 PRIMITIVES: dict[str, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys(("add", "sub", "mul", "minimum", "maximum"), (2, _NUMBERS)),
     **dict.fromkeys(("lt", "le", "eq", "ne"), (2, _NUMBERS)),
@@ -34,10 +35,12 @@ PRIMITIVES: dict[str, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys(("rcp", "exp2", "log2", "sqrt"), (1, (f32,))),
     "not": (1, (*_INTS, bool_)),
     "div": (2, _FLOATS),
+    "fmax": (2, _FLOATS),
     "fma": (3, _FLOATS),
     "floor": (1, _FLOATS),
 }
 COMPARISONS = ("lt", "le", "eq", "ne")
+REDUCTIONS = ("add", "minimum", "maximum", "fmax")  # the primitives that `reduce` takes
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,15 @@ class Operand:
     scale: Tensor | Scalar | None = None
 
 
+class ProductTypes(NamedTuple):
+    """All that decides which matrix instructions can compute a product."""
+
+    a: DType
+    b: DType
+    accumulator: DType
+    is_scaled: bool
+
+
 @dataclass(frozen=True)
 class Product:
     """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`."""
@@ -56,14 +68,20 @@ class Product:
     b: Operand
     dtype: DType
 
+    @property
+    def types(self) -> ProductTypes:
+        is_scaled = bool(self.a.scale or self.b.scale)
+        return ProductTypes(self.a.tensor.dtype, self.b.tensor.dtype, self.dtype, is_scaled)
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """An operation. Nodes are interned by `node`: equal graphs are the same object.
 
     Besides the PRIMITIVES there are `select`, `convert` and `bitcast`, the functions that `expand`
-    rewrites, and the leaves, whose `source` is given here: `load` (a Tensor), `scalar` (a Scalar),
-    `product` (a Product), `index` (an axis) and `constant` (its bit pattern).
+    rewrites, and these, whose `source` is given here: `load` (a Tensor), `scalar` (a Scalar),
+    `product` (a Product), `index` (an axis), `constant` (its bit pattern) and `reduce` (one of the
+    REDUCTIONS). A tile program has leaves of its own.
     """
 
     op: str
@@ -125,6 +143,23 @@ def apply(op: str, *args: Node) -> Node:
     return node(op, bool_ if op in COMPARISONS else dtype, args)
 
 
+def reduce(op: str, value: Node) -> Node:
+    """All of `value`'s elements along n, combined by "add", "minimum", "maximum" or "fmax"."""
+    if op not in REDUCTIONS:
+        raise Error(f"cannot reduce by {op!r:.40}; use one of {', '.join(REDUCTIONS)}")
+    return node("reduce", apply(op, value, value).dtype, (value,), op)
+
+
+def identity(op: str, dtype: DType) -> Node:
+    """What a reduction gives for no elements."""
+    if op == "add":
+        return constant(0, dtype)
+    if dtype.kind == "float":
+        return constant(np.inf if op == "minimum" else -np.inf, dtype)
+    limits = np.iinfo(dtype.numpy)
+    return constant(limits.max if op == "minimum" else limits.min, dtype)
+
+
 def select(test: Node, a: Node, b: Node) -> Node:
     if test.dtype is not bool_ or a.dtype is not b.dtype or a.dtype is not a.dtype.wide:
         raise Error("select takes a bool and two values of one wide type; convert with .astype")
@@ -168,14 +203,23 @@ def _rounded_to_odd(value: Node) -> Node:
     return bitcast(select(apply("ne", value, back), apply("or", toward_zero, one), bits), f32)
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """Every node under `roots`, once, after its arguments."""
+def in_order(roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node under `roots`, once, after its arguments. What is under a leaf is left out."""
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in done]
+        args = () if is_leaf and is_leaf(stack[-1]) else stack[-1].args
+        waiting = [arg for arg in args if arg not in done]
         if waiting:
             stack += waiting[::-1]
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def rebuild(roots: Iterable[Node], make: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
+    """The graph again, with `make(node, its new arguments)` for each node."""
+    roots, new = list(roots), dict[Node, Node]()
+    for each in in_order(roots):
+        new[each] = make(each, tuple(new[arg] for arg in each.args))
+    return [new[root] for root in roots]

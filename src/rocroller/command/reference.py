@@ -10,7 +10,7 @@ import numpy as np
 
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, expand
-from rocroller.command.node import Node, Operand, Product
+from rocroller.command.node import Node, Operand, Product, identity, in_order
 from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor
 from rocroller.dtypes import DType, bool_, f64
 
@@ -29,6 +29,7 @@ _OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "fma": lambda a, b, c: a * b + c,
     "minimum": np.minimum,
     "maximum": np.maximum,
+    "fmax": np.fmax,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -72,7 +73,7 @@ def reference(
     `sizes` gives any extent that no input has. Each operation is done in float64 and rounded to its
     type; without `rounded`, floats stay float64 to the end.
     """
-    command = expand(command, only=FUNCTIONS.keys() - _OPERATIONS.keys())
+    roots = expand((value for _, value in command.outputs), FUNCTIONS.keys() - _OPERATIONS.keys())
     extents = {
         axis: extent
         for tensor in command.tensors
@@ -82,15 +83,40 @@ def reference(
     evaluation = _Evaluation(command.axes, extents, values)
     results: dict[Node, np.ndarray] = {}
     with np.errstate(all="ignore"):
-        for node in command.nodes:
+        for node in in_order(roots):
             result = evaluation.of(node, *(results[arg] for arg in node.args))
             if rounded or node.dtype.kind != "float":
                 result = cast(result, node.dtype)
             results[node] = result
-    shape = tuple(extents[axis] for axis in command.axes)
-    return {
-        out.name: np.broadcast_to(results[value], shape).copy() for out, value in command.outputs
-    }
+    outputs = {}
+    for (out, _), root in zip(command.outputs, roots, strict=True):
+        shape = [extents[axis] if axis in out.axes else 1 for axis in command.axes]
+        whole = np.broadcast_to(results[root], shape).copy()
+        outputs[out.name] = whole.reshape(shape[: len(out.axes)])
+    return outputs
+
+
+def operate(node: Node, *args: np.ndarray) -> np.ndarray:
+    """A constant, or an operation on single elements. Floats are computed in f64, and left so."""
+    if node.op == "constant":
+        return np.array(node.source, f"u{node.dtype.numpy.itemsize}").view(node.dtype.numpy)
+    if node.op == "bitcast":
+        return cast(args[0], node.args[0].dtype).view(node.dtype.numpy)
+    wide = [widened(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
+    if node.op == "convert":
+        return wide[0].astype(np.float64) if node.dtype.kind == "float" else wide[0]
+    return np.asarray(_OPERATIONS[node.op](*wide))
+
+
+def reduced(op: str, values: np.ndarray, dtype: DType, axis: int) -> np.ndarray:
+    """One of the REDUCTIONS along an axis, which stays with an extent of 1."""
+    function: Any = _OPERATIONS[op]
+    wide, first = widened(values, dtype), operate(identity(op, dtype))
+    return np.asarray(function.reduce(wide, axis, wide.dtype, keepdims=True, initial=first))
+
+
+def widened(values: np.ndarray, dtype: DType) -> np.ndarray:
+    return np.asarray(values, f64.numpy if dtype.kind == "float" else None)
 
 
 def cast(values: Any, dtype: DType) -> np.ndarray:
@@ -138,23 +164,16 @@ class _Evaluation:
             return self._spread(self.values[node.source.name], node.source.axes)
         if node.op == "scalar":
             return cast(self.values[node.source.name], node.dtype)
-        if node.op == "constant":
-            return np.array(node.source, f"u{node.dtype.numpy.itemsize}").view(node.dtype.numpy)
         if node.op == "index":
             if node.source not in self.axes:
                 return np.zeros((), np.uint32)
             return self._spread(np.arange(self.extents[node.source]), (node.source,))
         if node.op == "product":
             return self._product(node.source)
-        if node.op == "bitcast":
-            return cast(args[0], node.args[0].dtype).view(node.dtype.numpy)
-        wide = [
-            np.asarray(value, f64.numpy if arg.dtype.kind == "float" else None)
-            for value, arg in zip(args, node.args, strict=True)
-        ]
-        if node.op == "convert":
-            return wide[0].astype(np.float64) if node.dtype.kind == "float" else wide[0]
-        return np.asarray(_OPERATIONS[node.op](*wide))
+        if node.op == "reduce":
+            rows = np.broadcast_to(args[0], (*args[0].shape[:-1], self.extents["n"]))
+            return reduced(node.source, rows, node.dtype, -1)
+        return operate(node, *args)
 
     def _product(self, product: Product) -> np.ndarray:
         a, b = (operand_values(side, self.values) for side in (product.a, product.b))

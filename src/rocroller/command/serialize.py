@@ -116,6 +116,8 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
         return node.index(source)
     if op == "constant" and 0 <= source < 2**dtype.bits:
         return node.node(op, dtype, (), int(source))
+    if op == "reduce":
+        return node.reduce(source, *args)
     if op == "select":
         return node.select(*args)
     if op in ("convert", "bitcast"):
@@ -136,6 +138,6 @@ def _leaf_text(each: Node) -> list[str]:
 def _text(source: Tensor | Scalar | str) -> str:
     if not isinstance(source, Tensor):
         return source if isinstance(source, str) else source.name
-    axes = ", ".join(axis + ":1" * (axis == source.unit) for axis in source.axes)
+    axes = ", ".join(f"{axis}:1" if axis == source.unit else axis for axis in source.axes)
     shuffled = " shuffled" if source.blocking else ""
     return f"{source.name}[{axes}] ({source.dtype}{shuffled}, align {source.align})"

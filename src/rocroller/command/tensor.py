@@ -1,18 +1,22 @@
 """The arguments of a Command: tensors and scalars.
 
-Every Command works on the axes b (batch), m, n and k. A tensor has some of them, and is broadcast
+A Command works on the axes b (batch), m, n and k. A tensor has some of them, and is broadcast
 along the rest. Sizes, strides and addresses are known only at launch, as the symbols made here.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
+from functools import cached_property
+from operator import mul
 from typing import Any
 
 from rocroller import expr
 from rocroller.dtypes import DType
 from rocroller.errors import Error
+from rocroller.layout import Digit, Layout
 
 AXES = ("b", "m", "n", "k")
 ALIGNMENTS = (16, 8, 4, 2, 1)
@@ -52,20 +56,20 @@ class Blocking:
 
     def offset(self, row: Any, k: Any) -> Any:
         """Where an element lies in its row of blocks. Takes ints, arrays or expressions."""
-        offset, step = k // self.k * (self.rows * self.k), 1
-        for axis, weight, radix in self.digits:
-            offset = offset + (row if axis == "row" else k) // weight % radix * step
-            step *= radix
-        return offset
+        return k // self.k * (self.rows * self.k) + self._layout.number("offset", row=row, k=k)
 
     def k_at(self, offset: Any) -> Any:
         """The k of the element at an offset in a row of blocks."""
-        k, step = offset // (self.rows * self.k) * self.k, 1
-        for axis, weight, radix in self.digits:
-            if axis == "k":
-                k = k + offset // step % radix * weight
-            step *= radix
-        return k
+        return offset // (self.rows * self.k) * self.k + self._layout.position("k", offset=offset)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """Of one block, whose elements are owned by their offsets."""
+        digits: dict[str, tuple[Digit, ...]] = {"row": (), "k": ()}
+        strides = itertools.accumulate((radix for _, _, radix in self.digits), mul, initial=1)
+        for (axis, _, radix), stride in sorted(zip(self.digits, strides, strict=False)):
+            digits[axis] += (Digit("offset", radix, stride),)
+        return Layout(digits)
 
 
 # AITER's `e8m0_shuffle`: one dword holds a lane's scales for two row tiles and two k steps.
@@ -90,8 +94,6 @@ class Tensor:
 
     def __post_init__(self) -> None:
         check_name(self.name, "a tensor")
-        if list(self.axes) != [axis for axis in AXES if axis in self.axes]:
-            raise Error(f"{self.name} has axes {self.axes}; list some of b, m, n, k in that order")
         if self.unit not in (*self.axes, None) or self.unit == "b":
             raise Error(f"the contiguous axis of {self.name} must be its m, n or k, or None")
         least = max(self.dtype.bits // 8, 1)

@@ -1,4 +1,4 @@
-"""From a Command and a Solution to a kernel, through the target's back end."""
+"""From a Command and a Solution to a kernel, through a Program and the target's back end."""
 
 from importlib import import_module
 
@@ -7,6 +7,7 @@ from rocroller.command import Command
 from rocroller.command.tensor import check_name
 from rocroller.errors import Error
 from rocroller.generated import Generated
+from rocroller.kernels import program_for
 from rocroller.solution import Solution
 from rocroller.target import Target, lookup
 
@@ -21,7 +22,7 @@ def generate(
     name: str = "kernel",
     backend: str | None = None,
 ) -> Generated:
-    """Generate and assemble one kernel. Each back end's package has this same function."""
+    """Generate and assemble one kernel."""
     target = lookup(arch)
     check_name(name, "a kernel")
     offered = [key for key, (_, for_amd) in _BACKENDS.items() if for_amd == target.is_amd]
@@ -30,4 +31,5 @@ def generate(
         raise Error(f"{target.name} has no back end {backend!r}; use {' or '.join(offered)}")
     with trace.range("generate"):
         package = import_module(f"rocroller.{_BACKENDS[chosen][0]}")
-        return package.generate(command, solution, target, name)
+        code = package.generate(program_for(command, solution.tile), solution, target, name)
+    return Generated(command, solution, target.arch, chosen, **code._asdict())

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 import textwrap
 from dataclasses import replace
+from typing import Any
 
 from rocroller import files, logs, settings
-from rocroller.amd import graph
-from rocroller.amd.steps import Steps
 from rocroller.command import serialize
 from rocroller.generated import Generated
+from rocroller.kernels import program_for
+from rocroller.program import graph, listing
 from rocroller.target import lookup
 
+PROGRAM_GRAPH = "// program graph: "  # opens each of its lines, in assembly and in PTX
 _WATCHING = (
     "save_assembly",
     "kernel_analysis",
@@ -42,40 +44,54 @@ def write(generated: Generated) -> Generated:
 def _log(generated: Generated) -> None:
     logs.debug(f"Generated {generated.contract.name} for {generated.arch}: {generated.solution}")
     logs.debug(f"Command:\n{serialize.listing(generated.command)}")
+    program = program_for(generated.command, generated.solution.tile)
+    logs.debug(f"Program:\n{listing.listing(program)}")
     if settings.get("log_graphs"):
-        for name, program in generated.passes:
-            logs.debug(f"Graph after {name}:\n{_dot(program, name)}")
+        logs.debug(f"Graph of the program:\n{graph.to_dot(program)}")
+        for name, steps in generated.passes:
+            logs.debug(f"Graph after {name}:\n{_steps_dot(steps, name)}")
 
 
-def _dot(program: Steps, after: str) -> str:
-    return graph.to_dot(program, f"after {after}", settings.get("log_graphs_with_mapper"))
+def _steps_dot(steps: Any, after: str) -> str:
+    from rocroller.amd.graph import to_dot
+
+    return to_dot(steps, f"after {after}", settings.get("log_graphs_with_mapper"))
 
 
 def _with_graph(generated: Generated) -> Generated:
-    """Only the text gets the graph, so that watching a kernel never changes its code object."""
+    """Only the text gets the graphs, so that watching a kernel never changes its code object."""
     import yaml
 
     as_dot, as_yaml = map(settings.get, ("serialize_kernel_graph_dot", "serialize_kernel_graph"))
-    if not generated.passes:
-        if as_dot or as_yaml:
-            logs.notice(f"a kernel for {generated.arch} has no Tile IR, so it has no graph")
-        return generated
-    last, program = generated.passes[-1]
-    fields = ""
-    if settings.get("save_assembly") if as_dot is None else as_dot:
-        fields += ".kernel_graph_dot: |\n" + textwrap.indent(_dot(program, last), "  ")
-    if as_yaml:
-        fields += yaml.safe_dump({".kernel_graph": graph.to_data(program)}, sort_keys=False)
+    as_dot = settings.get("save_assembly") if as_dot is None else as_dot
+    program, fields = program_for(generated.command, generated.solution.tile), ""
+    data: dict[str, Any] = {"program": listing.listing(program).splitlines()}
+    if generated.passes:
+        from rocroller.amd.graph import to_data
+
+        last, steps = generated.passes[-1]
+        data |= to_data(steps)
+        if as_dot:
+            fields += ".kernel_graph_dot: |\n" + textwrap.indent(_steps_dot(steps, last), "  ")
+    if as_yaml and not lookup(generated.arch).is_amd:
+        logs.notice(f"a kernel for {generated.arch} has no metadata to hold its graph as YAML")
+    elif as_yaml:
+        fields += yaml.safe_dump({".kernel_graph": data}, sort_keys=False, width=2**20)
     block = textwrap.indent(fields, "    ")
     text = re.sub(r"(?m)^(?=    \.symbol:)", lambda _: block, generated.assembly, count=1)
+    if as_dot:
+        text += textwrap.indent(graph.to_dot(program), PROGRAM_GRAPH)
     return replace(generated, assembly=text)
 
 
 def _write_liveness(generated: Generated, path: str) -> None:
-    from rocroller.driver.listing import listing, live_file
+    from rocroller.driver.listing import listing as code_listing
+    from rocroller.driver.listing import live_file
 
     if not lookup(generated.arch).is_amd:
         logs.notice(f"there is no .live file for {generated.arch}: its driver allocates registers")
     elif generated.code_object:
         name, text = generated.contract.name, generated.assembly
-        files.write(path, live_file(listing(generated.code_object, name, text, generated.holdings)))
+        files.write(
+            path, live_file(code_listing(generated.code_object, name, text, generated.holdings))
+        )

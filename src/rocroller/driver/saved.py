@@ -24,14 +24,14 @@ from rocroller.target import lookup
 from rocroller.version import __version__
 
 
-def _with_no_host_part(record: dict[str, Any]) -> dict[str, Any]:
-    """Since version 2, a Python signature has the formulas and guards that the host evaluates."""
+def _with_plain_signature(record: dict[str, Any]) -> dict[str, Any]:
+    """Since version 2, a Python signature has what the host evaluates, and each result's shape."""
     if signature := record["extra"].get("signature"):
-        signature["host"] = None
+        signature |= {"host": None, "results": []}
     return record
 
 
-FORMAT = Format((_with_no_host_part,))
+FORMAT = Format((_with_plain_signature,))
 _MAGIC = b"rocroller kernel"
 _FOOTER = struct.Struct(f"<QI{len(_MAGIC)}s")  # the code's length, a CRC-32 of all before, _MAGIC
 

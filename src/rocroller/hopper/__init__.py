@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from rocroller.command import Command
-from rocroller.command.expand import expand
-from rocroller.contract import shape_predicates
-from rocroller.generated import Generated
-from rocroller.hopper.checks import check_types
-from rocroller.hopper.elementwise import write_elementwise
-from rocroller.hopper.gemm import write_gemm
+from rocroller.compute.statements import lower_direct
+from rocroller.contract import Contract, shape_predicates
+from rocroller.generated import Code
+from rocroller.hopper.checks import FIELDS_WITHOUT_DOTS, block_of, check_fields, check_types
+from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.pipeline import write_pipeline
+from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
+from rocroller.program.dots import dot_loop
+from rocroller.program.ir import Program
 from rocroller.solution import Solution
 from rocroller.target import Target
 
 __all__ = ["generate"]
 
 
-def generate(command: Command, solution: Solution, target: Target, name: str) -> Generated:
+def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
     """One kernel. Its code object is its PTX."""
-    check_types(command, target)
-    ptx, write = Ptx(name), write_gemm if command.product else write_elementwise
-    contract = write(ptx, expand(command), solution, target)
-    contract = replace(contract, predicates=(*shape_predicates(command), *contract.predicates))
+    ptx, dots = Ptx(name), dot_loop(program)
+    check_types(program, dots, target)
+    if dots:
+        contract = write_pipeline(ptx, HopperPlan(dots, solution, target))
+    else:
+        contract = _write_direct(ptx, program, solution, target)
+    contract = replace(contract, predicates=(*shape_predicates(program), *contract.predicates))
     text = ptx.text(repr(solution))
-    return Generated(command, solution, target.arch, "ptx", contract, text, text.encode())
+    return Code(contract, text, text.encode())
+
+
+def _write_direct(ptx: Ptx, program: Program, solution: Solution, target: Target) -> Contract:
+    check_fields(solution, FIELDS_WITHOUT_DOTS, f"without a product on {target.name}")
+    block = block_of(solution, math.prod(solution.waves) * target.wave_size)
+    machine = PtxMachine(ptx, block)
+    machine.await_earlier_kernels(solution)
+    work, lds_bytes = lower_direct(machine, program, solution, target)
+    more = {"dynamic_lds": lds_bytes, "launch_parameters": work.launch_parameters}
+    return ptx.contract(work.grid, block, work.predicates, **more)

@@ -1,4 +1,4 @@
-"""A Command's operations on one element, as PTX.
+"""Arithmetic and conversions, as PTX.
 
 A wide value is a register. A narrow one stays as it came until it is used, so that neighbours can
 be loaded, rounded and stored together.
@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rocroller.command import Node
-from rocroller.command.node import COMPARISONS
-from rocroller.dtypes import DType, bf8, bf16, bool_, f16, f32, f64, fp8, i32
+from rocroller.compute.machine import Element, Elements
+from rocroller.contract import Argument
+from rocroller.dtypes import DType, bf8, bf16, f16, f32, f64, fp8, i32
+from rocroller.expr import Int
 from rocroller.hopper.ptx import Ptx, vector
 
 
@@ -23,16 +24,14 @@ class Packed(NamedTuple):
 
 
 class Unrounded(NamedTuple):
-    """A narrow element that is still held in its wide type."""
+    """A narrow float that is still held in its wide type."""
 
     wide: str
 
 
-Value = str | Packed | Unrounded
-
 FLOAT_NAMES = {f16: "f16", bf16: "bf16", fp8: "e4m3", bf8: "e5m2"}
 
-# Operation -> its instruction on floats, and on integers. {t} is the type; {b} its bits alone.
+# Operation -> its instruction on floats, and on integers. {t} is the type.
 # Rounding is spelled out, since ptxas would otherwise fuse a product into the next sum.
 _INSTRUCTIONS = {
     "add": ("add.rn.{t}", "add.{t}"),
@@ -42,6 +41,7 @@ _INSTRUCTIONS = {
     "div": ("div.rn.{t}", ""),
     "minimum": ("min.NaN.f32", "min.{t}"),
     "maximum": ("max.NaN.f32", "max.{t}"),
+    "fmax": ("max.{t}", ""),
     "neg": ("neg.{t}", "neg.s32"),
     "abs": ("abs.{t}", "abs.s32"),
     "floor": ("cvt.rmi.{t}.{t}", ""),
@@ -51,73 +51,117 @@ _INSTRUCTIONS = {
     "sqrt": ("sqrt.rn.f32", ""),
     "shl": ("", "shl.b32"),
     "shr": ("", "shr.{t}"),
-    "ne": ("setp.neu.{t}", "setp.ne.{t}"),
-    **{op: (f"setp.{op}.{{t}}",) * 2 for op in ("lt", "le", "eq")},
-    **{op: ("", f"{op}.{{b}}") for op in ("and", "or", "xor", "not")},
+    **{op: ("", f"{op}.b32") for op in ("and", "or", "xor", "not")},
 }
 
 
 def kind_of(dtype: DType) -> str:
     """The kind of register that holds a wide value."""
-    return "pred" if dtype is bool_ else "b64" if dtype.bits == 64 else "b32"
+    return "b64" if dtype.bits == 64 else "b32"
 
 
 def type_name(dtype: DType) -> str:
     return FLOAT_NAMES.get(dtype) or dtype.name.replace("i", "s")
 
 
-def constant(ptx: Ptx, bits: int, dtype: DType) -> Value:
+class PtxAlu:
+    """The Alu of `compute`. ptxas schedules the instructions, so each element is taken alone."""
+
+    def __init__(self, ptx: Ptx) -> None:
+        self._ptx = ptx
+
+    def value(self, source: Int | Argument) -> Element:
+        if isinstance(source, Argument):
+            return self._ptx.argument(source.value, source.type, source.name)
+        return source if isinstance(source, int) else self._ptx.operand(source)
+
+    def compute(
+        self, op: str, dtype: DType, *operands: Elements, into: Elements | None = None
+    ) -> list[Element]:
+        rows = list(zip(*(self._registers(dtype, operand) for operand in operands), strict=True))
+        results = into if into and not _overwrites_operand(into, rows) else None
+        results = results or [self._ptx.register(kind_of(dtype)) for _ in rows]
+        for result, row in zip(results, rows, strict=True):
+            self._operate(op, dtype, result, *row)
+        if into is None or results is into:
+            return list(results)
+        return self.compute("copy", dtype, results, into=into)
+
+    def choose(self, test: str, dtype: DType, *operands: Elements, result: DType) -> list[Element]:
+        ptx, kind = self._ptx, kind_of(result)
+        name = "neu" if test == "ne" and dtype.kind == "float" else test
+        a, b = (self._registers(dtype, operand) for operand in operands[:2])
+        x, y = (self._registers(result, operand) for operand in operands[2:])
+        compare = f"setp.{name}.{type_name(dtype)}"
+        tests = [ptx.op(compare, *pair, kind="pred") for pair in zip(a, b, strict=True)]
+        return [ptx.op(f"selp.{kind}", *row, kind=kind) for row in zip(x, y, tests, strict=True)]
+
+    def convert(self, source: DType, dtype: DType, values: Elements) -> list[Element]:
+        return [self._convert(source, dtype, value) for value in self._registers(source, values)]
+
+    def widen(self, dtype: DType, fields: Elements) -> list[Element]:
+        ptx = self._ptx
+        rounded = (
+            x if isinstance(x, Packed) else Packed(_word(ptx, [x], dtype), 0) for x in fields
+        )
+        return [_widen(ptx, field, dtype) for field in rounded]
+
+    def narrow(self, dtype: DType, values: Elements) -> list[Element]:
+        registers = self._registers(dtype.wide, values)
+        return [Unrounded(x) if dtype.kind == "float" else Packed(x, 0) for x in registers]
+
+    def exchange(self, values: Elements, distance: int) -> list[Element]:
+        return [x if isinstance(x, int) else self._exchange(x, distance) for x in values]
+
+    def _registers(self, dtype: DType, values: Elements) -> list[str]:
+        return [in_register(self._ptx, value, dtype) for value in values]
+
+    def _operate(self, op: str, dtype: DType, result: str, *args: str) -> None:
+        ptx = self._ptx
+        if op == "copy" or (op == "abs" and dtype.kind == "uint"):
+            ptx.emit(f"mov.{kind_of(dtype)}", result, args[0])
+        elif dtype is f64 and op in ("minimum", "maximum"):  # f64 has no form that keeps a NaN
+            numeric = ptx.op(f"{op[:3]}.f64", *args, kind="b64")
+            nan, is_nan = (
+                ptx.op("add.f64", *args, kind="b64"),
+                ptx.op("setp.nan.f64", *args, kind="pred"),
+            )
+            ptx.emit("selp.b64", result, nan, numeric, is_nan)
+        else:
+            if op in ("shl", "shr"):
+                args = args[0], ptx.op("and.b32", args[1], 31)
+            on_floats, on_integers = _INSTRUCTIONS[op]
+            template = on_floats if dtype.kind == "float" else on_integers
+            ptx.emit(template.format(t=type_name(dtype)), result, *args)
+
+    def _convert(self, source: DType, dtype: DType, value: str) -> str:
+        ptx, is_exact = self._ptx, source is f32 and dtype is f64
+        rounding = ".rzi" if dtype.kind != "float" else "" if is_exact else ".rn"
+        instruction = f"cvt{rounding}.{type_name(dtype)}.{type_name(source)}"
+        result = ptx.op(instruction, value, kind=kind_of(dtype))
+        if source is f64 and dtype.kind != "float":  # only from f32 does a NaN give 0 by itself
+            ptx.emit("mov.b32", result, 0, when=ptx.op("setp.nan.f64", value, value, kind="pred"))
+        return result
+
+    def _exchange(self, value: str, distance: int) -> str:
+        ptx = self._ptx
+        if ptx.kind_of(value) == "b32":
+            return ptx.op("shfl.sync.bfly.b32", value, distance, 31, -1)
+        ptx.emit("mov.b64", vector(halves := [ptx.register(), ptx.register()]), value)
+        return ptx.op("mov.b64", vector(self._exchange(x, distance) for x in halves), kind="b64")
+
+
+def _overwrites_operand(into: Elements, rows: Sequence[Sequence[str]]) -> bool:
+    """Whether an element's destination is an operand of a later one."""
+    places = {register: i for i, register in enumerate(into)}
+    return any(places.get(register, i) < i for i, row in enumerate(rows) for register in row)
+
+
+def in_register(ptx: Ptx, value: Element, dtype: DType) -> str:
+    if not isinstance(value, int):
+        return str(value)
     kind = kind_of(dtype)
-    register = ptx.op(f"mov.{kind}", bits, kind=kind)
-    return register if dtype is dtype.wide else Packed(register, 0)
-
-
-def compute(ptx: Ptx, node: Node, values: Sequence[Value]) -> Value:
-    """The value of a node that is no leaf, from those of its arguments."""
-    op, source, kind = node.op, node.args[-1].dtype, kind_of(node.dtype)
-    if op == "convert":
-        return _convert(ptx, values[0], source, node.dtype)
-    args = [str(value) for value in values]
-    if op == "bitcast" or (op == "abs" and source.kind == "uint"):
-        return args[0]
-    if op == "select":
-        return _select(ptx, *args, kind=kind)
-    if source is f64 and op in ("minimum", "maximum"):
-        return _on_doubles(ptx, op, *args)
-    if op in ("shl", "shr"):
-        args[1] = ptx.op("and.b32", args[1], 31)
-    template = _INSTRUCTIONS[op][source.kind != "float"]
-    instruction = template.format(t=type_name(source), b=kind_of(source))
-    return ptx.op(instruction, *args, kind="pred" if op in COMPARISONS else kind)
-
-
-def _select(ptx: Ptx, test: str, a: str, b: str, *, kind: str) -> str:
-    if kind != "pred":
-        return ptx.op(f"selp.{kind}", a, b, test, kind=kind)
-    result = ptx.op("mov.pred", b, kind=kind)
-    ptx.emit("mov.pred", result, a, when=test)
-    return result
-
-
-def _on_doubles(ptx: Ptx, op: str, a: str, b: str) -> str:
-    result = ptx.op(f"{op[:3]}.f64", a, b, kind="b64")
-    ptx.emit("add.f64", result, a, b, when=ptx.op("setp.nan.f64", a, b, kind="pred"))
-    return result
-
-
-def _convert(ptx: Ptx, value: Value, source: DType, target: DType) -> Value:
-    if not isinstance(value, str):
-        packed = value if isinstance(value, Packed) else Packed(pack(ptx, [value], source)[0], 0)
-        return _widen(ptx, packed, source)
-    if target is not target.wide:
-        return Unrounded(value)
-    exact = target is f64
-    rounding = ".rzi" if target.kind != "float" else "" if exact and source is f32 else ".rn"
-    instruction = f"cvt{rounding}.{type_name(target)}.{type_name(source)}"
-    result = ptx.op(instruction, value, kind=kind_of(target))
-    if source is f64 and target.kind != "float":  # only from f32 does a NaN give 0 by itself
-        ptx.emit("mov.b32", result, 0, when=ptx.op("setp.nan.f64", value, value, kind="pred"))
-    return result
+    return ptx.once((kind, value), lambda: ptx.op(f"mov.{kind}", value, kind=kind))
 
 
 def _widen(ptx: Ptx, value: Packed, dtype: DType) -> str:
@@ -143,43 +187,30 @@ def _halves(ptx: Ptx, word: str) -> list[str]:
     return ptx.once(("halves", word), split)
 
 
-def unpack(ptx: Ptx, words: Sequence[str], dtype: DType, count: int) -> list[Value]:
+def unpack(words: Sequence[str], dtype: DType, count: int) -> list[Element]:
     """The first `count` elements in registers that hold them as memory does."""
     if dtype.bits >= 32:
         return list(words)
-    values = [Packed(words[i * dtype.bits // 32], i * dtype.bits % 32) for i in range(count)]
-    if dtype is bool_:
-        return [ptx.op("setp.ne.u32", ptx.op("bfe.u32", *v, 8), 0, kind="pred") for v in values]
-    return list(values)
+    return [Packed(words[i * dtype.bits // 32], i * dtype.bits % 32) for i in range(count)]
 
 
-def pack(ptx: Ptx, values: Sequence[Value], dtype: DType) -> list[str]:
+def pack(ptx: Ptx, values: Elements, dtype: DType) -> list[str]:
     """Registers that hold `values` as memory will. Bits after the last are undefined."""
     if dtype.bits >= 32:
-        return [str(value) for value in values]
+        return [in_register(ptx, value, dtype) for value in values]
     per_word = 32 // dtype.bits
     return [_word(ptx, values[i : i + per_word], dtype) for i in range(0, len(values), per_word)]
 
 
-def _word(ptx: Ptx, values: Sequence[Value], dtype: DType) -> str:
-    wide = [value.wide for value in values if isinstance(value, Unrounded)]
-    if wide and dtype.kind == "float":
-        return _round(ptx, wide, dtype)
-    fields = [_field(ptx, value) for value in values]
-    word = fields[0].word
+def _word(ptx: Ptx, fields: Elements, dtype: DType) -> str:
+    if isinstance(fields[0], Unrounded):
+        return _round(ptx, [field.wide for field in fields], dtype)
+    word: str = fields[0].word
     if any(field != Packed(word, i * dtype.bits) for i, field in enumerate(fields)):
         for i, field in enumerate(fields):
             bits = ptx.op("shr.u32", *field) if field.shift else field.word
             word = ptx.op("bfi.b32", bits, word, i * dtype.bits, dtype.bits) if i else bits
     return word
-
-
-def _field(ptx: Ptx, value: Value) -> Packed:
-    """An integer or a bool as bits."""
-    if isinstance(value, Packed):
-        return value
-    word = value.wide if isinstance(value, Unrounded) else ptx.op("selp.b32", 1, 0, value)
-    return Packed(word, 0)
 
 
 def _round(ptx: Ptx, wide: Sequence[str], dtype: DType) -> str:

@@ -5,49 +5,39 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields
 
-from rocroller.command import Command
-from rocroller.dtypes import FP8_TYPES, bf8, bf16, e8m0, f16, f32, fp8, i8, i32, u8
+from rocroller.dtypes import bf8, bf16, e8m0, f16, f32, fp8, i8, i32, u8
 from rocroller.errors import Error, UnsupportedError
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.tiling import REGISTERS, ROWS
+from rocroller.program.dots import DotLoop
+from rocroller.program.ir import Program
 from rocroller.solution.solution import Solution
-from rocroller.target import Target
+from rocroller.target import Target, check_fp8_encoding
 
 MAX_CLUSTER = 8
 
 # Types that can meet in a product, and its accumulator.
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32), ({f32}, f32))
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
-_SCHEDULE_FIELDS = {
-    "launch_next",
-    "split_in_cluster",
-    "group_axis",
-    "group_size",
-    "split_k",
-    "stream_k",
-    "persistent",
-    "workgroups",
-}
+_ORDER_FIELDS = {"launch_next", "group_axis", "group_size", "persistent", "workgroups"}
+_SCHEDULE_FIELDS = _ORDER_FIELDS | {"split_in_cluster", "split_k", "stream_k"}
+FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves"}
 
 
-def check_types(command: Command, target: Target) -> None:
+def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     """Refuse what the chip has no instructions for."""
-    for argument in (*command.arguments, *command.nodes):
-        dtype = argument.dtype
+    for dtype, name in program.types.items():
         if dtype.bits < 8 or dtype is e8m0:
             raise UnsupportedError(f"{target.name} has no {dtype}; use fp8, or arch='gfx950'")
-        if dtype in FP8_TYPES and dtype not in target.fp8_types:
-            raise UnsupportedError(f"{target.name} has OCP fp8 and bf8, not {dtype}; convert it")
-    if product := command.product:
-        a, b = product.a.tensor, product.b.tensor
-        if a.blocking or b.blocking:
-            raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
-        if not any(
-            {a.dtype, b.dtype} <= types and product.dtype is wide for types, wide in _FAMILIES
-        ):
+        check_fp8_encoding(target, name, dtype)
+    if any(tensor.blocking for tensor in program.tensors):
+        raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
+    if dots:
+        a, b, accumulator, _ = dots.types
+        if not any({a, b} <= types and accumulator is wide for types, wide in _FAMILIES):
             raise UnsupportedError(
-                f"{target.name} cannot multiply {a.dtype} × {b.dtype} summed in "
-                f"{product.dtype}; use one of f16, bf16, f32, fp8 with bf8, or int8"
+                f"{target.name} cannot multiply {a} × {b} summed in {accumulator}; use one of "
+                "f16, bf16, f32, fp8 with bf8, or int8"
             )
 
 
@@ -96,13 +86,15 @@ def check_shape(plan: HopperPlan) -> None:
     tile, waves, given = plan.solution.tile, plan.solution.waves, plan.solution.instruction
     if plan.consumers not in REGISTERS:
         raise Error(f"waves={waves} makes {plan.consumers} consumer warpgroups; use 1 to 4")
-    shape = {plan.row_axis: ROWS, plan.column_axis: plan.columns, "k": plan.depth}
-    if given and (given != tuple(shape[axis] for axis in "mnk") or not plan.is_width(plan.columns)):
+    shape = {plan.row_axis: ROWS, plan.column_axis: plan.columns, plan.k: plan.depth}
+    if given and (
+        given != tuple(shape[axis] for axis in plan.tile) or not plan.is_width(plan.columns)
+    ):
         raise Error(
             f"no wgmma of shape {given} takes these operands; use 64×N×{plan.depth} or "
             f"N×64×{plan.depth}, with N a multiple of 16 up to 256"
         )
-    uneven = any(plan.tile[axis] % (plan.waves.get(axis, 1) * shape[axis]) for axis in "mnk")
+    uneven = any(plan.tile[axis] % (plan.waves.get(axis, 1) * shape[axis]) for axis in plan.tile)
     if uneven or not plan.is_width(plan.columns):
         raise Error(
             f"tile {tile} over waves={waves} is not made of whole wgmma instructions; give "
@@ -120,9 +112,11 @@ def _check_schedule(plan: HopperPlan) -> None:
         raise Error("split_in_cluster needs a split; set split_k too")
     if solution.ping_pong and not solution.persistent:
         raise Error("ping_pong alternates between a workgroup's tiles; set persistent too")
-    for side in plan.sides.values():
-        if side.multicast > 1 and (plan.copies or side.layout.lines % (8 * side.multicast)):
+    for operand in plan.operands.values():
+        if operand.multicast > 1 and (
+            plan.copies or operand.layout.lines % (8 * operand.multicast)
+        ):
             raise Error(
-                f"cluster={solution.cluster} cannot share {side.tensor.name}; that needs "
+                f"cluster={solution.cluster} cannot share {operand.window.tensor.name}; that needs "
                 "operands that TMA can load, in parts of 8 lines, so use cluster=(1, 1)"
             )

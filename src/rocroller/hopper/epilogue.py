@@ -1,4 +1,4 @@
-"""From a consumer's sums to the outputs, a chunk of 64 rows at a time.
+"""From a consumer's accumulators to the outputs, a chunk of 64 rows at a time.
 
 Matrices that TMA can move pass through shared memory. Other tensors are read and written in place.
 """
@@ -9,29 +9,34 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from rocroller import expr
-from rocroller.command import Node, Tensor
+from rocroller.command import Node
 from rocroller.command.tensor import size
+from rocroller.compute.arithmetic import for_memory
+from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.indices import Indices
+from rocroller.compute.machine import Elements
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic, tma
-from rocroller.hopper.elements import Elements
 from rocroller.hopper.fragment import Fragment
-from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring, wait
 from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.workgroup import Workgroup
+from rocroller.layout import Layout
+from rocroller.program.ir import Place, Window
+from rocroller.program.runs import moved
 
 
 class Epilogue:
-    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
-        self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
-        self._elements, self._fragment = Elements(ptx, plan.command), Fragment(ptx, plan, group)
-        self._product = next(node for node in plan.command.nodes if node.op == "product")
+    def __init__(self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
+        ptx = self._ptx = machine.ptx
+        self._machine, self._plan, self._group, self._ring = machine, plan, group, ring
+        self._fragment = Fragment(ptx, plan, group)
         self._next_buffer, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
 
-    def prepare(self, corner: Place) -> Vectors:
-        """Before the main loop, start those loads of a share that have room to wait."""
+    def prepare(self, indices: Indices, corner: Place) -> tuple[Evaluator, Vectors]:
+        """Before the main loop, start those of a consumer's loads that have room to wait."""
         ptx, plan, group = self._ptx, self._plan, self._group
         if plan.buffered_loads:
             with group.leader():
@@ -43,60 +48,66 @@ class Epilogue:
                         place = moved(corner, plan.chunk_corner(chunk))
                         start = self._buffer(chunk * plan.buffers_per_chunk + i)
                         tiles = tma.Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
-                        tiles.load(
-                            self._elements.fetched_from(load, place), start, group.mbarrier()
-                        )
-        return Vectors(ptx, plan, group, self._elements, corner)
+                        tiles.load(tma.gated(load, indices, place), start, group.mbarrier())
+        # Places here are whole positions, so no layout adds a thread's own to them.
+        values = Evaluator(self._machine, Layout(dict.fromkeys(plan.axes, ())), indices)
+        return values, Vectors(ptx, plan, group, values, corner)
 
     def await_buffers(self) -> None:
         if self._plan.buffered_loads:
-            wait(
-                self._ptx, self._group.mbarrier(), self._ptx.index("mov.b32", self._parity, high=1)
-            )
+            parity = self._ptx.index("mov.b32", self._parity, high=1)
+            wait(self._ptx, self._group.mbarrier(), parity)
             self._ptx.emit("xor.b32", self._parity, self._parity, 1)
 
-    def start_loads(self, corner: Place) -> None:
+    def start_loads(self, values: Evaluator, corner: Place) -> None:
         """Ask for the inputs of the chunk at `corner` that threads read in place."""
-        for node in self._plan.direct_loads:
+        for load in self._plan.direct_loads:
             for pair in self._fragment.pairs(corner):
-                self._elements.load(node, pair)
+                values.load(load, pair)
 
-    def finish_share(self, corner: Place, sums: Sequence[str], vectors: Vectors) -> None:
+    def finish_tile(
+        self, values: Evaluator, corner: Place, sums: Sequence[str], vectors: Vectors
+    ) -> None:
         """All of a consumer's chunks. Each one's inputs are asked for a chunk ahead."""
         plan, ptx = self._plan, self._ptx
         corners = [moved(corner, plan.chunk_corner(chunk)) for chunk in range(plan.chunks)]
-        count, stage = plan.chunk_columns // 2, None
+        count, stage = plan.chunk_accumulators, None
         for chunk, chunk_corner in enumerate(corners):
             ptx.comment(f"epilogue, chunk {chunk}")
             for ahead in corners[chunk : chunk + 2]:
-                self.start_loads(ahead)
-            vectors.share_out(chunk)
+                self.start_loads(values, ahead)
+            vectors.share_out(values, chunk)
             if plan.buffered_loads:  # the results take the inputs' place
                 ptx.emit("mov.b32", self._next_buffer, first := chunk * plan.buffers_per_chunk)
                 for i, load in enumerate(plan.buffered_loads):
-                    self._read(load, self._buffer(first + i), chunk_corner)
+                    self._read(values, load, self._buffer(first + i), chunk_corner)
             if plan.staged_loads:
                 stage = self._ring.next_full() if stage is None else stage
                 for load in plan.staged_loads:
                     offset = plan.staged_offset(load, chunk, self._group.index_in_tile)
-                    self._read(load, self._ring.start(stage) + offset, chunk_corner)
+                    self._read(values, load, self._ring.start(stage) + offset, chunk_corner)
                 if (chunk + 1) % plan.chunks_per_stage == 0 or chunk + 1 == plan.chunks:
                     self._ring.release_after_reads(stage)
                     stage = None
             # The branch also keeps ptxas from starting on every chunk at once, and spilling.
-            inside = (expr.less(chunk_corner[axis], size(axis)) for axis in "mn")
+            inside = (expr.less(chunk_corner[axis], size(axis)) for axis in plan.axes)
             with ptx.when(ptx.all_of(*inside)) if chunk else nullcontext():
-                self.finish_chunk(chunk_corner, sums[chunk * count : (chunk + 1) * count])
+                own = sums[chunk * count : (chunk + 1) * count]
+                self.finish_chunk(values.inner(), chunk_corner, own)
 
-    def finish_chunk(self, corner: Place, sums: Sequence[str]) -> None:
-        pairs = self._fragment.pairs(corner)
-        for i, pair in enumerate(pairs):
-            self._elements.define(self._product, pair, sums[2 * i : 2 * i + 2])
-        for tensor, value in self._plan.command.outputs:
-            if tensor in self._plan.staged_outputs:
-                self._store_staged(tensor, value, corner)
+    def finish_chunk(self, values: Evaluator, corner: Place, sums: Sequence[str]) -> None:
+        """`sums` has a chunk of each of the loop's results in turn."""
+        dots, pairs = self._plan.dots, self._fragment.pairs(corner)
+        places = [place for pair in pairs for place in pair.places()]
+        for i, result in enumerate(dots.results):
+            values.define(result, places, sums[i * len(places) : (i + 1) * len(places)])
+        outputs = values.evaluate([store.value for store in dots.stores], pairs)
+        for (window, _), elements in zip(dots.stores, outputs, strict=True):
+            if window in self._plan.staged_outputs:
+                self._store_staged(window, corner, elements)
             else:
-                self._elements.store(tensor, value, pairs)
+                for i, pair in enumerate(pairs):
+                    values.store(window, pair, elements[2 * i : 2 * i + 2])
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""
@@ -109,15 +120,17 @@ class Epilogue:
         chunk = group.warpgroup * plan.store_buffers + index
         return group.shared + chunk * plan.chunk_bytes + plan.ring_bytes
 
-    def _read(self, load: Node, start: Int, corner: Place) -> None:
+    def _read(self, values: Evaluator, load: Node, start: Int, corner: Place) -> None:
         runs = self._fragment.runs(load.source, corner)
         for run, words in zip(runs, self._fragment.read(load.source, start), strict=True):
-            values = arithmetic.unpack(self._ptx, words, load.dtype, run.length)
-            self._elements.define(load, run, values)
+            values.define(load, run.places(), arithmetic.unpack(words, load.dtype, run.length))
 
-    def _store_staged(self, tensor: Tensor, value: Node, corner: Place) -> None:
-        ptx, plan, group = self._ptx, self._plan, self._group
-        words = [self._elements.words(value, run) for run in self._fragment.runs(tensor, corner)]
+    def _store_staged(self, window: Window, corner: Place, elements: Elements) -> None:
+        ptx, plan, group, dtype = self._ptx, self._plan, self._group, window.tensor.dtype
+        stored = for_memory(self._machine.alu, dtype, elements)
+        length = self._fragment.runs(window, corner)[0].length
+        runs = (stored[i : i + length] for i in range(0, len(stored), length))
+        words = [arithmetic.pack(ptx, run, dtype) for run in runs]
         buffers = plan.store_buffers
         buffer = ptx.index("mov.b32", self._next_buffer, high=buffers - 1)
         ptx.emit("mov.b32", self._next_buffer, (buffer + 1) % buffers)
@@ -125,8 +138,8 @@ class Epilogue:
             with group.leader():
                 tma.await_stores(ptx, buffers - 1)
         group.sync_warpgroup()
-        self._fragment.write(tensor, start := self._buffer(buffer), words)
+        self._fragment.write(window, start := self._buffer(buffer), words)
         ptx.emit("fence.proxy.async.shared::cta")
         group.sync_warpgroup()
         with group.leader():
-            tma.Tiles(ptx, plan, tensor, plan.chunk_layout(tensor)).store(corner, start)
+            tma.Tiles(ptx, plan, window, plan.chunk_layout(window)).store(corner, start)

@@ -1,22 +1,28 @@
-"""A thread's elements of a chunk of 64 rows, and their way to and from shared memory.
-
-In each 8 columns, lane l of warp w holds row 16w + l // 4 and the row 8 below it, at column
-2 (l % 4) and the next.
-"""
+"""A thread's elements of a chunk of 64 rows, and their way to and from shared memory."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from rocroller.command import Tensor
 from rocroller.expr import Int
 from rocroller.hopper import memory
-from rocroller.hopper.memory import Place, Run, moved
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.workgroup import Workgroup
+from rocroller.layout import LANE, REGISTER, WAVE, Digit, Layout
+from rocroller.program.ir import Place, Window
+from rocroller.program.runs import Run, moved
 
-_ORIGIN = {"m": 0, "n": 0}
+
+def wgmma_layout(rows: str, columns: str, width: int) -> Layout:
+    """In each 8 columns, lane l of warp w holds row 16w + l // 4 and the row 8 below it, at column
+    2 (l % 4) and the next."""
+    return Layout(
+        {
+            columns: (Digit(REGISTER, 2), Digit(LANE, 4), Digit(REGISTER, width // 8, 4)),
+            rows: (Digit(LANE, 8, 4), Digit(REGISTER, 2, 2), Digit(WAVE, 4)),
+        }
+    )
 
 
 class Fragment:
@@ -24,49 +30,50 @@ class Fragment:
 
     def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
         self._ptx, self._plan, self._warp, self._lane = ptx, plan, group.warp, group.lane
+        layout = wgmma_layout(plan.row_axis, plan.column_axis, plan.chunk_columns)
+        self._first = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in plan.axes}
+        self._pairs = [
+            {axis: layout.position(axis, register=register) for axis in plan.axes}
+            for register in range(0, plan.chunk_columns // 2, 2)
+        ]
+        self._origin = dict.fromkeys(plan.axes, 0)
 
     def pairs(self, corner: Place) -> list[Run]:
         """The elements, in the order of wgmma's registers."""
-        rows, columns = self._plan.row_axis, self._plan.column_axis
-        first = moved(
-            corner, {rows: self._warp * 16 + self._lane // 4, columns: self._lane % 4 * 2}
-        )
-        return [
-            Run(moved(first, {rows: row, columns: column}), columns, 2)
-            for column in range(0, self._plan.chunk_columns, 8)
-            for row in (0, 8)
-        ]
+        first = moved(corner, self._first)
+        return [Run(moved(first, pair), self._plan.column_axis, 2) for pair in self._pairs]
 
-    def runs(self, tensor: Tensor, corner: Place) -> list[Run]:
+    def runs(self, window: Window, corner: Place) -> list[Run]:
         """The elements, in the runs that `read` and `write` take."""
         pairs = self.pairs(corner)
-        if tensor.dtype.bits == 16:
+        if window.tensor.dtype.bits == 16:
             return pairs
-        return [access for pair in pairs for access in pair.accesses(tensor)]
+        return [access for pair in pairs for access in memory.accesses(window, pair)]
 
-    def read(self, tensor: Tensor, start: Int) -> list[list[str]]:
+    def read(self, window: Window, start: Int) -> list[list[str]]:
         """The words of each run, from the chunk at `start`."""
-        runs = self.runs(tensor, _ORIGIN)
-        words = [[self._ptx.register() for _ in range(run.words(tensor))] for run in runs]
-        for form, registers, address in self._moves(tensor, start, words):
+        runs, dtype = self.runs(window, self._origin), window.tensor.dtype
+        count = memory.word_count(dtype, runs[0].length)
+        words = [[self._ptx.register() for _ in range(count)] for _ in runs]
+        for form, registers, address in self._moves(window, start, words):
             self._ptx.emit(f"ld{form}", registers, address)
         return words
 
-    def write(self, tensor: Tensor, start: Int, words: Sequence[Sequence[str]]) -> None:
-        for form, registers, address in self._moves(tensor, start, words):
+    def write(self, window: Window, start: Int, words: Sequence[Sequence[str]]) -> None:
+        for form, registers, address in self._moves(window, start, words):
             self._ptx.emit(f"st{form}", address, registers)
 
     def _moves(
-        self, tensor: Tensor, start: Int, words: Sequence[Sequence[str]]
+        self, window: Window, start: Int, words: Sequence[Sequence[str]]
     ) -> Iterator[tuple[str, str, str]]:
         """Each instruction's name after "ld" or "st", its registers and its address."""
-        plan, lane, layout = self._plan, self._lane, self._plan.chunk_layout(tensor)
-        if tensor.dtype.bits != 16:
-            for run, held in zip(self.runs(tensor, _ORIGIN), words, strict=True):
-                form = ".shared" + memory.shape(run.length * tensor.dtype.bits, held)
+        plan, lane, layout = self._plan, self._lane, self._plan.chunk_layout(window)
+        if (bits := window.tensor.dtype.bits) != 16:
+            for run, held in zip(self.runs(window, self._origin), words, strict=True):
+                form = ".shared" + memory.shape(run.length * bits, held)
                 yield form, vector(held), self._ptx.at(start + layout.swizzled(run.start))
             return
-        transpose = ".trans" * (layout.inner == plan.row_axis)
+        transpose = ".trans" if layout.inner == plan.row_axis else ""
         for first in range(0, len(words), 4):
             count = min(len(words) - first, 4)
             block = {  # lanes 8i to 8i + 7 give the lines of the i-th block

@@ -2,58 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from rocroller import expr
-from rocroller.command import Tensor
-from rocroller.command.tensor import size
+from rocroller.compute.machine import Bind, Element, Elements
+from rocroller.dtypes import DType
 from rocroller.expr import Int
+from rocroller.hopper import arithmetic
 from rocroller.hopper.ptx import Operand, Ptx, vector
-
-Place = Mapping[str, Int]  # an element's index along each axis
-
-
-def moved(place: Place, steps: Place) -> Place:
-    return {axis: index + steps.get(axis, 0) for axis, index in place.items()}
+from rocroller.program.ir import Place, Window
+from rocroller.program.runs import Run
 
 
-class Run(NamedTuple):
-    """`length` neighbours along `axis`. The first one's index there is a multiple of that."""
-
-    start: Place
-    axis: str
-    length: int
-
-    def places(self) -> list[Place]:
-        return [{**self.start, self.axis: self.start[self.axis] + i} for i in range(self.length)]
-
-    def words(self, tensor: Tensor) -> int:
-        """Registers that hold the run: 64-bit elements have one each, and the rest are packed."""
-        return min(-(-self.length * tensor.dtype.bits // 32), self.length)
-
-    def accesses(self, tensor: Tensor) -> Iterator[Run]:
-        """The parts that one instruction each can move. None straddles the tensor's edge."""
-        widest = tensor.align * 8 // tensor.dtype.bits if tensor.unit == self.axis else 1
-        count = min(widest, self.length)
-        return (Run(place, self.axis, count) for place in self.places()[::count])
+def accesses(window: Window, run: Run) -> list[Run]:
+    """The parts of a run that one instruction each can move. None straddles the tensor's edge."""
+    return list(run.cut(window.access_length(run.axis) if run.axis else 1))
 
 
-def load(ptx: Ptx, tensor: Tensor, access: Run, when: Operand = 1) -> list[str]:
-    """Registers with the bytes of one access, or zeros where it lies outside the tensor."""
-    bits = access.length * tensor.dtype.bits
-    kind = "b64" if tensor.dtype.bits == 64 else "b32"
-    words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(access.words(tensor))]
-    address = _address(ptx, tensor, access.start)
-    mask = ptx.all_of(when, *_inside(tensor, access.start))
-    ptx.emit(f"ld.global{shape(bits, words)}", vector(words), address, when=mask)
-    return words
-
-
-def store(ptx: Ptx, tensor: Tensor, access: Run, words: Sequence[str]) -> None:
-    instruction = f"st.global{shape(access.length * tensor.dtype.bits, words)}"
-    address = _address(ptx, tensor, access.start)
-    ptx.emit(instruction, address, vector(words), when=ptx.all_of(*_inside(tensor, access.start)))
+def word_count(dtype: DType, length: int) -> int:
+    """Registers that hold so many elements: 64-bit ones have one each, and the rest are packed."""
+    return min((length * dtype.bits + 31) // 32, length)
 
 
 def shape(bits: int, words: Sequence[str]) -> str:
@@ -61,33 +29,73 @@ def shape(bits: int, words: Sequence[str]) -> str:
     return f".u{bits}" if len(words) == 1 else f".v{len(words)}.u{bits // len(words)}"
 
 
-def _inside(tensor: Tensor, place: Place) -> Iterator[Int]:
-    for axis in tensor.axes:
-        if axis != "b":  # one subtraction serves every constant offset
-            base, offset = expr.split_constant(place[axis])
-            yield expr.less(offset, size(axis) - base)
+class GlobalAccess:
+    """A thread's accesses to a window. Places count from `first`, and nothing is touched unless all
+    `conditions` hold."""
 
+    def __init__(
+        self, ptx: Ptx, window: Window, first: Place, bind: Bind, conditions: Sequence[Int]
+    ) -> None:
+        self._ptx, self._window, self._first, self._conditions = ptx, window, first, conditions
+        self._points = {dimension: bind(point) for dimension, point in window.points.items()}
+        self._limits = {axis: bind(window.limit(axis)) for axis in window.axes}
+        self._tensor, self._dtype = window.tensor, window.tensor.dtype
 
-def _address(ptx: Ptx, tensor: Tensor, place: Place) -> str:
-    parts = {axis: expr.split_constant(place[axis]) for axis in tensor.axes}
-    address = ptx.argument(tensor.address, "pointer", tensor.name, tensor.name)
-    for axis, (base, _) in parts.items():
-        address = _step(ptx, address, tensor, axis, base)
-    for axis, (_, offset) in parts.items():
-        if axis != tensor.unit:
-            address = _step(ptx, address, tensor, axis, offset)
-    return f"[{address}+{tensor.dtype.bytes_for(parts[tensor.unit][1]) if tensor.unit else 0}]"
+    def load(self, run: Run) -> list[Element]:
+        return [
+            element
+            for access in accesses(self._window, run)
+            for element in arithmetic.unpack(self.load_words(access), self._dtype, access.length)
+        ]
 
+    def load_words(self, access: Run) -> list[str]:
+        """Registers with the bytes of one access, or zeros where it lies outside the tensor."""
+        ptx, kind = self._ptx, arithmetic.kind_of(self._dtype)
+        count = word_count(self._dtype, access.length)
+        words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(count)]
+        instruction = f"ld.global{shape(access.length * self._dtype.bits, words)}"
+        ptx.emit(instruction, vector(words), self._address(access), when=self._mask(access))
+        return words
 
-def _step(ptx: Ptx, address: str, tensor: Tensor, axis: str, count: Int) -> str:
-    """`address` moved by `count` elements along `axis`."""
+    def store(self, run: Run, elements: Elements) -> None:
+        for i, access in enumerate(accesses(self._window, run)):
+            own = elements[i * access.length : (i + 1) * access.length]
+            words = arithmetic.pack(self._ptx, own, self._dtype)
+            instruction = f"st.global{shape(access.length * self._dtype.bits, words)}"
+            self._ptx.emit(
+                instruction, self._address(access), vector(words), when=self._mask(access)
+            )
 
-    def move() -> str:
-        stride = tensor.dtype.bytes_for(tensor.stride(axis))
-        if isinstance(stride, int):
-            return ptx.op("mad.wide.s32", count, stride, address, kind="b64")
-        wide = count if isinstance(count, int) else ptx.op("cvt.s64.s32", count, kind="b64")
-        step = ptx.argument(stride, "u64", f"{tensor.name}_stride_{axis}")
-        return ptx.op("mad.lo.s64", step, wide, address, kind="b64")
+    def _mask(self, access: Run) -> Operand:
+        return self._ptx.all_of(*self._conditions, *self._inside(access))
 
-    return address if count == 0 else ptx.once((address, axis, count), move)
+    def _inside(self, access: Run) -> Iterator[Int]:
+        for axis, limit in self._limits.items():  # one subtraction serves every constant offset
+            base, offset = expr.split_constant(self._first[axis] + access.start[axis])
+            yield expr.less(offset, limit - base)
+
+    def _address(self, access: Run) -> str:
+        tensor, spans = self._tensor, self._window.spans
+        own = {d: self._first[span.axis] + access.start[span.axis] for d, span in spans.items()}
+        parts = {d: expr.split_constant((self._points | own)[d]) for d in tensor.axes}
+        address = self._ptx.argument(tensor.address, "pointer", tensor.name, tensor.name)
+        for dimension, (base, _) in parts.items():
+            address = self._moved(address, dimension, base)
+        for dimension, (_, offset) in parts.items():
+            if dimension != tensor.unit:
+                address = self._moved(address, dimension, offset)
+        return f"[{address}+{tensor.dtype.bytes_for(parts[tensor.unit][1]) if tensor.unit else 0}]"
+
+    def _moved(self, address: str, dimension: str, count: Int) -> str:
+        """`address`, moved by `count` elements along one of the tensor's axes."""
+        ptx, tensor = self._ptx, self._tensor
+
+        def move() -> str:
+            stride = tensor.dtype.bytes_for(tensor.stride(dimension))
+            if isinstance(stride, int):
+                return ptx.op("mad.wide.s32", count, stride, address, kind="b64")
+            wide = count if isinstance(count, int) else ptx.op("cvt.s64.s32", count, kind="b64")
+            step = ptx.argument(stride, "u64", f"{tensor.name}_stride_{dimension}")
+            return ptx.op("mad.lo.s64", step, wide, address, kind="b64")
+
+        return address if count == 0 else ptx.once((address, dimension, count), move)

@@ -5,16 +5,17 @@ The sums lie in the threads as wgmma's do, so everything around this loop is sha
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rocroller.expr import Int
 from rocroller.hopper.fragment import Fragment
-from rocroller.hopper.memory import moved, shape
+from rocroller.hopper.memory import shape
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
-from rocroller.hopper.tiling import StagedOperand
+from rocroller.hopper.tiling import StagedDot, StagedOperand
 from rocroller.hopper.workgroup import Workgroup
+from rocroller.program.runs import moved
 
 _DEPTH = 4  # of one 16-byte read
 
@@ -31,27 +32,34 @@ class F32Multiplier:
     def run(self, steps: Int, before_last_wait: Callable[[], None]) -> list[str]:
         """The sums over the next `steps` stages, chunk after chunk."""
         ptx, plan = self._ptx, self._plan
-        sums = [ptx.op("mov.b32", 0) for _ in self._places]
+        sums = [[ptx.op("mov.b32", 0) for _ in self._places] for _ in plan.dots.results]
         with ptx.repeat("multiply", steps):
             stage = self._ring.next_full()
-            with ptx.repeat("depth", plan.tile["k"] // _DEPTH) as turn:
-                a, b = (self._read(plan.sides[axis], stage, turn * _DEPTH) for axis in "mn")
-                for k in range(_DEPTH):
-                    for total, place in zip(sums, self._places, strict=True):
-                        ptx.emit("fma.rn.f32", total, a[place["m"]][k], b[place["n"]][k], total)
+            with ptx.repeat("depth", plan.tile[plan.k] // _DEPTH) as turn:
+                for dot in plan.staged_dots:
+                    self._multiply(dot, stage, turn * _DEPTH, sums[dot.accumulator])
             self._ring.release_after_reads(stage)
         before_last_wait()
-        return sums
+        count = plan.chunk_columns // 2
+        firsts = range(0, len(self._places), count)
+        return [x for first in firsts for result in sums for x in result[first : first + count]]
 
-    def _read(self, side: StagedOperand, stage: Int, k: Int) -> dict[Int, list[str]]:
+    def _multiply(self, dot: StagedDot, stage: Int, first_k: Int, sums: Sequence[str]) -> None:
+        operands = sorted((dot.rows, dot.columns), key=lambda operand: operand.start)
+        (m, a), (n, b) = ((each.axis, self._read(each, stage, first_k)) for each in operands)
+        for k in range(_DEPTH):
+            for total, place in zip(sums, self._places, strict=True):
+                self._ptx.emit("fma.rn.f32", total, a[place[m]][k], b[place[n]][k], total)
+
+    def _read(self, operand: StagedOperand, stage: Int, k: Int) -> dict[Int, list[str]]:
         """The next elements along k, for each of this thread's rows of an operand."""
-        ptx, layout, start = self._ptx, side.layout, self._ring.start(stage) + side.start
-        count = _DEPTH if layout.inner == "k" else 1
-        rows = dict.fromkeys(place[side.axis] for place in self._places)
+        ptx, layout, start = self._ptx, operand.layout, self._ring.start(stage) + operand.start
+        count = _DEPTH if layout.inner == self._plan.k else 1
+        rows = dict.fromkeys(place[operand.axis] for place in self._places)
         held = {row: [ptx.register() for _ in range(_DEPTH)] for row in rows}
         for row, words in held.items():
             for i in range(0, _DEPTH, count):
-                address = ptx.at(start + layout.swizzled({side.axis: row, "k": k + i}))
+                address = ptx.at(start + layout.swizzled({operand.axis: row, self._plan.k: k + i}))
                 part = words[i : i + count]
                 ptx.emit(f"ld.shared{shape(32 * count, part)}", vector(part), address)
         return held

@@ -5,33 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rocroller import expr
+from rocroller.compute.evaluate import Evaluator
 from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
 from rocroller.expr import Int
 from rocroller.hopper import ring
-from rocroller.hopper.arithmetic import type_name
 from rocroller.hopper.epilogue import Epilogue
-from rocroller.hopper.memory import Place, moved
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import WARPGROUP
-from rocroller.hopper.work import ClusterItem, ClusterSchedule
+from rocroller.hopper.work import ClusterSchedule
 from rocroller.hopper.workgroup import Workgroup
+from rocroller.program.ir import Place
+from rocroller.program.runs import moved
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 _SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
-_SUMS_IN_FLIGHT, _MOST_SLOTS_AT_ONCE = 64, 4
 
 
 def finish_in_cluster(
-    ptx: Ptx,
+    machine: PtxMachine,
     plan: HopperPlan,
     group: Workgroup,
     epilogue: Epilogue,
+    values: Evaluator,
     corner: Place,
     sums: Sequence[str],
 ) -> None:
     """The workgroups that split K take turns to own a chunk, and send each owner their sums."""
-    splits, own_split, count = plan.cluster["k"], group.position["k"], plan.chunk_columns // 2
+    ptx, count = machine.ptx, plan.chunk_accumulators
+    splits, own_split = plan.cluster_splits, group.position[plan.k]
     part_bytes, mbarrier = count // 4 * _QUAD_BYTES, group.mbarrier_address(group.warpgroup)
     earlier = group.index_in_tile * plan.chunks
 
@@ -50,7 +53,7 @@ def finish_in_cluster(
             _store(ptx, "st.shared", ptx.operand(address(chunk, own_split)), part)
         with ptx.when(owner ^ own_split):
             remote, barrier = (
-                ptx.op("mapa.shared::cluster.u32", local, group.peer("k", owner))
+                ptx.op("mapa.shared::cluster.u32", local, group.peer(plan.k, owner))
                 for local in (address(chunk, own_split), mbarrier)
             )
             _store(ptx, _SEND, remote, part, f"[{barrier}]")
@@ -58,76 +61,70 @@ def finish_in_cluster(
     with ptx.loop("reduce", owned) as turn:
         owned_chunk = first + turn * splits
         chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
-        epilogue.start_loads(chunk_corner)
+        inner = values.inner()
+        epilogue.start_loads(inner, chunk_corner)
         ring.wait(ptx, group.mbarrier(), 0)
         parts = (ptx.operand(address(owned_chunk, split)) for split in range(splits))
         totals = _load(ptx, "ld.shared", next(parts), count)
         for start in parts:
-            _add(ptx, plan, totals, _load(ptx, "ld.shared", start, count))
-        epilogue.finish_chunk(chunk_corner, totals)
+            _add(machine, plan, totals, _load(ptx, "ld.shared", start, count))
+        epilogue.finish_chunk(inner, chunk_corner, totals)
 
 
 def workspace_bytes(plan: HopperPlan, schedule: ClusterSchedule) -> Int:
     if not schedule.shares_tiles:
         return 0
-    slot_bytes = plan.cluster_size * plan.tile["m"] * plan.tile["n"] * 4
+    slot_bytes = plan.cluster_size * plan.tile_warpgroups * WARPGROUP * plan.accumulators * 4
     return schedule.slot_count * slot_bytes + COUNTER_BYTES
 
 
-def combine_in_memory(
-    ptx: Ptx,
-    plan: HopperPlan,
-    group: Workgroup,
-    schedule: ClusterSchedule,
-    item: ClusterItem,
-    sums: Sequence[str],
-) -> str:
-    """The last warpgroup to store its part of a share adds them all into `sums`.
+class WarpgroupSums:
+    """The PartialSums of one consumer."""
 
-    Nobody waits. Returns a predicate that says whether `sums` are now complete.
-    """
-    shares, own = (
-        plan.cluster_size * plan.tile_warpgroups,
-        group.rank * plan.tile_warpgroups + group.index_in_tile,
-    )
+    def __init__(
+        self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, sums: Sequence[str]
+    ) -> None:
+        self._machine, self._plan, self._group, self._sums = machine, plan, group, sums
+        self._ptx, self.words = machine.ptx, len(sums)
 
-    def in_workspace(index: Int, scale: int, start: Int) -> str:
+    def store(self, slot: Int) -> None:
+        _store(self._ptx, "st.global.cg", self._slot(slot), self._sums)
+
+    def arrive(self, counter: Int, count: Int) -> Int:
+        ptx, group = self._ptx, self._group
+        group.sync_warpgroup()
+        is_last = ptx.op("mov.pred", 0, kind="pred")
+        with group.leader():
+            address = f"[{self._in_workspace(counter, 4, 0)}]"
+            earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", address, count - 1)
+            ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
+        for_all = ptx.op("bar.red.or.pred", group.warpgroup + 1, WARPGROUP, is_last, kind="pred")
+        return ptx.index("selp.b32", 1, 0, for_all, high=1)
+
+    def acquire(self) -> None:
+        """The leader's atomic, and the barrier after it, have done that."""
+
+    def clear(self) -> None:
+        for total in self._sums:
+            self._ptx.emit("mov.b32", total, 0)
+
+    def add(self, slots: Sequence[tuple[Int, Int]]) -> None:
+        reads = [(self._slot(slot), exists) for slot, exists in slots]
+        parts = [_load(self._ptx, "ld.global.cg", at, self.words, exists) for at, exists in reads]
+        for part in parts:
+            _add(self._machine, self._plan, self._sums, part)
+
+    def _slot(self, slot: Int) -> str:
+        start = self._group.thread * 16 + COUNTER_BYTES
+        return self._in_workspace(slot, self.words // 4 * _QUAD_BYTES, start)
+
+    def _in_workspace(self, index: Int, size: int, start: Int) -> str:
+        """Each index has an entry of `size` bytes for every consumer of a cluster's tile."""
+        ptx, plan, group = self._ptx, self._plan, self._group
+        own = (index * plan.cluster_size + group.rank) * plan.tile_warpgroups + group.index_in_tile
         workspace = ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
         first = ptx.op("mad.wide.u32", start, 1, workspace, kind="b64")
-        return ptx.op("mad.wide.u32", index * shares + own, scale, first, kind="b64")
-
-    def slot(worker: Int) -> str:
-        share_bytes = len(sums) // 4 * _QUAD_BYTES
-        start = group.thread * 16 + COUNTER_BYTES
-        return in_workspace(schedule.slot(worker, item.tile), share_bytes, start)
-
-    complete = ptx.op("mov.pred", 1, kind="pred")
-    with ptx.when(item.is_shared):
-        _store(ptx, "st.global.cg", slot(schedule.cluster), sums)
-        group.sync_warpgroup()
-        first, count = schedule.peers(item.tile)
-        is_last = ptx.op("mov.pred", 0, kind="pred")
-        with group.leader():  # the counter wraps to zero, ready for the next launch
-            counter = f"[{in_workspace(schedule.counter(item.tile), 4, 0)}]"
-            earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", counter, count - 1)
-            ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
-        ptx.emit("bar.red.or.pred", complete, group.warpgroup + 1, WARPGROUP, is_last)
-        with ptx.when(complete):
-            # Two terms give the same bits in either order, so then this one stays in registers.
-            two = expr.equal(count, 2)
-            for total in sums:
-                ptx.emit("selp.b32", total, total, 0, ptx.predicate(two))
-            start = expr.select(two, first * 2 + 1 - schedule.cluster, first)
-            others = expr.select(two, 1, count)
-            batch = min(max(_SUMS_IN_FLIGHT // len(sums), 1), _MOST_SLOTS_AT_ONCE)
-            with ptx.repeat("peers", expr.ceil_div(others, batch)) as turn:
-                indices = [turn * batch + i for i in range(batch)]
-                reads = [
-                    (slot(start + i), expr.less(i, others) if batch > 1 else 1) for i in indices
-                ]
-                for part in [_load(ptx, "ld.global.cg", at, len(sums), when) for at, when in reads]:
-                    _add(ptx, plan, sums, part)
-    return complete
+        return ptx.op("mad.wide.u32", own, size, first, kind="b64")
 
 
 def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str], *more: str) -> None:
@@ -148,6 +145,5 @@ def _quads(address: str, sums: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield vector(sums[i : i + 4]), f"[{address}+{i // 4 * _QUAD_BYTES}]"
 
 
-def _add(ptx: Ptx, plan: HopperPlan, totals: Sequence[str], part: Sequence[str]) -> None:
-    for total, term in zip(totals, part, strict=True):
-        ptx.emit(f"add.{type_name(plan.dtype.wide)}", total, total, term)
+def _add(machine: PtxMachine, plan: HopperPlan, totals: Sequence[str], part: Sequence[str]) -> None:
+    machine.alu.compute("add", plan.dots.dtype, totals, part, into=totals)

@@ -7,10 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from rocroller.command import Node, Tensor
-from rocroller.hopper.tiling import ROWS, Panels, Tiling, aligned, other_axis
+from rocroller.command.node import in_order
+from rocroller.hopper.tiling import ROWS, WARPGROUP, Panels, Tiling, aligned, has_tensor_map
+from rocroller.program.ir import Window, roots_of
 from rocroller.solution.solution import shares_tiles
 
 BARRIER_BYTES = 512
+WARP_COLUMNS = 64  # of a vector, that a warp holds in one register for each lane
 _MAX_EARLY_REGISTERS = 16
 
 
@@ -22,32 +25,39 @@ def wide_chunk(columns: int, is_transposed: bool) -> int:
     return next((width for width in range(112, 0, -step) if columns % width == 0), 8)
 
 
+def _register_bits(tensor: Tensor) -> int:
+    """What an element takes. Unaligned ones are moved singly, each in a register of its own."""
+    return tensor.dtype.bits if tensor.align == 16 else max(tensor.dtype.bits, 32)
+
+
 class HopperPlan(Tiling):
     """The epilogue works through a warpgroup's sums in chunks of 64 rows."""
 
     @cached_property
-    def _matrices(self) -> list[Tensor]:
-        return [tensor for tensor in self.command.elementwise if {"m", "n"} <= {*tensor.axes}]
+    def _matrices(self) -> list[Window]:
+        return [window for window in self.dots.epilogue_windows if len(window.axes) == 2]
 
     @property
-    def input_matrices(self) -> list[Tensor]:
+    def input_matrices(self) -> list[Window]:
         return [load.source for load in self._loads if load.source in self._matrices]
 
     @cached_property
     def chunk_columns(self) -> int:
         """Fewer where registers are short, and where a split of K must share chunks out evenly."""
-        bits = [max(t.dtype.bits, 32 * (t.align < 16)) for t in self._matrices]
+        bits = [_register_bits(window.tensor) for window in self._matrices] or [0]
         roomy = (
             max(bits) <= 16
             and sum(bits) <= 32
             and self.accumulators + 64 < self.accumulator_registers
         )
         most = 64 if roomy else 32 if sum(bits) <= (32 if self.copies else 64) else 16
-        share, splits = self.warpgroup_tile[self.column_axis], self.cluster["k"]
+        extent, splits = self.warpgroup_tile[self.column_axis], self.cluster_splits
         if sum(bits) <= 16 and splits == 1 and not self.solution.ping_pong:
-            return wide_chunk(share, self._matrices[0].unit == self.row_axis)
-        columns = math.gcd(share, most)
-        while columns > 16 and self.tile_warpgroups * self.accumulators * 2 // columns % splits:
+            return wide_chunk(
+                extent, any(w.contiguous == self.row_axis for w in self._matrices[:1])
+            )
+        columns = math.gcd(extent, most)
+        while columns > 16 and self.tile_warpgroups * self._chunks_of(columns) % splits:
             columns //= 2
         return columns
 
@@ -55,11 +65,19 @@ class HopperPlan(Tiling):
     def chunk_bytes(self) -> int:
         """Shared memory for a chunk of any one tensor."""
         staged = filter(self._can_stage, self._matrices)
-        return aligned(max((self.chunk_layout(tensor).size for tensor in staged), default=1))
+        return aligned(max((self.chunk_layout(window).size for window in staged), default=1))
 
     @property
     def chunks(self) -> int:
-        return self.accumulators * 2 // self.chunk_columns
+        return self._chunks_of(self.chunk_columns)
+
+    @property
+    def chunk_accumulators(self) -> int:
+        """A thread's registers of one chunk."""
+        return self.accumulators // self.chunks
+
+    def _chunks_of(self, columns: int) -> int:
+        return math.prod(self.warpgroup_tile.values()) // (ROWS * columns)
 
     def chunk_corner(self, chunk: Any) -> dict[str, Any]:
         """Chunks go down the rows first, so that what a column needs is not held for long."""
@@ -67,27 +85,28 @@ class HopperPlan(Tiling):
         row, column = chunk % blocks * ROWS, chunk // blocks * self.chunk_columns
         return {self.row_axis: row, self.column_axis: column}
 
-    def chunk_layout(self, tensor: Tensor) -> Panels:
+    def chunk_layout(self, window: Window) -> Panels:
         extents = {self.row_axis: ROWS, self.column_axis: self.chunk_columns}
-        inner, element = str(tensor.unit), tensor.dtype.bits // 8
+        inner, element = str(window.contiguous), window.tensor.dtype.bits // 8
         span = math.gcd(extents[inner] * element, 128)
         panels = extents[inner] * element // span
-        return Panels(inner, other_axis(inner), element, span, extents[other_axis(inner)], panels)
+        outer = self.dots.other_axis(inner)
+        return Panels(inner, outer, element, span, extents[outer], panels)
 
-    def _can_stage(self, tensor: Tensor) -> bool:
-        fits = tensor in self._matrices and tensor.unit and tensor.dtype.bits <= 32
-        return bool(fits) and tensor.align == 16 and self.chunk_layout(tensor).span >= 16
+    def _can_stage(self, window: Window) -> bool:
+        fits = has_tensor_map(window) and window.tensor.dtype.bits <= 32
+        return fits and self.chunk_layout(window).span >= 16
 
     @cached_property
-    def staged_outputs(self) -> list[Tensor]:
-        outputs = [tensor for tensor, _ in self.command.outputs]
+    def staged_outputs(self) -> list[Window]:
+        outputs = [store.window for store in self.dots.stores]
         return list(filter(self._can_stage, outputs)) if self.solution.store_lds else []
 
     # Each of the epilogue's inputs takes the first of these ways that is open to it.
 
     @cached_property
     def _loads(self) -> list[Node]:
-        return [node for node in self.command.nodes if node.op == "load"]
+        return [node for node in in_order(roots_of(self.dots.stores)) if node.op == "load"]
 
     @cached_property
     def _tma_loads(self) -> list[Node]:
@@ -96,27 +115,24 @@ class HopperPlan(Tiling):
     @cached_property
     def early_loads(self) -> list[Node]:
         """Vectors and scalars that wait in registers during the main loop."""
-        found, room = (
-            [],
-            min(self.accumulator_registers - self.loop_registers + 2, _MAX_EARLY_REGISTERS),
+        found = []
+        room: float = min(
+            self.accumulator_registers - self.loop_registers + 2, _MAX_EARLY_REGISTERS
         )
         for load in self._loads:
-            tensor, columns = load.source, self.warpgroup_tile[self.column_axis]
-            count = (
-                2 * self.warpgroup_tile[self.row_axis] // ROWS
-                if self.row_axis in tensor.axes
-                else 1
-            )
-            if self.column_axis in tensor.axes:
-                if tensor in self._matrices or self.cluster["k"] > 1 or tensor.dtype.bits > 32:
-                    continue
-                count = -(-columns // 64) * (
-                    1 if tensor.align == 16 and tensor.dtype.bits < 32 else 2
-                )
-            if count <= room:
+            if (count := self._early_registers(load.source)) <= room:
                 found.append(load)
                 room -= count
         return found
+
+    def _early_registers(self, window: Window) -> float:
+        tensor, extents = window.tensor, self.warpgroup_tile
+        if self.column_axis not in window.axes:
+            return 2 * extents[self.row_axis] // ROWS if self.row_axis in window.axes else 1
+        if window in self._matrices or self.cluster_splits > 1 or tensor.dtype.bits > 32:
+            return math.inf
+        is_packed = tensor.align == 16 and tensor.dtype.bits < 32
+        return math.ceil(extents[self.column_axis] / WARP_COLUMNS) * (1 if is_packed else 2)
 
     @property
     def buffers_per_chunk(self) -> int:
@@ -125,14 +141,9 @@ class HopperPlan(Tiling):
     @property
     def whole_tile_bytes(self) -> int:
         """Of the buffers that let matrices wait in shared memory; 0 if none could."""
-        possible = self._tma_loads and self.staged_outputs and self.cluster["k"] == 1
-        return (
-            self.consumers
-            * self.chunks
-            * self.buffers_per_chunk
-            * self.chunk_bytes
-            * bool(possible)
-        )
+        if not (self._tma_loads and self.staged_outputs) or self.cluster_splits > 1:
+            return 0
+        return self.consumers * self.chunks * self.buffers_per_chunk * self.chunk_bytes
 
     @cached_property
     def buffered_loads(self) -> list[Node]:
@@ -176,9 +187,11 @@ class HopperPlan(Tiling):
     @property
     def ring_bytes(self) -> int:
         """Partial sums of split-K take the ring's place when the last step is done."""
-        splits = self.cluster["k"]
-        parts = -(-self.tile_warpgroups * self.chunks // splits) * splits if splits > 1 else 0
-        return max(self.solution.stages * self.stage_bytes, parts * ROWS * self.chunk_columns * 4)
+        splits = self.cluster_splits
+        chunks = self.tile_warpgroups * self.chunks
+        parts = chunks + -chunks % splits if splits > 1 else 0
+        part_bytes = self.chunk_accumulators * WARPGROUP * 4
+        return max(self.solution.stages * self.stage_bytes, parts * part_bytes)
 
     @property
     def _room(self) -> int:

@@ -7,18 +7,18 @@ from contextlib import AbstractContextManager, nullcontext
 
 from rocroller import expr
 from rocroller.command import Node
-from rocroller.command.tensor import size
 from rocroller.expr import Int
 from rocroller.hopper import memory
-from rocroller.hopper.elements import Elements
-from rocroller.hopper.memory import Place, Run, moved
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ptx import Ptx, vector
+from rocroller.hopper.ptx import vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.tiling import WARPGROUP, StagedOperand
-from rocroller.hopper.tma import Tiles
-from rocroller.hopper.work import ClusterItem, ClusterSchedule
-from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
+from rocroller.hopper.tma import Tiles, gated
+from rocroller.hopper.work import ClusterSchedule, WorkgroupItem
+from rocroller.hopper.workgroup import Workgroup
+from rocroller.program.ir import Place
+from rocroller.program.runs import Run, moved
 
 _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 _REGISTERS_IN_FLIGHT = 48  # of a thread that copies
@@ -27,74 +27,72 @@ _REGISTERS_IN_FLIGHT = 48  # of a thread that copies
 class Producer:
     """One thread drives TMA. All of them work only where an operand needs copying by hand."""
 
-    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
-        self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
-        self._elements = Elements(ptx, plan.command)
-        self._tiles = {
-            side: Tiles(
-                ptx,
-                plan,
-                side.tensor,
-                side.layout,
-                side.multicast,
-                group.position[side.multicast_axis],
-            )
-            for side in plan.sides.values()
-            if side.by_tma
-        }
+    def __init__(self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
+        self._machine, self._plan, self._group, self._ring = machine, plan, group, ring
+        self._ptx = machine.ptx
+        self._tiles = {each: self._tiles_of(each) for each in plan.operands.values() if each.by_tma}
 
     def prefetch_maps(self) -> None:
         for tiles in self._tiles.values():
             tiles.prefetch_maps()
 
     def run(self, schedule: ClusterSchedule) -> None:
-        ptx, plan = self._ptx, self._plan
+        plan = self._plan
         with self._leader(not plan.copies):
-            await_earlier_kernels(ptx, plan.solution)
+            self._machine.await_earlier_kernels(plan.solution)
             with schedule.items() as item:
                 self._fill(item)
                 if plan.staged_loads:
-                    self._fill_for_epilogue(item.corner)
+                    self._fill_for_epilogue(item)
+
+    def _tiles_of(self, operand: StagedOperand) -> Tiles:
+        part = self._group.position[self._plan.dots.other_axis(operand.axis)]
+        return Tiles(self._ptx, self._plan, operand.window, operand.layout, operand.multicast, part)
 
     def _leader(self, wanted: bool) -> AbstractContextManager[None]:
         return self._group.leader() if wanted else nullcontext()
 
-    def _fill(self, item: ClusterItem) -> None:
-        ptx, plan, ring, depth = self._ptx, self._plan, self._ring, self._plan.tile["k"]
-        loaders = {s: tiles.loader(item.corner, self._ranks(s)) for s, tiles in self._tiles.items()}
+    def _fill(self, item: WorkgroupItem) -> None:
+        ptx, plan, ring = self._ptx, self._plan, self._ring
+        span = plan.dots.loop.span
+        loaders = {
+            each: tiles.loader(item.corner, self._ranks(each))
+            for each, tiles in self._tiles.items()
+        }
         incoming = ptx.operand(sum(t.operand_bytes(item.corner) for t in self._tiles.values()))
         # The map of an empty K has one element, which the one step must pass over.
-        first = ptx.index("mov.b32", (item.first_step + expr.less(size("k"), 1)) * depth)
+        first = ptx.index("mov.b32", (item.first_step + expr.less(span.limit, 1)) * span.extent)
         with ptx.repeat("load", item.steps) as step:
-            k, stage = first + step * depth, ring.next_empty()
+            k, stage = first + step * span.extent, ring.next_empty()
             if loaders:
                 with self._leader(plan.copies):
                     ring.expect(stage, incoming)
-                    for side, load in loaders.items():
-                        load(k, ring.start(stage) + side.start, ring.full(stage))
+                    for operand, load in loaders.items():
+                        load(k, ring.start(stage) + operand.start, ring.full(stage))
             if plan.copies:
-                for side in plan.sides.values():
-                    if not side.by_tma:
-                        self._copy(side, {**item.corner, "k": k}, ring.start(stage) + side.start)
+                for operand in plan.operands.values():
+                    if not operand.by_tma:
+                        self._copy(operand, item, k, ring.start(stage) + operand.start)
                 ring.filled(stage)
             if plan.prefetched_loads:
-                self._prefetch(item.corner, item.steps - step)
+                self._prefetch(item, item.steps - step)
 
-    def _ranks(self, side: StagedOperand) -> Int | None:
+    def _ranks(self, operand: StagedOperand) -> Int | None:
         """The mask of the workgroups that share a tile, if it is shared."""
-        if side.multicast == 1:
+        if operand.multicast == 1:
             return None
-        pattern = sum(
-            1 << i * self._group.rank_step[side.multicast_axis] for i in range(side.multicast)
-        )
-        return expr.shift_left(pattern, self._group.peer(side.multicast_axis, 0))
+        axis = self._plan.dots.other_axis(operand.axis)
+        pattern = sum(1 << i * self._group.rank_step[axis] for i in range(operand.multicast))
+        return expr.shift_left(pattern, self._group.peer(axis, 0))
 
-    def _copy(self, side: StagedOperand, corner: Place, start: Int) -> None:
+    def _copy(self, operand: StagedOperand, item: WorkgroupItem, k: Int, start: Int) -> None:
         """Move a tile through registers, with adjacent threads at adjacent addresses."""
-        ptx, tensor, layout, tile = self._ptx, side.tensor, side.layout, self._plan.tile
-        along = str(tensor.unit)
-        down = side.axis if along == "k" else "k"
-        count = tensor.align // layout.element_bytes if along == layout.inner else 1
+        ptx, window, layout, tile = self._ptx, operand.window, operand.layout, self._plan.tile
+        corner = {**item.corner, self._plan.k: k}
+        reader = memory.GlobalAccess(ptx, window, corner, item.indices.bind, [])
+        along = str(window.contiguous)
+        (down,) = {*window.axes} - {along}
+        count = window.access_length(along) if along == layout.inner else 1
         width = math.gcd(tile[along] // count, WARPGROUP)
         thread = self._group.thread
         places = [
@@ -102,11 +100,11 @@ class Producer:
             for line in range(0, tile[down], WARPGROUP // width)
             for column in range(0, tile[along] // count, width)
         ]
-        bits = count * tensor.dtype.bits
+        bits = count * window.tensor.dtype.bits
         batch = _REGISTERS_IN_FLIGHT // max(bits // 32, 1)
         for first in range(0, len(places), batch):
             loaded = [
-                (place, memory.load(ptx, tensor, Run(moved(corner, place), along, count)))
+                (place, reader.load_words(Run(place, along, count)))
                 for place in places[first : first + batch]
             ]
             for place, words in loaded:
@@ -116,7 +114,7 @@ class Producer:
                     f"st.shared{memory.shape(bits, words)}", address, vector(words), when=in_tile
                 )
 
-    def _prefetch(self, corner: Place, steps_left: Int) -> None:
+    def _prefetch(self, item: WorkgroupItem, steps_left: Int) -> None:
         """Over a tile's last steps, bring the epilogue's matrices into L2, a chunk each step."""
         ptx, plan = self._ptx, self._plan
         chunks = plan.chunks * plan.tile_warpgroups
@@ -124,15 +122,15 @@ class Producer:
         with ptx.when(ptx.op("setp.lt.u32", index, chunks, kind="pred")):
             for load in plan.prefetched_loads:
                 place = self._chunk(
-                    load, corner, index // plan.tile_warpgroups, index % plan.tile_warpgroups
+                    load, item, index // plan.tile_warpgroups, index % plan.tile_warpgroups
                 )
                 Tiles(ptx, plan, load.source, plan.chunk_layout(load.source)).prefetch(place)
 
-    def _fill_for_epilogue(self, corner: Place) -> None:
+    def _fill_for_epilogue(self, item: WorkgroupItem) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
         sizes = sum(plan.chunk_layout(load.source).size for load in plan.staged_loads)
         per_stage = plan.chunks_per_stage
-        with ptx.repeat("inputs", -(-plan.chunks // per_stage)) as turn:
+        with ptx.repeat("inputs", expr.ceil_div(plan.chunks, per_stage)) as turn:
             count = expr.minimum(plan.chunks - turn * per_stage, per_stage) * plan.tile_warpgroups
             stage = ring.next_empty()
             ring.expect(stage, count * sizes)
@@ -144,8 +142,10 @@ class Producer:
                 for load in plan.staged_loads:
                     start = ring.start(stage) + plan.staged_offset(load, chunk, consumer)
                     tiles = Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
-                    tiles.load(self._chunk(load, corner, chunk, consumer), start, ring.full(stage))
+                    tiles.load(self._chunk(load, item, chunk, consumer), start, ring.full(stage))
 
-    def _chunk(self, load: Node, corner: Place, chunk: Int, consumer: Int) -> Place:
-        place = moved(moved(corner, self._group.corner(consumer)), self._plan.chunk_corner(chunk))
-        return self._elements.fetched_from(load, place)
+    def _chunk(self, load: Node, item: WorkgroupItem, chunk: Int, consumer: Int) -> Place:
+        place = moved(
+            moved(item.corner, self._group.corner(consumer)), self._plan.chunk_corner(chunk)
+        )
+        return gated(load, item.indices, place)

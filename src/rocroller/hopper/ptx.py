@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rocroller import expr
-from rocroller.command.tensor import AXES, size
 from rocroller.contract import Argument, Contract, Predicate, TensorMap
 from rocroller.expr import INDEX_MAX, Expr, Int
 
@@ -24,7 +23,6 @@ _INSTRUCTIONS = {
     "add": "add.s32",
     "sub": "sub.s32",
     "mul": "mul.lo.s32",
-    "div": "div.u32",
     "xor": "xor.b32",
     "or": "or.b32",
     "shl": "shl.b32",
@@ -39,6 +37,10 @@ def vector(registers: Iterable[str]) -> str:
     return "{" + ", ".join(registers) + "}"
 
 
+def _magic(divisor: Int) -> tuple[Int, Int]:
+    return expr.magic(expr.maximum(divisor, 1))
+
+
 class Ptx:
     """One kernel, as it is being written."""
 
@@ -51,12 +53,19 @@ class Ptx:
         self._counts: Counter[str] = Counter()
         self._depth = 1
         self._known: ChainMap[Hashable, Any] = ChainMap()
-        self._names: dict[Int, str] = {size(axis): axis for axis in AXES}
+        self._names: dict[Int, str] = {}
         self._on_host: dict[Expr, bool] = {}
+
+    @property
+    def length(self) -> int:
+        return len(self._lines)
 
     def register(self, kind: str = "b32") -> str:
         self._counts[kind] += 1
         return f"{_PREFIXES[kind]}{self._counts[kind]}"
+
+    def kind_of(self, register: str) -> str:
+        return next(kind for kind, prefix in _PREFIXES.items() if register.startswith(prefix))
 
     def emit(self, instruction: str, *operands: Operand, when: Operand = 1) -> None:
         """One instruction, run only by the threads for which `when` holds."""
@@ -83,9 +92,6 @@ class Ptx:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
-
-    def knows(self, key: Hashable) -> bool:
-        return key in self._known
 
     # Control flow
 
@@ -206,7 +212,8 @@ class Ptx:
 
     def _lower(self, x: Expr) -> str:
         if self._is_host(x):
-            return self.argument(x % 2**32, "u32", self._names.get(x))
+            own_name = x.args[0] if x.op == "symbol" and x.args[0].isidentifier() else None
+            return self.argument(x % 2**32, "u32", self._names.get(x, own_name))
         if x.op == "symbol":
             return str(x.args[0])
         if x.op in ("lt", "eq"):
@@ -215,12 +222,11 @@ class Ptx:
             return self.op("selp.b32", *x.args[1:], self.predicate(x.args[0]))
         a, b = x.args
         if x.op in ("div", "mod") and isinstance(b, int) and b.bit_count() == 1:
-            by_bits = ("shr.u32", a, b.bit_length() - 1) if x.op == "div" else ("and.b32", a, b - 1)
+            shift = "shr.s32" if a.low < 0 else "shr.u32"
+            by_bits = (shift, a, b.bit_length() - 1) if x.op == "div" else ("and.b32", a, b - 1)
             return self.op(*by_bits)
-        if x.op == "div" and self._is_host(b):  # ptxas would divide, even by a constant
-            return self.operand(expr.divide_by_magic(a, *expr.magic(expr.maximum(b, 1))))
-        if x.op == "mod":
-            return self.op("sub.s32", a, a // b * b)
+        if x.op in ("div", "mod"):  # ptxas would divide, even by a constant
+            return self.operand(expr.without_division(x, _magic))
         return self.op(_INSTRUCTIONS[x.op], a, b)
 
     # Results

@@ -20,13 +20,15 @@ class Ring:
     def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
         self._ptx, self._plan, self._group = ptx, plan, group
         self._stages = plan.solution.stages
-        self._multicast = group.rank_step["k"]
+        self._multicast = group.rank_step[plan.k]
         self._stage, self._parity = ptx.op("mov.b32", 0), ptx.op("mov.b32", 0)
 
     def initialize(self) -> None:
         """For one thread, before any other uses the ring."""
         plan = self._plan
-        fillers = any(side.by_tma for side in plan.sides.values()) + WARPGROUP * plan.copies
+        fillers = WARPGROUP if plan.copies else 0
+        if any(operand.by_tma for operand in plan.operands.values()):
+            fillers += 1
         readers = 4 * plan.tile_warpgroups * self._multicast
         for stage in range(self._stages):
             initialize_barrier(self._ptx, self._full(stage), fillers)
@@ -71,7 +73,7 @@ class Ring:
         if self._multicast == 1:
             ptx.emit("mbarrier.arrive.shared::cta.b64", "_", ptx.at(self._empty(stage)), when=when)
         else:
-            rank = group.position["k"] * self._multicast + group.lane % self._multicast
+            rank = group.position[self._plan.k] * self._multicast + group.lane % self._multicast
             remote = ptx.op("mapa.shared::cluster.u32", self._empty(stage), rank)
             ptx.emit("mbarrier.arrive.shared::cluster.b64", "_", f"[{remote}]", when=when)
 

@@ -6,17 +6,19 @@ over twice as long as one of data, so loads leave out the rows whose sums nobody
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from rocroller import expr
-from rocroller.command import Command, Tensor
+from rocroller.command import Node
 from rocroller.command.tensor import size
+from rocroller.compute.indices import Indices
 from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
-from rocroller.hopper.memory import Place, moved
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import Panels
+from rocroller.program.ir import Place, Window, gate_of
+from rocroller.program.runs import moved
 
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
@@ -25,20 +27,19 @@ _STRIDE_LIMIT = 2**40
 
 
 class Tiles:
-    """A tensor's tiles in one layout. Of `parts` equal ranges of lines, this copies one."""
+    """A window's tiles in one layout. Of `parts` equal ranges of lines, this copies one."""
 
     def __init__(
         self,
         ptx: Ptx,
         plan: HopperPlan,
-        tensor: Tensor,
+        window: Window,
         layout: Panels,
         parts: int = 1,
         part: Int = 0,
     ) -> None:
-        self._ptx, self._tensor, self._layout = ptx, tensor, layout
-        self._axes = (layout.inner, layout.outer, "b")
-        self._fields = _fields(plan.command, tensor, self._axes)
+        self._ptx, self._window, self._layout, self._k = ptx, window, layout, plan.k
+        self._fields = _fields(plan, window, layout)
         lines = layout.lines // parts
         self._box_lines = next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
         self._first_lines = [part * lines + line for line in range(0, lines, self._box_lines)]
@@ -70,7 +71,7 @@ class Tiles:
         ptx, boxes = self._ptx, []
         instruction = _LOAD if ranks is None else f"{_LOAD}.multicast::cluster"
         mask = [] if ranks is None else [ptx.op("cvt.u16.u32", ranks, kind="b16")]
-        for place, offset in self._boxes({**corner, "k": 0}):
+        for place, offset in self._boxes({**corner, self._k: 0}):
             left, tensor_map = self._rows_left(place), self._map()
             if (edge := self._edge_map()) != tensor_map:
                 is_edge = ptx.predicate(expr.less(left, self._box_lines))
@@ -79,7 +80,7 @@ class Tiles:
 
         def load(k: Int, start: Int, barrier: str) -> None:
             for tensor_map, place, offset, exists in boxes:
-                box = self._box(tensor_map, moved(place, {"k": k}))
+                box = self._box(tensor_map, moved(place, {self._k: k}))
                 ptx.emit(instruction, ptx.at(start + offset), box, barrier, *mask, when=exists)
 
         return load
@@ -87,7 +88,7 @@ class Tiles:
     def operand_bytes(self, corner: Place) -> Int:
         """What a `loader` brings, all parts together."""
         layout, left = self._layout, expr.maximum(self._rows_left(corner), 0)
-        if layout.inner == "k":
+        if layout.inner == self._k:
             return expr.minimum(left, layout.lines) * (layout.panels * layout.span)
         panels = expr.minimum(expr.ceil_div(left, layout.width), layout.panels)
         return panels * (layout.lines * layout.span)
@@ -98,20 +99,21 @@ class Tiles:
         self._ptx.emit("cp.async.bulk.commit_group")
 
     def _rows_left(self, place: Place) -> Int:
-        axis = self._tensor.axes[-2]
-        return size(axis) - place[axis]
+        (axis,) = {*self._window.axes} - {self._k}
+        return self._window.limit(axis) - place[axis]
 
     def _map(self, lines: Int | None = None) -> str:
         box = (self._layout.width, self._box_lines)
         fields = (*self._fields, self._box_lines if lines is None else lines)
-        name, element_bytes = self._tensor.name, self._layout.element_bytes
+        name, element_bytes = self._window.tensor.name, self._layout.element_bytes
         return self._ptx.tensor_map(TensorMap(name, element_bytes, box, fields))
 
     def _edge_map(self) -> str:
         """For an operand's last box, which has fewer lines if its lines are rows."""
-        if self._layout.inner != "k":
+        if self._layout.inner != self._k:
             return self._map()
-        return self._map((size(self._layout.outer) + self._box_lines - 1) % self._box_lines + 1)
+        rows = self._window.limit(self._layout.outer)
+        return self._map((rows + self._box_lines - 1) % self._box_lines + 1)
 
     def _boxes(self, corner: Place) -> Iterator[tuple[Place, Int]]:
         """Each box's place in the tensor, and its offset in the tile."""
@@ -122,23 +124,33 @@ class Tiles:
                 yield moved(corner, within), layout.offset(within)
 
     def _box(self, tensor_map: str, place: Place) -> str:
-        indices = (place[axis] if axis in self._tensor.axes else 0 for axis in self._axes)
+        batch = [place[axis] for axis in self._window.points] or [0]
+        indices = place[self._layout.inner], place[self._layout.outer], *batch
         return f"[{tensor_map}, {vector(map(self._ptx.operand, indices))}]"
 
 
-def _fields(command: Command, tensor: Tensor, axes: Sequence[str]) -> tuple[Int, ...]:
+def _fields(plan: HopperPlan, window: Window, layout: Panels) -> tuple[Int, ...]:
     """A map needs mapped memory even if no box touches it, and good strides even if none is used.
 
     So an empty or absent tensor becomes one element of the output's memory.
     """
-    is_empty = expr.less(size("k"), 1) if "k" in tensor.axes else expr.less(tensor.address, 1)
-    address = expr.select(is_empty, command.outputs[0][0].address // 16 * 16, tensor.address)
-    extents = [expr.select(is_empty, 1, size(a)) if a in tensor.axes else 1 for a in axes]
+    tensor, some_output = window.tensor, plan.dots.stores[0].window.tensor
+    is_empty = expr.less(window.limit(plan.k) if plan.k in window.axes else tensor.address, 1)
+    address = expr.select(is_empty, some_output.address // 16 * 16, tensor.address)
+    dimensions = [window.dimension(layout.inner), window.dimension(layout.outer), *window.points]
+    extents = [expr.select(is_empty, 1, size(dimension)) for dimension in dimensions]
     strides = [
-        expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(axis)), 16)
-        for axis, extent in zip(axes[1:], extents[1:], strict=True)
+        expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(dimension)), 16)
+        for dimension, extent in zip(dimensions[1:], extents[1:], strict=True)
     ]
-    return address, *extents, *strides
+    return (address, *extents, *strides) if window.points else (address, *extents, 1, *strides, 16)
+
+
+def gated(load: Node, indices: Indices, corner: Place) -> Place:
+    """Where to fetch a matrix's tile. One that must not be read is fetched past the last row."""
+    window, axis = load.source, load.source.axes[0]
+    is_read = indices.exists(window, gate_of(load))
+    return {**corner, axis: expr.select(is_read, corner[axis], window.limit(axis))}
 
 
 def await_stores(ptx: Ptx, pending: int) -> None:

@@ -8,51 +8,59 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller import expr
+from rocroller.compute.indices import Indices
 from rocroller.expr import Int
-from rocroller.hopper.memory import Place
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program import work
+from rocroller.program.ir import Place
+from rocroller.program.work import Item, WorkSchedule
 
 
-class ClusterItem(NamedTuple):
-    """A workgroup's tile and its K steps there: at least one, which may lie past the end of K."""
+class WorkgroupItem(NamedTuple):
+    """A workgroup's part of its cluster's item.
 
-    tile: Int
+    Places in the pipeline are positions in whole tensors, so `indices` has each tile start at 0.
+    """
+
+    of_cluster: Item
     corner: Place
-    first_step: Int
-    steps: Int
-    is_shared: Int  # with workers that meet in the workspace
+    first_step: Int  # it may lie past the end of K
+    indices: Indices
+
+    @property
+    def steps(self) -> Int:
+        return self.of_cluster.k_count
 
 
-class ClusterSchedule(work.WorkSchedule):
+class ClusterSchedule(WorkSchedule):
     """A split of K inside the cluster is added here, and the shared schedule does not see it."""
 
-    def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
-        self._ptx, self._plan, self._group = ptx, plan, group
-        extents = {axis: plan.tile[axis] * plan.cluster[axis] for axis in "mnk"}
-        extents |= {"b": 1} if "b" in plan.command.axes else {}
-        solution = replace(plan.solution, split_k=plan.solution.split_k // plan.cluster["k"])
-        super().__init__(solution, extents, plan.target.compute_units, ptx.named)
-        self.cluster = ptx.index("mov.u32", "%ctaid.x") // plan.cluster_size
+    def __init__(self, machine: PtxMachine, plan: HopperPlan, group: Workgroup) -> None:
+        self._machine, self._plan, self._group = machine, plan, group
+        extents = {axis: plan.tile[axis] * plan.cluster[axis] for axis in plan.tile}
+        items = {axis: extents.get(axis) for axis in plan.dots.program.items}
+        k_tiles = expr.ceil_div(plan.dots.loop.span.limit, extents[plan.k])
+        solution = replace(plan.solution, split_k=plan.solution.split_k // plan.cluster_splits)
+        super().__init__(solution, items, k_tiles, plan.target.compute_units, machine.host)
+        self.cluster = machine.workgroup // plan.cluster_size
 
     @contextmanager
-    def items(self) -> Iterator[ClusterItem]:
+    def items(self) -> Iterator[WorkgroupItem]:
         """A block that runs for each of this workgroup's items."""
-        ptx, plan, position = self._ptx, self._plan, self._group.position
+        ptx, plan, position = self._machine.ptx, self._plan, self._group.position
         count = self.item_count(self.cluster)
         with ptx.loop("item", count) if self.loops else nullcontext(0) as index:
             item = self.item(self.cluster, index)
             corner = self.coordinates(item.tile)
-            for axis in "mn":
+            for axis in plan.axes:
                 tiles = corner[axis] * plan.cluster[axis] + position[axis]
                 corner[axis] = tiles * plan.tile[axis]
             for coordinate in corner.values():
                 ptx.operand(coordinate)  # here, and not in each loop or branch that uses it
-            first = item.k_first + position["k"] * item.k_count
-            shared = self.is_shared(item) if self.shares_tiles else 0
-            yield ClusterItem(item.tile, corner, first, item.k_count, shared)
+            first = item.k_first + position[plan.k] * item.k_count
+            indices = Indices(self._machine, corner | dict.fromkeys(plan.tile, 0))
+            yield WorkgroupItem(item, corner, first, indices)
 
     def _launch_parameter(self, name: str, default: int) -> Int:
         value = super()._launch_parameter(name, default)

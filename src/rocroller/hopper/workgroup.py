@@ -2,51 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rocroller import expr
 from rocroller.expr import Int
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.tiling import WARPGROUP
-from rocroller.solution import Solution
-
-
-def thread_index(ptx: Ptx, block: tuple[int, int, int]) -> Int:
-    index: Int = 0
-    for name, extent in zip("zyx", block[::-1], strict=True):
-        if extent > 1:
-            index = index * extent + ptx.index("mov.u32", f"%tid.{name}", high=extent - 1)
-    return index
-
-
-def await_earlier_kernels(ptx: Ptx, solution: Solution) -> None:
-    """A kernel may start before the last one has ended. It touches no tensor before this."""
-    ptx.emit("griddepcontrol.wait")
-    if solution.launch_next:
-        ptx.emit("griddepcontrol.launch_dependents")
 
 
 class Workgroup:
     """The consumer warpgroups come first, and the producer last."""
 
-    def __init__(self, ptx: Ptx, plan: HopperPlan, block: tuple[int, int, int]) -> None:
+    def __init__(self, machine: PtxMachine, plan: HopperPlan) -> None:
+        ptx, thread = machine.ptx, machine.thread
         self._ptx, self._plan = ptx, plan
-        thread = thread_index(ptx, block)
         # A shuffle tells ptxas that all lanes agree, so it can use its uniform registers.
         warp = ptx.index("shfl.sync.idx.b32", thread // 32, 0, 31, -1, high=plan.threads // 32 - 1)
         self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % 32
         self.thread = thread % WARPGROUP
-        self.shared = ptx.index("mov.u32", "$shared")
+        self.shared = machine.shared
         self.rank: Int = 0
         if plan.cluster_size > 1:
             self.rank = ptx.index("mov.u32", "%cluster_ctarank", high=plan.cluster_size - 1)
-        self.rank_step = {
-            "m": 1,
-            "n": plan.cluster["m"],
-            "k": plan.cluster["m"] * plan.cluster["n"],
-        }
+        steps = itertools.accumulate(plan.cluster.values(), operator.mul, initial=1)
+        self.rank_step = dict(zip(plan.cluster, steps, strict=False))
         self.position = {
             a: self.rank // step % plan.cluster[a] for a, step in self.rank_step.items()
         }
@@ -61,9 +44,10 @@ class Workgroup:
         return self.warpgroup % self._plan.tile_warpgroups
 
     def corner(self, consumer: Int) -> dict[str, Int]:
-        """Where a consumer's share lies in the tile."""
-        share, across = self._plan.warpgroup_tile, self._plan.waves["n"]
-        return {"m": consumer // across * share["m"], "n": consumer % across * share["n"]}
+        """Where a consumer's part lies in the tile."""
+        (m, n), extents = self._plan.axes, self._plan.warpgroup_tile
+        row, column = consumer // self._plan.waves[n], consumer % self._plan.waves[n]
+        return {m: row * extents[m], n: column * extents[n]}
 
     def peer(self, axis: str, position: Int) -> Int:
         """The rank of the workgroup that differs from this one only by its position on `axis`."""

@@ -10,8 +10,9 @@ returns the symbol by which the kernel knows it.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from rocroller import expr
@@ -32,22 +33,27 @@ class Item(NamedTuple):
 
 
 class WorkSchedule:
-    """`extents` gives a tile's size along each axis that the Command has: b, m, n and k."""
+    """`items` is as in a Program. `k_tiles` counts the trips of the loop that may be split."""
 
     def __init__(
-        self, solution: Solution, extents: Mapping[str, int], compute_units: int, host: Host
+        self,
+        solution: Solution,
+        items: Mapping[str, int | None],
+        k_tiles: Int,
+        compute_units: int,
+        host: Host,
     ) -> None:
         self._solution, self._host = solution, host
         self.launch_parameters: dict[str, int] = {}
-        self._counts = {
-            axis: ceil_div(size(axis), extents[axis]) if axis in extents else 1 for axis in "bmnk"
-        }
-        self._k_tiles = maximum(self._counts["k"], 1)
+        self._counts = {axis: ceil_div(size(axis), extent or 1) for axis, extent in items.items()}
+        # The axes that a Solution calls m and n. Items walk these before any other.
+        self._plane = [axis for axis, extent in items.items() if extent][-2:]
+        self._k_tiles = maximum(k_tiles, 1)
         self.loops, self.shares_tiles = loops_over_tiles(solution), shares_tiles(solution)
         if solution.group_size:
             self._group_size = self._launch_parameter("group_size", solution.group_size)
 
-        tiles: Int = math.prod(self._counts[axis] for axis in "bmn")  # type: ignore[misc]
+        tiles = _product(self._counts.values())
         self._span: Int = self._k_tiles
         self._run: Int = self._k_tiles
         self._streamed: Int = 0
@@ -122,9 +128,10 @@ class WorkSchedule:
         return first, self._divide(tile * span + span - 1, "run", self._run)[0] + 1 - first
 
     @property
-    def usual_peers(self) -> int:
-        """How many workers a shared tile most often has."""
-        return 2 if self.loops else self._solution.split_k
+    def usual_terms(self) -> int:
+        """How many stored parts of a shared tile its last worker most often adds."""
+        splits = self._solution.split_k
+        return splits if splits > 2 else 1
 
     @property
     def slot_count(self) -> Int:
@@ -147,28 +154,27 @@ class WorkSchedule:
         return self.peers(tile)[0] if self.loops else tile
 
     def coordinates(self, tile: Int) -> dict[str, Int]:
-        """A tile's position along b, m and n, in tiles."""
-        place: dict[str, Int] = {"b": 0}
-        if self._counts["b"] != 1:
-            area = self._counts["m"] * self._counts["n"]
-            place["b"], tile = self._divide(tile, "tiles_per_batch", area)
-        across = self._solution.group_axis
-        along = "n" if across == "m" else "m"
-        if self._counts[along] == 1:
-            place[along], place[across] = 0, tile
-        elif self._solution.group_size:
-            place[along], place[across] = self._in_groups(tile, across, along)
+        """A tile's position along each axis of the items, in tiles."""
+        place: dict[str, Int] = {}
+        outer = [axis for axis in self._counts if axis not in self._plane]
+        for i, axis in enumerate(outer):
+            inner = _product(self._counts[other] for other in (*outer[i + 1 :], *self._plane))
+            place[axis], tile = self._divide(tile, f"tiles_per_{axis}", inner)
+        if len(self._plane) < 2:
+            return place | dict.fromkeys(self._plane, tile)
+        fast, slow = self._plane if self._solution.group_axis == "m" else self._plane[::-1]
+        if self._solution.group_size:
+            place[slow], place[fast] = self._in_groups(tile, fast, slow)
         else:
-            count = self._counts[across]
-            place[along], place[across] = self._divide(tile, f"tiles_{across}", count)
+            place[slow], place[fast] = self._divide(tile, f"tiles_{fast}", self._counts[fast])
         return place
 
-    def _in_groups(self, tile: Int, across: str, along: str) -> tuple[Int, Int]:
-        width = minimum(self._group_size, self._counts[across])
-        group, within = self._divide(tile, "group_tiles", width * self._counts[along])
-        is_full = less(group, self._host("full_groups", self._counts[across] // maximum(width, 1)))
+    def _in_groups(self, tile: Int, fast: str, slow: str) -> tuple[Int, Int]:
+        width = minimum(self._group_size, self._counts[fast])
+        group, within = self._divide(tile, "group_tiles", width * self._counts[slow])
+        is_full = less(group, self._host("full_groups", self._counts[fast] // maximum(width, 1)))
         full = self._divide(within, "group_width", width)
-        last = self._divide(within, "last_group_width", self._counts[across] % maximum(width, 1))
+        last = self._divide(within, "last_group_width", self._counts[fast] % maximum(width, 1))
         step, offset = map(select, [is_full] * 2, full, last)
         return step, group * self._host("group_width", width) + offset
 
@@ -197,15 +203,16 @@ class WorkSchedule:
         return first + worker + index * self._host("workgroups", self.grid)
 
     def _divide(self, x: Int, name: str, divisor: Int) -> tuple[Int, Int]:
-        """Quotient and remainder by a value that only the host knows."""
-        if isinstance(divisor, int):
-            return x // max(divisor, 1), x % max(divisor, 1)
-        multiplier, shift = expr.magic(maximum(divisor, 1))
-        quotient = expr.divide_by_magic(
-            x, self._host(f"{name}_magic", multiplier), self._host(f"{name}_shift", shift)
-        )
-        return quotient, x - quotient * self._host(name, divisor)
+        """Quotient and remainder by a value that only the host knows. Where `x` might be negative
+        or the divisor 0, they are not used."""
+        by = self._host(name, divisor)
+        quotient = maximum(x, 0) // (by if by != 0 else 1)
+        return quotient, x - quotient * by
 
     def _launch_parameter(self, name: str, default: int) -> Int:
         self.launch_parameters[name] = default
         return maximum(expr.symbol(name), 1)
+
+
+def _product(factors: Iterable[Int]) -> Int:
+    return functools.reduce(operator.mul, factors, 1)

@@ -199,11 +199,10 @@ def _extents(
     command: Command, views: Mapping[str, View], given: Mapping[str, int]
 ) -> dict[str, int]:
     """The sizes, each from `given` or else the least that the arrays allow."""
-    sides = (command.product.a, command.product.b) if command.product else ()
     room: dict[str, int] = {}
     for tensor in (tensor for tensor in command.tensors if tensor.name in views):
         for axis, extent in zip(tensor.axes, views[tensor.name].shape, strict=True):
-            is_scale = axis == "k" and any(tensor == side.scale for side in sides)
+            is_scale = axis == "k" and any(tensor == side.scale for side in command.operands)
             held = extent * SCALE_BLOCK if is_scale else extent
             if held < given.get(axis, 0):
                 raise Error(f"{tensor.name} is too small for {axis} = {given[axis]}")

@@ -73,7 +73,8 @@ class Launcher:
         return launch_parameters | dict(given or {})
 
     def is_empty(self, values: Mapping[str, int]) -> bool:
-        return not all(values[axis] for axis in self.generated.command.axes)
+        outputs = self.generated.command.outputs
+        return not any(all(values[axis] for axis in tensor.axes) for tensor, _ in outputs)
 
     def refusals(self, values: Mapping[str, int]) -> list[str]:
         """What the kernel needs and these values lack."""

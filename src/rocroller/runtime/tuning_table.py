@@ -117,7 +117,7 @@ def in_use() -> Mapping[Key, Entry]:
 
 def tuned(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Solution | None:
     """The table's Solution for this problem, in either storage order of the output."""
-    table = in_use() if command.product else {}
+    table = in_use() if len(command.products) == 1 else {}
     if not table:
         return None
     key = key_of(command, arch, sizes)

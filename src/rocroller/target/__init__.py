@@ -5,12 +5,21 @@ from dataclasses import replace
 from functools import lru_cache
 
 from rocroller import settings
-from rocroller.errors import Error
+from rocroller.dtypes import FP8_TYPES, DType
+from rocroller.errors import Error, UnsupportedError
 from rocroller.target.chips import CHIPS
 from rocroller.target.matrix import MatrixInstruction
 from rocroller.target.record import Target
 
-__all__ = ["CHIPS", "MatrixInstruction", "Target", "chips", "lookup", "part_name"]
+__all__ = [
+    "CHIPS",
+    "MatrixInstruction",
+    "Target",
+    "check_fp8_encoding",
+    "chips",
+    "lookup",
+    "part_name",
+]
 
 
 def chips() -> dict[str, Target]:
@@ -46,3 +55,16 @@ def part_name(arch: Target | str) -> str:
     if target.compute_units == lookup(target.name).compute_units:
         return target.name
     return f"{target.name} with {target.compute_units} compute units"
+
+
+def check_fp8_encoding(target: Target, name: str, dtype: DType) -> None:
+    """Refuses an 8-bit float that the chip would read as another number."""
+    if dtype not in FP8_TYPES or dtype in target.fp8_types:
+        return
+    if not target.fp8_types:
+        raise UnsupportedError(f"{target.name} has no 8-bit floats; use f16 or bf16")
+    own = " and ".join(map(str, target.fp8_types))
+    raise UnsupportedError(
+        f"{name} is {dtype}, but {target.name} encodes FP8 as {own}; use that type, and convert "
+        f"data with rr.convert_fp8(array, {target.name!r})"
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from rocroller import dtypes
 from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8_fnuz, i8, i32
+from rocroller.layout import LANE, REGISTER, Digit, Layout
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,12 @@ class MatrixInstruction:
     def shape(self) -> tuple[int, int, int]:
         return self.size, self.size, self.k
 
-    def row(self, group: Any, slot: Any, wave_size: int) -> Any:
-        """The row of D that a lane group holds in one of its slots."""
-        run = self.row_run
-        return slot // run * (run * wave_size // self.size) + group * run + slot % run
+    def result_layout(self, wave_size: int) -> Layout:
+        """Which register of which lane holds each "row" and "column" of D."""
+        groups, run = wave_size // self.size, self.row_run
+        runs = self.size // (groups * run)
+        rows = (Digit(REGISTER, run), Digit(LANE, groups, self.size), Digit(REGISTER, runs, run))
+        return Layout({"row": rows, "column": (Digit(LANE, self.size),)})
 
 
 def _rows(

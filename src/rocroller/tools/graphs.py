@@ -10,19 +10,22 @@ from typing import Any
 import yaml
 
 from rocroller import files
+from rocroller.driver.dumps import PROGRAM_GRAPH
 from rocroller.errors import Error
 from rocroller.tools import dot
 
 _GRAPH = re.compile(r"digraph \{.*\n?(?:.*\S.*(?:\n|\Z))*+")  # up to a blank line
 _NEXT_KERNEL = re.compile(r"^(?=\[rr/debug\] Generated )", re.MULTILINE)
+_PROGRAM_TITLE = 'graph [label="program: '
 
 
 def from_log(path: str, base: str, pdf: bool, diff: bool) -> Iterator[str]:
     """Writes each graph, and the log without them. Yields the files' names."""
     text, graphs = files.read_text(path), list[str]()
-    for of_one_kernel in map(_GRAPH.findall, _NEXT_KERNEL.split(text)):
-        coloured = dot.with_diffs(of_one_kernel, [path] * len(of_one_kernel))
-        graphs += coloured if diff else of_one_kernel
+    for found in map(_GRAPH.findall, _NEXT_KERNEL.split(text)):
+        passes = [graph for graph in found if _PROGRAM_TITLE not in graph]
+        graphs += [graph for graph in found if _PROGRAM_TITLE in graph]
+        graphs += dot.with_diffs(passes, [path] * len(passes)) if diff else passes
     if not graphs:
         raise Error(f"{path} has no graph; log one with ROCROLLER_LOG_LEVEL=Debug")
     yield from dot.write_series(graphs, base, pdf)
@@ -30,15 +33,25 @@ def from_log(path: str, base: str, pdf: bool, diff: bool) -> Iterator[str]:
 
 
 def from_assembly(path: str, base: str, pdf: bool) -> Iterator[str]:
-    """Writes the graph in the metadata, and the assembly without comments or metadata."""
+    """Writes the graphs in a saved kernel's text, and the text without comments or metadata.
+
+    The last stage goes to `base`: the steps if the kernel has any, and else its program.
+    """
     lines = files.read_text(path).split("\n")
-    code, kernel = _split(lines, path)
-    graph, data = kernel.get(".kernel_graph_dot"), kernel.get(".kernel_graph")
-    if not isinstance(graph, str) and data is None:
+    code, kernel = _split(lines, path) if ".amdgpu_metadata" in "".join(lines) else (lines, {})
+    program = "".join(
+        f"{line.removeprefix(PROGRAM_GRAPH)}\n" for line in lines if line.startswith(PROGRAM_GRAPH)
+    )
+    found = [
+        graph
+        for graph in (kernel.get(".kernel_graph_dot"), program)
+        if graph and isinstance(graph, str)
+    ]
+    if (data := kernel.get(".kernel_graph")) is None and not found:
         raise Error(f"{path} has no graph; generate it with ROCROLLER_SAVE_ASSEMBLY=1")
-    if isinstance(graph, str):
+    for graph, name in zip(found, (base, f"{base}_program"), strict=False):
         dot.nodes(graph, path)
-        yield from dot.write(graph, base, pdf)
+        yield from dot.write(graph, name, pdf)
     if data is not None:
         yield _write(f"{base}.yaml", yaml.safe_dump(data, sort_keys=False))
     bare = (re.split(";|//", line, maxsplit=1)[0].rstrip() for line in code)

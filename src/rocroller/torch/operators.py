@@ -211,20 +211,20 @@ def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     _, stated, form = _callee(callee, stored)
     args = _arguments(form, *flat)
     command, signature = stated(tuple(map(_stand_in, args)))
-    shape = [1] * signature.rank
+    extents: dict[Any, Any] = {}
     for use in signature.uses:
         if use.dims and use.part == "data":
             for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
                 if isinstance(dim, int) and not _is_one(extent):
-                    shape[dim] = extent
+                    extents[dim] = extent
     return [
         torch.empty_permuted(
-            shape,
-            signature.memory_order(range(signature.rank), tensor.unit),
+            [extents.get(dim, 1) for dim in signature.result_dims(index)],
+            signature.memory_order(signature.result_dims(index), tensor.unit),
             dtype=getattr(torch, tensor.dtype.numpy_name),
             device=flat[0][0].device,
         )
-        for tensor, _ in command.outputs
+        for index, (tensor, _) in enumerate(command.outputs)
     ]
 
 

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from rocroller import expr
 from rocroller.amd.fit import matrix_instruction
 from rocroller.errors import Error
+from rocroller.expr import ceil_div
 from rocroller.generated import Generated
+from rocroller.kernels import program_for
 from rocroller.program.work import WorkSchedule
 from rocroller.target import lookup
 
@@ -40,9 +42,9 @@ def sample(
     solution, product, target = kernel.solution, kernel.command.product, lookup(kernel.arch)
     assert product
     m, n, k = solution.tile
-    counts = (sizes["b"], -(-sizes["m"] // m), -(-sizes["n"] // n))
-    step_work = m * n * k // math.prod(matrix_instruction(product, solution, target).shape)
-    if math.prod(counts) * (-(-sizes["k"] // k) * step_work + TILE_WORK) <= WHOLE_WORK:
+    counts = (sizes["b"], ceil_div(sizes["m"], m), ceil_div(sizes["n"], n))
+    step_work = m * n * k // math.prod(matrix_instruction(product.types, solution, target).shape)
+    if math.prod(counts) * (ceil_div(sizes["k"], k) * step_work + TILE_WORK) <= WHOLE_WORK:
         return None
     owners, steps = _owners(kernel, {**sizes, **launch_parameters})
     chosen: set[int] = set()
@@ -77,15 +79,14 @@ def _owners(
     kernel: Generated, values: Mapping[str, int]
 ) -> tuple[dict[Place, list[int]], list[int]]:
     """The workgroups that add to each tile, and the K steps that each one takes in all."""
-    extents = dict(zip("mnk", kernel.solution.tile, strict=True))
-    extents |= {"b": 1} if "b" in kernel.command.axes else {}
+    program = program_for(kernel.command, kernel.solution.tile)
 
     def known(name: str, value: expr.Int) -> int:
         return expr.evaluator([value])(values)[0]
 
-    work = WorkSchedule(kernel.solution, extents, 0, known)
+    work = WorkSchedule(kernel.solution, program.items, program.loops[0].trip_count, 0, known)
     grid = known("grid", work.grid)
-    tiles = math.prod(-(-values[axis] // extents.get(axis, 1)) for axis in "bmn")
+    tiles = math.prod(ceil_div(values[axis], extent or 1) for axis, extent in program.items.items())
     if max(grid, tiles) > MAX_ITEMS:
         raise Error(
             f"the emulator's limit is {MAX_ITEMS:,} tiles; use smaller sizes or a larger tile"
@@ -94,7 +95,7 @@ def _owners(
     item = work.item(worker, expr.symbol("index", expr.INDEX_MAX))
     place = work.coordinates(item.tile)
     count_items = expr.evaluator([work.item_count(worker)])
-    describe = expr.evaluator([item.k_count, place["b"], place["m"], place["n"]])
+    describe = expr.evaluator([item.k_count, place.get("b", 0), place["m"], place["n"]])
     owners, steps = defaultdict(list), [0] * grid
     for workgroup in range(grid):
         for index in range(count_items({"workgroup": workgroup})[0]):

@@ -5,16 +5,16 @@ from __future__ import annotations
 from rocroller.amd.asm.finish import finish
 from rocroller.amd.asm.select import AmdWave
 from rocroller.amd.lower import lower
-from rocroller.command import Command
-from rocroller.generated import Generated
+from rocroller.generated import Code
+from rocroller.program.ir import Program
 from rocroller.solution import Solution
 from rocroller.target import Target
 
 
-def generate(command: Command, solution: Solution, target: Target, name: str) -> Generated:
-    lowered = lower(command, solution, target, name, AmdWave)
+def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
+    lowered = lower(program, solution, target, name, AmdWave)
     m, n, k = solution.tile
-    can_halve_k = command.product and k % 32 == 0
+    can_halve_k = lowered.passes and k % 32 == 0
     smaller = f"{m}x{n}x{k // 2}" if can_halve_k else f"{m}x{max(n // 2, 1)}x{k}"
     finished = finish(
         lowered.wave,
@@ -25,14 +25,5 @@ def generate(command: Command, solution: Solution, target: Target, name: str) ->
         subject=f"the {m}x{n}x{k} tile",
         remedy=f"use less prefetch, or a smaller tile such as {smaller}",
     )
-    return Generated(
-        command,
-        solution,
-        target.arch,
-        "asm",
-        lowered.contract,
-        finished.assembly,
-        finished.code_object,
-        lowered.passes,
-        holdings=finished.holdings,
-    )
+    text, binary = finished.assembly, finished.code_object
+    return Code(lowered.contract, text, binary, lowered.passes, holdings=finished.holdings)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.amd.asm.builder import Builder, Operand
 from rocroller.amd.asm.mir import Inst, Kind, Reg, new
-from rocroller.amd.wave import floor_quotient
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 
@@ -46,9 +46,11 @@ class ArgumentOffset:
         return hex(self.offset)
 
 
-class Indices:
-    def __init__(self, builder: Builder, block: tuple[int, int, int]) -> None:
-        self._builder = builder
+class IndexSelector:
+    def __init__(
+        self, builder: Builder, block: tuple[int, int, int], magic: Callable[[Int], tuple[Int, Int]]
+    ) -> None:
+        self._builder, self._magic = builder, magic
         self._births: dict[Expr, int] = {}
         self.offsets: dict[str, ArgumentOffset] = {}
         self._argument_block = new("s", 2, "arguments", fixed=0)
@@ -119,7 +121,7 @@ class Indices:
             right = "sar" if a.low < 0 else "shr"
             op, b = {"mul": ("shl", shift), "div": (right, shift), "mod": ("and", b - 1)}[op]
         elif op in ("div", "mod"):
-            return self._builder.in_sgpr(self.get(_without_division(op, a, b)))
+            return self._builder.in_sgpr(self.get(expr.without_division(x, self._magic)))
         elif op == "mul" and _fits_24_bits(a) and _fits_24_bits(b):
             op = "mul24"
         return self._binary(op, self.get(a), self.get(b), _integer_type(a, b), into)
@@ -178,16 +180,6 @@ class Indices:
             flat = builder.valu("v_mad_u32_u24", new("v", 1, "thread"), flat, block[axis], own)
         assert isinstance(flat, Reg)
         return flat
-
-
-def _without_division(op: str, a: Expr, b: int) -> Int:
-    if op == "mod":
-        return a - a // b * b
-    if a.low < 0:
-        return floor_quotient(a, b)
-    if a.high * b < 2**32:
-        return expr.multiply_high(a, 2**32 // b + 1)
-    return expr.divide_by_magic(a, *expr.magic(b))
 
 
 def _all_scalar(*operands: Operand) -> bool:

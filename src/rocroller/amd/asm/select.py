@@ -12,7 +12,7 @@ from rocroller import expr
 from rocroller.amd.asm import isa
 from rocroller.amd.asm.arithmetic import Arithmetic, Into, Vector
 from rocroller.amd.asm.builder import Builder, Operand, Scope
-from rocroller.amd.asm.indices import Indices
+from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
 from rocroller.amd.wave import IMMEDIATE_LIMIT, Buffer, Field, Registers, Value, Wave
@@ -36,7 +36,7 @@ class AmdWave(Wave):
     def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
         self.builder = Builder(target)
-        self.indices = Indices(self.builder, block)
+        self.indices = IndexSelector(self.builder, block, self.magic)
         self._arithmetic = Arithmetic(self.builder)
         self._lanes = Lanes(self.builder, self.indices, self.lane)
         self._isa = self.builder.isa

@@ -5,23 +5,14 @@ from __future__ import annotations
 from rocroller.amd.lower import lower
 from rocroller.amd.rocdl.emit import RocdlWave
 from rocroller.amd.rocdl.finish import finish
-from rocroller.command import Command
-from rocroller.generated import Generated
+from rocroller.generated import Code
+from rocroller.program.ir import Program
 from rocroller.solution import Solution
 from rocroller.target import Target
 
 
-def generate(command: Command, solution: Solution, target: Target, name: str) -> Generated:
-    lowered = lower(command, solution, target, name, RocdlWave)
+def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
+    lowered = lower(program, solution, target, name, RocdlWave)
     finished = finish(lowered.wave, lowered.contract, lowered.lds_bytes)
-    return Generated(
-        command,
-        solution,
-        target.arch,
-        "rocdl",
-        lowered.contract,
-        finished.assembly,
-        finished.code_object,
-        lowered.passes,
-        finished.mlir,
-    )
+    text, binary = finished.assembly, finished.code_object
+    return Code(lowered.contract, text, binary, lowered.passes, finished.mlir)

@@ -17,7 +17,7 @@ from rocroller import expr
 from rocroller.amd.rocdl import lanes, matrix
 from rocroller.amd.rocdl.arithmetic import Arithmetic
 from rocroller.amd.rocdl.function import STACK, Cells, Function, Words, vector
-from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, floor_quotient, words_for
+from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, words_for
 from rocroller.contract import Argument, Contract
 from rocroller.dtypes import DType
 from rocroller.expr import Expr, Int
@@ -362,10 +362,8 @@ class RocdlWave(Wave):
         if x.op == "select":
             test, choices = self._holds(x.args[0]), ", ".join(map(self._index, x.args[1:]))
             return f.let(f"llvm.select {test}, {choices} : i1, i32")
-        if x.op == "div" and signed:
-            return self._index(floor_quotient(*x.args))
-        if x.op == "mod" and signed:
-            return self._index(x.args[0] - x.args[0] // x.args[1] * x.args[1])
+        if x.op in ("div", "mod") and (signed or isinstance(x.args[1], Expr)):
+            return self._index(expr.without_division(x, self.magic))
         a, b = map(self._index, x.args)
         if x.op in ("lt", "eq"):
             return f.cast("zext", self._arithmetic.compare(x.op, signed, a, b), "i1", "i32")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from rocroller.api.language import operations
+from rocroller.api.language import operations, reductions
+from rocroller.api.language.terms import tracer_of
 from rocroller.api.language.value import Value, lifted
 from rocroller.dtypes import DType, bool_, f32
 from rocroller.errors import Error
@@ -71,6 +72,37 @@ def gelu(x: Any, approximate: str = "none") -> Value:
     if op is None:
         raise Error(f"approximate cannot be {approximate!r:.40}; give 'none' or 'tanh'")
     return _apply(op, x, at_least=f32)
+
+
+def softmax(x: Any) -> Value:
+    """exp(x), scaled so that each row sums to 1. A row is the last axis."""
+    x = _as_float(x)
+    # A NaN spoils the sum anyway, so the cheaper maximum that ignores it will do.
+    largest = lifted(lambda term: reductions.reduce("fmax", term, -1, keepdims=True), x)
+    powers = exp(x - largest)
+    return powers * (1 / powers.sum(-1, keepdims=True))
+
+
+def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Value:
+    """Each row of `x` over the root of `eps` plus its mean square, times `weight`."""
+    x = _as_float(x)
+    normed = x * (1 / sqrt((x * x).mean(-1, keepdims=True) + eps))
+    return normed if weight is None else normed * weight
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Value:
+    """`rms_norm` of each row less its mean, plus `bias`."""
+    x = _as_float(x)
+    normed = rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
+    return normed if bias is None else normed + bias
+
+
+def _as_float(x: Any) -> Value:
+    def converted(term: Any) -> Any:
+        tracer_of([term])  # refuses what is no value of a traced function
+        return operations.as_float(term)
+
+    return lifted(converted, x)
 
 
 def random_bits(like: Any, seed: Any) -> Value:

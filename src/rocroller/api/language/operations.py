@@ -113,6 +113,16 @@ def power(base: Any, exponent: Any) -> Term:
     return _made(lambda x, _: raised(x, int(exponent)), "pow", dtype, (base, exponent))
 
 
+def as_float(x: Term) -> Term:
+    """Itself, or an integer as the float that arithmetic with one would make of it."""
+    return x if x.dtype.kind == "float" else _made(lambda value: value, "convert", f32, [x])
+
+
+def of_one_type(recipe: Callable[[Sequence[Node]], Node], *operands: Any) -> Term:
+    """Products and sums, given as a function of the operands' nodes in their common type."""
+    return _made(lambda *nodes: recipe(nodes), "mul", common_type(operands, i32), operands)
+
+
 def cast(x: Term, dtype: DType, to_nearest: bool = False) -> Term:
     """As `dtype`. A float is truncated to an integer, unless `to_nearest`."""
     if dtype.kind == "float":

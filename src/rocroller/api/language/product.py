@@ -43,8 +43,5 @@ def matmul(a: Any, b: Any) -> Term:
         raise Error(f"cannot multiply {a.dtype} by {b.dtype}; convert one before the call")
     dtype = promote([a.dtype, b.dtype])
     product = node.node("matmul", dtype.wide, (), accesses)
-    if tracer.product not in (None, product):
-        raise Error("one kernel holds one matrix product; compile a kernel for each")
-    tracer.product = product
     stored = dtype if dtype.kind == "float" else i32
     return Term(product, stored, extents, tracer, numpy_type((a, b)))

@@ -1,8 +1,8 @@
 """What the tracer knows of each value, behind the operators that `Value` gives it.
 
-Which of b, m and n each dimension becomes is known only when the function returns. Until then four
-kinds of leaf are placeholders: `argument` and `matmul`, which say where each dimension of a
-parameter lies in the value; `random`; and `number`, which the host computes for each call.
+Which of b, m and n each dimension becomes is known only when the function returns. Until then these
+nodes are placeholders: `argument` and `matmul`, which say where each dimension of a parameter lies
+in the value; `random`; `reduction`; and `number`, which the host computes for each call.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard, formula, literal
 
-K = "k"
+K, REDUCED = "k", "reduced"  # the places of dimensions that a product or a reduction has used up
 _NOT_THE_USERS = ("rocroller.", "numpy.")
 
 
@@ -32,7 +32,7 @@ class Placement(NamedTuple):
     places: tuple[Any, ...]
     own: tuple[int, ...] = ()  # for an operand of `@` that is no vector, the place of its m or n
 
-    def moved(self, to: Mapping[int, Any]) -> Placement:
+    def moved(self, to: Mapping[Any, Any]) -> Placement:
         places, own = (tuple(to.get(place, place) for place in each) for each in self[1:])
         return Placement(self.parameter, places, own)
 
@@ -57,8 +57,24 @@ class Draw(NamedTuple):
     line: str
     places: tuple[int, ...]
 
-    def moved(self, to: Mapping[int, Any]) -> Draw:
-        return self._replace(places=tuple(to[place] for place in self.places))
+    def moved(self, to: Mapping[Any, Any]) -> Draw:
+        return self._replace(places=tuple(to.get(place, place) for place in self.places))
+
+
+class Rows(NamedTuple):
+    """One reduction: the rows' width, and where their other dimensions now lie."""
+
+    op: str
+    width: Extent
+    places: tuple[int, ...]
+    line: str
+
+    def moved(self, to: Mapping[Any, Any]) -> Rows:
+        return self._replace(places=tuple(to.get(place, place) for place in self.places))
+
+
+class LocatedError(Exception):
+    """Found after the function has returned, but caused by the line that its message opens with."""
 
 
 class Passed(NamedTuple):
@@ -77,7 +93,6 @@ class TraceState:
     # The scaled and shuffled parameters, each with the dimension that must be K, if one must.
     k_dims: dict[int, int | None] = field(default_factory=dict)
     guards: dict[Node, str] = field(default_factory=dict)
-    product: Node | None = None
     random_streams: int = 0
 
 
@@ -112,26 +127,19 @@ class Term:
         """With dimension i taken from `sources[i]`, or of extent 1 where that is None."""
         rank = len(self.extents)
         to = {old - rank: new - len(sources) for new, old in enumerate(sources) if old is not None}
+        extents = tuple(Extent(1) if old is None else self.extents[old] for old in sources)
+        return replace(self.moved(to), extents=extents, formula=None if extents else self.formula)
+
+    def moved(self, to: Mapping[Any, Any]) -> Term:
+        """With the dimensions of its placeholders at other places."""
 
         def move(each: Node, args: tuple[Node, ...]) -> Node:
-            placed = each.op in ("argument", "matmul", "random")
+            placed = each.op in ("argument", "matmul", "random", "reduction")
             source = tuple(part.moved(to) for part in each.source) if placed else each.source
             return node.node(each.op, each.dtype, args, source)
 
-        moved, double = rebuild([self.node, self.double or self.node], move)
-        extents = tuple(Extent(1) if old is None else self.extents[old] for old in sources)
-        host = None if extents else self.formula
-        return replace(
-            self, node=moved, double=self.double and double, extents=extents, formula=host
-        )
-
-
-def rebuild(roots: list[Node], make: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
-    """The graph again, with `make(node, its new arguments)` for each node."""
-    new: dict[Node, Node] = {}
-    for each in node.in_order(roots):
-        new[each] = make(each, tuple(new[arg] for arg in each.args))
-    return [new[root] for root in roots]
+        moved, double = node.rebuild([self.node, self.double or self.node], move)
+        return replace(self, node=moved, double=self.double and double)
 
 
 def broadcast(*shapes: tuple[Extent, ...]) -> tuple[Extent, ...]:

@@ -12,21 +12,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rocroller.api.arguments import Argument, Array
-from rocroller.api.language import numbers, operations
+from rocroller.api.language import numbers, operations, reductions
 from rocroller.api.language.promotion import known_to_numpy
-from rocroller.api.language.terms import Extent, Placement, Term, TraceState, broadcast, users_line
+from rocroller.api.language.terms import (
+    Extent,
+    LocatedError,
+    Placement,
+    Term,
+    TraceState,
+    broadcast,
+    users_line,
+)
 from rocroller.api.language.value import Value
 from rocroller.command import Node, node
 from rocroller.dtypes import f32, f64
 from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard, formula, literal
 
+_Extents = tuple[Extent, ...]
+
 
 class Traced(NamedTuple):
     """A function's results as they are stored, and what must hold of a call to get the same."""
 
     results: list[Node]
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the frame that all results lie in
+    result_dims: list[reductions.Dims]
     returns_tuple: bool
     guards: list[Guard]
     broadcast_guards: list[Guard]
@@ -62,7 +73,7 @@ def trace(
     values = [_value(index, parts, tracer) for index, parts in enumerate(examples)]
     try:
         return _finished(function(*values), tracer)
-    except _LocatedError as error:
+    except LocatedError as error:
         raise Error(*error.args) from None
     except Error as error:
         error.args = (f"{_place(function, error)}{error}",)
@@ -72,10 +83,6 @@ def trace(
             raise
         reason = str(error).splitlines()[0]
         raise Error(f"{_place(function, error)}{reason}; use rr's functions in a kernel") from error
-
-
-class _LocatedError(Exception):
-    """Found after the function has returned, but caused by the line that its message opens with."""
 
 
 def _value(index: int, parts: Argument, tracer: TraceState) -> Value | None:
@@ -99,29 +106,38 @@ def _finished(returned: Any, tracer: TraceState) -> Traced:
     if not values or not all(isinstance(x, Value) and x._held.tracer is tracer for x in values):
         raise Error("the function must return values that it computes from its arguments")
     terms = [value._term for value in values]
+    guards = [Guard(*each) for each in tracer.guards.items()]
+    guards += [guard for term in terms for guard in _storable(term)]
+    terms = [operations.cast(term, term.dtype) for term in terms]
+    frame_of = reductions.in_one_frame if reductions.has_reductions(terms) else _of_one_shape
+    terms, frame, dims, broadcast_guards = frame_of(terms)
+    results, shape = [term.node for term in terms], tuple(extent.example for extent in frame)
+    nodes = node.in_order(results)
+
+    spanning = _draws(nodes, shape, frame)
+    for term, own in zip(terms, dims, strict=True):
+        count = sum(dim is not None for dim in own)
+        spanning.append((term.extents[:count], frame[:count], "its results to have one shape"))
+    broadcast_guards += [
+        Guard(formula("eq", _count(extents), _count(whole)), need)
+        for extents, whole, need in spanning
+        if set(extents) != set(whole)
+    ]
+    guards += [guard for each in nodes if each.op == "number" for guard in each.source.guards]
+    return Traced(results, shape, dims, several, list(dict.fromkeys(guards)), broadcast_guards)
+
+
+def _of_one_shape(terms: Sequence[Term]) -> reductions.Framed:
     if len(shapes := {term.shape for term in terms}) > 1:
         shown = " and ".join(map(str, sorted(shapes)))
         raise Error(f"one kernel's results have one shape, not {shown}; compile a kernel for each")
-    results = [operations.cast(term, term.dtype).node for term in terms]
-    nodes = node.in_order(results)
-    if sum(each.op == "matmul" for each in nodes) > 1:
-        raise Error("one kernel holds one matrix product, in one orientation; compile two")
-
-    whole = broadcast(*(term.extents for term in terms))
-    spanning = [(term.extents, "its results to have one shape") for term in terms]
-    spanning += _draws(nodes, terms[0].shape)
-    broadcast_guards = [
-        Guard(formula("eq", _count(extents), _count(whole)), need)
-        for extents, need in spanning
-        if set(extents) != set(whole)
-    ]
-    guards = [Guard(*each) for each in tracer.guards.items()]
-    guards += [guard for term in terms for guard in _storable(term)]
-    guards += [guard for each in nodes if each.op == "number" for guard in each.source.guards]
-    return Traced(results, terms[0].shape, several, list(dict.fromkeys(guards)), broadcast_guards)
+    frame = broadcast(*(term.extents for term in terms))
+    return reductions.Framed(list(terms), frame, [tuple(range(len(frame)))] * len(terms), [])
 
 
-def _draws(nodes: Sequence[Node], shape: tuple[int, ...]) -> list[tuple[tuple[Extent, ...], str]]:
+def _draws(
+    nodes: Sequence[Node], shape: tuple[int, ...], frame: _Extents
+) -> list[tuple[_Extents, _Extents, str]]:
     """Random numbers follow the result's positions, so each draw must have one for each of them."""
     draws = list(dict.fromkeys(each.source[0] for each in nodes if each.op == "random"))
     for draw in draws:
@@ -131,9 +147,9 @@ def _draws(nodes: Sequence[Node], shape: tuple[int, ...]) -> list[tuple[tuple[Ex
             problem = "these random numbers are used in two orientations; return them first"
         else:
             continue
-        raise _LocatedError(f"{draw.line}: {problem}")
+        raise LocatedError(f"{draw.line}: {problem}")
     need = "the random numbers of {} to have the result's shape"
-    return [(draw.extents, need.format(draw.line)) for draw in draws]
+    return [(draw.extents, frame, need.format(draw.line)) for draw in draws]
 
 
 def _storable(term: Term) -> Iterator[Guard]:
@@ -143,7 +159,7 @@ def _storable(term: Term) -> Iterator[Guard]:
             yield numbers.fits(scalar, term.dtype, line)
         elif not operations.fits(scalar, term.dtype):
             way = "convert the other operand with .astype"
-            raise _LocatedError(f"{line}: {scalar} does not fit {term.dtype}; {way}")
+            raise LocatedError(f"{line}: {scalar} does not fit {term.dtype}; {way}")
 
 
 def _count(extents: Sequence[Extent]) -> Node:

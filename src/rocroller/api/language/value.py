@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.language import numbers, operations, product
+from rocroller.api.language import numbers, operations, product, reductions
 from rocroller.api.language.terms import Term, users_line
 from rocroller.api.specs import is_number, swapped
 from rocroller.command.expand import round_stochastically
@@ -155,6 +155,22 @@ class Value:
         if not all(axis in range(-self.ndim, self.ndim) for axis in (first, second)):
             raise Error(f"the shape {self._held.shape} has no axes {first} and {second} to swap")
         return self._view(swapped(range(self.ndim), first, second))
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+        """The sum along the last axis, in any order. Integers and bools give i32."""
+        return Value(reductions.total(self._term, axis, keepdims))
+
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+        """The mean along the last axis."""
+        return Value(reductions.mean(self._term, axis, keepdims))
+
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+        """The largest along the last axis, or NaN if any is."""
+        return Value(reductions.extreme("maximum", self._term, axis, keepdims))
+
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+        """The smallest along the last axis, or NaN if any is."""
+        return Value(reductions.extreme("minimum", self._term, axis, keepdims))
 
     def astype(self, dtype: Any, rounding: str | None = None, seed: Any = None) -> Value:
         """As another type. Floats round to nearest even, and saturate to FP8.

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rocroller.amd import passes
+from rocroller.amd.lower import plan_of
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.columns import Column
 from rocroller.choose.amd.constants import FITTED, Constants
@@ -18,6 +20,7 @@ from rocroller.choose.amd.request import Request
 from rocroller.choose.amd.resources import Resources, ideal_resources, resources_of
 from rocroller.choose.amd.schedules import schedules_of, useful_splits
 from rocroller.command import Command
+from rocroller.kernels import program_for
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -52,6 +55,13 @@ def ranked_by(
         return [Solution(**request.fixed)]  # generating it says what conflicts
     candidates = _candidates(request, designs, resources, _usable(request, designs, resources))
     return _best(candidates, cycles(candidates, constants), count)
+
+
+def check(command: Command, solution: Solution, target: Target) -> None:
+    """Refuses a Solution that the planner cannot fit. Only generating it counts its registers."""
+    plan = plan_of(program_for(command, solution.tile), solution, target)
+    assert plan
+    passes.run(plan)
 
 
 def _shortlist(constants: Constants, request: Request, tiles: Tiles, count: int) -> Tiles:

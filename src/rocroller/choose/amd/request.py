@@ -40,7 +40,7 @@ class Request:
         self.sizes = {axis: max(size, 1) for axis, size in sizes.items()}
         self.operands = tuple(_operands(command.product, target, fixed))
         self.widest_bits = max(operand.bits for operand in self.operands)
-        offered = candidates(command.product, target)  # the fastest first
+        offered = candidates(command.product.types, target)  # the fastest first
         self.instructions = [i for i in offered if i.shape == fixed.get("instruction")] or offered
 
     @property

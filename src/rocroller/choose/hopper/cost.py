@@ -11,9 +11,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rocroller.command import Command
-from rocroller.command.expand import expand
+from rocroller.command.node import in_order
+from rocroller.expr import ceil_div
+from rocroller.hopper.checks import check_types
 from rocroller.hopper.plan import HopperPlan, wide_chunk
-from rocroller.hopper.tiling import ROWS
+from rocroller.hopper.tiling import ROWS, WARPGROUP, room_for_sums
+from rocroller.kernels import program_for
+from rocroller.program.dots import dot_loop
+from rocroller.program.ir import roots_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -99,9 +104,9 @@ class GemmShape(NamedTuple):
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
-        plan = HopperPlan(command, Solution(), target)
-        operations = sum(bool(node.args) for node in expand(command).nodes)
-        input_bytes = sum(t.dtype.bits // 8 for t in plan.input_matrices)
+        plan = plan_of(command, Solution(), target)
+        operations = sum(bool(node.args) for node in in_order(roots_of(plan.dots.stores)))
+        input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
         kind = (plan.dtype.bits // 8, plan.promotes, plan.copies, operations, input_bytes)
         return GemmShape(b, m, n, k, *kind, target.compute_units, target.l2_bytes)
@@ -130,10 +135,10 @@ class GemmShape(NamedTuple):
             candidate.cluster,
             candidate.split_k,
         )
-        tiles = _up(self.m, m * across_m) * across_m, _up(self.n, n * across_n) * across_n
+        tiles = ceil_div(self.m, m * across_m) * across_m, ceil_div(self.n, n * across_n) * across_n
         workgroups = self.b * tiles[0] * tiles[1] * splits
-        rounds = _up(workgroups, self.resident(candidate.cluster_size))
-        lines = _up(_up(self.k, depth), splits) * depth * self.element_bytes / 128
+        rounds = ceil_div(workgroups, self.resident(candidate.cluster_size))
+        lines = ceil_div(ceil_div(self.k, depth), splits) * depth * self.element_bytes / 128
         loop = lines * self._line(
             candidate, tiles, rounds, workgroups / (rounds * self.compute_units), rates
         )
@@ -170,11 +175,9 @@ class GemmShape(NamedTuple):
         """Cycles for 128 bytes of K."""
         (m, n, depth), warpgroups = candidate.tile, candidate.waves[0] * candidate.waves[1]
         _, width = candidate.warpgroup_tile
-        while (
-            self.promotes
-            and width > 8
-            and m * n / warpgroups / 64 + width > (272 if warpgroups > 2 else 432)
-        ):
+        accumulators = m * n / warpgroups / WARPGROUP
+        room = room_for_sums(warpgroups * (2 if candidate.ping_pong else 1), accumulators)
+        while self.promotes and width > 8 and accumulators + width / 2 > room:
             width /= 2  # so that the partial sums fit the registers
         pieces = m * n / warpgroups / (ROWS * width)
         incoming = min(m, self.m) + min(n, self.n)
@@ -212,5 +215,9 @@ class GemmShape(NamedTuple):
         return total
 
 
-def _up(a: int, b: int) -> int:
-    return -(-a // b)
+def plan_of(command: Command, solution: Solution, target: Target) -> HopperPlan:
+    program = program_for(command, solution.tile)
+    dots = dot_loop(program)
+    assert dots
+    check_types(program, dots, target)
+    return HopperPlan(dots, solution, target)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from rocroller.choose.hopper.cost import USABLE, Candidate, GemmShape
+from rocroller.choose.hopper.cost import USABLE, Candidate, GemmShape, plan_of
 from rocroller.command import Command
 from rocroller.errors import Error
-from rocroller.hopper.checks import check_plan, check_shape, check_types
+from rocroller.expr import ceil_div
+from rocroller.hopper.checks import check_plan, check_shape
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
-from rocroller.hopper.tiling import vector_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
@@ -29,19 +29,6 @@ _GEOMETRIES = (
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
 _MAX_STAGES = 12
-_ELEMENTWISE_WAVES = (1, 8)
-
-
-def choose(
-    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
-) -> Solution:
-    """`fixed` fields are kept."""
-    check_types(command, target)
-    given = Solution.from_dict(fixed)
-    fixed = {name: getattr(given, name) for name in fixed}
-    if not command.product:
-        return Solution.from_dict({**_elementwise(command, target, sizes, fixed), **fixed})
-    return ranked(command, target, sizes, fixed, 1)[0]
 
 
 def ranked(
@@ -53,7 +40,6 @@ def ranked(
     most_results: float = math.inf,
 ) -> list[Solution]:
     """The best `count` Solutions for a product, best first."""
-    check_types(command, target)
     problem, found, refusals = GemmShape.of(command, target, sizes), [], []
     every = candidates(problem, fixed)
     small = [each for each in every if math.prod(each.tile[:2]) <= most_results]
@@ -109,7 +95,7 @@ def _schedules(
     problem: GemmShape, tile: tuple[int, int], ping_pong: bool, prune: bool
 ) -> Iterator[tuple[tuple[int, int], int, bool]]:
     """Clusters and splits. Splits and clusters over 2 serve only to fill one round."""
-    counts = [-(-size // edge) for size, edge in zip((problem.m, problem.n), tile, strict=True)]
+    counts = [ceil_div(size, edge) for size, edge in zip((problem.m, problem.n), tile, strict=True)]
     for cluster in _CLUSTERS[: 1 if problem.copies else None]:
         multicast = math.prod(cluster)
         workgroups = problem.b * math.prod(c + -c % n for c, n in zip(counts, cluster, strict=True))
@@ -149,7 +135,7 @@ def complete(
         "store_lds": True,
         "launch_next": not problem.needs_same_places,
     }
-    draft = HopperPlan(command, Solution.from_dict({**fields, **fixed}), target)
+    draft = plan_of(command, Solution.from_dict({**fields, **fixed}), target)
     check_shape(draft)
     buffers = draft.consumers * (
         1 if candidate.ping_pong or draft.chunk_columns > 64 else min(draft.chunks, 2)
@@ -162,26 +148,10 @@ def complete(
     fields["stages"] = min(max(stages[0 if has_room else 1], 2), _MAX_STAGES)
     fields["store_lds"] = bool(draft.staged_outputs)
     solution = Solution.from_dict({**fields, **fixed})
-    check_plan(HopperPlan(command, solution, target))
+    check_plan(HopperPlan(draft.dots, solution, target))
     return solution
 
 
-def _elementwise(
-    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
-) -> dict[str, Any]:
-    """32 bytes of the widest tensor for each thread, in a tile as flat as the sizes fill."""
-    along, count = vector_of(command)
-    waves = fixed.get("waves", _ELEMENTWISE_WAVES)
-    if "workgroup_size" in fixed and "waves" not in fixed and fixed["workgroup_size"]:
-        waves = (1, max(math.prod(fixed["workgroup_size"]) // target.wave_size, 1))
-    threads = math.prod(waves) * target.wave_size
-    elements = threads * 256 // max(tensor.dtype.bits for tensor in command.tensors)
-    width = elements
-    if {"m", "n"} <= {*command.axes}:
-        crossing = any(len(t.axes) > 1 and t.unit not in (along, None) for t in command.tensors)
-        while width % (2 * count) == 0 and (
-            -sizes[along] % width > sizes[along] // 4 or (crossing and width > 32)
-        ):
-            width //= 2
-    m, n = (width, elements // width)[:: 1 if along == "m" else -1]
-    return {"tile": (m, n, 1), "waves": waves, "launch_next": True}
+def check(command: Command, solution: Solution, target: Target) -> None:
+    """Refuses a Solution that the planner cannot fit."""
+    check_plan(plan_of(command, solution, target))

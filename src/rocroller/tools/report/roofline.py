@@ -29,7 +29,7 @@ def roofline(subject: Subject) -> Html | None:
     traffic += f" of the peak {bandwidth:g}."
     per_cycle = _operations_per_cycle(subject, chip) * SIMDS * hardware.cus / hardware.cus_per_unit
     if subject.generated and subject.generated.command.product:
-        work = 2.0 * math.prod(subject.sizes.values())
+        work = 2.0 * len(subject.generated.command.products) * math.prod(subject.sizes.values())
     else:  # all that the matrix pipes do, which counts the padding of edge tiles too
         work = per_cycle * estimate.breakdown["matrix"] * estimate.clock_ghz * 1e3
     if not work or not per_cycle:

@@ -6,10 +6,11 @@ import textwrap
 from collections.abc import Iterator
 
 from rocroller.amd.access_map import loaders
-from rocroller.amd.fit import fit
-from rocroller.amd.plan import plan
+from rocroller.amd.lower import plan_of
 from rocroller.driver.listing import Line
 from rocroller.emulator.timing import InstructionCost
+from rocroller.kernels import program_for
+from rocroller.program.listing import listing
 from rocroller.target import lookup
 from rocroller.tools import html, liveness
 from rocroller.tools.html import Html, tag
@@ -89,6 +90,13 @@ def _solution(subject: Subject) -> Html | None:
     return tag("div", fields, tag("pre", str(subject.generated.command)), class_="row")
 
 
+def _program(subject: Subject) -> Html | None:
+    if not (generated := subject.generated):
+        return None
+    text = listing(program_for(generated.command, generated.solution.tile))
+    return html.join(html.note("What a workgroup computes for one tile."), tag("pre", text))
+
+
 def _resources(subject: Subject) -> Html | None:
     kernel, estimate = subject.kernel, subject.estimate
     if not kernel:
@@ -119,14 +127,16 @@ def _accesses(subject: Subject) -> Html | None:
     if not generated or not generated.command.product or not subject.kernel:
         return None
     target, figures = lookup(generated.arch), []
-    solution = fit(generated.command, generated.solution, target)
-    for route in plan(generated.command, solution, target).routes.values():
-        stream, owners = route.stream, loaders(route)
-        axis, (rows, depth) = stream.side.axis, owners.thread.shape
+    plan = plan_of(
+        program_for(generated.command, generated.solution.tile), generated.solution, target
+    )
+    for buffering in plan.bufferings.values() if plan else ():
+        operand, owners = buffering.operand, loaders(buffering)
+        axis, (rows, depth) = operand.split.axis, owners.thread.shape
         data = {"threads": owners.thread.tolist(), "elements": owners.element.tolist()}
         data |= {"lanes": target.wave_size, "down": axis, "across": "k"}
-        title = f"{stream.tensor.name}: {rows} along {axis} (down) × {depth} along k"
-        title += f", {stream.tensor.unit} contiguous"
+        title = f"{operand.tensor.name}: {rows} along {axis} (down) × {depth} along k"
+        title += f", {operand.tensor.unit} contiguous"
         figures.append(tag("figure", tag("h3", title), html.widget("accesses", data)))
     legend = "The thread that loads each element of one K tile. Each wave has a hue, and its lanes"
     legend += " go from dark to light. Point at an element to see its thread."
@@ -176,6 +186,7 @@ def _bar(share: float) -> Html:
 _SECTIONS = {
     "Time": _time,
     "Solution": _solution,
+    "Program": _program,
     "Registers and occupancy": _resources,
     "Roofline": roofline,
     "Liveness": _liveness,

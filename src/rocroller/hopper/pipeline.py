@@ -1,34 +1,33 @@
-"""A kernel with a product: one producer warpgroup feeds the consumers through a ring."""
+"""A loop of dots: one producer warpgroup feeds the consumers through a ring."""
 
 from __future__ import annotations
 
 from rocroller import expr
-from rocroller.command import Command
+from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
 from rocroller.dtypes import f32
 from rocroller.hopper import partial_sums, tma
 from rocroller.hopper.checks import block_of, check_plan
 from rocroller.hopper.epilogue import Epilogue
-from rocroller.hopper.memory import moved
+from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.multiply import Multiplier
 from rocroller.hopper.multiply_f32 import F32Multiplier
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.producer import Producer
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring, initialize_barrier
-from rocroller.hopper.work import ClusterItem, ClusterSchedule
-from rocroller.hopper.workgroup import Workgroup, await_earlier_kernels
-from rocroller.solution import Solution
-from rocroller.target import Target
+from rocroller.hopper.work import ClusterSchedule, WorkgroupItem
+from rocroller.hopper.workgroup import Workgroup
+from rocroller.program.runs import moved
 
 
-def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -> Contract:
-    plan = HopperPlan(command, solution, target)
+def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
     check_plan(plan)
-    block = block_of(solution, plan.threads)
-    group = Workgroup(ptx, plan, block)
-    ring, schedule = Ring(ptx, plan, group), ClusterSchedule(ptx, plan, group)
-    producer = Producer(ptx, plan, group, ring)
+    block = block_of(plan.solution, plan.threads)
+    machine = PtxMachine(ptx, block)
+    group = Workgroup(machine, plan)
+    ring, schedule = Ring(ptx, plan, group), ClusterSchedule(machine, plan, group)
+    producer = Producer(machine, plan, group, ring)
     consumer_registers, producer_registers = plan.registers
     with ptx.when(group.is_producer), group.leader():
         producer.prefetch_maps()
@@ -48,7 +47,7 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
     ptx.comment("consumers")
     if producer_registers:
         ptx.emit("setmaxnreg.inc.sync.aligned.u32", consumer_registers)
-    _Consumer(ptx, plan, group, ring, schedule).run()
+    _Consumer(machine, plan, group, ring, schedule).run()
 
     if plan.cluster_size > 1:
         ptx.directives += [".explicitcluster", f".reqnctapercluster {plan.cluster_size}, 1, 1"]
@@ -71,17 +70,23 @@ def write_gemm(ptx: Ptx, command: Command, solution: Solution, target: Target) -
 
 class _Consumer:
     def __init__(
-        self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring, schedule: ClusterSchedule
+        self,
+        machine: PtxMachine,
+        plan: HopperPlan,
+        group: Workgroup,
+        ring: Ring,
+        schedule: ClusterSchedule,
     ) -> None:
-        self._ptx, self._plan, self._group, self._ring = ptx, plan, group, ring
+        ptx = self._ptx = machine.ptx
+        self._machine, self._plan, self._group, self._ring = machine, plan, group, ring
         self._schedule = schedule
         multiplier = F32Multiplier if plan.dtype is f32 else Multiplier
         self._multiplier = multiplier(ptx, plan, group, ring)
-        self._epilogue = Epilogue(ptx, plan, group, ring)
+        self._epilogue = Epilogue(machine, plan, group, ring)
 
     def run(self) -> None:
         ptx, group = self._ptx, self._group
-        await_earlier_kernels(ptx, self._plan.solution)
+        self._machine.await_earlier_kernels(self._plan.solution)
         turn = ptx.index("mov.b32", 0, high=1)
         with self._schedule.items() as item:
             if self._plan.solution.ping_pong:
@@ -92,36 +97,36 @@ class _Consumer:
         if self._plan.cluster_size > 1:  # others may still signal this workgroup
             group.sync_cluster()
 
-    def _take_turns(self, item: ClusterItem, turn: expr.Int) -> None:
-        """Two teams alternate, so that one multiplies during the other's epilogue."""
+    def _take_turns(self, item: WorkgroupItem, turn: expr.Int) -> None:
+        """Two sets of consumers alternate, so that one multiplies during the other's epilogue."""
         ptx, group = self._ptx, self._group
-        team = group.warpgroup // self._plan.tile_warpgroups
-        with ptx.when(expr.equal(turn, team)):
+        own_turn = group.warpgroup // self._plan.tile_warpgroups
+        with ptx.when(expr.equal(turn, own_turn)):
             self._work(item, turn)
-        with ptx.when(turn ^ team):
+        with ptx.when(turn ^ own_turn):
             self._ring.skip(item.steps)
             group.sync_consumers(turn)
         ptx.emit("xor.b32", turn, turn, 1)
 
-    def _work(self, item: ClusterItem, turn: expr.Int | None = None) -> None:
-        ptx, plan, group, epilogue = self._ptx, self._plan, self._group, self._epilogue
+    def _work(self, item: WorkgroupItem, turn: expr.Int | None = None) -> None:
+        machine, plan, group, epilogue = self._machine, self._plan, self._group, self._epilogue
         corner = moved(item.corner, group.corner(group.index_in_tile))
-        in_cluster, in_memory = plan.cluster["k"] > 1, self._schedule.shares_tiles
-        vectors = epilogue.prepare(corner)
+        in_cluster, in_memory = plan.cluster_splits > 1, self._schedule.shares_tiles
+        values, vectors = epilogue.prepare(item.indices, corner)
 
         def before_last_wait() -> None:
             if turn is not None:
                 group.sync_consumers(turn, wait=False)
             if not in_cluster and not in_memory:
-                epilogue.start_loads(corner)
+                epilogue.start_loads(values, corner)
 
         sums = self._multiplier.run(item.steps, before_last_wait)
         epilogue.await_buffers()
         if in_cluster:
-            partial_sums.finish_in_cluster(ptx, plan, group, epilogue, corner, sums)
+            partial_sums.finish_in_cluster(machine, plan, group, epilogue, values, corner, sums)
         elif in_memory:
-            complete = partial_sums.combine_in_memory(ptx, plan, group, self._schedule, item, sums)
-            with ptx.when(complete):
-                epilogue.finish_share(corner, sums, vectors)
+            own, schedule = partial_sums.WarpgroupSums(machine, plan, group, sums), self._schedule
+            with with_whole_sums(machine, schedule, schedule.cluster, item.of_cluster, own):
+                epilogue.finish_tile(values, corner, sums, vectors)
         else:
-            epilogue.finish_share(corner, sums, vectors)
+            epilogue.finish_tile(values, corner, sums, vectors)

@@ -1,0 +1,132 @@
+"""Runs a loop of dots, and its ending, for each of a workgroup's items."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from rocroller.amd.epilogue import Regrouping, store_in_place
+from rocroller.amd.machine import WaveMachine
+from rocroller.amd.main_loop import MainLoop, clear, new_accumulators
+from rocroller.amd.partial_sums import WaveSums
+from rocroller.amd.plan import AmdPlan
+from rocroller.amd.steps import Action, Step, Steps
+from rocroller.amd.wave import Wave
+from rocroller.compute.indices import Indices, item_indices
+from rocroller.compute.last_arriver import with_whole_sums
+from rocroller.expr import Int, less
+from rocroller.program.work import Item, WorkSchedule
+
+
+class _Turn(NamedTuple):
+    """An item, and where it lies."""
+
+    item: Item
+    indices: Indices
+
+
+class PipelinedItems:
+    def __init__(self, wave: Wave, machine: WaveMachine, plan: AmdPlan, steps: Steps) -> None:
+        self._wave, self._machine, self._plan, self._steps = wave, machine, plan, steps
+        dots = plan.geometry.dots
+        self.work = WorkSchedule(
+            plan.solution,
+            dots.program.items,
+            dots.loop.trip_count,
+            wave.target.compute_units,
+            wave.host,
+        )
+        self._worker = self.work.worker(wave.workgroup)
+        self._accumulators = new_accumulators(wave, plan.geometry)
+        self._sums = WaveSums(wave, plan.geometry, self._accumulators)
+        self.workspace_bytes: Int = 0
+        if self.work.shares_tiles:
+            self.workspace_bytes, counters_fit = self._sums.workspace(self.work)
+            machine.predicates.append(counters_fit)
+
+    def lower(self) -> None:
+        wave = self._wave
+        if not self.work.loops:
+            self._item(0)
+            return
+        with wave.section("count the work"):
+            self._worker = wave.materialize(self._worker)
+            count = wave.materialize(self.work.item_count(self._worker))
+        index = wave.variable(0)
+        if self._steps.first_loads is not None:
+            clear(wave, self._accumulators)
+        with wave.loop():
+            if self._steps.first_loads is None:
+                wave.leave_unless(less(index, count))
+                self._item(wave.materialize(index))
+            else:
+                self._overlapped_item(wave.materialize(index), count, self._steps.first_loads)
+            wave.assign(index, index + 1)
+
+    def _item(self, index: Int) -> None:
+        with self._wave.section("prologue"):
+            self._worker = self._wave.materialize(self._worker)
+            turn = self._turn(index)
+            self._run(self._main_loop(turn))
+        self._barriers(self._steps.after_loop)
+        self._end(turn)
+        self._barriers(self._steps.after_ending)
+
+    def _overlapped_item(self, index: Int, count: Int, first_loads: Sequence[Step]) -> None:
+        """There is one more of these than there are items, to end the last."""
+        wave = self._wave
+        with wave.section("prologue"):
+            main_loop = self._main_loop(self._turn(index))
+            with wave.when(less(index, count)):
+                main_loop.prologue(first_loads)
+            with wave.when(less(0, index)), wave.section("the tile before"):
+                self._end(self._turn(index - 1))
+            wave.leave_unless(less(index, count))
+            self._run(main_loop)
+        self._barriers(self._steps.after_loop)
+
+    def _turn(self, index: Int) -> _Turn:
+        item = Item(*map(self._wave.materialize, self.work.item(self._worker, index)))
+        program = self._plan.geometry.dots.program
+        return _Turn(item, item_indices(self._machine, program, self.work.coordinates(item.tile)))
+
+    def _main_loop(self, turn: _Turn) -> MainLoop:
+        arguments = self._plan, self._steps, self._accumulators, turn.item, turn.indices.bind
+        return MainLoop(self._wave, *arguments)
+
+    def _run(self, main_loop: MainLoop) -> None:
+        main_loop.prologue(self._steps.prologue)
+        main_loop.loop(self._steps.loop)
+        self._machine.predicates += main_loop.predicates
+
+    def _barriers(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._wave.note(str(step))
+            self._wave.barrier(step.guards)
+
+    def _end(self, turn: _Turn) -> None:
+        """After a merge, only the wave that has the whole sum goes on, up to the store."""
+        wave, machine, sums = self._wave, self._machine, self._sums
+        with ExitStack() as merged:
+            for step in self._steps.ending:
+                match step.action:
+                    case Action.MERGE_WAVES:
+                        merged.enter_context(wave.section("add the waves' sums"))
+                        merged.enter_context(sums.with_all_waves())
+                    case Action.MERGE_WORKGROUPS:
+                        whole = with_whole_sums(machine, self.work, self._worker, turn.item, sums)
+                        merged.enter_context(whole)
+                    case Action.STORE:
+                        self._store(turn.indices)
+                        merged.close()
+                    case Action.CLEAR:
+                        clear(wave, self._accumulators)
+
+    def _store(self, indices: Indices) -> None:
+        geometry = self._plan.geometry
+        with self._wave.section("epilogue"):
+            if geometry.regroup_tiles:
+                Regrouping(self._wave, geometry, self._accumulators).store(self._machine, indices)
+            else:
+                store_in_place(self._machine, geometry, self._accumulators, indices)

@@ -1,0 +1,153 @@
+"""A Wave, as the Machine that `compute` writes to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rocroller import expr
+from rocroller.amd.addressing import Addressing
+from rocroller.amd.packing import packed, unpacked
+from rocroller.amd.steps import SCRATCH
+from rocroller.amd.wave import OUT_OF_RANGE, Buffer, Wave, masked, words_for
+from rocroller.compute.machine import Alu, Bind, Element, Elements, first_offset
+from rocroller.contract import Predicate
+from rocroller.dtypes import DType
+from rocroller.expr import Int, less
+from rocroller.layout import Layout
+from rocroller.program.ir import Window
+from rocroller.program.runs import Run
+
+KEPT_MASKS = 8  # with more accesses along the fast axis, their masks are recomputed at each use
+
+
+class WaveMachine:
+    """`predicates` collects what its accesses need of a launch."""
+
+    def __init__(self, wave: Wave) -> None:
+        self._wave, self.predicates = wave, list[Predicate]()
+        self.alu: Alu = wave
+        self.threads, self.wave_size = math.prod(wave.block), wave.target.wave_size
+        self.registers = wave.target.register_budget(self.threads)
+        self.workgroup, self.thread = wave.workgroup, wave.thread
+        self.wave, self.lane = wave.index, wave.lane
+        self.host, self.declare, self.expect = wave.host, wave.declare, wave.expect
+        self.materialize, self.variable, self.assign = wave.materialize, wave.variable, wave.assign
+        self.when, self.section, self.scope = wave.when, wave.section, wave.scope
+
+    def length(self) -> int:
+        return self._wave.length
+
+    @contextmanager
+    def repeat(self, name: str, count: Int) -> Iterator[Int]:
+        wave = self._wave
+        if count == 1:
+            yield 0
+            return
+        number, count = wave.variable(0), wave.materialize(count)
+        with wave.loop():
+            wave.note(f"loop over {name}")
+            yield wave.materialize(number)
+            wave.assign(number, number + 1)
+            wave.leave_unless(less(number, count))
+        wave.note("")
+
+    def variables(self, dtype: DType, count: int) -> list[Element]:
+        return unpacked(dtype, self._wave.registers(count * dtype.bits // 32, "loop state"))
+
+    def access(
+        self, window: Window, layout: Layout, bind: Bind, exists: Int, wanted: Int
+    ) -> _BufferAccess:
+        return _BufferAccess(self, self._wave, window, layout, bind, exists, wanted)
+
+    def load_index(self, window: Window, bind: Bind, exists: Int) -> Int:
+        start = Addressing(self._wave, window).start(bind)
+        return self._wave.load_index(self._wave.buffer(start, expr.select(exists, 4, 0)), 0)
+
+    def lds_write(self, dtype: DType, value: Element, address: Int) -> None:
+        self._wave.lds_write(packed(self._wave, dtype, [value]), address, dtype.bits // 8, SCRATCH)
+
+    def lds_read(self, dtype: DType, address: Int) -> Element:
+        into = self._wave.registers(dtype.bits // 32)
+        self._wave.lds_read(into, address, dtype.bits // 8, SCRATCH)
+        return into
+
+    def barrier(self) -> None:
+        self._wave.barrier([SCRATCH])
+
+
+class _BufferAccess:
+    """A lane's offset covers the window's first axis. Along others, the buffer itself moves."""
+
+    def __init__(
+        self,
+        machine: WaveMachine,
+        wave: Wave,
+        window: Window,
+        layout: Layout,
+        bind: Bind,
+        exists: Int,
+        wanted: Int,
+    ) -> None:
+        self._wave, self._window, self._layout, self._wanted = wave, window, layout, wanted
+        axes = [axis for axis in layout.digits if axis in window.axes]
+        self._fast, self._slow = next(iter(axes), None), axes[1:]
+        addressing = Addressing(wave, window)
+        self._start, self._size = addressing.start(bind), expr.select(exists, OUT_OF_RANGE, 0)
+        self._strides = {axis: addressing.stride(axis) for axis in axes}
+        self._own: Int = 0
+        self._left: dict[str, Int] = {}  # elements from the lane's first to the edge
+        reach = {}
+        for axis, stride in self._strides.items():
+            of_wave, in_wave = first_offset(machine, layout, axis)
+            first = bind(window.spans[window.dimension(axis)].start) + of_wave
+            self._start = wave.offset(self._start, first, stride)
+            self._own = self._own + in_wave * stride
+            self._left[axis] = bind(window.limit(axis)) - first - in_wave
+            last = layout.offsets(axis)[-1] if axis == self._fast else 0
+            reach[axis] = expr.bounds(in_wave)[1] + last + 1
+        machine.predicates.append(addressing.within_reach(reach))
+        self._line: tuple[list[Int], Buffer] | None = None
+
+    def load(self, run: Run) -> list[Element]:
+        dtype, elements = self._window.tensor.dtype, []
+        for access, buffer, offset in self._accesses(run):
+            width = dtype.bytes_for(access.length)
+            into = self._wave.registers(words_for(width))
+            self._wave.load(into, buffer, offset, width)
+            elements += unpacked(dtype, into, access.length)
+        return elements
+
+    def store(self, run: Run, elements: Elements) -> None:
+        dtype = self._window.tensor.dtype
+        for i, (access, buffer, offset) in enumerate(self._accesses(run)):
+            data = packed(self._wave, dtype, elements[i * access.length : (i + 1) * access.length])
+            self._wave.store(data, buffer, offset, dtype.bytes_for(access.length))
+
+    def _accesses(self, run: Run) -> Iterator[tuple[Run, Buffer, Int]]:
+        wave, fast, buffer = self._wave, self._fast, self._buffer(run)
+        in_line = [self._wanted, *(less(run.start[a], self._left[a]) for a in self._slow)]
+        if fast is None:
+            yield run, buffer, masked(0, *in_line)
+            return
+        length = min(self._window.access_length(fast), run.length)
+        recomputes = len(self._layout.offsets(fast)) // length > KEPT_MASKS
+        if recomputes:
+            for shared in (masked(self._own, *in_line), self._left[fast]):
+                wave.value(shared)
+        for access in run.cut(length):
+            offset = self._own + access.start[fast] * self._strides[fast]
+            with wave.scope(recomputes):
+                inside = less(access.start[fast], self._left[fast])
+                yield access, buffer, masked(offset, *in_line, inside)
+
+    def _buffer(self, run: Run) -> Buffer:
+        wave, line = self._wave, [run.start[axis] for axis in self._slow]
+        if self._line is None or self._line[0] != line:
+            start = self._start
+            with wave.scope():
+                for axis in self._slow:
+                    start = wave.offset(start, run.start[axis], self._strides[axis])
+            self._line = line, wave.buffer(start, self._size)
+        return self._line[1]

@@ -1,0 +1,74 @@
+"""Solutions for several products in one kernel.
+
+Products that share A load and multiply just what one product would, if its B were theirs side by
+side. So the chooser ranks that one, and the real planner says which of its tiles can be shared out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from rocroller.command import Command, Node, node
+from rocroller.errors import Error
+from rocroller.solution import Solution
+from rocroller.target import Target
+
+_TRIED = 24  # of the single product's best
+
+Rank = Callable[[Command, Target, Mapping[str, int], Mapping[str, Any], int, float], list[Solution]]
+
+
+def ranked(
+    rank: Rank,
+    check: Callable[[Command, Solution, Target], None],
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+    count: int,
+    most_results: float,
+) -> list[Solution]:
+    """`rank` is a maker's chooser for one product, and `check` refuses what does not fit."""
+    a, b = (len({getattr(product, side) for product in command.products}) for side in "ab")
+    joint_sizes, joint_fixed = {**sizes, "m": sizes["m"] * a, "n": sizes["n"] * b}, dict(fixed)
+    if tile := fixed.get("tile"):
+        joint_fixed["tile"] = (tile[0] * a, tile[1] * b, tile[2])
+    joint = rank(
+        _with_one_product(command), target, joint_sizes, joint_fixed, _TRIED, most_results * a * b
+    )
+    shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
+    found, refusals = [], []
+    for solution in dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint]):
+        try:
+            check(command, solution, target)
+            found.append(solution)
+        except Error as refusal:
+            refusals.append(refusal)
+        if len(found) == count:
+            break
+    if not found:
+        raise refusals[0]
+    return found
+
+
+def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solution]:
+    """With a part of the tile for each product: on the same waves, or on as many fewer."""
+    (m, n, k), (a, b), (waves_m, waves_n) = solution.tile, counts, solution.waves
+    if m % a == n % b == 0:
+        yield (narrow := replace(solution, tile=(m // a, n // b, k)))
+        yield replace(
+            narrow, waves=(waves_m // math.gcd(waves_m, a), waves_n // math.gcd(waves_n, b))
+        )
+
+
+def _with_one_product(command: Command) -> Command:
+    def with_first(old: Node, args: tuple[Node, ...]) -> Node:
+        return node.node(
+            old.op, old.dtype, args, command.product if old.op == "product" else old.source
+        )
+
+    tensors, values = zip(*command.outputs, strict=True)
+    return Command(tuple(zip(tensors, node.rebuild(values, with_first), strict=True)))

@@ -1,0 +1,176 @@
+"""Evaluates a Program's values for the elements that one thread holds.
+
+Each operation is applied to a few runs of elements before the next. What is loaded or `define`d
+stays in registers. Anything else is computed again wherever it is used, which keeps few alive.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rocroller.command import Node, Scalar
+from rocroller.command.node import in_order
+from rocroller.compute import arithmetic
+from rocroller.compute.budget import LIVE_WORDS
+from rocroller.compute.indices import Indices
+from rocroller.compute.machine import Element, Elements, Machine, WindowAccess, first_offset
+from rocroller.contract import Argument
+from rocroller.dtypes import bool_, u32
+from rocroller.errors import UnsupportedError
+from rocroller.expr import Int, bounds
+from rocroller.layout import Layout
+from rocroller.program.ir import Blocks, Place, Span, Window, axes_of, gate_of
+from rocroller.program.runs import Run
+
+_CONSTANT_COST = 4  # the most instructions that it takes to make a constant ready for use
+_BUILT_IN_CONSTANTS = 16  # at most, in the recipes of the primitives
+
+
+class Recipe(NamedTuple):
+    """The nodes that give some roots from what a thread holds, each after its arguments."""
+
+    nodes: list[Node]
+    loads: list[Node]
+    constants: int
+    peak_words: int  # of one element's values at once
+
+
+class Evaluator:
+    """Places count from the thread's first element, as `layout` gives it."""
+
+    def __init__(self, machine: Machine, layout: Layout, indices: Indices) -> None:
+        self.machine, self.layout, self.indices = machine, layout, indices
+        self._held: dict[Node, dict[tuple[Int, ...], Element]] = {}
+        self._accesses: dict[Node | Window, WindowAccess] = {}
+        self._recipes: dict[tuple[Node, ...], Recipe] = {}
+
+    def inner(self, starts: Place | None = None) -> Evaluator:
+        """For a branch or a loop's trip, whose registers mean nothing after it."""
+        inner = copy.copy(self)
+        inner.indices = self.indices.inner(starts or {})
+        inner._held = {node: dict(elements) for node, elements in self._held.items()}
+        inner._accesses, inner._recipes = {}, {}
+        return inner
+
+    def define(self, node: Node, places: Iterable[Place], elements: Elements) -> None:
+        """Gives a node elements that were loaded or computed elsewhere."""
+        if node not in self._held:
+            self._held[node] = {}
+            self._recipes.clear()
+        self._held[node].update(zip(_keys(node, places), elements, strict=True))
+
+    def holds(self, node: Node, place: Place | None = None) -> bool:
+        if node not in self._held:
+            return False
+        return place is None or _keys(node, [place])[0] in self._held[node]
+
+    def recipe(self, roots: Sequence[Node]) -> Recipe:
+        if (key := tuple(roots)) not in self._recipes:
+            nodes = in_order(roots, lambda node: node.op == "load" or node in self._held)
+            loads = [node for node in nodes if node.op == "load"]
+            constants = sum(node.op in ("constant", "scalar") for node in nodes)
+            self._recipes[key] = Recipe(nodes, loads, constants, _peak_words(nodes))
+        return self._recipes[key]
+
+    def load(self, node: Node, run: Run) -> None:
+        """Starts the loads of a run's elements, unless the thread has them."""
+        own = run if run.axis in node.source.axes else Run(run.start)
+        if not all(self.holds(node, place) for place in own.places()):
+            self.define(node, own.places(), self._reader(node).load(own))
+
+    def store(self, window: Window, run: Run, elements: Elements) -> None:
+        if window not in self._accesses:
+            wanted = self.indices.is_first_holder(self.layout, window.axes)
+            self._accesses[window] = self._access(window, None, wanted)
+        stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
+        self._accesses[window].store(run, stored)
+
+    def evaluate(
+        self, roots: Sequence[Node], runs: Sequence[Run], to_come: int = 0
+    ) -> list[list[Element]]:
+        """Each root's elements. The caller is going to ask for `to_come` more."""
+        machine, recipe = self.machine, self.recipe(roots)
+        for node in recipe.loads:
+            for run in runs:
+                self.load(node, run)
+        places = [place for run in runs for place in run.places()]
+        step = 1 << (len(places) - 1).bit_length()
+        while step > 1 and step * recipe.peak_words > LIVE_WORDS:
+            step //= 2
+        results: list[list[Element]] = [[] for _ in roots]
+        for first in range(0, len(places), step):
+            some, values = places[first : first + step], dict[Node, Elements]()
+            # Later slices may find the constants made, so those do not count towards their length.
+            start = machine.length() + _CONSTANT_COST * (recipe.constants + _BUILT_IN_CONSTANTS)
+            slices_left = (len(places) + to_come - first) // step - 1
+            for node in recipe.nodes:
+                values[node] = self._elements(node, some, values)
+                machine.expect((machine.length() - start) * max(slices_left, 0))
+            for result, root in zip(results, roots, strict=True):
+                result += values[root]
+        return results
+
+    def first_position(self, span: Span) -> Int:
+        """Where the thread's first element lies along a span's axis."""
+        of_wave, in_wave = first_offset(self.machine, self.layout, span.axis)
+        return self.indices.bind(span.start) + of_wave + in_wave
+
+    def _elements(self, node: Node, places: list[Place], values: dict[Node, Elements]) -> Elements:
+        machine, alu = self.machine, self.machine.alu
+        if node in self._held:
+            held = [self._held[node][key] for key in _keys(node, places)]
+            return arithmetic.from_memory(alu, node.dtype, held) if node.op == "load" else held
+        if node.args:
+            return arithmetic.operate(alu, node, *(values[arg] for arg in node.args))
+        if node.op == "iota":
+            first = self.first_position(node.source)
+            with machine.scope():
+                return [alu.value(first + place[node.source.axis]) for place in places]
+        if node.op == "scalar":
+            word = alu.value(machine.declare(_argument(node.source)))
+        elif node.op == "integer":
+            word = alu.value(self.indices.bind(node.source))
+        else:
+            assert node.op == "constant", f"{node} has not been computed"
+            word = node.source
+        return arithmetic.from_bits(alu, node.dtype, [word] * len(places))
+
+    def _reader(self, load: Node) -> WindowAccess:
+        if load not in self._accesses:
+            wanted = self.indices.is_first_holder(self.layout, self.layout.digits)
+            self._accesses[load] = self._access(load.source, gate_of(load), wanted)
+        return self._accesses[load]
+
+    def _access(self, window: Window, gate: Node | None, wanted: Int) -> WindowAccess:
+        is_blocked = any(isinstance(x, Blocks) for x in window.subscripts)
+        may_start_early = any(bounds(span.start)[0] < 0 for span in window.spans.values())
+        if window.gathers or is_blocked or may_start_early:
+            raise UnsupportedError(f"no back end can gather the elements of {window.tensor.name}")
+        exists = self.indices.exists(window, gate)
+        return self.machine.access(window, self.layout, self.indices.bind, exists, wanted)
+
+
+def _keys(node: Node, places: Iterable[Place]) -> list[tuple[Int, ...]]:
+    axes = axes_of(node)
+    return [tuple([place[axis] for axis in axes]) for place in places]
+
+
+def _argument(scalar: Scalar) -> Argument:
+    type_ = scalar.dtype if scalar.dtype.bits >= 32 else u32
+    return Argument(scalar.name, type_.name, scalar.bits)
+
+
+def _peak_words(nodes: Sequence[Node]) -> int:
+    last_use = {arg: node for node in nodes for arg in node.args}
+    live: dict[Node, int] = {}
+    peak = 1
+    for node in nodes:
+        if node.op not in ("constant", "scalar"):
+            live[node] = 2 if node.dtype.bits == 64 or node.dtype is bool_ else 1
+        peak = max(peak, sum(live.values()))
+        for arg in node.args:
+            if last_use[arg] is node:
+                live.pop(arg, None)
+    return peak

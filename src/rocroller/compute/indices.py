@@ -1,0 +1,88 @@
+"""A Program's index expressions, as those of a kernel at one item and one trip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rocroller import expr
+from rocroller.command import Node
+from rocroller.command.tensor import size
+from rocroller.compute.machine import Machine
+from rocroller.expr import Expr, Int
+from rocroller.layout import THREAD, Layout
+from rocroller.program.ir import FromMemory, Place, Program, Start, Window, start
+
+
+class Indices:
+    """`starts` says where the item, and the trip if there is one, starts along each axis."""
+
+    def __init__(self, machine: Machine, starts: Place) -> None:
+        self._machine, self._starts = machine, starts
+        self._loaded: dict[Window, Int] = {}
+
+    def inner(self, starts: Place) -> Indices:
+        inner = Indices(self._machine, {**self._starts, **starts})
+        inner._loaded = dict(self._loaded)
+        return inner
+
+    def bind(self, x: Int) -> Int:
+        """What only the host knows becomes an argument, and an index in memory is loaded."""
+        return expr.substitute(x, self._bound)
+
+    def exists(self, window: Window, gate: Node | None = None) -> Int:
+        """Whether a window's points lie inside its tensor, and its gate is not ±0."""
+        tests = [self._is_open(gate)] if gate else []
+        for axis, point in window.points.items():
+            if point is not start(axis):  # an item's own position always does
+                at, end = self.bind(point), self.bind(size(axis))
+                tests += [expr.less(-1, at), expr.less(at, end)]
+        return _all(tests)
+
+    def is_first_holder(self, layout: Layout, axes: Iterable[str]) -> Int:
+        """Whether no earlier thread holds the same elements of a value over `axes`.
+
+        Only threads that are dealt elements by number can hold copies, so others always do.
+        """
+        if layout.digits and not layout.owned_by(THREAD, layout.digits):
+            return 1
+        thread, tests, covered = self._machine.thread, [], 1
+        for _, radix, stride in layout.owned_by(THREAD, axes):
+            tests.append(expr.less(thread % stride, covered))
+            covered = stride * radix
+        return _all([*tests, expr.less(thread, covered)])
+
+    def _bound(self, x: Expr) -> Int | None:
+        names = expr.symbols(x)
+        if x.low >= 0 and all(isinstance(name, str) for name in names):
+            return self._machine.host("_".join(sorted(names)), x)
+        if x.op != "symbol":
+            return None
+        (name,) = names
+        if isinstance(name, Start):
+            return self._starts[name.axis]
+        assert isinstance(name, FromMemory)
+        if name.window not in self._loaded:
+            exists = self.exists(name.window)
+            self._loaded[name.window] = self._machine.load_index(name.window, self.bind, exists)
+        return self._loaded[name.window]
+
+    def _is_open(self, gate: Node) -> Int:
+        bits, magnitude = gate.source.bits, 2 ** (31 if gate.dtype.kind == "float" else 32)
+        if gate.dtype.bits == 64:
+            nonzero = bits % 2**32 | bits // 2**32 % magnitude
+        else:
+            nonzero = bits % magnitude
+        return self._machine.host(f"{gate.source.name}_is_set", expr.select(nonzero, 1, 0))
+
+
+def item_indices(machine: Machine, program: Program, tile: Place) -> Indices:
+    """Those of the item whose position, in tiles, is `tile`."""
+    extents = program.items
+    return Indices(machine, {a: machine.materialize(tile[a]) * (extents[a] or 1) for a in tile})
+
+
+def _all(tests: list[Int]) -> Int:
+    holds: Int = 1
+    for test in tests:
+        holds = expr.select(holds, test, 0)
+    return holds

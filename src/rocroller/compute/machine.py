@@ -1,0 +1,123 @@
+"""What a back end provides, so that all in this package is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+from rocroller.contract import Argument
+from rocroller.dtypes import DType
+from rocroller.expr import Int
+from rocroller.layout import Layout
+from rocroller.program.ir import Window
+from rocroller.program.runs import Run
+
+# One element in a thread, in the back end's own form. An int is a constant's bit pattern.
+Element: TypeAlias = Any
+Elements: TypeAlias = Sequence[Element]
+Bind: TypeAlias = Callable[[Int], Int]  # from a Program's index expression to the kernel's
+
+
+class Alu(Protocol):
+    """Arithmetic on several elements at once, so that a back end can pack or interleave them."""
+
+    def value(self, source: Int | Argument) -> Element:
+        """An index expression, or the bits of an argument."""
+
+    def compute(
+        self, op: str, dtype: DType, *operands: Elements, into: Elements | None = None
+    ) -> list[Element]:
+        """A primitive with a numeric result, or "copy"."""
+
+    def choose(self, test: str, dtype: DType, *operands: Elements, result: DType) -> list[Element]:
+        """For operands a, b, x, y: x where a compares to b as `test` says, else y."""
+
+    def convert(self, source: DType, dtype: DType, values: Elements) -> list[Element]:
+        """From one wide numeric type to another."""
+
+    def widen(self, dtype: DType, fields: Elements) -> list[Element]: ...
+
+    def narrow(self, dtype: DType, values: Elements) -> list[Element]: ...
+
+    def exchange(self, values: Elements, distance: int) -> list[Element]:
+        """Lane i gets the values of lane i ^ `distance`."""
+
+
+class WindowAccess(Protocol):
+    """A thread's way to its elements of one window. Those outside read 0, and are not stored."""
+
+    def load(self, run: Run) -> list[Element]: ...
+
+    def store(self, run: Run, elements: Elements) -> None: ...
+
+
+class Machine(Protocol):
+    """One kernel under construction, as each of its threads runs it."""
+
+    alu: Alu
+    threads: int
+    wave_size: int
+    registers: int  # the most that a thread can have
+    workgroup: Int
+    thread: Int
+    wave: Int
+    lane: Int
+
+    # Integers
+
+    def host(self, name: str, value: Int) -> Int:
+        """A number that the host computes."""
+
+    def declare(self, argument: Argument) -> Argument: ...
+
+    def materialize(self, value: Int) -> Int:
+        """`value` as it is now, computed here. It must not be negative."""
+
+    def variable(self, initial: Int) -> Int: ...
+
+    def assign(self, variable: Int, value: Int) -> None: ...
+
+    # Control. Tests and counts are common to a wave.
+
+    def when(self, test: Int) -> AbstractContextManager[None]: ...
+
+    def repeat(self, name: str, count: Int) -> AbstractContextManager[Int]:
+        """A loop of at least one trip. Gives the trip's number."""
+
+    def section(self, title: str) -> AbstractContextManager[None]: ...
+
+    def scope(self, closed: bool = True) -> AbstractContextManager[None]:
+        """If `closed`, constants and indices that are made inside keep no register after it."""
+
+    def length(self) -> int:
+        """The instructions so far."""
+
+    def expect(self, more: int) -> None:
+        """Refuses a kernel that is going to be too long, if there is such a thing."""
+
+    # Data
+
+    def variables(self, dtype: DType, count: int) -> list[Element]:
+        """Elements that `compute` can write again and again."""
+
+    def access(
+        self, window: Window, layout: Layout, bind: Bind, exists: Int, wanted: Int
+    ) -> WindowAccess:
+        """Nothing is touched unless `exists`, which is common to the wave, and `wanted` hold."""
+
+    def load_index(self, window: Window, bind: Bind, exists: Int) -> Int:
+        """The integer at a point of a tensor, or 0."""
+
+    def lds_write(self, dtype: DType, value: Element, address: Int) -> None: ...
+
+    def lds_read(self, dtype: DType, address: Int) -> Element: ...
+
+    def barrier(self) -> None:
+        """Waits until every thread's accesses to LDS are done."""
+
+
+def first_offset(machine: Machine, layout: Layout, axis: str) -> tuple[Int, Int]:
+    """Where in a tile the wave's first element lies along an axis, and the thread's from that."""
+    in_wave = layout.position(axis, thread=machine.thread, lane=machine.lane)
+    return layout.position(axis, wave=machine.wave), in_wave

@@ -1,0 +1,156 @@
+"""Reductions: within a thread, then among lanes, then among waves.
+
+Every order of operations is fixed, so each run gives the same bits, and so does each thread.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from rocroller import expr
+from rocroller.command import Node
+from rocroller.command.node import identity
+from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.machine import Element, Elements, Machine
+from rocroller.compute.stores import evaluated
+from rocroller.dtypes import DType, i32
+from rocroller.errors import Error
+from rocroller.expr import Int
+from rocroller.layout import LANE, THREAD, WAVE, Digit, Layout
+from rocroller.program.ir import Place, axes_of
+from rocroller.program.runs import runs_of
+
+Parts: TypeAlias = list[list[Element]]  # a thread's elements of each of several values
+Merge: TypeAlias = Callable[[Parts, Parts], Parts]
+
+
+def places_of(layout: Layout, value: Node) -> list[Place]:
+    """All that a thread holds of a value, in the order that Parts have them."""
+    return [place for run in runs_of(layout, axes_of(value)) for place in run.places()]
+
+
+def within_thread(values: Evaluator, reductions: Sequence[Node], aligned_to: int) -> Parts:
+    """Each reduction over the thread's own elements.
+
+    All have one span and the same axes. `aligned_to` divides the span's start and its limit.
+    """
+    alu, span, kept = values.machine.alu, reductions[0].source.span, axes_of(reductions[0])
+    runs = runs_of(values.layout, [*kept, span.axis])
+    totals: list[dict[tuple[Int, ...], Element]] = [{} for _ in reductions]
+    for run, results in evaluated(values, [each.args[0] for each in reductions], runs):
+        places = run.places()
+        keys = [tuple(place[axis] for axis in kept) for place in places]
+        for reduction, total, elements in zip(reductions, totals, results, strict=True):
+            combine = functools.partial(alu.compute, reduction.source.op, reduction.dtype)
+            if run.axis != span.axis:
+                elements = _masked(values, reduction, places, elements)
+            else:  # elements that lie all inside or all outside need only one mask
+                whole = min(aligned_to, run.length)
+                blocks = [elements[i : i + whole] for i in range(0, run.length, whole)]
+                elements = [_tree(combine, block) for block in blocks]
+                elements = [_tree(combine, _masked(values, reduction, places[::whole], elements))]
+            own = keys[: len(elements)]
+            if own[0] in total:
+                elements = combine([total[key] for key in own], elements)
+            total.update(zip(own, elements, strict=True))
+    in_order = [tuple(place[a] for a in kept) for place in places_of(values.layout, reductions[0])]
+    return [[total[key] for key in in_order] for total in totals]
+
+
+def _masked(
+    values: Evaluator, reduction: Node, places: Sequence[Place], elements: Elements
+) -> list[Element]:
+    """The elements, with the reduction's identity for those past the span's limit."""
+    alu, (op, span), count = values.machine.alu, reduction.source, len(elements)
+    left = alu.value(values.indices.bind(span.limit) - values.first_position(span))
+    offsets, nothing = [place[span.axis] for place in places], identity(op, reduction.dtype).source
+    operands = offsets, [left] * count, elements, [nothing] * count
+    return alu.choose("lt", i32, *operands, result=reduction.dtype)
+
+
+def _tree(combine: Callable[..., list[Element]], elements: Elements) -> Element:
+    while (half := len(elements) // 2) > 0:
+        elements = combine(elements[:half], elements[half:])
+    return elements[0]
+
+
+class _Holders(NamedTuple):
+    """How the threads that hold parts of one value differ from each other."""
+
+    lane_distances: list[int]
+    wave_digits: list[Digit]
+
+
+class Merger:
+    """Merges the parts that threads hold. Each merge among waves gets its own bytes of LDS."""
+
+    def __init__(self, machine: Machine, layout: Layout) -> None:
+        self._machine, self._layout = machine, layout
+        self.lds_bytes = 0
+
+    def among_threads(
+        self, axis: str, types: Sequence[DType], parts: Parts, merge: Merge, is_repeated: bool
+    ) -> Parts:
+        """The whole, in every thread, from the parts of those that share an axis.
+
+        `is_repeated` says that this code stands in a loop.
+        """
+        holders = self._holders(axis)
+        for distance in holders.lane_distances:
+            parts = merge(parts, [self._machine.alu.exchange(part, distance) for part in parts])
+        if not holders.wave_digits:
+            return parts
+        if is_repeated:  # a slow wave may still be reading the last trip's parts
+            self._machine.barrier()
+        return self._among_waves(holders.wave_digits, types, parts, merge)
+
+    def _among_waves(
+        self, digits: Sequence[Digit], types: Sequence[DType], parts: Parts, merge: Merge
+    ) -> Parts:
+        machine = self._machine
+        starts = [
+            [self._reserve(dtype) for _ in part] for dtype, part in zip(types, parts, strict=True)
+        ]
+        for dtype, its, part in zip(types, starts, parts, strict=True):
+            for start, element in zip(its, part, strict=True):
+                machine.lds_write(dtype, element, machine.thread * (dtype.bits // 8) + start)
+        machine.barrier()
+        own = sum(machine.wave // digit.stride % digit.radix * digit.stride for digit in digits)
+        first = (machine.wave - own) * machine.wave_size
+        first = expr.maximum(first, 0) + machine.lane
+
+        def read(wave: int) -> Parts:
+            thread = first + wave * machine.wave_size
+            return [
+                [machine.lds_read(dtype, thread * (dtype.bits // 8) + start) for start in its]
+                for dtype, its in zip(types, starts, strict=True)
+            ]
+
+        steps = itertools.product(*(range(0, d.radix * d.stride, d.stride) for d in digits))
+        return functools.reduce(merge, [read(sum(step)) for step in steps])
+
+    def _reserve(self, dtype: DType) -> int:
+        """Room for one element of each thread. Threads come in whole waves, so it is aligned."""
+        start = self.lds_bytes
+        self.lds_bytes += self._machine.threads * dtype.bits // 8
+        return start
+
+    def _holders(self, axis: str) -> _Holders:
+        machine = self._machine
+        waves, spare = divmod(machine.threads, machine.wave_size)
+        spelling = (Digit(LANE, machine.wave_size), Digit(WAVE, waves))
+        try:
+            if spare:
+                raise ValueError
+            layout = Layout({axis: self._layout.digits[axis]}).refined(THREAD, spelling)
+        except ValueError:
+            raise Error(
+                f"{machine.threads} threads cannot share out a reduction over this tile; use whole "
+                "waves, and a power of two of them"
+            ) from None
+        lanes = layout.owned_by(LANE, [axis])
+        distances = [d.stride << bit for d in lanes for bit in range(d.radix.bit_length() - 1)]
+        return _Holders(distances, layout.owned_by(WAVE, [axis]))

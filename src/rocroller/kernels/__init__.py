@@ -1,0 +1,18 @@
+"""One short tile program for each family of kernels."""
+
+from rocroller.command import Command
+from rocroller.kernels.elementwise import elementwise
+from rocroller.kernels.gemm import gemm
+from rocroller.kernels.rows import rows
+from rocroller.program.ir import Program
+
+__all__ = ["program_for"]
+
+
+def program_for(command: Command, tile: tuple[int, int, int]) -> Program:
+    """The Program that computes a Command in tiles of a Solution's size."""
+    if command.products:
+        return gemm(command, *tile)
+    if command.reductions:
+        return rows(command, *tile)
+    return elementwise(command, *tile[:2])

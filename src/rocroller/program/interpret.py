@@ -1,0 +1,179 @@
+"""What a Program computes, tile by tile, in NumPy. Back ends are held to this."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rocroller import expr
+from rocroller.command import Node
+from rocroller.command.node import identity, in_order
+from rocroller.command.reference import cast, operate, reduced
+from rocroller.expr import Expr, Int
+from rocroller.program.ir import (
+    Blocks,
+    FromMemory,
+    Loop,
+    Program,
+    Span,
+    Start,
+    Store,
+    Trip,
+    Window,
+    gate_of,
+    roots_of,
+)
+
+_Values = dict[Node, np.ndarray]  # each has a dimension for every axis of the Program
+
+
+def interpret(
+    program: Program, arguments: Mapping[str, Any], sizes: Mapping[str, int], parts: int = 1
+) -> None:
+    """Runs every item, and writes the outputs in place.
+
+    `arguments` has each scalar, and each tensor as an array of its elements. A loop that may be
+    split is run in so many `parts`.
+    """
+    starts = [range(0, sizes[axis], extent or 1) for axis, extent in program.items.items()]
+    with np.errstate(all="ignore"):
+        for corner in itertools.product(*starts):
+            place = dict(zip(program.items, corner, strict=True))
+            _Item(program, arguments, sizes, place, parts).run()
+
+
+class _Item:
+    def __init__(
+        self,
+        program: Program,
+        arguments: Mapping[str, Any],
+        sizes: Mapping[str, int],
+        starts: dict[str, int],
+        parts: int,
+    ) -> None:
+        self._program, self._arguments, self._sizes = program, arguments, sizes
+        self._starts, self._parts, self._axes = starts, parts, list(program.extents)
+
+    def run(self) -> None:
+        results: _Values = {}
+        for statement in self._program.statements:
+            if isinstance(statement, Loop):
+                state = self._loop(statement, results)
+                results |= zip(statement.carried("result"), state, strict=True)
+            else:
+                self._store(statement, self._evaluate(roots_of([statement]), results))
+
+    def _loop(self, loop: Loop, results: _Values) -> list[np.ndarray]:
+        def values(roots: Sequence[Node], given: _Values) -> list[np.ndarray]:
+            found = self._evaluate(roots, results | given)
+            return [found[root] for root in roots]
+
+        def run(trips: Sequence[tuple[Trip, int]]) -> list[np.ndarray]:
+            state = values(loop.init, {})
+            for trip, number in trips:
+                self._starts[loop.span.axis] = self._number(loop.first) + number * loop.span.extent
+                found = self._evaluate(
+                    trip.roots, results | dict(zip(loop.state, state, strict=True))
+                )
+                for store in trip.stores:
+                    self._store(store, found)
+                state = [found[value] for value in trip.next]
+            return state
+
+        def merge(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+            sides = (*loop.carried("left"), *loop.carried("right"))
+            return values(loop.merge, dict(zip(sides, left + right, strict=True)))
+
+        trips = [
+            (trip, self._number(first) + number)
+            for trip, first, count in loop.stretches()
+            for number in range(self._number(count))
+        ]
+        parts = self._parts if loop.merge else 1
+        return functools.reduce(merge, (run(trips[part::parts]) for part in range(parts)))
+
+    def _evaluate(self, roots: Sequence[Node], given: _Values) -> _Values:
+        values = dict(given)
+        for node in in_order(roots):
+            if node not in values:
+                values[node] = cast(self._node(node, values), node.dtype)
+        return values
+
+    def _node(self, node: Node, values: _Values) -> Any:
+        args = [values[arg] for arg in node.args]
+        if node.op == "load":
+            gate = gate_of(node)
+            return 0 if gate and values[gate] == 0 else self._load(node.source, values)
+        if node.op == "scalar":
+            return self._arguments[node.source.name]
+        if node.op == "integer":
+            return self._number(node.source)
+        if node.op == "iota":
+            return self._positions(node.source)
+        if node.op == "reduce":
+            op, span = node.source
+            inside = np.where(self._exists(span), args[0], operate(identity(op, node.dtype)))
+            return reduced(op, inside, node.dtype, self._axes.index(span.axis))
+        if node.op == "dot":
+            return self._dot(node, *args)
+        return operate(node, *args)
+
+    def _dot(self, node: Node, addend: np.ndarray, *factors: np.ndarray) -> np.ndarray:
+        exact = np.float64 if node.dtype.kind == "float" else np.int64
+        terms = functools.reduce(np.multiply, (factor.astype(exact) for factor in factors))
+        inside = np.where(self._exists(node.source), terms, 0)
+        return addend.astype(exact) + inside.sum(self._axes.index(node.source.axis), keepdims=True)
+
+    def _load(self, window: Window, values: _Values) -> np.ndarray:
+        array = np.asarray(self._arguments[window.tensor.name])
+        inside, *positions = self._elements(window, array, values)
+        elements = np.zeros(inside.shape, array.dtype)
+        elements[inside] = array[tuple(position[inside] for position in positions)]
+        return elements
+
+    def _store(self, store: Store, values: _Values) -> None:
+        array = self._arguments[store.window.tensor.name]
+        inside, *positions = self._elements(store.window, array, values)
+        elements = np.broadcast_to(values[store.value], inside.shape)[inside]
+        where = tuple(position[inside] for position in positions)
+        array[where] = elements if where else elements.item()
+
+    def _elements(self, window: Window, array: np.ndarray, values: _Values) -> Sequence[np.ndarray]:
+        """Which elements of a window exist, then their positions along each of the array's axes."""
+        inside = np.ones([1] * len(self._axes), bool)
+        for span in window.masks:
+            inside = inside & self._exists(span)
+        positions = []
+        for subscript, extent in zip(window.subscripts, array.shape, strict=True):
+            x, block = subscript if isinstance(subscript, Blocks) else (subscript, 1)
+            if isinstance(x, Span):
+                position = self._positions(x) // block
+            else:
+                position = values[x] if isinstance(x, Node) else np.array(self._number(x))
+            inside = inside & (position >= 0) & (position < extent)
+            positions.append(position)
+        return np.broadcast_arrays(inside, *positions)
+
+    def _positions(self, span: Span) -> np.ndarray:
+        shape = [span.extent if axis == span.axis else 1 for axis in self._axes]
+        return (self._number(span.start) + np.arange(span.extent)).reshape(shape)
+
+    def _exists(self, span: Span) -> np.ndarray:
+        return self._positions(span) < self._number(span.limit)
+
+    def _number(self, x: Int) -> int:
+        number = expr.substitute(x, self._symbol)
+        assert isinstance(number, int)
+        return number
+
+    def _symbol(self, x: Expr) -> int | None:
+        if x.op != "symbol":
+            return None
+        (name,) = x.args
+        if isinstance(name, FromMemory):
+            return int(self._load(name.window, {}).item())
+        return self._starts[name.axis] if isinstance(name, Start) else self._sizes[name]

@@ -1,0 +1,397 @@
+"""The tile program: what one workgroup computes for one item of work.
+
+A value is a Node over named axes, and values broadcast by name. Besides a Command's constants,
+scalars and primitives there are these, with their `source`:
+
+| op              | source    | is                                                              |
+|-----------------|-----------|-----------------------------------------------------------------|
+| `load`          | Window    | a tensor's elements, and 0 outside it                           |
+| `iota`          | Span      | each element's position along the span's axis                   |
+| `integer`       | Int       | an index expression                                             |
+| `dot`           | Span      | of (c, a, b) and perhaps two scales: c + the sum of a * b       |
+| `reduce`        | Reduction | a value's elements along a span, combined                       |
+| `state`         | Carried   | what a loop's last trip left                                    |
+| `result`        | Carried   | the same, after the loop                                        |
+| `left`, `right` | Carried   | the states of two parts of a loop, which its `merge` combines   |
+
+`dot` and `reduce` leave out what lies past their span's limit. Nothing here says where a value is
+held, or when it is computed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+from rocroller import expr
+from rocroller.command import Node, Tensor
+from rocroller.command.node import in_order
+from rocroller.command.node import node as make_node
+from rocroller.command.tensor import size
+from rocroller.dtypes import DType
+from rocroller.expr import Int
+
+Place: TypeAlias = Mapping[str, Int]  # a position along each axis
+
+
+class Start(NamedTuple):
+    """Names the symbol for where the present item, or the present trip, starts along an axis."""
+
+    axis: str
+
+
+class FromMemory(NamedTuple):
+    """Names the symbol for an integer that a tensor holds. It may have any value."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class Span:
+    """The `extent` positions of an axis from `start`. Those from `limit` on do not exist.
+
+    `edge` tells a loop's body whether it is being traced for the trips that need its own masks.
+    """
+
+    axis: str
+    extent: int
+    start: Int
+    limit: Int
+    edge: bool = field(default=False, compare=False)
+
+    @property
+    def stop(self) -> Int:
+        return self.start + self.extent
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether `at` made it."""
+        return self.start != 0 and getattr(self.start, "args", ()) != (Start(self.axis),)
+
+    def at(self, start: Int) -> Span:
+        """The same elements, where a tensor has them at another position: in a page, say."""
+        return replace(self, start=start, limit=self.limit - self.start + start)
+
+    def __floordiv__(self, block: int) -> Blocks:
+        return Blocks(self, block)
+
+
+class Blocks(NamedTuple):
+    """A span, of a tensor that has one element for each `block` of its positions."""
+
+    span: Span
+    block: int
+
+
+# A point, a span, or an integer value that gives each element's position (a gather or a scatter).
+Subscript: TypeAlias = Int | Span | Blocks | Node
+
+
+@dataclass(frozen=True)
+class Window:
+    """A part of a tensor: one subscript for each of its axes."""
+
+    tensor: Tensor
+    subscripts: tuple[Subscript, ...]
+
+    @cached_property
+    def spans(self) -> dict[str, Span]:
+        """By the tensor's own axis, which need not have the span's name."""
+        found = ((axis, x.span if isinstance(x, Blocks) else x) for axis, x in self._by_axis())
+        return {axis: x for axis, x in found if isinstance(x, Span)}
+
+    @cached_property
+    def points(self) -> dict[str, Int]:
+        return {axis: x for axis, x in self._by_axis() if isinstance(x, Int)}
+
+    @cached_property
+    def gathers(self) -> tuple[Node, ...]:
+        return tuple(x for x in self.subscripts if isinstance(x, Node))
+
+    @cached_property
+    def masks(self) -> list[Span]:
+        """The spans past whose limits it has no element: its own, and those of its gathers."""
+        inner = (span for node in in_order(self.gathers) for span in spans_of(node))
+        return [*self.spans.values(), *(span for span in inner if span.axis in self.axes)]
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        """Those of the value that it holds."""
+        own = [span.axis for span in self.spans.values()]
+        return tuple(dict.fromkeys([*own, *(a for x in self.gathers for a in axes_of(x))]))
+
+    @cached_property
+    def contiguous(self) -> str | None:
+        """The one of those along which its elements are adjacent, if any."""
+        span = self.spans.get(self.tensor.unit or "")
+        return span.axis if span else None
+
+    @property
+    def integers(self) -> list[Int]:
+        ends = [x for span in self.spans.values() for x in (span.start, span.limit)]
+        return [*self.points.values(), *ends]
+
+    def dimension(self, axis: str) -> str:
+        """The tensor's axis that one of the value's runs along."""
+        return next(own for own, span in self.spans.items() if span.axis == axis)
+
+    def block(self, dimension: str) -> int:
+        subscript = self.subscripts[self.tensor.axes.index(dimension)]
+        return subscript.block if isinstance(subscript, Blocks) else 1
+
+    def extent(self, dimension: str) -> Int:
+        """The elements that the tensor has along one of its axes."""
+        return expr.ceil_div(size(dimension), self.block(dimension))
+
+    def access_length(self, axis: str) -> int:
+        """Elements along `axis` that one access may take: they lie all inside or all outside."""
+        tensor = self.tensor
+        if axis != self.contiguous:
+            return 1
+        span = self.spans[dimension := self.dimension(axis)]
+        aligned = max(tensor.align * 8 // tensor.dtype.bits, 1)
+        return math.gcd(aligned, expr.divisor(span.start)) if span.limit is size(dimension) else 1
+
+    def limit(self, axis: str) -> Int:
+        """Along an axis of the value, the position at which its span or the tensor ends."""
+        dimension = self.dimension(axis)
+        return expr.minimum(self.spans[dimension].limit, size(dimension))
+
+    def _by_axis(self) -> Iterator[tuple[str, Subscript]]:
+        return zip(self.tensor.axes, self.subscripts, strict=True)
+
+
+class Reduction(NamedTuple):
+    op: str
+    span: Span
+
+
+class Carried(NamedTuple):
+    """One of the values that a loop carries from trip to trip."""
+
+    loop: int
+    number: int
+    axes: tuple[str, ...]
+
+
+class Store(NamedTuple):
+    """Elements outside the tensor are dropped."""
+
+    window: Window
+    value: Node
+
+
+class Trip(NamedTuple):
+    next: tuple[Node, ...]  # the state that it leaves
+    stores: tuple[Store, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.next, *roots_of(self.stores)]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Trips along an axis, from `first` to its span's limit.
+
+    Trips that reach past `plain_until` run `edge_trip`, and run first. With a `merge`, the axis's
+    elements may be dealt to any number of parts, each of which starts from `init`.
+    """
+
+    span: Span
+    first: Int
+    state: tuple[Node, ...]
+    init: tuple[Node, ...]
+    trip: Trip
+    edge_trip: Trip | None = None
+    plain_until: Int = 0
+    merge: tuple[Node, ...] = ()
+
+    def carried(self, op: str) -> tuple[Node, ...]:
+        """Its state as "result", "left" or "right"."""
+        return tuple(make_node(op, each.dtype, (), each.source) for each in self.state)
+
+    @property
+    def trip_count(self) -> Int:
+        return expr.ceil_div(expr.maximum(self.span.limit - self.first, 0), self.span.extent)
+
+    def stretches(self) -> list[tuple[Trip, Int, Int]]:
+        """Each kind of trip in turn, with the number of its first and how many there are."""
+        if self.edge_trip is None:
+            return [(self.trip, 0, self.trip_count)]
+        whole = expr.maximum(self.plain_until - self.first, 0) // self.span.extent
+        plain = expr.minimum(whole, self.trip_count)
+        return [(self.edge_trip, plain, self.trip_count - plain), (self.trip, 0, plain)]
+
+    @property
+    def trips(self) -> list[Trip]:
+        return [self.trip, self.edge_trip] if self.edge_trip else [self.trip]
+
+    @cached_property
+    def invariants(self) -> list[Node]:
+        """The largest values of its trips that are the same in each."""
+        roots = [root for trip in self.trips for root in trip.roots]
+        varying = set(self.state)
+        for node in in_order(roots):
+            moves = any(Start(self.span.axis) in symbols_of(x) for x in integers_of(node))
+            if moves or not varying.isdisjoint(node.args):
+                varying.add(node)
+        largest = in_order(roots, lambda node: node not in varying)
+        return [node for node in largest if node not in varying]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.init, *(root for trip in self.trips for root in trip.roots), *self.merge]
+
+
+Statement: TypeAlias = Loop | Store
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its statements run once for each item, and items run in any order.
+
+    `items` gives a tile's extent along each axis that items are dealt along, the slowest first,
+    or None where an item has a single position.
+    """
+
+    items: Mapping[str, int | None]
+    statements: tuple[Statement, ...]
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        return [each for each in self.statements if isinstance(each, Loop)]
+
+    @cached_property
+    def stores(self) -> list[Store]:
+        """Those inside loops too."""
+        found: list[Store] = []
+        for each in self.statements:
+            found += [each] if isinstance(each, Store) else _stores_in(each)
+        return found
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every value, after its arguments."""
+        return in_order(roots_of(self.statements))
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        """Those that are stored, then those that are loaded, then those that hold indices."""
+        found = [store.window for store in self.stores]
+        found += [node.source for node in self.nodes if node.op == "load"]
+        integers = [x for node in self.nodes for x in integers_of(node)]
+        integers += [x for store in self.stores for x in store.window.integers]
+        integers += [x for loop in self.loops for x in (loop.first, loop.plain_until)]
+        integers += [loop.span.limit for loop in self.loops]
+        names = sorted(set().union(*map(symbols_of, set(integers))), key=str)
+        found += [name.window for name in names if isinstance(name, FromMemory)]
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(window.tensor for window in self.windows))
+
+    @cached_property
+    def sizes(self) -> tuple[str, ...]:
+        """The axes whose sizes a launch gives."""
+        return tuple(dict.fromkeys([*self.items, *(a for t in self.tensors for a in t.axes)]))
+
+    @cached_property
+    def types(self) -> dict[DType, str]:
+        """Each type that occurs, with what to call its first value in a message."""
+        unnamed = dict.fromkeys((node.dtype for node in self.nodes), "a value")
+        return unnamed | {tensor.dtype: tensor.name for tensor in self.tensors[::-1]}
+
+    def extent(self, tensor: Tensor, axis: str) -> Int:
+        return next(window for window in self.windows if window.tensor == tensor).extent(axis)
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        found = [loop.span for loop in self.loops]
+        found += [span for window in self.windows for span in window.spans.values()]
+        return list(dict.fromkeys([*found, *(x for node in self.nodes for x in spans_of(node))]))
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        """Of a tile, along each axis that a value may have."""
+        tiled = {axis: extent for axis, extent in self.items.items() if extent}
+        return tiled | {span.axis: span.extent for span in self.spans}
+
+    def alignment(self, span: Span) -> int:
+        """A number that divides both ends of a span, as some tensor's alignment promises."""
+        windows = (window for window in self.windows if span in window.spans.values())
+        return max((window.access_length(span.axis) for window in windows), default=1)
+
+    @cached_property
+    def fast_axis(self) -> str | None:
+        """The axis that accesses should run along: as in the first store of the widest tile."""
+        window = max(self.windows, key=lambda window: len(window.axes))
+        return window.contiguous or (window.axes[-1] if window.axes else None)
+
+
+def start(axis: str, multiple_of: int = 1) -> Int:
+    return expr.symbol(Start(axis), expr.INDEX_MAX, divisor=multiple_of)
+
+
+def roots_of(statements: tuple[Statement, ...] | list[Store]) -> list[Node]:
+    roots: list[Node] = []
+    for each in statements:
+        roots += each.roots if isinstance(each, Loop) else [*each.window.gathers, each.value]
+    return roots
+
+
+def gate_of(load: Node) -> Node | None:
+    """The scalar that must not be 0 if the tensor is to be read."""
+    return load.args[-1] if len(load.args) > len(load.source.gathers) else None
+
+
+def spans_of(node: Node) -> list[Span]:
+    """Those that the node itself names."""
+    if node.op == "load":
+        return list(node.source.spans.values())
+    if node.op == "reduce":
+        return [node.source.span]
+    return [node.source] if node.op in ("iota", "dot") else []
+
+
+def integers_of(node: Node) -> list[Int]:
+    """The index expressions that the node itself has."""
+    if node.op in ("load", "integer"):
+        return node.source.integers if node.op == "load" else [node.source]
+    return [x for span in spans_of(node) for x in (span.start, span.limit)]
+
+
+def symbols_of(x: Int) -> set[object]:
+    """The unknowns of an index expression, and those that say where in memory its indices lie."""
+    names = expr.symbols(x)
+    windows = [name.window for name in names if isinstance(name, FromMemory)]
+    return names.union(*(symbols_of(y) for window in windows for y in window.integers))
+
+
+_axes: WeakKeyDictionary[Node, tuple[str, ...]] = WeakKeyDictionary()
+
+
+def axes_of(value: Node) -> tuple[str, ...]:
+    """The axes along which a value varies, in the order of their names."""
+    if value not in _axes:
+        for node in in_order([value], _axes.__contains__):
+            if node not in _axes:
+                _axes[node] = tuple(sorted(_own_axes(node)))
+    return _axes[value]
+
+
+def _own_axes(node: Node) -> set[str]:
+    if isinstance(node.source, Carried):
+        return set(node.source.axes)
+    inherited = {axis for arg in node.args for axis in _axes[arg]}
+    named = {span.axis for span in spans_of(node)}
+    return inherited - named if node.op in ("dot", "reduce") else inherited | named
+
+
+def _stores_in(loop: Loop) -> list[Store]:
+    return [store for trip in loop.trips for store in trip.stores]

@@ -1,0 +1,91 @@
+"""Dealing tiles to threads where no matrix instruction dictates it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rocroller.errors import Error
+from rocroller.layout import REGISTER, THREAD, Digit, Layout, largest_power_of_two
+from rocroller.program.ir import Program, axes_of
+
+ACCESS_BITS = 128  # the widest load or store of one thread
+MAX_THREAD_ELEMENTS = 1024
+
+
+def access_length(program: Program) -> int:
+    """Elements that a thread should take at once: one whole access of the widest type.
+
+    Adjacent threads then touch adjacent bytes of every tensor, in every instruction.
+    """
+    axes = _apart_from_fast_axis(program)
+    windows = [window for window in program.windows if {*window.axes} & {*axes}]
+    lengths = [window.access_length(axis) for window in windows for axis in axes]
+    widest = max((window.tensor.dtype.bits for window in windows), default=32)
+    return min(max(lengths, default=1), ACCESS_BITS // widest)
+
+
+def thread_layout(program: Program, threads: int) -> Layout:
+    """Threads lie along the fast axis, and those that it has no room for along the next."""
+    extents, along = program.extents, _apart_from_fast_axis(program)
+    down = _apart(program, [axis for axis in extents if axis not in along])
+    common = math.gcd(*(extents[axis] for axis in along)) or 1
+    length = largest_power_of_two(common, access_length(program))
+    height = math.gcd(*(extents[axis] for axis in down)) or 1
+    # Shorter accesses are better than idle threads.
+    while length > 1 and common * height // length < threads:
+        length //= 2
+    width = math.gcd(common // length, threads)
+    lines = math.gcd(height, threads // width)
+    lowest: dict[str, tuple[Digit, ...]] = {}
+    lowest |= dict.fromkeys(along, (Digit(REGISTER, length), Digit(THREAD, width)))
+    lowest |= dict.fromkeys(down, (Digit(THREAD, lines, width),))
+    in_order = dict.fromkeys([*along, *extents])
+    layout = Layout({axis: _filled(lowest.get(axis, ()), extents[axis]) for axis in in_order})
+    _check_size(program, layout, threads)
+    return layout
+
+
+def dealt(
+    axes: Sequence[str], extents: Sequence[int], length: int, owner: str, count: int
+) -> Layout:
+    """A block's runs of `length` along the first of two axes, dealt to `count` owners in turn."""
+    width = math.gcd(extents[0] // length, count)
+    lowest = (Digit(REGISTER, length), Digit(owner, width)), (Digit(owner, count // width, width),)
+    return Layout(dict(zip(axes, map(_filled, lowest, extents), strict=True)))
+
+
+def _filled(digits: tuple[Digit, ...], extent: int) -> tuple[Digit, ...]:
+    """With a top digit of registers that brings them to `extent`."""
+    return (*digits, Digit(REGISTER, extent // math.prod(digit.radix for digit in digits)))
+
+
+def _apart_from_fast_axis(program: Program) -> list[str]:
+    return _apart(program, sorted(program.extents, key=lambda axis: axis != program.fast_axis))
+
+
+def _apart(program: Program, axes: Sequence[str]) -> list[str]:
+    """The first axis, and those that no value has beside it. They can use the same threads."""
+    shapes = _shapes(program)
+    found: list[str] = []
+    for axis in axes:
+        if not any(axis in shape and not shape.isdisjoint(found) for shape in shapes):
+            found.append(axis)
+    return found
+
+
+def _shapes(program: Program) -> set[frozenset[str]]:
+    shapes = {frozenset(axes_of(node)) for node in program.nodes}
+    shapes |= {frozenset(window.axes) for window in program.windows}
+    reductions = (node for node in program.nodes if node.op == "reduce")
+    return shapes | {frozenset({*axes_of(node), node.source.span.axis}) for node in reductions}
+
+
+def _check_size(program: Program, layout: Layout, threads: int) -> None:
+    for shape in _shapes(program):
+        if math.prod(len(layout.offsets(axis)) for axis in shape) > MAX_THREAD_ELEMENTS:
+            tile = "x".join(str(extent) for a, extent in program.extents.items() if a in shape)
+            raise Error(
+                f"a tile of {tile} elements does not suit {threads} threads; make it a multiple "
+                f"of them, at most {MAX_THREAD_ELEMENTS} times"
+            )
