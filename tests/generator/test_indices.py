@@ -46,7 +46,7 @@ def schedule(solution, **values):
     def known(name, value):
         return expr.evaluator([value])(values)[0]
 
-    work = WorkSchedule(solution, dict.fromkeys("bmnk", 1), 1, known)
+    work = WorkSchedule(solution, {"b": None, "m": 1, "n": 1}, values["k"], 1, known)
     values.update(work.launch_parameters)
     return work, known("grid", work.grid)
 

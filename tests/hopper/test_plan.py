@@ -9,8 +9,7 @@ import pytest
 from support.hopper import LARGE, SQUARE, VARIANTS, Variant
 
 import rocroller as rr
-from rocroller.hopper.checks import check_plan
-from rocroller.hopper.plan import HopperPlan
+from rocroller.choose.hopper.gemm import check
 from rocroller.hopper.tiling import Panels
 from rocroller.target import lookup
 
@@ -34,7 +33,7 @@ def test_every_shape_gets_a_solution_that_fills_the_chip():
     for name in ("plain", "fp8", "all_transposed", "unaligned", "float", "int8") * 4:
         command = VARIANTS[name].compile().command
         sizes = {axis: int(2 ** rng.uniform(0, 14)) for axis in "mnk"}
-        check_plan(HopperPlan(command, rr.Solution.choose(command, target, sizes), target))
+        check(command, rr.Solution.choose(command, target, sizes), target)
     assert compiled(0, 0, 0).solution.tile
     for shape in [(4096, 4096, 4096), (1024, 1024, 16384), (16, 8192, 8192), (256, 256, 32768)]:
         m, n, k = shape

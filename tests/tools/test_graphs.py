@@ -7,9 +7,10 @@ import yaml
 from support.analysis import NASTY, SMALL, damaged, is_clean, watched
 from support.client import gemm, run
 
+import rocroller as rr
 from rocroller import toolchain
 from rocroller.amd.graph import to_dot
-from rocroller.amd.steps import Step, Steps
+from rocroller.amd.steps import Action, Step, Steps
 from rocroller.tools import dot
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
@@ -46,10 +47,11 @@ def test_a_node_is_red_before_it_goes_blue_when_new_and_yellow_if_both():
 def test_steps_keep_their_nodes_through_the_passes():
     watched()
     assert run("kgraph k.log -d -o g").code == 0
-    graphs = [dot.nodes(path.read_text(), "") for path in sorted(Path().glob("g_*.dot"))]
+    program, *graphs = [dot.nodes(path.read_text(), "") for path in sorted(Path().glob("g_*.dot"))]
+    assert any("store D[" in name for name in program)
     assert len(graphs) > 5 and all(graphs[0].keys() <= graph.keys() for graph in graphs)
     peeled = colours(graph_after("peel"))
-    assert (peeled["fetch_a_before1"], peeled["read_a_0_before1"]) == ("blue", "yellow")
+    assert (peeled["global_load_a_before1"], peeled["lds_read_a_0_before1"]) == ("blue", "yellow")
     assert "digraph" not in Path("g_clean.log").read_text()
     run("kgraph k.log -d -o g --omit_diff")
     assert colours(graph_after("peel")) == {}
@@ -58,7 +60,8 @@ def test_steps_keep_their_nodes_through_the_passes():
 def test_the_saved_assembly_has_the_last_graph_and_still_assembles():
     watched(serialize_kernel_graph=1)
     assert run("kgraph k.s -d").code == 0
-    assert Path("k.dot").read_text() in Path("k.log").read_text()
+    for name in ("k.dot", "k_program.dot"):
+        assert Path(name).read_text() in Path("k.log").read_text()
     assert yaml.safe_load(Path("k.yaml").read_text())["lds"].keys() == {"a", "b"}
     assert not re.search(";|amdhsa.kernels", Path("k_normalized.s").read_text())
     code = toolchain.assemble(Path("k.s").read_text(), "gfx942")
@@ -66,11 +69,25 @@ def test_the_saved_assembly_has_the_last_graph_and_still_assembles():
     assert dot.nodes(metadata[".kernel_graph_dot"], "") == dot.nodes(Path("k.dot").read_text(), "")
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_a_kernel_of_any_maker_shows_its_program(arch):
+    x = rr.spec((64, 512), rr.f16)
+    watching = {"log_level": "Debug", "log_file": "k.log", "log_console": False}
+    with rr.settings.override(save_assembly=True, assembly_file="k.s", **watching):
+        kernel = rr.compile(rr.softmax, x, arch=arch)
+    kernel.report("k.html")
+    for name in ("k.log", "k.html"):
+        assert "= reduce fmax" in Path(name).read_text()
+    assert run("kgraph k.s -d").code == run("kgraph k.log -d -o g").code == 0
+    assert Path("k.dot").read_text() == Path("g_0000.dot").read_text()
+    assert "store out[m, tail]" in Path("k.dot").read_text()
+
+
 def test_the_settings_choose_what_is_written():
     watched(log_graphs=0, serialize_kernel_graph_dot=0)
     assert "no graph" in run("kgraph k.log").err and "no graph" in run("kgraph k.s").err
     watched(log_graphs_with_mapper=1)
-    assert '"fetch_a" -> "a in registers"' in Path("k.log").read_text()
+    assert '"global_load_a" -> "a in registers"' in Path("k.log").read_text()
     gemm("generate --asm plain.s", SMALL)
     assert "kernel_graph" not in Path("plain.s").read_text()
 
@@ -86,7 +103,7 @@ def test_without_graphviz_the_dot_is_still_written(monkeypatch):
 @needs_graphviz
 def test_a_name_stays_text():
     name = NASTY + '\\"] evil [label="'
-    Path("a.dot").write_text(to_dot(Steps((Step(name, "store"),)), name))
+    Path("a.dot").write_text(to_dot(Steps((), (Step(name, Action.NEXT),), ()), name))
     Path("b.dot").write_text("digraph {}")
     assert len(dot.nodes(Path("a.dot").read_text(), "")) == 1
     assert run("dot-diff a.dot b.dot -o x").code == 0
