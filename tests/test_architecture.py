@@ -19,7 +19,7 @@ def test_the_listings_are_real(capsys):
     (example,) = blocks("python")
     exec(example, {})
     printed = unaligned(capsys.readouterr().out)
-    assert len(blocks("text")) == 4
+    assert len(blocks("text")) == 5
     for listing in blocks("text"):
         for stretch in re.split(r" *\.\.\.\n", listing):
             assert unaligned(stretch) in printed

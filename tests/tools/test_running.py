@@ -217,7 +217,7 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
     git("commit", "--allow-empty", "-m", "The same")
     assert slower("HEAD~", "HEAD") == []
 
-    plant("tile/plan.py", "solution.swizzle)", "False)")
+    plant("amd/plan.py", "solution.swizzle)", "False)")
     git("commit", "-am", "Bank conflicts")
     assert slower("HEAD~", "HEAD") == [("slower", "kernel")]
 

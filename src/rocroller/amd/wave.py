@@ -1,4 +1,4 @@
-"""The wave-level operations that Tile IR lowers to, and that a back end implements.
+"""The wave-level operations that a Program lowers to, and that a back end implements.
 
 Integers are index expressions, which the back end evaluates where they are used, once per scope.
 Data lives in `Registers`: tuples of 32-bit words, in each lane or common to the wave. Only those
@@ -116,7 +116,7 @@ class Wave(ABC):
 
     @abstractmethod
     def note(self, text: str) -> None:
-        """Names the step of Tile IR that the next operations belong to."""
+        """Names the loop's step that the next operations belong to."""
 
     @abstractmethod
     def deadline(self, time: float) -> None:

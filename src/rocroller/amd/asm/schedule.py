@@ -1,6 +1,6 @@
 """Orders the instructions of a hot loop, between each two of its labels and branches.
 
-Each step of Tile IR is a queue of instructions that keeps its own order. A list scheduler merges
+Each step of the loop is a queue of instructions that keeps its own order. A list scheduler merges
 the queues, and a rule picks among the heads whose dependences are met. The default rule fixes the
 order of the matrix instructions, and slips the others into their shadow as they fall due.
 """

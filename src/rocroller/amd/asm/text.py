@@ -82,7 +82,7 @@ def _register_map(allocation: Allocation) -> Iterator[str]:
 
 
 def _code(code: list[Inst]) -> Iterator[str]:
-    """Each step of Tile IR is named once in a section, at its first telling instruction."""
+    """Each step of a loop is named once in a section, at its first telling instruction."""
     explained: set[str] = set()
     for inst in code:
         step = inst.tag.step if inst.tag else ""
