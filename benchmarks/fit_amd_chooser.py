@@ -8,19 +8,17 @@
 """
 
 import argparse
-import csv
-import io
-import json
 import math
 import random
+from functools import partial
 from itertools import repeat
 from pathlib import Path
-from statistics import geometric_mean
 from typing import NamedTuple
 
+import chooser_fit
 import numpy as np
 
-from rocroller import Solution, driver, dtypes, emulator, files, runtime
+from rocroller import driver, dtypes, emulator, runtime
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.constants import FITTED, FITTED_FILE, Constants
 from rocroller.choose.amd.designs import Designs
@@ -35,6 +33,7 @@ from rocroller.target import lookup
 from rocroller.tune import workers
 
 TIMES = Path(__file__).parent / "data" / "amd_chooser_times.csv"
+COLUMN = "modelled_us"
 TARGET = lookup("gfx950")
 
 # The fields of a Problem other than its sizes.
@@ -84,13 +83,11 @@ START = Constants(
     throttle=0.6,
     throttle_onset=0.35,
 )
-# Shares cannot pass these. Every constant also stays within a factor of REACH of its start.
-MOST = {"memory_efficiency": 1, "overlapped_stores": 1, "exposed": 1, "throttle_onset": 0.9}
-REACH = 4
-FOLDS = 4
-OUTLIER = 0.03  # errors beyond this share count less than by their square
-LEVEL_WEIGHT = 0.1  # of the error that a problem's designs share, which changes no rank
-PRIOR_WEIGHT = 0.1  # of a constant's logarithmic distance from its start, against a design's error
+SEARCH = chooser_fit.Search(
+    START,
+    most={"memory_efficiency": 1, "overlapped_stores": 1, "exposed": 1, "throttle_onset": 0.9},
+    prior_weight=0.1,
+)
 
 
 class Problem(NamedTuple):
@@ -157,8 +154,7 @@ def contenders(problem):
     rng = random.Random(repr(problem[:6]))
     found = {pick(problem, START): None}
     for _ in range(4 * DESIGNS):
-        logs = np.log(START) + [rng.gauss(0, JITTER) for _ in START]
-        found[pick(problem, Constants(*np.exp(np.clip(logs, *log_bounds())).tolist()))] = None
+        found[pick(problem, SEARCH.scattered(rng, JITTER))] = None
     scattered = list(found)[: DESIGNS - 2]
     return list(dict.fromkeys(scattered + ranked_by(START, problem.request(), DESIGNS)))[:DESIGNS]
 
@@ -194,43 +190,7 @@ def _untouched(tensor, sizes):
 
 
 def read_times(path):
-    """For each Problem, the microseconds of each Solution."""
-    times = {}
-    for row in csv.DictReader(io.StringIO(files.read_text(path))):
-        problem = Problem(*(_parsed(row.pop(name)) for name in Problem._fields))
-        microseconds = float(row.pop("modelled_us"))
-        fields = {name: _parsed(text) for name, text in row.items() if text}
-        times.setdefault(problem, {})[Solution(**fields)] = microseconds
-    return times
-
-
-def write_times(path, times):
-    """A Solution's field that has its default is left empty."""
-    rows = [
-        problem._asdict()
-        | {"modelled_us": microseconds}
-        | {name: _text(getattr(solution, name)) for name in solution.changed()}
-        for problem, own in sorted(times.items())
-        for solution, microseconds in own.items()
-    ]
-    fields = [name for name in Solution().to_dict() if any(name in row for row in rows)]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, [*Problem._fields, *fields, "modelled_us"], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    files.write(path, text.getvalue())
-
-
-def _text(value):
-    if isinstance(value, tuple):
-        return "x".join(map(str, value))
-    return int(value) if isinstance(value, bool) else value
-
-
-def _parsed(text):
-    if not text[:1].isdigit():
-        return text
-    return tuple(map(int, text.split("x"))) if "x" in text else int(text)
+    return chooser_fit.read_times(path, Problem, COLUMN)
 
 
 def collect(path, count, afresh, pool):
@@ -240,7 +200,7 @@ def collect(path, count, afresh, pool):
             solutions = contenders(problem)
             found = zip(solutions, pool.map(modelled_us, repeat(problem), solutions), strict=True)
             times[problem] = {solution: us for solution, us in found if math.isfinite(us)}
-            write_times(path, times)
+            chooser_fit.write_times(path, times, COLUMN)
             print(f"{index + 1} of {count}: {problem}", flush=True)
 
 
@@ -260,56 +220,19 @@ def candidates_for(problem, solutions):
     return candidates
 
 
-class Case:
-    """One problem's timed designs."""
-
-    def __init__(self, problem, times):
-        self._candidates = candidates_for(problem, list(times))
-        self._cycles = np.array(list(times.values())) * TARGET.clock_mhz
-        self._weights = (self._cycles.min() / self._cycles) ** 2  # a slow design need only lose
-
-    def errors(self, constants):
-        """Logarithmic, with a row for each set of constants."""
-        errors = np.log(cycles(self._candidates, constants) / self._cycles)
-        level = np.average(errors, axis=1, weights=self._weights**2, keepdims=True)
-        return self._weights * (errors - (1 - LEVEL_WEIGHT) * level)
-
-
-def log_bounds():
-    high = [min(value * REACH, MOST.get(name, math.inf)) for name, value in START._asdict().items()]
-    return np.log(START) - math.log(REACH), np.log(high)
+def case(problem, times):
+    estimate = partial(cycles, candidates_for(problem, list(times)))
+    return chooser_fit.Case(estimate, np.array(list(times.values())) * TARGET.clock_mhz)
 
 
 def fitted(times):
-    """Robust least squares on the constants' logarithms, to three figures."""
-    from scipy.optimize import least_squares
-
-    cases = [Case(problem, own) for problem, own in times.items()]
-    start = np.log(START)
-
-    def residuals(logs):
-        """For each row of `logs`."""
-        constants = Constants(*np.exp(logs).T[:, :, None])
-        errors = np.hstack([case.errors(constants) for case in cases])
-        softened = errors / (1 + (errors / OUTLIER) ** 2) ** 0.25
-        return np.hstack([softened, PRIOR_WEIGHT * (logs - start)])
-
-    def slopes(logs, step=1e-6):
-        here, *moved = residuals(np.vstack([logs, logs + step * np.eye(len(logs))]))
-        return (moved - here).T / step
-
-    found = least_squares(lambda logs: residuals(logs[None])[0], start, slopes, log_bounds())
-    return Constants(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+    return SEARCH.fitted([case(problem, own) for problem, own in times.items()])
 
 
 def report(times, pool):
-    """Regret is a pick's time over the best known. A pick that the file lacks is timed now."""
-    shuffled = list(times)
-    random.Random(0).shuffle(shuffled)
-    held_out = {}
-    for fold in (shuffled[first::FOLDS] for first in range(FOLDS)):
-        constants = fitted({p: own for p, own in times.items() if p not in fold})
-        held_out |= {problem: pick(problem, constants) for problem in fold}
+    """A pick that the file lacks is timed now."""
+    unseen = chooser_fit.held_out(times, fitted)
+    held_out = {problem: pick(problem, constants) for problem, constants in unseen.items()}
     picks = {
         "starting constants": {problem: pick(problem, START) for problem in times},
         "stored constants, not held out": {problem: pick(problem, FITTED) for problem in times},
@@ -320,10 +243,7 @@ def report(times, pool):
     new = [(problem, solution) for problem, solution in wanted if solution not in known[problem]]
     for (problem, solution), future in [(pair, pool.submit(modelled_us, *pair)) for pair in new]:
         known[problem][solution] = future.result()
-    print(f"Regret on {len(times)} problems (modelled):")
-    for label, each in picks.items():
-        regrets = [known[p][solution] / min(known[p].values()) for p, solution in each.items()]
-        print(f"  {label}: geometric mean {geometric_mean(regrets):.3f}, worst {max(regrets):.3f}")
+    chooser_fit.print_regrets(picks, known, "modelled")
 
 
 def main():
@@ -341,12 +261,10 @@ def main():
             return
         times = read_times(options.times)
         constants = fitted(times)
-        print(f"{'':20}{'start':>10}{'stored':>10}{'fitted':>10}")
-        for name, *values in zip(Constants._fields, START, FITTED, constants, strict=True):
-            print(f"{name:20}" + "".join(f"{value:10.4g}" for value in values))
+        chooser_fit.print_constants(START, FITTED, constants)
         report(times, pool)
     if options.write:
-        files.write(FITTED_FILE, json.dumps(constants._asdict(), indent=2) + "\n")
+        chooser_fit.store(FITTED_FILE, constants)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,11 @@ def test_a_transposed_operand_is_charged_for_whole_cache_lines():
 
 
 @pytest.mark.slow
-def test_the_stored_constants_are_the_fit_of_the_stored_times():
+def test_the_stored_constants_are_the_fit_of_the_stored_times(monkeypatch):
     """After a change to the estimate, run `benchmarks/fit_amd_chooser.py fit --write`."""
     pytest.importorskip("scipy")
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "fit_amd_chooser.py"))
+    benchmarks = Path(__file__).parents[2] / "benchmarks"
+    monkeypatch.syspath_prepend(benchmarks)
+    script = runpy.run_path(str(benchmarks / "fit_amd_chooser.py"))
     constants = script["fitted"](script["read_times"](script["TIMES"]))
     assert constants._asdict() == pytest.approx(FITTED._asdict(), rel=0.01)  # the third figure
