@@ -2,6 +2,8 @@
 
 A K step takes as long as the slowest of the tensor cores, shared memory, and the supply from L2 and
 from memory. Rounds of tiles, epilogues and the meeting of split sums add to that.
+
+Each rate may be an array, so that the fit can try many at once.
 """
 
 from __future__ import annotations
@@ -10,11 +12,14 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from rocroller.choose.hopper.rates import Rates
 from rocroller.command import Command
 from rocroller.command.node import in_order
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_types
-from rocroller.hopper.plan import HopperPlan, wide_chunk
+from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan, wide_chunk
 from rocroller.hopper.tiling import ROWS, WARPGROUP, room_for_sums
 from rocroller.kernels import program_for
 from rocroller.program.dots import dot_loop
@@ -22,49 +27,26 @@ from rocroller.program.ir import roots_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
+LINE_BYTES = 128
+RING_STAGES = 4  # the fewest that are left to the ring when an epilogue's inputs get buffers
 
-class Rates(NamedTuple):
-    """Cycles of one multiprocessor, fitted to timings on an H100. A line is 128 bytes of K."""
-
-    blend: float = 11.1  # the norm by which limits combine: the higher, the closer to a maximum
-    shared_line: float = 0.653
-    incoming_line: float = 1.54
-    l2_line: float = 5  # when all multiprocessors ask
-    l2_heat: float = 0.357  # power sets the clock, so a line costs even when it is hidden
-    incoming_heat: float = 0.0587  # likewise
-    merging_units: float = 12  # multiprocessors whose requests for one line reach L2 as one
-    cluster_merging: float = 1.17  # how far a cluster counts as one of them
-    neighbour: float = 0.883  # what is left of a request that the next workgroup makes too
-    memory_line: float = 0.0583  # for the whole chip
-    memory_idle: float = 0.331  # how much idle multiprocessors slow that
-    step: float = 57.5
-    promotion: float = 57.2
-    promoted_column: float = 3.49
-    first_line: float = 6.5  # before the ring is full
-    cluster: float = 110  # for each doubling of its size
-    late_cluster: float = 762  # when it cannot be launched early
-    chunk: float = 138
-    element: float = 0.0586  # of the output, as are the next five
-    operation: float = 0.0243
-    direct_byte: float = 0.069  # of an input that threads must fetch themselves
-    short_line: float = 0.02  # stored in lines of 32 bytes
-    cluster_sum: float = 0.312
-    workspace_sum: float = 0.151
-    lone_consumer: float = 1.52  # how much slower its epilogue is
-    overlap: float = 0.0505  # the part of a ping-pong epilogue that still shows
-    turn: float = 211  # of ping-pong
-    cluster_split: float = 52
-    workspace_meeting: float = 3630
-
-
-RATES = Rates()
-# Clusters stay inside a group of multiprocessors, so large ones leave some unused. How many varies
-# from card to card.
+# The share of the multiprocessors that clusters of each size can use. A cluster stays inside one
+# GPC, so each GPC leaves a remainder. On one H100 the driver gives sizes 3 to 8 these of its 132
+# (`fit_hopper_chooser.py clusters`): 117, 120, 110, 102, 105 and 120. GPCs differ from card to
+# card, and a round too many costs more than a few idle multiprocessors, so 8 gets a cluster fewer.
 USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.85}
-_THIN = 300  # products for each element loaded, under which loads set the time
-_BUFFER_BYTES = 40 * 1024  # that a ping-pong consumer can keep beside the ring
-_COPY_SLOWDOWN = 6  # of threads against TMA
-_SUMS_A_CYCLE = {1: 32, 2: 32, 4: 3}  # that get one line's products, by the bytes of an element
+_USABLE_OTHERWISE = 0.75  # just under the least of those
+
+# Products of one multiprocessor in a cycle, by the bytes of an element. The tensor cores' are their
+# peak. f32 is taken at three quarters of its 128 FMA units, since loads need issue slots too.
+_PRODUCTS_A_CYCLE = {1: 4096, 2: 2048, 4: 96}
+
+# Products for each element loaded, under which loads set the time: 989 TFLOP/s over 3.35 TB/s.
+_RIDGE = 300
+
+# Half of L2 and all of it, less a margin for the output and for uneven sets. The fit cannot judge
+# these, since its inputs are never in L2.
+_FITS_HALF_OF_L2, _FITS_L2 = 0.3, 0.9
 
 
 class Candidate(NamedTuple):
@@ -88,6 +70,15 @@ class Candidate(NamedTuple):
         few, many = sorted((self.tile[0] / self.waves[0], self.tile[1] / self.waves[1]))
         return (many, few) if few % ROWS else (few, many)
 
+    @property
+    def area(self) -> int:
+        return self.tile[0] * self.tile[1]
+
+    @property
+    def warpgroups(self) -> int:
+        """That work on one tile."""
+        return self.waves[0] * self.waves[1]
+
 
 class GemmShape(NamedTuple):
     b: int
@@ -101,15 +92,16 @@ class GemmShape(NamedTuple):
     input_bytes: int  # likewise, of the matrices that the epilogue reads
     compute_units: int
     l2_bytes: int
+    shared_bytes: int
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
         plan = plan_of(command, Solution(), target)
-        operations = sum(bool(node.args) for node in in_order(roots_of(plan.dots.stores)))
+        operations = sum(1 for node in in_order(roots_of(plan.dots.stores)) if node.args)
         input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
         kind = (plan.dtype.bits // 8, plan.promotes, plan.copies, operations, input_bytes)
-        return GemmShape(b, m, n, k, *kind, target.compute_units, target.l2_bytes)
+        return GemmShape(b, m, n, k, *kind, target.compute_units, target.l2_bytes, target.lds_bytes)
 
     @property
     def needs_same_places(self) -> bool:
@@ -118,101 +110,152 @@ class GemmShape(NamedTuple):
         L2 has two halves, and each copies what its own multiprocessors read. An early launch puts
         workgroups wherever one is free, so that both halves end up with everything.
         """
-        return self.m * self.n < _THIN * (self.m + self.n) and 0.3 < self._l2_loads < 0.9
+        is_thin = self.m * self.n < _RIDGE * (self.m + self.n)
+        return is_thin and _FITS_HALF_OF_L2 < self.l2_loads < _FITS_L2
 
     @property
-    def _l2_loads(self) -> float:
+    def l2_loads(self) -> float:
         """How many times the operands would fill L2."""
         return self.b * (self.m + self.n) * self.k * self.element_bytes / self.l2_bytes
 
     def resident(self, cluster_size: int) -> int:
         """Workgroups that run at once."""
-        return max(int(self.compute_units * USABLE.get(cluster_size, 0.75)), 1)
+        return max(int(self.compute_units * USABLE.get(cluster_size, _USABLE_OTHERWISE)), 1)
 
-    def cycles(self, candidate: Candidate, rates: Rates = RATES) -> float:
-        (m, n, depth), (across_m, across_n), splits = (
-            candidate.tile,
-            candidate.cluster,
-            candidate.split_k,
-        )
-        tiles = ceil_div(self.m, m * across_m) * across_m, ceil_div(self.n, n * across_n) * across_n
-        workgroups = self.b * tiles[0] * tiles[1] * splits
-        rounds = ceil_div(workgroups, self.resident(candidate.cluster_size))
-        lines = ceil_div(ceil_div(self.k, depth), splits) * depth * self.element_bytes / 128
-        loop = lines * self._line(
-            candidate, tiles, rounds, workgroups / (rounds * self.compute_units), rates
-        )
+    def cycles(self, candidate: Candidate, rates: Rates) -> float:
+        return _Cost(self, candidate, rates).total()
 
-        rows, columns = candidate.warpgroup_tile
-        per_element = rates.element + self.operations * rates.operation
-        if candidate.split_in_cluster or (
-            candidate.ping_pong and m * n * self.input_bytes > _BUFFER_BYTES
-        ):
-            per_element = per_element + self.input_bytes * rates.direct_byte
-        epilogue = m * n * per_element * (rates.lone_consumer if candidate.waves == (1, 1) else 1)
-        is_plain = not (self.input_bytes or candidate.ping_pong or candidate.split_in_cluster)
-        is_transposed = columns == m / candidate.waves[0]
-        width = wide_chunk(int(columns), is_transposed) if is_plain else math.gcd(int(columns), 64)
-        epilogue += rows / ROWS * columns / width * rates.chunk
-        epilogue += m * n * rates.short_line * (columns % 32 != 0 and not is_transposed)
+
+class _Cost:
+    """The parts of one candidate's time, in cycles."""
+
+    def __init__(self, problem: GemmShape, candidate: Candidate, rates: Rates) -> None:
+        self.problem, self.candidate, self.rates = problem, candidate, rates
+        (m, n, depth), (across_m, across_n) = candidate.tile, candidate.cluster
+        self.tiles = (
+            ceil_div(problem.m, m * across_m) * across_m,
+            ceil_div(problem.n, n * across_n) * across_n,
+        )
+        workgroups = problem.b * math.prod(self.tiles) * candidate.split_k
+        self.rounds = ceil_div(workgroups, problem.resident(candidate.cluster_size))
+        self.busy = workgroups / (self.rounds * problem.compute_units)
+        self.steps = ceil_div(ceil_div(problem.k, depth), candidate.split_k)
+        self.step_lines = depth * problem.element_bytes / LINE_BYTES
+        self.incoming = min(m, problem.m) + min(n, problem.n)  # rows that TMA need not make up
+
+    def total(self) -> float:
+        return self._start() + self._all_rounds()
+
+    def _start(self) -> float:
+        rates = self.rates
+        doubling = rates.late_cluster if self.problem.needs_same_places else rates.cluster
+        return self.incoming * rates.first_line + doubling * math.log2(self.candidate.cluster_size)
+
+    def _all_rounds(self) -> float:
+        candidate, rates = self.candidate, self.rates
+        loop, epilogue = self.steps * self.step_lines * self._line(), self._epilogue()
         if candidate.ping_pong:
-            each = max(loop + epilogue * rates.overlap, (loop + epilogue) / 2)
-            total = loop + epilogue + (rounds - 1) * (each + rates.turn)
-        elif candidate.split_in_cluster:
-            meeting = splits * rates.cluster_split + m * n * rates.cluster_sum * (1 - 1 / splits)
-            total = rounds * (loop + meeting + epilogue / splits)
-        else:
-            parts = 1.5 if splits == 2 else splits  # of two parts, one stays in registers
-            meeting = rates.workspace_meeting + parts * m * n * rates.workspace_sum
-            total = rounds * (loop + meeting * (splits > 1) + epilogue)
-        start = (min(m, self.m) + min(n, self.n)) * rates.first_line
-        launch = rates.late_cluster if self.needs_same_places else rates.cluster
-        return start + total + launch * math.log2(candidate.cluster_size)
+            later_tile = np.maximum(loop + epilogue * rates.overlap, (loop + epilogue) / 2)
+            return loop + epilogue + (self.rounds - 1) * (later_tile + rates.turn)
+        if candidate.split_in_cluster:
+            epilogue = epilogue / candidate.split_k  # each workgroup finishes a slice
+        return self.rounds * (loop + self._meeting() + epilogue)
 
-    def _line(
-        self, candidate: Candidate, tiles: tuple[int, int], rounds: int, busy: float, rates: Rates
-    ) -> float:
-        """Cycles for 128 bytes of K."""
-        (m, n, depth), warpgroups = candidate.tile, candidate.waves[0] * candidate.waves[1]
-        _, width = candidate.warpgroup_tile
-        accumulators = m * n / warpgroups / WARPGROUP
-        room = room_for_sums(warpgroups * (2 if candidate.ping_pong else 1), accumulators)
-        while self.promotes and width > 8 and accumulators + width / 2 > room:
-            width /= 2  # so that the partial sums fit the registers
-        pieces = m * n / warpgroups / (ROWS * width)
-        incoming = min(m, self.m) + min(n, self.n)
-        requests = self._requests(candidate, tiles, rates) * busy
-        from_memory = (
-            self.b * (self.m + self.n) * candidate.split_k / rounds * min(self._l2_loads, 1) ** 0.5
-        )
-        promotions = self.promotes * pieces * (rates.promotion + width * rates.promoted_column)
-        limits = (
-            m * n / _SUMS_A_CYCLE[self.element_bytes],
-            (warpgroups * pieces * (ROWS + width) + m + n) * rates.shared_line,
-            incoming * rates.incoming_line * (_COPY_SLOWDOWN if self.copies else 1),
-            requests * rates.l2_line,
-            from_memory * rates.memory_line / busy**rates.memory_idle,
-            promotions + rates.step * 128 / (depth * self.element_bytes),
-        )
+    def _line(self) -> float:
+        """For 128 bytes of K."""
+        problem, candidate, rates = self.problem, self.candidate, self.rates
+        width = self._wgmma_columns()
+        wgmmas = candidate.area / (ROWS * width)
+        requests = self._l2_requests() * self.busy
+
+        products = candidate.area * LINE_BYTES / problem.element_bytes
+        multiplying = products / _PRODUCTS_A_CYCLE[problem.element_bytes]
+        shared_memory = (wgmmas * (ROWS + width) + sum(candidate.tile[:2])) * rates.shared_line
+        arriving = self.incoming * rates.incoming_line
+        if problem.copies:
+            arriving = arriving * rates.copy_slowdown
+        issuing = rates.step / self.step_lines
+        if problem.promotes:
+            promotion = rates.promotion + width * rates.promoted_column
+            issuing = issuing + wgmmas / candidate.warpgroups * promotion
+        from_l2 = requests * rates.l2_line
+
+        limits = multiplying, shared_memory, arriving, issuing, from_l2, self._from_memory()
         slowest = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
-        return slowest + requests * rates.l2_heat + incoming * rates.incoming_heat
+        return slowest + requests * rates.l2_heat + self.incoming * rates.incoming_heat
 
-    def _requests(self, candidate: Candidate, tiles: tuple[int, int], rates: Rates) -> float:
+    def _wgmma_columns(self) -> float:
+        """Fewer than the warpgroup's, where fp8's partial sums would not fit the registers."""
+        candidate = self.candidate
+        _, width = candidate.warpgroup_tile
+        if not self.problem.promotes:
+            return width
+        accumulators = candidate.area / candidate.warpgroups / WARPGROUP
+        consumers = candidate.warpgroups * (2 if candidate.ping_pong else 1)
+        room = room_for_sums(consumers, accumulators)
+        while width > 8 and accumulators + ROWS * width / WARPGROUP > room:
+            width /= 2
+        return width
+
+    def _l2_requests(self) -> float:
         """A workgroup's lines that reach L2. Multicast saves some, and so do merged requests."""
-        side = math.sqrt(self.compute_units * candidate.tile[0] * candidate.tile[1])
-        splits, total = 1 if candidate.split_in_cluster else candidate.split_k, 0.0
-        for own, other, extent in ((0, 1, self.m), (1, 0, self.n)):
-            at_once = min(
-                tiles[own], max(side / candidate.tile[own], self.compute_units / tiles[other])
-            )
-            distinct = at_once / candidate.cluster[own] * splits
-            unmerged = distinct / (
-                distinct + rates.merging_units / candidate.cluster_size**rates.cluster_merging
-            )
+        problem, candidate, rates = self.problem, self.candidate, self.rates
+        side = math.sqrt(problem.compute_units * candidate.area)  # of the tiles that run at once
+        splits = 1 if candidate.split_in_cluster else candidate.split_k
+        merging = rates.merging_units / candidate.cluster_size**rates.cluster_merging
+        total = 0.0
+        for own, other, extent in ((0, 1, problem.m), (1, 0, problem.n)):
+            room = max(side / candidate.tile[own], problem.compute_units / self.tiles[other])
+            distinct = min(self.tiles[own], room) / candidate.cluster[own] * splits
+            unmerged = distinct / (distinct + merging)
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
-                unmerged *= rates.neighbour
+                unmerged = unmerged * rates.neighbour
             total += min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged
         return total
+
+    def _from_memory(self) -> float:
+        """Each line of the operands comes once, and the rounds share that time."""
+        problem, rates = self.problem, self.rates
+        lines = problem.b * (problem.m + problem.n) * self.candidate.split_k / self.rounds
+        share = min(problem.l2_loads, 1) ** rates.memory_small
+        return lines * share * rates.memory_line / self.busy**rates.memory_idle
+
+    def _epilogue(self) -> float:
+        problem, candidate, rates = self.problem, self.candidate, self.rates
+        rows, columns = candidate.warpgroup_tile
+        is_transposed = columns == candidate.tile[0] / candidate.waves[0]
+
+        element = rates.element + problem.operations * rates.operation
+        if self._threads_fetch_inputs():
+            element = element + problem.input_bytes * rates.direct_byte
+        if candidate.warpgroups == 1:
+            element = element * rates.lone_consumer
+        if columns % 32 and not is_transposed:
+            element = element + rates.short_line
+
+        is_plain = not (problem.input_bytes or candidate.ping_pong or candidate.split_in_cluster)
+        width = wide_chunk(int(columns), is_transposed) if is_plain else math.gcd(int(columns), 64)
+        chunks = rows / ROWS * columns / width
+        return candidate.area * element + chunks * rates.chunk
+
+    def _threads_fetch_inputs(self) -> bool:
+        """TMA cannot bring a slice, or a tile for which two ping-pong consumers have no buffers."""
+        problem, candidate = self.problem, self.candidate
+        if not candidate.ping_pong:
+            return candidate.split_in_cluster
+        ring = RING_STAGES * sum(candidate.tile[:2]) * self.step_lines * LINE_BYTES
+        buffers = 2 * candidate.area * problem.input_bytes
+        return ring + buffers + BARRIER_BYTES > problem.shared_bytes
+
+    def _meeting(self) -> float:
+        """Of a tile's partial sums."""
+        splits, area, rates = self.candidate.split_k, self.candidate.area, self.rates
+        if self.candidate.split_in_cluster:
+            return splits * rates.cluster_split + area * (1 - 1 / splits) * rates.cluster_sum
+        if splits == 1:
+            return 0
+        parts = rates.pair_parts if splits == 2 else splits
+        return rates.workspace_meeting + parts * area * rates.workspace_sum
 
 
 def plan_of(command: Command, solution: Solution, target: Target) -> HopperPlan:

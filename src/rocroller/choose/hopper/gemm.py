@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from rocroller.choose.hopper.cost import USABLE, Candidate, GemmShape, plan_of
+from rocroller.choose.hopper.cost import RING_STAGES, USABLE, Candidate, GemmShape, plan_of
+from rocroller.choose.hopper.rates import FITTED, Rates
 from rocroller.command import Command
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
@@ -40,10 +41,22 @@ def ranked(
     most_results: float = math.inf,
 ) -> list[Solution]:
     """The best `count` Solutions for a product, best first."""
+    return ranked_by(FITTED, command, target, sizes, fixed, count, most_results)
+
+
+def ranked_by(
+    rates: Rates,
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+    count: int,
+    most_results: float = math.inf,
+) -> list[Solution]:
     problem, found, refusals = GemmShape.of(command, target, sizes), [], []
     every = candidates(problem, fixed)
-    small = [each for each in every if math.prod(each.tile[:2]) <= most_results]
-    for candidate in sorted(small or every, key=problem.cycles):
+    small = [each for each in every if each.area <= most_results]
+    for candidate in sorted(small or every, key=lambda each: problem.cycles(each, rates)):
         try:
             found.append(complete(candidate, problem, command, target, fixed))
         except Error as refusal:
@@ -144,7 +157,7 @@ def complete(
         (target.lds_bytes - BARRIER_BYTES - taken) // draft.stage_bytes
         for taken in (draft.whole_tile_bytes, buffers * draft.chunk_bytes)
     ]
-    has_room = draft.whole_tile_bytes and stages[0] >= 4
+    has_room = draft.whole_tile_bytes and stages[0] >= RING_STAGES
     fields["stages"] = min(max(stages[0 if has_room else 1], 2), _MAX_STAGES)
     fields["store_lds"] = bool(draft.staged_outputs)
     solution = Solution.from_dict({**fields, **fixed})

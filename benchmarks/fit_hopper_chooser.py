@@ -1,0 +1,352 @@
+"""Fits the rates of the Hopper chooser's cost model to times measured on an H100.
+
+    python benchmarks/fit_hopper_chooser.py collect [--jobs 16] [--seconds 200]
+    python benchmarks/fit_hopper_chooser.py fit [--write]
+    python benchmarks/fit_hopper_chooser.py clusters
+
+`collect` needs the card and PyTorch, and goes on from where it stopped. When the kernels have
+changed, give it --afresh. `fit` needs only SciPy. The shapes of hopper.py are timed as a test set,
+and stay out of the fit. `clusters` asks the driver how many multiprocessors clusters can use.
+"""
+
+import argparse
+import math
+import random
+import time
+from collections import Counter
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import chooser_fit
+import numpy as np
+
+import rocroller as rr
+from rocroller import driver
+from rocroller.api.problem import state
+from rocroller.choose.hopper.cost import Candidate, GemmShape
+from rocroller.choose.hopper.gemm import ranked_by
+from rocroller.choose.hopper.rates import FITTED, FITTED_FILE, Rates
+from rocroller.runtime.launcher import Launcher
+from rocroller.target import lookup
+from rocroller.tune import workers
+
+TIMES = Path(__file__).parent / "data" / "hopper_chooser_times.csv"
+COLUMN = "measured_us"
+TARGET = lookup("sm_90a")
+
+KINDS = ("bf16", "fp8", "fused")  # as in hopper.py
+M_BANDS = ((2, 16), (17, 64), (65, 256), (257, 1024), (1025, 4096), (4097, 16384))
+DRAWS = 7  # of each kind in each band
+RIVALS = 10  # the most that are timed for each problem
+SCATTERS, JITTER = 24, 0.4  # sets of rates that pick rivals, and the deviation of their logarithms
+
+# A product of this many operations, and this many for each element loaded, reaches the power limit.
+HOT_OPERATIONS, HOT_INTENSITY = 1e10, 300
+COOL_TURN_SECONDS = 0.005
+HOT_TURN_SECONDS = {"fit": 0.05, "test": 0.12}
+
+# Round values that agree roughly with an H100.
+START = Rates(
+    shared_line=0.65,
+    incoming_line=1.5,
+    copy_slowdown=6,
+    l2_line=5,
+    l2_heat=0.36,
+    incoming_heat=0.06,
+    merging_units=12,
+    cluster_merging=1.2,
+    neighbour=0.88,
+    memory_line=0.058,
+    memory_idle=0.33,
+    memory_small=0.5,
+    blend=11,
+    step=58,
+    promotion=57,
+    promoted_column=3.5,
+    first_line=6.5,
+    cluster=110,
+    late_cluster=760,
+    chunk=140,
+    element=0.06,
+    operation=0.024,
+    direct_byte=0.07,
+    short_line=0.02,
+    lone_consumer=1.5,
+    overlap=0.05,
+    turn=210,
+    cluster_split=52,
+    cluster_sum=0.31,
+    workspace_meeting=3600,
+    workspace_sum=0.15,
+    pair_parts=1.5,
+)
+# Rivals often differ by less than the clock wanders at the power limit. With a weaker pull, the
+# fit follows that noise and picks no better.
+SEARCH = chooser_fit.Search(START, most={"neighbour": 1, "pair_parts": 2}, prior_weight=1)
+
+
+class Problem(NamedTuple):
+    use: str  # "fit" or "test"
+    kind: str
+    m: int
+    n: int
+    k: int
+
+    def __str__(self):
+        return f"{self.kind} {self.m}×{self.n}×{self.k}"
+
+    @property
+    def sizes(self):
+        return {"b": 1, "m": self.m, "n": self.n, "k": self.k}
+
+    @property
+    def turn_seconds(self):
+        operations = 2 * self.m * self.n * self.k
+        intensity = operations / ((self.m + self.n) * self.k)
+        is_hot = operations > HOT_OPERATIONS and intensity > HOT_INTENSITY
+        return HOT_TURN_SECONDS[self.use] if is_hot else COOL_TURN_SECONDS
+
+    def specs(self):
+        dtype = rr.fp8 if self.kind == "fp8" else rr.bf16
+        others = {
+            "bf16": [],
+            "fp8": [rr.spec((), rr.f32)] * 2,
+            "fused": [rr.spec(self.n, rr.bf16), rr.spec((self.m, self.n), rr.bf16)],
+        }
+        return [*(rr.spec((rows, self.k), dtype) for rows in (self.m, self.n)), *others[self.kind]]
+
+    def function(self, silu):
+        """Of arrays of the library that `silu` belongs to."""
+        return {
+            "bf16": lambda x, w: x @ w.T,
+            "fp8": lambda x, w, x_scale, w_scale: x @ w.T * (x_scale * w_scale),
+            "fused": lambda x, w, b, r: silu(x @ w.T + b) * r,
+        }[self.kind]
+
+    def layer(self, *arrays):
+        return self.function(rr.silu)(*arrays).astype(rr.bf16)
+
+
+@cache
+def command_of(problem):
+    return state(problem.layer, problem.specs(), (), None).command
+
+
+def drawn(index):
+    """Every kind comes in every band of M in turn. N and K are log-uniform from 512 to 16,384."""
+    rng = random.Random(index)
+    band, kind = divmod(index, len(KINDS))
+    low, high = M_BANDS[band % len(M_BANDS)]
+    m = round(2 ** rng.uniform(math.log2(low), math.log2(high)))
+    n, k = (128 * round(2 ** rng.uniform(2, 7)) for _ in "nk")
+    return Problem("fit", KINDS[kind], m, n, k)
+
+
+def fit_problems():
+    """One more in each band has rows that are not aligned for TMA."""
+    cycle = len(KINDS) * len(M_BANDS)
+    aligned = [drawn(index) for index in range(DRAWS * cycle)]
+    more = [drawn(DRAWS * cycle + index) for index in range(0, cycle, len(KINDS))]
+    return aligned + [problem._replace(k=problem.k + 4) for problem in more]
+
+
+def ranked(problem, rates, count):
+    return ranked_by(rates, command_of(problem), TARGET, problem.sizes, {}, count)
+
+
+def pick(problem, rates):
+    return ranked(problem, rates, 1)[0]
+
+
+def rivals(problem):
+    """The stored rates' pick, the commonest under rates scattered about the start, and runners-up.
+
+    So the fit sees the Solutions that it could be led to.
+    """
+    rng = random.Random(str(problem))
+    votes = Counter(pick(problem, SEARCH.scattered(rng, JITTER)) for _ in range(SCATTERS))
+    first, *runners_up = ranked(problem, START, RIVALS)
+    scattered = [solution for solution, _ in votes.most_common(RIVALS - 3)]
+    return list(dict.fromkeys([pick(problem, FITTED), first, *scattered, *runners_up]))[:RIVALS]
+
+
+def built(problem, solution):
+    """Loaded once, so that the driver's cache has it when the timing process asks."""
+    kernel = rr.compile(problem.layer, *problem.specs(), arch=TARGET.arch, solution=solution)
+    generated = driver.build(kernel.command, solution, TARGET.arch, kernel.name)
+    Launcher(generated).function(rr.runtime.local_gpu(TARGET.arch))
+    return kernel
+
+
+def kernels_for(problems, pool):
+    """For each problem, its rivals' kernels. Problems of one Command share them."""
+    solutions = dict(zip(problems, pool.map(rivals, problems), strict=True))
+    wanted = {(command_of(p), each): p for p, own in solutions.items() for each in own}
+    futures = {key: pool.submit(built, problem, key[1]) for key, problem in wanted.items()}
+    kernels = {}
+    for key, future in futures.items():
+        try:
+            kernels[key] = future.result()
+        except rr.Error as error:
+            print(f"SKIPPED {key[1]} for {wanted[key]}: {error}", flush=True)
+    return {
+        problem: [kernels[key] for each in own if (key := (command_of(problem), each)) in kernels]
+        for problem, own in solutions.items()
+    }
+
+
+def measured(card, problem, kernels):
+    """The microseconds of each Solution whose kernel gives the right result."""
+    from hopper_timing import KernelError, is_right, microseconds
+
+    right = []
+    for kernel in kernels:
+        try:
+            if not card.call(is_right, problem, kernel):
+                raise KernelError("its result is wrong")
+            right.append(kernel)
+        except KernelError as error:
+            print(f"SKIPPED {kernel.solution} for {problem}: {error}", flush=True)
+    try:
+        found = card.call(microseconds, problem, right, problem.turn_seconds) if right else []
+    except KernelError as error:
+        print(f"SKIPPED {problem}: {error}", flush=True)
+        return {}
+    return {kernel.solution: us for kernel, us in zip(right, found, strict=True)}
+
+
+def collect(path, afresh, jobs, seconds):
+    start = time.monotonic()
+    if not rr.runtime.local_gpu(TARGET.arch):
+        raise SystemExit("collect needs an H100")
+    from hopper import SHAPES
+    from hopper_timing import Card
+
+    times = read_times(path) if path.exists() and not afresh else {}
+    tests = [Problem("test", kind, *shape) for kind in KINDS for shape in SHAPES]
+    problems = [problem for problem in tests + fit_problems() if problem not in times]
+    with closing(Card()) as card:
+        with workers.pool(jobs, None) as pool:
+            kernels = kernels_for(problems, pool)
+        for index, problem in enumerate(problems):
+            elapsed = time.monotonic() - start
+            if elapsed > seconds:
+                print("The time is up. Run the same command again to go on.")
+                break
+            print(f"{elapsed:.0f} s, {index + 1} of {len(problems)}: {problem}", flush=True)
+            if found := measured(card, problem, kernels[problem]):
+                times[problem] = found
+                chooser_fit.write_times(path, times, COLUMN)
+
+
+def read_times(path):
+    return chooser_fit.read_times(path, Problem, COLUMN)
+
+
+def print_clusters():
+    """For workgroups that take a multiprocessor each."""
+    from cuda.bindings import driver as cuda
+
+    def call(function, *args):
+        status, *results = function(*args)
+        if status:
+            raise SystemExit(f"{function.__name__} failed with {status.name}")
+        return results[0] if results else None
+
+    call(cuda.cuInit, 0)
+    call(cuda.cuCtxSetCurrent, call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, 0)))
+    ptx = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry idle() { ret; }\0"
+    idle = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, ptx), b"idle")
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call(cuda.cuFuncSetAttribute, idle, limit, TARGET.lds_bytes)
+    for size in range(1, 9):
+        cluster = cuda.CUlaunchAttribute()
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = size, 1, 1
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 384, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = TARGET.lds_bytes, [cluster], 1
+        count = call(cuda.cuOccupancyMaxActiveClusters, idle, config)
+        print(f"Clusters of {size} can use {count * size} multiprocessors.")
+
+
+def estimator(problem, solutions):
+    """A function from rates to the cycles of each Solution."""
+    shape = GemmShape.of(command_of(problem), TARGET, problem.sizes)
+    candidates = [Candidate(*(getattr(s, name) for name in Candidate._fields)) for s in solutions]
+    return lambda rates: np.hstack([shape.cycles(each, rates) for each in candidates])
+
+
+def fitted(times):
+    cases = [
+        chooser_fit.Case(estimator(problem, own), np.array(list(own.values())) * TARGET.clock_mhz)
+        for problem, own in times.items()
+        if problem.use == "fit"
+    ]
+    return SEARCH.fitted(cases)
+
+
+def timed_pick(problem, solutions, rates):
+    """The best by these rates, of the Solutions that were timed."""
+    return list(solutions)[np.argmin(estimator(problem, solutions)(rates))]
+
+
+def report_regret(times, rates):
+    rates_by_label = {
+        "starting rates": dict.fromkeys(times, START),
+        "fitted rates, not held out": dict.fromkeys(times, rates),
+        "fitted rates, held out": chooser_fit.held_out(times, fitted),
+    }
+    picks = {
+        label: {problem: timed_pick(problem, times[problem], own[problem]) for problem in times}
+        for label, own in rates_by_label.items()
+    }
+    chooser_fit.print_regrets(picks, times, "measured; each picks among the timed Solutions")
+    untimed = sum(1 for problem in times if pick(problem, rates) not in times[problem])
+    print(f"  Left free, the fitted rates pick one that was not timed for {untimed} problems.")
+
+
+def report_tests(times, rates):
+    print("The test set (measured): the pick's time over that of the pick when it was collected")
+    for problem, own in times.items():
+        old, new = next(iter(own)), pick(problem, rates)
+        if new not in own:
+            print(f"  {problem!s:24} not timed: {new}")
+            continue
+        ratio = "same pick" if new == old else f"{own[new] / own[old]:.3f}"
+        print(f"  {problem!s:24} {ratio:10} regret {own[new] / min(own.values()):.3f}")
+
+
+def fit(path, write):
+    times = read_times(path)
+    rates = fitted(times)
+    chooser_fit.print_constants(START, FITTED, rates)
+    report_regret({p: own for p, own in times.items() if p.use == "fit"}, rates)
+    report_tests({p: own for p, own in times.items() if p.use == "test"}, rates)
+    if write:
+        chooser_fit.store(FITTED_FILE, rates)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("step", choices=["collect", "fit", "clusters"])
+    parser.add_argument("--times", type=Path, default=TIMES, help="the CSV of measured times")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile kernels")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
+    parser.add_argument("--afresh", action="store_true", help="collect every time again")
+    parser.add_argument("--write", action="store_true", help="store the fitted rates")
+    options = parser.parse_args()
+    if options.step == "collect":
+        collect(options.times, options.afresh, options.jobs, options.seconds)
+    elif options.step == "fit":
+        fit(options.times, options.write)
+    else:
+        print_clusters()
+
+
+if __name__ == "__main__":
+    main()

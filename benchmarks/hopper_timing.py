@@ -1,0 +1,113 @@
+"""Checks and times rival kernels for one problem on a Hopper GPU, for fit_hopper_chooser.py."""
+
+import functools
+import math
+import multiprocessing
+import statistics
+
+import torch
+from hopper import COLD_BYTES, normal, replay_seconds
+
+GRAPH_SECONDS = 0.001  # at least, so that the gaps between replays do not count
+PATIENCE_SECONDS = 20
+TOLERANCE = 0.03  # of an element, plus as much of a typical one: a few roundings to bf16
+
+
+class Card:
+    """Runs functions in another process, since a kernel that faults or hangs ruins its context."""
+
+    def __init__(self):
+        self._open()
+
+    def _open(self):
+        self._pool = multiprocessing.get_context("spawn").Pool(1)
+        self._ready = self._pool.apply_async(_make_context)
+
+    def close(self):
+        self._pool.terminate()
+
+    def call(self, function, *args):
+        self._ready.get()
+        try:
+            return self._pool.apply_async(function, args).get(PATIENCE_SECONDS)
+        except Exception as error:
+            self.close()
+            self._open()
+            raise KernelError(repr(error)) from None
+
+
+class KernelError(Exception):
+    pass
+
+
+def _make_context():
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    (normal(8, 8) @ normal(8, 8)).cpu()
+
+
+class Arrays:
+    """Enough sets of inputs that L2 holds none when its turn comes, and the first's result."""
+
+    def __init__(self, problem):
+        torch.manual_seed(0)
+        layouts = [(spec.shape, getattr(torch, spec.dtype.numpy_name)) for spec in problem.specs()]
+        set_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
+        self.inputs = [
+            [normal(*shape, dtype=dtype) for shape, dtype in layouts]
+            for _ in range(math.ceil(COLD_BYTES / set_bytes))
+        ]
+        first = [each.bfloat16() for each in self.inputs[0]]
+        self.wanted = problem.function(torch.nn.functional.silu)(*first).float()
+        self.out = torch.empty_like(self.wanted, dtype=torch.bfloat16)
+        self.slack = TOLERANCE * (self.wanted.abs() + self.wanted.std())
+
+
+_arrays = functools.lru_cache(1)(Arrays)
+_loaded = {}  # kernels that have passed, by problem and Solution
+
+
+def is_right(problem, kernel):
+    """Against PyTorch's result, on two launches, since the second finds a used workspace."""
+    arrays = _arrays(problem)
+    for _ in range(2):
+        kernel(*arrays.inputs[0], out=arrays.out.fill_(math.nan))
+        if not ((arrays.out - arrays.wanted).abs() <= arrays.slack).all():
+            return False
+    _loaded[problem, kernel.solution] = kernel
+    return True
+
+
+def microseconds(problem, kernels, turn_seconds):
+    """Each kernel replays alone for a turn, in the order ABBA, after a turn that heats the card."""
+    arrays = _arrays(problem)
+    kernels = [_loaded.pop((problem, kernel.solution), kernel) for kernel in kernels]
+    functions = [functools.partial(kernel, out=arrays.out) for kernel in kernels]
+    for function in functions:
+        function(*arrays.inputs[0])
+    trial = _capture(functions[0], arrays.inputs, len(arrays.inputs))
+    rotation = _replay(trial, 3)
+    rotations = math.ceil(GRAPH_SECONDS / rotation)
+    calls = rotations * len(arrays.inputs)
+    replays = max(round(turn_seconds / (rotations * rotation)), 3)
+    entries = [(_capture(function, arrays.inputs, calls), []) for function in functions]
+    _replay(entries[0][0], 2 * replays)
+    for graph, turns in [*entries, *reversed(entries)]:
+        turns.append(_replay(graph, replays) / calls)
+    return [float(f"{statistics.mean(turns) * 1e6:.5g}") for _, turns in entries]
+
+
+def _capture(function, inputs, calls):
+    """Without `torch.cuda.graph`, which empties the allocator's cache for every graph."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for call in range(calls):
+        function(*inputs[call % len(inputs)])
+    graph.capture_end()
+    return graph
+
+
+def _replay(graph, count):
+    """The seconds of a replay, once the clock has had a third of them to settle."""
+    timers = [replay_seconds(graph) for _ in range(count)]
+    torch.cuda.synchronize()
+    return statistics.mean(timer() for timer in timers[count // 3 :])

@@ -1,0 +1,58 @@
+"""The rates of the chooser's cost model, which `benchmarks/fit_hopper_chooser.py` fits."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
+
+
+class Rates(NamedTuple):
+    """Times are in cycles of one multiprocessor. A line is 128 bytes of K."""
+
+    # The supply of operands
+    shared_line: float  # read from or written to shared memory
+    incoming_line: float  # that enters a multiprocessor
+    copy_slowdown: float  # of that, when threads bring it and not TMA
+    l2_line: float  # when all multiprocessors ask
+    l2_heat: float  # power sets the clock, so a line costs even when it is hidden
+    incoming_heat: float  # likewise
+    merging_units: float  # multiprocessors whose requests for one line reach L2 as one
+    cluster_merging: float  # how far a cluster counts as one of them
+    neighbour: float  # what is left of a request that the next workgroup makes too
+    memory_line: float  # for the whole chip
+    memory_idle: float  # the exponent with which idle multiprocessors slow that
+    memory_small: float  # and that with which it counts less for operands smaller than L2
+
+    # The main loop
+    blend: float  # the norm by which limits combine: the higher, the closer to a maximum
+    step: float  # for the barriers of one stage
+    promotion: float  # of one wgmma's fp8 sums to f32
+    promoted_column: float  # and for each of its columns
+
+    # The launch
+    first_line: float  # before the ring is full
+    cluster: float  # for each doubling of its size
+    late_cluster: float  # likewise, when it cannot be launched early
+
+    # The epilogue
+    chunk: float
+    element: float  # of the output, as are the next three
+    operation: float
+    direct_byte: float  # of an input that threads must fetch themselves
+    short_line: float  # stored in lines of 32 bytes
+    lone_consumer: float  # how much slower its epilogue is
+    overlap: float  # the share of a ping-pong epilogue that still shows
+    turn: float  # of ping-pong
+
+    # Splits of K
+    cluster_split: float  # for each part that meets in a cluster
+    cluster_sum: float  # for each element that crosses it
+    workspace_meeting: float
+    workspace_sum: float  # for each element of each part
+    pair_parts: float  # what two parts count as, since one stays in registers
+
+
+FITTED = Rates(**json.loads(FITTED_FILE.read_text()))
