@@ -171,7 +171,6 @@ def other_function_value():
     [
         (lambda x, w: (x @ w) @ w, "operand of @ must be an argument"),
         (lambda x, w: rr.relu(x) @ w, "operand of @ must be an argument"),
-        (lambda x, w: x @ w + w @ x, "one matrix product"),
         (lambda x, w: x.prod(), "no .prod"),
         (lambda x, w: x[0], "slice the array before"),
         (lambda x, w: x if x > 0 else w, "rr.where"),

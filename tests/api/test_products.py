@@ -27,7 +27,9 @@ def check(name, example, calls, dtype=rr.bf16, **options):
 @pytest.mark.parametrize("m", [16, pytest.param(4096, marks=slow)])
 @pytest.mark.parametrize("arch", CHIPS)
 def test_swiglu_as_a_model_has_it(arch, m, backend):
-    kernel = check("swiglu", (m, 14336, 4096), [(min(m, 150), 200, 328)], arch=arch, backend=backend)
+    kernel = check(
+        "swiglu", (m, 14336, 4096), [(min(m, 150), 200, 328)], arch=arch, backend=backend
+    )
     assert [tensor.name for tensor in kernel.command.tensors] == ["x", "g", "u", "out"]
 
 

@@ -60,7 +60,7 @@ AS_NUMPY = {
     "to a scalar": (lambda x: x.max(), X[0]),
     "four dimensions": (lambda x: x / x.max(-1, keepdims=True), normal(2, 3, 4, 8)[:, ::2, ::3]),
     "across memory": (lambda x: x.T.sum(-1), X),
-    "transposed in and out": (lambda x: (x.T - x.T.min(-1, keepdims=True)), X),
+    "transposed in and out": (lambda x: x.T - x.T.min(-1, keepdims=True), X),
     "axis put back": (lambda x: x * x.sum(-1)[:, None], X),
     "a row's own input": (lambda x, s: (x.sum(-1) * s, s + 1), X, X[:, 0]),
     "a vector's sum": (lambda x, v: x * v.sum(), X, X[1]),

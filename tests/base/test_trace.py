@@ -27,7 +27,7 @@ def step(function):
 step(lambda x: x + 1)
 rr.trace.mark("half way")
 try:
-    step(lambda x: x.sum())
+    step(lambda x: x.cumsum())
 except rr.Error:
     rr.trace.pop()
 """

@@ -20,7 +20,8 @@ def storing(value):
 
 
 def both_ways(command, **values):
-    expanded = expand(command)
+    outputs, roots = zip(*command.outputs, strict=True)
+    expanded = Command(tuple(zip(outputs, expand(roots), strict=True)))
     assert {each.op for each in expanded.nodes} <= LEAVES_AND_CASTS | set(node.PRIMITIVES)
     return reference(expanded, values)["y"], reference(command, values)["y"]
 

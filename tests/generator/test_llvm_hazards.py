@@ -79,7 +79,8 @@ def test_the_tuned_gemms(name):
 @pytest.mark.parametrize("arch", [a for a in AMD if a not in ("gfx1030", "gfx1151", "gfx1200")])
 def test_llvm_puts_back_the_remedies_that_are_taken_out(arch):
     case = Gemm(arch, (64, 64, 64), solution={"load_a": "direct"})
-    ours = gemms.generate(case).assembly if arch.startswith("gfx9") else elementwise(arch)
+    looping = elementwise(arch, solution={"persistent": True})
+    ours = gemms.generate(case).assembly if arch.startswith("gfx9") else looping
     before, after = before_and_after(REMEDIES.sub("", ours), arch, HAZARD_PASSES)
     assert len(after) > len(before)
     assert [line for line in after if not REMEDIES.match(f"{line}\n")] == before

@@ -111,7 +111,12 @@ def grouped_swiglu():
 
 
 def test_grouped_products_gather_and_scatter_and_trust_no_index():
-    x, gate, up, out = normal(5, 20), normal(3, 10, 20), normal(3, 10, 20), np.full((7, 10), 7, "f4")
+    x, gate, up, out = (
+        normal(5, 20),
+        normal(3, 10, 20),
+        normal(3, 10, 20),
+        np.full((7, 10), 7, "f4"),
+    )
     source = np.array([0, 3, 4, -1, 1, 2, 99, 99, 0, 0, 0, 0, 1, 1, 1, 1], np.int32)
     target = np.array([6, 0, 2, -1, 1, 3, 99, 7, 4, -9, 8, 8, 5, 5, 5, 5], np.int32)
     experts = np.array([2, 0, 3, 1], np.int32)

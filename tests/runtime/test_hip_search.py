@@ -13,8 +13,12 @@ TORCH = """
 import ctypes, pathlib, types
 here = pathlib.Path(__file__).parent
 {load}
-cuda = types.SimpleNamespace(is_available=lambda: False)
-compiler = types.SimpleNamespace(is_compiling=lambda: False)
+class Idle:
+    def __getattr__(self, question):
+        return lambda: False
+cuda = compiler = _C = Idle()
+is_grad_enabled = lambda: False
+autograd = types.SimpleNamespace(forward_ad=types.SimpleNamespace(_current_level=-1))
 class Tensor: pass
 """
 ROCM_SDK = """

@@ -145,7 +145,10 @@ def _random_loop(case, item, per_row, loaded, width):
         at = {"b": b, "i": i, "t": t}
         value = case.mixed([loaded(at), loaded(case.some(at)), *per_row])
         value = where(build.iota(t) < 40, value, 0) if t.edge else value
-        sums = total + reduce("add", value, t), apply("maximum", largest, reduce("maximum", value, t))
+        sums = (
+            total + reduce("add", value, t),
+            apply("maximum", largest, reduce("maximum", value, t)),
+        )
         if is_split:
             return sums
         case.store(at, value + total)
@@ -178,7 +181,9 @@ def with_dots(seed, on_hopper=False):
             for side, axis, span in zip(sides, "pq", (p, q), strict=True):
                 if not side or pick.random() < (0.3 if axis == "p" else 0.8):
                     unit = pick.choice(["r", "r", "r", axis])
-                    side.append(case.load(dtype, {**case.some(outer), axis: span, "r": r}, unit=unit))
+                    side.append(
+                        case.load(dtype, {**case.some(outer), axis: span, "r": r}, unit=unit)
+                    )
             factors = pick.sample([side[-1] for side in sides], 2)
             totals[target] = dot(*factors, r, totals[target])
         return totals

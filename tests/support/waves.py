@@ -132,7 +132,8 @@ class Tiles:
         def matrix():
             lane, slot = np.indices((kernel.lanes, self.slots))
             out = np.zeros((self.size, self.size), held.dtype)
-            row = self.instruction.row(lane // self.size, slot, kernel.lanes)
+            layout = self.instruction.result_layout(kernel.lanes)
+            row = layout.position("row", lane=lane, register=slot)
             out[row, lane % self.size] = held
             return out
 

@@ -41,12 +41,13 @@ def test_rows_agree_with_amds_calculator(chip, name):
     for row in CHIPS[chip].instructions:
         entry, lanes = known["targets"][name][row.mnemonic], CHIPS[chip].wave_size
         assert (row.shape, row.cycles) == ((entry["m"], entry["n"], entry["k"]), entry["cycles"])
-        result = entry["D"]
+        result, layout = entry["D"], row.result_layout(lanes)
         for at, (lane, word, bit) in enumerate(
             zip(result["lane"], result["reg"], result["bit"], strict=True)
         ):
             slot = (32 * word + bit) // row.accumulator.bits
-            assert divmod(at, row.size) == (row.row(lane // row.size, slot, lanes), lane % row.size)
+            place = (layout.position(axis, lane=lane, register=slot) for axis in ("row", "column"))
+            assert divmod(at, row.size) == tuple(place)
 
 
 @pytest.mark.parametrize("suffix", ["yaml", "msgpack"])

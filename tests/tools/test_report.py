@@ -12,8 +12,8 @@ from rocroller import emulator, toolchain
 from rocroller.tools.report import sections
 from rocroller.tools.report.subject import Subject
 
-ALL = ["Time", "Solution", "Registers and occupancy", "Roofline", "Liveness", "Access maps"]
-ALL += ["Assembly"]
+ALL = ["Time", "Solution", "Program", "Registers and occupancy", "Roofline", "Liveness"]
+ALL += ["Access maps", "Assembly"]
 
 
 def titles(path="k.html"):
@@ -55,7 +55,7 @@ def test_other_kinds_of_kernel():
     rr.compile(lambda x, row, s: x * row + s, x, x[0], 2.0, arch="gfx1201").report("k.html")
     assert "No matrix instruction runs" in text() and "Access maps" not in titles()
     product("sm_90a").report("k.html")
-    assert titles() == ["Time", "Solution", "Assembly"] and "wgmma" in text()
+    assert titles() == ["Time", "Solution", "Program", "Assembly"] and "wgmma" in text()
     w = rr.quantize(np.ones((64, 256), np.float32), rr.fp6)
     rr.compile(lambda a, b: a @ b.T, w, w, arch="gfx950").report("k.html")
     assert titles() == ALL and Path("k.html").read_text().count('data-widget="accesses"') == 4

@@ -169,6 +169,6 @@ def users_line(places: Iterable[tuple[Any, int]] | None = None) -> str:
     import traceback
 
     for frame, line in traceback.walk_stack(sys._getframe()) if places is None else places:
-        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_THE_USERS):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""
