@@ -4,8 +4,10 @@
 
 Each contender's calls are captured in a CUDA graph, and it replays that alone for a second, in the
 order ABBA. Large products run at the card's power limit, so two that took turns quickly would share
-one clock, which flatters the hungrier. Inputs are random normal, and are taken in rotation so that
-L2 holds none. Results are checked.
+one clock, which flatters the hungrier. A card that was idle runs fast for most of a second, and its
+clock then swings about once a second. So a turn that is not counted comes first, and each turn's
+mean counts. Inputs are random normal, and are taken in rotation so that L2 holds none. Results are
+checked.
 """
 
 import argparse
@@ -85,18 +87,19 @@ def race(functions, inputs):
     torch.cuda.synchronize()
     calls = len(inputs) * math.ceil(GRAPH_SECONDS / seconds())
     entries = [(capture(function, inputs, calls), []) for function in functions]
+    turn_seconds(entries[-1][0])
     for graph, turns in [*entries, *reversed(entries)]:
-        turns.append(settled_seconds(graph) / calls)
+        turns.append(turn_seconds(graph) / calls)
     return [statistics.mean(turns) for _, turns in entries]
 
 
-def settled_seconds(graph):
-    """The median replay in the second half of a turn, when the clock has found its level."""
+def turn_seconds(graph):
+    """The mean replay in one turn."""
     first = replay_seconds(graph)
     torch.cuda.synchronize()
     timers = [replay_seconds(graph) for _ in range(math.ceil(TURN_SECONDS / first()))]
     torch.cuda.synchronize()
-    return statistics.median(timer() for timer in timers[len(timers) // 2 :])
+    return statistics.mean(timer() for timer in timers)
 
 
 def bf16(m, n, k):
