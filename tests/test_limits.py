@@ -15,7 +15,7 @@ FILES = {
     "deep.yaml": "a: " + "[" * 10**6,
     "base60.yaml": "mac_m: 1" + ":1" * 10**6,
     "deep.json": "[" * 10**6,
-    "many.csv": "M,N,K\n" + "1,1,1\n" * 10**6,
+    "many.csv": "M,N,K\n" + "".join(f"{m},1,1\n" for m in range(1, 10**6)),
 }
 LIBRARY = """
 import sys, rocroller as rr

@@ -10,7 +10,7 @@ from support.stand_in_hip import SOURCES, compile_library, machine_library
 
 # Each PyTorch here loads its HIP at import, as the real ones do, and sees no GPU.
 TORCH = """
-import ctypes, pathlib, types
+import ctypes, pathlib, sys, types
 here = pathlib.Path(__file__).parent
 {load}
 class Idle:
@@ -20,6 +20,7 @@ cuda = compiler = _C = Idle()
 is_grad_enabled = lambda: False
 autograd = types.SimpleNamespace(forward_ad=types.SimpleNamespace(_current_level=-1))
 class Tensor: pass
+sys.modules["rocroller.torch.operators"] = types.ModuleType("which need the real PyTorch")
 """
 ROCM_SDK = """
 import pathlib, _rocm_sdk_core_7

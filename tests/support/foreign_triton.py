@@ -16,8 +16,8 @@ def compile_gemm(arch, dtype, tile, trans="TN", edge=16):
     triton = pytest.importorskip("triton")
     from support import foreign_triton_kernel
 
-    with tempfile.TemporaryDirectory() as folder, triton.launch_parameters.cache.scope():
-        triton.launch_parameters.cache.dir = folder
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
         return foreign_triton_kernel.compile_gemm(arch, dtype, tile, trans, edge)
 
 

@@ -222,7 +222,7 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
     assert slower("HEAD~", "HEAD") == [("slower", "kernel")]
 
     plant(
-        "backends.py",
+        "driver/backends.py",
         "    target = lookup",
         "    sum(len(str(i)) for i in range(500_000))\n    target = lookup",
     )
