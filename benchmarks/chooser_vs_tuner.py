@@ -16,7 +16,7 @@ from rocroller.target import lookup
 from rocroller.tune import workers
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Search
-from rocroller.tune.store import Store
+from rocroller.tune.store import TuningStore
 
 COMMON = "--arch=gfx950 --beta=0 --trans_A=T --trans_B=N --type_C=bf16 --type_D=bf16"
 TYPES = (
@@ -54,7 +54,7 @@ def main():
     print(f"Choosing takes {median(times):.1f} ms of CPU time, and at most {max(times):.1f}")
     ratios = []
     with tempfile.TemporaryDirectory() as folder, workers.pool(flags.jobs, None) as pool:
-        store = Store(Path(folder, "table.json"))
+        store = TuningStore(Path(folder, "table.json"))
         for search in searches:
             found = search.run(pool, store, flags.budget, lambda: None)
             ratios.append(found.chooser_microseconds / found.entry.microseconds)

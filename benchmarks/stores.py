@@ -15,7 +15,7 @@ from pathlib import Path
 import rocroller as rr
 from rocroller.driver import cache, saved
 from rocroller.runtime import tuning_table
-from rocroller.tune.store import Store
+from rocroller.tune.store import TuningStore
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "samples"
 KEY, ENTRY = next(iter(tuning_table.read(SAMPLES / "tuning-1.json").items()))
@@ -45,7 +45,7 @@ def table_of(folder, entries):
 
 def storing_a_shape(folder, entries, repeats):
     path = table_of(folder, entries)
-    return mean_seconds(lambda n: Store(path).finish(KEY._replace(n=n), ENTRY), repeats)
+    return mean_seconds(lambda n: TuningStore(path).finish(KEY._replace(n=n), ENTRY), repeats)
 
 
 def missing_a_full_cache(folder, entries, repeats):

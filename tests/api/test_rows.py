@@ -133,4 +133,5 @@ def test_it_is_saved_with_its_results_shapes():
     kernel = pickle.loads(pickle.dumps(rr.compile(ROWS["several"][0], X, X[0])))
     assert_close(kernel(X, X[0]), ROWS["several"][1], X, X[0])
     assert rr.Command.from_yaml(kernel.command.to_yaml()) == kernel.command
+    assert pickle.loads(pickle.dumps(kernel.command)) == kernel.command
     assert [y.shape for y in rr.compile(kernel.command)(X, X[0], 20.0)][2:] == [(6,), (6,)]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.hopper import ELEMENTWISE, VARIANTS, Variant
+from support.layers import PRODUCTS, ROWS
 
 import rocroller as rr
 
@@ -71,6 +72,20 @@ def test_elementwise(assemble, name):
     function, dtype = ELEMENTWISE[name]
     x = rr.spec((64, 64), dtype)
     assert faults(assemble(rr.compile(function, x, x, arch="sm_90a").assembly)) == []
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), pytest.param((8, 50257), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ROWS)
+def test_rows(assemble, name, shape):
+    x, weight = rr.spec(shape, rr.bf16), rr.spec(shape[-1:], rr.bf16)
+    assert faults(assemble(rr.compile(ROWS[name][0], x, weight, arch="sm_90a").assembly)) == []
+
+
+@pytest.mark.parametrize("m", [16, pytest.param(4096, marks=pytest.mark.slow)])
+def test_swiglu(assemble, m):
+    x, w = rr.spec((m, 4096), rr.bf16), rr.spec((14336, 4096), rr.bf16)
+    kernel = rr.compile(PRODUCTS["swiglu"][0], x, w, w, arch="sm_90a")
+    assert faults(assemble(kernel.assembly)) == []
 
 
 def test_the_check_sees_a_serialised_wgmma_and_a_spill(assemble):

@@ -9,7 +9,7 @@ import pytest
 
 from rocroller import Error, Solution, files
 from rocroller.runtime import tuning_table
-from rocroller.tune.store import Store
+from rocroller.tune.store import TuningStore
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tuning-1.json"
 OLD = tuning_table.read(SAMPLE)
@@ -18,7 +18,7 @@ KEY, ENTRY = next(iter(OLD.items()))
 
 @pytest.fixture
 def store(tmp_path):
-    return Store(Path(shutil.copy(SAMPLE, tmp_path / "table.json")))
+    return TuningStore(Path(shutil.copy(SAMPLE, tmp_path / "table.json")))
 
 
 def test_a_shape_is_added_without_reading_the_others(store, monkeypatch):
@@ -75,7 +75,7 @@ def test_a_table_that_was_copied_in_part_is_refused(store):
 
 def test_writers_and_readers_at_once(store):
     def work(m):
-        own = Store(store.path)
+        own = TuningStore(store.path)
         own.finish(KEY._replace(m=m), ENTRY)
         return own.entries()[KEY._replace(m=m)]
 
@@ -94,4 +94,4 @@ def test_the_latest_time_counts_unless_it_is_modelled_and_another_measured(store
 
 def test_a_table_must_be_a_file():
     with open(SAMPLE) as opened, pytest.raises(Error, match="must be a plain file"):
-        Store(Path(f"/dev/fd/{opened.fileno()}"))
+        TuningStore(Path(f"/dev/fd/{opened.fileno()}"))

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Literal, NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, Protocol
 
 from rocroller import expr
 from rocroller.contract import Argument
@@ -288,4 +288,4 @@ def bytes_of(registers: Registers, first: int = 0, count: int | None = None) -> 
 
 
 def words_for(width: int) -> int:
-    return cast(int, expr.ceil_div(width, 4))
+    return expr.ceil_div(width, 4)

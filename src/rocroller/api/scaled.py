@@ -16,6 +16,7 @@ from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.reference import cast
 from rocroller.dtypes import FP8_TYPES, DType, bf6, bf8, e8m0, fp4, fp6, fp8, u8
 from rocroller.errors import Error, UnsupportedError
+from rocroller.expr import ceil_div
 from rocroller.runtime import View, arrays
 from rocroller.target import lookup
 
@@ -80,7 +81,7 @@ class Scaled:
         data = _cropped(_as(self.dtype, self.data), self.stored_shape, self._blockings[0], "data")
         if not is_array(self.scales):
             return data, None
-        shape = (*batch, -(-k // SCALE_BLOCK))
+        shape = (*batch, ceil_div(k, SCALE_BLOCK))
         return data, _cropped(_as(e8m0, self.scales), shape, self._blockings[1], "scales")
 
     @autograd.unrecorded
@@ -173,7 +174,7 @@ def quantize(array: Any, dtype: Any = fp4, axis: int = -1) -> Scaled:
     values = _numpy(array)
     values = values.astype(np.float64 if values.itemsize > 4 else np.float32, order="C")
     *batch, k = values.shape
-    count = -(-k // SCALE_BLOCK)
+    count = ceil_div(k, SCALE_BLOCK)
     padding = [(0, 0)] * len(batch) + [(0, count * SCALE_BLOCK - k)]
     blocks = np.pad(values, padding).reshape(*batch, count, SCALE_BLOCK)
     largest = np.abs(blocks).max(-1)

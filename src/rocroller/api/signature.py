@@ -18,6 +18,7 @@ from rocroller.api.language.terms import K
 from rocroller.api.language.tracing import identifier
 from rocroller.command import SCALE_BLOCK, Command, Scalar
 from rocroller.errors import Error
+from rocroller.expr import ceil_div
 from rocroller.runtime import View
 from rocroller.runtime.c_formulas import CFormulas
 from rocroller.runtime.formulas import formula
@@ -169,4 +170,4 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
 
 def extents_of_part(extents: Extents, part: str) -> Extents:
     """Scales have one element for each block of K."""
-    return {**extents, K: -(-extents[K] // SCALE_BLOCK)} if part == "scales" else extents
+    return {**extents, K: ceil_div(extents[K], SCALE_BLOCK)} if part == "scales" else extents

@@ -101,9 +101,8 @@ def _rows_tile(
     length, width = accesses.length, max(sizes["n"], 1)
     row_threads = _power_of_two_from(ceil_div(width, _ROW_ACCESSES * accesses.whole))
     if sizes["b"] * sizes["m"] * row_threads < USUAL_THREADS * target.compute_units:
-        row_threads = _power_of_two_from(
-            ceil_div(width, accesses.whole)
-        )  # to fill more of the chip
+        # One access for each thread fills more of the chip.
+        row_threads = _power_of_two_from(ceil_div(width, accesses.whole))
     threads = given_threads or min(max(row_threads, USUAL_THREADS), MOST_THREADS)
     if "m" not in command.axes:
         threads = given_threads or min(max(row_threads, target.wave_size), MOST_THREADS)

@@ -19,7 +19,7 @@ from rocroller.tune import shapes, workers
 from rocroller.tune.emit import emit
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Found, Search
-from rocroller.tune.store import Store
+from rocroller.tune.store import TuningStore
 
 _LIST_SUFFIXES = (".csv", ".log", ".txt", ".yaml", ".yml")
 
@@ -70,7 +70,7 @@ def tune(
     searches: dict[tuning_table.Key, Search] = {}
     for search in listed:
         searches.setdefault(search.key, search)
-    store = Store(table or tuning_table.path())
+    store = TuningStore(table or tuning_table.path())
     try:
         known = store.entries()
         left = [

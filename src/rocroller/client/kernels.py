@@ -27,7 +27,7 @@ _MX_TYPES = ("fp6", "bf6", "fp4")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelRecipe:
     """`options` is complete: nothing in it is left for a default or the chooser to decide.
 
     `kernel` is there if choosing has already generated it.
@@ -47,7 +47,7 @@ def completed(given: Mapping[str, Any]) -> Options:
     }
 
 
-def recipe(given: Mapping[str, Any]) -> Recipe:
+def recipe(given: Mapping[str, Any]) -> KernelRecipe:
     """With no tuning flag the chooser picks all. With any, the rest take the original's defaults,
     unless --auto is on."""
     options = completed(given)
@@ -64,18 +64,22 @@ def recipe(given: Mapping[str, Any]) -> Recipe:
         solution = tuning.stated(options, command, target)
         spelled = tuning.as_options(solution, command, target)
         settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
-        result = Recipe(options | {name: spelled[name] for name in settled}, command, solution)
+        result = KernelRecipe(
+            options | {name: spelled[name] for name in settled}, command, solution
+        )
     tuning.notice_unused(given, result.options)
     return result
 
 
-def _chosen(options: Options, flags: Options, command: Command) -> Recipe:
+def _chosen(options: Options, flags: Options, command: Command) -> KernelRecipe:
     """Only generating a kernel tells whether its Solution can be used."""
     target, sizes = runtime.target_for(options["arch"], gpu(options)), problem.sizes(options)
-    recipes: dict[Launcher, Recipe] = {}
+    recipes: dict[Launcher, KernelRecipe] = {}
 
     def build(solution: Solution) -> Launcher:
-        draft = Recipe(options | tuning.as_options(solution, command, target), command, solution)
+        draft = KernelRecipe(
+            options | tuning.as_options(solution, command, target), command, solution
+        )
         launcher = Launcher(generate(draft))
         recipes[launcher] = replace(draft, kernel=launcher.generated)
         return launcher
@@ -96,7 +100,7 @@ def gpu(options: Options) -> Gpu | None:
     return runtime.devices.gpu(lookup(options["arch"]).driver, options["device"])
 
 
-def generate(recipe: Recipe) -> Generated:
+def generate(recipe: KernelRecipe) -> Generated:
     options = recipe.options
     backend = options["backend"] or ("rocdl" if options["mlir"] else None)
 

@@ -93,6 +93,9 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return node, (self.op, self.dtype, self.args, self.source)
+
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _interning = threading.Lock()

@@ -13,7 +13,7 @@ from rocroller.emulator.memory import POISON, Region
 from rocroller.emulator.pieces import (
     VERBS,
     Data,
-    Request,
+    MemoryRequest,
     chosen,
     live_addresses,
     live_waves,
@@ -32,7 +32,7 @@ class GlobalUnit:
         is_shared = findings.sanitize and launch.workgroup_count * launch.waves_per_workgroup > 1
         self.coherence = Coherence(launch, findings) if is_shared else None
 
-    def serve(self, request: Request, places: Places) -> tuple[Data, Callback | None]:
+    def serve(self, request: MemoryRequest, places: Places) -> tuple[Data, Callback | None]:
         """What the lanes get, and what to do when the wave has waited for it."""
         cohort, address, time, access, sent = request
         addresses, size = live_addresses(places), places.size
@@ -63,7 +63,9 @@ class GlobalUnit:
             got = np.full((len(addresses), size), POISON, np.uint8)
         return Data(got if access.kind == "store" else spread(got, places)), when_done
 
-    def _check(self, request: Request, places: Places, addresses: Array, waves: Waves) -> None:
+    def _check(
+        self, request: MemoryRequest, places: Places, addresses: Array, waves: Waves
+    ) -> None:
         undefined = request.sent.undefined if request.sent else None
         if undefined is not None and (marks := chosen(undefined, places).any(1)).any():
             where = self._memory.describe(int(addresses[marks.argmax()]))
@@ -74,7 +76,7 @@ class GlobalUnit:
             self._findings.add("bounds", request.address, waves()[marks.argmax()], message)
 
     def _regions(
-        self, request: Request, addresses: Array, size: int, waves: Waves
+        self, request: MemoryRequest, addresses: Array, size: int, waves: Waves
     ) -> Iterator[tuple[Region, Array | None]]:
         """Each region reached, and by which pieces (None for all). Strays are reported."""
         if not len(addresses):

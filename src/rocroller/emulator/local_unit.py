@@ -10,7 +10,7 @@ from rocroller.emulator.memory import Scratchpad
 from rocroller.emulator.pieces import (
     VERBS,
     Data,
-    Request,
+    MemoryRequest,
     chosen,
     live_addresses,
     live_waves,
@@ -33,7 +33,7 @@ class LocalUnit:
     def bank_conflicts(self) -> list[BankConflicts]:
         return [each for _, each in sorted(self._served.items()) if each.extra_cycles]
 
-    def serve_private(self, request: Request, places: Places) -> Data:
+    def serve_private(self, request: MemoryRequest, places: Places) -> Data:
         cohort, lanes = request.cohort, self._launch.chip.lanes
         limit = self._launch.descriptor.private_bytes
         places = self._bounded(request, places, limit, "private memory")
@@ -41,7 +41,7 @@ class LocalUnit:
         in_batch = places._replace(addresses=places.addresses + lane[..., None] * limit)
         return self._move(request, cohort.batch.private, places, live_addresses(in_batch))
 
-    def serve_lds(self, request: Request, places: Places | None = None) -> Data:
+    def serve_lds(self, request: MemoryRequest, places: Places | None = None) -> Data:
         """Without `places`, the access finds its own."""
         use = self._use(request, places)
         got = self._move(request, request.cohort.batch.lds, use.places, use.offsets)
@@ -53,7 +53,7 @@ class LocalUnit:
             self._served[request.address].extra_cycles += use.extra_cycles
         return got
 
-    def _use(self, request: Request, places: Places | None) -> LdsAccess:
+    def _use(self, request: MemoryRequest, places: Places | None) -> LdsAccess:
         """Loops come back to the same addresses, so what follows from them is worked out once."""
         cohort, access = request.cohort, request.access
         r, batch = cohort.registers, cohort.batch
@@ -70,7 +70,7 @@ class LocalUnit:
             use = batch.lds_uses[key] = self._new_use(request, places or access.locate(r))
         return use
 
-    def _new_use(self, request: Request, places: Places) -> LdsAccess:
+    def _new_use(self, request: MemoryRequest, places: Places) -> LdsAccess:
         launch, cohort, access = self._launch, request.cohort, request.access
         places = self._bounded(request, places, launch.lds_bytes, "LDS")
         workgroups = (cohort.waves - cohort.batch.first_wave) // launch.waves_per_workgroup
@@ -89,7 +89,7 @@ class LocalUnit:
             use.is_shared = bool((np.diff(np.sort(offsets)) < places.size).any())
         return use
 
-    def _bounded(self, request: Request, places: Places, limit: int, memory: str) -> Places:
+    def _bounded(self, request: MemoryRequest, places: Places, limit: int, memory: str) -> Places:
         """`places` without the pieces that lie outside `limit` bytes, which are reported."""
         strays = (places.addresses < 0) | (places.addresses > limit - places.size)
         if places.live is not None:
@@ -103,7 +103,9 @@ class LocalUnit:
         self._findings.add("bounds", request.address, request.cohort.first_wave(strays), message)
         return places._replace(live=~strays if places.live is None else places.live & ~strays)
 
-    def _move(self, request: Request, pad: Scratchpad, places: Places, offsets: Array) -> Data:
+    def _move(
+        self, request: MemoryRequest, pad: Scratchpad, places: Places, offsets: Array
+    ) -> Data:
         access, sent, size = request.access, request.sent, places.size
         got = move(pad.values, access, offsets, chosen(sent.values, places) if sent else None, size)
         if sent and not access.atomic:
@@ -115,5 +117,5 @@ class LocalUnit:
         return Data(spread(got, places), spread(undefined, places) if is_tainted else None)
 
 
-def _kind(request: Request) -> str:
+def _kind(request: MemoryRequest) -> str:
     return "store" if request.access.locate_in_lds else request.access.kind

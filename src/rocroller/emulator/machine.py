@@ -56,10 +56,10 @@ def run(
         programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups
     )
     with np.errstate(all="ignore"):
-        return Machine(launch, sanitize, patience).run()
+        return EmulatedGpu(launch, sanitize, patience).run()
 
 
-class Machine:
+class EmulatedGpu:
     def __init__(self, launch: Dispatch, sanitize: bool, patience: int) -> None:
         self._launch, self._memory, self._patience = launch, launch.memory, patience
         self._report = Report(workgroups=launch.workgroup_count)

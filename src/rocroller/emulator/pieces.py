@@ -20,7 +20,7 @@ class Data(NamedTuple):
     undefined: Array | None = None  # the bits that depend on poison, if any do
 
 
-class Request(NamedTuple):
+class MemoryRequest(NamedTuple):
     """One execution of a memory instruction. `time` counts them through the launch."""
 
     cohort: Cohort

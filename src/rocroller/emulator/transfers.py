@@ -10,7 +10,7 @@ from rocroller.emulator.isa.operands import Part, writer
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile, name_of
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.local_unit import LocalUnit
-from rocroller.emulator.pieces import Data, Request, live_addresses
+from rocroller.emulator.pieces import Data, MemoryRequest, live_addresses
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import waits
 from rocroller.emulator.sanitizers.errata import Errata
@@ -35,7 +35,9 @@ class Transfers:
         self.time += 1
         if access.address_bits & cohort.twin.undefined:
             self._check_addresses(cohort, address, access)
-        request = Request(cohort, address, self.time, access, _sent(cohort, operation, access))
+        request = MemoryRequest(
+            cohort, address, self.time, access, _sent(cohort, operation, access)
+        )
         kind, when_done = "", None
         if access.space == "lds":
             got = self.local_unit.serve_lds(request)
@@ -59,7 +61,7 @@ class Transfers:
         pending = waits.Pending(address, self.time, operation.writes, stream, kind, when_done)
         cohort.counters.issue(pending, counters, cohort)
 
-    def _locate(self, request: Request) -> tuple[str, Places]:
+    def _locate(self, request: MemoryRequest) -> tuple[str, Places]:
         cohort, access = request.cohort, request.access
         places = access.locate(cohort.registers)
         if places.doubt:
@@ -90,7 +92,7 @@ class Transfers:
                 )
                 self._findings.add("undefined", address, cohort.first_wave(differs), message)
 
-    def _receive(self, request: Request, operation: Operation, got: Data) -> None:
+    def _receive(self, request: MemoryRequest, operation: Operation, got: Data) -> None:
         cohort, access = request.cohort, request.access
         r, twin = cohort.registers, cohort.twin
         if access.transposed_bits and r.active is not None:

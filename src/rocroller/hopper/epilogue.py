@@ -47,7 +47,7 @@ class Epilogue:
                     for i, load in enumerate(plan.buffered_loads):
                         place = moved(corner, plan.chunk_corner(chunk))
                         start = self._buffer(chunk * plan.buffers_per_chunk + i)
-                        tiles = tma.Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
+                        tiles = tma.TmaTiles(ptx, plan, load.source, plan.chunk_layout(load.source))
                         tiles.load(tma.gated(load, indices, place), start, group.mbarrier())
         # Places here are whole positions, so no layout adds a thread's own to them.
         values = Evaluator(self._machine, Layout(dict.fromkeys(plan.axes, ())), indices)
@@ -142,4 +142,4 @@ class Epilogue:
         ptx.emit("fence.proxy.async.shared::cta")
         group.sync_warpgroup()
         with group.leader():
-            tma.Tiles(ptx, plan, window, plan.chunk_layout(window)).store(corner, start)
+            tma.TmaTiles(ptx, plan, window, plan.chunk_layout(window)).store(corner, start)

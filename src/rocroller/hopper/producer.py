@@ -14,7 +14,7 @@ from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.tiling import WARPGROUP, StagedOperand
-from rocroller.hopper.tma import Tiles, gated
+from rocroller.hopper.tma import TmaTiles, gated
 from rocroller.hopper.work import ClusterSchedule, WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.ir import Place
@@ -45,9 +45,11 @@ class Producer:
                 if plan.staged_loads:
                     self._fill_for_epilogue(item)
 
-    def _tiles_of(self, operand: StagedOperand) -> Tiles:
+    def _tiles_of(self, operand: StagedOperand) -> TmaTiles:
         part = self._group.position[self._plan.dots.other_axis(operand.axis)]
-        return Tiles(self._ptx, self._plan, operand.window, operand.layout, operand.multicast, part)
+        return TmaTiles(
+            self._ptx, self._plan, operand.window, operand.layout, operand.multicast, part
+        )
 
     def _leader(self, wanted: bool) -> AbstractContextManager[None]:
         return self._group.leader() if wanted else nullcontext()
@@ -124,7 +126,7 @@ class Producer:
                 place = self._chunk(
                     load, item, index // plan.tile_warpgroups, index % plan.tile_warpgroups
                 )
-                Tiles(ptx, plan, load.source, plan.chunk_layout(load.source)).prefetch(place)
+                TmaTiles(ptx, plan, load.source, plan.chunk_layout(load.source)).prefetch(place)
 
     def _fill_for_epilogue(self, item: WorkgroupItem) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
@@ -141,7 +143,7 @@ class Producer:
                 )
                 for load in plan.staged_loads:
                     start = ring.start(stage) + plan.staged_offset(load, chunk, consumer)
-                    tiles = Tiles(ptx, plan, load.source, plan.chunk_layout(load.source))
+                    tiles = TmaTiles(ptx, plan, load.source, plan.chunk_layout(load.source))
                     tiles.load(self._chunk(load, item, chunk, consumer), start, ring.full(stage))
 
     def _chunk(self, load: Node, item: WorkgroupItem, chunk: Int, consumer: Int) -> Place:

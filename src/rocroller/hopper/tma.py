@@ -26,7 +26,7 @@ _MAX_BOX_LINES = 256
 _STRIDE_LIMIT = 2**40
 
 
-class Tiles:
+class TmaTiles:
     """A window's tiles in one layout. Of `parts` equal ranges of lines, this copies one."""
 
     def __init__(

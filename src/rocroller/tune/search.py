@@ -15,7 +15,7 @@ from rocroller.solution import Solution
 from rocroller.tune import workers
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.space import neighbours
-from rocroller.tune.store import Store
+from rocroller.tune.store import TuningStore
 from rocroller.tune.workers import Job
 
 
@@ -43,7 +43,9 @@ class Search:
     def __str__(self) -> str:
         return str(self.gemm)
 
-    def run(self, pool: Executor, store: Store, budget: int, step: Callable[[], None]) -> Found:
+    def run(
+        self, pool: Executor, store: TuningStore, budget: int, step: Callable[[], None]
+    ) -> Found:
         """Tries up to `budget` Solutions, calling `step` after each, and stores the winner."""
         self._pool, self._store, self._step = pool, store, step
         times = self._times = store.tried(self.key, self.timing)

@@ -20,7 +20,7 @@ from rocroller.solution import Solution
 from rocroller.version import __version__
 
 
-class Store:
+class TuningStore:
     """Beside the table lies a folder with a journal for each unfinished shape."""
 
     def __init__(self, path: Path) -> None:

@@ -11,7 +11,7 @@ from typing import cast
 
 import ml_dtypes
 
-from rocroller.amd.asm.builder import Builder, Operand, birth, fresh
+from rocroller.amd.asm.builder import InstBuilder, Operand, birth, fresh
 from rocroller.amd.asm.mir import Kind, Reg, new
 from rocroller.amd.wave import Field
 from rocroller.command.node import constant
@@ -36,10 +36,10 @@ _MASKS_AT_ONCE = 4
 _SIGN = 1 << 31
 
 
-class Arithmetic:
+class AsmAlu:
     """A float primitive that takes several instructions is the method `_<its name>`."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: InstBuilder) -> None:
         self._builder, self._traits = builder, builder.target.traits
 
     def compute(self, op: str, dtype: DType, *operands: Vector, into: Into = None) -> list[Reg]:

@@ -36,7 +36,7 @@ class Scope:
     opened: int = field(default_factory=moment)
 
 
-class Builder:
+class InstBuilder:
     def __init__(self, target: Target) -> None:
         self.target, self.isa = target, FAMILIES[target.family]
         self.tag = Tag("", 0)

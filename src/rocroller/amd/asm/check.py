@@ -180,7 +180,7 @@ def _misreads(code: list[Inst]) -> Faults:
             holds.update(_held(inst.defs))
 
 
-def _views_at_entries(graph: list[flow.Block], given: _Holds) -> dict[int, _Views]:
+def _views_at_entries(graph: list[flow.BasicBlock], given: _Holds) -> dict[int, _Views]:
     tests = [_test(block.code) for block in graph]
     repeated = {test for test, count in Counter(tests).items() if test and count > 1}
     entries: dict[int, _Views] = {0: {None: given}}

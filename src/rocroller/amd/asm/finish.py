@@ -23,7 +23,7 @@ from rocroller.generated import Holding
 from rocroller.target import Target
 
 
-class Finished(NamedTuple):
+class AsmCode(NamedTuple):
     assembly: str
     code_object: bytes
     holdings: tuple[Holding, ...]
@@ -38,7 +38,7 @@ def finish(
     about: str = "",
     subject: str = "the kernel",
     remedy: str = "use a smaller tile",
-) -> Finished:
+) -> AsmCode:
     """`about` heads the text. `subject` and `remedy` word the refusal if registers run out."""
     target, isa, threads = wave.target, wave.builder.isa, math.prod(wave.block)
     checking = settings.get("enforce_graph_constraints")
@@ -77,7 +77,7 @@ def finish(
     with trace.range("assemble"):
         code_object = toolchain.assemble(assembly, target.arch)
     held = holdings(scheduled, code) if settings.get("kernel_analysis") else ()
-    return Finished(assembly, code_object, held)
+    return AsmCode(assembly, code_object, held)
 
 
 def _shortage(used: dict[str, int], target: Target, threads: int) -> str:

@@ -12,12 +12,12 @@ K = TypeVar("K")
 State = dict[K, int]
 
 
-class Block(NamedTuple):
+class BasicBlock(NamedTuple):
     code: list[Inst]
     successors: list[int]  # a branch's target comes first
 
 
-def blocks(code: list[Inst]) -> list[Block]:
+def blocks(code: list[Inst]) -> list[BasicBlock]:
     pieces: list[list[Inst]] = [[]]
     for inst in code:
         if inst.kind is Kind.LABEL and pieces[-1]:
@@ -32,7 +32,7 @@ def blocks(code: list[Inst]) -> list[Block]:
         successors = [named[last.detail]] if last.kind is Kind.BRANCH else []
         if last.op not in ("s_branch", "s_endpgm"):
             successors.append(at + 1)
-        found.append(Block(piece, successors))
+        found.append(BasicBlock(piece, successors))
     return found
 
 

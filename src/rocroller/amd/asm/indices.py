@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rocroller import expr
-from rocroller.amd.asm.builder import Builder, Operand
+from rocroller.amd.asm.builder import InstBuilder, Operand
 from rocroller.amd.asm.mir import Inst, Kind, Reg, new
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
@@ -48,7 +48,10 @@ class ArgumentOffset:
 
 class IndexSelector:
     def __init__(
-        self, builder: Builder, block: tuple[int, int, int], magic: Callable[[Int], tuple[Int, Int]]
+        self,
+        builder: InstBuilder,
+        block: tuple[int, int, int],
+        magic: Callable[[Int], tuple[Int, Int]],
     ) -> None:
         self._builder, self._magic = builder, magic
         self._births: dict[Expr, int] = {}

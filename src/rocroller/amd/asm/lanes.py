@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocroller.amd.asm.builder import Builder, Operand, fresh
+from rocroller.amd.asm.builder import InstBuilder, Operand, fresh
 from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.mir import Inst, Kind, Reg, new
 from rocroller.amd.exchanges import EXCHANGES, SAME_PLACE_IN_ROW, Dpp, Permute, swizzle_pattern
@@ -14,7 +14,7 @@ _ALL_LANES = "row_mask:0xf bank_mask:0xf bound_ctrl:1"
 
 
 class Lanes:
-    def __init__(self, builder: Builder, indices: IndexSelector, lane: Int) -> None:
+    def __init__(self, builder: InstBuilder, indices: IndexSelector, lane: Int) -> None:
         self._builder, self._indices, self._lane = builder, indices, lane
 
     def exchange(self, values: Sequence[Operand], distance: int) -> list[Operand]:

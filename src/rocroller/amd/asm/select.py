@@ -10,8 +10,8 @@ from typing import Literal, cast
 
 from rocroller import expr
 from rocroller.amd.asm import isa
-from rocroller.amd.asm.arithmetic import Arithmetic, Into, Vector
-from rocroller.amd.asm.builder import Builder, Operand, Scope
+from rocroller.amd.asm.arithmetic import AsmAlu, Into, Vector
+from rocroller.amd.asm.builder import InstBuilder, Operand, Scope
 from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
@@ -35,9 +35,9 @@ class AmdWave(Wave):
 
     def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
-        self.builder = Builder(target)
+        self.builder = InstBuilder(target)
         self.indices = IndexSelector(self.builder, block, self.magic)
-        self._arithmetic = Arithmetic(self.builder)
+        self._arithmetic = AsmAlu(self.builder)
         self._lanes = Lanes(self.builder, self.indices, self.lane)
         self._isa = self.builder.isa
         self._regions: dict[Hashable, Reg] = {}

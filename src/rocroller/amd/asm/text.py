@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import cast
 
 from rocroller.amd.asm.allocate import Allocation
 from rocroller.amd.asm.isa import FAMILIES
@@ -69,7 +68,7 @@ def assembly(
 
 
 def _first_accumulator(used: dict[str, int]) -> int:
-    return max(cast(int, ceil_div(used["v"], 4)) * 4, 4)
+    return max(ceil_div(used["v"], 4) * 4, 4)
 
 
 def _register_map(allocation: Allocation) -> Iterator[str]:

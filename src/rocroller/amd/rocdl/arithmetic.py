@@ -37,7 +37,7 @@ def _sign(signed: bool) -> str:
     return "s" if signed else "u"
 
 
-class Arithmetic:
+class RocdlAlu:
     """Each method handles one element."""
 
     def __init__(self, function: Function, traits: frozenset[str]) -> None:

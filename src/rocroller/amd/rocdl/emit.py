@@ -15,7 +15,7 @@ from typing import Literal, cast
 
 from rocroller import expr
 from rocroller.amd.rocdl import lanes, matrix
-from rocroller.amd.rocdl.arithmetic import Arithmetic
+from rocroller.amd.rocdl.arithmetic import RocdlAlu
 from rocroller.amd.rocdl.function import STACK, Cells, Function, Words, vector
 from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, words_for
 from rocroller.contract import Argument, Contract
@@ -53,7 +53,7 @@ class RocdlWave(Wave):
     def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
         f = self._f = Function()
-        self._arithmetic = Arithmetic(f, target.traits)
+        self._arithmetic = RocdlAlu(f, target.traits)
         self._known: ChainMap[Expr, str] = ChainMap()
         self._exits: list[str] = []
         self._operations = 0  # arithmetic and matrix instructions: only LLVM knows the rest

@@ -10,17 +10,17 @@ from rocroller.amd.rocdl.emit import RocdlWave
 from rocroller.contract import Contract
 
 
-class Finished(NamedTuple):
+class RocdlCode(NamedTuple):
     assembly: str
     code_object: bytes
     mlir: str
 
 
-def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> Finished:
+def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> RocdlCode:
     """Without the `[mlir]` extra the kernel has its MLIR, but no code to run."""
     text, target = wave.module(contract, lds_bytes), wave.target
     if not compiler.is_installed():
-        return Finished("", b"", text)
+        return RocdlCode("", b"", text)
     with trace.range("mlir"), compiler.parsed(text, f"the MLIR of {contract.name}") as module:
         assembly = compiler.assembly(compiler.compiled(module, target, "asm")["kernels"], target)
-        return Finished(assembly, compiler.compiled(module, target, "co")["kernels"], text)
+        return RocdlCode(assembly, compiler.compiled(module, target, "co")["kernels"], text)

@@ -54,7 +54,7 @@ class Tiles(Columns):
 
 
 @dataclass(frozen=True)
-class Shapes(Tiles):
+class Divisions(Tiles):
     """A tile, its grid of waves, and the depth of one K tile."""
 
     waves_m: Column
@@ -75,7 +75,7 @@ class Shapes(Tiles):
 
 
 @dataclass(frozen=True)
-class Designs(Shapes):
+class Designs(Divisions):
     """A shape and its pipeline, under the names that a Solution gives them."""
 
     stages: Column
@@ -116,7 +116,7 @@ def ideal_designs(request: Request, tiles: Tiles) -> Designs:
 
 def designs_for(request: Request, tiles: Tiles) -> Designs:
     """Each tile with each grid of waves that divides it, at each depth, with each pipeline."""
-    shapes = Shapes(*_crossed(_rows(tiles), _wave_grids(request), _depths(request)))
+    shapes = Divisions(*_crossed(_rows(tiles), _wave_grids(request), _depths(request)))
     if "tile" not in request.fixed:
         shapes = shapes.take(_is_promising(request, shapes))
     instruction, shapes = _with_instruction(request, shapes)
@@ -172,7 +172,7 @@ def _pipelines(request: Request) -> list[tuple[int, int, int]]:
     return double_buffered if ping_pong and double_buffered else list(pipelines)
 
 
-def _is_promising(request: Request, shapes: Shapes) -> Column:
+def _is_promising(request: Request, shapes: Divisions) -> Column:
     area = shapes.area
     return (
         ((shapes.k_waves == 1) | (area * shapes.k_waves <= _MOST_PARTIAL_SUMS))
@@ -181,7 +181,7 @@ def _is_promising(request: Request, shapes: Shapes) -> Column:
     )
 
 
-def _with_instruction(request: Request, shapes: Shapes) -> tuple[MatrixInstruction, Shapes]:
+def _with_instruction(request: Request, shapes: Divisions) -> tuple[MatrixInstruction, Divisions]:
     """The fastest instruction that suits any of the shapes, and those that it suits."""
     for instruction in request.instructions:
         if (suits := _suits(request, shapes, instruction)).any():
@@ -189,7 +189,7 @@ def _with_instruction(request: Request, shapes: Shapes) -> tuple[MatrixInstructi
     return request.instructions[0], shapes.take(np.arange(0))
 
 
-def _suits(request: Request, shapes: Shapes, instruction: MatrixInstruction) -> Column:
+def _suits(request: Request, shapes: Divisions, instruction: MatrixInstruction) -> Column:
     """Whether each wave gets whole instructions and shuffled blocks, and can hold its results."""
     lanes = shapes.waves_m * shapes.waves_n * request.target.wave_size
     keep = shapes.area * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes

@@ -11,7 +11,7 @@ from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.formulas import Formula, Slot, Table
-from rocroller.emulator.isa.lanes import Dpp
+from rocroller.emulator.isa.lanes import DppControl
 from rocroller.emulator.isa.numerics import TYPES, flush, fma, pack, wide
 from rocroller.emulator.isa.operands import Part, Reader, constant_bits, reader, then, writer
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
@@ -90,7 +90,7 @@ def _plain(
     if len(instruction.operands) != written + sum(not slot.place for slot in formula.sources):
         raise Unknown("its operands")
     op_sel = modifiers.pop("op_sel", (0, 0, 0, 0))
-    dpp = Dpp(modifiers, chip) if "dpp" in instruction.encoding else None
+    dpp = DppControl(modifiers, chip) if "dpp" in instruction.encoding else None
 
     targets = [
         _implied(slot, instruction, chip) if slot.place else instruction.operands[position]

@@ -30,7 +30,7 @@ _DPP: dict[str, Callable[[Array, Any], Array]] = {
 }
 
 
-class Dpp:
+class DppControl:
     """The lane exchange that a DPP instruction applies to its first source."""
 
     def __init__(self, modifiers: dict[str, Any], chip: Chip) -> None:

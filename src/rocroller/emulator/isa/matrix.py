@@ -46,7 +46,7 @@ class Shape(NamedTuple):
     passes: int  # of four cycles each
 
 
-class Layout(NamedTuple):
+class OperandPlaces(NamedTuple):
     stored: tuple[int, ...]
     order: tuple[int, ...]
     logical: tuple[int, ...]
@@ -59,17 +59,17 @@ class Layout(NamedTuple):
         return self.digits(storage).reshape(self.logical)
 
 
-def _layout(digits: str, **sizes: int) -> Layout:
+def _layout(digits: str, **sizes: int) -> OperandPlaces:
     names, sizes = digits.split(), sizes | {"w": -1}
     ranked = sorted(names, key=lambda name: ("wbij".index(name[0]), -int(name[1:] or 0)))
     logical = [prod(sizes[name] for name in names if name[0] == axis) for axis in "wbij"]
-    return Layout(
+    return OperandPlaces(
         tuple(sizes[name] for name in names), tuple(map(names.index, ranked)), tuple(logical)
     )
 
 
 @cache
-def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
+def input_layout(shape: Shape, element: str, chip: Chip) -> OperandPlaces:
     """Where A or B lies, once each lane's registers are read as one string of elements."""
     blocks = 2 if chip.family == "rdna3" else shape.blocks  # each half of the wave has a copy
     groups = chip.lanes // (shape.edge * blocks)
@@ -83,7 +83,7 @@ def input_layout(shape: Shape, element: str, chip: Chip) -> Layout:
 
 
 @cache
-def result_layout(shape: Shape, chip: Chip) -> Layout:
+def result_layout(shape: Shape, chip: Chip) -> OperandPlaces:
     edge, blocks, groups = shape.edge, shape.blocks, chip.lanes // shape.edge
     if chip.family == "rdna4":
         packed = 32 // width_of(shape.result)

@@ -15,7 +15,7 @@ from rocroller.emulator.cohort import Cohort, Findings
 from rocroller.emulator.isa.accesses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
-from rocroller.emulator.pieces import VERBS, Request, chosen
+from rocroller.emulator.pieces import VERBS, MemoryRequest, chosen
 from rocroller.emulator.sanitizers.waits import LOAD_TO_LDS
 
 _ORDER = {"store": 0, "atomic": 1, "load": 2}
@@ -36,7 +36,7 @@ class LdsAccess:
     is_shared: bool = False  # whether several lanes write one place
 
 
-def observe(request: Request, use: LdsAccess, launch: Dispatch, findings: Findings) -> None:
+def observe(request: MemoryRequest, use: LdsAccess, launch: Dispatch, findings: Findings) -> None:
     """Log an access that has just been made, and check what cannot wait for the barrier."""
     cohort = request.cohort
     if launch.waves_per_workgroup > 1:
@@ -55,7 +55,7 @@ def _stamps(time: int, use: LdsAccess) -> Array:
 
 
 def _check_agreement(
-    request: Request, use: LdsAccess, launch: Dispatch, findings: Findings
+    request: MemoryRequest, use: LdsAccess, launch: Dispatch, findings: Findings
 ) -> None:
     """Waves may write one place with one instruction if they write the same, as Triton's do."""
     assert request.sent

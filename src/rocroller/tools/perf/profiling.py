@@ -63,7 +63,7 @@ def _under(profiler: list[str], case: Case, folder: Path) -> str:
     return f"Measured with {Path(profiler[0]).name}, into {folder}"
 
 
-def _counters(kernel: Generated, recipe: kernels.Recipe) -> list[str]:
+def _counters(kernel: Generated, recipe: kernels.KernelRecipe) -> list[str]:
     device = runtime.emulator_for(kernel.arch)
     stated = problem.problem(recipe.options, problem.launch_parameters(recipe.options, kernel))
     trial = Trial(kernel, stated, device)
