@@ -164,3 +164,14 @@ def test_torch_tensors_on_the_host():
     x4, w4 = rr.quantize(x), rr.quantize(w)
     own = rr.scaled(w4.data.view(torch.float4_e2m1fn_x2), w4.scales.view(torch.float8_e8m0fnu))
     assert torch.equal(rr.matmul(x4, own.T, arch="gfx950"), expected.bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_operands_of_a_few_columns_however_they_lie(dtype, n):
+    rng = np.random.default_rng(n)
+    a, b = (rng.integers(-2, 3, shape).astype(dtype) for shape in ((8, 1024), (1024, n)))
+    for thin in (b, np.broadcast_to(b[:1], b.shape)):
+        expected = a.astype(np.int32) @ thin.astype(np.int32)
+        np.testing.assert_array_equal(rr.matmul(a, thin, arch="gfx942"), expected)
+        np.testing.assert_array_equal(rr.matmul(thin.T, a.T, arch="gfx942"), expected.T)

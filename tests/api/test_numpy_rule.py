@@ -49,7 +49,7 @@ def test_random_functions_on_the_gpu(first):
     if not (gpu := rr.runtime.local_gpu()):
         pytest.skip("needs a GPU")
     arch = gpu.arch.partition(":")[0]
-    if not CHIPS[arch].instructions:
+    if CHIPS[arch].is_amd and not CHIPS[arch].instructions:
         pytest.skip("the chip has no matrix unit")
     assert_mostly_judged(range(first, first + 125), lambda seed: compiled_for(arch))
 

@@ -267,7 +267,8 @@ class ToCommand:
         if K not in axes and not preferred:
             units.append(None)
         for unit in units:
-            if fitted := signature.collapse(view, dims, extents, axes, unit):
+            fitted = signature.collapse(view, dims, extents, axes, unit)
+            if fitted and not _has_crowded_lines(fitted, axes, unit):
                 break
         else:
             unit = preferred or (axes[-1] if axes[-1] != "b" else None)
@@ -305,3 +306,15 @@ class ToCommand:
         offered = ALIGNMENTS if has_short_rows else ALIGNMENTS[:1]
         fitting = [size for size in offered if bits % (8 * size) == 0]
         return max(min(max(fitting, default=least), self._max_align), least)
+
+
+def _has_crowded_lines(view: View, axes: tuple[str, ...], unit: str | None) -> bool:
+    """Whether the word in which one k's line of an operand ends reaches past the next k's line.
+
+    The loads need room for that, which a single column of bytes or a stride of 0 does not leave.
+    """
+    if K not in axes or unit in (K, None):
+        return False
+    extent, stride = (dict(zip(axes, each, strict=True)) for each in (view.shape, view.strides))
+    padding = -extent[unit] * view.dtype.bits % 32
+    return extent[K] > 1 and stride[K] * view.dtype.bits < padding
