@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -52,6 +53,17 @@ def test_random_functions_on_the_gpu(first):
     if CHIPS[arch].is_amd and not CHIPS[arch].instructions:
         pytest.skip("the chip has no matrix unit")
     assert_mostly_judged(range(first, first + 125), lambda seed: compiled_for(arch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("narrow", ["i1", "i2", "u1", "u2"])
+def test_narrow_integers_become_floats_through_either_sign_on_the_gpu(narrow):
+    if not rr.runtime.local_gpu():
+        pytest.skip("needs a GPU")
+    x = np.arange(-128, 128).astype(narrow)
+    for word, wide in itertools.product((np.int32, np.uint32), (np.float32, np.float64)):
+        function = lambda x: x.astype(word).astype(wide)  # noqa: B023, E731
+        np.testing.assert_array_equal(rr.compile(function, x)(x), function(x))
 
 
 BYTES, WORDS = array("u1", 0, 100, 255), array("i4", -7, 2**24 + 1, 2**31 - 1)

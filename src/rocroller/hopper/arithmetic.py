@@ -166,8 +166,11 @@ def in_register(ptx: Ptx, value: Element, dtype: DType) -> str:
 
 def _widen(ptx: Ptx, value: Packed, dtype: DType) -> str:
     word, shift = value
+    if dtype.kind == "int":
+        # Not bfe.s32: the driver folds that into a later conversion from u32, and keeps its sign.
+        return ptx.op("shr.s32", ptx.op("shl.b32", word, 32 - shift - dtype.bits), 32 - dtype.bits)
     if dtype.wide is i32:
-        return ptx.op(f"bfe.{type_name(dtype)[0]}32", word, shift, dtype.bits)
+        return ptx.op("bfe.u32", word, shift, dtype.bits)
     if dtype is bf16:
         return ptx.op("and.b32", word, "0xffff0000") if shift else ptx.op("shl.b32", word, 16)
     half = _halves(ptx, word)[shift // 16]
