@@ -1,8 +1,8 @@
 """A traced function gives what NumPy gives, or is refused: random functions, and known traps."""
 
+import itertools
 import math
 import pickle
-import itertools
 from collections import Counter
 
 import numpy as np
