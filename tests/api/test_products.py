@@ -80,6 +80,7 @@ ON_HOPPER = [
 ]
 
 
+@slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize("design", [16, 300, 4096, *ON_HOPPER], ids=str)

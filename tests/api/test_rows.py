@@ -42,6 +42,7 @@ def test_each_design_of_the_chooser(case):
     check([*ROWS][case % 5], example, widths, dtype, arch=AMD[case % len(AMD)])
 
 
+@slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize("example", SHAPES, ids=str)

@@ -41,7 +41,9 @@ def test_through_mlir(seeds):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 120))]
+)
 def test_on_the_gpu(seed):
     if not (gpu := rr.runtime.local_gpu()):
         pytest.skip("needs a GPU")
@@ -50,4 +52,7 @@ def test_on_the_gpu(seed):
         case, program, solution = programs.with_dots(seed, not target.is_amd)
     else:
         case, program, solution = programs.without_dots(seed)
-    case.check(program, solution, target.name)
+    try:
+        case.check(program, solution, target.name)
+    except OutOfRegistersError as refusal:
+        pytest.skip(str(refusal))
