@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rocroller.choose.fitting import first_that_fit
 from rocroller.command import Command, Node, node
-from rocroller.errors import Error
 from rocroller.solution import Solution
 from rocroller.target import Target
 
@@ -40,18 +40,13 @@ def ranked(
         _with_one_product(command), target, joint_sizes, joint_fixed, _TRIED, most_results * a * b
     )
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
-    found, refusals = [], []
-    for solution in dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint]):
-        try:
-            check(command, solution, target)
-            found.append(solution)
-        except Error as refusal:
-            refusals.append(refusal)
-        if len(found) == count:
-            break
-    if not found:
-        raise refusals[0]
-    return found
+
+    def checked(solution: Solution) -> Solution:
+        check(command, solution, target)
+        return solution
+
+    distinct = dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint])
+    return first_that_fit(distinct, checked, count)
 
 
 def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solution]:

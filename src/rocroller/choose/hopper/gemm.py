@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+from rocroller.choose.fitting import first_that_fit
 from rocroller.choose.hopper.cost import RING_STAGES, USABLE, Candidate, GemmShape, plan_of
 from rocroller.choose.hopper.rates import FITTED, Rates
 from rocroller.command import Command
-from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_plan, check_shape
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
@@ -53,19 +53,11 @@ def ranked_by(
     count: int,
     most_results: float = math.inf,
 ) -> list[Solution]:
-    problem, found, refusals = GemmShape.of(command, target, sizes), [], []
+    problem = GemmShape.of(command, target, sizes)
     every = candidates(problem, fixed)
     small = [each for each in every if each.area <= most_results]
-    for candidate in sorted(small or every, key=lambda each: problem.cycles(each, rates)):
-        try:
-            found.append(complete(candidate, problem, command, target, fixed))
-        except Error as refusal:
-            refusals.append(refusal)
-        if len(found) == count:
-            break
-    if not found:
-        raise refusals[0]
-    return found
+    in_order = sorted(small or every, key=lambda each: problem.cycles(each, rates))
+    return first_that_fit(in_order, lambda x: complete(x, problem, command, target, fixed), count)
 
 
 def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
