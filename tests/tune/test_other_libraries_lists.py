@@ -268,6 +268,12 @@ def test_a_candidate_is_timed_on_the_stated_strides():
     assert [storage[name].array.strides[0] for name in "AB"] == [0, 2 * 4097]
 
 
+def test_a_shape_that_is_too_large_is_refused_before_any_kernel_is_built(monkeypatch):
+    monkeypatch.setattr(Job, "kernel", lambda job: pytest.fail("a kernel was built"))
+    outcome = run("tune --shape 2000000x2000000x64 -j 1 --arch gfx942 -o table.json")
+    assert outcome.code == 1 and "over the limit of 128" in outcome.err
+
+
 def test_the_rest_is_tuned_if_asked_and_serves_the_library():
     Path("a.log").write_text(f"{LT} --gradient\n{LT} --a_type bf16_r")
     Path("b.csv").write_text(f"{AITER}True,torch.float16,torch.float16,False,False")

@@ -13,6 +13,7 @@ from rocroller.client.options import Options
 from rocroller.command import Command, Tensor
 from rocroller.target import Target
 from rocroller.tune.epilogue import Fusion
+from rocroller.verify import TrialInputs
 
 _NO_LEADING = dict.fromkeys(("lda", "ldb", "ldc", "ldd"))
 
@@ -43,6 +44,10 @@ class Gemm:
     @property
     def sizes(self) -> dict[str, int]:
         return problem.sizes(self.options)
+
+    def inputs(self, launch_parameters: dict[str, int]) -> TrialInputs:
+        stated = problem.problem(self.options, launch_parameters)
+        return replace(stated, batch_strides=self.batch_strides)
 
     def resized(self, size: int) -> Gemm:
         """With dense matrices, and `size` for each of M, N and K."""

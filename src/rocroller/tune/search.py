@@ -36,6 +36,7 @@ class Search:
             raise Error(f"there is no model of {self._target.name}; tune it on that GPU")
         if not all(self._sizes.values()):
             raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
+        gemm.inputs({}).storage(self._command)  # or each candidate would be built to find it out
         self.timing = "measured" if self._gpu else "modelled"
         self.key = key_of(self._command, self._target, self._sizes)
         self._chosen = Solution.choose(self._command, self._target, self._sizes)

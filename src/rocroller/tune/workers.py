@@ -40,10 +40,8 @@ class Job(NamedTuple):
         return driver.build(command, self.solution, arch, "candidate", cached=False)
 
     def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
-        options = self.gemm.options
-        stated = problem.problem(options, problem.launch_parameters(options, kernel))
-        strided = replace(stated, batch_strides=self.gemm.batch_strides)
-        return Trial(kernel, strided, device or runtime.emulator_for(kernel.arch))
+        inputs = self.gemm.inputs(problem.launch_parameters(self.gemm.options, kernel))
+        return Trial(kernel, inputs, device or runtime.emulator_for(kernel.arch))
 
 
 def attempt(job: Job, modelled: bool) -> float | bytes | str:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -78,7 +79,10 @@ class Fill:
 
 
 class Storage:
-    """A tensor as a kernel reads it, in the order of its axes. It starts as zeros."""
+    """A tensor as a kernel reads it, in the order of its axes. It starts as zeros.
+
+    A size that is too large is refused at once, and memory is taken only at first use.
+    """
 
     def __init__(
         self,
@@ -104,13 +108,20 @@ class Storage:
             raise Error(
                 f"{tensor.name} would take {size:,.0f} GiB, over the limit of 128; make it smaller"
             )
-        memory = np.zeros(span + 16, np.uint8)
-        element = dtype.numpy if dtype.bits >= 8 else np.dtype(np.uint8)
-        shape = (count, lines, dtype.bytes_for(length) // element.itemsize)
-        strides = (step, pitch, element.itemsize)
-        array = np.ndarray(shape, element, memory, -memory.ctypes.data % 16, strides)
-        self._batches = array if self._by_rows else array.swapaxes(1, 2)
-        self.array = self._batches if "b" in tensor.axes else self._batches[0]
+        self._element = dtype.numpy if dtype.bits >= 8 else np.dtype(np.uint8)
+        self._shape = (count, lines, dtype.bytes_for(length) // self._element.itemsize)
+        self._strides, self._span = (step, pitch, self._element.itemsize), span
+
+    @cached_property
+    def _batches(self) -> np.ndarray:
+        memory = np.zeros(self._span + 16, np.uint8)
+        start = -memory.ctypes.data % 16
+        array = np.ndarray(self._shape, self._element, memory, start, self._strides)
+        return array if self._by_rows else array.swapaxes(1, 2)
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self._batches if "b" in self._tensor.axes else self._batches[0]
 
     def put(self, batch: int, corner: tuple[int, int], elements: np.ndarray) -> None:
         """`corner` must lie on a whole byte and a whole block."""

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from rocroller import runtime
-from rocroller.command import SCALE_BLOCK, Operand, Tensor
+from rocroller.command import SCALE_BLOCK, Command, Operand, Tensor
 from rocroller.command.reference import cast, operand_values
 from rocroller.expr import ceil_div
 from rocroller.generated import Generated
@@ -42,6 +42,22 @@ class TrialInputs:
     launch_parameters: Mapping[str, int] = field(default_factory=dict)
     batch_strides: Mapping[str, int] = field(default_factory=dict)
 
+    def storage(self, command: Command) -> dict[str, Storage]:
+        """For each tensor. Refuses sizes and strides that no kernel could be tried on."""
+        return {
+            tensor.name: Storage(
+                tensor,
+                self.extents(command, tensor),
+                self.leading.get(tensor.name),
+                self.batch_strides.get(tensor.name),
+            )
+            for tensor in command.tensors
+        }
+
+    def extents(self, command: Command, tensor: Tensor) -> dict[str, int]:
+        is_scale = any(tensor == side.scale for side in command.operands)
+        return {**self.sizes, "k": ceil_div(self.sizes["k"], SCALE_BLOCK if is_scale else 1)}
+
 
 class Trial:
     """The kernel is one of `command.gemm`. On the emulator a large problem is sampled: `sample`
@@ -54,15 +70,7 @@ class Trial:
         self._product, self._output = command.product, command.outputs[0][0]
         self._addend = next((t for t in command.elementwise if t != self._output), None)
         self._launcher = Launcher(kernel)
-        self._storage = {
-            tensor.name: Storage(
-                tensor,
-                self._extents(tensor),
-                problem.leading.get(tensor.name),
-                problem.batch_strides.get(tensor.name),
-            )
-            for tensor in command.tensors
-        }
+        self._storage = problem.storage(command)
         self.launch = self._bind({name: storage.array for name, storage in self._storage.items()})
 
     @cached_property
@@ -158,11 +166,6 @@ class Trial:
             self.device,
         )
 
-    def _extents(self, tensor: Tensor) -> dict[str, int]:
-        sizes = self.problem.sizes
-        is_scale = tensor in (self._product.a.scale, self._product.b.scale)
-        return {**sizes, "k": ceil_div(sizes["k"], SCALE_BLOCK) if is_scale else sizes["k"]}
-
     def _blocks(self) -> Iterator[Block]:
         sizes = self.problem.sizes
         extents = self.kernel.solution.tile[:2] if self.sample else (BLOCK_ROWS, BLOCK_ROWS)
@@ -178,7 +181,8 @@ class Trial:
     def _operand(self, operand: Operand, batch: int, rows: range) -> dict[str, np.ndarray]:
         make = partial(self._elements, batch=batch, rows=rows, like=operand.tensor)
         tensors = [part for part in (operand.tensor, operand.scale) if isinstance(part, Tensor)]
-        return {t.name: make(t, columns=range(self._extents(t)["k"])) for t in tensors}
+        extents = partial(self.problem.extents, self.kernel.command)
+        return {t.name: make(t, columns=range(extents(t)["k"])) for t in tensors}
 
     def _elements(
         self, tensor: Tensor, batch: int, rows: range, columns: range, like: Tensor | None = None
