@@ -13,6 +13,7 @@ from rocroller import torch as _torch  # noqa: F401 (it registers itself)
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
 from rocroller.api.gemm import matmul
+from rocroller.api.jit import jit
 from rocroller.api.kernel import Kernel, load
 from rocroller.api.language.functions import (
     exp,
@@ -96,6 +97,7 @@ __all__ = [
     "i8",
     "i16",
     "i32",
+    "jit",
     "layer_norm",
     "leaky_relu",
     "load",

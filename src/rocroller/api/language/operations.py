@@ -19,7 +19,6 @@ from rocroller.dtypes import DType, bool_, f16, f32, f64, i32, u32
 from rocroller.errors import Error
 from rocroller.runtime import formulas
 
-_MAX_POWER = 64
 _BITWISE = ("and", "or", "xor", "not")
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _SIGN_MATTERS = ("floor_divide", "remainder", "minimum", "maximum", "shr")
@@ -67,7 +66,7 @@ def apply(op: str, *operands: Any, at_least: DType = bool_) -> Term:
     types = {x.dtype for x in operands if not numbers.on_host(x)}
     if op in _SIGN_MATTERS and u32 in types and any(type_.kind == "int" for type_ in types):
         raise Error("u32 and a signed integer have no common type; convert one with .astype")
-    result = _made(_RECIPES.get(op) or partial(call, op), op, dtype, operands)
+    result = made(_RECIPES.get(op) or partial(call, op), op, dtype, operands)
     if op == "not" and dtype.kind == "uint":  # a narrow type has no upper bits to set
         return replace(result, node=node.convert(result.node, dtype))
     return result
@@ -80,7 +79,7 @@ def where(condition: Any, a: Any, b: Any) -> Term:
     if dtype is bool_:
         chosen = node.select(test, as_node(a, i32), as_node(b, i32))
         return _term(node.convert(chosen, bool_), bool_, np.dtype(bool), (condition, a, b))
-    return _made(partial(node.select, test), "where", dtype, (a, b), condition)
+    return made(partial(node.select, test), "where", dtype, (a, b), condition)
 
 
 def divide(a: Any, b: Any) -> Term:
@@ -91,36 +90,14 @@ def divide(a: Any, b: Any) -> Term:
     return apply("div", a, b, at_least=f32)
 
 
-def power(base: Any, exponent: Any) -> Term:
-    if all([numbers.on_host(base), numbers.on_host(exponent)]):
-        return numbers.compute("pow", base, exponent)
-    if isinstance(exponent, Term) and numbers.is_size(exponent):
-        exponent = numbers.fixed(exponent)
-    if isinstance(exponent, Term) or exponent not in (0.5, *range(1, _MAX_POWER + 1)):
-        raise Error(f"a power is 0.5, or a whole constant from 1 to {_MAX_POWER}; use rr.exp")
-    if exponent == 0.5:
-        return apply("sqrt", base, at_least=f32)
-
-    def raised(x: Node, count: int) -> Node:
-        if count == 1:
-            return x
-        square = node.apply("mul", *[raised(x, count // 2)] * 2)
-        return node.apply("mul", square, x) if count % 2 else square
-
-    dtype = common_type([base, exponent], i32)
-    if exponent == 1 and dtype.kind == base.dtype.kind:
-        return base
-    return _made(lambda x, _: raised(x, int(exponent)), "pow", dtype, (base, exponent))
-
-
 def as_float(x: Term) -> Term:
     """Itself, or an integer as the float that arithmetic with one would make of it."""
-    return x if x.dtype.kind == "float" else _made(lambda value: value, "convert", f32, [x])
+    return x if x.dtype.kind == "float" else made(lambda value: value, "convert", f32, [x])
 
 
 def of_one_type(recipe: Callable[[Sequence[Node]], Node], *operands: Any) -> Term:
     """Products and sums, given as a function of the operands' nodes in their common type."""
-    return _made(lambda *nodes: recipe(nodes), "mul", common_type(operands, i32), operands)
+    return made(lambda *nodes: recipe(nodes), "mul", common_type(operands, i32), operands)
 
 
 def cast(x: Term, dtype: DType, to_nearest: bool = False) -> Term:
@@ -165,7 +142,7 @@ def fits(number: Any, dtype: DType) -> bool:
     return np.iinfo(dtype.numpy).min <= int(number) <= np.iinfo(dtype.numpy).max
 
 
-def _made(
+def made(
     recipe: Callable[..., Node], op: str, dtype: DType, operands: Sequence[Any], *others: Any
 ) -> Term:
     """`recipe` of the operands, as a Term of `dtype`. `others` only add to its shape."""

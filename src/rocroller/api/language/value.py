@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.language import numbers, operations, product, reductions
+from rocroller.api.language import numbers, operations, powers, product, reductions, views
 from rocroller.api.language.terms import Term, users_line
 from rocroller.api.specs import is_number, swapped
 from rocroller.command.expand import round_stochastically
@@ -69,7 +69,7 @@ class Value:
     __truediv__, __rtruediv__, __itruediv__ = _binary(operations.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
     __mod__, __rmod__, __imod__ = _binary("remainder")
-    __pow__, __rpow__, __ipow__ = _binary(operations.power)
+    __pow__, __rpow__, __ipow__ = _binary(powers.power)
     __matmul__, __rmatmul__, __imatmul__ = _binary(product.matmul)
     __and__, __rand__, __iand__ = _binary("and")
     __or__, __ror__, __ior__ = _binary("or")
@@ -94,20 +94,11 @@ class Value:
         return other // self, other % self
 
     def __getitem__(self, index: Any) -> Value:
-        """Only adds axes, as in `scale[:, None]`."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        whole = [isinstance(item, slice) and item == slice(None) for item in items]
-        marks = [":" if is_whole else item for is_whole, item in zip(whole, items, strict=True)]
-        if not all(
-            is_whole or m is None or m is ... for is_whole, m in zip(whole, marks, strict=True)
-        ):
-            raise Error("a kernel cannot slice or gather; slice the array before the call")
-        if sum(whole) > self.ndim or marks.count(...) > 1:
-            raise Error(f"too many indices for the shape {self._held.shape}")
-        at = marks.index(...) if ... in marks else len(marks)
-        marks[at : at + 1] = [":"] * (self.ndim - sum(whole))
-        old = iter(range(self.ndim))
-        return self._view([next(old) if mark else None for mark in marks])
+        """Slices, new axes, or the rows that an array of integers names."""
+        items = index if isinstance(index, tuple) else (index,)
+        arrays = [isinstance(item, Value) and not isinstance(item, Size) for item in items]
+        terms = [x._term if is_array else x for x, is_array in zip(items, arrays, strict=True)]
+        return Value(views.indexed(self._term, tuple(terms)), None if any(arrays) else self._memory)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise Error("a kernel cannot assign to elements; use rr.where, and return the result")
@@ -134,7 +125,7 @@ class Value:
     def shape(self) -> tuple[Any, ...]:
         """Its sizes. Arithmetic on them is done anew for each call."""
         tracer, extents = self._held.tracer, self._held.extents
-        return tuple(Size(numbers.size(tracer, each)) if each.origins else 1 for each in extents)
+        return tuple(Size(numbers.size(tracer, x)) if x.origins else x.example for x in extents)
 
     @property
     def ndim(self) -> int:
