@@ -13,7 +13,7 @@ from typing import Protocol
 
 from rocroller import expr
 from rocroller.command import Tensor
-from rocroller.command.tensor import size
+from rocroller.command.tensor import TABLE, axis_of, size
 from rocroller.expr import Int
 
 WORKSPACE_ADDRESS = expr.symbol("workspace.address")
@@ -93,6 +93,11 @@ def shape_predicates(shapes: Shapes, starts: Mapping[Tensor, int] | None = None)
     predicates = [
         Predicate(expr.at_most(size(axis), expr.INDEX_MAX - 2**16), f"{axis} below 2^31 - 2^16")
         for axis in shapes.sizes
+    ]
+    predicates += [
+        Predicate(expr.at_most(size(name), size(axis)), f"{name} no larger than {axis}")
+        for name in shapes.sizes
+        if (axis := axis_of(name)) not in (name, TABLE)
     ]
     for tensor in shapes.tensors:
         predicates.append(_lines_start_on(shapes, tensor, (starts or {}).get(tensor, tensor.align)))

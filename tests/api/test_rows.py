@@ -75,6 +75,9 @@ AS_NUMPY = {
     "NaN": (lambda x: (x.max(-1), x.min(-1), x.sum(-1)), np.where(X > 1.5, np.nan, X)),
     "infinities": (lambda x: x.max(-1), np.full((2, 5), -np.inf, "f4")),
     "empty rows": (lambda x: (x.sum(-1), x + 1), X[:, :0]),
+    "two widths": (lambda x: (x.sum(-1), x.T.max(-1)), X),
+    "beside another shape": (lambda x: (x - x.max(-1, keepdims=True), x.T), X),
+    "used on wider rows": (lambda x, y: y * x.min(-1, keepdims=True), X, normal(6, 50)),
     "no rows": (lambda x: x.max(-1), X[:0]),
 }
 
@@ -103,9 +106,7 @@ def test_softmax_of_masked_and_spoiled_rows():
         (lambda x: x.sum(0), "last axis only"),
         (lambda x: x.sum(-1).sum(-1), "one axis only"),
         (lambda x: x - x.T.sum(-1), "test_rows.py.*another axis"),
-        (lambda x: (x.sum(-1), x.T.sum(-1)), "one width"),
         (lambda x: (x @ x.T).sum(-1), "both multiply matrices and reduce"),
-        (lambda x: (rr.softmax(x), x.T), "shape"),
         (lambda x: rr.softmax(2.0), "passed to rr.compile"),
     ],
 )

@@ -35,12 +35,28 @@ class Addressing:
         pointer = Argument(tensor.name, "pointer", tensor.address, tensor.name)
         start = wave.value(wave.declare(pointer))
         for dimension, point in self._window.points.items():
-            name, step = f"{tensor.name}_stride_{dimension}_high", self._step(dimension)
-            high = wave.host(name, step // 2**32)
-            start = wave.offset(start, bind(point), self._low_word(dimension), high)
+            start = self.moved(start, dimension, bind(point))
         return start
 
-    def within_reach(self, steps: Mapping[str, int], more: int = 0) -> Predicate:
+    def moved(self, address: Value, dimension: str, position: Int) -> Value:
+        """Along one of the tensor's own axes, by a number that is common to the wave."""
+        name = f"{self._tensor.name}_stride_{dimension}_high"
+        high = self._wave.host(name, self._step(dimension) // 2**32)
+        return self._wave.offset(address, position, self._low_word(dimension), high)
+
+    def lane_offset(self, dimension: str, position: Int) -> Int:
+        """The same for a number of each lane, which `gathers_within_reach` keeps in 32 bits."""
+        return position * self._low_word(dimension)
+
+    def gathers_within_reach(self, steps: Mapping[str, int]) -> Predicate:
+        window = self._window
+        table = sum(
+            window.extent(dimension) * self._step(dimension) for dimension in window.gathered
+        )
+        need = f"{self._tensor.name} under 4 GiB, unless its rows are so long that a wave takes one"
+        return Predicate(self.within_reach(steps, table).holds, need)
+
+    def within_reach(self, steps: Mapping[str, int], more: Int = 0) -> Predicate:
         """That so many strides along each axis, and `more` bytes, fit one buffer."""
         span: Int = more
         for axis, count in steps.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rocroller import expr
@@ -11,7 +11,7 @@ from rocroller.amd.addressing import Addressing
 from rocroller.amd.packing import packed, unpacked
 from rocroller.amd.steps import SCRATCH
 from rocroller.amd.wave import OUT_OF_RANGE, Buffer, Wave, masked, words_for
-from rocroller.compute.machine import Alu, Bind, Element, Elements, first_offset
+from rocroller.compute.machine import Alu, Bind, Element, Elements, Gathered, first_offset
 from rocroller.contract import Predicate
 from rocroller.dtypes import DType
 from rocroller.expr import Int, less
@@ -38,6 +38,11 @@ class WaveMachine:
 
     def length(self) -> int:
         return self._wave.length
+
+    def integer(self, element: Element, is_common: bool) -> Int:
+        if isinstance(element, int):
+            return element - 2**32 if element >= 2**31 else element
+        return self._wave.uniform(element) if is_common else self._wave.per_lane(element)
 
     @contextmanager
     def repeat(self, name: str, count: Int) -> Iterator[Int]:
@@ -91,9 +96,9 @@ class _BufferAccess:
         wanted: Int,
     ) -> None:
         self._wave, self._window, self._layout, self._wanted = wave, window, layout, wanted
-        axes = [axis for axis in layout.digits if axis in window.axes]
+        axes = [axis for axis in layout.digits if axis in window.span_axes]
         self._fast, self._slow = next(iter(axes), None), axes[1:]
-        addressing = Addressing(wave, window)
+        self._addressing = addressing = Addressing(wave, window)
         self._start, self._size = addressing.start(bind), expr.select(exists, OUT_OF_RANGE, 0)
         self._strides = {axis: addressing.stride(axis) for axis in axes}
         self._own: Int = 0
@@ -108,11 +113,14 @@ class _BufferAccess:
             last = layout.offsets(axis)[-1] if axis == self._fast else 0
             reach[axis] = expr.bounds(in_wave)[1] + last + 1
         machine.predicates.append(addressing.within_reach(reach))
+        self._reach, self._predicates = reach, machine.predicates
         self._line: tuple[list[Int], Buffer] | None = None
 
-    def load(self, run: Run) -> list[Element]:
+    def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         dtype, elements = self._window.tensor.dtype, []
-        for access, buffer, offset in self._accesses(run):
+        if not all(row.is_common for row in rows):
+            self._predicates.append(self._addressing.gathers_within_reach(self._reach))
+        for access, buffer, offset in self._accesses(run, rows):
             width = dtype.bytes_for(access.length)
             into = self._wave.registers(words_for(width))
             self._wave.load(into, buffer, offset, width)
@@ -125,29 +133,39 @@ class _BufferAccess:
             data = packed(self._wave, dtype, elements[i * access.length : (i + 1) * access.length])
             self._wave.store(data, buffer, offset, dtype.bytes_for(access.length))
 
-    def _accesses(self, run: Run) -> Iterator[tuple[Run, Buffer, Int]]:
-        wave, fast, buffer = self._wave, self._fast, self._buffer(run)
+    def _accesses(
+        self, run: Run, rows: Sequence[Gathered] = ()
+    ) -> Iterator[tuple[Run, Buffer, Int]]:
+        wave, fast, own = self._wave, self._fast, self._own
+        buffer = self._buffer(run, [row for row in rows if row.is_common])
         in_line = [self._wanted, *(less(run.start[a], self._left[a]) for a in self._slow)]
+        for row in rows:
+            in_line.append(row.exists)
+            if not row.is_common:
+                own = own + self._addressing.lane_offset(row.dimension, row.position)
         if fast is None:
-            yield run, buffer, masked(0, *in_line)
+            yield run, buffer, masked(own, *in_line)
             return
         length = min(self._window.access_length(fast), run.length)
         recomputes = len(self._layout.offsets(fast)) // length > KEPT_MASKS
         if recomputes:
-            for shared in (masked(self._own, *in_line), self._left[fast]):
+            for shared in (masked(own, *in_line), self._left[fast]):
                 wave.value(shared)
         for access in run.cut(length):
-            offset = self._own + access.start[fast] * self._strides[fast]
+            offset = own + access.start[fast] * self._strides[fast]
             with wave.scope(recomputes):
                 inside = less(access.start[fast], self._left[fast])
                 yield access, buffer, masked(offset, *in_line, inside)
 
-    def _buffer(self, run: Run) -> Buffer:
-        wave, line = self._wave, [run.start[axis] for axis in self._slow]
+    def _buffer(self, run: Run, rows: Sequence[Gathered]) -> Buffer:
+        wave = self._wave
+        line = [*(run.start[axis] for axis in self._slow), *(row.position for row in rows)]
         if self._line is None or self._line[0] != line:
             start = self._start
             with wave.scope():
                 for axis in self._slow:
                     start = wave.offset(start, run.start[axis], self._strides[axis])
+                for row in rows:
+                    start = self._addressing.moved(start, row.dimension, row.position)
             self._line = line, wave.buffer(start, self._size)
         return self._line[1]

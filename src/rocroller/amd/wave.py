@@ -150,6 +150,10 @@ class Wave(ABC):
     def uniform(self, word: Registers) -> Int:
         """The signed number that all lanes of `word` hold now."""
 
+    def per_lane(self, word: Registers) -> Int:
+        """The signed number that each lane of `word` holds. Nothing may write it later."""
+        return expr.symbol(word, expr.INDEX_MAX, -expr.INDEX_MAX)
+
     def load_index(self, buffer: Buffer, offset: Int) -> Int:
         """A signed number from memory, at an offset that is common to the wave. This waits for it:
         to fetch one ahead, `load` it, and take its `uniform` later.
@@ -226,6 +230,10 @@ class Wave(ABC):
         scales: tuple[Field, Field] | None,
     ) -> None:
         """`into` = a · b + `addend`, which may be `into` itself."""
+
+    def word(self, values: Sequence[Registers], number: int) -> list[Value]:
+        """The low (0) or the high (1) half of 64 bits."""
+        return [value[number] for value in values]
 
     @abstractmethod
     def exchange(self, values: Sequence[Value], distance: int) -> list[Value]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from rocroller.api.language.terms import Cut
 from rocroller.api.scaled import Scaled, scaled
 from rocroller.api.specs import is_array, is_number, swapped, view_of
 from rocroller.command import Blocking
 from rocroller.errors import Error
-from rocroller.runtime import View
+from rocroller.runtime import View, arrays
 
 
 class Array(NamedTuple):
@@ -21,6 +23,35 @@ class Array(NamedTuple):
     blocking: Blocking | None = None
     k_dim: int | None = None  # the dimension that scales or a shuffle take for K
     unpacked: Any = None  # the caller's array, if `array` is a packed copy of it
+
+    def cut(self, cuts: Sequence[Cut | None]) -> Array:
+        """A slice of it, in the same memory."""
+        if not any(cuts):
+            return self
+        view, array = cut_view(self.view, cuts), self.array
+        if arrays.library(array):
+            rows = [cut.positions if cut else None for cut in cuts]
+            # A shuffled array's last rows lie in a block that reaches past them.
+            array = array[tuple(_as_slice(each, bool(self.blocking)) for each in rows)]
+            view = view._replace(owner=view_of(array).owner)
+        return self._replace(array=array, view=view)
+
+
+def cut_view(view: View, cuts: Sequence[Cut | None]) -> View:
+    """Its owner stays the whole array."""
+    shape, strides, first = list(view.shape), list(view.strides), 0
+    for dim, cut in enumerate(cuts):
+        if cut:
+            first += cut.start * strides[dim]
+            shape[dim], strides[dim] = cut.extent, strides[dim] * cut.step
+    address = view.address + first * view.dtype.bits // 8
+    return view._replace(address=address, shape=tuple(shape), strides=tuple(strides))
+
+
+def _as_slice(positions: range | None, to_the_end: bool) -> slice:
+    if positions is None:
+        return slice(None)
+    return slice(positions.start, None if to_the_end else positions.stop, positions.step)
 
 
 # "data" and perhaps "scales", each a Part or a number. Empty for None.

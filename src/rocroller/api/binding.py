@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 
 from rocroller import logs
 from rocroller.api.arguments import Argument, Array, parts_of
-from rocroller.api.language.terms import K
-from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
+from rocroller.api.language.terms import Cut, K
+from rocroller.api.signature import Dim, Extents, Result, Signature, Use, extents_of_part
 from rocroller.command import Command, Scalar, Tensor
-from rocroller.dtypes import FP8_TYPES
+from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
 from rocroller.runtime.launch import common_gpu
@@ -26,6 +27,7 @@ class Binding:
         views: Each tensor of the Command, with its axes.
         scalars: Each scalar of the Command.
         host_inputs: The numbers and sizes that the host computed scalars from.
+        offsets: For each tensor, the bytes from the caller's array to the slice that it is.
         outputs: The arrays that the caller gets.
         allocators: What made them, unless the caller gave them.
         pending: Pairs of the caller's output and the array that stands in for it.
@@ -44,14 +46,13 @@ class Binding:
         self._axes = command.axes
         self._declared = {each.name: each for each in command.arguments}
         self.views: dict[str, View] = {}
+        self.offsets: dict[str, int] = {}
         self.scalars: dict[str, Any] = {}
         self.outputs: list[Any] = []
         self.allocators: list[Callable[[], Any]] = []
         self.pending: list[tuple[Any, Any]] = []
         self.copies: list[tuple[Any, Any]] = []
 
-        if outs and len(outs) != len(command.outputs):
-            raise Error(f"out must be {len(command.outputs)} array(s), not {len(outs)}")
         if unused := [signature.parameters[i] for i in signature.absent if arguments[i]]:
             raise Error(f"{unused[0]} must be None, as its example was; compile a kernel with it")
         given = {use: self._given(use) for use in signature.uses}
@@ -66,9 +67,17 @@ class Binding:
         self.example = next((part.array for part in (*outs, *parts.values())), np.empty(0))
         for use, part in parts.items():
             if use.name:
-                self.views[use.name] = self._input(use, part)
+                self.views[use.name] = self._input(use, self._cut(use.name, part, use.cuts))
+        results = signature.new_results(command, self._extents)
+        if outs and len(outs) != len(results):
+            raise Error(f"out must be {len(results)} array(s), not {len(outs)}")
+        wholes = [*map(_checked, outs, results)] or [*map(self._allocated, results)]
+        self.outputs = [whole.array for whole in wholes]
+        self._result_of: dict[str, int] = {}
         for index, (tensor, _) in enumerate(command.outputs):
-            self.views[tensor.name] = self._output(tensor, index, outs[index] if outs else None)
+            self._result_of[tensor.name], cuts = signature.piece(index)
+            piece = self._cut(tensor.name, wholes[self._result_of[tensor.name]], cuts)
+            self.views[tensor.name] = self._output(tensor, index, piece, is_given=bool(outs))
 
     @property
     def copied(self) -> bool:
@@ -106,8 +115,14 @@ class Binding:
             return part
         if len(part.view.shape) != len(use.dims):
             raise Error(f"{label} must have {len(use.dims)} dimensions, not {part.view.shape}")
+        for dim, cut in enumerate(use.cuts):
+            if cut and part.view.shape[dim] != cut.length:
+                raise Error(
+                    f"the kernel needs {label}.shape[{dim}] to be {cut.length}, as the function "
+                    "slices it; compile one for these arguments"
+                )
         if declared:
-            _check_type(label, part.view, declared)
+            _check_type(label, part.view, declared.dtype)
         if declared and part.blocking != declared.blocking:
             way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
             raise Error(f"{label} is not shuffled as its example was; {way}")
@@ -117,11 +132,11 @@ class Binding:
 
     def _solve(self, parts: dict[Use, Array], outs: Sequence[Array]) -> Extents:
         """The extent of each dimension, by NumPy's broadcasting."""
-        extents: dict[Dim, int] = {}
-        witnesses: dict[Dim, str] = {}
+        extents: dict[Dim, int] = dict(self._signature.fixed)
+        witnesses = {dim: f"a slice has the extent {extent}" for dim, extent in extents.items()}
         for use, part in parts.items():
             shown = f"{self._label(use)} has shape {part.view.shape}"
-            for dim, extent in zip(use.dims or (), part.view.shape, strict=True):
+            for dim, extent in zip(use.dims or (), use.shape(part.view.shape), strict=True):
                 if use.part == "scales" or (extent == 1 and dim != K):
                     continue
                 if dim is None:
@@ -130,16 +145,22 @@ class Binding:
                     raise Error(f"the shapes do not fit: {witnesses[dim]}, and {shown}")
                 witnesses.setdefault(dim, shown)
         rank = self._signature.rank
-        if outs and len(outs[0].view.shape) == rank:  # a Command may have an axis that no input has
-            free = set(range(rank)).difference(*(use.dims or () for use in parts))
+        if outs and not self._signature.pieces:  # a Command may have an axis that no input has
             grouped = {dim for group in self._signature.groups.values() for dim in group}
-            extents |= {dim: outs[0].view.shape[dim] for dim in free & grouped}  # type: ignore[index]
+            free = grouped.difference(extents, *(use.dims or () for use in parts))
+            own = zip(self._signature.result_dims(0), outs[0].view.shape, strict=False)
+            extents |= {dim: extent for dim, extent in own if dim in free}
         return dict.fromkeys(range(rank), 1) | extents
+
+    def _cut(self, name: str, whole: Array, cuts: Sequence[Cut | None]) -> Array:
+        part = whole.cut(cuts)
+        self.offsets[name] = part.view.address - whole.view.address
+        return part
 
     def _input(self, use: Use, part: Array) -> View:
         tensor, signature = self._tensor(use.name), self._signature
         dims, extents = use.dims or (), extents_of_part(self._extents, use.part)
-        view = signature.collapse(part.view, dims, extents, tensor.axes, tensor.unit)
+        view = signature.collapse(part.view, dims, extents, tensor.sizes, tensor.unit)
         if view and not _repeats_odd_lines(view, tensor):
             return view._replace(strides=_shuffled_strides(view, part)) if part.blocking else view
         if part.blocking or tensor.dtype.bits < 8:
@@ -148,28 +169,19 @@ class Binding:
                 "example was; compile a kernel for it"
             )
         self._note_copy(self._label(use))
-        copy, view = self._new(tensor, signature.widened(dims, tensor.axes), extents, part.array)
+        copy, view = self._new(tensor, signature.widened(dims, tensor.sizes), extents, part.array)
         if copy is not None and (library := arrays.library(part.array)):
             library.assign(copy, part.array)
             self.copies.append((copy, part.array))
         return view
 
-    def _output(self, tensor: Tensor, index: int, out: Array | None) -> View:
+    def _output(self, tensor: Tensor, index: int, out: Array, is_given: bool) -> View:
         dims = self._signature.result_dims(index)
-        if out is None:
-            array, view = self._new(tensor, dims, self._extents)
-            self.outputs.append(array)
-            return view
-        _check_type("out", out.view, tensor)
         if out.view.shape != (shape := tuple(self._extents.get(dim, 1) for dim in dims)):
-            raise Error(f"out must have shape {shape}, not {out.view.shape}")
-        repeats = any(n > 1 and not s for n, s in zip(shape, out.view.strides, strict=True))
-        read_only = isinstance(out.view.owner, np.ndarray) and not out.view.owner.flags.writeable
-        if read_only or (repeats and 0 not in shape):
-            raise Error("out is read-only or a broadcast; pass an array that can be written")
-        self.outputs.append(out.array)
-        fitted = self._signature.collapse(out.view, dims, self._extents, tensor.axes, tensor.unit)
-        if fitted and not any(self._clashes(tensor, fitted, name) for name in self.views):
+            raise Error(f"cannot join pieces of the shapes {out.view.shape} and {shape}")
+        fitted = self._signature.collapse(out.view, dims, self._extents, tensor.sizes, tensor.unit)
+        others = self.views if is_given else ()
+        if fitted and not any(self._clashes(tensor, fitted, name) for name in others):
             return fitted
         self._note_copy("out")
         array, view = self._new(tensor, dims, self._extents, out.array)
@@ -179,37 +191,45 @@ class Binding:
     def in_step(self, first: str, second: str, view: View | None = None) -> bool:
         """Whether each thread has the same bytes of both, so that one may overwrite the other."""
         a, b = view or self.views[first], self.views[second]
-        same_axes = self._tensor(first).axes == self._tensor(second).axes == self._axes
+        one, other = self._tensor(first), self._tensor(second)
+        same_axes = one.axes == self._axes and one.sizes == other.sizes
         return same_axes and (a.strides, a.dtype.bits) == (b.strides, b.dtype.bits)
 
     def _clashes(self, tensor: Tensor, view: View, name: str) -> bool:
         other = self.views[name]
-        if self._dry or (view.address == other.address and self.in_step(tensor.name, name, view)):
+        if self._dry or self._result_of.get(name) == self._result_of[tensor.name]:
+            return False
+        if view.address == other.address and self.in_step(tensor.name, name, view):
             return False
         if view.gpu is None:
             return np.shares_memory(view.owner, other.owner)
-        return -view.span < view.address - other.address < other.span
+        overlap = -view.span < view.address - other.address < other.span
+        return overlap and not _interleave(view, other)
 
     def _new(
-        self, tensor: Tensor, dims: tuple[Dim, ...], extents: Extents, like: Any = None
+        self, tensor: Tensor, dims: tuple[Dim, ...], extents: Extents, like: Any
     ) -> tuple[Any, View]:
-        """A new array that fits `tensor`, of the library and stored type of `like` if given."""
-        signature, array = self._signature, None
-        view = signature.dense(View(0, (), (), tensor.dtype, self.gpu), dims, extents, tensor.unit)
-        if not self._dry:
-            model = self.example if like is None else like
-            library, order = arrays.library(model), signature.memory_order(dims, tensor.unit)
-            assert library
-            dtype = tensor.dtype if like is None else arrays.view(like).dtype
-            self.allocators.append(library.allocator(model, view.shape, order, dtype))
-            try:
-                array = self.allocators[-1]()
-            except (MemoryError, ValueError):
-                raise Error(f"{view.shape} elements do not fit in memory; split the work") from None
-            view = arrays.view(array)._replace(dtype=tensor.dtype)
-        fitted = signature.collapse(view, dims, extents, tensor.axes, tensor.unit)
+        """A new array that fits `tensor`, of the library and stored type of `like`."""
+        signature, shape = self._signature, tuple(extents.get(dim, 1) for dim in dims)
+        order = signature.memory_order(dims, tensor.sizes, tensor.unit)
+        new = self._allocated(Result(shape, order, tensor.dtype), like)
+        fitted = signature.collapse(new.view, dims, extents, tensor.sizes, tensor.unit)
         assert fitted
-        return array, fitted
+        return new.array, fitted
+
+    def _allocated(self, result: Result, like: Any = None) -> Array:
+        if self._dry:
+            return Array(None, result.view._replace(gpu=self.gpu))
+        model = self.example if like is None else like
+        library = arrays.library(model)
+        assert library
+        dtype = result.dtype if like is None else arrays.view(like).dtype
+        self.allocators.append(library.allocator(model, result.shape, result.order, dtype))
+        try:
+            array = self.allocators[-1]()
+        except (MemoryError, ValueError):
+            raise Error(f"{result.shape} elements do not fit in memory; split the work") from None
+        return Array(array, arrays.view(array)._replace(dtype=result.dtype))
 
     def _tensor(self, name: str | None) -> Tensor:
         tensor = self._declared[name or ""]
@@ -236,8 +256,32 @@ def _shuffled_strides(view: View, part: Array) -> tuple[int, ...]:
     return (*view.strides[:-2], part.view.strides[row_dim], 1)
 
 
-def _check_type(label: str, view: View, tensor: Tensor) -> None:
-    if view.dtype is not tensor.dtype:
-        encodings = view.dtype in FP8_TYPES and tensor.dtype in FP8_TYPES
+def _interleave(a: View, b: View) -> bool:
+    """Whether the lines of each lie in the gaps of the other, as the halves of a matrix do."""
+    widths, steps = [], []
+    for view in (a, b):
+        moving = [(n, stride) for n, stride in zip(view.shape, view.strides, strict=True) if n > 1]
+        widths.append(view.dtype.bytes_for(1 + sum(n - 1 for n, stride in moving if stride == 1)))
+        steps += [stride * view.dtype.bits // 8 for _, stride in moving if stride != 1]
+    period = math.gcd(*steps)
+    is_plain = period > 0 and min(a.dtype.bits, b.dtype.bits) >= 8
+    return is_plain and widths[1] <= (a.address - b.address) % period <= period - widths[0]
+
+
+def _checked(out: Array, result: Result) -> Array:
+    view = out.view
+    _check_type("out", view, result.dtype)
+    if view.shape != result.shape:
+        raise Error(f"out must have shape {result.shape}, not {view.shape}")
+    repeats = any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
+    read_only = isinstance(view.owner, np.ndarray) and not view.owner.flags.writeable
+    if read_only or (repeats and 0 not in view.shape):
+        raise Error("out is read-only or a broadcast; pass an array that can be written")
+    return out
+
+
+def _check_type(label: str, view: View, dtype: DType) -> None:
+    if view.dtype is not dtype:
+        encodings = view.dtype in FP8_TYPES and dtype in FP8_TYPES
         way = "convert it with rr.convert_fp8" if encodings else "convert it, or compile another"
-        raise Error(f"{label} is {view.dtype}, but the kernel takes {tensor.dtype}; {way}")
+        raise Error(f"{label} is {view.dtype}, but the kernel takes {dtype}; {way}")

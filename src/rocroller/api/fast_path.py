@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,21 +59,25 @@ class FastPath:
         self._workspace = starts[-1]
         slot = {use.name: starts[use.parameter] + (use.part == "scales") for use in signature.uses}
         written = [tensor.name for tensor, _ in command.outputs]
-        slot |= {name: self._workspace + 1 + index for index, name in enumerate(written)}
-        self._tensors = [slot[tensor.name] for tensor in command.tensors]
+        slot |= {x: self._workspace + 1 + signature.piece(i).result for i, x in enumerate(written)}
+        offsets = binding.offsets
+        self._tensors = [(slot[tensor.name], offsets[tensor.name]) for tensor in command.tensors]
         self._scalars = [(s, slot.get(s.name)) for s in command.arguments if isinstance(s, Scalar)]
         # Sizes are those of the earlier call, so only numbers can change what the host computes.
         self._host, self._host_inputs = signature.host, binding.host_inputs
         self._computed = binding.scalars
         self._numbers = {x: starts[x.source[0]] for x in self._host_inputs if x.op == "parameter"}
         views = binding.views
-        # For outputs that the caller gives: the distances at which they would overlap an input.
-        self._overlaps = [
-            (slot[a], slot[b], range(1 - views[a].span, views[b].span), binding.in_step(a, b))
-            for a in written
-            for b in views
-            if a != b
-        ]
+        # For outputs that the caller gives: the distances at which they would overlap an input,
+        # and those of them that do no harm. The earlier call had such a one.
+        self._overlaps = []
+        for a, b in itertools.product(written, views):
+            if slot[a] != slot[b]:
+                shift = offsets[b] - offsets[a]
+                near = range(shift + 1 - views[a].span, shift + views[b].span)
+                safe = {views[a].address - views[b].address + shift}
+                safe |= {shift} if binding.in_step(a, b) else set()
+                self._overlaps.append((slot[a], slot[b], near, safe))
         library = arrays.library(binding.example)
         assert library and binding.gpu
         self._address, self._stream = library.address, library.stream_finder(binding.gpu.index)
@@ -81,14 +86,14 @@ class FastPath:
     def __call__(self, slots: list[Any], outs: Sequence[Any]) -> Sequence[Any] | None:
         """The outputs, or None if this call must take the long path after all."""
         if outs:
-            for first, second, near, in_step in self._overlaps:
+            for first, second, near, safe in self._overlaps:
                 distance = slots[first] - slots[second]
-                if distance in near and (distance or not in_step):
+                if distance in near and distance not in safe:
                     return None
         else:
             outs = [allocate() for allocate in self._allocators]
             slots += map(self._address, outs)
-        varying = [slots[index] for index in self._tensors]
+        varying = [slots[index] + offset for index, offset in self._tensors]
         computed = self._computed
         if self._numbers:
             numbers = {leaf: as_python(slots[index]) for leaf, index in self._numbers.items()}

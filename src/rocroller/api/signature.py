@@ -1,8 +1,8 @@
 """How a call's N-dimensional arrays map onto the axes of a Command.
 
-The result's dimensions, with any that is reduced, are numbered from 0. Each of b, m and n is a
-*group* of them, slowest first. An array fits without a copy if its strides let each group be
-walked as one axis.
+The dimensions of the frame, and then those along which tables are gathered, are numbered from 0.
+Each size of the Command, such as n or n2, is a *group* of them, slowest first. An array fits
+without a copy if its strides let each group be walked as one axis.
 """
 
 from __future__ import annotations
@@ -14,9 +14,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from rocroller.api.host_part import HostPart
-from rocroller.api.language.terms import K
-from rocroller.api.language.tracing import identifier
+from rocroller.api.language.terms import Cut, K
+from rocroller.api.language.tracing import Piece, identifier
 from rocroller.command import SCALE_BLOCK, Command, Scalar
+from rocroller.command.tensor import TABLE, axis_of
+from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.runtime import View
@@ -24,7 +26,7 @@ from rocroller.runtime.c_formulas import CFormulas
 from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
-Dim: TypeAlias = int | str | None  # a dimension of the result, K, or None for an extent of 1
+Dim: TypeAlias = int | str | None  # a numbered dimension, K, or None for an extent of 1
 Extents: TypeAlias = Mapping[Dim, int]
 
 
@@ -35,6 +37,23 @@ class Use(NamedTuple):
     parameter: int
     part: str  # "data" or "scales"
     dims: tuple[Dim, ...] | None  # what each of the array's dimensions is; None for a number
+    cuts: tuple[Cut | None, ...] = ()  # for each dimension, if it is a slice of the array
+
+    def shape(self, whole: Sequence[Any]) -> tuple[Any, ...]:
+        cuts = self.cuts or (None,) * len(whole)
+        return tuple(cut.extent if cut else n for cut, n in zip(cuts, whole, strict=True))
+
+
+class Result(NamedTuple):
+    """An array that a call returns, as it is made if the caller gives none."""
+
+    shape: tuple[Any, ...]
+    order: list[int]  # of its dimensions in memory, slowest first
+    dtype: DType
+
+    @property
+    def view(self) -> View:
+        return View(0, self.shape, dense_strides(self.shape, self.order), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -46,59 +65,91 @@ class Signature:
     returns_tuple: bool
     absent: tuple[int, ...] = ()  # the parameters that must be None
     host: HostPart = field(default_factory=HostPart)
-    results: tuple[tuple[Dim, ...], ...] = ()  # each one's dimensions, unless all have them all
+    results: tuple[tuple[Dim, ...], ...] = ()  # each output's dimensions, unless all have them all
+    pieces: tuple[Piece, ...] = ()  # where each output lies, unless each is a whole result
+    fixed: tuple[tuple[int, int], ...] = ()  # the dimensions that slices set, with their extents
 
     @staticmethod
     def of_command(command: Command) -> Signature:
         """A parameter for each input, with one dimension per axis. Scales come with their data."""
         owners = {side.scale: side.tensor.name for side in command.operands if side.scale}
         written = [tensor for tensor, _ in command.outputs]
-        loaded = [each.source for each in command.nodes if each.op == "load"]
-        if both := [tensor.name for tensor in written if tensor in loaded]:
+        if both := [tensor.name for tensor in written if tensor in command.inputs]:
             raise Error(f"{both[0]} is read and written; name the two apart, and pass out=")
         inputs = [each for each in command.arguments if each not in written]
         names = tuple(each.name for each in inputs if each not in owners)
-        dims: dict[str, Dim] = {axis: dim for dim, axis in enumerate(command.axes)} | {K: K}
+        numbered = [name for name in command.sizes if name != K]
+        dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)} | {K: K}
         uses = tuple(
             Use(
                 each.name,
                 names.index(owners.get(each, each.name)),
                 "scales" if each in owners else "data",
-                None if isinstance(each, Scalar) else tuple(dims[axis] for axis in each.axes),
+                None if isinstance(each, Scalar) else tuple(dims[name] for name in each.sizes),
             )
             for each in inputs
         )
         groups = {axis: (dim,) for axis, dim in dims.items()}
-        results = tuple(tuple(dims[axis] for axis in tensor.axes) for tensor in written)
-        return Signature(names, uses, len(command.axes), groups, len(written) > 1, results=results)
+        results = tuple(tuple(dims[name] for name in tensor.sizes) for tensor in written)
+        return Signature(names, uses, len(numbered), groups, len(written) > 1, results=results)
 
     def to_data(self) -> dict[str, Any]:
         return {**vars(self), "groups": dict(self.groups), "host": self.host.to_data()}
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Signature:
-        uses = [
-            Use(name, int(parameter), str(part), None if dims is None else tuple(dims))
-            for name, parameter, part, dims in data["uses"]
-        ]
+        uses = tuple(_use_from(*entry) for entry in data["uses"])
         groups = {axis: tuple(dims) for axis, dims in data["groups"].items()}
         parameters = tuple(map(str, data["parameters"]))
         rank, absent = int(data["rank"]), tuple(map(int, data["absent"]))
         host = HostPart.from_data(data["host"]) if data["host"] else HostPart()
         several, results = data["returns_tuple"], tuple(map(tuple, data["results"]))
-        return Signature(parameters, tuple(uses), rank, groups, several, absent, host, results)
+        pieces = tuple(Piece(int(at), _cuts_from(cuts)) for at, cuts in data.get("pieces", ()))
+        fixed = tuple((int(dim), int(extent)) for dim, extent in data.get("fixed", ()))
+        return Signature(
+            parameters, uses, rank, groups, several, absent, host, results, pieces, fixed
+        )
 
     def result_dims(self, index: int) -> tuple[Dim, ...]:
         return self.results[index] if self.results else tuple(range(self.rank))
 
+    def piece(self, index: int) -> Piece:
+        return self.pieces[index] if self.pieces else Piece(index, ())
+
+    def result(
+        self, index: int, axes: Sequence[str], unit: str | None, dtype: DType, extents: Extents
+    ) -> Result:
+        """The whole of which an output is a piece. Extents may be PyTorch's symbols."""
+        dims = self.result_dims(index)
+        cuts = self.piece(index).cuts or (None,) * len(dims)
+        pairs = zip(dims, cuts, strict=True)
+        shape = tuple(cut.length if cut else extents.get(dim, 1) for dim, cut in pairs)
+        return Result(shape, self.memory_order(dims, axes, unit), dtype)
+
+    def new_results(self, command: Command, extents: Extents) -> list[Result]:
+        """Each is laid out for the first of its pieces that has the most dimensions."""
+        found: dict[int, Result] = {}
+        for index in sorted(range(len(command.outputs)), key=self._rank_of, reverse=True):
+            tensor, _ = command.outputs[index]
+            own = self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
+            found.setdefault(self.piece(index).result, own)
+        return [found[result] for result in sorted(found)]
+
+    def _rank_of(self, index: int) -> int:
+        return sum(dim is not None for dim in self.result_dims(index))
+
     def in_c(self, command: Command) -> CFormulas:
         """The host's part, for a header whose caller gives only the sizes b, m, n and k."""
-        axis_of = {dims[0]: axis for axis, dims in self.groups.items() if len(dims) == 1}
+        if self.pieces or self.fixed or any(use.cuts for use in self.uses):
+            raise Error(
+                "a header cannot slice or concatenate; make each part an argument or result"
+            )
+        size_of = {dims[0]: axis for axis, dims in self.groups.items() if len(dims) == 1}
         axes = {
-            formula("size", source=(use.parameter, index)): axis_of[dim]
+            formula("size", source=(use.parameter, index)): size_of[dim]
             for use in self.uses
             for index, dim in enumerate(use.dims or ())
-            if use.part == "data" and dim in axis_of
+            if use.part == "data" and dim in size_of
         }
         formulas = self.host.scalars
         scalars = {
@@ -123,8 +174,11 @@ class Signature:
         axes: Sequence[str],
         unit: str | None,
     ) -> View | None:
-        """`view` with one dimension for each of `axes`, or None if its strides forbid that."""
-        sizes = self.sizes(extents)
+        """`view` with one dimension for each of `axes`, or None if its strides forbid that.
+
+        Here and below, `axes` are named by their sizes, as in `Tensor.sizes`.
+        """
+        sizes, unit = self.sizes(extents), _size_along(unit, axes)
         strides = [walk(view, dims, extents, self.groups[axis]) for axis in axes]
         shape = tuple(sizes[axis] for axis in axes)
         scattered = unit and sizes[unit] > 1 and strides[axes.index(unit)] != 1
@@ -138,23 +192,43 @@ class Signature:
         ]
         return view._replace(shape=shape, strides=tuple(steps))
 
-    def memory_order(self, dims: Sequence[Dim], unit: str | None) -> list[int]:
+    def memory_order(self, dims: Sequence[Dim], axes: Sequence[str], unit: str | None) -> list[int]:
         """An order for a new array's dimensions, slowest first, in which it collapses."""
-        axes = sorted(self.groups, key=lambda axis: axis == unit)
+        axes = sorted(axes, key=lambda name: (axis_of(name) == unit, axis_of(name) != TABLE))
         wanted = [dim for axis in axes for dim in self.groups[axis]]
         return sorted(
             range(len(dims)), key=lambda i: wanted.index(dims[i]) if dims[i] in wanted else -1
         )
 
-    def dense(self, view: View, dims: Sequence[Dim], extents: Extents, unit: str | None) -> View:
+    def dense(
+        self,
+        view: View,
+        dims: Sequence[Dim],
+        extents: Extents,
+        axes: Sequence[str],
+        unit: str | None,
+    ) -> View:
         """The View of such a new array, at address 0."""
         shape = tuple(extents.get(dim, 1) for dim in dims)
-        strides = dense_strides(shape, self.memory_order(dims, unit))
+        strides = dense_strides(shape, self.memory_order(dims, axes, unit))
         return View(0, shape, strides, view.dtype, view.gpu)
 
     def widened(self, dims: Sequence[Dim], axes: Sequence[str]) -> tuple[Dim, ...]:
         """`dims` after those of `axes` that it lacks: the dimensions of a copy that broadcasts."""
         return (*(dim for axis in axes for dim in self.groups[axis] if dim not in dims), *dims)
+
+
+def _size_along(axis: str | None, names: Sequence[str]) -> str | None:
+    return next((name for name in names if axis_of(name) == axis), None)
+
+
+def _use_from(name: Any, parameter: Any, part: Any, dims: Any, cuts: Any = ()) -> Use:
+    own = None if dims is None else tuple(dims)
+    return Use(name, int(parameter), str(part), own, _cuts_from(cuts))
+
+
+def _cuts_from(data: Sequence[Any]) -> tuple[Cut | None, ...]:
+    return tuple(Cut(*map(int, cut)) if cut else None for cut in data)
 
 
 def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]) -> int | None:

@@ -6,29 +6,22 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from rocroller.api.arguments import Argument, Array
+from rocroller.api.arguments import Argument, Array, cut_view
+from rocroller.api.grouping import Grouping, Placed, Places
 from rocroller.api.host_part import HostPart, kind_of
+from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
-from rocroller.api.language.terms import K, Placement
+from rocroller.api.language.terms import K, Placement, Rows
 from rocroller.api.language.tracing import Traced, identifier
-from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part, walk
+from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
-from rocroller.command.tensor import ALIGNMENTS, AXES
-from rocroller.dtypes import DType, e8m0
+from rocroller.command.tensor import ALIGNMENTS, AXES, TABLE, axis_of
+from rocroller.dtypes import DType, e8m0, i32, u32
 from rocroller.errors import Error
 from rocroller.runtime import View, formulas
-
-_MAX_MERGED = 2**30  # elements along one axis, well inside what kernels can index
-
-
-class _Placed(NamedTuple):
-    """An example, and what each of its dimensions is."""
-
-    view: View
-    dims: tuple[Dim, ...]
 
 
 class ToCommand:
@@ -42,52 +35,46 @@ class ToCommand:
         outs: Sequence[View],
         max_align: int,
     ) -> None:
-        self._traced, self._names, self._examples = traced, names, examples
-        self._max_align, self._shape, results = max_align, traced.shape, traced.results
-        nodes = node.in_order(results)
-        leaves = [each for each in nodes if each.op in ("argument", "matmul")]
+        self._traced, self._frame, self._max_align = traced, traced.frame, max_align
+        self._names, self._examples = names, examples
+        nodes = node.in_order(output.value for output in self._frame.outputs)
+        leaves = [each for each in nodes if each.op in ("argument", "gather", "matmul")]
         self._numbers = [each for each in nodes if each.op == "number"]
-        self._placements = list(
-            dict.fromkeys(placement for leaf in leaves for placement in leaf.source)
-        )
         products = [leaf.source for leaf in leaves if leaf.op == "matmul"]
         self._reduces = any(each.op == "reduction" for each in nodes)
-        self._all = tuple(range(len(self._shape)))
-        shapes = [
-            tuple(1 if d is None else self._shape[d] for d in dims) for dims in traced.result_dims
-        ]
-        if outs and [out.shape for out in outs] != shapes:
-            shown = " and ".join(map(str, dict.fromkeys(shapes)))
-            raise Error(f"out must be {len(results)} array(s) of shape {shown}")
 
-        self._outs = [*map(_Placed, outs, traced.result_dims)]
-        self.extents: dict[Dim, int] = dict(enumerate(self._shape))
-        self._placed = self._outs + [
-            _Placed(part.view, self._dims(placement))
-            for placement in self._placements
-            for part in examples[placement.parameter].values()
+        self.extents: dict[Dim, int] = dict(enumerate(self._frame.shape))
+        self._tables: dict[Any, int] = {}  # the dimension that each table is gathered along
+        inputs = [
+            self._placed(placement, name)
+            for placement in dict.fromkeys(one for leaf in leaves for one in leaf.source)
+            for name, part in examples[placement.parameter].items()
             if isinstance(part, Array)
         ]
+        self._outs = self._pieces_of(outs)
+        counted = {each.source[0].place for each in nodes if each.op == "position"} - {None}
+        counted = {place + self._frame.rank for place in counted}
+        grouping = Grouping(self._frame, self.extents, inputs, self._outs, self._joined(), counted)
         self._output_unit = "n"
-        groups = self._product_groups(products) if products else self._elementwise_groups()
-        absent = tuple(index for index, parts in enumerate(examples) if not parts)
-        self._signature = Signature(
-            names,
-            (),
-            len(self._shape),
-            groups,
-            traced.returns_tuple,
-            absent,
-            results=tuple(traced.result_dims),
-        )
+        if products:
+            self._places = self._product_places(products, grouping)
+        else:
+            self._places = grouping.elementwise(self._reduces)
+        self._groups: dict[str, tuple[Dim, ...]] = {
+            **self._places,
+            **({K: (K,)} if products else {}),
+        }
+        self._signature = self._new_signature()
         self._uses: list[Use] = []
+        self._inputs: dict[Any, Tensor] = {}
         self._operands: dict[Placement, Operand] = {}
         self._fast_axis: str | None = None
         self._formulas: dict[str, Node] = {}
 
     def finish(self) -> tuple[Command, Signature]:
-        self._fast_axis = self._output(0, self._traced.results[0].dtype).unit
-        values = node.rebuild(self._traced.results, self._resolve)
+        results = [output.value for output in self._frame.outputs]
+        self._fast_axis = self._output(0, results[0].dtype).unit
+        values = node.rebuild(results, self._resolve)
         outputs = [(self._output(i, value.dtype), value) for i, value in enumerate(values)]
         command = Command(tuple(outputs))
         kept = {argument.name for argument in command.arguments}
@@ -96,7 +83,7 @@ class ToCommand:
         host = HostPart(
             {name: formula for name, formula in self._formulas.items() if name in kept},
             tuple(self._traced.guards),
-            tuple(self._traced.broadcast_guards),
+            tuple(dict.fromkeys(self._frame.guards)),
             {
                 i: kind_of(parts)
                 for i, parts in enumerate(self._examples)
@@ -105,89 +92,139 @@ class ToCommand:
         )
         return command, replace(self._signature, uses=tuple(uses), host=host)
 
-    def _dims(self, placement: Placement) -> tuple[Dim, ...]:
+    def _new_signature(self) -> Signature:
+        frame, pieces = self._frame, self._traced.pieces
+        return Signature(
+            self._names,
+            (),
+            len(frame.extents) + len(self._tables),
+            self._groups,
+            self._traced.returns_tuple,
+            tuple(index for index, parts in enumerate(self._examples) if not parts),
+            results=tuple(output.dims for output in frame.outputs),
+            pieces=tuple(pieces) if any(any(piece.cuts) for piece in pieces) else (),
+            fixed=tuple((dim, x.fixed) for dim, x in enumerate(frame.extents) if x.fixed != 1),
+        )
+
+    def _placed(self, placement: Placement, part: str) -> Placed:
         """An extent of 1 that the example broadcasts stays 1 in every call."""
-        shape = self._examples[placement.parameter]["data"].view.shape
-        dims = [place if place == K else place + len(self._shape) for place in placement.places]
-        return tuple(
-            dim if dim == K or extent == self._shape[dim] else None
-            for dim, extent in zip(dims, shape, strict=True)
-        )
-
-    def _used(self, dims: Sequence[int]) -> list[int]:
-        """Without the dimensions that `x[:, None]` made and no array fills."""
-        inputs = self._placed[len(self._outs) :]
-        return [dim for dim in dims if any(dim in placed.dims for placed in inputs)]
-
-    def _merges(self, outer: int, group: tuple[Dim, ...]) -> bool:
-        """Whether every array can walk `outer` and `group` as one axis."""
-        merged = (outer, *group)
-        return math.prod(self.extents[dim] for dim in merged) <= _MAX_MERGED and all(
-            len({dim in dims for dim in merged}) == 1
-            and walk(view, dims, self.extents, merged) is not None
-            for view, dims in self._placed
-        )
-
-    def _elementwise_groups(self) -> dict[str, tuple[Dim, ...]]:
-        reduced = self._all[-1:] if self._reduces else ()
-        order = self._used([dim for dim in self._all if dim not in reduced])
-        if guide := next((p for p in self._placed if set(order) <= set(p.dims)), None):
-            # Dimensions follow the memory of the first full array, as NumPy's results do.
-            strides = dict(zip(guide.dims, guide.view.strides, strict=True))
-            moving = [dim for dim in order if self.extents[dim] > 1 and strides[dim]]
-            by_stride = iter(sorted(moving, key=lambda dim: -abs(strides[dim])))
-            order = [next(by_stride) if dim in moving else dim for dim in order]
-        order += reduced
-        groups: list[tuple[Dim, ...]] = [tuple(order[-1:])]
-        for dim in order[-2::-1]:
-            if len(groups) == 3 or (groups[0] != reduced and self._merges(dim, groups[0])):
-                groups[0] = (dim, *groups[0])
+        parts, cuts = self._examples[placement.parameter], placement.cuts
+        dims: list[Dim] = []
+        for own, extent in enumerate(cut_view(parts["data"].view, cuts).shape):
+            place = placement.places[own]
+            if place == TABLE:
+                key = placement.parameter, own, extent
+                dims.append(
+                    self._tables.setdefault(key, len(self._frame.shape) + len(self._tables))
+                )
+                self.extents[dims[-1]] = extent
+            elif place in (K, None):
+                dims.append(place)
             else:
-                groups.insert(0, (dim,))
-        return dict(zip("bmn"[-len(groups) :], groups, strict=True))
+                dim = placement.shape[place]
+                dims.append(dim if extent == self.extents[dim] else None)
+        return Placed(cut_view(parts[part].view, cuts), tuple(dims), placement.shape)
 
-    def _product_groups(
-        self, products: Sequence[Sequence[Placement]]
-    ) -> dict[str, tuple[Dim, ...]]:
+    def _pieces_of(self, outs: Sequence[View]) -> list[Placed]:
+        """The part of the examples of the results that each output is."""
+        pairs = list(zip(self._frame.outputs, self._traced.pieces, strict=True))
+        shapes = {
+            piece.result: tuple(
+                cut.length if cut else self.extents.get(dim, 1)
+                for dim, cut in zip(output.dims, piece.cuts, strict=True)
+            )
+            for output, piece in pairs
+        }
+        if outs and [out.shape for out in outs] != [*shapes.values()]:
+            shown = " and ".join(map(str, dict.fromkeys(shapes.values())))
+            raise Error(f"out must be {len(shapes)} array(s) of shape {shown}")
+        return [
+            Placed(cut_view(outs[piece.result], piece.cuts), output.dims, output.shape)
+            for output, piece in (pairs if outs else ())
+        ]
+
+    def _joined(self) -> set[int]:
+        return {
+            output.shape.index(dim)
+            for output, piece in zip(self._frame.outputs, self._traced.pieces, strict=True)
+            for dim, cut in zip(output.dims, piece.cuts, strict=True)
+            if cut and dim is not None
+        }
+
+    def _product_places(
+        self, products: Sequence[Sequence[Placement]], grouping: Grouping
+    ) -> dict[str, Places]:
+        if len(self._frame.extents) > self._frame.rank:
+            raise Error(
+                "with a product, a kernel's results and the pieces that it concatenates have one "
+                "shape; return the product, and compute the rest in a kernel of its own"
+            )
         a, b = products[0]
         self._rows = a.own
-        depths = {
-            self._examples[x.parameter]["data"].view.shape[x.places.index(K)] for x, _ in products
-        }
+        depths = {self._placed(x, "data").view.shape[x.places.index(K)] for x, _ in products}
         if len(depths) > 1 or any({x.own, y.own} != {a.own, b.own} for x, y in products):
             raise Error("one kernel's products have one shape and one K; compile a kernel for each")
         (self.extents[K],) = depths
-        m, n = (tuple(place + len(self._shape) for place in side.own) for side in (a, b))
+        m, n = (tuple(place + self._frame.rank for place in side.own) for side in (a, b))
         if m > n:
             self._output_unit = "m"
-        batch = [dim for dim in self._used(self._all) if dim not in m + n]
         shuffled = any(
             isinstance(part, Array) and part.blocking
             for operand in (self._in_order(pair)[0] for pair in products)
             for part in self._examples[operand.parameter].values()
         )
-        # [B, S, K] @ [K, N] is one tall product.
-        while batch and m and not shuffled and self._merges(batch[-1], m):
-            m = (batch.pop(), *m)
-        return ({"b": tuple(batch)} if batch else {}) | {"m": m, "n": n, K: (K,)}
+        return grouping.with_product(m, n, may_lengthen=not shuffled)
 
     def _in_order(self, operands: Sequence[Placement]) -> Sequence[Placement]:
         """A product's operand along m, then that along n. A later product may be transposed."""
         return operands if operands[0].own == self._rows else operands[::-1]
+
+    def _size(self, axis: str, dims: tuple[Dim, ...]) -> str:
+        """The name of the size on an axis that a group of dimensions has."""
+        own = {group: name for name, group in self._groups.items() if axis_of(name) == axis}
+        name = own.get(dims) or (f"{axis}{len(own) + 1}" if own else axis)
+        self._groups[name] = dims
+        return name
+
+    def _sizes(self, shape: Shape) -> dict[str, str]:
+        """For each of b, m and n, the size that it has in a shape."""
+        groups = {axis: tuple(shape[at] for at in places) for axis, places in self._places.items()}
+        return {axis: self._size(axis, dims) for axis, dims in groups.items()}
 
     def _resolve(self, each: Node, args: tuple[Node, ...]) -> Node:
         if each.op == "number":
             return node.scalar(Scalar(self._scalar_name(each), each.dtype))
         if each.op == "argument":
             return node.load(self._input(each.source[0], "data", ()))
+        if each.op == "gather":
+            return node.gather(self._input(each.source[0], "data", ()), *args)
         if each.op == "matmul":
             a, b = map(self._operand, self._in_order(each.source), "mn")
             return node.product(a, b, each.dtype)
         if each.op == "reduction":
-            return node.reduce(each.source[0].op, *args)
+            return self._reduction(each.source[0], *args)
+        if each.op == "position":
+            return self._position(each.source[0].place)
         if each.op == "random":
-            return random_bits(args[0], each.source[0].stream, self._signature.groups)
+            return random_bits(args[0], each.source[0].stream, self._places)
         return node.node(each.op, each.dtype, args, each.source)
+
+    def _position(self, place: int | None) -> Node:
+        for axis, places in self._places.items():
+            if place is not None and places == (place + self._frame.rank,):
+                return node.bitcast(node.index(axis), i32)
+        return node.constant(0, i32)
+
+    def _reduction(self, rows: Rows, value: Node) -> Node:
+        """A Command reduces along all of n, so a shorter row is filled with the identity."""
+        if self._sizes(rows.shape)["n"] != "n":
+            if rows.width.fixed != 1:
+                width = node.constant(rows.width.fixed, u32)
+            else:
+                width = node.scalar(Scalar(self._computed(rows.width.formula), u32))
+            is_inside = node.apply("lt", node.index("n"), width)
+            value = node.select(is_inside, value, node.identity(rows.op, value.dtype))
+        return node.reduce(rows.op, value)
 
     def _scalar_name(self, number: Node) -> str:
         """An argument is passed as it is if nothing else reads it. The host computes the rest."""
@@ -195,7 +232,10 @@ class ToCommand:
         others = [each.source.formula for each in self._numbers if each is not number]
         others += [guard.holds for guard in self._traced.guards]
         if formula.op == "parameter" and formula not in formulas.inputs(others):
-            return self._use(formula.source[0], "data", None)
+            return self._named(Use(None, formula.source[0], "data", None))
+        return self._computed(formula)
+
+    def _computed(self, formula: Node) -> str:
         read = "_".join(names_of([formula], self._names))
         name = self._fresh(identifier(f"from_{read}" if formula.args else read, "number"))
         self._formulas[name] = formula
@@ -214,13 +254,14 @@ class ToCommand:
             return Operand(data)
         if isinstance(scales, Array):
             return Operand(data, self._input(placement, "scales", (row, K)))
-        return Operand(data, Scalar(self._use(placement.parameter, "scales", None), e8m0))
+        name = self._named(Use(None, placement.parameter, "scales", None))
+        return Operand(data, Scalar(name, e8m0))
 
-    def _use(self, parameter: int, part: str, dims: tuple[Dim, ...] | None) -> str:
+    def _named(self, use: Use) -> str:
         """Note a use of a parameter, and name the Command's argument for it."""
-        base = identifier(self._names[parameter], f"arg{parameter}")
-        name = self._fresh(base if part == "data" else f"{base}_{part}")
-        self._uses.append(Use(name, parameter, part, dims))
+        base = identifier(self._names[use.parameter], f"arg{use.parameter}")
+        name = self._fresh(base if use.part == "data" else f"{base}_{use.part}")
+        self._uses.append(use._replace(name=name))
         return name
 
     def _fresh(self, base: str) -> str:
@@ -229,64 +270,77 @@ class ToCommand:
         return next(name for name in names if name not in taken)
 
     def _input(self, placement: Placement, part_name: str, required: tuple[str, ...]) -> Tensor:
-        part, dims = self._examples[placement.parameter][part_name], self._dims(placement)
-        groups = self._signature.groups
-        axes = tuple(
-            axis for axis in AXES if axis in required or set(groups.get(axis, ())) & set(dims)
+        """Pieces that read the same elements of an array share one tensor."""
+        placed, sizes = self._placed(placement, part_name), self._sizes(placement.shape)
+        if TABLE in placement.places:
+            sizes[TABLE] = self._size(TABLE, (placed.dims[placement.places.index(TABLE)],))
+        own = tuple(
+            name
+            for name in (sizes.get(axis, axis) for axis in AXES)
+            if axis_of(name) in required or {*self._groups.get(name, ())} & {*placed.dims}
         )
-        extents = extents_of_part(self.extents, part_name)
-        name = self._use(placement.parameter, part_name, dims)
-        tensor = self._tensor(name, _Placed(part.view, dims), extents, axes)
-        return replace(tensor, blocking=part.blocking)
+        use = Use(None, placement.parameter, part_name, placed.dims, placement.cuts)
+        if (use, own) not in self._inputs:
+            extents = extents_of_part(self.extents, part_name)
+            tensor = self._tensor(self._named(use), placed, extents, own)
+            blocking = self._examples[placement.parameter][part_name].blocking
+            self._inputs[use, own] = replace(tensor, blocking=blocking)
+        return self._inputs[use, own]
 
     def _output(self, index: int, dtype: DType) -> Tensor:
-        name = self._fresh("out" if len(self._traced.results) == 1 else f"out{index}")
-        dims, unit = self._traced.result_dims[index], self._output_unit
-        axes = tuple(axis for axis in "bmn" if axis in self._signature.groups)
-        if dims != self._all:  # one element for each row
-            axes, unit = axes[:-1], "m"
-        dense = self._signature.dense(View(0, (), (), dtype), dims, self.extents, unit)
-        view = self._outs[index].view._replace(dtype=dtype) if self._outs else dense
-        return self._tensor(name, _Placed(view, dims), self.extents, axes, unit if axes else None)
+        outputs, unit = self._frame.outputs, self._output_unit
+        name = self._fresh("out" if len(outputs) == 1 else f"out{index}")
+        _, shape, dims = outputs[index]
+        sizes = tuple(self._sizes(shape).values())
+        if self._reduces and shape[-1] not in dims:  # one element for each row
+            sizes, unit = sizes[:-1], "m"
+        if self._outs:
+            view = self._outs[index].view._replace(dtype=dtype)
+        else:
+            whole = self._signature.result(index, sizes, unit, dtype, self.extents)
+            view = cut_view(whole.view, self._traced.pieces[index].cuts)
+        placed = Placed(view, dims, shape)
+        return self._tensor(name, placed, self.extents, sizes, unit if sizes else None)
 
     def _tensor(
         self,
         name: str,
-        placed: _Placed,
+        placed: Placed,
         extents: Extents,
-        axes: tuple[str, ...],
+        sizes: tuple[str, ...],
         preferred: str | None = None,
     ) -> Tensor:
         """The layout that takes `placed` as it is, or else the one that its copies will have."""
-        signature, (view, dims) = self._signature, placed
-        axis_of = {dim: axis for axis in axes if axis != "b" for dim in signature.groups[axis]}
-        adjacent = [axis_of.get(dim) for dim, s in zip(dims, view.strides, strict=True) if s == 1]
-        units: list[str | None] = [axis for axis in adjacent[::-1] if axis]
+        signature, (view, dims, _), axes = self._signature, placed, tuple(map(axis_of, sizes))
+        dense = [axis for axis in axes if axis not in ("b", TABLE)]
+        along = {dim: axis_of(size) for size in sizes for dim in self._groups[size]}
+        adjacent = [along.get(dim) for dim, s in zip(dims, view.strides, strict=True) if s == 1]
+        units: list[str | None] = [axis for axis in adjacent[::-1] if axis in dense]
         if preferred in units:
             units.insert(0, preferred)
         if K not in axes and not preferred:
             units.append(None)
         for unit in units:
-            fitted = signature.collapse(view, dims, extents, axes, unit)
+            fitted = signature.collapse(view, dims, extents, sizes, unit)
             if fitted and not _has_crowded_lines(fitted, axes, unit):
                 break
         else:
-            unit = preferred or (axes[-1] if axes[-1] != "b" else None)
-            dims = signature.widened(dims, axes)
-            fitted = signature.collapse(
-                signature.dense(view, dims, extents, unit), dims, extents, axes, unit
-            )
+            unit = preferred or (dense[-1] if dense else None)
+            dims = signature.widened(dims, sizes)
+            copy = signature.dense(view, dims, extents, sizes, unit)
+            fitted = signature.collapse(copy, dims, extents, sizes, unit)
         assert fitted
         align = self._alignment(fitted, axes, unit if self._has_wide_accesses(axes, unit) else None)
-        return Tensor(name, view.dtype, axes, unit, align)
+        return Tensor(name, view.dtype, axes, unit, align, sizes=sizes)
 
     def _has_wide_accesses(self, axes: tuple[str, ...], unit: str | None) -> bool:
         """Whether alignment would buy speed. Elsewhere, relying on it would only refuse sizes."""
-        groups = self._signature.groups
+        groups = self._groups
         if K in axes:
             return True
         if self._reduces:  # a row's one result, or one input, is a small part of the traffic
-            return "n" in axes and (unit == "n" or self._all not in self._traced.result_dims)
+            stores_rows = any(output.shape[-1] in output.dims for output in self._frame.outputs)
+            return "n" in axes and (unit == "n" or not stores_rows)
         if K in groups and not (groups["m"] and groups["n"]):
             return False  # with a vector for an operand, all that counts is reading the matrix
         is_products_matrix = K in groups and {"m", "n"} <= set(axes)

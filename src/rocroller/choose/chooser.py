@@ -24,7 +24,7 @@ def choose(
     fixed = {
         field.name: getattr(given, field.name) for field in fields(given) if field.name in fixed
     }
-    if missing := [a for a in command.sizes if a not in sizes]:
+    if missing := [a for a in command.sizes if a in "bmnk" and a not in sizes]:
         raise Error(
             f"choosing a Solution needs the size of {', '.join(missing)}; add it to `sizes`"
         )

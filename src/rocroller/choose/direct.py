@@ -107,7 +107,7 @@ def _rows_tile(
     if "m" not in command.axes:
         threads = given_threads or min(max(row_threads, target.wave_size), MOST_THREADS)
     row_threads = math.gcd(row_threads, threads) if "m" in command.axes else threads
-    loads = [node.source for node in command.nodes if node.op == "load" and "n" in node.source.axes]
+    loads = [tensor for tensor in command.inputs if "n" in tensor.axes]
     bits = sum(max(tensor.dtype.bits * length, 32) for tensor in loads)
     step = row_threads * length
     steps = min(ceil_div(width, step), max(_HEAD_BITS // max(bits, 32), 1), _LONGEST_TILE // step)

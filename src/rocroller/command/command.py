@@ -8,10 +8,12 @@ from functools import cached_property
 from rocroller import expr, files
 from rocroller.command import serialize
 from rocroller.command.node import Node, Operand, Product, in_order
-from rocroller.command.tensor import AXES, SCALE_BLOCK, Scalar, Tensor, size
-from rocroller.dtypes import e8m0
+from rocroller.command.tensor import AXES, SCALE_BLOCK, TABLE, Scalar, Tensor
+from rocroller.dtypes import e8m0, i64
 from rocroller.errors import Error
 from rocroller.formats import malformed
+
+_READS = ("load", "gather")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Command:
         for tensor in self.tensors:
             if list(tensor.axes) != [axis for axis in AXES if axis in tensor.axes]:
                 raise Error(
-                    f"{tensor.name} has axes {tensor.axes}; list some of b, m, n, k in that order"
+                    f"{tensor.name} has axes {tensor.axes}; list some of b, m, n, k, t in order"
                 )
         if self.reductions and "n" not in self.axes:
             raise Error("a reduction runs along n, and no tensor has that axis")
@@ -46,6 +48,9 @@ class Command:
         for product in self.products:
             _check_operand(product.a, "m")
             _check_operand(product.b, "n")
+        self._check_tables()
+        if self.products and (own := [t.name for t in self.tensors if t.sizes != t.axes]):
+            raise Error(f"{own[0]} has a size of its own, which a kernel with a product lacks")
 
     def __str__(self) -> str:
         return serialize.listing(self)
@@ -85,10 +90,14 @@ class Command:
         return tuple(dict.fromkeys(side for each in self.products for side in (each.a, each.b)))
 
     @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that are read element by element."""
+        return tuple(dict.fromkeys(node.source for node in self.nodes if node.op in _READS))
+
+    @cached_property
     def elementwise(self) -> tuple[Tensor, ...]:
         """The tensors that are read or written element by element: all but the products'."""
-        loaded = [node.source for node in self.nodes if node.op == "load"]
-        return tuple(dict.fromkeys([*loaded, *(tensor for tensor, _ in self.outputs)]))
+        return tuple(dict.fromkeys([*self.inputs, *(tensor for tensor, _ in self.outputs)]))
 
     @cached_property
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
@@ -107,13 +116,14 @@ class Command:
 
     @property
     def sizes(self) -> tuple[str, ...]:
-        """The axes whose sizes a launch gives."""
-        return (*self.axes, "k") if self.products else self.axes
+        """Those that a launch gives."""
+        own = (name for tensor in self.tensors for name in tensor.sizes)
+        return tuple(dict.fromkeys([*self.axes, *own]))
 
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
         is_blocked = axis == "k" and any(tensor == side.scale for side in self.operands)
-        return expr.ceil_div(size(axis), SCALE_BLOCK) if is_blocked else size(axis)
+        return expr.ceil_div(tensor.size(axis), SCALE_BLOCK if is_blocked else 1)
 
     @property
     def fast_axis(self) -> str:
@@ -124,18 +134,29 @@ class Command:
     def _check_output(self, tensor: Tensor, value: Node) -> None:
         if tensor.dtype is not value.dtype:
             raise Error(f"{tensor.name} is {tensor.dtype}, its value {value.dtype}; convert it")
+        if tensor.dtype is i64:
+            raise Error(f"{tensor.name} is i64, which a kernel cannot store; convert it")
         is_per_row = self.reductions and not _varies_along_n(value)
         if tensor.axes != self.axes and not (is_per_row and tensor.axes == self.axes[:-1]):
             raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
 
+    def _check_tables(self) -> None:
+        for each in self.nodes:
+            if each.op in _READS and (TABLE in each.source.axes) != (each.op == "gather"):
+                raise Error(f"{each.source.name} must have the axis t just if it is gathered")
+            if each.op == "gather" and self.products:
+                raise Error("one kernel cannot both multiply matrices and gather; compile two")
+            if each.op == "gather" and any(x.op == "reduce" for x in in_order(each.args)):
+                raise Error("a position cannot come from a reduction; compile two kernels")
+
 
 def _rank(tensor: Tensor) -> int:
-    return len(tensor.axes)
+    return len({*tensor.axes} - {TABLE})
 
 
 def _varies_along_n(value: Node) -> bool:
     return any(
-        (node.op == "load" and "n" in node.source.axes) or (node.op, node.source) == ("index", "n")
+        (node.op in _READS and "n" in node.source.axes) or (node.op, node.source) == ("index", "n")
         for node in in_order([value], lambda node: node.op == "reduce")
     )
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from rocroller.command.tensor import Scalar, Tensor
-from rocroller.dtypes import DType, bool_, f32, f64, i32, u32
+from rocroller.dtypes import DType, bool_, f32, f64, i32, i64, u32
 from rocroller.errors import Error
 
 MAX_DEPTH = 1000
@@ -79,9 +79,9 @@ class Node:
     """An operation. Nodes are interned by `node`: equal graphs are the same object.
 
     Besides the PRIMITIVES there are `select`, `convert` and `bitcast`, the functions that `expand`
-    rewrites, and these, whose `source` is given here: `load` (a Tensor), `scalar` (a Scalar),
-    `product` (a Product), `index` (an axis), `constant` (its bit pattern) and `reduce` (one of the
-    REDUCTIONS). A tile program has leaves of its own.
+    rewrites, and these, whose `source` is given here: `load` and `gather` (a Tensor), `scalar` (a
+    Scalar), `product` (a Product), `index` (an axis), `constant` (its bit pattern), `reduce` (one
+    of the REDUCTIONS) and `word` (0 or 1). A tile program has leaves of its own.
     """
 
     op: str
@@ -113,6 +113,20 @@ def node(op: str, dtype: DType, args: tuple[Node, ...] = (), source: Any = None)
 def load(tensor: Tensor, unless_zero: Node | None = None) -> Node:
     """A tensor's element. If the scalar `unless_zero` is 0 it is 0, and the tensor is not read."""
     return node("load", tensor.dtype, (unless_zero,) if unless_zero else (), tensor)
+
+
+def gather(table: Tensor, position: Node) -> Node:
+    """A table's element at an i32 position along its axis t, or 0 if it has none there."""
+    if position.dtype is not i32:
+        raise Error(f"a position in {table.name} must be i32, not {position.dtype}; convert it")
+    return node("gather", table.dtype, (position,), table)
+
+
+def words(value: Node) -> tuple[Node, Node]:
+    """The low and the high 32 bits of an i64, each as an i32. Nothing else takes one."""
+    if value.dtype is not i64:
+        raise Error(f"only an i64 has two words, not {value.dtype}")
+    return node("word", i32, (value,), 0), node("word", i32, (value,), 1)
 
 
 def scalar(argument: Scalar) -> Node:
@@ -181,6 +195,10 @@ def convert(value: Node, dtype: DType) -> Node:
     Floats round to nearest even, and saturate to 8 bits or fewer. A float becomes a 32-bit integer
     by truncation, saturating, with 0 for NaN. Integers wrap.
     """
+    if dtype is i64:
+        raise Error("a kernel reads i64 but cannot compute or store it; convert it with .astype")
+    if value.dtype is i64:
+        value = _without_i64(value, dtype)
     if value.dtype is f64 and dtype.kind == "float" and dtype.bits < 32:
         value = _rounded_to_odd(value)
     if value.dtype is not dtype:
@@ -195,6 +213,16 @@ def convert(value: Node, dtype: DType) -> Node:
                 same_bits = value.dtype in _INTS and step in _INTS
                 value = node("bitcast" if same_bits else "convert", step, (value,))
     return value
+
+
+def _without_i64(value: Node, dtype: DType) -> Node:
+    """A value from which `dtype` is made just as from the i64."""
+    low, high = words(value)
+    if dtype.kind == "float":
+        return apply(
+            "fma", convert(high, f64), constant(2**32, f64), convert(bitcast(low, u32), f64)
+        )
+    return apply("or", low, high) if dtype is bool_ else low
 
 
 def _rounded_to_odd(value: Node) -> Node:

@@ -11,7 +11,7 @@ import numpy as np
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, expand
 from rocroller.command.node import Node, Operand, Product, identity, in_order
-from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor
+from rocroller.command.tensor import SCALE_BLOCK, TABLE, Scalar, Tensor
 from rocroller.dtypes import DType, bool_, f64
 
 
@@ -75,10 +75,10 @@ def reference(
     """
     roots = expand((value for _, value in command.outputs), FUNCTIONS.keys() - _OPERATIONS.keys())
     extents = {
-        axis: extent
+        name: extent
         for tensor in command.tensors
         if values.get(tensor.name) is not None
-        for axis, extent in zip(tensor.axes, np.shape(values[tensor.name]), strict=True)
+        for name, extent in zip(tensor.sizes, np.shape(values[tensor.name]), strict=True)
     } | dict(sizes or {})
     evaluation = _Evaluation(command.axes, extents, values)
     results: dict[Node, np.ndarray] = {}
@@ -91,8 +91,9 @@ def reference(
     outputs = {}
     for (out, _), root in zip(command.outputs, roots, strict=True):
         shape = [extents[axis] if axis in out.axes else 1 for axis in command.axes]
-        whole = np.broadcast_to(results[root], shape).copy()
-        outputs[out.name] = whole.reshape(shape[: len(out.axes)])
+        whole = np.broadcast_to(results[root], shape).reshape(shape[: len(out.axes)])
+        own = tuple(slice(extents[name]) for name in out.sizes)
+        outputs[out.name] = np.array(whole[own])
     return outputs
 
 
@@ -102,6 +103,8 @@ def operate(node: Node, *args: np.ndarray) -> np.ndarray:
         return np.array(node.source, f"u{node.dtype.numpy.itemsize}").view(node.dtype.numpy)
     if node.op == "bitcast":
         return cast(args[0], node.args[0].dtype).view(node.dtype.numpy)
+    if node.op == "word":
+        return (args[0] >> 32 * node.source).astype(np.int32)
     wide = [widened(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
     if node.op == "convert":
         return wide[0].astype(np.float64) if node.dtype.kind == "float" else wide[0]
@@ -161,7 +164,9 @@ class _Evaluation:
         if node.op == "load":
             if args and args[0] == 0:
                 return np.zeros((), node.dtype.numpy)
-            return self._spread(self.values[node.source.name], node.source.axes)
+            return self._spread(self._padded(node.source), node.source.axes)
+        if node.op == "gather":
+            return self._gathered(node.source, *args)
         if node.op == "scalar":
             return cast(self.values[node.source.name], node.dtype)
         if node.op == "index":
@@ -179,6 +184,26 @@ class _Evaluation:
         a, b = (operand_values(side, self.values) for side in (product.a, product.b))
         sums = a @ np.swapaxes(b, -1, -2)
         return sums if product.dtype.kind == "float" else sums.astype(np.int64)
+
+    def _gathered(self, table: Tensor, positions: np.ndarray) -> np.ndarray:
+        rows = self._padded(table)
+        count = rows.shape[-1]
+        with_zeros = np.concatenate([rows, np.zeros((*rows.shape[:-1], 1), rows.dtype)], -1)
+        own = [self._spread(np.arange(self.extents[a]), (a,)) for a in table.axes if a != TABLE]
+        return with_zeros[
+            (*own, np.where((positions >= 0) & (positions < count), positions, count))
+        ]
+
+    def _padded(self, tensor: Tensor) -> np.ndarray:
+        """With zeros where it has a size of its own, and ends early."""
+        array = np.asarray(self.values[tensor.name])
+        if tensor.sizes == tensor.axes:
+            return array
+        own = dict(zip(tensor.axes, array.shape, strict=True))
+        shape = [own[axis] if axis == TABLE else self.extents[axis] for axis in tensor.axes]
+        padded = np.zeros(shape, array.dtype)
+        padded[tuple(map(slice, array.shape))] = array
+        return padded
 
     def _spread(self, array: Any, axes: tuple[str, ...]) -> np.ndarray:
         return np.asarray(array)[

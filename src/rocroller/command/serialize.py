@@ -12,7 +12,7 @@ from rocroller import dtypes
 from rocroller.command import node
 from rocroller.command.expand import FUNCTIONS, call
 from rocroller.command.node import Node, Operand
-from rocroller.command.tensor import Blocking, Scalar, Tensor
+from rocroller.command.tensor import Blocking, Scalar, Tensor, axis_of
 from rocroller.errors import Error
 from rocroller.formats import Format
 
@@ -64,7 +64,8 @@ def listing(command: Command) -> str:
 def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:
     data: dict[str, Any] = {"name": argument.name, "type": argument.dtype.name}
     if isinstance(argument, Tensor):
-        data |= {"axes": "".join(argument.axes), "unit": argument.unit, "align": argument.align}
+        axes = "".join(argument.axes) if argument.sizes == argument.axes else list(argument.sizes)
+        data |= {"axes": axes, "unit": argument.unit, "align": argument.align}
         if blocking := argument.blocking:
             data["blocking"] = [blocking.rows, blocking.k, [list(d) for d in blocking.digits]]
     return data
@@ -75,7 +76,8 @@ def _argument(data: Mapping[str, Any]) -> Any:
     if "axes" not in data:
         return Scalar(name, dtype)
     blocking = _blocking(*data["blocking"]) if data.get("blocking") else None
-    return Tensor(name, dtype, tuple(data["axes"]), data["unit"], data["align"], blocking)
+    axes, sizes = tuple(map(axis_of, data["axes"])), tuple(data["axes"])
+    return Tensor(name, dtype, axes, data["unit"], data["align"], blocking, sizes)
 
 
 def _blocking(rows: int, k: int, digits: list[Any]) -> Blocking:
@@ -104,8 +106,10 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
     source: Any = data.get("source")
     if op in node.PRIMITIVES or op in FUNCTIONS:
         return call(op, *args)
-    if op == "load" and isinstance(arguments[source], Tensor):
-        return node.load(arguments[source], *args)
+    if op in ("load", "gather") and isinstance(arguments[source], Tensor):
+        return getattr(node, op)(arguments[source], *args)
+    if op == "word" and source in (0, 1):
+        return node.words(*args)[source]
     if op == "scalar" and isinstance(arguments[source], Scalar):
         return node.scalar(arguments[source])
     if op == "product":
@@ -135,9 +139,9 @@ def _leaf_text(each: Node) -> list[str]:
     return [] if each.source is None else [_text(each.source)]
 
 
-def _text(source: Tensor | Scalar | str) -> str:
+def _text(source: Tensor | Scalar | str | int) -> str:
     if not isinstance(source, Tensor):
-        return source if isinstance(source, str) else source.name
-    axes = ", ".join(f"{axis}:1" if axis == source.unit else axis for axis in source.axes)
+        return source.name if isinstance(source, Scalar) else str(source)
+    axes = ", ".join(f"{x}:1" if axis_of(x) == source.unit else x for x in source.sizes)
     shuffled = " shuffled" if source.blocking else ""
     return f"{source.name}[{axes}] ({source.dtype}{shuffled}, align {source.align})"

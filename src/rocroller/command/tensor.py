@@ -1,7 +1,8 @@
 """The arguments of a Command: tensors and scalars.
 
 A Command works on the axes b (batch), m, n and k. A tensor has some of them, and is broadcast
-along the rest. Sizes, strides and addresses are known only at launch, as the symbols made here.
+along the rest. A table has t too, along which it is gathered. Sizes, strides and addresses are
+known only at launch, as the symbols made here.
 """
 
 from __future__ import annotations
@@ -18,14 +19,19 @@ from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.layout import Digit, Layout
 
-AXES = ("b", "m", "n", "k")
+TABLE = "t"
+AXES = ("b", "m", "n", "k", TABLE)
 ALIGNMENTS = (16, 8, 4, 2, 1)
 SCALE_BLOCK = 32  # elements along k that share one scale
 
 
-def size(axis: str) -> expr.Int:
-    """The launch's extent along `axis`."""
-    return expr.symbol(axis)
+def size(name: str) -> expr.Int:
+    """The launch's extent along an axis, such as "n", or a further size on that axis: "n2"."""
+    return expr.symbol(name)
+
+
+def axis_of(size_name: str) -> str:
+    return size_name.rstrip("0123456789")
 
 
 def check_name(name: str, what: str) -> None:
@@ -83,6 +89,9 @@ class Tensor:
     `unit` is the axis whose stride is 1, if any. `align` promises that the address, the other
     strides and the extent along `unit` are all multiples of that many bytes, which allows wide
     accesses. A tensor without axes is a scalar in device memory.
+
+    `sizes` names its extent along each axis, by default the axis's own. One with "n2" in place of
+    "n" may end before the others do. Past its end it reads 0, and is not written.
     """
 
     name: str
@@ -91,9 +100,12 @@ class Tensor:
     unit: str | None = None
     align: int = 16
     blocking: Blocking | None = None
+    sizes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_name(self.name, "a tensor")
+        own = {axis_of(name): name for name in self.sizes}
+        object.__setattr__(self, "sizes", tuple(own.get(axis, axis) for axis in self.axes))
         if self.unit not in (*self.axes, None) or self.unit == "b":
             raise Error(f"the contiguous axis of {self.name} must be its m, n or k, or None")
         least = max(self.dtype.bits // 8, 1)
@@ -105,6 +117,9 @@ class Tensor:
     @property
     def address(self) -> expr.Int:
         return expr.symbol(f"{self.name}.address")
+
+    def size(self, axis: str) -> expr.Int:
+        return size(self.sizes[self.axes.index(axis)])
 
     def stride(self, axis: str) -> expr.Int:
         """Elements between neighbours along `axis`."""

@@ -25,6 +25,8 @@ def operate(alu: Alu, node: Node, *args: Elements) -> list[Element]:
     op, dtype = node.op, node.dtype
     if op == "bitcast":
         return list(args[0])
+    if op == "word":
+        return _once_each(lambda values: alu.word(values, node.source), args)
     if op == "convert":
         return _convert(alu, node.args[0].dtype, dtype, args[0])
     if op in COMPARISONS:

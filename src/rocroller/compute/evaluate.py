@@ -7,7 +7,7 @@ stays in registers. Anything else is computed again wherever it is used, which k
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from rocroller.command import Node, Scalar
@@ -15,7 +15,14 @@ from rocroller.command.node import in_order
 from rocroller.compute import arithmetic
 from rocroller.compute.budget import LIVE_WORDS
 from rocroller.compute.indices import Indices
-from rocroller.compute.machine import Element, Elements, Machine, WindowAccess, first_offset
+from rocroller.compute.machine import (
+    Element,
+    Elements,
+    Gathered,
+    Machine,
+    WindowAccess,
+    first_offset,
+)
 from rocroller.contract import Argument
 from rocroller.dtypes import bool_, u32
 from rocroller.errors import UnsupportedError
@@ -45,13 +52,14 @@ class Evaluator:
         self._held: dict[Node, dict[tuple[Int, ...], Element]] = {}
         self._accesses: dict[Node | Window, WindowAccess] = {}
         self._recipes: dict[tuple[Node, ...], Recipe] = {}
+        self._gathered: dict[Hashable, Gathered] = {}
 
     def inner(self, starts: Place | None = None) -> Evaluator:
         """For a branch or a loop's trip, whose registers mean nothing after it."""
         inner = copy.copy(self)
         inner.indices = self.indices.inner(starts or {})
         inner._held = {node: dict(elements) for node, elements in self._held.items()}
-        inner._accesses, inner._recipes = {}, {}
+        inner._accesses, inner._recipes, inner._gathered = {}, {}, dict(self._gathered)
         return inner
 
     def define(self, node: Node, places: Iterable[Place], elements: Elements) -> None:
@@ -69,7 +77,9 @@ class Evaluator:
     def recipe(self, roots: Sequence[Node]) -> Recipe:
         if (key := tuple(roots)) not in self._recipes:
             nodes = in_order(roots, lambda node: node.op == "load" or node in self._held)
-            loads = [node for node in nodes if node.op == "load"]
+            # A gather's positions come first, so that they are on their way before it waits.
+            inner = in_order(x for node in nodes if node.op == "load" for x in node.source.gathers)
+            loads = list(dict.fromkeys(node for node in (*inner, *nodes) if node.op == "load"))
             constants = sum(node.op in ("constant", "scalar") for node in nodes)
             self._recipes[key] = Recipe(nodes, loads, constants, _peak_words(nodes))
         return self._recipes[key]
@@ -78,9 +88,14 @@ class Evaluator:
         """Starts the loads of a run's elements, unless the thread has them."""
         own = run if run.axis in node.source.axes else Run(run.start)
         if not all(self.holds(node, place) for place in own.places()):
-            self.define(node, own.places(), self._reader(node).load(own))
+            is_scattered = any(own.axis in axes_of(x) for x in node.source.gathers)
+            for part in own.cut(1) if is_scattered else [own]:
+                rows = self._rows(node.source, part.start)
+                self.define(node, part.places(), self._reader(node).load(part, rows))
 
     def store(self, window: Window, run: Run, elements: Elements) -> None:
+        if window.gathers:
+            raise UnsupportedError(f"no back end can scatter the elements of {window.tensor.name}")
         if window not in self._accesses:
             wanted = self.indices.is_first_holder(self.layout, window.axes)
             self._accesses[window] = self._access(window, None, wanted)
@@ -137,6 +152,16 @@ class Evaluator:
             word = node.source
         return arithmetic.from_bits(alu, node.dtype, [word] * len(places))
 
+    def _rows(self, window: Window, place: Place) -> list[Gathered]:
+        rows = []
+        for dimension, positions in window.gathered.items():
+            key = (positions, window.tensor.size(dimension), dimension, *_keys(positions, [place]))
+            if key not in self._gathered:
+                ((element,),) = self.evaluate([positions], [Run(place)])
+                self._gathered[key] = self.indices.gathered(window, dimension, element, self.layout)
+            rows.append(self._gathered[key])
+        return rows
+
     def _reader(self, load: Node) -> WindowAccess:
         if load not in self._accesses:
             wanted = self.indices.is_first_holder(self.layout, self.layout.digits)
@@ -146,8 +171,8 @@ class Evaluator:
     def _access(self, window: Window, gate: Node | None, wanted: Int) -> WindowAccess:
         is_blocked = any(isinstance(x, Blocks) for x in window.subscripts)
         may_start_early = any(bounds(span.start)[0] < 0 for span in window.spans.values())
-        if window.gathers or is_blocked or may_start_early:
-            raise UnsupportedError(f"no back end can gather the elements of {window.tensor.name}")
+        if is_blocked or may_start_early:
+            raise UnsupportedError(f"no back end can reach the elements of {window.tensor.name}")
         exists = self.indices.exists(window, gate)
         return self.machine.access(window, self.layout, self.indices.bind, exists, wanted)
 

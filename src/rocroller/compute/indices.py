@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.tensor import size
-from rocroller.compute.machine import Machine
+from rocroller.compute.machine import Element, Gathered, Machine
 from rocroller.expr import Expr, Int
 from rocroller.layout import THREAD, Layout
-from rocroller.program.ir import FromMemory, Place, Program, Start, Window, start
+from rocroller.program.ir import FromMemory, Place, Program, Start, Window, axes_of, start
 
 
 class Indices:
@@ -33,10 +33,23 @@ class Indices:
         """Whether a window's points lie inside its tensor, and its gate is not ±0."""
         tests = [self._is_open(gate)] if gate else []
         for axis, point in window.points.items():
-            if point is not start(axis):  # an item's own position always does
-                at, end = self.bind(point), self.bind(size(axis))
-                tests += [expr.less(-1, at), expr.less(at, end)]
+            end = window.tensor.size(axis)
+            if point is not start(axis) or end is not size(axis):  # an item's position always does
+                tests += self._is_inside(self.bind(point), end)
         return _all(tests)
+
+    def gathered(
+        self, window: Window, dimension: str, element: Element, layout: Layout
+    ) -> Gathered:
+        """Where a thread's element of a gather's positions leads."""
+        machine, positions = self._machine, window.gathered[dimension]
+        owners = layout.owned_by(THREAD, axes_of(positions))
+        is_common = all(digit.stride % machine.wave_size == 0 for digit in owners)
+        at = machine.integer(element, is_common)
+        exists = _all(self._is_inside(at, window.tensor.size(dimension)))
+        return Gathered(
+            dimension, machine.materialize(expr.select(exists, at, 0)), exists, is_common
+        )
 
     def is_first_holder(self, layout: Layout, axes: Iterable[str]) -> Int:
         """Whether no earlier thread holds the same elements of a value over `axes`.
@@ -50,6 +63,9 @@ class Indices:
             tests.append(expr.less(thread % stride, covered))
             covered = stride * radix
         return _all([*tests, expr.less(thread, covered)])
+
+    def _is_inside(self, at: Int, end: Int) -> list[Int]:
+        return [expr.less(-1, at), expr.less(at, self.bind(end))]
 
     def _bound(self, x: Expr) -> Int | None:
         names = expr.symbols(x)

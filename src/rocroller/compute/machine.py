@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from rocroller.contract import Argument
 from rocroller.dtypes import DType
@@ -17,6 +17,15 @@ from rocroller.program.runs import Run
 Element: TypeAlias = Any
 Elements: TypeAlias = Sequence[Element]
 Bind: TypeAlias = Callable[[Int], Int]  # from a Program's index expression to the kernel's
+
+
+class Gathered(NamedTuple):
+    """A thread's position along a tensor's axis that is gathered. It is 0 unless it `exists`."""
+
+    dimension: str
+    position: Int
+    exists: Int
+    is_common: bool  # to the wave
 
 
 class Alu(Protocol):
@@ -40,6 +49,9 @@ class Alu(Protocol):
 
     def narrow(self, dtype: DType, values: Elements) -> list[Element]: ...
 
+    def word(self, values: Elements, number: int) -> list[Element]:
+        """The low (0) or the high (1) half of 64 bits."""
+
     def exchange(self, values: Elements, distance: int) -> list[Element]:
         """Lane i gets the values of lane i ^ `distance`."""
 
@@ -47,7 +59,8 @@ class Alu(Protocol):
 class WindowAccess(Protocol):
     """A thread's way to its elements of one window. Those outside read 0, and are not stored."""
 
-    def load(self, run: Run) -> list[Element]: ...
+    def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
+        """`rows` has one for each of the window's gathers, which hold for the whole run."""
 
     def store(self, run: Run, elements: Elements) -> None: ...
 
@@ -73,6 +86,9 @@ class Machine(Protocol):
 
     def materialize(self, value: Int) -> Int:
         """`value` as it is now, computed here. It must not be negative."""
+
+    def integer(self, element: Element, is_common: bool) -> Int:
+        """The number in an i32. `is_common` says that all lanes of the wave have the same."""
 
     def variable(self, initial: Int) -> Int: ...
 

@@ -88,8 +88,9 @@ class _Statements:
 
     def _store(self, values: Evaluator, stores: Sequence[Store], loop: Loop | None) -> None:
         self._reduce(values, roots_of(list(stores)), loop)
-        for axes, group in itertools.groupby(stores, lambda store: sorted(store.window.axes)):
-            alike = list(group)
+        # Alike stores go together, so that one that overwrites an input follows all its uses.
+        for axes in dict.fromkeys(tuple(sorted(store.window.axes)) for store in stores):
+            alike = [store for store in stores if {*store.window.axes} == {*axes}]
             self._keep_shared(values, roots_of(alike), axes)
             store_all(values, alike, runs_of(self._layout, axes))
 

@@ -110,6 +110,9 @@ class PtxAlu:
         registers = self._registers(dtype.wide, values)
         return [Unrounded(x) if dtype.kind == "float" else Packed(x, 0) for x in registers]
 
+    def word(self, values: Elements, number: int) -> list[Element]:
+        return [self._halves(value)[number] for value in values]
+
     def exchange(self, values: Elements, distance: int) -> list[Element]:
         return [x if isinstance(x, int) else self._exchange(x, distance) for x in values]
 
@@ -147,8 +150,13 @@ class PtxAlu:
         ptx = self._ptx
         if ptx.kind_of(value) == "b32":
             return ptx.op("shfl.sync.bfly.b32", value, distance, 31, -1)
-        ptx.emit("mov.b64", vector(halves := [ptx.register(), ptx.register()]), value)
+        halves = self._halves(value)
         return ptx.op("mov.b64", vector(self._exchange(x, distance) for x in halves), kind="b64")
+
+    def _halves(self, value: str) -> list[str]:
+        halves = [self._ptx.register(), self._ptx.register()]
+        self._ptx.emit("mov.b64", vector(halves), value)
+        return halves
 
 
 def _overwrites_operand(into: Elements, rows: Sequence[Sequence[str]]) -> bool:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from rocroller import expr
 from rocroller.compute.machine import Alu, Bind, Element, first_offset
 from rocroller.contract import Argument
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, i32
 from rocroller.expr import INDEX_MAX, Int
 from rocroller.hopper.arithmetic import PtxAlu, in_register, kind_of
 from rocroller.hopper.memory import GlobalAccess
@@ -50,6 +50,9 @@ class PtxMachine:
         if isinstance(value, int):
             return value
         return self.ptx.index("mov.b32", value, high=min(value.high, INDEX_MAX))
+
+    def integer(self, element: Element, is_common: bool) -> Int:
+        return expr.symbol(in_register(self.ptx, element, i32), INDEX_MAX, -INDEX_MAX)
 
     def variable(self, initial: Int) -> Int:
         return self.ptx.index("mov.b32", initial)

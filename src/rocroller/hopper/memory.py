@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rocroller import expr
-from rocroller.compute.machine import Bind, Element, Elements
+from rocroller.compute.machine import Bind, Element, Elements, Gathered
 from rocroller.dtypes import DType
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic
@@ -38,23 +38,24 @@ class GlobalAccess:
     ) -> None:
         self._ptx, self._window, self._first, self._conditions = ptx, window, first, conditions
         self._points = {dimension: bind(point) for dimension, point in window.points.items()}
-        self._limits = {axis: bind(window.limit(axis)) for axis in window.axes}
+        self._limits = {axis: bind(window.limit(axis)) for axis in window.span_axes}
         self._tensor, self._dtype = window.tensor, window.tensor.dtype
 
-    def load(self, run: Run) -> list[Element]:
+    def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         return [
             element
-            for access in accesses(self._window, run)
-            for element in arithmetic.unpack(self.load_words(access), self._dtype, access.length)
+            for part in accesses(self._window, run)
+            for element in arithmetic.unpack(self.load_words(part, rows), self._dtype, part.length)
         ]
 
-    def load_words(self, access: Run) -> list[str]:
+    def load_words(self, access: Run, rows: Sequence[Gathered] = ()) -> list[str]:
         """Registers with the bytes of one access, or zeros where it lies outside the tensor."""
         ptx, kind = self._ptx, arithmetic.kind_of(self._dtype)
         count = word_count(self._dtype, access.length)
         words = [ptx.op(f"mov.{kind}", 0, kind=kind) for _ in range(count)]
         instruction = f"ld.global{shape(access.length * self._dtype.bits, words)}"
-        ptx.emit(instruction, vector(words), self._address(access), when=self._mask(access))
+        address = self._address(access, rows)
+        ptx.emit(instruction, vector(words), address, when=self._mask(access, rows))
         return words
 
     def store(self, run: Run, elements: Elements) -> None:
@@ -66,17 +67,19 @@ class GlobalAccess:
                 instruction, self._address(access), vector(words), when=self._mask(access)
             )
 
-    def _mask(self, access: Run) -> Operand:
-        return self._ptx.all_of(*self._conditions, *self._inside(access))
+    def _mask(self, access: Run, rows: Sequence[Gathered] = ()) -> Operand:
+        gathered = (row.exists for row in rows)
+        return self._ptx.all_of(*self._conditions, *gathered, *self._inside(access))
 
     def _inside(self, access: Run) -> Iterator[Int]:
         for axis, limit in self._limits.items():  # one subtraction serves every constant offset
             base, offset = expr.split_constant(self._first[axis] + access.start[axis])
             yield expr.less(offset, limit - base)
 
-    def _address(self, access: Run) -> str:
+    def _address(self, access: Run, rows: Sequence[Gathered] = ()) -> str:
         tensor, spans = self._tensor, self._window.spans
         own = {d: self._first[span.axis] + access.start[span.axis] for d, span in spans.items()}
+        own |= {row.dimension: row.position for row in rows}
         parts = {d: expr.split_constant((self._points | own)[d]) for d in tensor.axes}
         address = self._ptx.argument(tensor.address, "pointer", tensor.name, tensor.name)
         for dimension, (base, _) in parts.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from rocroller.command import Command, Node, Tensor, node
 from rocroller.command.expand import expand
+from rocroller.command.tensor import TABLE
 from rocroller.dtypes import bool_, u32
 from rocroller.program.build import Builder, Tile, integer, iota, load, where, window
 from rocroller.program.ir import Span, Window
@@ -48,6 +49,8 @@ def store_outputs(
 def _translated(old: Node, args: tuple[Node, ...], at: Subscripts) -> Node:
     if old.op == "load":
         return _load(window_at(old.source, at), *map(Tile, args)).node
+    if old.op == "gather":
+        return load(window_at(old.source, {**at, TABLE: args[0]})).node
     if old.op == "index":
         place = at.get(old.source, 0)
         return node.bitcast((iota(place) if isinstance(place, Span) else integer(place)).node, u32)

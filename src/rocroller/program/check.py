@@ -24,7 +24,7 @@ from rocroller.program.ir import (
     symbols_of,
 )
 
-_UNTYPED = ("constant", "scalar", "iota", "integer", "convert", "bitcast")
+_UNTYPED = ("constant", "scalar", "iota", "integer", "convert", "bitcast", "word")
 
 
 def check(program: Program) -> None:
@@ -48,8 +48,7 @@ def check(program: Program) -> None:
 
 def _check_window(window: Window) -> None:
     name = window.tensor.name
-    axes = [span.axis for span in window.spans.values()]
-    _require(len(set(axes)) == len(axes), f"{name} has one span twice")
+    _require(len({*window.span_axes}) == len(window.spans), f"{name} has one span twice")
     _require(all(x.dtype is i32 for x in window.gathers), f"{name} needs i32 positions")
 
 

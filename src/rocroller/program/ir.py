@@ -109,8 +109,16 @@ class Window:
         return {axis: x for axis, x in self._by_axis() if isinstance(x, Int)}
 
     @cached_property
+    def gathered(self) -> dict[str, Node]:
+        return {axis: x for axis, x in self._by_axis() if isinstance(x, Node)}
+
+    @cached_property
     def gathers(self) -> tuple[Node, ...]:
-        return tuple(x for x in self.subscripts if isinstance(x, Node))
+        return tuple(self.gathered.values())
+
+    @cached_property
+    def span_axes(self) -> tuple[str, ...]:
+        return tuple(span.axis for span in self.spans.values())
 
     @cached_property
     def masks(self) -> list[Span]:
@@ -121,8 +129,9 @@ class Window:
     @cached_property
     def axes(self) -> tuple[str, ...]:
         """Those of the value that it holds."""
-        own = [span.axis for span in self.spans.values()]
-        return tuple(dict.fromkeys([*own, *(a for x in self.gathers for a in axes_of(x))]))
+        return tuple(
+            dict.fromkeys([*self.span_axes, *(a for x in self.gathers for a in axes_of(x))])
+        )
 
     @cached_property
     def contiguous(self) -> str | None:
@@ -145,12 +154,12 @@ class Window:
 
     def extent(self, dimension: str) -> Int:
         """The elements that the tensor has along one of its axes."""
-        return expr.ceil_div(size(dimension), self.block(dimension))
+        return expr.ceil_div(self.tensor.size(dimension), self.block(dimension))
 
     def access_length(self, axis: str) -> int:
         """Elements along `axis` that one access may take: they lie all inside or all outside."""
         tensor = self.tensor
-        if axis != self.contiguous:
+        if axis != self.contiguous or any(axis in axes_of(x) for x in self.gathers):
             return 1
         span = self.spans[dimension := self.dimension(axis)]
         aligned = max(tensor.align * 8 // tensor.dtype.bits, 1)
@@ -159,7 +168,8 @@ class Window:
     def limit(self, axis: str) -> Int:
         """Along an axis of the value, the position at which its span or the tensor ends."""
         dimension = self.dimension(axis)
-        return expr.minimum(self.spans[dimension].limit, size(dimension))
+        limit, end = self.spans[dimension].limit, self.tensor.size(dimension)
+        return end if limit is size(dimension) else expr.minimum(limit, end)
 
     def _by_axis(self) -> Iterator[tuple[str, Subscript]]:
         return zip(self.tensor.axes, self.subscripts, strict=True)
@@ -298,8 +308,8 @@ class Program:
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:
-        """The axes whose sizes a launch gives."""
-        return tuple(dict.fromkeys([*self.items, *(a for t in self.tensors for a in t.axes)]))
+        """Those that a launch gives."""
+        return tuple(dict.fromkeys([*self.items, *(x for t in self.tensors for x in t.sizes)]))
 
     @cached_property
     def types(self) -> dict[DType, str]:
@@ -324,8 +334,13 @@ class Program:
 
     def alignment(self, span: Span) -> int:
         """A number that divides both ends of a span, as some tensor's alignment promises."""
-        windows = (window for window in self.windows if span in window.spans.values())
-        return max((window.access_length(span.axis) for window in windows), default=1)
+        lengths = (
+            window.access_length(span.axis)
+            for window in self.windows
+            for dimension, own in window.spans.items()
+            if own == span and window.tensor.size(dimension) is size(dimension)
+        )
+        return max(lengths, default=1)
 
     @cached_property
     def fast_axis(self) -> str | None:

@@ -211,20 +211,18 @@ def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     _, stated, form = _callee(callee, stored)
     args = _arguments(form, *flat)
     command, signature = stated(tuple(map(_stand_in, args)))
-    extents: dict[Any, Any] = {}
+    extents: dict[Any, Any] = dict(signature.fixed)
     for use in signature.uses:
         if use.dims and use.part == "data":
-            for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
+            shape = use.shape(_elements(args[use.parameter])[0])
+            for dim, extent in zip(use.dims, shape, strict=False):
                 if isinstance(dim, int) and not _is_one(extent):
                     extents[dim] = extent
     return [
         torch.empty_permuted(
-            [extents.get(dim, 1) for dim in signature.result_dims(index)],
-            signature.memory_order(signature.result_dims(index), tensor.unit),
-            dtype=getattr(torch, tensor.dtype.numpy_name),
-            device=flat[0][0].device,
+            shape, order, dtype=getattr(torch, dtype.numpy_name), device=flat[0][0].device
         )
-        for index, (tensor, _) in enumerate(command.outputs)
+        for shape, order, dtype in signature.new_results(command, extents)
     ]
 
 

@@ -15,7 +15,7 @@ from rocroller.api.language.promotion import common_type, known_to_numpy, number
 from rocroller.api.language.terms import Draw, Term, broadcast, tracer_of, users_line
 from rocroller.command import Node, node
 from rocroller.command.expand import FUNCTIONS, call
-from rocroller.dtypes import DType, bool_, f16, f32, f64, i32, u32
+from rocroller.dtypes import DType, bool_, f16, f32, f64, i32, i64, u32
 from rocroller.errors import Error
 from rocroller.runtime import formulas
 
@@ -103,9 +103,9 @@ def of_one_type(recipe: Callable[[Sequence[Node]], Node], *operands: Any) -> Ter
 def cast(x: Term, dtype: DType, to_nearest: bool = False) -> Term:
     """As `dtype`. A float is truncated to an integer, unless `to_nearest`."""
     if dtype.kind == "float":
-        source = as_node(x, dtype.wide) if x.formula or dtype is f64 else _usable(x)
+        source = as_node(x, dtype.wide) if x.formula or dtype is f64 else usable(x)
     else:
-        source = x.double or _usable(x)
+        source = x.double or usable(x)
     if to_nearest and source.dtype.kind == "float" and dtype.kind != "float":
         source = call("rint", node.convert(source, source.dtype.wide))
     return _term(node.convert(source, dtype), dtype, known_to_numpy(dtype), [x])
@@ -135,7 +135,7 @@ def as_node(operand: Any, dtype: DType) -> Node:
     if operand.formula:
         return numbers.passed(operand, dtype)
     precise = operand.double if dtype in (f64, bool_) else None
-    return node.convert(precise or _usable(operand), dtype)
+    return node.convert(precise or usable(operand), dtype)
 
 
 def fits(number: Any, dtype: DType) -> bool:
@@ -189,6 +189,8 @@ def _is_lost_in_f32(op: str, x: Any) -> bool:
 def _compare(op: str, a: Any, b: Any) -> Term:
     """Exact for integers of any types. Floats meet in NumPy's type, as `x == 0.1` needs."""
     own_type, operands = numpy_type((a, b)), (a, b)
+    if any(getattr(x, "dtype", None) is i64 for x in operands) and own_type.kind != "f":
+        return _term(_compare_words(op, *map(_words, operands)), bool_, np.dtype(bool), operands)
     if own_type.kind == "f":
         dtype = f64 if own_type == np.float64 else f32
     else:
@@ -204,6 +206,28 @@ def _compare(op: str, a: Any, b: Any) -> Term:
             for x, each in zip(operands, nodes, strict=True)
         ]
     return _term(node.apply(op, *nodes), bool_, np.dtype(bool), operands)
+
+
+def _words(x: Any) -> tuple[Node, Node]:
+    """Any integer as the low 32 bits of an i64, unsigned, and the high 32."""
+    if numbers.on_host(x):
+        compute = numbers.compute if isinstance(x, Term) else formulas.compute
+        x = x if isinstance(x, Term) else int(x)
+        return as_node(compute("and", x, 2**32 - 1), u32), as_node(compute("shr", x, 32), i32)
+    if x.dtype is i64:
+        low, high = node.words(x.node)
+    else:
+        low = as_node(x, i32)
+        high = node.constant(0, i32) if x.dtype is u32 else _shift("shr", low, _constant(31, i32))
+    return node.bitcast(low, u32), high
+
+
+def _compare_words(op: str, a: tuple[Node, Node], b: tuple[Node, Node]) -> Node:
+    (a_low, a_high), (b_low, b_high) = a, b
+    by_low_words = node.apply("and", node.apply("eq", a_high, b_high), node.apply(op, a_low, b_low))
+    if op == "eq":
+        return by_low_words
+    return node.apply("or", node.apply("ne" if op == "ne" else "lt", a_high, b_high), by_low_words)
 
 
 def _as_half(number: Any, single: Node) -> Node:
@@ -241,7 +265,7 @@ def _constant(number: Any, dtype: DType) -> Node:
     return node.constant(bool(number) if dtype is bool_ else int(number), dtype)
 
 
-def _usable(term: Term) -> Node:
+def usable(term: Term) -> Node:
     """The node of a Term whose elements can be read one by one."""
     if term.node.op == "argument" and (
         term.dtype.bits < 8 or term.node.source[0].parameter in term.tracer.k_dims

@@ -10,7 +10,7 @@ import numpy as np
 
 from rocroller.api.language.terms import Term
 from rocroller.api.specs import is_number
-from rocroller.dtypes import DType, bf16, bool_, f16, f32, f64, i8, i32, u32
+from rocroller.dtypes import DType, bf16, bool_, f16, f32, f64, i8, i32, i64, u32
 from rocroller.errors import Error
 
 _RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
@@ -77,7 +77,7 @@ def _join(types: set[DType]) -> DType:
     widest = max(types, key=lambda dtype: dtype.bits)
     if len(types) == 1 or widest is bool_:
         return widest
-    if len({dtype.kind for dtype in types}) > 1:
+    if len({dtype.kind for dtype in types}) > 1 and widest is not i64:
         if u32 in types:
             raise Error("u32 and a signed integer have no common type; convert one with .astype")
         return i32

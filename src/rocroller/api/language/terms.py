@@ -1,8 +1,9 @@
 """What the tracer knows of each value, behind the operators that `Value` gives it.
 
 Which of b, m and n each dimension becomes is known only when the function returns. Until then these
-nodes are placeholders: `argument` and `matmul`, which say where each dimension of a parameter lies
-in the value; `random`; `reduction`; and `number`, which the host computes for each call.
+nodes are placeholders: `argument`, `gather` and `matmul`, which say where each dimension of a
+parameter lies in the value; `concatenate`; `position`; `random`; `reduction`; and `number`, which
+the host computes for each call. A *place* is a dimension of the value, counted from its end.
 """
 
 from __future__ import annotations
@@ -23,29 +24,55 @@ from rocroller.runtime.formulas import Guard, formula, literal
 
 K, REDUCED = "k", "reduced"  # the places of dimensions that a product or a reduction has used up
 _NOT_THE_USERS = ("rocroller.", "numpy.")
+_PLACED = ("argument", "gather", "matmul", "concatenate", "position", "random", "reduction")
+
+
+class Cut(NamedTuple):
+    """A slice of a dimension that has `length` elements."""
+
+    length: int
+    start: int
+    extent: int
+    step: int = 1
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + self.extent * self.step, self.step)
 
 
 class Placement(NamedTuple):
-    """A parameter's place in a value: for each of its dimensions, K or one counted from the end."""
+    """Where each dimension of a parameter lies in a value: at a place, at K, at TABLE if it is
+    gathered, or at None if a slice has left one element of it."""
 
     parameter: int
     places: tuple[Any, ...]
     own: tuple[int, ...] = ()  # for an operand of `@` that is no vector, the place of its m or n
+    cuts: tuple[Cut | None, ...] = ()  # for each dimension, if any is sliced
+    shape: tuple[int, ...] = ()  # the frame's dimension at each place, once that is known
 
     def moved(self, to: Mapping[Any, Any]) -> Placement:
-        places, own = (tuple(to.get(place, place) for place in each) for each in self[1:])
-        return Placement(self.parameter, places, own)
+        places = tuple(to.get(place, place) for place in self.places)
+        return self._replace(places=places, own=_remaining(self.own, to))
 
 
 class Extent(NamedTuple):
-    """One dimension: its size for the examples, and the parameters' dimensions that give it."""
+    """One dimension: its size for the examples, and what is broadcast to give it in a call: some
+    dimensions of the parameters, and the `fixed` size of a slice or a concatenation."""
 
     example: int
     origins: frozenset[tuple[int, int]] = frozenset()
+    fixed: int = 1
+
+    @property
+    def is_added(self) -> bool:
+        """Whether it is always 1, and so no parameter has it."""
+        return not self.origins and self.fixed == 1
 
     @property
     def formula(self) -> Node:
-        sizes = [formula("size", source=origin) for origin in sorted(self.origins)] or [literal(1)]
+        if self.fixed != 1 or not self.origins:
+            return literal(self.fixed)
+        sizes = [formula("size", source=origin) for origin in sorted(self.origins)]
         return functools.reduce(functools.partial(formula, "broadcast"), sizes)
 
 
@@ -68,9 +95,41 @@ class Rows(NamedTuple):
     width: Extent
     places: tuple[int, ...]
     line: str
+    shape: tuple[int, ...] = ()  # as a Placement's
 
     def moved(self, to: Mapping[Any, Any]) -> Rows:
-        return self._replace(places=tuple(to.get(place, place) for place in self.places))
+        return self._replace(places=_remaining(self.places, to))
+
+
+class Position(NamedTuple):
+    """Each element's own position along a place. Along None, it is 0."""
+
+    place: Any
+
+    @property
+    def places(self) -> tuple[Any]:
+        return (self.place,)
+
+    def moved(self, to: Mapping[Any, Any]) -> Position:
+        return Position(to.get(self.place, self.place))
+
+
+class Joint(NamedTuple):
+    """One concatenation: where it runs, and the length of each piece."""
+
+    place: int
+    lengths: tuple[int, ...]
+
+    @property
+    def places(self) -> tuple[int]:
+        return (self.place,)
+
+    def moved(self, to: Mapping[Any, Any]) -> Joint:
+        return self._replace(place=to.get(self.place, self.place))
+
+
+def _remaining(places: Sequence[int], to: Mapping[Any, Any]) -> tuple[int, ...]:
+    return tuple(new for place in places if (new := to.get(place, place)) is not None)
 
 
 class LocatedError(Exception):
@@ -90,6 +149,9 @@ class TraceState:
 
     names: Sequence[str]
     float_type: DType  # of a value that is made from floats alone
+    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the examples'
+    # For a dimension of a parameter, what a slice must start at a multiple of; None if none may.
+    slice_steps: dict[tuple[int, int], int | None] = field(default_factory=dict)
     # The scaled and shuffled parameters, each with the dimension that must be K, if one must.
     k_dims: dict[int, int | None] = field(default_factory=dict)
     guards: dict[Node, str] = field(default_factory=dict)
@@ -124,9 +186,13 @@ class Term:
         return tuple(extent.example for extent in self.extents)
 
     def rearranged(self, sources: Sequence[int | None]) -> Term:
-        """With dimension i taken from `sources[i]`, or of extent 1 where that is None."""
+        """With dimension i taken from `sources[i]`, or of extent 1 where that is None.
+
+        Any that is left out must have an extent of 1.
+        """
         rank = len(self.extents)
-        to = {old - rank: new - len(sources) for new, old in enumerate(sources) if old is not None}
+        to: dict[int, int | None] = dict.fromkeys(range(-rank, 0))
+        to |= {old - rank: new - len(sources) for new, old in enumerate(sources) if old is not None}
         extents = tuple(Extent(1) if old is None else self.extents[old] for old in sources)
         return replace(self.moved(to), extents=extents, formula=None if extents else self.formula)
 
@@ -134,7 +200,7 @@ class Term:
         """With the dimensions of its placeholders at other places."""
 
         def move(each: Node, args: tuple[Node, ...]) -> Node:
-            placed = each.op in ("argument", "matmul", "random", "reduction")
+            placed = each.op in _PLACED
             source = tuple(part.moved(to) for part in each.source) if placed else each.source
             return node.node(each.op, each.dtype, args, source)
 
@@ -151,7 +217,8 @@ def broadcast(*shapes: tuple[Extent, ...]) -> tuple[Extent, ...]:
             shown = " and ".join(str(tuple(each.example for each in shape)) for shape in shapes)
             raise Error(f"the shapes {shown} do not broadcast together")
         origins = frozenset().union(*(extent.origins for extent in extents))
-        result.append(Extent(sizes.pop() if sizes else 1, origins))
+        fixed = next((extent.fixed for extent in extents if extent.fixed != 1), 1)
+        result.append(Extent(sizes.pop() if sizes else 1, origins, fixed))
     return tuple(result)
 
 

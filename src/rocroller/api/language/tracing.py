@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import os
@@ -12,35 +11,39 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rocroller.api.arguments import Argument, Array
-from rocroller.api.language import numbers, operations, reductions
+from rocroller.api.language import numbers, operations, slices
+from rocroller.api.language.frames import Frame
 from rocroller.api.language.promotion import known_to_numpy
 from rocroller.api.language.terms import (
+    Cut,
     Extent,
     LocatedError,
     Placement,
     Term,
     TraceState,
-    broadcast,
     users_line,
 )
 from rocroller.api.language.value import Value
-from rocroller.command import Node, node
+from rocroller.command import node
 from rocroller.dtypes import f32, f64
 from rocroller.errors import Error
-from rocroller.runtime.formulas import Guard, formula, literal
+from rocroller.runtime.formulas import Guard
 
-_Extents = tuple[Extent, ...]
+
+class Piece(NamedTuple):
+    """Which of a function's results an output is, and which part of it along each dimension."""
+
+    result: int
+    cuts: tuple[Cut | None, ...]
 
 
 class Traced(NamedTuple):
     """A function's results as they are stored, and what must hold of a call to get the same."""
 
-    results: list[Node]
-    shape: tuple[int, ...]  # of the frame that all results lie in
-    result_dims: list[reductions.Dims]
+    frame: Frame
+    pieces: list[Piece]  # for each of the frame's outputs
     returns_tuple: bool
     guards: list[Guard]
-    broadcast_guards: list[Guard]
 
 
 def identifier(text: str, fallback: str) -> str:
@@ -95,9 +98,26 @@ def _value(index: int, parts: Argument, tracer: TraceState) -> Value | None:
         known = [part.k_dim for part in parts.values() if isinstance(part, Array)]
         tracer.k_dims[index] = next((dim for dim in known if dim is not None), None)
     shape, dtype = data.view.shape, data.view.dtype
+    tracer.shapes[index] = shape
+    tracer.slice_steps |= {(index, dim): step for dim, step in enumerate(_slice_steps(parts))}
     leaf = node.node("argument", dtype, (), (Placement(index, tuple(range(-len(shape), 0))),))
     extents = tuple(Extent(size, frozenset({(index, dim)})) for dim, size in enumerate(shape))
     return Value(Term(leaf, dtype, extents, tracer, known_to_numpy(dtype)))
+
+
+def _slice_steps(parts: Argument) -> list[int | None]:
+    """For each dimension, what a slice must start at a multiple of. Packed ones take none."""
+    view = parts["data"].view
+    steps: list[int | None] = [
+        None if view.dtype.bits < 8 and stride == 1 else 1 for stride in view.strides
+    ]
+    arrays = [part for part in parts.values() if isinstance(part, Array)]
+    for k_dim in {part.k_dim for part in arrays if part.k_dim is not None}:
+        row_dim = -2 if k_dim == len(steps) - 1 else -1
+        if blocks := [part.blocking.rows for part in arrays if part.blocking]:
+            steps[row_dim] = math.lcm(*blocks)
+        steps[k_dim] = None
+    return steps
 
 
 def _finished(returned: Any, tracer: TraceState) -> Traced:
@@ -106,50 +126,15 @@ def _finished(returned: Any, tracer: TraceState) -> Traced:
     if not values or not all(isinstance(x, Value) and x._held.tracer is tracer for x in values):
         raise Error("the function must return values that it computes from its arguments")
     terms = [value._term for value in values]
-    guards = [Guard(*each) for each in tracer.guards.items()]
-    guards += [guard for term in terms for guard in _storable(term)]
+    storable = [guard for term in terms for guard in _storable(term)]
     terms = [operations.cast(term, term.dtype) for term in terms]
-    frame_of = reductions.in_one_frame if reductions.has_reductions(terms) else _of_one_shape
-    terms, frame, dims, broadcast_guards = frame_of(terms)
-    results, shape = [term.node for term in terms], tuple(extent.example for extent in frame)
-    nodes = node.in_order(results)
-
-    spanning = _draws(nodes, shape, frame)
-    for term, own in zip(terms, dims, strict=True):
-        count = sum(dim is not None for dim in own)
-        spanning.append((term.extents[:count], frame[:count], "its results to have one shape"))
-    broadcast_guards += [
-        Guard(formula("eq", _count(extents), _count(whole)), need)
-        for extents, whole, need in spanning
-        if set(extents) != set(whole)
-    ]
+    parts = [slices.split(term, range(-len(term.extents), 0)) for term in terms]
+    frame = Frame([part.term for own in parts for part in own])
+    pieces = [Piece(result, part.cuts) for result, own in enumerate(parts) for part in own]
+    guards = [Guard(*each) for each in tracer.guards.items()] + storable
+    nodes = node.in_order(output.value for output in frame.outputs)
     guards += [guard for each in nodes if each.op == "number" for guard in each.source.guards]
-    return Traced(results, shape, dims, several, list(dict.fromkeys(guards)), broadcast_guards)
-
-
-def _of_one_shape(terms: Sequence[Term]) -> reductions.Framed:
-    if len(shapes := {term.shape for term in terms}) > 1:
-        shown = " and ".join(map(str, sorted(shapes)))
-        raise Error(f"one kernel's results have one shape, not {shown}; compile a kernel for each")
-    frame = broadcast(*(term.extents for term in terms))
-    return reductions.Framed(list(terms), frame, [tuple(range(len(frame)))] * len(terms), [])
-
-
-def _draws(
-    nodes: Sequence[Node], shape: tuple[int, ...], frame: _Extents
-) -> list[tuple[_Extents, _Extents, str]]:
-    """Random numbers follow the result's positions, so each draw must have one for each of them."""
-    draws = list(dict.fromkeys(each.source[0] for each in nodes if each.op == "random"))
-    for draw in draws:
-        if math.prod(extent.example for extent in draw.extents) != math.prod(shape):
-            problem = "random numbers and stochastic rounding must have the result's shape"
-        elif sum(other.stream == draw.stream for other in draws) > 1:
-            problem = "these random numbers are used in two orientations; return them first"
-        else:
-            continue
-        raise LocatedError(f"{draw.line}: {problem}")
-    need = "the random numbers of {} to have the result's shape"
-    return [(draw.extents, frame, need.format(draw.line)) for draw in draws]
+    return Traced(frame, pieces, several, list(dict.fromkeys(guards)))
 
 
 def _storable(term: Term) -> Iterator[Guard]:
@@ -160,11 +145,6 @@ def _storable(term: Term) -> Iterator[Guard]:
         elif not operations.fits(scalar, term.dtype):
             way = "convert the other operand with .astype"
             raise LocatedError(f"{line}: {scalar} does not fit {term.dtype}; {way}")
-
-
-def _count(extents: Sequence[Extent]) -> Node:
-    sizes = [extent.formula for extent in extents]
-    return functools.reduce(functools.partial(formula, "mul"), sizes, literal(1))
 
 
 def _place(function: Callable[..., Any], error: Exception) -> str:
