@@ -29,5 +29,7 @@ def evaluate(function, *examples, then=None):
             scalar_bits(each, arranged.scalars[each.name])  # refuses what a launch would
     for name, result in reference(command, values | arranged.scalars, arranged.sizes).items():
         values[name][...] = result
+    for out, stand_in in arranged.pending:
+        out[...] = stand_in
     outputs = arranged.outputs
     return (tuple(outputs) if signature.returns_tuple else outputs[0]), arranged.copied

@@ -18,7 +18,14 @@ ROWS = 7  # no other extent starts out as this, so a second call can change it
 EXTENTS = (1, 2, 3, 4, 8, 8, 16, 24, 33, 64, 130)
 LARGEST = 2**22  # of any element, so that f32 sums of them are exact in any order
 REFUSALS = (
-    *("one axis only", "another axis", "both multiply", "cannot gather from", "with a product"),
+    *(
+        "one axis only",
+        "another axis",
+        "both multiply",
+        "along a second axis",
+        "gather from a product",
+        "with a product",
+    ),
     *("one shape and one K", "index cannot come", "too unlike", "so many axes", "pieces"),
     "operand of @",
 )
@@ -60,7 +67,7 @@ class Function:
         self._random, self._rng = random.Random(seed), np.random.default_rng(seed)
         self._steps, self._values, self.arguments, self.examples = [], [], [], []
         self.kinds = set()
-        self._dtype = self._random.choice(["f4", "f4", "i4"])
+        self._dtype = self._random.choice(["float32", "float32", "int32"])
         choice = self._random.choice
         latest = self._product() if self._random.random() < 0.15 else self._argument(self._shape())
         results = []
@@ -121,13 +128,13 @@ class Function:
         return self._random.choice([rank - 1, self._random.randrange(rank)])
 
     def _product(self):
-        self._dtype, choice = "f4", self._random.choice
+        self._dtype, choice = "float32", self._random.choice
         depth, width = choice([8, 24, 64]), choice([2, 16, 48, 66])
         x = self._argument((*[2] * choice([0, 0, 1]), ROWS, 2 * depth), "f2")
         w = self._argument((width, depth), "f2")
         half = choice([slice(depth), slice(depth, None)])
         self.kinds.add("product")
-        return self._step(lambda x, w: (x[..., half] @ w.T).astype("f4"), x, w)
+        return self._step(lambda x, w: (x[..., half] @ w.T).astype("float32"), x, w)
 
     def _slice(self, index):
         choice, axis = self._random.choice, self._axis(index)
@@ -156,7 +163,7 @@ class Function:
     def _gather(self, index):
         choice = self._random.choice
         axis = choice([0, 0, self._axis(index)])
-        count, dtype = self._values[index].shape[axis], choice(["i8", "i8", "i4", "i2", "u1"])
+        count, dtype = self._values[index].shape[axis], choice(["i8", "i8", "int32", "i2", "u1"])
         shape = choice([(), (ROWS,), (ROWS,), (2, ROWS), (40,)])
         ids = self._argument(shape, dtype, 0 if dtype == "u1" else -2, count + 2)
         return self._step(lambda table, ids: take(table, ids, axis), index, ids)
@@ -189,7 +196,7 @@ def check(seed, compile):
         _assert_equal(kernel(*function.examples), function(*function.examples), seed)
     except rr.Error as error:
         assert any(reason in str(error) for reason in REFUSALS), f"seed {seed}: {error}"
-        return Counter(["refused"])
+        return Counter(["refused", *(reason for reason in REFUSALS if reason in str(error))])
     counts, call = Counter(["right", *function.kinds]), function.call()
     try:
         expected = function(*call)

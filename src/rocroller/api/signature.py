@@ -127,13 +127,17 @@ class Signature:
         return Result(shape, self.memory_order(dims, axes, unit), dtype)
 
     def new_results(self, command: Command, extents: Extents) -> list[Result]:
-        """Each is laid out for the first of its pieces that has the most dimensions."""
-        found: dict[int, Result] = {}
-        for index in sorted(range(len(command.outputs)), key=self._rank_of, reverse=True):
-            tensor, _ = command.outputs[index]
-            own = self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
-            found.setdefault(self.piece(index).result, own)
-        return [found[result] for result in sorted(found)]
+        return [
+            self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
+            for index, (tensor, _) in enumerate(command.outputs)
+            if index == self.leader(index)
+        ]
+
+    def leader(self, index: int) -> int:
+        """The piece that a result is laid out for: the first of those with the most dimensions."""
+        result = self.piece(index).result
+        siblings = [other for other, piece in enumerate(self.pieces) if piece.result == result]
+        return max(siblings, key=self._rank_of, default=index)
 
     def _rank_of(self, index: int) -> int:
         return sum(dim is not None for dim in self.result_dims(index))

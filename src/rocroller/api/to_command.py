@@ -288,19 +288,26 @@ class ToCommand:
         return self._inputs[use, own]
 
     def _output(self, index: int, dtype: DType) -> Tensor:
-        outputs, unit = self._frame.outputs, self._output_unit
+        outputs, cuts = self._frame.outputs, self._traced.pieces[index].cuts
         name = self._fresh("out" if len(outputs) == 1 else f"out{index}")
-        _, shape, dims = outputs[index]
-        sizes = tuple(self._sizes(shape).values())
-        if self._reduces and shape[-1] not in dims:  # one element for each row
-            sizes, unit = sizes[:-1], "m"
+        sizes, unit = self._output_axes(index)
         if self._outs:
             view = self._outs[index].view._replace(dtype=dtype)
         else:
-            whole = self._signature.result(index, sizes, unit, dtype, self.extents)
-            view = cut_view(whole.view, self._traced.pieces[index].cuts)
-        placed = Placed(view, dims, shape)
-        return self._tensor(name, placed, self.extents, sizes, unit if sizes else None)
+            leader = self._signature.leader(index)
+            whole = self._signature.result(leader, *self._output_axes(leader), dtype, self.extents)
+            view = cut_view(whole.view, cuts)
+        placed = Placed(view, outputs[index].dims, outputs[index].shape)
+        is_column = any(cuts) and len(sizes) < len(self._places)  # of a result with wider pieces
+        return self._tensor(name, placed, self.extents, sizes, None if is_column else unit)
+
+    def _output_axes(self, index: int) -> tuple[tuple[str, ...], str | None]:
+        """Their sizes, and the one that a new array is contiguous along."""
+        _, shape, dims = self._frame.outputs[index]
+        sizes = tuple(self._sizes(shape).values())
+        if self._reduces and shape[-1] not in dims:  # one element for each row
+            return sizes[:-1], "m" if sizes[:-1] else None
+        return sizes, self._output_unit if sizes else None
 
     def _tensor(
         self,

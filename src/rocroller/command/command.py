@@ -7,7 +7,7 @@ from functools import cached_property
 
 from rocroller import expr, files
 from rocroller.command import serialize
-from rocroller.command.node import Node, Operand, Product, in_order
+from rocroller.command.node import Node, Operand, Product, in_order, index
 from rocroller.command.tensor import AXES, SCALE_BLOCK, TABLE, Scalar, Tensor
 from rocroller.dtypes import e8m0, i64
 from rocroller.errors import Error
@@ -112,7 +112,10 @@ class Command:
     @cached_property
     def axes(self) -> tuple[str, ...]:
         """Those of b, m and n that any tensor has. An output has them all, unless n is reduced."""
-        return tuple(axis for axis in "bmn" if any(axis in t.axes for t in self.tensors))
+        found = {axis for tensor in self.tensors for axis in tensor.axes}
+        if self.reductions and index("n") in self.nodes:  # a row may be gathered and nothing else
+            found.add("n")
+        return tuple(axis for axis in "bmn" if axis in found)
 
     @property
     def sizes(self) -> tuple[str, ...]:

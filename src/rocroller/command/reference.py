@@ -13,6 +13,7 @@ from rocroller.command.expand import FUNCTIONS, expand
 from rocroller.command.node import Node, Operand, Product, identity, in_order
 from rocroller.command.tensor import SCALE_BLOCK, TABLE, Scalar, Tensor
 from rocroller.dtypes import DType, bool_, f64
+from rocroller.errors import Error
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -201,6 +202,8 @@ class _Evaluation:
             return array
         own = dict(zip(tensor.axes, array.shape, strict=True))
         shape = [own[axis] if axis == TABLE else self.extents[axis] for axis in tensor.axes]
+        if any(extent > most for extent, most in zip(array.shape, shape, strict=True)):
+            raise Error(f"{tensor.name} has shape {array.shape}, and may not exceed {(*shape,)}")
         padded = np.zeros(shape, array.dtype)
         padded[tuple(map(slice, array.shape))] = array
         return padded

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rocroller.api.language import numbers, operations
-from rocroller.api.language.terms import Extent, Term, broadcast, users_line
+from rocroller.api.language import numbers, operations, slices
+from rocroller.api.language.terms import Cut, Extent, Term, broadcast, users_line
 from rocroller.command import Node, node
 from rocroller.command.tensor import TABLE
 from rocroller.dtypes import bool_, i32, i64
@@ -19,7 +19,6 @@ _WAY_OUT = "compute it in a kernel of its own"
 _NO_TABLES = {
     "matmul": "a product",
     "random": "random numbers",
-    "concatenate": "a concatenation",
     "gather": "a table along a second axis",
 }
 
@@ -32,13 +31,27 @@ def taken_along(x: Term, ids: Term, place: int) -> Term:
         return result
     is_before_end = operations.apply("lt", positions, numbers.size(x.tracer, x.extents[place]))
     inside = operations.apply("and", operations.apply("le", 0, positions), is_before_end)
-    return operations.where(inside, result, False if x.dtype is bool_ else 0)
+    zero = False if x.dtype is bool_ else 0
+    return replace(operations.where(inside, result, zero), dtype=x.dtype)
 
 
 def at_positions(x: Term, positions: Term, place: int) -> Term:
     """The same for i32 positions. Where one is out of range, the result means nothing."""
     if any(each.op in ("reduction", "matmul") for each in node.in_order([positions.node])):
         raise Error(f"an index cannot come from a reduction or a product; {_WAY_OUT}")
+    *earlier, (last, cuts) = slices.split(x, [place])
+    result = _from_piece(last, positions, place, cuts[place])
+    for piece, cuts in reversed(earlier):
+        cut = cuts[place]
+        assert cut
+        is_there = operations.apply("lt", positions, cut.positions.stop)
+        result = operations.where(is_there, _from_piece(piece, positions, place, cut), result)
+    return replace(result, dtype=x.dtype)
+
+
+def _from_piece(x: Term, positions: Term, place: int, cut: Cut | None) -> Term:
+    if cut and cut.start:
+        positions = operations.apply("sub", positions, cut.start)
     own = positions.extents
     varying = {each for each in range(-len(own), 0) if not own[each].is_added}
 

@@ -120,10 +120,6 @@ class Joint(NamedTuple):
     place: int
     lengths: tuple[int, ...]
 
-    @property
-    def places(self) -> tuple[int]:
-        return (self.place,)
-
     def moved(self, to: Mapping[Any, Any]) -> Joint:
         return self._replace(place=to.get(self.place, self.place))
 
