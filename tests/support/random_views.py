@@ -27,7 +27,7 @@ REFUSALS = (
         "with a product",
     ),
     *("one shape and one K", "index cannot come", "too unlike", "so many axes", "pieces"),
-    "operand of @",
+    *("operand of @", "SGPRs"),
 )
 
 

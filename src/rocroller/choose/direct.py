@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rocroller.command import Command
+from rocroller.command.node import in_order
 from rocroller.expr import ceil_div
 from rocroller.kernels import program_for
 from rocroller.program.layouts import ACCESS_BITS, access_length
@@ -99,7 +100,9 @@ def _rows_tile(
 ) -> tuple[int, tuple[int, int, int]]:
     """The threads, and a tile whose head holds the rows whole if registers can."""
     length, width = accesses.length, max(sizes["n"], 1)
-    row_threads = _power_of_two_from(ceil_div(width, _ROW_ACCESSES * accesses.whole))
+    most_steps = max(_HEAD_BITS // _held_bits(command, length), 1)
+    share = min(_ROW_ACCESSES * accesses.whole, most_steps * length)
+    row_threads = _power_of_two_from(ceil_div(width, share))
     if sizes["b"] * sizes["m"] * row_threads < USUAL_THREADS * target.compute_units:
         # One access for each thread fills more of the chip.
         row_threads = _power_of_two_from(ceil_div(width, accesses.whole))
@@ -107,12 +110,17 @@ def _rows_tile(
     if "m" not in command.axes:
         threads = given_threads or min(max(row_threads, target.wave_size), MOST_THREADS)
     row_threads = math.gcd(row_threads, threads) if "m" in command.axes else threads
-    loads = [tensor for tensor in command.inputs if "n" in tensor.axes]
-    bits = sum(max(tensor.dtype.bits * length, 32) for tensor in loads)
     step = row_threads * length
-    steps = min(ceil_div(width, step), max(_HEAD_BITS // max(bits, 32), 1), _LONGEST_TILE // step)
+    steps = min(ceil_div(width, step), most_steps, _LONGEST_TILE // step)
     rows = threads // row_threads
     return threads, (rows, step * steps, step * (2 * accesses.whole // length if rows == 1 else 1))
+
+
+def _held_bits(command: Command, length: int) -> int:
+    """Of one access to each tensor that is reduced. Others, such as a weight, only pass through."""
+    reduced = {node.source for node in in_order(command.reductions)}
+    held = [tensor for tensor in command.inputs if tensor in reduced and "n" in tensor.axes]
+    return sum(max(tensor.dtype.bits * length, 32) for tensor in held) or 32
 
 
 def _columns_tile(
