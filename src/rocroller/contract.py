@@ -97,7 +97,7 @@ def shape_predicates(shapes: Shapes, starts: Mapping[Tensor, int] | None = None)
     predicates += [
         Predicate(expr.at_most(size(name), size(axis)), f"{name} no larger than {axis}")
         for name in shapes.sizes
-        if (axis := axis_of(name)) not in (name, TABLE)
+        if (axis := axis_of(name)) not in (name, "k", TABLE)
     ]
     for tensor in shapes.tensors:
         predicates.append(_lines_start_on(shapes, tensor, (starts or {}).get(tensor, tensor.align)))

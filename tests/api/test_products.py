@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.hopper import tiled
+from support.hopper import SHARED_DESIGNS, tiled
 from support.layers import PRODUCTS, assert_close, normal, run, weights
 from support.waves import needs_mlir
 
@@ -50,8 +50,11 @@ def test_block_scaled_weights_of_two_layouts():
     ("function", "words"),
     [
         (lambda x, w, v: x @ w.T + x.T @ x, "broadcast"),
-        (lambda x, w, v: x @ x.T + (x @ v)[:, None], "one shape and one K"),
-        (lambda x, w, v: (x.T @ x, w.T @ w), "one shape and one K"),
+        (lambda x, w, v: x @ x.T + (x @ v)[:, None], "one shape"),
+        (lambda x, w, v: (x.T @ x, w.T @ w), "one K, unless"),
+        (lambda x, w, v: (x.T @ x) * (w.T @ w), "one K, unless"),
+        (lambda x, w, v: x.T @ x * v + w.T @ w, "one K, unless"),
+        (lambda x, w, v: x.T @ x + w.T @ w + w[:4].T @ w[:4], "two depths"),
     ],
 )
 def test_products_that_cannot_share_a_loop_are_refused(function, words):
@@ -71,19 +74,10 @@ def test_hopper_joins_products_that_share_their_rows():
     assert kernel.assembly.count("m64n256k16") == kernel.assembly.count("wgmma.mma_async") == 4
 
 
-ON_HOPPER = [
-    tiled(128, 128, 64, (2, 1), (2, 1)),
-    tiled(128, 64, 64, (1, 1), ping_pong=True, workgroups=4),
-    tiled(64, 64, 128, (1, 1), split_k=3),
-    tiled(128, 64, 64, (2, 1), split_k=2, split_in_cluster=True),
-    tiled(16, 128, 64, (1, 2)),
-]
-
-
 @slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.parametrize("design", [16, 300, 4096, *ON_HOPPER], ids=str)
+@pytest.mark.parametrize("design", [16, 300, 4096, *SHARED_DESIGNS], ids=str)
 def test_on_the_gpu(name, design):
     is_chosen = isinstance(design, int)
     if not rr.runtime.local_gpu(None if is_chosen else "sm_90a"):

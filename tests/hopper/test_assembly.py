@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.hopper import ELEMENTWISE, VARIANTS, Variant
-from support.layers import PRODUCTS, ROWS
+from support.hopper import ELEMENTWISE, SHARED_DESIGNS, VARIANTS, Variant
+from support.layers import LORAS, PRODUCTS, ROWS
 
 import rocroller as rr
 
@@ -85,6 +85,16 @@ def test_rows(assemble, name, shape):
 def test_swiglu(assemble, m):
     x, w = rr.spec((m, 4096), rr.bf16), rr.spec((14336, 4096), rr.bf16)
     kernel = rr.compile(PRODUCTS["swiglu"][0], x, w, w, arch="sm_90a")
+    assert faults(assemble(kernel.assembly)) == []
+
+
+@pytest.mark.parametrize(
+    "design", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in SHARED_DESIGNS)], ids=str
+)
+@pytest.mark.parametrize("name", ["plain", "two halves"])
+def test_lora(assemble, name, design):
+    x, t = rr.spec((4096, 4096), rr.bf16), rr.spec((4096, 16), rr.bf16)
+    kernel = rr.compile(LORAS[name], x, x, t, t, arch="sm_90a", solution=design)
     assert faults(assemble(kernel.assembly)) == []
 
 

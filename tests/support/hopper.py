@@ -50,6 +50,14 @@ def tiled(m, n, k, waves, cluster=(1, 1), **fields):
 LARGE = tiled(128, 256, 64, (2, 1), (2, 1))
 SQUARE = tiled(128, 128, 64, (2, 1))
 BYTES = tiled(128, 256, 128, (2, 1), (2, 1))
+# Ways to share a tile and its K, for kernels with several products.
+SHARED_DESIGNS = [
+    tiled(128, 128, 64, (2, 1), (2, 1)),
+    tiled(128, 64, 64, (1, 1), ping_pong=True, workgroups=4),
+    tiled(64, 64, 128, (1, 1), split_k=3),
+    tiled(128, 64, 64, (2, 1), split_k=2, split_in_cluster=True),
+    tiled(16, 128, 64, (1, 2)),
+]
 VARIANTS = {
     "plain": Variant(LARGE, fused=False),
     "fused": Variant(LARGE | {"stages": 4}),

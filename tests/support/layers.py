@@ -79,3 +79,24 @@ def run(kernel, *args):
     report = launch.run()
     assert not (report and report.findings)
     return launch.outputs if len(launch.outputs) > 1 else launch.outputs[0]
+
+
+def whole_numbers(*shape, dtype=rr.f16):
+    """So small that sums of their products are exact."""
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype.numpy)
+
+
+def _gated_lora(x, w, t, b):
+    fused = (x @ w.T + 2 * (t @ b.T)).astype(np.float32)
+    return fused[:, ::2] - 3 * fused[:, 1::2]
+
+
+# Name -> a function of x [M, K], w [N, K], t [M, R] and b [N, R].
+LORAS = {
+    "plain": lambda x, w, t, b: (x @ w.T + t @ b.T).astype(np.float32),
+    "scaled, among other terms": lambda x, w, t, b: (
+        0.5 * (t @ b.T) - (t[:, :1] + x @ w.T) + 1
+    ).astype(np.float32),
+    "not linear": lambda x, w, t, b: (x @ w.T - abs(b @ t.T).T).astype(np.float32),
+    "two halves": _gated_lora,
+}

@@ -26,7 +26,7 @@ REFUSALS = (
         "gather from a product",
         "with a product",
     ),
-    *("one shape and one K", "index cannot come", "too unlike", "so many axes", "pieces"),
+    *("products have one", "index cannot come", "too unlike", "so many axes", "pieces"),
     *("operand of @", "SGPRs"),
 )
 

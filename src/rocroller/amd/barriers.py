@@ -64,12 +64,13 @@ def _hand_overs(loop: tuple[Step, ...], plan: AmdPlan) -> dict[int, list[LdsBuff
 
 
 def guard_reuse(steps: Steps, plan: AmdPlan) -> Steps:
-    """LDS is used again by the steps after the loop, and by the next item."""
+    """LDS is used again by the steps after the loop, by a later loop, and by the next item."""
     solution, bufferings = plan.solution, plan.bufferings
     buffers = tuple((name, i) for name in bufferings for i in range(bufferings[name].lds_buffers))
     uses_scratch = solution.store_lds or solution.k_waves > 1
     loops = loops_over_tiles(solution)
-    if buffers and (uses_scratch or loops):
+    is_followed = plan.geometry.dots.loop is not plan.geometry.dots.program.loops[-1]
+    if buffers and (uses_scratch or loops or is_followed):
         steps = replace(steps, after_loop=(Step("drain", Action.BARRIER, guards=buffers),))
     if loops and uses_scratch and (buffers or solution.k_waves > 1):
         release = Step("release_scratch", Action.BARRIER, guards=(SCRATCH,))

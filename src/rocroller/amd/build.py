@@ -18,7 +18,8 @@ def build(plan: AmdPlan) -> Steps:
     if plan.geometry.k_waves > 1:
         ending.insert(0, Action.MERGE_WAVES)
     return Steps(
-        prologue=(Step("clear", Action.CLEAR),),
+        # With an opening loop, the accumulators are cleared before both.
+        prologue=() if plan.geometry.dots.program.loops[1:] else (Step("clear", Action.CLEAR),),
         loop=_k_tile(plan),
         ending=tuple(Step(action.value, action) for action in ending),
     )

@@ -41,6 +41,10 @@ def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Targ
             "overlapping tiles needs persistent tiles or stream-K, and an epilogue that leaves LDS "
             "alone; use no store through LDS and no waves along k"
         )
+    if solution.overlap_tiles and dots.opening:
+        raise Error("products of two depths cannot overlap their tiles; leave overlap_tiles out")
+    if solution.k_waves > 1 and dots.opening and not dots.opening.only_scales:
+        raise Error("this function of the second product needs its whole sum; use k_waves=1")
     eight_waves = count == 8 * target.wave_size
     if solution.ping_pong and (not eight_waves or solution.stages < 2 or solution.lds_prefetch):
         raise Error(

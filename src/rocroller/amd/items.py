@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from rocroller.amd import passes
 from rocroller.amd.epilogue import Regrouping, store_in_place
 from rocroller.amd.machine import WaveMachine
 from rocroller.amd.main_loop import MainLoop, clear, new_accumulators
+from rocroller.amd.packing import unpacked
 from rocroller.amd.partial_sums import WaveSums
 from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import Action, Step, Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.last_arriver import with_whole_sums
-from rocroller.expr import Int, less
+from rocroller.compute.opening import start_from
+from rocroller.expr import Int, less, maximum
 from rocroller.program.work import Item, WorkSchedule
 
 
@@ -40,6 +43,8 @@ class PipelinedItems:
         self._worker = self.work.worker(wave.workgroup)
         self._accumulators = new_accumulators(wave, plan.geometry)
         self._sums = WaveSums(wave, plan.geometry, self._accumulators)
+        self._opening = plan.opening and (plan.opening, passes.run(plan.opening)[-1][1])
+        self.lds_bytes = max(steps.lds_bytes, self._opening[1].lds_bytes if self._opening else 0)
         self.workspace_bytes: Int = 0
         if self.work.shares_tiles:
             self.workspace_bytes, counters_fit = self._sums.workspace(self.work)
@@ -68,7 +73,9 @@ class PipelinedItems:
         with self._wave.section("prologue"):
             self._worker = self._wave.materialize(self._worker)
             turn = self._turn(index)
-            self._run(self._main_loop(turn))
+            if self._opening:
+                self._open(turn, *self._opening)
+            self._run(self._main_loop(turn), self._steps)
         self._barriers(self._steps.after_loop)
         self._end(turn)
         self._barriers(self._steps.after_ending)
@@ -83,7 +90,7 @@ class PipelinedItems:
             with wave.when(less(0, index)), wave.section("the tile before"):
                 self._end(self._turn(index - 1))
             wave.leave_unless(less(index, count))
-            self._run(main_loop)
+            self._run(main_loop, self._steps)
         self._barriers(self._steps.after_loop)
 
     def _turn(self, index: Int) -> _Turn:
@@ -95,9 +102,24 @@ class PipelinedItems:
         arguments = self._plan, self._steps, self._accumulators, turn.item, turn.indices.bind
         return MainLoop(self._wave, *arguments)
 
-    def _run(self, main_loop: MainLoop) -> None:
-        main_loop.prologue(self._steps.prologue)
-        main_loop.loop(self._steps.loop)
+    def _open(self, turn: _Turn, plan: AmdPlan, steps: Steps) -> None:
+        """Of the workgroups that share a tile, the one with its first K tile runs this loop."""
+        wave, opening = self._wave, self._plan.geometry.dots.opening
+        assert opening
+        clear(wave, self._accumulators)
+        with wave.when(less(turn.item.k_first, 1)), wave.section("the opening product"):
+            trips = wave.host("opening_tiles", maximum(opening.dots.loop.trip_count, 1))
+            item = Item(turn.item.tile, 0, trips)
+            loop = MainLoop(wave, plan, steps, self._accumulators, item, turn.indices.bind)
+            self._run(loop, steps)
+            self._barriers(steps.after_loop)
+            for tile, registers in self._accumulators.items():
+                sums = unpacked(opening.dots.dtype, registers)
+                start_from(self._machine, opening, tile.accumulator, sums)
+
+    def _run(self, main_loop: MainLoop, steps: Steps) -> None:
+        main_loop.prologue(steps.prologue)
+        main_loop.loop(steps.loop)
         self._machine.predicates += main_loop.predicates
 
     def _barriers(self, steps: Sequence[Step]) -> None:

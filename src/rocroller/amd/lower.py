@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from rocroller import expr, trace
@@ -17,6 +17,7 @@ from rocroller.amd.steps import Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, Predicate, shape_predicates
+from rocroller.errors import Error
 from rocroller.expr import Int
 from rocroller.program.dots import dot_loop
 from rocroller.program.ir import Program
@@ -37,8 +38,16 @@ class Lowered(Generic[W]):
 def plan_of(program: Program, solution: Solution, target: Target) -> AmdPlan | None:
     """Refuses a Solution that does not fit. A Program with no dot needs no plan."""
     dots = dot_loop(program)
-    solution = fit(program, dots, solution, target)
-    return plan(dots, solution, target) if dots else None
+    fitted = fit(program, dots, solution, target)
+    if dots is None:
+        return None
+    main = plan(dots, fitted, target)
+    if dots.opening is None:
+        return main
+    first = plan(dots.opening.dots, fit(program, dots.opening.dots, solution, target), target)
+    if first.geometry.accumulator_layout != main.geometry.accumulator_layout:
+        raise Error("the two depths want their sums in different orders; use the same load paths")
+    return replace(main, opening=first)
 
 
 def lower(
@@ -61,7 +70,7 @@ def lower(
             _, steps = stages[-1]
             items = PipelinedItems(wave, machine, planned, steps)
             items.lower()
-            work, lds_bytes, workspace_bytes = items.work, steps.lds_bytes, items.workspace_bytes
+            work, lds_bytes, workspace_bytes = items.work, items.lds_bytes, items.workspace_bytes
         else:
             work, lds_bytes = lower_direct(machine, program, solution, target)
     launchable = Predicate(
@@ -83,6 +92,7 @@ def lower(
 def _alignments(program: Program, planned: AmdPlan | None) -> list[Predicate]:
     """ROCm runs the GPU with unaligned access on. Only loads that write LDS want whole dwords."""
     starts = {tensor: max(tensor.dtype.bits // 8, 1) for tensor in program.tensors}
-    operands = [each.operand for each in planned.bufferings.values()] if planned else []
+    plans = [each for each in (planned, planned and planned.opening) if each]
+    operands = [buffering.operand for each in plans for buffering in each.bufferings.values()]
     starts |= {operand.tensor: 4 for operand in operands if operand.path == "direct"}
     return shape_predicates(program, starts)

@@ -48,6 +48,7 @@ class AmdPlan:
     solution: Solution
     geometry: Geometry
     bufferings: dict[str, Buffering]
+    opening: AmdPlan | None = None  # for the loop that comes first, if one does
 
     @property
     def unroll(self) -> int:

@@ -11,8 +11,8 @@ import numpy as np
 
 from rocroller import logs
 from rocroller.api.arguments import Argument, Array, parts_of
-from rocroller.api.language.terms import Cut, K
-from rocroller.api.signature import Dim, Extents, Result, Signature, Use, extents_of_part
+from rocroller.api.language.terms import Cut
+from rocroller.api.signature import Dim, Extents, Result, Signature, Use, extents_of_part, is_depth
 from rocroller.command import Command, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
@@ -126,7 +126,7 @@ class Binding:
         if declared and part.blocking != declared.blocking:
             way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
             raise Error(f"{label} is not shuffled as its example was; {way}")
-        if part.k_dim is not None and use.dims[part.k_dim] != K:
+        if part.k_dim is not None and not is_depth(use.dims[part.k_dim]):
             raise Error(f"{label} must run along K; is a .T missing?")
         return part
 
@@ -137,7 +137,7 @@ class Binding:
         for use, part in parts.items():
             shown = f"{self._label(use)} has shape {part.view.shape}"
             for dim, extent in zip(use.dims or (), use.shape(part.view.shape), strict=True):
-                if use.part == "scales" or (extent == 1 and dim != K):
+                if use.part == "scales" or (extent == 1 and not is_depth(dim)):
                     continue
                 if dim is None:
                     raise Error(f"{shown}, but must have a 1 where its example was broadcast")

@@ -26,8 +26,9 @@ from rocroller.runtime.c_formulas import CFormulas
 from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
-Dim: TypeAlias = int | str | None  # a numbered dimension, K, or None for an extent of 1
+Dim: TypeAlias = int | str | None  # a numbered dimension, K or SECOND_K, or None for a 1
 Extents: TypeAlias = Mapping[Dim, int]
+SECOND_K = "k2"
 
 
 class Use(NamedTuple):
@@ -78,8 +79,9 @@ class Signature:
             raise Error(f"{both[0]} is read and written; name the two apart, and pass out=")
         inputs = [each for each in command.arguments if each not in written]
         names = tuple(each.name for each in inputs if each not in owners)
-        numbered = [name for name in command.sizes if name != K]
-        dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)} | {K: K}
+        numbered = [name for name in command.sizes if axis_of(name) != K]
+        dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)}
+        dims |= {name: name for name in (K, *command.sizes) if axis_of(name) == K}
         uses = tuple(
             Use(
                 each.name,
@@ -248,4 +250,11 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
 
 def extents_of_part(extents: Extents, part: str) -> Extents:
     """Scales have one element for each block of K."""
-    return {**extents, K: ceil_div(extents[K], SCALE_BLOCK)} if part == "scales" else extents
+    if part != "scales":
+        return extents
+    return {dim: ceil_div(n, SCALE_BLOCK) if is_depth(dim) else n for dim, n in extents.items()}
+
+
+def is_depth(dim: Dim) -> bool:
+    """Whether a product sums over it."""
+    return isinstance(dim, str)

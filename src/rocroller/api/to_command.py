@@ -15,7 +15,7 @@ from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import K, Placement, Rows
 from rocroller.api.language.tracing import Traced, identifier
-from rocroller.api.signature import Dim, Extents, Signature, Use, extents_of_part
+from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, extents_of_part
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
 from rocroller.command.tensor import ALIGNMENTS, AXES, TABLE, axis_of
@@ -44,6 +44,7 @@ class ToCommand:
         self._reduces = any(each.op == "reduction" for each in nodes)
 
         self.extents: dict[Dim, int] = dict(enumerate(self._frame.shape))
+        self.extents |= self._depths(products)
         self._tables: dict[Any, int] = {}  # the dimension that each table is gathered along
         inputs = [
             self._placed(placement, name)
@@ -60,10 +61,8 @@ class ToCommand:
             self._places = self._product_places(products, grouping)
         else:
             self._places = grouping.elementwise(self._reduces)
-        self._groups: dict[str, tuple[Dim, ...]] = {
-            **self._places,
-            **({K: (K,)} if products else {}),
-        }
+        self._groups: dict[str, tuple[Dim, ...]] = dict(self._places)
+        self._groups |= {depth: (depth,) for depth in (K, SECOND_K) if depth in self.extents}
         self._signature = self._new_signature()
         self._uses: list[Use] = []
         self._inputs: dict[Any, Tensor] = {}
@@ -106,6 +105,18 @@ class ToCommand:
             fixed=tuple((dim, x.fixed) for dim, x in enumerate(frame.extents) if x.fixed != 1),
         )
 
+    def _depths(self, products: Sequence[Sequence[Placement]]) -> dict[Dim, int]:
+        """The deepest products are the main ones."""
+        depths = {
+            cut_view(self._examples[a.parameter]["data"].view, a.cuts).shape[a.places.index(K)]
+            for a, _ in products
+        }
+        if len(depths) > 2:
+            raise Error(
+                "one kernel's products have at most two depths K; compile a kernel for each"
+            )
+        return dict(zip((K, SECOND_K), sorted(depths, reverse=True), strict=False))
+
     def _placed(self, placement: Placement, part: str) -> Placed:
         """An extent of 1 that the example broadcasts stays 1 in every call."""
         parts, cuts = self._examples[placement.parameter], placement.cuts
@@ -118,8 +129,10 @@ class ToCommand:
                     self._tables.setdefault(key, len(self._frame.shape) + len(self._tables))
                 )
                 self.extents[dims[-1]] = extent
-            elif place in (K, None):
-                dims.append(place)
+            elif place == K:
+                dims.append(K if extent == self.extents[K] else SECOND_K)
+            elif place is None:
+                dims.append(None)
             else:
                 dim = placement.shape[place]
                 dims.append(dim if extent == self.extents[dim] else None)
@@ -161,10 +174,9 @@ class ToCommand:
             )
         a, b = products[0]
         self._rows = a.own
-        depths = {self._placed(x, "data").view.shape[x.places.index(K)] for x, _ in products}
-        if len(depths) > 1 or any({x.own, y.own} != {a.own, b.own} for x, y in products):
-            raise Error("one kernel's products have one shape and one K; compile a kernel for each")
-        (self.extents[K],) = depths
+        self._main = next(pair for pair in products if K in self._placed(pair[0], "data").dims)
+        if any({x.own, y.own} != {a.own, b.own} for x, y in products):
+            raise Error("one kernel's products have one shape; compile a kernel for each")
         m, n = (tuple(place + self._frame.rank for place in side.own) for side in (a, b))
         if m > n:
             self._output_unit = "m"
@@ -248,7 +260,10 @@ class ToCommand:
         return self._operands[placement]
 
     def _new_operand(self, placement: Placement, row: str) -> Operand:
-        data = self._input(placement, "data", (row, K))
+        unit = None
+        if SECOND_K in self._placed(placement, "data").dims:  # it takes the main one's place in LDS
+            unit = self._operand(self._in_order(self._main)["mn".index(row)], row).tensor.unit
+        data = self._input(placement, "data", (row, K), unit)
         scales = self._examples[placement.parameter].get("scales")
         if scales is None:
             return Operand(data)
@@ -269,9 +284,17 @@ class ToCommand:
         names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
         return next(name for name in names if name not in taken)
 
-    def _input(self, placement: Placement, part_name: str, required: tuple[str, ...]) -> Tensor:
+    def _input(
+        self,
+        placement: Placement,
+        part_name: str,
+        required: tuple[str, ...],
+        unit: str | None = None,
+    ) -> Tensor:
         """Pieces that read the same elements of an array share one tensor."""
         placed, sizes = self._placed(placement, part_name), self._sizes(placement.shape)
+        if SECOND_K in placed.dims:
+            sizes[K] = SECOND_K
         if TABLE in placement.places:
             sizes[TABLE] = self._size(TABLE, (placed.dims[placement.places.index(TABLE)],))
         own = tuple(
@@ -282,7 +305,7 @@ class ToCommand:
         use = Use(None, placement.parameter, part_name, placed.dims, placement.cuts)
         if (use, own) not in self._inputs:
             extents = extents_of_part(self.extents, part_name)
-            tensor = self._tensor(self._named(use), placed, extents, own)
+            tensor = self._tensor(self._named(use), placed, extents, own, unit)
             blocking = self._examples[placement.parameter][part_name].blocking
             self._inputs[use, own] = replace(tensor, blocking=blocking)
         return self._inputs[use, own]
@@ -325,6 +348,8 @@ class ToCommand:
         units: list[str | None] = [axis for axis in adjacent[::-1] if axis in dense]
         if preferred in units:
             units.insert(0, preferred)
+        if K in axes and preferred:
+            units = [preferred]
         if K not in axes and not preferred:
             units.append(None)
         for unit in units:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
-from rocroller.command import Command, Node, node
+from rocroller.command import Command, Node, Operand, node
 from rocroller.solution import Solution
 from rocroller.target import Target
 
@@ -32,13 +32,17 @@ def ranked(
     most_results: float,
 ) -> list[Solution]:
     """`rank` is a maker's chooser for one product, and `check` refuses what does not fit."""
-    a, b = (len({getattr(product, side) for product in command.products}) for side in "ab")
+    main = [product for product in command.products if product.depth == "k"]
+    a, b = (len({getattr(product, side) for product in main}) for side in "ab")
     joint_sizes, joint_fixed = {**sizes, "m": sizes["m"] * a, "n": sizes["n"] * b}, dict(fixed)
     if tile := fixed.get("tile"):
         joint_fixed["tile"] = (tile[0] * a, tile[1] * b, tile[2])
     joint = rank(
         _with_one_product(command), target, joint_sizes, joint_fixed, _TRIED, most_results * a * b
     )
+    if len(main) < len(command.products):  # what an opening loop rules out, or may
+        joint = [replace(solution, overlap_tiles=False) for solution in joint]
+        joint += [replace(solution, k_waves=1) for solution in joint]
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
 
     def checked(solution: Solution) -> Solution:
@@ -60,10 +64,18 @@ def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solutio
 
 
 def _with_one_product(command: Command) -> Command:
+    """It is as badly aligned as the worst, since that one decides how operands are loaded."""
+    assert command.product
+
+    def worst(side: str) -> Operand:
+        align = min(getattr(product, side).tensor.align for product in command.products)
+        operand = getattr(command.product, side)
+        return replace(operand, tensor=replace(operand.tensor, align=align))
+
+    first = replace(command.product, a=worst("a"), b=worst("b"))
+
     def with_first(old: Node, args: tuple[Node, ...]) -> Node:
-        return node.node(
-            old.op, old.dtype, args, command.product if old.op == "product" else old.source
-        )
+        return node.node(old.op, old.dtype, args, first if old.op == "product" else old.source)
 
     tensors, values = zip(*command.outputs, strict=True)
     return Command(tuple(zip(tensors, node.rebuild(values, with_first), strict=True)))

@@ -49,8 +49,8 @@ class Command:
             _check_operand(product.a, "m")
             _check_operand(product.b, "n")
         self._check_tables()
-        if self.products and (own := [t.name for t in self.tensors if t.sizes != t.axes]):
-            raise Error(f"{own[0]} has a size of its own, which a kernel with a product lacks")
+        if self.products:
+            self._check_depths()
 
     def __str__(self) -> str:
         return serialize.listing(self)
@@ -77,8 +77,8 @@ class Command:
 
     @property
     def product(self) -> Product | None:
-        """The first of the products. A plain GEMM has no other."""
-        return self.products[0] if self.products else None
+        """The first of the products over k. A plain GEMM has no other."""
+        return next((product for product in self.products if product.depth == "k"), None)
 
     @cached_property
     def reductions(self) -> tuple[Node, ...]:
@@ -142,6 +142,15 @@ class Command:
         is_per_row = self.reductions and not _varies_along_n(value)
         if tensor.axes != self.axes and not (is_per_row and tensor.axes == self.axes[:-1]):
             raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
+
+    def _check_depths(self) -> None:
+        depths = {product.depth for product in self.products}
+        if "k" not in depths or len(depths) > 2 or {*self.sizes} != {*self.axes, *depths}:
+            raise Error("beside b, m, n and k, a kernel with a product has only a second k")
+        for product in self.products:
+            parts = [x for side in (product.a, product.b) for x in (side.tensor, side.scale)]
+            if any(isinstance(x, Tensor) and product.depth not in x.sizes for x in parts):
+                raise Error(f"all that {product.a.tensor.name} meets must have {product.depth}")
 
     def _check_tables(self) -> None:
         for each in self.nodes:

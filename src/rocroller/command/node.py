@@ -69,6 +69,11 @@ class Product:
     dtype: DType
 
     @property
+    def depth(self) -> str:
+        """The name of the size that it sums over: "k", or a second one such as "k2"."""
+        return self.a.tensor.sizes[-1]
+
+    @property
     def types(self) -> ProductTypes:
         is_scaled = bool(self.a.scale or self.b.scale)
         return ProductTypes(self.a.tensor.dtype, self.b.tensor.dtype, self.dtype, is_scaled)

@@ -38,11 +38,16 @@ class Multiplier:
             for column in range(0, plan.warpgroup_tile[plan.column_axis], plan.columns)
         ]
 
-    def run(self, steps: Int, before_last_wait: Callable[[], None]) -> list[str]:
-        """The sums over the next `steps` stages, chunk after chunk."""
+    def zeros(self) -> list[list[str]]:
+        """The registers of each accumulator."""
+        count = len(self._corners) * self._plan.columns // 2
+        return [[self._ptx.op("mov.b32", 0) for _ in range(count)] for _ in self._plan.dots.results]
+
+    def add(
+        self, sums: Sequence[Sequence[str]], steps: Int, before_last_wait: Callable[[], None]
+    ) -> None:
+        """Adds the products of the next `steps` stages."""
         ptx, plan = self._ptx, self._plan
-        count = len(self._corners) * plan.columns // 2
-        sums = [[ptx.op("mov.b32", 0) for _ in range(count)] for _ in plan.dots.results]
         pieces = self._pieces(sums)
         if plan.promotes:
             with ptx.repeat("multiply", steps):
@@ -50,7 +55,6 @@ class Multiplier:
             before_last_wait()
         else:
             self._accumulate(pieces, steps, before_last_wait)
-        return self._by_chunks(sums)
 
     def _pieces(self, sums: Sequence[Sequence[str]]) -> list[_Piece]:
         plan, count = self._plan, self._plan.columns // 2
@@ -82,7 +86,7 @@ class Multiplier:
             ptx.emit("wgmma.wait_group.sync.aligned", 0)
             ring.release(held)
 
-    def _by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
+    def by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
         plan, count = self._plan, self._plan.chunk_columns // 2
         corners = [plan.chunk_corner(chunk) for chunk in range(plan.chunks)]
         width = plan.warpgroup_tile[plan.column_axis]

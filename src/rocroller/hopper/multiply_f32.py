@@ -29,10 +29,13 @@ class F32Multiplier:
             p for chunk in chunks for pair in fragment.pairs(chunk) for p in pair.places()
         ]
 
-    def run(self, steps: Int, before_last_wait: Callable[[], None]) -> list[str]:
-        """The sums over the next `steps` stages, chunk after chunk."""
+    def zeros(self) -> list[list[str]]:
+        return [[self._ptx.op("mov.b32", 0) for _ in self._places] for _ in self._plan.dots.results]
+
+    def add(
+        self, sums: Sequence[Sequence[str]], steps: Int, before_last_wait: Callable[[], None]
+    ) -> None:
         ptx, plan = self._ptx, self._plan
-        sums = [[ptx.op("mov.b32", 0) for _ in self._places] for _ in plan.dots.results]
         with ptx.repeat("multiply", steps):
             stage = self._ring.next_full()
             with ptx.repeat("depth", plan.tile[plan.k] // _DEPTH) as turn:
@@ -40,7 +43,9 @@ class F32Multiplier:
                     self._multiply(dot, stage, turn * _DEPTH, sums[dot.accumulator])
             self._ring.release_after_reads(stage)
         before_last_wait()
-        count = plan.chunk_columns // 2
+
+    def by_chunks(self, sums: Sequence[Sequence[str]]) -> list[str]:
+        count = self._plan.chunk_columns // 2
         firsts = range(0, len(self._places), count)
         return [x for first in firsts for result in sums for x in result[first : first + count]]
 

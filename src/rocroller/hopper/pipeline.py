@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from rocroller import expr
 from rocroller.compute.last_arriver import with_whole_sums
+from rocroller.compute.opening import start_from
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
 from rocroller.dtypes import f32
 from rocroller.hopper import partial_sums, tma
@@ -104,7 +107,7 @@ class _Consumer:
         with ptx.when(expr.equal(turn, own_turn)):
             self._work(item, turn)
         with ptx.when(turn ^ own_turn):
-            self._ring.skip(item.steps)
+            self._ring.skip(item.opening_steps + item.steps)
             group.sync_consumers(turn)
         ptx.emit("xor.b32", turn, turn, 1)
 
@@ -120,7 +123,7 @@ class _Consumer:
             if not in_cluster and not in_memory:
                 epilogue.start_loads(values, corner)
 
-        sums = self._multiplier.run(item.steps, before_last_wait)
+        sums = self._sums(item, before_last_wait)
         epilogue.await_buffers()
         if in_cluster:
             partial_sums.finish_in_cluster(machine, plan, group, epilogue, values, corner, sums)
@@ -130,3 +133,17 @@ class _Consumer:
                 epilogue.finish_tile(values, corner, sums, vectors)
         else:
             epilogue.finish_tile(values, corner, sums, vectors)
+
+    def _sums(self, item: WorkgroupItem, before_last_wait: Callable[[], None]) -> list[str]:
+        """Chunk after chunk. An opening loop's stages look like any other."""
+        multiplier, opening = self._multiplier, self._plan.dots.opening
+        sums, steps = multiplier.zeros(), item.steps
+        if opening and opening.starts != opening.dots.results:
+            with self._machine.when(expr.less(0, item.opening_steps)):
+                multiplier.add(sums, item.opening_steps, lambda: None)
+                for number, registers in enumerate(sums):
+                    start_from(self._machine, opening, number, registers)
+        else:
+            steps += item.opening_steps
+        multiplier.add(sums, steps, before_last_wait)
+        return multiplier.by_chunks(sums)

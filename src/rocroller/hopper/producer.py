@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from rocroller import expr
@@ -30,7 +31,8 @@ class Producer:
     def __init__(self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._machine, self._plan, self._group, self._ring = machine, plan, group, ring
         self._ptx = machine.ptx
-        self._tiles = {each: self._tiles_of(each) for each in plan.operands.values() if each.by_tma}
+        operands = (*plan.operands.values(), *plan.opening_operands)
+        self._tiles = {each: self._tiles_of(each) for each in operands if each.by_tma}
 
     def prefetch_maps(self) -> None:
         for tiles in self._tiles.values():
@@ -41,7 +43,10 @@ class Producer:
         with self._leader(not plan.copies):
             self._machine.await_earlier_kernels(plan.solution)
             with schedule.items() as item:
-                self._fill(item)
+                if plan.opening_operands:
+                    with self._machine.when(expr.less(0, item.opening_steps)):
+                        self._fill(item, plan.opening_operands, 0, item.opening_steps)
+                self._fill(item, [*plan.operands.values()], item.first_step, item.steps)
                 if plan.staged_loads:
                     self._fill_for_epilogue(item)
 
@@ -54,30 +59,31 @@ class Producer:
     def _leader(self, wanted: bool) -> AbstractContextManager[None]:
         return self._group.leader() if wanted else nullcontext()
 
-    def _fill(self, item: WorkgroupItem) -> None:
+    def _fill(
+        self, item: WorkgroupItem, operands: Sequence[StagedOperand], first_step: Int, steps: Int
+    ) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
-        span = plan.dots.loop.span
-        loaders = {
-            each: tiles.loader(item.corner, self._ranks(each))
-            for each, tiles in self._tiles.items()
-        }
-        incoming = ptx.operand(sum(t.operand_bytes(item.corner) for t in self._tiles.values()))
+        window = operands[0].window
+        span = window.spans[window.dimension(plan.k)]
+        tiles = {each: self._tiles[each] for each in operands if each.by_tma}
+        loaders = {each: its.loader(item.corner, self._ranks(each)) for each, its in tiles.items()}
+        incoming = ptx.operand(sum(its.operand_bytes(item.corner) for its in tiles.values()))
         # The map of an empty K has one element, which the one step must pass over.
-        first = ptx.index("mov.b32", (item.first_step + expr.less(span.limit, 1)) * span.extent)
-        with ptx.repeat("load", item.steps) as step:
+        first = ptx.index("mov.b32", (first_step + expr.less(span.limit, 1)) * span.extent)
+        with ptx.repeat("load", steps) as step:
             k, stage = first + step * span.extent, ring.next_empty()
-            if loaders:
+            if plan.uses_tma:
                 with self._leader(plan.copies):
                     ring.expect(stage, incoming)
                     for operand, load in loaders.items():
                         load(k, ring.start(stage) + operand.start, ring.full(stage))
             if plan.copies:
-                for operand in plan.operands.values():
+                for operand in operands:
                     if not operand.by_tma:
                         self._copy(operand, item, k, ring.start(stage) + operand.start)
                 ring.filled(stage)
-            if plan.prefetched_loads:
-                self._prefetch(item, item.steps - step)
+            if plan.prefetched_loads and span == plan.dots.loop.span:
+                self._prefetch(item, steps - step)
 
     def _ranks(self, operand: StagedOperand) -> Int | None:
         """The mask of the workgroups that share a tile, if it is shared."""

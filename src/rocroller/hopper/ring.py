@@ -27,7 +27,7 @@ class Ring:
         """For one thread, before any other uses the ring."""
         plan = self._plan
         fillers = WARPGROUP if plan.copies else 0
-        if any(operand.by_tma for operand in plan.operands.values()):
+        if plan.uses_tma:
             fillers += 1
         readers = 4 * plan.tile_warpgroups * self._multicast
         for stage in range(self._stages):

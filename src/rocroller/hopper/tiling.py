@@ -202,6 +202,25 @@ class Tiling:
         return operands
 
     @cached_property
+    def opening_operands(self) -> list[StagedOperand]:
+        """Those of an opening loop. They take the places of the main loop's in a stage."""
+        if not self.dots.opening:
+            return []
+        return [
+            operand._replace(window=window, by_tma=self._by_tma(window))
+            for operand, window in zip(self.operands.values(), self._opening_windows, strict=True)
+        ]
+
+    @cached_property
+    def _opening_windows(self) -> list[Window]:
+        opening = self.dots.opening
+        return [x.window for side in (0, 1) for x in opening.dots.factors(side)] if opening else []
+
+    @cached_property
+    def uses_tma(self) -> bool:
+        return any(each.by_tma for each in (*self.operands.values(), *self.opening_operands))
+
+    @cached_property
     def staged_dots(self) -> list[StagedDot]:
         row_side = self.axes.index(self.row_axis)
         return [
@@ -233,7 +252,8 @@ class Tiling:
     @cached_property
     def copies(self) -> bool:
         """Whether the producer's threads must move an operand, because TMA cannot."""
-        return not all(self._by_tma(each) for axis in self.axes for each in self._windows(axis))
+        main = [window for axis in self.axes for window in self._windows(axis)]
+        return not all(map(self._by_tma, (*main, *self._opening_windows)))
 
     @property
     def accumulators(self) -> int:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 from rocroller import expr
 from rocroller.command import Node
-from rocroller.command.tensor import size
 from rocroller.compute.indices import Indices
 from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
@@ -138,7 +137,7 @@ def _fields(plan: HopperPlan, window: Window, layout: Panels) -> tuple[Int, ...]
     is_empty = expr.less(window.limit(plan.k) if plan.k in window.axes else tensor.address, 1)
     address = expr.select(is_empty, some_output.address // 16 * 16, tensor.address)
     dimensions = [window.dimension(layout.inner), window.dimension(layout.outer), *window.points]
-    extents = [expr.select(is_empty, 1, size(dimension)) for dimension in dimensions]
+    extents = [expr.select(is_empty, 1, tensor.size(dimension)) for dimension in dimensions]
     strides = [
         expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(dimension)), 16)
         for dimension, extent in zip(dimensions[1:], extents[1:], strict=True)

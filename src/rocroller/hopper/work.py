@@ -27,6 +27,7 @@ class WorkgroupItem(NamedTuple):
     corner: Place
     first_step: Int  # it may lie past the end of K
     indices: Indices
+    opening_steps: Int = 0  # before the others, in the workgroup that has the tile's first
 
     @property
     def steps(self) -> Int:
@@ -60,7 +61,13 @@ class ClusterSchedule(WorkSchedule):
                 ptx.operand(coordinate)  # here, and not in each loop or branch that uses it
             first = item.k_first + position[plan.k] * item.k_count
             indices = Indices(self._machine, corner | dict.fromkeys(plan.tile, 0))
-            yield WorkgroupItem(item, corner, first, indices)
+            yield WorkgroupItem(item, corner, first, indices, self._opening_steps(first))
+
+    def _opening_steps(self, first_step: Int) -> Int:
+        if not (opening := self._plan.dots.opening):
+            return 0
+        steps = self._machine.host("opening_steps", expr.maximum(opening.dots.loop.trip_count, 1))
+        return expr.select(expr.less(first_step, 1), steps, 0)
 
     def _launch_parameter(self, name: str, default: int) -> Int:
         value = super()._launch_parameter(name, default)

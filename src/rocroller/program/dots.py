@@ -2,20 +2,20 @@
 
 They keep the loop's loads in flight on their way to the matrix unit, so they need to know which
 windows meet in which dot. Any number of dots may share operands, or add to one accumulator.
+An *opening* loop may come first, with other operands of the same kinds and the same accumulators.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from rocroller.command import Node
-from rocroller.command.node import ProductTypes
-from rocroller.command.tensor import size
+from rocroller.command.node import ProductTypes, in_order
 from rocroller.dtypes import DType
 from rocroller.errors import UnsupportedError
-from rocroller.program.ir import Loop, Program, Store, Window, axes_of, start
+from rocroller.program.ir import Loop, Program, Store, Window, axes_of, roots_of, start
 
 
 class Factor(NamedTuple):
@@ -32,14 +32,29 @@ class Dot(NamedTuple):
     accumulator: int
 
 
+class Opening(NamedTuple):
+    """A loop that is never split. The first part of the main loop starts from `starts`."""
+
+    dots: DotLoop
+    starts: tuple[Node, ...]  # each a function of scalars, and of the result with its number
+    totals: tuple[Node, ...]  # what the accumulators hold after both loops
+
+    @property
+    def only_scales(self) -> bool:
+        """Whether the starts of a sum's parts add up to the start of the sum."""
+        varying = (node for node in in_order(self.starts) if axes_of(node))
+        return all(node.op in ("result", "neg", "mul") for node in varying)
+
+
 @dataclass(frozen=True)
 class DotLoop:
-    """A Program that sums dots from zero in one loop, and then stores functions of the sums."""
+    """A loop that sums dots, in a Program that then stores functions of the sums."""
 
     program: Program
     loop: Loop
     axes: tuple[str, str]  # of the accumulators; a Solution calls them m and n
     dots: tuple[Dot, ...]
+    opening: Opening | None = None
 
     @property
     def depth_axis(self) -> str:
@@ -69,7 +84,17 @@ class DotLoop:
 
     @cached_property
     def results(self) -> tuple[Node, ...]:
-        return self.loop.carried("result")
+        return self.opening.totals if self.opening else self.loop.carried("result")
+
+    @cached_property
+    def form(self) -> list[object]:
+        """All that decides how its operands lie in LDS, and which of them each dot takes."""
+        sides = [self.factors(0), self.factors(1)]
+        return [
+            (dot.accumulator, side.index(factor), factor.window.contiguous)
+            for dot in self.dots
+            for side, factor in zip(sides, dot.factors, strict=True)
+        ]
 
     @property
     def stores(self) -> list[Store]:
@@ -87,25 +112,51 @@ def dot_loop(program: Program) -> DotLoop | None:
     """The Program's loop of dots, if it has a dot. What no pipeliner takes is refused."""
     if not any(node.op == "dot" for node in program.nodes):
         return None
-    loop = program.statements[0]
-    axes = [axis for axis, extent in program.items.items() if extent]
-    _need(isinstance(loop, Loop) and len(program.loops) == 1, "one loop, before all stores")
-    assert isinstance(loop, Loop)
-    _need(len(axes) == 2, "a tile of two axes")
-    _need(loop.first == 0 and not loop.edge_trip and not loop.trip.stores, "trips that are alike")
-    _need(all(map(_is_zero, loop.init)), "accumulators that start at zero")
-    _need(_merges_by_adding(loop), "parts that merge by adding")
-    dots = [dot for number in range(len(loop.state)) for dot in _dots_of(loop, number, axes)]
-    _need(len(dots) == sum(node.op == "dot" for node in program.nodes), "no dot outside it")
+    count = len(program.loops)
+    are_first = all(isinstance(each, Loop) for each in program.statements[:count])
+    _need(count in (1, 2) and are_first, "one loop and perhaps an opening one, before all stores")
+    *earlier, main = loops = [_dot_loop(program, loop) for loop in program.loops]
+    _need(_merges_by_adding(main.loop), "parts that merge by adding")
+    in_loops = sum(len(each.dots) for each in loops)
+    _need(in_loops == sum(node.op == "dot" for node in program.nodes), "no dot outside it")
     _need(not any(node.op == "reduce" for node in program.nodes), "no reduction")
     _need(all(map(_is_plain, program.windows)), "plain windows")
     kinds = {
-        (loop.state[dot.accumulator].dtype, *(side.window.tensor.dtype for side in dot.factors))
-        for dot in dots
+        (each.loop.state[dot.accumulator].dtype, *(x.window.tensor.dtype for x in dot.factors))
+        for each in loops
+        for dot in each.dots
     }
-    if len(kinds) > 1:
+    if len(kinds) > 1 or len({each.types for each in loops}) > 1:
         raise UnsupportedError("one kernel's products must have the same types; compile two")
+    return replace(main, opening=_opening(earlier[0], main)) if earlier else main
+
+
+def _dot_loop(program: Program, loop: Loop) -> DotLoop:
+    axes = [axis for axis, extent in program.items.items() if extent]
+    _need(len(axes) == 2, "a tile of two axes")
+    _need(loop.first == 0 and not loop.edge_trip and not loop.trip.stores, "trips that are alike")
+    _need(all(map(_is_zero, loop.init)), "accumulators that start at zero")
+    dots = [dot for number in range(len(loop.state)) for dot in _dots_of(loop, number, axes)]
     return DotLoop(program, loop, (axes[0], axes[1]), tuple(dots))
+
+
+def _opening(first: DotLoop, main: DotLoop) -> Opening:
+    if (first.depth_axis, first.form) != (main.depth_axis, main.form):
+        raise UnsupportedError(
+            "products that are added must share their operands alike, and lay them out alike; "
+            "compile a kernel for each K"
+        )
+    roots = roots_of(main.stores)
+    totals = {x.args[0]: x for x in in_order(roots) if x.op == "add" and x.args[0] in main.results}
+    is_summed = len(totals) == len(main.results)
+    rest = in_order(roots, lambda node: node in totals.values())
+    _need(is_summed and not any(x.op == "result" for x in rest), "an opening loop added to it")
+    ordered = tuple(totals[result] for result in main.results)
+    for total, own in zip(ordered, first.results, strict=True):
+        leaves = {x for x in in_order(total.args[1:]) if not x.args or x.op == "load"}
+        is_own = {x for x in leaves if x.op not in ("constant", "scalar")} == {own}
+        _need(is_own, "nothing but scalars between the two loops")
+    return Opening(first, tuple(total.args[1] for total in ordered), ordered)
 
 
 def _dots_of(loop: Loop, number: int, axes: list[str]) -> list[Dot]:
@@ -136,7 +187,7 @@ def _factor(data: Node, scale: Node | None) -> Factor:
 def _is_plain(window: Window) -> bool:
     """Whether it is the item's own part of a tensor, whole and in place."""
     is_own = all(point is start(axis) for axis, point in window.points.items())
-    is_whole = all(span.limit is size(axis) for axis, span in window.spans.items())
+    is_whole = all(span.limit is window.tensor.size(axis) for axis, span in window.spans.items())
     is_moved = any(span.is_moved for span in window.spans.values())
     return is_own and is_whole and not is_moved and not window.gathers
 

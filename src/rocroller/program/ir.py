@@ -163,13 +163,18 @@ class Window:
             return 1
         span = self.spans[dimension := self.dimension(axis)]
         aligned = max(tensor.align * 8 // tensor.dtype.bits, 1)
-        return math.gcd(aligned, expr.divisor(span.start)) if span.limit is size(dimension) else 1
+        return math.gcd(aligned, expr.divisor(span.start)) if self.reaches_end(dimension) else 1
 
     def limit(self, axis: str) -> Int:
         """Along an axis of the value, the position at which its span or the tensor ends."""
         dimension = self.dimension(axis)
         limit, end = self.spans[dimension].limit, self.tensor.size(dimension)
-        return end if limit is size(dimension) else expr.minimum(limit, end)
+        return end if self.reaches_end(dimension) else expr.minimum(limit, end)
+
+    def reaches_end(self, dimension: str) -> bool:
+        """Whether its span along one of the tensor's axes stops no earlier than the tensor."""
+        limit = self.spans[dimension].limit
+        return limit is size(dimension) or limit is self.tensor.size(dimension)
 
     def _by_axis(self) -> Iterator[tuple[str, Subscript]]:
         return zip(self.tensor.axes, self.subscripts, strict=True)

@@ -84,7 +84,7 @@ def _owners(
     def known(name: str, value: expr.Int) -> int:
         return expr.evaluator([value])(values)[0]
 
-    work = WorkSchedule(kernel.solution, program.items, program.loops[0].trip_count, 0, known)
+    work = WorkSchedule(kernel.solution, program.items, program.loops[-1].trip_count, 0, known)
     grid = known("grid", work.grid)
     tiles = math.prod(ceil_div(values[axis], extent or 1) for axis, extent in program.items.items())
     if max(grid, tiles) > MAX_ITEMS:

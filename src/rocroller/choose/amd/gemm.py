@@ -61,7 +61,8 @@ def check(command: Command, solution: Solution, target: Target) -> None:
     """Refuses a Solution that the planner cannot fit. Only generating it counts its registers."""
     plan = plan_of(program_for(command, solution.tile), solution, target)
     assert plan
-    passes.run(plan)
+    for each in filter(None, (plan, plan.opening)):
+        passes.run(each)
 
 
 def _shortlist(constants: Constants, request: Request, tiles: Tiles, count: int) -> Tiles:

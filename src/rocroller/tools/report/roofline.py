@@ -29,7 +29,9 @@ def roofline(subject: Subject) -> Html | None:
     traffic += f" of the peak {bandwidth:g}."
     per_cycle = _operations_per_cycle(subject, chip) * SIMDS * hardware.cus / hardware.cus_per_unit
     if subject.generated and subject.generated.command.product:
-        work = 2.0 * len(subject.generated.command.products) * math.prod(subject.sizes.values())
+        command, sizes = subject.generated.command, subject.sizes
+        depth = sum(sizes[product.depth] for product in command.products)
+        work = 2.0 * depth * math.prod(sizes[axis] for axis in command.axes)
     else:  # all that the matrix pipes do, which counts the padding of edge tiles too
         work = per_cycle * estimate.breakdown["matrix"] * estimate.clock_ghz * 1e3
     if not work or not per_cycle:
