@@ -1,22 +1,23 @@
 """Functions such as tanh, written in the primitives that back ends implement.
 
 A function belongs here when it needs an approximation of its own. `reference` has its exact form.
+The longer recipes are in `exponentials` and `trigonometry`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from rocroller.command import node
+from rocroller.command import exponentials, node
+from rocroller.command.exponentials import quick_exp
 from rocroller.command.node import Node, bitcast, convert, select
+from rocroller.command.shorthand import add, fma, is_below, mul, op, polynomial, reciprocal, sub
+from rocroller.command.trigonometry import sine
 from rocroller.dtypes import DType, f32, f64, i32, u32
 from rocroller.errors import Error
 
-_LOG2_E, _LN_2 = math.log2(math.e), math.log(2)
-_LN_2_HEAD, _LN_2_REST = 0.6931471803691238, 1.9082149292705877e-10  # n times the head is exact
-_LOG2_E_REST = 1.925963033500011e-08  # log2(e) less its float32
 _GOLDEN = 0x9E3779B9
 # The normal distribution's tail beyond a is exp(-a²/2) t P(t), with t = 1 / (1 + 0.3125 a).
 # This P is a minimax fit, whose relative error is 2e-7 for a in 0..14.
@@ -26,59 +27,8 @@ _TAIL = (
 )
 
 
-def _op(op: str, *args: Node | float) -> Node:
-    """A primitive. Python numbers take the type of the nodes beside them."""
-    dtype = next(arg.dtype for arg in args if isinstance(arg, Node))
-    return node.apply(op, *(a if isinstance(a, Node) else node.constant(a, dtype) for a in args))
-
-
-_add, _sub, _mul, _fma = (partial(_op, name) for name in ("add", "sub", "mul", "fma"))
-
-
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    total = node.constant(coefficients[-1], x.dtype)
-    for coefficient in coefficients[-2::-1]:
-        total = _fma(total, x, coefficient)
-    return total
-
-
-def _reciprocal(x: Node) -> Node:
-    return _op("rcp", x) if x.dtype is f32 else _op("div", 1, x)
-
-
-def _exp(x: Node) -> Node:
-    if x.dtype is f64:
-        return _exp_f64(x)
-    # Rounding x log2(e) loses up to 7 bits of the result, so the lost part is put back.
-    power = _mul(x, _LOG2_E)
-    lost = _fma(x, _LOG2_E_REST, _fma(x, _LOG2_E, _op("neg", power)))
-    in_range = _op("lt", _op("abs", x), 128)
-    return _mul(_op("exp2", power), select(in_range, _fma(lost, _LN_2, 1), node.constant(1, f32)))
-
-
-def _exp_f64(x: Node) -> Node:
-    """2^n exp(x - n ln 2). Powers of two are made as f32, so 2^n is 2^(n % 16) (2^(n // 16))^16."""
-    x = _op("minimum", _op("maximum", x, -750), 750)
-    n = _op("floor", _fma(x, _LOG2_E, 0.5))
-    rest = _fma(n, -_LN_2_REST, _fma(n, -_LN_2_HEAD, x))
-    series = _polynomial(rest, [1 / math.factorial(k) for k in range(14)])
-    whole = convert(n, i32)
-    low, high = (
-        convert(bitcast(_op("shl", _add(exponent, 127), 23), f32), f64)
-        for exponent in (_op("and", whole, 15), _op("shr", whole, 4))
-    )
-    for _ in range(3):
-        high = _mul(high, high)
-    return _mul(_mul(_mul(series, low), high), high)
-
-
-def _quick_exp(x: Node, factor: float) -> Node:
-    """exp(factor x), for sums such as 1 + exp(x), which hide its error where that is large."""
-    return _exp(_mul(x, factor)) if x.dtype is f64 else _op("exp2", _mul(x, factor * _LOG2_E))
-
-
 def _sigmoid(x: Node, factor: float = 1) -> Node:
-    return _reciprocal(_add(_quick_exp(x, -factor), 1))
+    return reciprocal(add(quick_exp(x, -factor), 1))
 
 
 def _tanh(x: Node) -> Node:
@@ -86,94 +36,129 @@ def _tanh(x: Node) -> Node:
     series = [1.0]
     for k in range(1, 5 if x.dtype is f32 else 11):
         series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * k + 1))
-    near_zero = _mul(x, _polynomial(_mul(x, x), series))
-    return select(_op("lt", _op("abs", x), 0.3125), near_zero, _fma(_sigmoid(x, -2), -2, 1))
+    near_zero = mul(x, polynomial(mul(x, x), series))
+    return select(op("lt", op("abs", x), 0.3125), near_zero, fma(_sigmoid(x, -2), -2, 1))
+
+
+def _normal_tail(x: Node, scale: float = 1) -> Node:
+    """The normal distribution's share beyond `scale` |x|."""
+    t = reciprocal(fma(op("abs", x), 0.3125 * scale, 1))
+    return mul(mul(quick_exp(mul(x, x), -0.5 * scale**2), t), polynomial(t, _TAIL))
 
 
 def _gelu(x: Node) -> Node:
-    t = _reciprocal(_fma(_op("abs", x), 0.3125, 1))
-    tail = _mul(_mul(_quick_exp(_mul(x, x), -0.5), t), _polynomial(t, _TAIL))
-    return _mul(x, select(_op("lt", x, 0), tail, _sub(1, tail)))
+    tail = _normal_tail(x)
+    return mul(x, select(op("lt", x, 0), tail, sub(1, tail)))
+
+
+def _erf(x: Node) -> Node:
+    # 1 less the tails cancels near 0, where the Taylor series takes over.
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(6)
+    ]
+    size = fma(_normal_tail(x, math.sqrt(2)), -2, 1)
+    signed = op("or", bitcast(size, u32), op("and", bitcast(x, u32), 2**31))
+    return select(is_below(x, 0.5), mul(x, polynomial(mul(x, x), series)), bitcast(signed, f32))
 
 
 def _gelu_tanh(x: Node) -> Node:
-    cubic = _mul(x, _fma(_mul(x, x), 0.044715, 1))
-    return _mul(x, _sigmoid(cubic, math.sqrt(8 / math.pi)))
+    cubic = mul(x, fma(mul(x, x), 0.044715, 1))
+    return mul(x, _sigmoid(cubic, math.sqrt(8 / math.pi)))
 
 
 def _double_sqrt(x: Node) -> Node:
     """Scales x by a power of 4 into f32's range, and refines that root by Newton's method."""
     scaled, factor = x, node.constant(1, f64)
     for bits in (512, 256, 128, 128, 64):
-        for test, sign in ((_op("lt", 2.0**bits, scaled), -1), (_op("lt", scaled, 2.0**-bits), 1)):
-            scaled = select(test, _mul(scaled, 2.0 ** (sign * bits)), scaled)
-            factor = select(test, _mul(factor, 2.0 ** (-sign * bits // 2)), factor)
-    rough = _op("sqrt", convert(scaled, f32))
-    root, half_inverse = convert(rough, f64), convert(_mul(_op("rcp", rough), 0.5), f64)
+        for test, sign in ((op("lt", 2.0**bits, scaled), -1), (op("lt", scaled, 2.0**-bits), 1)):
+            scaled = select(test, mul(scaled, 2.0 ** (sign * bits)), scaled)
+            factor = select(test, mul(factor, 2.0 ** (-sign * bits // 2)), factor)
+    rough = op("sqrt", convert(scaled, f32))
+    root, half_inverse = convert(rough, f64), convert(mul(op("rcp", rough), 0.5), f64)
     for _ in range(3):
-        root = _fma(_fma(_op("neg", root), root, scaled), half_inverse, root)
-    is_own_root = _op("or", _op("eq", x, 0), _op("eq", x, math.inf))
-    return select(is_own_root, x, _mul(root, factor))
+        root = fma(fma(op("neg", root), root, scaled), half_inverse, root)
+    is_own_root = op("or", op("eq", x, 0), op("eq", x, math.inf))
+    return select(is_own_root, x, mul(root, factor))
+
+
+def _rsqrt(x: Node) -> Node:
+    return reciprocal(op("sqrt", x) if x.dtype is f32 else _double_sqrt(x))
 
 
 def _rint(x: Node) -> Node:
     """From 2^mantissa on, floats are whole. So a sum that passes there rounds to nearest even."""
     whole = node.constant(2.0**x.dtype.mantissa, x.dtype)
-    shift = select(_op("lt", x, 0), _op("neg", whole), whole)
-    return select(_op("lt", _op("abs", x), whole), _sub(_add(x, shift), shift), x)
+    shift = select(op("lt", x, 0), op("neg", whole), whole)
+    return select(op("lt", op("abs", x), whole), sub(add(x, shift), shift), x)
+
+
+def _round(x: Node) -> Node:
+    """`_rint` that keeps the sign of a zero, which only an integer can do without."""
+    whole = _rint(x)
+    return select(op("eq", whole, 0), mul(x, 0), whole)
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
     """Through f64, which holds every operand exactly. As in NumPy, x // 0 is 0."""
     x, y = convert(a, f64), convert(b, f64)
-    nearest = _op("floor", _add(_op("div", x, y), 0.5))
-    too_high = _op("lt", _mul(_fma(_op("neg", nearest), y, x), y), 0)
-    quotient = convert(select(too_high, _sub(nearest, 1), nearest), a.dtype)
+    nearest = op("floor", add(op("div", x, y), 0.5))
+    too_high = op("lt", mul(fma(op("neg", nearest), y, x), y), 0)
+    quotient = convert(select(too_high, sub(nearest, 1), nearest), a.dtype)
     if a.dtype is i32:  # -2^31 // -1 wraps, where the conversion would saturate
-        quotient = select(_op("eq", b, -1), _op("neg", a), quotient)
-    return select(_op("eq", b, 0), b, quotient)
+        quotient = select(op("eq", b, -1), op("neg", a), quotient)
+    return select(op("eq", b, 0), b, quotient)
 
 
 def _remainder(a: Node, b: Node) -> Node:
-    return select(_op("eq", b, 0), b, _sub(a, _mul(_floor_divide(a, b), b)))
+    return select(op("eq", b, 0), b, sub(a, mul(_floor_divide(a, b), b)))
 
 
 def _mix(x: Node) -> Node:
     """MurmurHash3's finaliser: a bijection in which each input bit flips half of the others."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = _mul(_op("xor", x, _op("shr", x, shift)), multiplier)
-    return _op("xor", x, _op("shr", x, 16))
+        x = mul(op("xor", x, op("shr", x, shift)), multiplier)
+    return op("xor", x, op("shr", x, 16))
 
 
 def _random_bits(seed: Node, stream: Node, b: Node, m: Node, n: Node) -> Node:
     # Rows and columns are hashed apart, so that a tile shares all but the last step.
-    key = _mix(_add(_mix(_add(seed, _GOLDEN)), stream))
-    row = _mix(_op("xor", _mix(_add(key, b)), m))
-    return _mix(_add(row, _mix(_op("xor", _mul(key, _GOLDEN), n))))
+    key = _mix(add(_mix(add(seed, _GOLDEN)), stream))
+    row = _mix(op("xor", _mix(add(key, b)), m))
+    return _mix(add(row, _mix(op("xor", mul(key, _GOLDEN), n))))
 
 
 def _stochastic_round(x: Node, noise: Node, dropped: Node, least_normal: Node) -> Node:
     # Adding noise below the last kept bit carries into it with the right probability. A narrow
     # type's subnormals are spaced as its first binade is, so they are rounded there.
-    size = _op("abs", x)
-    lift = select(_op("lt", size, least_normal), least_normal, node.constant(0, f32))
-    noisy = _add(bitcast(_add(size, lift), u32), _op("and", noise, dropped))
-    size = _sub(bitcast(_op("and", noisy, _op("not", dropped)), f32), lift)
-    signed = _op("or", bitcast(size, u32), _op("and", bitcast(x, u32), 2**31))
-    return select(_op("ne", x, x), x, bitcast(signed, f32))
+    size = op("abs", x)
+    lift = select(op("lt", size, least_normal), least_normal, node.constant(0, f32))
+    noisy = add(bitcast(add(size, lift), u32), op("and", noise, dropped))
+    size = sub(bitcast(op("and", noisy, op("not", dropped)), f32), lift)
+    signed = op("or", bitcast(size, u32), op("and", bitcast(x, u32), 2**31))
+    return select(op("ne", x, x), x, bitcast(signed, f32))
 
 
 _FLOATS, _INTS = (f32, f64), (i32, u32)
 # Name -> (its rule, the types of its first operand, which the result has too).
 FUNCTIONS: dict[str, tuple[Callable[..., Node], tuple[DType, ...]]] = {
-    "exp": (_exp, _FLOATS),
+    "exp": (exponentials.exp, _FLOATS),
+    "expm1": (exponentials.expm1, _FLOATS),
+    "log": (exponentials.log, _FLOATS),
+    "log1p": (exponentials.log1p, _FLOATS),
+    "binary_log": (exponentials.log2, _FLOATS),
+    "power": (exponentials.power, _FLOATS),
+    "sin": (sine, (f32,)),
+    "cos": (partial(sine, quarter_turns=1), (f32,)),
+    "erf": (_erf, (f32,)),
     "tanh": (_tanh, _FLOATS),
     "sigmoid": (_sigmoid, _FLOATS),
-    "silu": (lambda x: _mul(x, _sigmoid(x)), _FLOATS),
+    "silu": (lambda x: mul(x, _sigmoid(x)), _FLOATS),
     "gelu": (_gelu, (f32,)),
     "gelu_tanh": (_gelu_tanh, _FLOATS),
     "double_sqrt": (_double_sqrt, (f64,)),
+    "rsqrt": (_rsqrt, _FLOATS),
     "rint": (_rint, _FLOATS),
+    "round": (_round, _FLOATS),
     "floor_divide": (_floor_divide, _INTS),
     "remainder": (_remainder, _INTS),
     "random_bits": (_random_bits, (u32,)),
@@ -181,16 +166,16 @@ FUNCTIONS: dict[str, tuple[Callable[..., Node], tuple[DType, ...]]] = {
 }
 
 
-def call(op: str, *args: Node) -> Node:
+def call(name: str, *args: Node) -> Node:
     """One of the FUNCTIONS or of the PRIMITIVES."""
-    if op not in FUNCTIONS:
-        return node.apply(op, *args)
-    rule, types = FUNCTIONS[op]
+    if name not in FUNCTIONS:
+        return node.apply(name, *args)
+    rule, types = FUNCTIONS[name]
     if args[0].dtype not in types:
         wanted = " or ".join(type_.name for type_ in types)
-        raise Error(f"{op} takes {wanted}, not {args[0].dtype}; convert with .astype")
+        raise Error(f"{name} takes {wanted}, not {args[0].dtype}; convert with .astype")
     rule(*args)  # checks the other operands, and the depth
-    return node.node(op, args[0].dtype, args)
+    return node.node(name, args[0].dtype, args)
 
 
 def random_bits(seed: Node, stream: int = 0, axes: Collection[str] = "bmn") -> Node:
