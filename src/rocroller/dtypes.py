@@ -26,6 +26,18 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype, (self.name,)
 
+    def __eq__(self, other: Any) -> bool:
+        """It equals NumPy's and PyTorch's same type, so that a traced function can ask either."""
+        if type(other) is DType:
+            return self is other
+        if isinstance(other, np.dtype):
+            return other.name == self.numpy_name
+        if isinstance(other, type):
+            return other is self.numpy.type
+        return type(other).__module__ == "torch" and str(other) == f"torch.{self.numpy_name}"
+
+    __hash__ = object.__hash__
+
     @property
     def numpy(self) -> np.dtype:
         """NumPy's type for one element. Types under 8 bits take a byte each there."""
@@ -34,6 +46,8 @@ class DType:
 
             return np.dtype(getattr(ml_dtypes, self.numpy_name))
         return np.dtype(self.numpy_name)
+
+    dtype = numpy  # what NumPy looks for, as in `array.astype(rr.bf16)`
 
     @property
     def wide(self) -> DType:
