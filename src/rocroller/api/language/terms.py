@@ -22,7 +22,7 @@ from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard, formula, literal
 
 K, REDUCED = "k", "reduced"  # the places of dimensions that a product or a reduction has used up
-_NOT_THE_USERS = ("rocroller.", "numpy.")
+_NOT_THE_USERS = ("rocroller.", "numpy.", "torch.")
 
 
 class Placement(NamedTuple):

@@ -79,6 +79,9 @@ def trace(
         error.args = (f"{_place(function, error)}{error}",)
         raise
     except TypeError as error:
+        if re.search("torch.dtype, not DType|=DType", str(error)):
+            way = "name the type itself, as in torch.bfloat16, or use .to(x.dtype)"
+            raise Error(f"{_place(function, error)}x.dtype is no torch.dtype; {way}") from error
         if not re.search("'(Value|Size|module)'|not (Value|Size)", str(error)):
             raise
         reason = str(error).splitlines()[0]
