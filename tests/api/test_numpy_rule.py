@@ -172,7 +172,7 @@ def in_place(x):
         (lambda x: (r := rr.random(x, 1)) - r.T, "two orientations"),
         (lambda x: x.astype(rr.u8) + 300, "300 does not fit u8"),
         (lambda x: x.astype(rr.i8, rounding="up"), "rounding cannot be"),
-        (lambda x: rr.log(x), "no log|use rr's functions"),
+        (lambda x: rr.tan(x), "no tan"),
         (lambda x: (x, x[None]), "one shape"),
         (in_place, "changed this value in place"),
     ],

@@ -149,7 +149,15 @@ ELEMENTWISE = {
         )
         for dtype in (rr.i32, rr.u32)
     },
+    **{
+        f"powers_{dtype}": (
+            lambda x, y: (rr.log(x), rr.rsqrt(x), rr.round(x), rr.floor(x), x**-1.5, 3**x, x**y),
+            dtype,
+        )
+        for dtype in (rr.f64, rr.f32)
+    },
     "functions_only_f32": (lambda x, y: (rr.sqrt(x), rr.gelu(x)), rr.f32),
+    "angles": (lambda x, y: (rr.sin(x), rr.cos(x), rr.erf(x)), rr.f32),
     "select_bools": (lambda x, y: (rr.where(x, y, ~y),), rr.bool_),
     "random": (lambda x, y: (rr.random(x, 7) + x * 0,), rr.f32),
 }

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocroller.api import autograd
+from rocroller.api.language import eager as _eager
+from rocroller.api.language import value as _value
 
 
 def _call_operator(*args: Any, **options: Any) -> Sequence[Any]:
@@ -19,7 +21,20 @@ def _outside_graph(*args: Any, **options: Any) -> Any:
     return dynamo.outside_graph(*args, **options)
 
 
+def _call_on_values(*args: Any) -> Any:
+    from rocroller.torch import spelling
+
+    return spelling.call(*args)
+
+
+def _on_tensors() -> Any:
+    from rocroller.torch import eager
+
+    return eager
+
+
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
+_value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
 
 if "torch" in sys.modules:  # so that an exported program finds its operators
     from rocroller.torch import operators  # noqa: F401

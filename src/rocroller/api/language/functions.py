@@ -1,72 +1,128 @@
-"""Functions of Values, for use inside a function that `rr.compile` traces."""
+"""The language's functions. They are traced on Values, and just computed on arrays and numbers."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rocroller.api.language import operations, reductions
-from rocroller.api.language.terms import tracer_of
+from rocroller.api.language import eager, operations, reductions, views
+from rocroller.api.language.promotion import number_type
 from rocroller.api.language.value import Value, lifted
-from rocroller.dtypes import DType, bool_, f32
+from rocroller.dtypes import DType, bool_, f32, i32
 from rocroller.errors import Error
 
 
-def _apply(op: str, *operands: Any, at_least: DType = bool_) -> Value:
+def _is_traced(*operands: Any) -> bool:
+    return any(isinstance(x, Value) for x in operands)
+
+
+def _apply(op: str, *operands: Any, at_least: DType = bool_) -> Any:
+    if not _is_traced(*operands):
+        return eager.compute(op, operands, at_least)
     return lifted(partial(operations.apply, op, at_least=at_least), *operands)
 
 
-def where(condition: Any, a: Any, b: Any) -> Value:
+def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where `condition` is true, else `b`."""
+    if not _is_traced(condition, a, b):
+        return eager.compute("where", (a, b), tests=[condition])
     return lifted(operations.where, condition, a, b)
 
 
-def maximum(a: Any, b: Any) -> Value:
+def maximum(a: Any, b: Any) -> Any:
     """The larger, or NaN if either is."""
     return _apply("maximum", a, b)
 
 
-def minimum(a: Any, b: Any) -> Value:
+def minimum(a: Any, b: Any) -> Any:
     """The smaller, or NaN if either is."""
     return _apply("minimum", a, b)
 
 
-def exp(x: Any) -> Value:
+def clip(x: Any, low: Any = None, high: Any = None) -> Any:
+    """`x`, raised to `low` and then lowered to `high`. Either may be None. NaN stays NaN."""
+    raised = x if low is None else maximum(x, low)
+    return raised if high is None else minimum(raised, high)
+
+
+def round(x: Any) -> Any:
+    """The nearest whole number, and in a tie the even one. The type stays."""
+    if getattr(x, "dtype", None) == bool_:  # as in NumPy
+        x = as_floats(x)
+    return _to_whole("round", x)
+
+
+def floor(x: Any) -> Any:
+    """The largest whole number that is not above `x`. The type stays."""
+    return _to_whole("floor", x)
+
+
+def _to_whole(op: str, x: Any) -> Any:
+    return lifted(partial(operations.to_whole, op), x) if _is_traced(x) else eager.compute(op, [x])
+
+
+def exp(x: Any) -> Any:
     """e to the power of `x`."""
     return _apply("exp", x, at_least=f32)
 
 
-def sqrt(x: Any) -> Value:
+def log(x: Any) -> Any:
+    """The natural logarithm."""
+    return _apply("log", x, at_least=f32)
+
+
+def sqrt(x: Any) -> Any:
     """The square root."""
     return _apply("sqrt", x, at_least=f32)
 
 
-def tanh(x: Any) -> Value:
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return _apply("rsqrt", x, at_least=f32)
+
+
+def sin(x: Any) -> Any:
+    """The sine of an angle in radians, however large."""
+    return _apply("sin", x, at_least=f32)
+
+
+def cos(x: Any) -> Any:
+    """The cosine of an angle in radians, however large."""
+    return _apply("cos", x, at_least=f32)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _apply("erf", x, at_least=f32)
+
+
+def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
     return _apply("tanh", x, at_least=f32)
 
 
-def relu(x: Any) -> Value:
+def relu(x: Any) -> Any:
     """0 where `x` is negative, else `x`."""
-    return _apply("relu", x)
+    return _apply("relu", x, at_least=i32)
 
 
-def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Value:
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
     """`negative_slope * x` where `x` is negative, else `x`."""
-    return _apply("leaky_relu", x, negative_slope)
+    return _apply("leaky_relu", x, negative_slope, at_least=i32)
 
 
-def sigmoid(x: Any) -> Value:
+def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
     return _apply("sigmoid", x, at_least=f32)
 
 
-def silu(x: Any) -> Value:
+def silu(x: Any) -> Any:
     """x * sigmoid(x)."""
     return _apply("silu", x, at_least=f32)
 
 
-def gelu(x: Any, approximate: str = "none") -> Value:
+def gelu(x: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or with "tanh" the cheaper formula."""
     op = {"none": "gelu", "tanh": "gelu_tanh"}.get(str(approximate).lower())
     if op is None:
@@ -74,35 +130,63 @@ def gelu(x: Any, approximate: str = "none") -> Value:
     return _apply(op, x, at_least=f32)
 
 
-def softmax(x: Any) -> Value:
+def softmax(x: Any) -> Any:
     """exp(x), scaled so that each row sums to 1. A row is the last axis."""
-    x = _as_float(x)
-    # A NaN spoils the sum anyway, so the cheaper maximum that ignores it will do.
-    largest = lifted(lambda term: reductions.reduce("fmax", term, -1, keepdims=True), x)
-    powers = exp(x - largest)
+    if not _is_traced(x):
+        return eager.compute("softmax", [_rows(x)])
+    powers = exp(less_largest(x))
     return powers * (1 / powers.sum(-1, keepdims=True))
 
 
-def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Value:
+def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Any:
     """Each row of `x` over the root of `eps` plus its mean square, times `weight`."""
-    x = _as_float(x)
+    x = _rows(x)
+    if not _is_traced(x, weight, eps):
+        return eager.compute("rms_norm", (x, weight, eps))
     normed = x * (1 / sqrt((x * x).mean(-1, keepdims=True) + eps))
     return normed if weight is None else normed * weight
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Value:
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
     """`rms_norm` of each row less its mean, plus `bias`."""
-    x = _as_float(x)
+    x = _rows(x)
+    if not _is_traced(x, weight, bias, eps):
+        return eager.compute("layer_norm", (x, weight, bias, eps))
     normed = rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
     return normed if bias is None else normed + bias
 
 
-def _as_float(x: Any) -> Value:
-    def converted(term: Any) -> Any:
-        tracer_of([term])  # refuses what is no value of a traced function
-        return operations.as_float(term)
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
+    """The arrays, one after another along an axis."""
+    if not isinstance(arrays, list | tuple) or not all(
+        getattr(x, "ndim", 0) for x in arrays or [0]
+    ):
+        raise Error("concatenate takes a list of one or more arrays, each with an axis")
+    if not hasattr(axis, "__index__"):
+        raise Error(f"axis cannot be {axis!r:.40}; give -1 for the last")
+    if not _is_traced(*arrays):
+        return eager.compute("concatenate", arrays, axis=axis)
+    for outsider in (x for x in arrays if not _is_traced(x)):
+        number_type(outsider)  # refuses it
+    return lifted(lambda *terms: views.concatenate(terms, axis), *arrays)
 
-    return lifted(converted, x)
+
+def less_largest(x: Value) -> Value:
+    """Each row less its maximum, so that no `exp` of it overflows."""
+    x = as_floats(x)
+    # A NaN spoils the sum anyway, so the cheaper maximum that ignores it will do.
+    return x - lifted(lambda term: reductions.reduce("fmax", term, -1, keepdims=True), x)
+
+
+def as_floats(x: Any) -> Any:
+    """Itself, or an integer as the float that arithmetic with one would make of it."""
+    return lifted(operations.as_float, x) if _is_traced(x) else eager.as_floats(x)
+
+
+def _rows(x: Any) -> Any:
+    if not _is_traced(x) and not getattr(x, "ndim", 0):
+        raise Error("this takes rows: an array, or an argument of a function passed to rr.compile")
+    return as_floats(x)
 
 
 def random_bits(like: Any, seed: Any) -> Value:
@@ -110,6 +194,10 @@ def random_bits(like: Any, seed: Any) -> Value:
 
     They depend only on the integer `seed` and the element's position, so a launch is repeatable.
     """
+    if not _is_traced(like, seed):
+        raise Error(
+            "random numbers follow a kernel's layout; draw them in a function for rr.compile"
+        )
     return lifted(operations.random_bits, like, seed)
 
 

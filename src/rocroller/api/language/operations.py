@@ -95,6 +95,15 @@ def as_float(x: Term) -> Term:
     return x if x.dtype.kind == "float" else made(lambda value: value, "convert", f32, [x])
 
 
+def to_whole(op: str, x: Term) -> Term:
+    """`floor` or `round`. These jump, so they start from f64 where NumPy does, as a test would."""
+    dtype = common_type([x])
+    if dtype.kind != "float":
+        return cast(x, dtype)
+    result = made(partial(call, op), op, dtype, [x])
+    return replace(result, node=node.convert(result.double, f32)) if result.double else result
+
+
 def of_one_type(recipe: Callable[[Sequence[Node]], Node], *operands: Any) -> Term:
     """Products and sums, given as a function of the operands' nodes in their common type."""
     return made(lambda *nodes: recipe(nodes), "mul", common_type(operands, i32), operands)

@@ -1,7 +1,11 @@
-"""What a traced function computes with: Python's and NumPy's spelling of operations on Terms."""
+"""What a traced function computes with: Python's spelling of operations on Terms.
+
+NumPy's and PyTorch's spellings are tables of functions of Values, which load at first need.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +15,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.language import numbers, operations, powers, product, reductions, views
-from rocroller.api.language.terms import Term, users_line
+from rocroller.api.language import numbers, operations, powers, product, views
+from rocroller.api.language.terms import Extent, Term, users_line
 from rocroller.api.specs import is_number, swapped
 from rocroller.command.expand import round_stochastically
 from rocroller.dtypes import DType, e8m0, f32
-from rocroller.errors import Error, NotOfferedError
+from rocroller.errors import Error
 
 _Method = Callable[["Value", Any], Any]
+
+# `rocroller.torch`, which stands above this package, fills this in.
+call_torch: Any = None
+_TORCHS = {"dim", "keepdim", "other"}  # the options of `max` that NumPy does not have
 
 
 @dataclass
@@ -62,7 +70,6 @@ class Value:
     def __init__(self, term: Term, memory: _Memory | None = None) -> None:
         self._held, self._memory = term, memory or _Memory()
 
-    __array_ufunc__: Any = None
     __add__, __radd__, __iadd__ = _binary("add")
     __sub__, __rsub__, __isub__ = _binary("sub")
     __mul__, __rmul__, __imul__ = _binary("mul")
@@ -107,14 +114,29 @@ class Value:
         raise Error("a Value is not known while tracing; use rr.where, &, | and ~, not if or and")
 
     def _unknown(self, *args: Any, **options: Any) -> Any:
-        raise Error("a Value is not known while tracing; use rr's functions, not math's or NumPy's")
+        raise Error("a Value is not known while tracing; use rr's functions, not math's")
 
     __float__ = __int__ = __index__ = __iter__ = __array__ = _unknown
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self.__array_function__(function, (), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        from rocroller.api.language import numpy_spelling
+
+        return numpy_spelling.call(function, args, options)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return call_torch(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise NotOfferedError(f"a kernel has no .{name}; do that before or after the call")
+        return self._method(name)
 
     @property
     def dtype(self) -> DType:
@@ -132,6 +154,12 @@ class Value:
         return len(self._held.extents)
 
     @property
+    def size(self) -> Any:
+        """The number of elements, as in NumPy. Call it for `shape` or an item, as in PyTorch."""
+        one = Size(numbers.size(self._held.tracer, Extent(1)))
+        return _Count(math.prod(self.shape, start=one)._held, self.shape)
+
+    @property
     def T(self) -> Value:
         """With its axes reversed."""
         return self._view(range(self.ndim)[::-1])
@@ -147,21 +175,21 @@ class Value:
             raise Error(f"the shape {self._held.shape} has no axes {first} and {second} to swap")
         return self._view(swapped(range(self.ndim), first, second))
 
-    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+    def sum(self, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any) -> Value:
         """The sum along the last axis, in any order. Integers and bools give i32."""
-        return Value(reductions.total(self._term, axis, keepdims))
+        return self._reduction("sum", axis, more, keepdims, options)
 
-    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Value:
+    def mean(self, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any) -> Value:
         """The mean along the last axis."""
-        return Value(reductions.mean(self._term, axis, keepdims))
+        return self._reduction("mean", axis, more, keepdims, options)
 
-    def max(self, axis: Any = None, *, keepdims: bool = False) -> Value:
-        """The largest along the last axis, or NaN if any is."""
-        return Value(reductions.extreme("maximum", self._term, axis, keepdims))
+    def max(self, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any) -> Any:
+        """The largest along the last axis, or NaN if any is. With `dim=`, PyTorch's pair."""
+        return self._extreme("max", axis, more, keepdims, options)
 
-    def min(self, axis: Any = None, *, keepdims: bool = False) -> Value:
-        """The smallest along the last axis, or NaN if any is."""
-        return Value(reductions.extreme("minimum", self._term, axis, keepdims))
+    def min(self, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any) -> Any:
+        """The smallest along the last axis, or NaN if any is. With `dim=`, PyTorch's pair."""
+        return self._extreme("min", axis, more, keepdims, options)
 
     def astype(self, dtype: Any, rounding: str | None = None, seed: Any = None) -> Value:
         """As another type. Floats round to nearest even, and saturate to FP8.
@@ -184,8 +212,10 @@ class Value:
         rounded = round_stochastically(operations.as_node(self._term, f32), dtype, noise.node)
         return Value(replace(result, node=rounded, extents=noise.extents))
 
-    def view(self, dtype: Any) -> Value:
+    def view(self, dtype: Any, *more: Any) -> Value:
         """The same 32 bits as f32, i32 or u32."""
+        if more or isinstance(dtype, int | Size | tuple | list):
+            raise Error("a kernel cannot reshape; add axes with None, or reshape before the call")
         return Value(operations.bitcast(self._term, dtypes.dtype(dtype)), self._memory)
 
     @property
@@ -199,6 +229,46 @@ class Value:
 
     def _view(self, sources: Sequence[int | None]) -> Value:
         return Value(self._term.rearranged(sources), self._memory)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        from rocroller.api.language import methods
+
+        return methods.bound(self, name)
+
+    def _reduction(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
+        axes = () if axis is None and not more else (axis,)
+        return self._method(name)(*axes, *more, **options, **{"keepdims": True} if keepdims else {})
+
+    def _extreme(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
+        is_pair_of_arrays = isinstance(axis, Value) and not isinstance(axis, Size)
+        if is_pair_of_arrays or any(isinstance(x, bool) for x in more) or _TORCHS & set(options):
+            return self._reduction(name, axis, more, keepdims, options)
+        values = self._reduction(f"a{name}", axis, more, keepdims, options)
+        return _Extreme(values._held, lambda: self._method(f"arg{name}")(axis, keepdims))
+
+
+class _Extreme(Value):
+    """NumPy's `x.max(-1)`, which PyTorch's users take for a pair of values and indices."""
+
+    def __init__(self, term: Term, indices: Callable[[], Value]) -> None:
+        super().__init__(term)
+        self._indices = indices
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "indices":
+            return self._indices()
+        return self if name == "values" else super().__getattr__(name)
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._no_pair() if isinstance(index, int) else super().__getitem__(index)
+
+    def _no_pair(self) -> NoReturn:
+        raise Error(
+            "this gives values in NumPy, and values and indices in PyTorch; write dim= for the "
+            "pair, or .amax and .amin for the values"
+        )
+
+    __iter__ = _no_pair
 
 
 def _fixing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -222,11 +292,20 @@ class Size(Value):
     def __format__(self, format_spec: str) -> str:
         return format(self._held.example, format_spec)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        plain = [numbers.fixed(x._held) if isinstance(x, Size) else x for x in inputs]
-        return getattr(ufunc, method)(*plain, **options)
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._held.example, name):
             return super().__getattr__(name)
         return getattr(numbers.fixed(self._held), name)
+
+
+class _Count(Size):
+    """`Value.size`."""
+
+    def __init__(self, term: Term, shape: tuple[Any, ...]) -> None:
+        super().__init__(term)
+        self._sizes = shape
+
+    def __call__(self, dim: int | None = None) -> Any:
+        if dim is not None and dim not in range(-len(self._sizes), len(self._sizes)):
+            raise Error(f"the shape {self._sizes} has no axis {dim}; give -1 for the last")
+        return self._sizes if dim is None else self._sizes[dim]

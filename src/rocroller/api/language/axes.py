@@ -1,0 +1,58 @@
+"""Functions of a Value's axes that have only NumPy's and PyTorch's names, and none of ours."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from rocroller.api.language.value import Value
+from rocroller.errors import Error
+
+
+def axis_of(dim: Any, rank: int) -> int:
+    """An axis, counted from the first."""
+    if not hasattr(dim, "__index__") or operator.index(dim) not in range(-rank, rank):
+        raise Error(
+            f"there is no axis {dim!r:.40} among {rank}; give one from {-rank} to {rank - 1}"
+        )
+    return operator.index(dim) % rank
+
+
+def along(x: Value, dim: Any, index: Any) -> Value:
+    return x[(*[slice(None)] * axis_of(dim, x.ndim), index)]
+
+
+def unsqueeze(x: Value, dim: Any) -> Value:
+    dims = _several(dim)
+    added = {axis_of(each, x.ndim + len(dims)) for each in dims}
+    return x[tuple(None if axis in added else slice(None) for axis in range(x.ndim + len(dims)))]
+
+
+def squeeze(x: Value, dim: Any = None) -> Value:
+    """Without those of the axes that have one element."""
+    dims = range(x.ndim) if dim is None else {axis_of(each, x.ndim) for each in _several(dim)}
+    for axis in sorted(dims, reverse=True):
+        if isinstance(x.shape[axis], int) and x.shape[axis] == 1:  # one that the function added
+            x = x._view([each for each in range(x.ndim) if each != axis])
+        elif x.shape[axis] == 1:
+            x = along(x, axis, 0)
+    return x
+
+
+def permute(x: Value, order: Sequence[Any]) -> Value:
+    axes = [axis_of(each, x.ndim) for each in order]
+    if sorted(axes) != list(range(x.ndim)):
+        raise Error(f"{tuple(order)} is no order of {x.ndim} axes; name each of them once")
+    return x._view(axes)
+
+
+def cut(x: Value, dim: Any, places: Sequence[Any]) -> tuple[Value, ...]:
+    """The parts before, between and after `places`."""
+    bounds = itertools.pairwise([None, *places, None])
+    return tuple(along(x, dim, slice(start, stop)) for start, stop in bounds)
+
+
+def _several(dim: Any) -> Sequence[Any]:
+    return dim if isinstance(dim, tuple | list) else (dim,)

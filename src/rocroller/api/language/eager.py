@@ -1,0 +1,96 @@
+"""The language's functions outside a trace, where the arrays' own library computes them.
+
+As in a kernel, narrow floats are computed in f32 and rounded once, to the type that a kernel gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rocroller import dtypes
+from rocroller.api.language import eager_numpy
+from rocroller.api.language.operations import fits
+from rocroller.api.language.promotion import number_type, promote
+from rocroller.api.specs import is_number
+from rocroller.dtypes import DType, bool_, f32, f64
+from rocroller.errors import Error
+from rocroller.runtime import arrays
+
+# By the name of an array library, what loads the module that computes with it. Each module has
+# the names of `eager_numpy`. `rocroller.torch`, which stands above this, adds its own.
+LIBRARIES: dict[str, Callable[[], Any]] = {
+    "numpy": lambda: eager_numpy,
+    "cupy": lambda: eager_numpy,
+}
+
+
+def compute(
+    name: str,
+    operands: Sequence[Any],
+    at_least: DType = bool_,
+    tests: Sequence[Any] = (),
+    **options: Any,
+) -> Any:
+    """A function of `tests`, which are taken as bools, and of `operands`, where None is absent."""
+    tests, operands = ([_taken(x) for x in each] for each in (tests, operands))
+    found = [x for x in (*tests, *operands) if _is_array(x)]
+    module = _module_for(found)
+    dtype = _result_type([x for x in operands if x is not None], at_least)
+    if not found:  # numbers alone are computed as Python's
+        dtype = f64 if dtype.kind == "float" else dtype
+    working = dtype.wide if dtype.kind == "float" else dtype
+
+    def prepared(x: Any, type_: DType) -> Any:
+        if x is None or _is_array(x):
+            return x if x is None else module.converted(x, type_)
+        if type_.kind in ("int", "uint") and not fits(x, type_):
+            raise Error(f"{x} does not fit {type_}; convert the other operand with .astype")
+        return module.scalar(x, type_, found[0] if found else None)
+
+    values = [prepared(x, bool_) for x in tests] + [prepared(x, working) for x in operands]
+    try:
+        with module.quietly():
+            result = module.converted(module.FUNCTIONS[name](*values, **options), dtype)
+    except module.BAD_INPUT as error:
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise Error(f"rr.{name}: {reason}; check the arrays' shapes and devices") from error
+    return result if found else result.item()
+
+
+def as_floats(x: Any) -> Any:
+    x = _taken(x)
+    if not _is_array(x):
+        return float(x)
+    return x if dtypes.dtype(x.dtype).kind == "float" else _module_for([x]).converted(x, f32)
+
+
+def _taken(x: Any) -> Any:
+    """Refuses what a kernel would. Arrays of libraries that we do not know become NumPy's."""
+    if x is None or is_number(x):
+        return x
+    if (library := arrays.library(x)) is None:
+        raise Error(f"expected a number, or a NumPy, PyTorch or CuPy array, not {type(x).__name__}")
+    if library.module is np and np.ma.is_masked(x):
+        raise Error("the array's mask would be ignored; pass array.filled(value)")
+    return library.to_numpy(x) if library.module is np else x
+
+
+def _is_array(x: Any) -> bool:
+    return x is not None and not is_number(x)
+
+
+def _module_for(found: Sequence[Any]) -> Any:
+    names = sorted({library.module.__name__ for x in found if (library := arrays.library(x))})
+    if len(names) > 1:
+        raise Error(f"these arrays are of {' and '.join(names)}; pass arrays of one library")
+    return LIBRARIES[names[0] if names else "numpy"]()
+
+
+def _result_type(operands: Sequence[Any], at_least: DType) -> DType:
+    typed = [(dtypes.dtype(x.dtype), x.ndim) for x in operands if _is_array(x)]
+    strong = [dtype for dtype, rank in typed if rank] or [dtype for dtype, _ in typed]
+    weak = [number_type(x) for x in operands if not _is_array(x)]
+    return promote(strong, [at_least, *weak, *(dtype for dtype, _ in typed)])
