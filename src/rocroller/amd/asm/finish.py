@@ -10,6 +10,7 @@ from rocroller.amd.asm import check, text
 from rocroller.amd.asm.accumulators import agpr_choices, move_to_agprs
 from rocroller.amd.asm.allocate import allocate
 from rocroller.amd.asm.branches import within_reach, without_overtaking
+from rocroller.amd.asm.constants import near_their_uses
 from rocroller.amd.asm.hazards import insert_wait_states
 from rocroller.amd.asm.holdings import holdings
 from rocroller.amd.asm.isa import FILE_REGISTERS
@@ -54,6 +55,9 @@ def finish(
             check.same_meaning(selected, scheduled, "scheduling")
         with trace.range("allocate"):
             allocation = allocate(scheduled)
+            if allocation.used["s"] > target.scalar_registers:
+                scheduled = near_their_uses(scheduled)
+                allocation = allocate(scheduled)
         if not (shortage := _shortage(allocation.used, target, threads)):
             break
     else:
