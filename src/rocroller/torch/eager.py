@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,13 +43,13 @@ def _on_floats(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return lambda x: function(x) if x.is_floating_point() else x.clone()
 
 
-def _rms_norm(x: torch.Tensor, weight: Any, eps: torch.Tensor) -> torch.Tensor:
+def _rms_norm(x: torch.Tensor, eps: torch.Tensor, weight: Any) -> torch.Tensor:
     normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return normed if weight is None else normed * weight
 
 
-def _layer_norm(x: torch.Tensor, weight: Any, bias: Any, eps: torch.Tensor) -> torch.Tensor:
-    normed = _rms_norm(x - x.mean(-1, keepdim=True), weight, eps)
+def _layer_norm(x: torch.Tensor, eps: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    normed = _rms_norm(x - x.mean(-1, keepdim=True), eps, weight)
     return normed if bias is None else normed + bias
 
 
@@ -63,7 +64,8 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "leaky_relu": _on_any_integers(lambda x, slope: torch.where(x < 0, x * slope, x)),
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
-    "gelu": functional.gelu,
+    # PyTorch's own gelu loses the lower tail, and on a CPU makes infinity a NaN.
+    "gelu": lambda x: x * (torch.erfc(x * -math.sqrt(0.5)) / 2),
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "softmax": lambda x: x.softmax(-1),
     "rms_norm": _rms_norm,

@@ -5,6 +5,7 @@ As in a kernel, narrow floats are computed in f32 and rounded once, to the type 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,10 +33,12 @@ def compute(
     operands: Sequence[Any],
     at_least: DType = bool_,
     tests: Sequence[Any] = (),
+    optional: Sequence[Any] = (),
     **options: Any,
 ) -> Any:
-    """A function of `tests`, which are taken as bools, and of `operands`, where None is absent."""
+    """A function of `tests`, which are taken as bools, `operands`, and `optional` ones or None."""
     tests, operands = ([_taken(x) for x in each] for each in (tests, operands))
+    operands += [x if x is None else _taken(x) for x in optional]
     found = [x for x in (*tests, *operands) if _is_array(x)]
     module = _module_for(found)
     dtype = _result_type([x for x in operands if x is not None], at_least)
@@ -69,21 +72,29 @@ def as_floats(x: Any) -> Any:
 
 def _taken(x: Any) -> Any:
     """Refuses what a kernel would. Arrays of libraries that we do not know become NumPy's."""
-    if x is None or is_number(x):
+    if _library_of(x) != "numpy" or is_number(x):
         return x
     if (library := arrays.library(x)) is None:
         raise Error(f"expected a number, or a NumPy, PyTorch or CuPy array, not {type(x).__name__}")
-    if library.module is np and np.ma.is_masked(x):
+    if np.ma.is_masked(x):
         raise Error("the array's mask would be ignored; pass array.filled(value)")
-    return library.to_numpy(x) if library.module is np else x
+    return library.to_numpy(x)
 
 
 def _is_array(x: Any) -> bool:
     return x is not None and not is_number(x)
 
 
+def _library_of(array: Any) -> str:
+    """Not by `runtime.arrays`, whose cache `torch.compile` cannot look into."""
+    for name, array_class in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if name in sys.modules and isinstance(array, getattr(sys.modules[name], array_class)):
+            return name
+    return "numpy"
+
+
 def _module_for(found: Sequence[Any]) -> Any:
-    names = sorted({library.module.__name__ for x in found if (library := arrays.library(x))})
+    names = sorted({_library_of(x) for x in found})
     if len(names) > 1:
         raise Error(f"these arrays are of {' and '.join(names)}; pass arrays of one library")
     return LIBRARIES[names[0] if names else "numpy"]()

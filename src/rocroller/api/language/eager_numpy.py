@@ -56,13 +56,13 @@ def _softmax(x: Any) -> Any:
     return powers / powers.sum(-1, keepdims=True)
 
 
-def _rms_norm(x: Any, weight: Any, eps: Any) -> Any:
+def _rms_norm(x: Any, eps: Any, weight: Any) -> Any:
     normed = x / np.sqrt(_mean(x * x) + eps)
     return normed if weight is None else normed * weight
 
 
-def _layer_norm(x: Any, weight: Any, bias: Any, eps: Any) -> Any:
-    normed = _rms_norm(x - _mean(x), weight, eps)
+def _layer_norm(x: Any, eps: Any, weight: Any, bias: Any) -> Any:
+    normed = _rms_norm(x - _mean(x), eps, weight)
     return normed if bias is None else normed + bias
 
 

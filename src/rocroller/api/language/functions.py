@@ -42,8 +42,9 @@ def minimum(a: Any, b: Any) -> Any:
 
 def clip(x: Any, low: Any = None, high: Any = None) -> Any:
     """`x`, raised to `low` and then lowered to `high`. Either may be None. NaN stays NaN."""
-    raised = x if low is None else maximum(x, low)
-    return raised if high is None else minimum(raised, high)
+    if high is None:
+        return maximum(x, x if low is None else low)
+    return minimum(x if low is None else maximum(x, low), high)
 
 
 def round(x: Any) -> Any:
@@ -142,7 +143,7 @@ def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Any:
     """Each row of `x` over the root of `eps` plus its mean square, times `weight`."""
     x = _rows(x)
     if not _is_traced(x, weight, eps):
-        return eager.compute("rms_norm", (x, weight, eps))
+        return eager.compute("rms_norm", (x, eps), optional=[weight])
     normed = x * (1 / sqrt((x * x).mean(-1, keepdims=True) + eps))
     return normed if weight is None else normed * weight
 
@@ -151,7 +152,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) ->
     """`rms_norm` of each row less its mean, plus `bias`."""
     x = _rows(x)
     if not _is_traced(x, weight, bias, eps):
-        return eager.compute("layer_norm", (x, weight, bias, eps))
+        return eager.compute("layer_norm", (x, eps), optional=[weight, bias])
     normed = rms_norm(x - x.mean(-1, keepdims=True), weight, eps)
     return normed if bias is None else normed + bias
 
