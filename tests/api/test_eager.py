@@ -112,11 +112,18 @@ def test_erf_needs_no_scipy(monkeypatch):
     np.testing.assert_allclose((rr.erf(x), rr.gelu(x)), expected, 1e-13)
 
 
+@pytest.mark.slow
 def test_gradients_flow_and_torch_compile_needs_no_graph_break():
     torch = pytest.importorskip("torch")
     x = torch.linspace(-2, 2, 8, requires_grad=True)
     rr.sin(x).sum().backward()
     torch.testing.assert_close(x.grad, x.detach().cos())
+
+    def layer(x):
+        return rr.rms_norm(rr.clip(rr.silu(x), 0, 1), x)
+
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), layer(x))
 
 
 X = np.ones((2, 4), np.float32)

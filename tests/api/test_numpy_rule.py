@@ -24,6 +24,7 @@ def assert_mostly_judged(seeds, run):
     counts = sum((random_functions.check(seed, run(seed)) for seed in seeds), Counter())
     print(counts)
     assert counts["right"] >= 0.9 * len(seeds) and counts["unjudged"] < 0.1 * counts["elements"]
+    return counts
 
 
 def compiled_for(arch):
@@ -32,11 +33,29 @@ def compiled_for(arch):
     )
 
 
-def test_random_functions_as_traced():
+@pytest.mark.parametrize("count", [500, pytest.param(6000, marks=pytest.mark.slow)])
+def test_random_functions_as_traced(count):
     def traced(function, examples, call):
         return evaluate(function, *examples, then=call)[0]
 
-    assert_mostly_judged(range(500), lambda seed: traced)
+    counts = assert_mostly_judged(range(count), lambda seed: traced)
+    assert min(counts[name] for name in random_functions.OPERATIONS) >= count // 200
+    spellings = set(random_functions.SPELLINGS) - {"ours"}
+    assert min(counts[f"in {spelling}"] for spelling in spellings) >= count // 10
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(6000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_random_functions_outside_a_trace(library, count):
+    convert = pytest.importorskip(library).asarray
+
+    def computed(function, operands):
+        return np.asarray(function(*(convert(x) if np.ndim(x) else x for x in operands)))
+
+    counts = sum((random_functions.check_computed(x, computed) for x in range(count)), Counter())
+    print(counts)
+    assert counts["right"] >= max(0.4 * count, 9 * counts["refused"])
+    assert counts["unjudged"] < 0.1 * counts["elements"]
 
 
 @pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 600), marks=pytest.mark.slow)])

@@ -82,6 +82,7 @@ def test_take():
     ids = np.array([[3, 0], [1, 1]])
     assert_as_numpy(lambda x, ids: np.take(x, ids, axis=0), X, ids)
     assert_as_numpy(lambda x, ids: np.take(x, ids), X[1], ids)
+    assert_as_numpy(lambda x, ids: np.take_along_axis(x, ids, axis=-1), X[:2], ids)
 
 
 def test_exact_powers_of_two_have_whole_logarithms(arch):

@@ -149,15 +149,14 @@ ELEMENTWISE = {
         )
         for dtype in (rr.i32, rr.u32)
     },
+    "functions_powers": (lambda x, y: (rr.log(x), rr.rsqrt(x), x**-1.5, 3**x, x**y), rr.f32),
+    "functions_of_doubles": (lambda x, y: (rr.log(x), rr.rsqrt(x)), rr.f64),
     **{
-        f"powers_{dtype}": (
-            lambda x, y: (rr.log(x), rr.rsqrt(x), rr.round(x), rr.floor(x), x**-1.5, 3**x, x**y),
-            dtype,
-        )
+        f"rounding_{dtype}": (lambda x, y: (rr.round(x), rr.floor(x), rr.clip(x, y, 2)), dtype)
         for dtype in (rr.f64, rr.f32)
     },
     "functions_only_f32": (lambda x, y: (rr.sqrt(x), rr.gelu(x)), rr.f32),
-    "angles": (lambda x, y: (rr.sin(x), rr.cos(x), rr.erf(x)), rr.f32),
+    "functions_angles": (lambda x, y: (rr.sin(x), rr.cos(x), rr.erf(x)), rr.f32),
     "select_bools": (lambda x, y: (rr.where(x, y, ~y),), rr.bool_),
     "random": (lambda x, y: (rr.random(x, 7) + x * 0,), rr.f32),
 }

@@ -59,6 +59,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
         name: _on_any_integers(getattr(torch, name))
         for name in "where maximum minimum relu".split()
     },
+    "clip": _on_any_integers(lambda x, low, high: x.maximum(low).minimum(high)),
     "round": _on_floats(torch.round),
     "floor": _on_floats(torch.floor),
     "leaky_relu": _on_any_integers(lambda x, slope: torch.where(x < 0, x * slope, x)),

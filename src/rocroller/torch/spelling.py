@@ -114,7 +114,7 @@ def _cross_entropy(
     if is_soft:
         loss = log_total * target.sum(-1) - (lowered * target).sum(-1)
     else:
-        loss = log_total - statistics.picked(lowered, target[..., None], keepdim=False)
+        loss = log_total - axes.take_along(lowered, target[..., None])[..., 0]
     if isinstance(label_smoothing, Value) or label_smoothing:
         loss = loss * (1 - label_smoothing) + (log_total - lowered.mean(-1)) * label_smoothing
     if is_soft:

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rocroller.api.language.value import Value
+from rocroller.api.language import views
+from rocroller.api.language.value import Value, lifted
 from rocroller.errors import Error
 
 
@@ -22,6 +23,11 @@ def axis_of(dim: Any, rank: int) -> int:
 
 def along(x: Value, dim: Any, index: Any) -> Value:
     return x[(*[slice(None)] * axis_of(dim, x.ndim), index)]
+
+
+def take_along(x: Value, indices: Value, dim: Any = -1) -> Value:
+    axis = axis_of(dim, x.ndim)
+    return lifted(lambda *terms: views.taken_along(*terms, axis), x, indices)
 
 
 def unsqueeze(x: Value, dim: Any) -> Value:

@@ -54,13 +54,16 @@ def compute(
         return module.scalar(x, type_, found[0] if found else None)
 
     values = [prepared(x, bool_) for x in tests] + [prepared(x, working) for x in operands]
-    try:
-        with module.quietly():
-            result = module.converted(module.FUNCTIONS[name](*values, **options), dtype)
-    except module.BAD_INPUT as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise Error(f"rr.{name}: {reason}; check the arrays' shapes and devices") from error
+    result = _run(module, name, values, dtype, **options)
     return result if found else result.item()
+
+
+def concatenate(parts: Sequence[Any], axis: int) -> Any:
+    """Unlike arithmetic, this keeps even the narrowest type, if all parts have it."""
+    parts = [_taken(x) for x in parts]
+    if len(types := {dtypes.dtype(x.dtype) for x in parts}) > 1:
+        return compute("concatenate", parts, axis=axis)
+    return _run(_module_for(parts), "concatenate", parts, types.pop(), axis=axis)
 
 
 def as_floats(x: Any) -> Any:
@@ -68,6 +71,15 @@ def as_floats(x: Any) -> Any:
     if not _is_array(x):
         return float(x)
     return x if dtypes.dtype(x.dtype).kind == "float" else _module_for([x]).converted(x, f32)
+
+
+def _run(module: Any, name: str, values: Sequence[Any], dtype: DType, **options: Any) -> Any:
+    try:
+        with module.quietly():
+            return module.converted(module.FUNCTIONS[name](*values, **options), dtype)
+    except module.BAD_INPUT as error:
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise Error(f"rr.{name}: {reason}; check the arrays' shapes and devices") from error
 
 
 def _taken(x: Any) -> Any:

@@ -75,6 +75,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for name in "where maximum minimum exp log sqrt sin cos tanh".split()
     },
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "round": _on_floats(np.rint),
     "floor": _on_floats(np.floor),
     "rsqrt": lambda x: 1 / np.sqrt(x),

@@ -44,7 +44,11 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Any:
     """`x`, raised to `low` and then lowered to `high`. Either may be None. NaN stays NaN."""
     if high is None:
         return maximum(x, x if low is None else low)
-    return minimum(x if low is None else maximum(x, low), high)
+    if low is None:
+        return minimum(x, high)
+    if not _is_traced(x, low, high):
+        return eager.compute("clip", (x, low, high))
+    return minimum(maximum(x, low), high)
 
 
 def round(x: Any) -> Any:
@@ -166,7 +170,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
     if not hasattr(axis, "__index__"):
         raise Error(f"axis cannot be {axis!r:.40}; give -1 for the last")
     if not _is_traced(*arrays):
-        return eager.compute("concatenate", arrays, axis=axis)
+        return eager.concatenate(arrays, axis)
     for outsider in (x for x in arrays if not _is_traced(x)):
         number_type(outsider)  # refuses it
     return lifted(lambda *terms: views.concatenate(terms, axis), *arrays)

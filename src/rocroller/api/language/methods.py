@@ -115,10 +115,12 @@ def _chunk(x: Value, chunks: int, dim: Any = 0) -> tuple[Value, ...]:
 
 
 def _gather(x: Value, dim: Any, index: Value) -> Value:
-    is_last = axes.axis_of(dim, x.ndim) == x.ndim - 1
-    if not is_last or index.shape != (*x.shape[:-1], 1):
-        raise Error(f"a kernel's gather takes one element of each row; {spelling.SPLIT_HERE}")
-    return as_type(statistics.picked(x, index, keepdim=True), x.dtype)
+    """Where the shapes differ, PyTorch would crop `x`, and `take_along` broadcast."""
+    axis = axes.axis_of(dim, x.ndim)
+    others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (x, index)]
+    if others[0] != others[1]:
+        raise Error(f"gather needs {index.shape} and {x.shape} to differ only in dim; slice first")
+    return as_type(axes.take_along(x, index, dim), x.dtype)
 
 
 # With PyTorch's meaning. Most are also functions of `torch`.

@@ -102,6 +102,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "concatenate": lambda arrays, dim=0: functions.concatenate(arrays, dim),
     "split": _split,
     "take": _take,
+    "take_along_axis": axes.take_along,
 }
 _FUNCTIONS = {getattr(np, name): function for name, function in _BY_NAME.items()}
 _FUNCTIONS[np.linalg.norm] = _norm

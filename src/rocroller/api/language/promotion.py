@@ -74,7 +74,7 @@ def _usable(dtype: DType) -> DType:
 
 
 def _join(types: set[DType]) -> DType:
-    widest = max(types, key=lambda dtype: dtype.bits)
+    widest = sorted(types, key=lambda dtype: dtype.bits)[-1]  # torch.compile cannot trace `max`
     if len(types) == 1 or widest is bool_:
         return widest
     if len({dtype.kind for dtype in types}) > 1 and widest is not i64:

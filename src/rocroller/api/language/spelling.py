@@ -19,7 +19,7 @@ SPLIT_HERE = "split the function at this line, and do that before or after a ker
 
 # The libraries' names for one parameter. The first is the one that our tables use.
 _SYNONYMS = {
-    "x": ("input", "a", "ary", "tensor"),
+    "x": ("input", "a", "arr", "ary", "tensor"),
     "dim": ("axis",),
     "keepdim": ("keepdims",),
     "low": ("min", "a_min", "min_val"),

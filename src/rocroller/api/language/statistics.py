@@ -87,13 +87,6 @@ def logsumexp(x: Value, dim: Any, keepdim: Any = False) -> Value:
     return functions.log(total(functions.exp(x - shift(True)), dim, keepdim)) + shift(keepdim)
 
 
-def picked(x: Value, index: Value, keepdim: bool) -> Value:
-    """Of each row, the element that `index` names in its last axis of 1; 0 if there is none."""
-    if index.dtype.kind not in ("int", "uint"):
-        raise Error(f"an index cannot be {index.dtype}; convert it to an integer type")
-    return total(where(lifted(views.positions, x) == index, x, 0), -1, keepdim)
-
-
 def _first_place(x: Value, extreme: Value, keepdim: Any) -> Value:
     """A row's first NaN counts as its largest and its smallest."""
     is_it = (x == extreme) | (x != x)
