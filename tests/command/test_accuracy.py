@@ -155,7 +155,7 @@ def test_a_small_constant_exponent(exponent, rng):
     x = samples(f32, rng)
     got = computed(call("power", leaf("x", f32), node.constant(exponent, f32)), {"x": x}, rng)
     exact = np.float_power(x, np.float32(exponent))
-    assert_within(documented("`x ** c`, for any other c within", f32), got, exact)
+    assert_within(documented("`x ** c`, for a fraction c within", f32), got, exact)
 
 
 @pytest.mark.parametrize("base", [2, 10, 0.5, 0.999, 1.0000001, 500_000, 1e-40])

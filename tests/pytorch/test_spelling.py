@@ -69,8 +69,8 @@ def test_reductions_as_functions_and_as_methods(name):
 
 @pytest.mark.parametrize(
     "name",
-    "relu relu6 leaky_relu elu silu softplus mish logsigmoid hardtanh hardsigmoid hardswish sigmoid "
-    "tanh glu normalize".split(),
+    "relu relu6 leaky_relu elu silu softplus mish logsigmoid hardtanh hardsigmoid hardswish "
+    "sigmoid tanh glu normalize".split(),
 )
 def test_functional(name):
     for x in (X, Y):
@@ -148,7 +148,9 @@ def test_as_torch(case):
 
 
 WITH_INDICES = {
-    "embedding": lambda x, ids: F.embedding(ids, x.T, padding_idx=0) * 2,
+    "embedding": lambda x, ids: (
+        F.embedding(ids if ids.dtype == torch.int32 else ids.long(), x.T, padding_idx=0) * 2
+    ),
     "index_select": lambda x, ids: x.index_select(1, ids),
     "gather": lambda x, ids: x.log_softmax(-1).gather(-1, ids.unsqueeze(-1)),
     "cross_entropy": lambda x, ids: F.cross_entropy(x, ids, reduction="none", ignore_index=3),
@@ -229,6 +231,7 @@ def changed_in_place(x):
         (lambda x: torch.round(x, decimals=1), "no option decimals"),
         (lambda x: x.contiguous(memory_format=torch.channels_last), "no option memory_format"),
         (lambda x: x.div(2, rounding_mode="trunc"), "no rounding_mode 'trunc'"),
+        (lambda x: x.long(), "use .int"),
         (lambda x: x.to("cuda"), "cannot move"),
         (lambda x: x.to(device="cpu"), "no option device"),
         (lambda x: F.softmax(x, dim=0), "last axis only"),

@@ -14,6 +14,7 @@ from torch.nn import functional
 from rocroller.dtypes import DType
 
 BAD_INPUT = (RuntimeError, IndexError)
+WIDE_INSIDE = tuple("exp log sqrt sin cos erf tanh sigmoid silu gelu_tanh softmax relu".split())
 quietly = contextlib.nullcontext
 _BARELY_SUPPORTED = (torch.uint16, torch.uint32)
 

@@ -27,7 +27,7 @@ def along(x: Value, dim: Any, index: Any) -> Value:
 
 def take_along(x: Value, indices: Value, dim: Any = -1) -> Value:
     axis = axis_of(dim, x.ndim)
-    return lifted(lambda *terms: views.taken_along(*terms, axis), x, indices)
+    return lifted(lambda table, ids: views.taken_along(table, ids, axis), x, indices)
 
 
 def unsqueeze(x: Value, dim: Any) -> Value:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.language import eager_numpy
 from rocroller.api.language.operations import fits
 from rocroller.api.language.promotion import number_type, promote
 from rocroller.api.specs import is_number
@@ -20,12 +19,16 @@ from rocroller.dtypes import DType, bool_, f32, f64
 from rocroller.errors import Error
 from rocroller.runtime import arrays
 
+
+def _on_numpys_arrays() -> Any:
+    from rocroller.api.language import eager_numpy
+
+    return eager_numpy
+
+
 # By the name of an array library, what loads the module that computes with it. Each module has
 # the names of `eager_numpy`. `rocroller.torch`, which stands above this, adds its own.
-LIBRARIES: dict[str, Callable[[], Any]] = {
-    "numpy": lambda: eager_numpy,
-    "cupy": lambda: eager_numpy,
-}
+LIBRARIES: dict[str, Callable[[], Any]] = dict.fromkeys(("numpy", "cupy"), _on_numpys_arrays)
 
 
 def compute(
@@ -44,7 +47,7 @@ def compute(
     dtype = _result_type([x for x in operands if x is not None], at_least)
     if not found:  # numbers alone are computed as Python's
         dtype = f64 if dtype.kind == "float" else dtype
-    working = dtype.wide if dtype.kind == "float" else dtype
+    working = dtype.wide if dtype.kind == "float" and name not in module.WIDE_INSIDE else dtype
 
     def prepared(x: Any, type_: DType) -> Any:
         if x is None or _is_array(x):

@@ -13,6 +13,7 @@ from rocroller.api.language import axes, derived, functions, spelling, statistic
 from rocroller.api.language.derived import as_type
 from rocroller.api.language.functions import where
 from rocroller.api.language.value import Size, Value
+from rocroller.dtypes import i64
 from rocroller.errors import Error, NotOfferedError
 
 
@@ -33,9 +34,14 @@ def _to(x: Value, dtype: Any = None, non_blocking: bool = False, copy: bool = Fa
     """Nothing waits in a kernel, so `non_blocking` holds either way."""
     if type(dtype).__name__ == "device" or str(dtype).startswith(("cpu", "cuda")):
         raise Error("a kernel cannot move an array to a device; do that before or after the call")
-    result = x.astype(dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype)
-    is_same_tensor = result.dtype is x.dtype and not copy
-    return Value(result._term, x._memory) if is_same_tensor else result
+    dtype = dtypes.dtype(dtype.dtype if isinstance(dtype, Value) else dtype or x.dtype)
+    if dtype is i64 and x.dtype is not i64:
+        raise Error(
+            "a kernel cannot make 64-bit integers; use .int(), which serves as an index too"
+        )
+    result = x if dtype is i64 else x.astype(dtype)
+    is_same_tensor = dtype is x.dtype and not copy
+    return Value(result._term, x._memory if is_same_tensor else None)
 
 
 def _converting(dtype: str) -> Callable[[Value], Value]:
