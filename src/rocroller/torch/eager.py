@@ -14,7 +14,8 @@ from torch.nn import functional
 from rocroller.dtypes import DType
 
 BAD_INPUT = (RuntimeError, IndexError)
-WIDE_INSIDE = tuple("exp log sqrt sin cos erf tanh sigmoid silu gelu_tanh softmax relu".split())
+# Not erf: on a CPU, that of a narrow float is off by percents near 0.
+WIDE_INSIDE = tuple("exp log sqrt sin cos tanh sigmoid silu gelu_tanh softmax relu".split())
 quietly = contextlib.nullcontext
 _BARELY_SUPPORTED = (torch.uint16, torch.uint32)
 
