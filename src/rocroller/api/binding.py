@@ -12,7 +12,15 @@ import numpy as np
 from rocroller import logs
 from rocroller.api.arguments import Argument, Array, parts_of
 from rocroller.api.language.terms import Cut
-from rocroller.api.signature import Dim, Extents, Result, Signature, Use, extents_of_part, is_depth
+from rocroller.api.signature import (
+    Dim,
+    Extents,
+    NewArray,
+    Signature,
+    Use,
+    extents_of_part,
+    is_depth,
+)
 from rocroller.command import Command, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
@@ -212,12 +220,12 @@ class Binding:
         """A new array that fits `tensor`, of the library and stored type of `like`."""
         signature, shape = self._signature, tuple(extents.get(dim, 1) for dim in dims)
         order = signature.memory_order(dims, tensor.sizes, tensor.unit)
-        new = self._allocated(Result(shape, order, tensor.dtype), like)
+        new = self._allocated(NewArray(shape, order, tensor.dtype), like)
         fitted = signature.collapse(new.view, dims, extents, tensor.sizes, tensor.unit)
         assert fitted
         return new.array, fitted
 
-    def _allocated(self, result: Result, like: Any = None) -> Array:
+    def _allocated(self, result: NewArray, like: Any = None) -> Array:
         if self._dry:
             return Array(None, result.view._replace(gpu=self.gpu))
         model = self.example if like is None else like
@@ -268,7 +276,7 @@ def _interleave(a: View, b: View) -> bool:
     return is_plain and widths[1] <= (a.address - b.address) % period <= period - widths[0]
 
 
-def _checked(out: Array, result: Result) -> Array:
+def _checked(out: Array, result: NewArray) -> Array:
     view = out.view
     _check_type("out", view, result.dtype)
     if view.shape != result.shape:

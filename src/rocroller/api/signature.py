@@ -45,7 +45,7 @@ class Use(NamedTuple):
         return tuple(cut.extent if cut else n for cut, n in zip(cuts, whole, strict=True))
 
 
-class Result(NamedTuple):
+class NewArray(NamedTuple):
     """An array that a call returns, as it is made if the caller gives none."""
 
     shape: tuple[Any, ...]
@@ -120,15 +120,15 @@ class Signature:
 
     def result(
         self, index: int, axes: Sequence[str], unit: str | None, dtype: DType, extents: Extents
-    ) -> Result:
+    ) -> NewArray:
         """The whole of which an output is a piece. Extents may be PyTorch's symbols."""
         dims = self.result_dims(index)
         cuts = self.piece(index).cuts or (None,) * len(dims)
         pairs = zip(dims, cuts, strict=True)
         shape = tuple(cut.length if cut else extents.get(dim, 1) for dim, cut in pairs)
-        return Result(shape, self.memory_order(dims, axes, unit), dtype)
+        return NewArray(shape, self.memory_order(dims, axes, unit), dtype)
 
-    def new_results(self, command: Command, extents: Extents) -> list[Result]:
+    def new_results(self, command: Command, extents: Extents) -> list[NewArray]:
         return [
             self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
             for index, (tensor, _) in enumerate(command.outputs)

@@ -21,7 +21,7 @@ from rocroller.runtime.formulas import formula, literal
 MAX_PIECES = 64
 
 
-class Part(NamedTuple):
+class Stretch(NamedTuple):
     """A piece of a value, and for each dimension where it lies in that: None if it spans it."""
 
     term: Term
@@ -45,9 +45,9 @@ def joined(pieces: Sequence[Node], lengths: Sequence[int], place: int) -> Node:
     return node.node("concatenate", pieces[0].dtype, tuple(pieces), (Joint(place, tuple(lengths)),))
 
 
-def split(x: Term, places: Sequence[int]) -> list[Part]:
+def split(x: Term, places: Sequence[int]) -> list[Stretch]:
     """In pieces that no concatenation along one of `places` runs through."""
-    parts = [Part(x, (None,) * len(x.extents))]
+    parts = [Stretch(x, (None,) * len(x.extents))]
     for place in places:
         parts = [finer for part in parts for finer in _split(part, place)]
         if len(parts) > MAX_PIECES:
@@ -55,7 +55,7 @@ def split(x: Term, places: Sequence[int]) -> list[Part]:
     return parts
 
 
-def _split(part: Part, place: int) -> Iterator[Part]:
+def _split(part: Stretch, place: int) -> Iterator[Stretch]:
     x = part.term
     ends = sorted(_ends([x.node, x.double or x.node], place))
     if not ends:
@@ -63,7 +63,7 @@ def _split(part: Part, place: int) -> Iterator[Part]:
     for start, stop in itertools.pairwise([0, *ends]):
         cuts = list(part.cuts)
         cuts[place] = Cut(x.shape[place], start, stop - start)
-        yield Part(sliced(x, place, range(start, stop)), tuple(cuts))
+        yield Stretch(sliced(x, place, range(start, stop)), tuple(cuts))
 
 
 def _ends(roots: Sequence[Node], place: int) -> set[int]:
