@@ -18,6 +18,7 @@ import numpy as np
 BANK_BYTES = 4
 # The owners of a tile's elements. A thread's number is its wave's and its lane's together.
 REGISTER, LANE, WAVE, THREAD = "register", "lane", "wave", "thread"
+WORKGROUP = "workgroup"  # where several share a tile
 
 
 class Digit(NamedTuple):

@@ -20,7 +20,7 @@ MAX_LANE_RESULTS = 256
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
 _FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
-_FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds"}
+_FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k"}
 
 
 def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Target) -> Solution:

@@ -18,7 +18,6 @@ from rocroller.amd.wave import Wave
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, Predicate, shape_predicates
 from rocroller.errors import Error
-from rocroller.expr import Int
 from rocroller.program.dots import dot_loop
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
@@ -65,22 +64,23 @@ def lower(
         x, y, z = (*(solution.workgroup_size or [count]), 1, 1)[:3]
         wave = new_wave(target, (x, y, z))
         machine = WaveMachine(wave)
-        workspace_bytes: Int = 0
         if planned:
             _, steps = stages[-1]
             items = PipelinedItems(wave, machine, planned, steps)
             items.lower()
             work, lds_bytes, workspace_bytes = items.work, items.lds_bytes, items.workspace_bytes
+            grid, needs = work.grid, work.predicates
         else:
-            work, lds_bytes = lower_direct(machine, program, solution, target)
+            direct = lower_direct(machine, program, solution, target)
+            work, grid, lds_bytes, workspace_bytes, needs = direct
     launchable = Predicate(
-        expr.less(work.grid * math.prod(wave.block), 2**32), "under 2^32 threads in all"
+        expr.less(grid * math.prod(wave.block), 2**32), "under 2^32 threads in all"
     )
-    predicates = [*_alignments(program, planned), *work.predicates, *machine.predicates, launchable]
+    predicates = [*_alignments(program, planned), *needs, *machine.predicates, launchable]
     contract = Contract(
         name,
         tuple(sorted(wave.arguments.values(), key=lambda argument: -argument.size)),
-        (work.grid, 1, 1),
+        (grid, 1, 1),
         wave.block,
         tuple(each for each in dict.fromkeys(predicates) if each.holds != 1),
         workspace_bytes,

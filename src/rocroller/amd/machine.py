@@ -81,6 +81,31 @@ class WaveMachine:
     def barrier(self) -> None:
         self._wave.barrier([SCRATCH])
 
+    def workspace_write(self, dtype: DType, value: Element, offset: Int) -> None:
+        wave = self._wave
+        wave.store(packed(wave, dtype, [value]), self._whole_workspace(), offset, dtype.bits // 8)
+
+    def workspace_read(self, dtype: DType, offset: Int) -> Element:
+        into = self._wave.registers(dtype.bits // 32)
+        self._wave.load(into, self._whole_workspace(), offset, dtype.bits // 8)
+        return into
+
+    def arrive(self, counter: Int, count: Int) -> None:
+        wave = self._wave
+        wave.arrive(wave.offset(wave.workspace(), counter, 1), count)
+
+    def await_arrivals(self, counter: Int, count: Int) -> None:
+        wave = self._wave
+        address = wave.offset(wave.workspace(), counter, 1)
+        with wave.loop():
+            wave.note("wait for the team")
+            wave.leave_unless(less(wave.arrivals(address), count))
+        wave.note("")
+        wave.acquire()
+
+    def _whole_workspace(self) -> Buffer:
+        return self._wave.buffer(self._wave.workspace(), OUT_OF_RANGE)
+
 
 class _BufferAccess:
     """A lane's offset covers the window's first axis. Along others, the buffer itself moves."""

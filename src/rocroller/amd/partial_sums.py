@@ -14,9 +14,9 @@ from rocroller.amd.geometry import ACCESS_BYTES, Geometry
 from rocroller.amd.main_loop import Accumulators, clear
 from rocroller.amd.packing import accumulate
 from rocroller.amd.steps import SCRATCH
-from rocroller.amd.wave import Buffer, Registers, Value, Wave
+from rocroller.amd.wave import Buffer, Registers, Wave
 from rocroller.compute.budget import MOST_LOADED_WORDS
-from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS, Argument, Predicate
+from rocroller.contract import COUNTER_BYTES, Predicate
 from rocroller.expr import Int, less
 from rocroller.program.work import WorkSchedule
 
@@ -71,7 +71,7 @@ class WaveSums:
 
     def arrive(self, counter: Int, count: Int) -> Int:
         own = counter * self._geometry.storing_waves + self._own
-        before = self._wave.arrive(self._wave.offset(self._workspace(), own, 4), count)
+        before = self._wave.arrive(self._wave.offset(self._wave.workspace(), own, 4), count)
         return expr.equal(before + 1, count)
 
     def acquire(self) -> None:
@@ -100,12 +100,8 @@ class WaveSums:
             for piece, addend in fetched:
                 accumulate(wave, self._geometry.dots.dtype, piece, addend)
 
-    def _workspace(self) -> Value:
-        argument = Argument("workspace", "pointer", WORKSPACE_ADDRESS, "workspace")
-        return self._wave.value(self._wave.declare(argument))
-
     def _slot(self, slot: Int, exists: Int) -> Buffer:
         wave, size = self._wave, self._geometry.wave_result_bytes
-        start = wave.offset(self._workspace(), 1, COUNTER_BYTES)
+        start = wave.offset(wave.workspace(), 1, COUNTER_BYTES)
         index = slot * self._geometry.storing_waves + self._own
         return wave.buffer(wave.offset(start, index, size), expr.select(exists, size, 0))

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, Protocol
 
 from rocroller import expr
-from rocroller.contract import Argument
+from rocroller.contract import WORKSPACE_ADDRESS, Argument
 from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.expr import Int
@@ -70,6 +70,12 @@ class Wave(ABC):
         if isinstance(value, int):
             return value
         return expr.symbol(self.declare(Argument(name, "u32", value)), high)
+
+    def workspace(self) -> Value:
+        """The address of the launch's scratch memory."""
+        return self.value(
+            self.declare(Argument("workspace", "pointer", WORKSPACE_ADDRESS, "workspace"))
+        )
 
     def magic(self, divisor: Int) -> tuple[Int, Int]:
         """The multiplier and the shift that divide by a constant, or by a number from `host`."""
@@ -206,6 +212,10 @@ class Wave(ABC):
     def arrive(self, counter: Value, count: Int) -> Int:
         """Publishes the wave's stores, and returns how many of `count` waves came before it.
         The last one sets the counter back to 0."""
+
+    @abstractmethod
+    def arrivals(self, counter: Value) -> Int:
+        """What a counter holds now, past every cache."""
 
     @abstractmethod
     def acquire(self) -> None:

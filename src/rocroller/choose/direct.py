@@ -11,7 +11,7 @@ from rocroller.command import Command
 from rocroller.command.node import in_order
 from rocroller.expr import ceil_div
 from rocroller.kernels import program_for
-from rocroller.program.layouts import ACCESS_BITS, access_length
+from rocroller.program.layouts import ACCESS_BITS, MAX_TEAM, access_length
 from rocroller.solution import Solution
 from rocroller.target import Target
 
@@ -21,6 +21,9 @@ _CROSSING_WIDTH = 32  # where a tensor is transposed, so that it too has neighbo
 _ROW_ACCESSES = 4  # that each thread of a row should have in flight
 _HEAD_BITS = 32 * 32  # of the loaded rows that a thread can keep beside its arithmetic
 _LONG_EXPRESSION = 64  # operations, from which on arithmetic and not memory sets the time
+_LEAST_SHARE_BYTES = 2**13  # of a row, for one workgroup: an access for each of the most threads
+_CLUSTER_SHARE_BYTES = 2**15  # what the most threads hold with the usual accesses in flight
+_RULE_OUT_TEAMS = ("tile", "waves", "workgroup_size", "persistent", "split_k", "split_in_cluster")
 
 
 class _Accesses(NamedTuple):
@@ -38,24 +41,28 @@ def choose(
     length = access_length(program_for(command, (ACCESS_BITS,) * 3))
     accesses = _Accesses(length, max(ACCESS_BITS // widest, length))
     given = _given_threads(target, fixed)
+    split: dict[str, Any] = {}
     if not command.reductions:
         threads = given or USUAL_THREADS
         tile = _elementwise_tile(command, target, sizes, accesses, threads)
-    elif command.fast_axis == "m":
-        threads = given or USUAL_THREADS
-        tile = _columns_tile(sizes, accesses, threads)
     else:
-        threads, tile = _rows_tile(command, target, sizes, accesses, given)
+        threads, tile = _reducing_tile(command, target, sizes, accesses, given)
+        if fixed.keys().isdisjoint(_RULE_OUT_TEAMS):
+            split = _team(command, target, sizes, tile)
+        if (members := fixed.get("split_k", split.get("split_k", 1))) > 1:
+            share = {**sizes, "b": sizes["b"] * members, "n": ceil_div(sizes["n"], members)}
+            threads, (m, n, k) = _reducing_tile(command, target, share, accesses, given, members)
+            tile = m, n * members, k * members
     fields = {"tile": tile, "waves": (max(threads // target.wave_size, 1), 1)}
     more = {"group_axis": command.fast_axis, "launch_next": not target.is_amd}
-    return Solution.from_dict({**fields, **more, **fixed})
+    return Solution.from_dict({**fields, **more, **split, **fixed})
 
 
 def smaller(solution: Solution, command: Command) -> Iterator[Solution]:
     """Tiles that span fewer lines of memory, and for reductions take fewer registers."""
     m, n, k = solution.tile
     if command.reductions:
-        while m * n > USUAL_THREADS:
+        while m * n > USUAL_THREADS * solution.split_k:
             m, n = (m, 1 << (n - 1).bit_length() - 1) if n > m else (m // 2, n)
             yield replace(solution, tile=(m, n, min(k, n)))
         return
@@ -91,12 +98,55 @@ def _elementwise_tile(
     return _oriented(command, width, elements // width)
 
 
+def _team(
+    command: Command, target: Target, sizes: Mapping[str, int], tile: tuple[int, int, int]
+) -> dict[str, Any]:
+    """How workgroups share a row that is too long for one of them, if they should."""
+    rows, head, _ = tile
+    if sizes["n"] <= head:
+        return {}
+    items = max(sizes["b"] * ceil_div(sizes["m"], rows), 1)
+    row_bytes = rows * sizes["n"] * _held_bits(command, 32) // (32 * 8)
+    most = min(target.compute_units // items, row_bytes // _LEAST_SHARE_BYTES, MAX_TEAM)
+    filling = 1 << max(most, 1).bit_length() - 1
+    if not target.largest_cluster or filling > 2 * target.largest_cluster:
+        return {"split_k": filling} if filling > 1 else {}
+    # A cluster meets so cheaply that it also pays to hold a row whole, and read it only once.
+    holding = _power_of_two_from(ceil_div(row_bytes, _CLUSTER_SHARE_BYTES))
+    reads_again = command.fast_axis == "n" and _reads_rows_again(command)
+    members = min(max(filling, holding if reads_again else 1), target.largest_cluster)
+    return {"split_k": members, "split_in_cluster": True} if members > 1 else {}
+
+
+def _reads_rows_again(command: Command) -> bool:
+    """Whether a row's elements meet one of its reductions."""
+    later = [node for each in command.reductions for node in in_order(each.args)]
+    stores_rows = any("n" in tensor.axes for tensor, _ in command.outputs)
+    return stores_rows or any(node.op == "reduce" for node in later)
+
+
+def _reducing_tile(
+    command: Command,
+    target: Target,
+    sizes: Mapping[str, int],
+    accesses: _Accesses,
+    given_threads: int | None,
+    members: int = 1,
+) -> tuple[int, tuple[int, int, int]]:
+    """The threads and the tile of one workgroup."""
+    if command.fast_axis == "m":
+        threads = given_threads or USUAL_THREADS
+        return threads, _columns_tile(sizes, accesses, threads)
+    return _rows_tile(command, target, sizes, accesses, given_threads, members)
+
+
 def _rows_tile(
     command: Command,
     target: Target,
     sizes: Mapping[str, int],
     accesses: _Accesses,
     given_threads: int | None,
+    members: int,
 ) -> tuple[int, tuple[int, int, int]]:
     """The threads, and a tile whose head holds the rows whole if registers can."""
     length, width = accesses.length, max(sizes["n"], 1)
@@ -107,9 +157,10 @@ def _rows_tile(
         # One access for each thread fills more of the chip.
         row_threads = _power_of_two_from(ceil_div(width, accesses.whole))
     threads = given_threads or min(max(row_threads, USUAL_THREADS), MOST_THREADS)
-    if "m" not in command.axes:
+    is_one_row = "m" not in command.axes or members > 1
+    if is_one_row:
         threads = given_threads or min(max(row_threads, target.wave_size), MOST_THREADS)
-    row_threads = math.gcd(row_threads, threads) if "m" in command.axes else threads
+    row_threads = threads if is_one_row else math.gcd(row_threads, threads)
     step = row_threads * length
     steps = min(ceil_div(width, step), most_steps, _LONGEST_TILE // step)
     rows = threads // row_threads

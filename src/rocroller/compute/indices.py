@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.tensor import size
 from rocroller.compute.machine import Element, Gathered, Machine
 from rocroller.expr import Expr, Int
-from rocroller.layout import THREAD, Layout
+from rocroller.layout import THREAD, WORKGROUP, Layout
 from rocroller.program.ir import FromMemory, Place, Program, Start, Window, axes_of, start
 
 
@@ -51,7 +51,7 @@ class Indices:
             dimension, machine.materialize(expr.select(exists, at, 0)), exists, is_common
         )
 
-    def is_first_holder(self, layout: Layout, axes: Iterable[str]) -> Int:
+    def is_first_holder(self, layout: Layout, axes: Collection[str]) -> Int:
         """Whether no earlier thread holds the same elements of a value over `axes`.
 
         Only threads that are dealt elements by number can hold copies, so others always do.
@@ -62,6 +62,9 @@ class Indices:
         for _, radix, stride in layout.owned_by(THREAD, axes):
             tests.append(expr.less(thread % stride, covered))
             covered = stride * radix
+        for _, radix, _ in layout.owned_by(WORKGROUP, layout.digits):
+            if not layout.owned_by(WORKGROUP, axes):
+                tests.append(expr.less(self._machine.workgroup % radix, 1))
         return _all([*tests, expr.less(thread, covered)])
 
     def _is_inside(self, at: Int, end: Int) -> list[Int]:

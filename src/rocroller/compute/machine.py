@@ -132,8 +132,20 @@ class Machine(Protocol):
     def barrier(self) -> None:
         """Waits until every thread's accesses to LDS are done."""
 
+    # The workspace, by offsets in bytes. A counter's is common to the wave.
+
+    def workspace_write(self, dtype: DType, value: Element, offset: Int) -> None: ...
+
+    def workspace_read(self, dtype: DType, offset: Int) -> Element: ...
+
+    def arrive(self, counter: Int, count: Int) -> None:
+        """Publishes the wave's stores, and bumps a counter that goes from `count` - 1 back to 0."""
+
+    def await_arrivals(self, counter: Int, count: Int) -> None:
+        """Waits until a counter has reached `count`. Later reads see what was published to it."""
+
 
 def first_offset(machine: Machine, layout: Layout, axis: str) -> tuple[Int, Int]:
     """Where in a tile the wave's first element lies along an axis, and the thread's from that."""
     in_wave = layout.position(axis, thread=machine.thread, lane=machine.lane)
-    return layout.position(axis, wave=machine.wave), in_wave
+    return layout.position(axis, wave=machine.wave, workgroup=machine.workgroup), in_wave

@@ -1,4 +1,4 @@
-"""Reductions: within a thread, then among lanes, then among waves.
+"""Reductions: within a thread, then among lanes, among waves, and among a team's workgroups.
 
 Every order of operations is fixed, so each run gives the same bits, and so does each thread.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -16,14 +17,14 @@ from rocroller.command.node import identity
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element, Elements, Machine
 from rocroller.compute.stores import evaluated
+from rocroller.compute.teams import Parts, Starts, Team, write_to_lds
 from rocroller.dtypes import DType, i32
 from rocroller.errors import Error
 from rocroller.expr import Int
-from rocroller.layout import LANE, THREAD, WAVE, Digit, Layout
+from rocroller.layout import LANE, THREAD, WAVE, WORKGROUP, Digit, Layout
 from rocroller.program.ir import Place, axes_of
 from rocroller.program.runs import runs_of
 
-Parts: TypeAlias = list[list[Element]]  # a thread's elements of each of several values
 Merge: TypeAlias = Callable[[Parts, Parts], Parts]
 
 
@@ -87,8 +88,8 @@ class _Holders(NamedTuple):
 class Merger:
     """Merges the parts that threads hold. Each merge among waves gets its own bytes of LDS."""
 
-    def __init__(self, machine: Machine, layout: Layout) -> None:
-        self._machine, self._layout = machine, layout
+    def __init__(self, machine: Machine, layout: Layout, team: Team | None = None) -> None:
+        self._machine, self._layout, self._team = machine, layout, team
         self.lds_bytes = 0
 
     def among_threads(
@@ -99,24 +100,45 @@ class Merger:
         `is_repeated` says that this code stands in a loop.
         """
         holders = self._holders(axis)
-        for distance in holders.lane_distances:
+        parts = self._among_lanes(holders.lane_distances, parts, merge)
+        if is_repeated and (holders.wave_digits or self._team):
+            self._machine.barrier()  # a slow wave may still be reading the last trip's parts
+        if holders.wave_digits:
+            parts = self._among_waves(holders.wave_digits, types, parts, merge)
+        for _, size, _ in self._layout.owned_by(WORKGROUP, [axis]):
+            parts = self._among_workgroups(size, holders, types, parts, merge)
+        return parts
+
+    def _among_lanes(self, distances: Sequence[int], parts: Parts, merge: Merge) -> Parts:
+        for distance in distances:
             parts = merge(parts, [self._machine.alu.exchange(part, distance) for part in parts])
-        if not holders.wave_digits:
-            return parts
-        if is_repeated:  # a slow wave may still be reading the last trip's parts
-            self._machine.barrier()
-        return self._among_waves(holders.wave_digits, types, parts, merge)
+        return parts
+
+    def _among_workgroups(
+        self, size: int, holders: _Holders, types: Sequence[DType], parts: Parts, merge: Merge
+    ) -> Parts:
+        """Lanes that hold copies each fetch other members' parts, and then merge them."""
+        machine = self._machine
+        if (
+            math.prod(digit.radix for digit in holders.wave_digits) * machine.wave_size
+            < machine.threads
+        ):
+            raise Error("with split_k, each wave must hold a part of every row; use a smaller m")
+        distances = holders.lane_distances[: size.bit_length() - 1]
+        own = sum(machine.lane // distance % 2 * 2**bit for bit, distance in enumerate(distances))
+        members = [own + first for first in range(0, size, 2 ** len(distances))]
+
+        def combine(theirs: list[Parts]) -> Parts:
+            return self._among_lanes(distances, functools.reduce(merge, theirs), merge)
+
+        assert self._team
+        return self._team.shared(types, parts, members, combine, self._reserve(types, parts))
 
     def _among_waves(
         self, digits: Sequence[Digit], types: Sequence[DType], parts: Parts, merge: Merge
     ) -> Parts:
-        machine = self._machine
-        starts = [
-            [self._reserve(dtype) for _ in part] for dtype, part in zip(types, parts, strict=True)
-        ]
-        for dtype, its, part in zip(types, starts, parts, strict=True):
-            for start, element in zip(its, part, strict=True):
-                machine.lds_write(dtype, element, machine.thread * (dtype.bits // 8) + start)
+        machine, starts = self._machine, self._reserve(types, parts)
+        write_to_lds(machine, types, parts, starts)
         machine.barrier()
         own = sum(machine.wave // digit.stride % digit.radix * digit.stride for digit in digits)
         first = (machine.wave - own) * machine.wave_size
@@ -132,11 +154,14 @@ class Merger:
         steps = itertools.product(*(range(0, d.radix * d.stride, d.stride) for d in digits))
         return functools.reduce(merge, [read(sum(step)) for step in steps])
 
-    def _reserve(self, dtype: DType) -> int:
-        """Room for one element of each thread. Threads come in whole waves, so it is aligned."""
-        start = self.lds_bytes
-        self.lds_bytes += self._machine.threads * dtype.bits // 8
-        return start
+    def _reserve(self, types: Sequence[DType], parts: Parts) -> Starts:
+        """Room for the elements of each thread. Threads come in whole waves, so it is aligned."""
+        starts = []
+        for dtype, part in zip(types, parts, strict=True):
+            first, step = self.lds_bytes, self._machine.threads * dtype.bits // 8
+            self.lds_bytes += step * len(part)
+            starts.append(range(first, self.lds_bytes, step))
+        return starts
 
     def _holders(self, axis: str) -> _Holders:
         machine = self._machine

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller import expr
@@ -12,12 +13,14 @@ from rocroller.command.node import in_order
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.machine import Machine
-from rocroller.compute.merge import Merger, Parts, places_of, within_thread
+from rocroller.compute.merge import Merger, places_of, within_thread
 from rocroller.compute.stores import evaluated, loaded_words, store_all, words_in_flight
+from rocroller.compute.teams import Parts, Team, WorkspaceTeam
+from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import Int
 from rocroller.program.ir import Loop, Program, Store, Trip, axes_of, roots_of
-from rocroller.program.layouts import thread_layout
+from rocroller.program.layouts import MAX_TEAM, thread_layout
 from rocroller.program.runs import runs_of
 from rocroller.program.work import WorkSchedule
 from rocroller.solution import Solution
@@ -30,39 +33,68 @@ class Direct(NamedTuple):
     """What the launch of such a kernel needs."""
 
     work: WorkSchedule
+    grid: Int
     lds_bytes: int
+    workspace_bytes: Int
+    predicates: list[Predicate]
 
 
-def lower_direct(machine: Machine, program: Program, solution: Solution, target: Target) -> Direct:
-    work = WorkSchedule(solution, program.items, 1, target.compute_units, machine.host)
-    lowering = _Statements(machine, program, repeats=work.loops)
+def lower_direct(
+    machine: Machine, program: Program, solution: Solution, target: Target, team: Team | None = None
+) -> Direct:
+    """With `split_k`, that many workgroups share each item: as `team`, or else in the workspace."""
+    size = solution.split_k
+    if size > 1:
+        _check_split(program, size)
+        solution = replace(solution, split_k=1, persistent=team is None)
+    work = WorkSchedule(solution, program.items, 1, target.compute_units, machine.host, size)
+    in_workspace = WorkspaceTeam(machine, size, work.grid) if size > 1 and not team else None
+    team = team or in_workspace
+    lowering = _Statements(machine, program, size, team, repeats=work.loops)
 
     def run(worker: Int, index: Int) -> None:
         with machine.section("one tile"):
             tile = work.coordinates(work.item(worker, index).tile)
             lowering.run(item_indices(machine, program, tile))
+            if team:
+                team.end_item()
 
     with machine.section("find the work"):
-        worker = machine.materialize(work.worker(machine.workgroup))
+        worker = machine.materialize(work.worker(machine.workgroup // size))
         count = machine.materialize(work.item_count(worker))
     if work.loops:
         with machine.when(expr.less(0, count)), machine.repeat("item", count) as index:
             run(worker, index)
     else:
         run(worker, 0)
+    if team:
+        team.end()
     if (lds_bytes := lowering.merger.lds_bytes) > target.lds_bytes:
         raise Error(
             f"the reductions need {lds_bytes} bytes of LDS, and {target.name} has "
             f"{target.lds_bytes}; use fewer waves or a smaller tile"
         )
-    return Direct(work, lds_bytes)
+    workspace_bytes = in_workspace.workspace_bytes if in_workspace else 0
+    predicates = [*work.predicates, *(in_workspace.predicates if in_workspace else ())]
+    return Direct(work, work.grid * size, lds_bytes, workspace_bytes, predicates)
+
+
+def _check_split(program: Program, size: int) -> None:
+    if not any(node.op == "reduce" for node in program.nodes):
+        raise Error(
+            "split_k is for a matrix product or a reduction, and there is none; leave it out"
+        )
+    if size.bit_count() > 1 or size > MAX_TEAM:
+        raise Error(f"split_k cannot be {size} for rows; use a power of two up to {MAX_TEAM}")
 
 
 class _Statements:
-    def __init__(self, machine: Machine, program: Program, repeats: bool) -> None:
+    def __init__(
+        self, machine: Machine, program: Program, size: int, team: Team | None, repeats: bool
+    ) -> None:
         self._machine, self._program, self._repeats = machine, program, repeats
-        self._layout = thread_layout(program, machine.threads)
-        self.merger = Merger(machine, self._layout)
+        self._layout = thread_layout(program, machine.threads, size)
+        self.merger = Merger(machine, self._layout, team)
 
     def run(self, indices: Indices) -> None:
         statements = self._program.statements

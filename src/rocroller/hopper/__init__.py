@@ -8,7 +8,14 @@ from dataclasses import replace
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, shape_predicates
 from rocroller.generated import Code
-from rocroller.hopper.checks import FIELDS_WITHOUT_DOTS, block_of, check_fields, check_types
+from rocroller.hopper.checks import (
+    FIELDS_WITHOUT_DOTS,
+    block_of,
+    check_cluster,
+    check_fields,
+    check_types,
+)
+from rocroller.hopper.cluster_team import ClusterTeam
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.pipeline import write_pipeline
 from rocroller.hopper.plan import HopperPlan
@@ -39,6 +46,17 @@ def _write_direct(ptx: Ptx, program: Program, solution: Solution, target: Target
     block = block_of(solution, math.prod(solution.waves) * target.wave_size)
     machine = PtxMachine(ptx, block)
     machine.await_earlier_kernels(solution)
-    work, lds_bytes = lower_direct(machine, program, solution, target)
-    more = {"dynamic_lds": lds_bytes, "launch_parameters": work.launch_parameters}
-    return ptx.contract(work.grid, block, work.predicates, **more)
+    team = None
+    if solution.split_in_cluster:
+        check_cluster(solution, solution.split_k, target)
+        team = ClusterTeam(machine)
+        ptx.in_clusters_of(solution.split_k)
+    direct = lower_direct(machine, program, solution, target, team)
+    return ptx.contract(
+        direct.grid,
+        block,
+        direct.predicates,
+        dynamic_lds=direct.lds_bytes,
+        workspace_bytes=direct.workspace_bytes,
+        launch_parameters=direct.work.launch_parameters,
+    )

@@ -14,14 +14,12 @@ from rocroller.program.ir import Program
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, check_fp8_encoding
 
-MAX_CLUSTER = 8
-
 # Types that can meet in a product, and its accumulator.
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32), ({f32}, f32))
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
 _ORDER_FIELDS = {"launch_next", "group_axis", "group_size", "persistent", "workgroups"}
 _SCHEDULE_FIELDS = _ORDER_FIELDS | {"split_in_cluster", "split_k", "stream_k"}
-FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves"}
+FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves", "split_k", "split_in_cluster"}
 
 
 def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
@@ -102,14 +100,16 @@ def check_shape(plan: HopperPlan) -> None:
         )
 
 
-def _check_schedule(plan: HopperPlan) -> None:
-    solution = plan.solution
-    if plan.cluster_size > MAX_CLUSTER:
-        raise Error(
-            f"a cluster of {plan.cluster_size} workgroups is too large; use {MAX_CLUSTER} at most"
-        )
+def check_cluster(solution: Solution, size: int, target: Target) -> None:
+    if size > (most := target.largest_cluster):
+        raise Error(f"a cluster of {size} workgroups is too large; use {most} at most")
     if solution.split_in_cluster and solution.split_k == 1:
         raise Error("split_in_cluster needs a split; set split_k too")
+
+
+def _check_schedule(plan: HopperPlan) -> None:
+    solution = plan.solution
+    check_cluster(solution, plan.cluster_size, plan.target)
     if solution.ping_pong and not solution.persistent:
         raise Error("ping_pong alternates between a workgroup's tiles; set persistent too")
     for operand in plan.operands.values():

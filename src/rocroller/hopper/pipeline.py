@@ -53,7 +53,7 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
     _Consumer(machine, plan, group, ring, schedule).run()
 
     if plan.cluster_size > 1:
-        ptx.directives += [".explicitcluster", f".reqnctapercluster {plan.cluster_size}, 1, 1"]
+        ptx.in_clusters_of(plan.cluster_size)
     ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
     predicates = [*schedule.predicates, *tma.predicates(ptx.tensor_maps)]
     if schedule.shares_tiles:

@@ -231,6 +231,9 @@ class Ptx:
 
     # Results
 
+    def in_clusters_of(self, size: int) -> None:
+        self.directives += [".explicitcluster", f".reqnctapercluster {size}, 1, 1"]
+
     def contract(
         self,
         workgroups: Int,

@@ -43,7 +43,8 @@ class ClusterSchedule(WorkSchedule):
         items = {axis: extents.get(axis) for axis in plan.dots.program.items}
         k_tiles = expr.ceil_div(plan.dots.loop.span.limit, extents[plan.k])
         solution = replace(plan.solution, split_k=plan.solution.split_k // plan.cluster_splits)
-        super().__init__(solution, items, k_tiles, plan.target.compute_units, machine.host)
+        units = plan.target.compute_units
+        super().__init__(solution, items, k_tiles, units, machine.host, plan.cluster_size)
         self.cluster = machine.workgroup // plan.cluster_size
 
     @contextmanager
@@ -68,7 +69,3 @@ class ClusterSchedule(WorkSchedule):
             return 0
         steps = self._machine.host("opening_steps", expr.maximum(opening.dots.loop.trip_count, 1))
         return expr.select(expr.less(first_step, 1), steps, 0)
-
-    def _launch_parameter(self, name: str, default: int) -> Int:
-        value = super()._launch_parameter(name, default)
-        return expr.maximum(value // self._plan.cluster_size, 1) if name == "workgroups" else value

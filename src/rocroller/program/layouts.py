@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 
 from rocroller.errors import Error
-from rocroller.layout import REGISTER, THREAD, Digit, Layout, largest_power_of_two
+from rocroller.layout import REGISTER, THREAD, WORKGROUP, Digit, Layout, largest_power_of_two
 from rocroller.program.ir import Program, axes_of
 
 ACCESS_BITS = 128  # the widest load or store of one thread
 MAX_THREAD_ELEMENTS = 1024
+MAX_TEAM = 64  # workgroups that share one row
 
 
 def access_length(program: Program) -> int:
@@ -25,9 +26,16 @@ def access_length(program: Program) -> int:
     return min(max(lengths, default=1), ACCESS_BITS // widest)
 
 
-def thread_layout(program: Program, threads: int) -> Layout:
-    """Threads lie along the fast axis, and those that it has no room for along the next."""
-    extents, along = program.extents, _apart_from_fast_axis(program)
+def thread_layout(program: Program, threads: int, team: int = 1) -> Layout:
+    """Threads lie along the fast axis, and those that it has no room for along the next.
+
+    The workgroups of a `team` take turns along the axes that items are not dealt along.
+    """
+    members = {axis: 1 if axis in program.items else team for axis in program.extents}
+    if any(program.extents[axis] % count for axis, count in members.items()):
+        raise Error(f"{team} workgroups cannot share this tile; make its n and k multiples of that")
+    extents = {axis: program.extents[axis] // count for axis, count in members.items()}
+    along = _apart_from_fast_axis(program)
     down = _apart(program, [axis for axis in extents if axis not in along])
     common = math.gcd(*(extents[axis] for axis in along)) or 1
     length = largest_power_of_two(common, access_length(program))
@@ -41,7 +49,9 @@ def thread_layout(program: Program, threads: int) -> Layout:
     lowest |= dict.fromkeys(along, (Digit(REGISTER, length), Digit(THREAD, width)))
     lowest |= dict.fromkeys(down, (Digit(THREAD, lines, width),))
     in_order = dict.fromkeys([*along, *extents])
-    layout = Layout({axis: _filled(lowest.get(axis, ()), extents[axis]) for axis in in_order})
+    for axis in (axis for axis in extents if members[axis] > 1):
+        lowest[axis] = (*lowest.get(axis, ()), Digit(WORKGROUP, team))
+    layout = Layout({a: _filled(lowest.get(a, ()), program.extents[a]) for a in in_order})
     _check_size(program, layout, threads)
     return layout
 

@@ -33,7 +33,10 @@ class Item(NamedTuple):
 
 
 class WorkSchedule:
-    """`items` is as in a Program. `k_tiles` counts the trips of the loop that may be split."""
+    """`items` is as in a Program. `k_tiles` counts the trips of the loop that may be split.
+
+    A worker is one workgroup, or `together` adjacent ones that have the same items.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class WorkSchedule:
         k_tiles: Int,
         compute_units: int,
         host: Host,
+        together: int = 1,
     ) -> None:
         self._solution, self._host = solution, host
         self.launch_parameters: dict[str, int] = {}
@@ -65,6 +69,7 @@ class WorkSchedule:
             self.grid = tiles * self._splits
         elif self.loops:
             most = self._launch_parameter("workgroups", solution.workgroups or compute_units)
+            most = maximum(most // together, 1)
             left_over = tiles % most
             two_rounds = select(left_over, minimum(tiles, left_over + most), 0)
             by_mode = {"None": 0, "Standard": tiles}

@@ -137,7 +137,10 @@ def c_header(generated: Generated, host: CFormulas | None = None) -> str:
         checks.append(f"if (!{contract.name}_guard_{index}(args)) return {_string(need)};")
     sizing, (workspace,) = _evaluation([contract.workspace_bytes], symbols)
     launch, block_bytes = _launch(contract, symbols)
-    fewest_axes = min((tensor.axes for tensor, _ in command.outputs), key=len)
+    lacks_elements = dict.fromkeys(
+        " || ".join(f"!args->{name}" for name in tensor.sizes) or "0"
+        for tensor, _ in command.outputs
+    )
     return _HEADER.substitute(
         name=contract.name,
         arch=generated.arch,
@@ -148,7 +151,7 @@ def c_header(generated: Generated, host: CFormulas | None = None) -> str:
         counted_as_one=hip.compute_units(target.name, 1),
         formulas="".join(functions),
         negative=negative,
-        empty=" || ".join(f"!args->{axis}" for axis in fewest_axes) or "0",
+        empty=" && ".join(f"({test})" for test in lacks_elements),
         predicates=_indented(checks),
         counter_bytes=COUNTER_BYTES,
         workspace=_indented([*sizing, f"return (size_t){workspace};"]),

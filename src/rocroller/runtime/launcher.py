@@ -74,7 +74,7 @@ class Launcher:
 
     def is_empty(self, values: Mapping[str, int]) -> bool:
         outputs = self.generated.command.outputs
-        return not any(all(values[axis] for axis in tensor.axes) for tensor, _ in outputs)
+        return not any(all(values[name] for name in tensor.sizes) for tensor, _ in outputs)
 
     def refusals(self, values: Mapping[str, int]) -> list[str]:
         """What the kernel needs and these values lack."""

@@ -34,7 +34,7 @@ _RANGES = {
     "workgroups": (0, 2**20),
 }
 _SHAPES = {  # lengths, and the largest entry
-    "tile": ((3,), 2**16),
+    "tile": ((3,), 2**22),
     "waves": ((2,), 32),
     "instruction": ((3,), 256),
     "cluster": ((2,), 8),
@@ -67,7 +67,7 @@ class Solution:
         scheduler: The rule that orders the main loop's instructions.
         group_size: Walk tiles in bands this many wide along `group_axis`, for reuse in L2.
         xcds: Renumber workgroups so that each of this many chiplets gets adjacent tiles.
-        split_k: Workgroups that share the K range of each tile.
+        split_k: Workgroups that share the K range of each tile, or each row that is reduced.
         stream_k: Deal K steps evenly to `workgroups`: those of all tiles ("Standard"), or of the
             last one to two rounds of tiles, before ("TwoTile") or after the whole ones.
         persistent: Launch only `workgroups`, each looping over tiles.

@@ -121,6 +121,7 @@ _SM_90A = Target(
     clock_mhz=1980,
     memory_gb_per_s=3350,
     l2_bytes=50 * MIB,
+    largest_cluster=8,
     fp8_types=(fp8, bf8),
 )
 

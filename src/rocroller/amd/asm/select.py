@@ -212,6 +212,12 @@ class AmdWave(Wave):
         builder.emit(Inst(Kind.SALU, set_lanes, (lanes, -1), (EXEC,)))
         return expr.symbol(self.indices.first_lane(before), expr.INDEX_MAX)
 
+    def arrivals(self, counter: Value) -> Int:
+        builder, count = self.builder, new("v")
+        op, uses = "global_load_dword", (builder.in_vgpr(0), cast(Reg, counter))
+        builder.emit(Inst(Kind.LOAD, op, (count, *uses), (count,), uses, self._isa.polling, count))
+        return expr.symbol(self.indices.first_lane(count), expr.INDEX_MAX)
+
     def acquire(self) -> None:
         for fence in self._isa.acquire:
             self.builder.emit(Inst(Kind.WAIT, fence))

@@ -244,6 +244,13 @@ class RocdlWave(Wave):
         first_lane = f.let(f"rocdl.readfirstlane {self._index(before)} : i32")
         return expr.symbol(Words((first_lane,)), expr.INDEX_MAX)
 
+    def arrivals(self, counter: Value) -> Int:
+        f = self._f
+        pointer = f.cast("inttoptr", cast(str, counter), "i64", _GLOBAL)
+        how = 'atomic syncscope("agent") monotonic {alignment = 4 : i64}'
+        count = f.let(f"llvm.load {pointer} {how} : {_GLOBAL} -> i32")
+        return expr.symbol(Words((f.let(f"rocdl.readfirstlane {count} : i32"),)), expr.INDEX_MAX)
+
     def acquire(self) -> None:
         self._f.do('llvm.fence syncscope("agent") acquire')
 
