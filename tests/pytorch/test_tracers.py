@@ -29,6 +29,11 @@ class Module(torch.nn.Module):
         return self.function(x)
 
 
+@rr.jit
+def scaled_product(x, w, s, n=3):
+    return x @ w.T * (1 / s) + n
+
+
 def calls(device):
     """Each way to call a kernel, and the same in PyTorch alone."""
     w = whole(device, 16, 32)
@@ -44,6 +49,7 @@ def calls(device):
     return {
         "matmul": (lambda x: rr.matmul(x, w.T, alpha=2), lambda x: 2 * x @ w.T),
         "kernel": (lambda x: kernel(x, w, 0.5, 3), lambda x: 2 * x @ w.T + 3),
+        "jit": (lambda x: scaled_product(x, w, s=0.5), lambda x: 2 * x @ w.T + 3),
         "layer": (layer, lambda x: torch.relu(x @ w.T)),
         "out": (into, lambda x: (x @ w.T).float() + 1),
     }
@@ -218,7 +224,7 @@ def test_tensors_without_plain_memory_are_refused_by_name(device):
         "sparse": x.to_sparse(),
         "nested": torch.nested.nested_tensor([x, x[:3]]),
     }
-    for ours, _ in list(calls(device).values())[:3]:
+    for ours, _ in list(calls(device).values())[:4]:
         for name, tensor in odd.items():
             with pytest.raises(rr.Error, match=name):
                 ours(tensor)

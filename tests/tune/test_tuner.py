@@ -15,7 +15,7 @@ from support.client import gemm, run
 from support.stand_in_hip import SOURCES, compile_library
 
 import rocroller as rr
-from rocroller.api import gemm as library
+from rocroller.api.dispatch import Dispatcher
 from rocroller.errors import Error
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes
@@ -92,8 +92,8 @@ def test_the_client_and_matmul_use_the_stored_table(monkeypatch):
     monkeypatch.setenv("ROCROLLER_TUNING_TABLE", str(SAMPLE))
     outcome = gemm("--M=24 --N=64 --K=512", TYPES)
     assert outcome.correct and "32x64x128" in outcome.out
-    used, kernel_of = [], library.kernel_of
-    monkeypatch.setattr(library, "kernel_of", lambda *a: used.append(kernel_of(*a)) or used[-1])
+    used, kernel_of = [], Dispatcher.kernel_of
+    monkeypatch.setattr(Dispatcher, "kernel_of", lambda *a: used.append(kernel_of(*a)) or used[-1])
     x, w = np.ones((24, 512), np.float16), np.ones((64, 512), np.float16)
     assert (rr.matmul(x, w.T, arch="gfx942") == 512).all()
     assert (rr.matmul(w, x.T, arch="gfx942") == 512).all()

@@ -20,6 +20,7 @@ _has_warned = False
 # `rocroller.torch`, which stands above this package, fills these in.
 call_operator: Any = None
 outside_graph: Any = None
+call_jitted: Any = None
 
 
 def is_watched(values: Sequence[Any]) -> bool:

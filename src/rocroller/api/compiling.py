@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import driver, trace
-from rocroller.api.defaults import choose_arch, choose_kernel
+from rocroller.api.defaults import checked_solution, choose_arch, choose_kernel, kernel_name
 from rocroller.api.kernel import Kernel, as_tuple
-from rocroller.api.language import tracing
 from rocroller.api.problem import state
 from rocroller.command import Command
 from rocroller.errors import Error
@@ -47,25 +46,21 @@ def compile(
     with trace.range("compile"):
         problem = state(function, examples, as_tuple(out), align)
         arch = choose_arch(problem.command, arch, problem.gpu)
-        own_name = tracing.identifier(getattr(function, "__name__", ""), "kernel")
-        symbol = str(name or ("kernel" if own_name == "lambda" else own_name))
+        symbol = str(name or kernel_name(function))
 
         def build(solution: Solution) -> Launcher:
             return Launcher(driver.build(problem.command, solution, arch, symbol, backend))
 
         fixed = {} if workgroup_size is None else {"workgroup_size": workgroup_size}
-        if isinstance(solution, Solution):
-            stated = replace(solution, **fixed)  # type: ignore[arg-type]
-            if solution.workgroup_size not in (None, stated.workgroup_size):
+        given = checked_solution(solution)
+        if isinstance(given, Solution):
+            stated = replace(given, **fixed)  # type: ignore[arg-type]
+            if given.workgroup_size not in (None, stated.workgroup_size):
                 raise Error("workgroup_size differs from the Solution's; give only one of them")
-            launcher = build(stated)
-        elif solution is None or isinstance(solution, Mapping):
-            fields = {**(solution or {}), **fixed}
-            checked = Solution.from_dict(fields)
-            fields = {field: getattr(checked, field) for field in fields}
-            launcher = choose_kernel(problem, arch, build, fields, problem.sizes)
+            given = stated
         else:
-            raise Error(f"solution must be an rr.Solution or a dict, not {type(solution).__name__}")
+            given = checked_solution(given | fixed)
+        launcher = choose_kernel(problem, arch, build, given, problem.sizes)
         if problem.gpu and runs(problem.gpu, arch):  # now, so that no graph capture has to
             launcher.function(problem.gpu)
         return Kernel(launcher, problem.signature)

@@ -1,4 +1,4 @@
-"""Which target and which Solution a kernel gets when the user names none."""
+"""Which target, Solution and name a kernel gets when the user names none."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
+from rocroller.api.language.tracing import identifier
 from rocroller.api.problem import Problem
 from rocroller.api.scaled import MX_TYPES
 from rocroller.command import Command
+from rocroller.errors import Error
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
@@ -27,29 +29,35 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
     return target.arch
 
 
+def checked_solution(solution: Any) -> Solution | dict[str, Any]:
+    """A user's whole Solution, or the fields to keep while the rest are chosen."""
+    if isinstance(solution, Solution):
+        return solution
+    if not (solution is None or isinstance(solution, Mapping)):
+        raise Error(f"solution must be an rr.Solution or a dict, not {type(solution).__name__}")
+    checked = Solution.from_dict(solution or {})
+    return {field: getattr(checked, field) for field in solution or {}}
+
+
 def choose_kernel(
     problem: Problem,
     arch: str,
     build: Callable[[Solution], Launcher],
-    fixed: Mapping[str, Any],
+    given: Solution | Mapping[str, Any],
     typical: Mapping[str, int],
 ) -> Launcher:
-    """The one place where the library picks a Solution. `fixed` fields are kept.
+    """The one place where the library picks a Solution. What is `given` of it is kept.
 
     The tuning table is asked for the problem's own sizes, and the chooser for the `typical` ones.
     """
+    if isinstance(given, Solution):
+        return build(given)
     command, target = problem.command, target_for(arch, problem.gpu)
-    tuned = () if fixed else choosing.tuned(command, target, problem.sizes)
-    candidates = chain(tuned, choosing.chosen(command, target, typical, fixed))
+    tuned = () if given else choosing.tuned(command, target, problem.sizes)
+    candidates = chain(tuned, choosing.chosen(command, target, typical, given))
     return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)
 
 
-def representative_rows(m: int, arch: str | None = None) -> int:
-    """The M whose Solution serves `m`, so that a server with every batch size needs few kernels.
-
-    With no `arch`, the steps are the finest that any target has.
-    """
-    power = 1 << (m - 1).bit_length()
-    # On Hopper the best tile was measured to follow M closely, which is worth more kernels.
-    per_octave = (1 if power <= 1024 else 4) if arch and lookup(arch).is_amd else 32
-    return m + -m % max(power // (2 * per_octave), 16)
+def kernel_name(function: Any) -> str:
+    name = identifier(getattr(function, "__name__", ""), "kernel")
+    return "kernel" if name == "lambda" else name

@@ -1,45 +1,96 @@
-"""Kernels that are compiled at first need and then kept, for `rr.matmul` and `rr.nn`."""
+"""Kernels that are compiled at first need and then kept, for `rr.jit`, `rr.matmul` and `rr.nn`.
+
+Each new layout of the arguments, with its exact sizes, is traced. That takes about a millisecond,
+and leaves no way for a kernel to meet arrays that its function would have treated otherwise. Only
+a new Command or a new Solution is generated.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from rocroller import driver, settings
-from rocroller.api.defaults import choose_arch, choose_kernel, representative_rows
+from rocroller.api.bands import Bands, typical_sizes
+from rocroller.api.defaults import choose_arch, choose_kernel
+from rocroller.api.fast_path import describe
 from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
+from rocroller.api.specs import Spec, is_number
 from rocroller.command import Command
-from rocroller.errors import OutOfRegistersError
+from rocroller.errors import Error, OutOfRegistersError
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 
 _MAX_LAYOUTS = 4096
+_by_layout: dict[Any, Kernel] = {}
 
 
-class _ByLayout(dict[Any, Kernel]):
-    def keep(self, key: Any, kernel: Kernel) -> Kernel:
-        if len(self) >= _MAX_LAYOUTS:
-            self.clear()
-        self[key] = kernel
+@dataclass(frozen=True, eq=False)
+class Dispatcher:
+    """One computation's kernels.
+
+    Attributes:
+        state: Traces it, for a call's arguments and outputs.
+        solution: A whole Solution, or the fields to keep.
+    """
+
+    state: Callable[[tuple[Any, ...], tuple[Any, ...]], Problem]
+    name: str
+    arch: str | None
+    bands: Bands
+    solution: Solution | Mapping[str, Any] = field(default_factory=dict)
+
+    def run(self, args: tuple[Any, ...], outs: tuple[Any, ...], stream: Any = None) -> Any:
+        layout, slots = describe((*args, None, *outs))
+        kernel = _by_layout.get((self, layout)) or self._kept(layout, args, outs)
+        try:
+            return kernel._run(args, outs, stream, None, layout, slots)
+        except Error:
+            # Only a refusal may be tried again. A launch that failed may have written to `outs`.
+            if kernel.supports(*args, out=outs):
+                raise
+        kernel = self.kernel(args, outs)
+        return kernel._run(args, outs, stream, None, *describe((*args, None, *outs)))
+
+    def kernel(self, args: tuple[Any, ...], outs: tuple[Any, ...]) -> Kernel:
+        """The one that `run` launches.
+
+        A number's value can decide its type, as 2**31 does, so a layout may need several.
+        """
+        layout, slots = describe((*args, None, *outs))
+        if any(isinstance(each, Spec) for each in slots):  # whose sizes are no part of a layout
+            return self.kernel_of(self.state(args, outs))
+        kernel = self._kept(layout, args, outs)
+        numbers = tuple(repr(each) for each in args if is_number(each))
+        if not numbers or kernel.supports(*args, out=outs):
+            return kernel
+        return self._kept((layout, numbers), args, outs)
+
+    def kernel_of(self, problem: Problem) -> Kernel:
+        """One Solution serves a band of M, and one loaded kernel every problem with it."""
+        arch = choose_arch(problem.command, self.arch, problem.gpu)
+
+        def build(solution: Solution) -> Launcher:
+            launcher = _launcher(problem.command, solution, arch, self.name)
+            if isinstance(launcher, str):
+                raise OutOfRegistersError(launcher)
+            return launcher
+
+        typical = typical_sizes(problem, arch, self.bands)
+        launcher = choose_kernel(problem, arch, build, self.solution, typical)
+        return Kernel(launcher, problem.signature)
+
+    def _kept(self, key: Any, args: tuple[Any, ...], outs: tuple[Any, ...]) -> Kernel:
+        kernel = _by_layout.get((self, key))
+        if kernel is None:
+            kernel = self.kernel_of(self.state(args, outs))
+            if len(_by_layout) >= _MAX_LAYOUTS:
+                _by_layout.clear()
+            _by_layout[self, key] = kernel
         return kernel
-
-
-by_layout = _ByLayout()
-
-
-def kernel_of(problem: Problem, arch: str | None, name: str) -> Kernel:
-    """One Solution serves a range of M, and one loaded kernel every problem with that Solution."""
-    arch = choose_arch(problem.command, arch, problem.gpu)
-    typical = {**problem.sizes, "m": representative_rows(problem.sizes["m"], arch)}
-
-    def build(solution: Solution) -> Launcher:
-        launcher = _launcher(problem.command, solution, arch, name)
-        if isinstance(launcher, str):
-            raise OutOfRegistersError(launcher)
-        return launcher
-
-    return Kernel(choose_kernel(problem, arch, build, {}, typical), problem.signature)
 
 
 @functools.cache
@@ -54,4 +105,4 @@ def _launcher(command: Command, solution: Solution, arch: str, name: str) -> Lau
         return str(refusal)
 
 
-settings.listeners.append(by_layout.clear)
+settings.listeners.append(_by_layout.clear)

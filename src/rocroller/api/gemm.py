@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+import functools
 from numbers import Real
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.api import autograd
-from rocroller.api.dispatch import by_layout, kernel_of
-from rocroller.api.fast_path import describe
+from rocroller.api import autograd, bands
+from rocroller.api.dispatch import Dispatcher
 from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language import operations
 from rocroller.api.language.functions import where
@@ -17,7 +16,6 @@ from rocroller.api.language.promotion import promote
 from rocroller.api.language.value import Value, lifted
 from rocroller.api.problem import Problem, state
 from rocroller.api.specs import is_array, view_of
-from rocroller.command import Command
 from rocroller.command.gemm import scaled_sum
 from rocroller.errors import Error
 
@@ -69,20 +67,30 @@ def run(
     arch: str | None,
     stream: Any = None,
 ) -> Any:
-    layout, slots = describe((*args, None, *outs))
-    # Integer products stay exact for whole factors, so those take another kernel.
-    key = (layout, out_dtype, arch, _is_whole(args[3]) and _is_whole(args[4]))
+    return dispatcher(out_dtype, arch).run(with_exact_factors(args), outs, stream)
+
+
+def dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
     try:
-        kernel = by_layout.get(key)
+        return _dispatcher(out_dtype, arch)
     except TypeError:
         raise Error("out_dtype must be an element type, and arch a name such as 'gfx942'") from None
-    if kernel is None:
-        problem = problem_for(args, outs, out_dtype)
-        kernel = by_layout.keep(key, kernel_of(problem, arch, "matmul"))
-    if key[-1] and _is_integer(kernel.command):
-        args = _with_whole_factors(args)
-        layout, slots = describe((*args, None, *outs))
-    return kernel._run(args, outs, stream, None, layout, slots)
+
+
+@functools.lru_cache(maxsize=256)
+def _dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
+    stated = functools.partial(problem_for, out_dtype=out_dtype)
+    return Dispatcher(stated, "matmul", arch, bands.fine)
+
+
+def with_exact_factors(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Whole factors of an integer product become ints, so that it stays exact."""
+    a, _, _, alpha, beta = args
+    if (alpha is None and beta is None) or not (_is_whole(alpha) and _is_whole(beta)):
+        return args
+    if not is_array(a) or not _is_integer(getattr(a, "dtype", None)):
+        return args
+    return (*args[:3], *(None if factor is None else int(factor) for factor in args[3:]))
 
 
 def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) -> Problem:
@@ -92,15 +100,13 @@ def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) ->
         raise Error("a and b must be arrays, not None")
     if out_dtype is None and outs and is_array(outs[0]):
         out_dtype = view_of(outs[0]).dtype
-    if is_array(args[0]) and view_of(args[0]).dtype.kind != "float":
-        args = _with_whole_factors(args) if all(map(_is_whole, args[3:])) else args
 
     def gemm(a: Value, b: Value, c: Value | None, alpha: Value | None, beta: Value | None) -> Value:
         def combined(product: Value, c: Value | None) -> Value:
             terms = [1 if alpha is None else alpha, product]
             if c is not None and beta is not None:
                 terms += [beta, where(beta == 0, 0, c) if is_array(args[4]) else c]
-            return lifted(partial(operations.of_one_type, scaled_sum), *terms)
+            return lifted(functools.partial(operations.of_one_type, scaled_sum), *terms)
 
         product = a @ b
         promoted = promote([x.dtype for x in (combined(product, c), c) if x is not None])
@@ -116,8 +122,12 @@ def _as_float(x: Any, result: dtypes.DType) -> Any:
     return x if x is None or x.dtype.kind == "float" else x.astype(result.wide)
 
 
-def _is_integer(command: Command) -> bool:
-    return bool(command.product and command.product.dtype.kind != "float")
+@functools.cache
+def _is_integer(array_type: Any) -> bool:
+    try:
+        return dtypes.dtype(array_type).kind != "float"
+    except Error:  # packed floats, or a type that tracing will refuse by its argument's name
+        return False
 
 
 def _factor(value: Any, neutral: int) -> Any:
@@ -128,7 +138,3 @@ def _factor(value: Any, neutral: int) -> Any:
 
 def _is_whole(factor: Any) -> bool:
     return factor is None or (type(factor) is float and factor.is_integer() and abs(factor) < 2**31)
-
-
-def _with_whole_factors(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*args[:3], *(None if factor is None else int(factor) for factor in args[3:]))

@@ -35,8 +35,12 @@ def state(
     examples: Sequence[Any],
     outs: Sequence[Any] = (),
     align: int | None = None,
+    names: tuple[str, ...] | None = None,
 ) -> Problem:
-    """Trace `function`, and check that its examples fit what comes of it."""
+    """Trace `function`, and check that its examples fit what comes of it.
+
+    The examples have the `names`, or else those of the function's parameters.
+    """
     written = output_parts(outs)
     if isinstance(function, Command):
         command, signature = function, Signature.of_command(function)
@@ -51,7 +55,7 @@ def state(
         if align not in (None, *ALIGNMENTS):
             raise Error(f"align cannot be {align!r:.40}; give 1, 2, 4, 8 or 16 bytes")
         with trace.range("trace"):
-            names = tracing.parameter_names(function, len(examples))
+            names = names or tracing.parameter_names(function, len(examples))
             arguments = list(map(parts_of, examples, names))
             traced = tracing.trace(function, names, arguments)
             views = [part.view for part in written]

@@ -19,7 +19,14 @@ def _outside_graph(*args: Any, **options: Any) -> Any:
     return dynamo.outside_graph(*args, **options)
 
 
+def _call_jitted(*args: Any) -> Any:
+    from rocroller.torch import operators
+
+    return operators.call_jitted(*args)
+
+
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
+autograd.call_jitted = _call_jitted
 
 if "torch" in sys.modules:  # so that an exported program finds its operators
     from rocroller.torch import operators  # noqa: F401

@@ -15,6 +15,6 @@ def outside_graph(function: Callable[..., Any], *args: Any, **options: Any) -> A
 
 
 @torch.compiler.assume_constant_result
-def constant(function: Callable[..., str], argument: str) -> str:
+def constant(function: Callable[..., str], argument: Any) -> str:
     """Runs while the graph is traced, and leaves only its result there."""
     return function(argument)

@@ -13,6 +13,7 @@ except ImportError:
     raise Error("rr.nn needs PyTorch: pip install torch") from None
 
 from rocroller.api import autograd, linear
+from rocroller.api.language.value import Value
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.target import lookup
 from rocroller.torch import operators
@@ -84,6 +85,8 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         args = (input, self.weight, self.bias)
+        if isinstance(input, Value):  # in a module that rr.jit traces
+            return linear.traced(*args, activation=self.activation)
         if isinstance(input, torch.Tensor) and input.dtype != self.weight.dtype:
             args = _as_autocast_asks(args)
         if autograd.is_watched(args):

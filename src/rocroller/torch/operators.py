@@ -19,28 +19,28 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rocroller import dtypes
-from rocroller.api import autograd, gemm, kernel, linear
-from rocroller.api.scaled import Scaled, elements_of
-from rocroller.api.signature import Signature
-from rocroller.api.specs import is_number, spec
-from rocroller.command import Command
+from rocroller.api import autograd, forms, gemm, kernel, linear
+from rocroller.api.scaled import Scaled
+from rocroller.api.specs import is_number
 from rocroller.errors import Error
 from rocroller.formats import Format
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.runtime.formulas import as_python
+from rocroller.torch import fakes, names
 
 FORMAT = Format()
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
-_FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `problem_for`
-_STAND_IN_EXTENT = 32
+_FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `dispatcher`
+_MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = FORMAT.version
 
 
 class _Callee(NamedTuple):
     run: Callable[[Any, Any], Any]  # on (arguments, outputs)
-    stated: Callable[[Any], tuple[Command, Signature]]  # for arguments
+    stated: Callable[[Any], fakes.Stated]  # for arguments
     form: Sequence[Any]
+    marks_tuples: bool = False
 
 
 def call(
@@ -48,6 +48,7 @@ def call(
 ) -> Sequence[Any]:
     """The outputs of ("kernel", token), ("matmul", type, arch) or ("linear", activation, arch).
 
+    `call_jitted` has a fourth kind of callee.
     With `detach`, they are as an eager call's. Otherwise a backward pass through them fails.
     """
     flat: dict[str, list[Any]] = {"tensor": [], "whole": [], "real": []}
@@ -72,10 +73,28 @@ def call(
     if torch.compiler.is_compiling() or _follows_writes():
         torch.ops.rocroller.call_into(*flattened, list(outs))
         return outs
-    results = torch.ops.rocroller.call(*flattened)
+    results = [x for x in torch.ops.rocroller.call(*flattened) if x.dtype != _MARK]
     if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in outs]:
         raise Error(f"out must be {len(results)} array(s) of the results' shape and types")
     return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+
+
+def call_jitted(function: Any, parts: forms.Parts, out: Any) -> Any:
+    """The result of a function from `rr.jit`, which is traced where the sizes are known."""
+    objects = tuple([_name_of(each) for each in parts.objects])
+    callee = ("jit", _name_of(function), parts.form, objects)
+    results = call(callee, parts.leaves, kernel.as_tuple(out), detach=True)
+    if out is not None:
+        return tuple(results) if isinstance(out, (tuple, list)) else results[0]
+    return results[0] if len(results) == 1 else tuple([x for x in results if x.dtype != _MARK])
+
+
+def _name_of(value: Any) -> str:
+    if not torch.compiler.is_dynamo_compiling():
+        return names.name_of(value)
+    from rocroller.torch import dynamo
+
+    return dynamo.constant(names.name_of, value)
 
 
 def _follows_writes() -> bool:
@@ -168,16 +187,36 @@ def _callee(text: str, stored: str) -> _Callee:
         (family, *options), form = FORMAT.migrated(described, version, "the exported program")
         if family == "kernel":
             found = _kernel(options[0], stored)
-            stated = (found.command, found._signature)
-            _callees[text] = _Callee(found._run_now, lambda _: stated, form)
+            stated = functools.partial(fakes.Stated, found.command, found._signature)
+            callee = _Callee(found._run_now, stated, form)
+        elif family == "jit":
+            callee = _of_jitted(form, *options)
         else:
-            module, (variant, arch) = _FAMILIES[family], options
-            _callees[text] = _Callee(
-                lambda args, outs: module.run(args, outs, variant, arch),
-                lambda args: module.problem_for(args, (), variant)[:2],
+            module = _FAMILIES[family]
+            callee = _Callee(
+                lambda args, outs: module.run(args, outs, *options),
+                functools.partial(fakes.traced, module.dispatcher(*options)),
                 form,
             )
+        _callees[text] = callee
     return _callees[text]
+
+
+def _of_jitted(form: Any, name: str, call_form: Any, object_names: Sequence[str]) -> _Callee:
+    function, objects = names.find(name), [names.find(each) for each in object_names]
+    return _Callee(
+        functools.partial(function._run_now, call_form, objects),
+        lambda args: fakes.traced_variant(function._variant(call_form, objects), args),
+        form,
+        marks_tuples=True,
+    )
+
+
+def _marked(results: list[torch.Tensor], callee: _Callee, is_tuple: bool) -> list[torch.Tensor]:
+    """An operator's list cannot tell `y` from `(y,)`, and a jitted function's caller must know."""
+    if callee.marks_tuples and is_tuple and len(results) == 1:
+        return [*results, results[0].new_empty(0, dtype=_MARK)]
+    return results
 
 
 def _kernel(token: str, stored: str) -> kernel.Kernel:
@@ -191,8 +230,9 @@ def _kernel(token: str, stored: str) -> kernel.Kernel:
 
 @torch.library.custom_op("rocroller::call", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
-    run, _, form = _callee(callee, stored)
-    return list(kernel.as_tuple(run(_arguments(form, *flat), ())))
+    found = _callee(callee, stored)
+    results = found.run(_arguments(found.form, *flat), ())
+    return _marked(list(kernel.as_tuple(results)), found, isinstance(results, tuple))
 
 
 @torch.library.custom_op(
@@ -201,47 +241,17 @@ def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     schema=f"({_ARGUMENTS}, Tensor(a!)[] outs) -> ()",
 )
 def _call_into(callee: str, stored: str, *flat: Any) -> None:
-    run, _, form = _callee(callee, stored)
-    run(_arguments(form, *flat[:-1]), tuple(flat[-1]))
+    found = _callee(callee, stored)
+    found.run(_arguments(found.form, *flat[:-1]), tuple(flat[-1]))
 
 
 @_call.register_fake
 def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
-    """Sizes may be symbols here, so types and ranks come from tracing small stand-ins."""
-    _, stated, form = _callee(callee, stored)
-    args = _arguments(form, *flat)
-    command, signature = stated(tuple(map(_stand_in, args)))
-    extents: dict[Any, Any] = {}
-    for use in signature.uses:
-        if use.dims and use.part == "data":
-            for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
-                if isinstance(dim, int) and not _is_one(extent):
-                    extents[dim] = extent
-    return [
-        torch.empty_permuted(
-            [extents.get(dim, 1) for dim in signature.result_dims(index)],
-            signature.memory_order(signature.result_dims(index), tensor.unit),
-            dtype=getattr(torch, tensor.dtype.numpy_name),
-            device=flat[0][0].device,
-        )
-        for index, (tensor, _) in enumerate(command.outputs)
-    ]
-
-
-def _elements(array: Any) -> tuple[Sequence[Any], dtypes.DType]:
-    return (array.shape, array.dtype) if isinstance(array, Scaled) else elements_of(array)
-
-
-def _stand_in(argument: Any) -> Any:
-    if isinstance(argument, torch.Tensor | Scaled):
-        shape, dtype = _elements(argument)
-        return spec([1 if _is_one(extent) else _STAND_IN_EXTENT for extent in shape], dtype)
-    return 2 if isinstance(argument, torch.SymInt) else argument
-
-
-def _is_one(extent: Any) -> bool:
-    """PyTorch makes no symbol of a size that is 1."""
-    return isinstance(extent, int) and extent == 1
+    found = _callee(callee, stored)
+    args, device = _arguments(found.form, *flat), flat[0][0].device
+    command, signature, taken = found.stated(args)
+    results = fakes.results(command, signature, taken, device)
+    return _marked(results, found, signature.returns_tuple)
 
 
 def _entry(tensors: Sequence[Any], dims: Sequence[int | None], index: int) -> list[Any]:

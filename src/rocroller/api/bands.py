@@ -1,0 +1,44 @@
+"""Bands of M. One Solution serves a band, so that a server with every batch size needs few kernels.
+
+Each function gives the top of the band that holds `m`, which is what the chooser is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from rocroller.api.problem import Problem
+from rocroller.target import lookup
+
+Bands: TypeAlias = Callable[[int, str], int]  # of M and the target
+
+
+def coarse(m: int, arch: str) -> int:
+    """Sixteen bands up to 8,192, since a model has many functions of its own to compile."""
+    return _in_steps(m, 1 if m <= 128 else 2)
+
+
+def fine(m: int, arch: str) -> int:
+    """For plain products, whose kernels the whole model shares."""
+    if not lookup(arch).is_amd:  # there the best tile was measured to follow M closely
+        return _in_steps(m, 32)
+    return _in_steps(m, 1 if m <= 1024 else 4)
+
+
+def typical_sizes(problem: Problem, arch: str, bands: Bands) -> dict[str, int]:
+    """With no product the chooser has few answers, so only a reduction's rows are rounded."""
+    sizes = dict(problem.sizes)
+    if problem.command.products:
+        return sizes | {"m": bands(sizes["m"], arch)}
+    if problem.command.reductions:
+        return sizes | {axis: _power_of_two_from(sizes[axis]) for axis in sizes.keys() - {"n"}}
+    return sizes
+
+
+def _in_steps(m: int, per_octave: int) -> int:
+    return m + -m % max(_power_of_two_from(m) // (2 * per_octave), 16)
+
+
+def _power_of_two_from(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

@@ -1,0 +1,156 @@
+"""A jitted function with one form of its arguments, and which of its numbers must be constants."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from rocroller.api import bands, forms
+from rocroller.api.arguments import parts_of
+from rocroller.api.captured import Snapshot
+from rocroller.api.defaults import kernel_name
+from rocroller.api.dispatch import Dispatcher
+from rocroller.api.language import tracing
+from rocroller.api.problem import Problem, state
+from rocroller.errors import Error
+from rocroller.solution import Solution
+
+_MAX_DISPATCHERS = 1024
+_Result = TypeVar("_Result")
+
+
+class _Split(NamedTuple):
+    """The leaves that are constants, those that a kernel takes, and what is kept for them."""
+
+    constants: tuple[int, ...]
+    arguments: tuple[int, ...]
+    dispatchers: dict[tuple[str, ...], Dispatcher]
+
+
+class Variant:
+    """Each number starts as an argument of the kernel, and stays one unless tracing needs it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        form: Any,
+        objects: Sequence[Any],
+        arch: str | None,
+        solution: Solution | Mapping[str, Any],
+    ) -> None:
+        self._function, self._form, self._objects = function, form, tuple(objects)
+        self._arch, self._solution = arch, solution
+        self._leaves = forms.leaves_of(form, _positional_names(function, form))
+        self._snapshot = Snapshot(function)
+        self._split = self._split_at(self._of_kind(forms.FIXED))
+
+    def use(self, action: Callable[..., _Result], leaves: tuple[Any, ...], *others: Any) -> _Result:
+        """`action(dispatcher, the kernel's arguments, *others)`."""
+        if self._snapshot.is_stale():
+            self._snapshot = Snapshot(self._function)
+            self._split.dispatchers.clear()
+        constants, arguments, dispatchers = split = self._split
+        key, args = (), leaves
+        if constants:
+            # As text, since 1 equals 1.0, -0.0 equals 0.0, and NaN equals nothing.
+            key = tuple([repr(leaves[index]) for index in constants])  # type: ignore[assignment]
+            args = tuple([leaves[index] for index in arguments])
+        dispatcher = dispatchers.get(key) or self._new_dispatcher(split, key, leaves)
+        try:
+            return action(dispatcher, args, *others)
+        except _NeedsConstants as need:
+            self._split = self._split_at(need.args[0])
+        return self.use(action, leaves, *others)
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """The leaves that its kernels take. The others are constants."""
+        return self._split.arguments
+
+    def _of_kind(self, kind: str) -> list[int]:
+        return [index for index, leaf in enumerate(self._leaves) if leaf.kind == kind]
+
+    def _split_at(self, constants: Sequence[int]) -> _Split:
+        arguments = (index for index in range(len(self._leaves)) if index not in constants)
+        return _Split(tuple(sorted(constants)), tuple(arguments), {})
+
+    def _new_dispatcher(
+        self, split: _Split, key: tuple[str, ...], leaves: Sequence[Any]
+    ) -> Dispatcher:
+        constants = {index: leaves[index] for index in split.constants}
+
+        def stated(args: tuple[Any, ...], outs: tuple[Any, ...]) -> Problem:
+            return self._state(constants, dict(zip(split.arguments, args, strict=True)), outs)
+
+        if len(split.dispatchers) >= _MAX_DISPATCHERS:
+            split.dispatchers.clear()
+        name = kernel_name(self._function)
+        split.dispatchers[key] = made = Dispatcher(
+            stated, name, self._arch, bands.coarse, self._solution
+        )
+        return made
+
+    def _state(
+        self, constants: dict[int, Any], arguments: dict[int, Any], outs: tuple[Any, ...]
+    ) -> Problem:
+        function, names = self._with(constants)
+        try:
+            return state(function, tuple(arguments.values()), outs, names=names)
+        except Exception:  # Python refuses a traced number in many ways
+            numbers = [index for index in self._of_kind(forms.NUMBER) if index in arguments]
+            if not numbers or self._traces(constants | arguments, list(constants)):
+                raise
+        raise _NeedsConstants(self._fewest(constants | arguments, list(constants), numbers))
+
+    def _fewest(self, leaves: dict[int, Any], known: list[int], numbers: list[int]) -> list[int]:
+        """The constants with which it traces. If it fails with all, that error is the true one."""
+        constants = known + numbers
+        self._trace(leaves, constants)
+        for number in numbers:
+            fewer = [index for index in constants if index != number]
+            if len(fewer) > len(known) and self._traces(leaves, fewer):
+                constants = fewer
+        return constants
+
+    def _traces(self, leaves: dict[int, Any], constants: Sequence[int]) -> bool:
+        try:
+            self._trace(leaves, constants)
+        except Exception:
+            return False
+        return True
+
+    def _trace(self, leaves: dict[int, Any], constants: Sequence[int]) -> None:
+        function, names = self._with({index: leaves[index] for index in constants})
+        args = [leaves[index] for index in sorted(leaves) if index not in constants]
+        tracing.trace(function, names, list(map(parts_of, args, names)))
+
+    def _with(self, constants: Mapping[int, Any]) -> tuple[Callable[..., Any], tuple[str, ...]]:
+        """A function of the other leaves, and their names."""
+        indices = range(len(self._leaves))
+
+        def function(*values: Any) -> Any:
+            rest = iter(values)
+            leaves = [constants[index] if index in constants else next(rest) for index in indices]
+            args, named = forms.assembled(self._form, leaves, self._objects)
+            return self._function(*args, **named)
+
+        return function, tuple(self._leaves[i].name for i in indices if i not in constants)
+
+
+class _NeedsConstants(Exception):
+    """The function traces only if the leaves at these indices are constants."""
+
+
+def _positional_names(function: Callable[..., Any], form: Any) -> list[str]:
+    given, keywords = form
+    count = len(given) - len(keywords)
+    try:
+        signature = inspect.signature(function)
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise Error(f"{kernel_name(function)} cannot take these arguments: {error}") from None
+    except ValueError:  # a built-in
+        signature = inspect.Signature()
+    named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+    return [named[index] if index < len(named) else f"arg{index}" for index in range(count)]

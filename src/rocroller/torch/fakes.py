@@ -1,0 +1,127 @@
+"""The results of a call on fake tensors, which have sizes and no data.
+
+Sizes may be symbols. The function is traced with the values that they have in this run, and PyTorch
+is told what the trace relied on, so that it makes another graph for sizes that break it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rocroller.api.dispatch import Dispatcher
+from rocroller.api.scaled import Scaled, elements_of
+from rocroller.api.signature import Signature
+from rocroller.api.specs import spec
+from rocroller.api.variant import Variant
+from rocroller.command import Command, Node
+from rocroller.dtypes import DType
+from rocroller.errors import Error
+from rocroller.runtime import formulas
+
+_UNKNOWN_SIZE = 32  # stands in for a size that depends on data, and so has no value yet
+
+
+class Stated(NamedTuple):
+    command: Command
+    signature: Signature
+    args: Sequence[Any]  # those that the kernel takes
+
+
+def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> Stated:
+    problem = dispatcher.state(tuple(map(_example, args)), ())
+    return Stated(problem.command, problem.signature, args)
+
+
+def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
+    problem = variant.use(lambda each, args: each.state(args, ()), tuple(map(_example, leaves)))
+    taken = variant.arguments
+    for index, leaf in enumerate(leaves):
+        if index not in taken and isinstance(leaf, torch.SymInt):
+            torch._check(leaf == _example(leaf))
+    args = [leaves[index] for index in taken]
+    for guard in problem.signature.host.guards:
+        _insist_on(guard, args)
+    return Stated(problem.command, problem.signature, args)
+
+
+def results(
+    command: Command, signature: Signature, args: Sequence[Any], device: Any
+) -> list[torch.Tensor]:
+    return [
+        torch.empty_permuted(
+            shape,
+            signature.memory_order(signature.result_dims(index), tensor.unit),
+            dtype=getattr(torch, tensor.dtype.numpy_name),
+            device=device,
+        )
+        for index, ((tensor, _), shape) in enumerate(
+            zip(command.outputs, _result_shapes(command, signature, args), strict=True)
+        )
+    ]
+
+
+def _result_shapes(command: Command, signature: Signature, args: Sequence[Any]) -> list[list[Any]]:
+    """As a Binding finds them, but with no test that would give a symbol a value."""
+    extents: dict[Any, Any] = {}
+    for use in signature.uses:
+        if use.dims and use.part == "data":
+            for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
+                if isinstance(dim, int) and not _is_one(extent):
+                    extents[dim] = extent
+    dims = map(signature.result_dims, range(len(command.outputs)))
+    return [[extents.get(dim, 1) for dim in each] for each in dims]
+
+
+def _insist_on(guard: formulas.Guard, args: Sequence[Any]) -> None:
+    inputs = {leaf: args[leaf.source[0]] for leaf in formulas.inputs([guard.holds])}
+    for leaf, argument in inputs.items():
+        inputs[leaf] = _elements(argument)[0][leaf.source[1]] if leaf.op == "size" else argument
+
+    def value_of(formula: Node) -> Any:
+        if not formula.args:
+            return formulas.evaluate([formula], inputs.__getitem__)[formula]
+        # A symbolic truth does not act as 0 or 1. Asking for its value makes it a guard.
+        operands = [
+            bool(x) if isinstance(x, torch.SymBool) else x for x in map(value_of, formula.args)
+        ]
+        return formulas.compute(formula.op, *operands)
+
+    try:
+        holds = value_of(guard.holds)
+    except (Error, AttributeError, NotImplementedError):  # an operation that symbols lack
+        for value in inputs.values():
+            torch._check(value == _example(value))
+    else:
+        torch._check(holds if isinstance(holds, torch.SymBool) else holds != 0)
+
+
+def _example(argument: Any) -> Any:
+    """A spec or a number with the values of this run."""
+    if isinstance(argument, torch.SymInt):
+        return _value_of(argument)
+    if not isinstance(argument, torch.Tensor | Scaled):
+        return argument
+    shape, dtype = _elements(argument)
+    extents = list(map(_example, shape))
+    if isinstance(argument, Scaled) or dtype.bits < 8:
+        return spec(extents, dtype)  # only a product takes these, and its results have one order
+    return spec(extents, dtype, strides=list(map(_example, argument.stride())))
+
+
+def _value_of(symbol: torch.SymInt) -> int:
+    if symbol.node.hint is not None:
+        return int(symbol.node.hint)
+    known = symbol.node.expr.xreplace(symbol.node.shape_env.backed_var_to_val)
+    return int(known.subs(dict.fromkeys(known.free_symbols, _UNKNOWN_SIZE)))
+
+
+def _elements(array: Any) -> tuple[Sequence[Any], DType]:
+    return (array.shape, array.dtype) if isinstance(array, Scaled) else elements_of(array)
+
+
+def _is_one(extent: Any) -> bool:
+    """PyTorch makes no symbol of a size that is 1."""
+    return isinstance(extent, int) and extent == 1

@@ -1,0 +1,204 @@
+"""`rr.jit` on PyTorch's modules, and under its tracers."""
+
+import copy
+import io
+import math
+import subprocess
+import sys
+
+import pytest
+
+import rocroller as rr
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+on_gpu = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def whole(device, *shape):
+    """Small integers, so that every result is exact."""
+    return torch.randint(-3, 4, shape, device=device).float()
+
+
+def compiled(function, device, **options):
+    """Inductor needs a C++ compiler for CPU tensors."""
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+class Gate(torch.nn.Module):
+    def __init__(self, width, shift=1.0):
+        super().__init__()
+        self.weight = torch.nn.Parameter(whole("cpu", width))
+        self.register_buffer("bias", whole("cpu", width))
+        self.shift = shift
+
+    def forward(self, x):
+        y = x * self.weight + self.bias
+        return y + self.shift if self.training else y
+
+
+@torch.no_grad()
+def test_a_module_shares_its_state_and_follows_it(device):
+    x, plain = whole(device, 4, 8), Gate(8)
+    jitted = rr.jit(plain).to(device)
+    assert isinstance(jitted, Gate) and jitted.state_dict().keys() == plain.state_dict().keys()
+    for change in (
+        lambda: None,
+        lambda: plain.load_state_dict(Gate(8).state_dict()),
+        lambda: setattr(plain, "shift", 5.0),
+        lambda: setattr(jitted, "bias", whole(device, 8)),
+        jitted.eval,
+    ):
+        change()
+        assert torch.equal(jitted(x), plain(x))
+    assert jitted.precompile(x, m=4)[0].code_object == jitted.kernel(x).code_object
+
+    torch.save(jitted, file := io.BytesIO())
+    for twin in (
+        copy.deepcopy(jitted),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ):
+        assert type(twin) is type(jitted) and twin.weight is not plain.weight
+        assert torch.equal(twin(x), plain(x))
+
+
+@torch.no_grad()
+def test_layers_and_their_hooks_are_one_kernel(device):
+    layer = rr.nn.Linear(16, 8, activation="relu")
+    layer.weight.copy_(whole("cpu", 8, 16))
+    model = torch.nn.Sequential(layer, rr.jit(Gate(8))).to(device)
+    model[1].register_forward_hook(lambda module, args, y: y * 2)
+    x, jitted = whole(device, 4, 16), rr.jit(model)
+    with rr.trace.timers() as seen:
+        result = jitted(x)
+    assert [name for name in seen if name.startswith("launch")] == ["launch forward"]
+    gate, hidden = model[1], torch.relu(x @ layer.weight.T + layer.bias)
+    torch.testing.assert_close(result, 2 * (hidden * gate.weight + gate.bias + 1))
+
+
+def test_a_modules_gradient_is_not_cut_in_silence(device, monkeypatch):
+    monkeypatch.setattr("rocroller.api.autograd._has_warned", False)
+    with pytest.warns(UserWarning, match="no gradient flows"):
+        assert not rr.jit(Gate(8).to(device))(whole(device, 4, 8)).requires_grad
+
+
+def test_one_graph_serves_every_number_of_rows(device):
+    @rr.jit
+    def pair(x, scale, *, how, dtype, activation):
+        y = activation(x * scale) if how == "gated" else x
+        return y.astype(dtype), y.sum(-1)
+
+    gate, alone = rr.jit(Gate(8).to(device)), rr.jit(lambda x: (x + 1,))
+
+    def model(x):
+        y, total = pair(gate(x), 2, how="gated", dtype=rr.f16, activation=rr.relu)
+        (z,) = alone(y.float().T)
+        return z * total
+
+    fast = compiled(model, device, dynamic=True)
+    for rows, stance in [(6, "default"), (12, "fail_on_recompile")]:
+        x = whole(device, rows, 8)
+        with torch.compiler.set_stance(stance), torch.no_grad():
+            y = torch.relu(2 * (x * gate.weight + gate.bias + 1))
+            assert torch.equal(fast(x), (y.T + 1) * y.sum(-1))
+
+
+def test_a_graph_is_made_anew_where_the_trace_would_differ(device):
+    @rr.jit
+    def shaped(x, n):
+        y = x / math.sqrt(16 if x.shape[0] > 4 else 4)
+        return y.sum(-1) if x.shape[0] > 4 or n > 3 else y
+
+    fast = compiled(lambda x, n: shaped(x, n).flatten() + 1, device, dynamic=True)
+    for rows, n in [(3, 2), (6, 2), (3, 5), (4, 2)]:
+        x = whole(device, rows, 8)
+        assert torch.equal(fast(x, n), shaped(x, n).flatten() + 1)
+
+
+@pytest.mark.slow
+def test_modules_and_methods_under_compile(device):
+    class Own(Gate):
+        @rr.jit
+        def forward(self, x):
+            return x * self.weight + self.shift
+
+    x = whole(device, 4, 8)
+    for module in (Own(8).to(device), rr.jit(Gate(8).to(device))):
+        fast = compiled(module, device)
+        for module.shift in (1.0, 2.0, 3.0):
+            with torch.no_grad():
+                assert torch.equal(fast(x), module(x))
+        with pytest.raises(rr.Error, match="no backward pass"):
+            fast(x).sum().backward()
+
+
+@pytest.mark.slow
+def test_out_and_stream_under_compile(device):
+    triple, x = rr.jit(lambda x: x * 3), whole(device, 4, 8)
+    out = torch.empty_like(x)
+    assert torch.equal(compiled(lambda x, out: triple(x, out=out) + 1, device)(x, out), 3 * x + 1)
+    assert torch.equal(out, 3 * x)
+    assert torch.equal(compiled(triple, device)(x), 3 * x)
+    broken = torch.compile(lambda x: triple(x + 1, stream=0), backend="aot_eager")
+    assert torch.equal(broken(x), 3 * x + 3)
+
+
+@pytest.mark.slow
+def test_rows_that_depend_on_data(device):
+    total, x = rr.jit(lambda x: x.sum(-1)), whole(device, 6, 8)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(lambda x: total(x[x[:, 0] > 0]) + 1, device)
+        assert torch.equal(fast(x), x[x[:, 0] > 0].sum(-1) + 1)
+
+
+MODEL = """
+import rocroller as rr, rocroller.nn, torch
+
+@rr.jit
+def scaled(x, dtype, activation):
+    return activation(x * {factor}).astype(dtype)
+
+class Shift(torch.nn.Module):
+    def forward(self, x):
+        return x + 1
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = rr.jit(Shift())
+
+    def forward(self, x):
+        return scaled(self.shift(x), torch.float16, rr.relu)
+
+model, x = Model(), torch.arange(-8.0, 8.0).reshape(2, 8)
+"""
+
+
+@pytest.mark.slow
+def test_an_exported_program_needs_the_same_function_where_it_is_loaded(tmp_path):
+    def run(factor, line):
+        command = [sys.executable, "-c", MODEL.format(factor=factor) + line]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+
+    assert "Error" not in run(2, "torch.export.save(torch.export.export(model, (x,)), 'm.pt2')")
+    load = "y = torch.export.load('m.pt2').module()(x); assert torch.equal(y, (2 * x + 2).relu())"
+    assert "Error" not in run(2, load)
+    assert "uses __main__:scaled, which the process lacks or defines otherwise" in run(3, load)
+
+
+@on_gpu
+def test_graph_capture_with_no_call_before(device):
+    down = rr.jit(lambda x, w, r: x @ w.T + r)
+    x, w, r = (whole(device, *shape).half() for shape in [(200, 64), (136, 64), (200, 136)])
+    down.precompile(x, w, r, m=range(190, 210))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), rr.trace.timers() as seen:
+        result = down(x, w, r)
+    assert not set(seen) & {"generate", "cache", "load"}
+    for _ in range(3):
+        x.copy_(whole(device, 200, 64))
+        graph.replay()
+        assert torch.equal(result, x @ w.T + r)
