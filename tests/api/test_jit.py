@@ -4,6 +4,7 @@ import copy
 import enum
 import inspect
 import math
+import numbers
 import pickle
 from collections import namedtuple
 from dataclasses import dataclass
@@ -118,6 +119,17 @@ def test_a_number_may_be_needed_only_on_some_paths(arch):
         assert_array_equal(pick(x, n, index), expected)
 
 
+def test_a_number_keeps_its_python_type(arch):
+    @rr.jit
+    def by_kind(x, n):
+        return x * n if isinstance(n, float) else x + n if isinstance(n, numbers.Integral) else x
+
+    x = whole(8)
+    assert_array_equal(by_kind(x, 2.0), 2 * x)
+    assert_array_equal(by_kind(x, 2), x + 2)
+    assert not ranges_of(lambda: assert_array_equal(by_kind(x, 3.0), 3 * x))
+
+
 def test_constants_that_are_equal_but_not_the_same(arch):
     times, x = rr.jit(lambda x, factors: x * factors[0]), np.ones(4, np.int32)
     assert [times(x, (one,)).dtype for one in (1, 1.0)] == [np.int32, np.float32]
@@ -184,6 +196,10 @@ def test_a_variable_that_is_assigned_anew_is_seen(arch, monkeypatch):
     assert_array_equal(function(x), 2 * x + 5)
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     assert_array_equal(function(x), 3 * x + 5)
+    through = rr.jit(lambda x, step: step(x))
+    for gain in (3.0, 2.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert_array_equal(through(x, amplified), gain * x)
 
 
 def test_inside_a_trace_it_is_inlined(arch):

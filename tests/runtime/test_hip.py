@@ -95,6 +95,24 @@ def test_device_arrays_pass_without_a_copy_and_repeat_on_the_short_path(
         monkeypatch.setattr(Kernel, "_run_anew", None)
 
 
+def test_a_jitted_call_repeats_on_the_short_path_and_can_be_captured(stand_in, cupy, monkeypatch):
+    jitted = rr.jit(lambda unread, x, w, scale: layer(x, w, scale))
+    x, w = whole(8, 32), whole(16, 32)
+    args = [np.zeros(1, np.float32), cupy.asarray(x), cupy.asarray(w)]
+    jitted.precompile(*args, 1.0, m=range(4, 12))
+    stand_in.variable("capturing").value = 1
+    try:
+        with rr.trace.timers() as seen:
+            for scale in (1.5, -0.5):
+                result = jitted(*args, scale, stream=7)
+                np.testing.assert_array_equal(result.get(), x.astype(float) @ w.T * scale)
+                monkeypatch.setattr(Kernel, "_run_anew", None)
+    finally:
+        stand_in.variable("capturing").value = 0
+    assert not set(seen) & {"generate", "cache", "load"}
+    assert [launch.stream for launch in stand_in.launches] == [7, 7]
+
+
 def test_the_short_path_still_checks_overlap_and_alignment(cupy):
     x = whole(64, dtype=np.float32)
     there = cupy.asarray(x)

@@ -19,11 +19,11 @@ class Variable(NamedTuple):
 
 
 class Snapshot:
-    """What a function's variables hold, and those of the functions that they name."""
+    """What some functions' variables hold, and those of the functions that they name."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, *functions: Any) -> None:
         self._seen: list[tuple[Callable[[], Any], Any]] = []
-        pending, done = [function], set()
+        pending, done = [each for each in functions if callable(each)], set()
         while pending:
             each = inspect.unwrap(pending.pop())
             if isinstance(each, functools.partial):
@@ -41,8 +41,12 @@ class Snapshot:
         return False
 
 
+def is_library_name(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
 def is_from_a_library(value: Any) -> bool:
-    return str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
+    return is_library_name(getattr(value, "__module__", ""))
 
 
 def is_users_function(value: Any) -> bool:

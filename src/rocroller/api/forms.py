@@ -73,7 +73,7 @@ class Parts:
         if isinstance(value, Value):
             self.is_traced = True
             return self._leaf(value, ARRAY)
-        if isinstance(value, Scaled) or (_may_be_array(value) and is_array(value)):
+        if isinstance(value, Scaled) or (_may_be_array(kind) and is_array(value)):
             return self._leaf(value, ARRAY)
         if torch and isinstance(value, (torch.SymInt, torch.SymFloat)):
             return self._leaf(value, FIXED if within else NUMBER)
@@ -120,10 +120,9 @@ class Parts:
         return maker, tuple(keys), tuple([self.take(item, within) for item in items])
 
 
-def _may_be_array(value: Any) -> bool:
+def _may_be_array(kind: type) -> bool:
     """Spares constants the real test, whose cache `torch.compile` warns of."""
-    is_type = isinstance(value, (type, np.dtype))
-    return not is_type and (hasattr(value, "shape") or hasattr(value, "__dlpack__"))
+    return hasattr(kind, "__dlpack__") or hasattr(kind, "swapaxes")
 
 
 def is_module(value: Any) -> bool:
@@ -139,7 +138,7 @@ def plain_class(module: Any) -> type:
 def _is_plain_instance(value: Any) -> bool:
     """Whether it is a user's object that is no more than its attributes."""
     kind = type(value)
-    if kind.__module__.partition(".")[0] in _LIBRARIES or isinstance(value, (type, enum.Enum)):
+    if isinstance(value, (type, enum.Enum)) or kind.__module__.partition(".")[0] in _LIBRARIES:
         return False
     if kind.__new__ is not object.__new__ or getattr(kind, "__slots__", None):
         return False

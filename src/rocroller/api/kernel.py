@@ -329,12 +329,11 @@ def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:
 
 
 def _on_a_gpu(values: Sequence[Any]) -> tuple[arrays.Library, int] | None:
-    """The library and device index of the first array, if that is on a GPU."""
+    """The library and device index of the first array that is on a GPU."""
     for value in values:
         array = value.data if isinstance(value, Scaled) else value
-        if library := arrays.library(array):
-            gpu = library.view(array).gpu
-            return (library, gpu.index) if gpu else None
+        if (library := arrays.library(array)) and (gpu := library.view(array).gpu):
+            return library, gpu.index
     return None
 
 

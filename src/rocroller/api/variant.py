@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rocroller.api import bands, forms
 from rocroller.api.arguments import parts_of
-from rocroller.api.captured import Snapshot
+from rocroller.api.captured import Snapshot, is_library_name
 from rocroller.api.defaults import kernel_name
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.language import tracing
+from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
 from rocroller.errors import Error
 from rocroller.solution import Solution
@@ -42,13 +44,13 @@ class Variant:
         self._function, self._form, self._objects = function, form, tuple(objects)
         self._arch, self._solution = arch, solution
         self._leaves = forms.leaves_of(form, _positional_names(function, form))
-        self._snapshot = Snapshot(function)
+        self._snapshot = Snapshot(function, *objects)
         self._split = self._split_at(self._of_kind(forms.FIXED))
 
     def use(self, action: Callable[..., _Result], leaves: tuple[Any, ...], *others: Any) -> _Result:
         """`action(dispatcher, the kernel's arguments, *others)`."""
         if self._snapshot.is_stale():
-            self._snapshot = Snapshot(self._function)
+            self._snapshot = Snapshot(self._function, *self._objects)
             self._split.dispatchers.clear()
         constants, arguments, dispatchers = split = self._split
         key, args = (), leaves
@@ -94,7 +96,7 @@ class Variant:
     def _state(
         self, constants: dict[int, Any], arguments: dict[int, Any], outs: tuple[Any, ...]
     ) -> Problem:
-        function, names = self._with(constants)
+        function, names = self._with(constants | arguments, list(constants))
         try:
             return state(function, tuple(arguments.values()), outs, names=names)
         except Exception:  # Python refuses a traced number in many ways
@@ -121,21 +123,41 @@ class Variant:
         return True
 
     def _trace(self, leaves: dict[int, Any], constants: Sequence[int]) -> None:
-        function, names = self._with({index: leaves[index] for index in constants})
+        function, names = self._with(leaves, constants)
         args = [leaves[index] for index in sorted(leaves) if index not in constants]
         tracing.trace(function, names, list(map(parts_of, args, names)))
 
-    def _with(self, constants: Mapping[int, Any]) -> tuple[Callable[..., Any], tuple[str, ...]]:
-        """A function of the other leaves, and their names."""
-        indices = range(len(self._leaves))
+    def _with(
+        self, leaves: Mapping[int, Any], constants: Sequence[int]
+    ) -> tuple[Callable[..., Any], tuple[str, ...]]:
+        """A function of the leaves that are not constants, and their names."""
+        others = [index for index in sorted(leaves) if index not in constants]
 
         def function(*values: Any) -> Any:
-            rest = iter(values)
-            leaves = [constants[index] if index in constants else next(rest) for index in indices]
-            args, named = forms.assembled(self._form, leaves, self._objects)
+            given = dict(leaves)
+            for index, value in zip(others, values, strict=True):
+                is_number = self._leaves[index].kind == forms.NUMBER
+                given[index] = _TracedNumber(value, type(leaves[index])) if is_number else value
+            in_order = [given[index] for index in sorted(given)]
+            args, named = forms.assembled(self._form, in_order, self._objects)
             return self._function(*args, **named)
 
-        return function, tuple(self._leaves[i].name for i in indices if i not in constants)
+        return function, tuple(self._leaves[index].name for index in others)
+
+
+class _TracedNumber(Value):
+    """To the user's `isinstance` it is still an int or a float, or a branch would go astray."""
+
+    def __init__(self, value: Value, kind: type) -> None:
+        vars(self).update(vars(value), _kind=kind)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        is_ours = is_library_name(frame.f_globals.get("__name__"))
+        return type(self) if is_ours else vars(self)["_kind"]
 
 
 class _NeedsConstants(Exception):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rocroller.api import autograd
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.scaled import Scaled, elements_of
 from rocroller.api.signature import Signature
@@ -47,19 +48,19 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
     return Stated(problem.command, problem.signature, args)
 
 
-def results(
-    command: Command, signature: Signature, args: Sequence[Any], device: Any
-) -> list[torch.Tensor]:
+def results(command: Command, signature: Signature, args: Sequence[Any]) -> list[torch.Tensor]:
+    # A module may hold tensors on another device, which its kernel does not read.
+    read = [args[use.parameter] for use in signature.uses]
+    device = autograd.tensors_of([*read, *args])[0].device
+    shapes = _result_shapes(command, signature, args)
     return [
         torch.empty_permuted(
-            shape,
+            shapes[index],
             signature.memory_order(signature.result_dims(index), tensor.unit),
             dtype=getattr(torch, tensor.dtype.numpy_name),
             device=device,
         )
-        for index, ((tensor, _), shape) in enumerate(
-            zip(command.outputs, _result_shapes(command, signature, args), strict=True)
-        )
+        for index, (tensor, _) in enumerate(command.outputs)
     ]
 
 

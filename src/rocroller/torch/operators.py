@@ -248,10 +248,8 @@ def _call_into(callee: str, stored: str, *flat: Any) -> None:
 @_call.register_fake
 def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     found = _callee(callee, stored)
-    args, device = _arguments(found.form, *flat), flat[0][0].device
-    command, signature, taken = found.stated(args)
-    results = fakes.results(command, signature, taken, device)
-    return _marked(results, found, signature.returns_tuple)
+    stated = found.stated(_arguments(found.form, *flat))
+    return _marked(fakes.results(*stated), found, stated.signature.returns_tuple)
 
 
 def _entry(tensors: Sequence[Any], dims: Sequence[int | None], index: int) -> list[Any]:
