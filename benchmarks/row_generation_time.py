@@ -66,8 +66,9 @@ def time_one(contender, name, arch):
 def sample(*words):
     with tempfile.TemporaryDirectory() as empty:
         caches = {"TRITON_CACHE_DIR": empty, "ROCROLLER_CACHE_DIR": empty}
+        quiet = {"TRITON_DEFAULT_FP_FUSION": "1"}  # its default, which it warns of if unset
         command = [sys.executable, __file__, *words]
-        return json.loads(subprocess.check_output(command, env=os.environ | caches))
+        return json.loads(subprocess.check_output(command, env=os.environ | caches | quiet))
 
 
 def main():

@@ -23,6 +23,11 @@ outside_graph: Any = None
 call_jitted: Any = None
 
 
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
 def is_watched(values: Sequence[Any]) -> bool:
     """Whether PyTorch traces or transforms this call, and so must get it as an operator."""
     torch = sys.modules.get("torch")

@@ -1,8 +1,8 @@
 """A call of a jitted function, taken apart into what a kernel can take and what it is compiled for.
 
-A *leaf* is an array or a number. An *object* is a constant that has no literal, such as a type or a
+A *leaf* is an array, a number, or None for an argument. An *object* is a constant that has no literal, such as a type or a
 function. The *form* is all the rest: a Python literal, which says where each of those belongs.
-`torch.compile` follows `Parts.take` line by line, so that keeps to plain Python.
+`torch.compile` follows `Parts` line by line, so that keeps to plain Python.
 """
 
 from __future__ import annotations
@@ -20,19 +20,22 @@ from rocroller.api.scaled import Scaled
 from rocroller.api.specs import is_array, is_number
 from rocroller.errors import Error
 
-ARRAY, NUMBER, OBJECT = "array", "number", "object"
+ARRAY, NUMBER, ABSENT, OBJECT = "array", "number", "absent", "object"
 FIXED = "fixed"  # a number inside a tuple or an object, which is always a constant
+_ARGUMENTS = frozenset({ARRAY, NUMBER, ABSENT})
 _LIBRARIES = ("rocroller", "numpy", "torch", "ml_dtypes", "builtins", "types")
-# Of torch.nn.Module's own attributes, those that a forward pass reads.
+# Of torch.nn.Module's own attributes, a forward pass reads only the members and the forward hooks.
 _MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-_MODULE_HOOKS = (
+_MODULE_TABLES = (
+    *_MODULE_MEMBERS,
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
 )
-_MODULE_UNREAD = frozenset(
+_MODULES_OWN = frozenset(
     {
+        *_MODULE_TABLES,
         "_backward_hooks",
         "_backward_pre_hooks",
         "_compiled_call_impl",
@@ -48,76 +51,96 @@ _MODULE_UNREAD = frozenset(
 
 
 class Parts:
-    """The leaves and objects of one call, in the order of its form."""
+    """The leaves and objects of one call, in the order of its form.
 
-    __slots__ = ("form", "is_traced", "leaves", "objects")
+    A container's form is (what makes it, its keys, its items' forms).
+    """
+
+    __slots__ = ("_torch", "form", "is_traced", "leaves", "objects")
 
     def __init__(self, args: Sequence[Any], named: dict[str, Any]) -> None:
+        self._torch = sys.modules.get("torch")
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
         self.is_traced = False  # whether the call is inside another traced function
-        forms = [self.take(value, ()) for value in (*args, *named.values())]
-        self.form = (tuple(forms), tuple(named))
+        self.form = (self._forms((*args, *named.values()), None), tuple(named))
 
-    def take(self, value: Any, within: tuple[Any, ...]) -> Any:
-        """The form of a value that lies `within` these containers."""
-        kind, torch = type(value), sys.modules.get("torch")
-        if kind is np.ndarray or (torch and isinstance(value, torch.Tensor)):
-            return self._leaf(value, ARRAY)
-        if value is None or kind is bool:
-            return value
-        if kind is float or kind is int:
-            return self._leaf(value, FIXED if within else NUMBER)
+    @property
+    def is_flat(self) -> bool:
+        """Whether the arguments are the leaves."""
+        return not self.objects and _ARGUMENTS.issuperset(self.form[0])
+
+    def _forms(self, values: Any, modules: tuple[Any, ...] | None) -> tuple[Any, ...]:
+        """`modules` are those that the values lie in. For the arguments themselves it is None."""
+        forms: list[Any] = []
+        torch = self._torch
+        for value in values:
+            kind = type(value)
+            if kind is bool or (value is None and modules is not None):
+                forms.append(value)
+            elif kind is float or kind is int:
+                self.leaves.append(value)
+                forms.append(NUMBER if modules is None else FIXED)
+            elif torch and isinstance(value, torch.Tensor):
+                self.leaves.append(value)
+                forms.append(ARRAY)
+            elif torch and isinstance(value, torch.nn.Module):
+                forms.append(self._module(value, modules or ()))
+            else:
+                forms.append(self._other(value, modules))
+        return tuple(forms)
+
+    def _module(self, module: Any, within: tuple[Any, ...]) -> Any:
+        if within and any(module is outer for outer in within):
+            self.objects.append(module)
+            return OBJECT
+        self.objects.append(plain_class(module))
+        state, within = module.__dict__, (*within, module)
+        keys = [name for name in state if name not in _MODULES_OWN]
+        forms = self._forms([state[name] for name in keys], within)
+        for name in _MODULE_TABLES:
+            if table := state[name]:
+                keys.append(name)
+                forms += (("dict", tuple(table), self._forms(table.values(), within)),)
+        return "module", tuple(keys), forms
+
+    def _other(self, value: Any, modules: tuple[Any, ...] | None) -> Any:
+        kind, is_argument, within = type(value), modules is None, modules or ()
         if kind is str:
-            return ("text", value)
-        if isinstance(value, Value):
-            self.is_traced = True
-            return self._leaf(value, ARRAY)
-        if isinstance(value, Scaled) or (_may_be_array(kind) and is_array(value)):
-            return self._leaf(value, ARRAY)
-        if torch and isinstance(value, (torch.SymInt, torch.SymFloat)):
-            return self._leaf(value, FIXED if within else NUMBER)
-        if not any(value is outer for outer in within):
-            opened = self._opened(value, within)
-            if opened is not None:
-                return opened
-        if is_number(value) and not isinstance(value, (enum.Enum, np.bool_)):
-            return self._leaf(value, FIXED if within else NUMBER)
-        if not within and kind.__hash__ is None:
+            return "text", value
+        if kind is tuple or kind is list:
+            return kind.__name__, (), self._forms(value, within)
+        if kind is slice:
+            return "slice", (), self._forms((value.start, value.stop, value.step), within)
+        if kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
+            return "dict", tuple(value), self._forms(value.values(), within)
+        if form := self._leaf_form(value, is_argument):
+            self.leaves.append(value)
+            return form
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            self.objects.append(kind)
+            return "named tuple", (), self._forms(value, within)
+        if is_argument and _is_plain_instance(value):
+            self.objects.append(kind)
+            return "instance", tuple(value.__dict__), self._forms(value.__dict__.values(), within)
+        if is_argument and kind.__hash__ is None:
             raise Error(f"a {kind.__name__} can change, so it is no constant; pass a tuple")
         self.objects.append(value)
         return OBJECT
 
-    def _leaf(self, value: Any, form: str) -> str:
-        self.leaves.append(value)
-        return form
-
-    def _opened(self, value: Any, within: tuple[Any, ...]) -> Any:
-        """(How to make it, its keys, its items' forms), if it holds other values."""
-        kind = type(value)
-        keys: Sequence[Any] = ()
-        items: Sequence[Any]
-        if kind is tuple or kind is list:
-            maker, items = kind.__name__, value
-        elif kind is slice:
-            maker, items = "slice", (value.start, value.stop, value.step)
-        elif isinstance(value, tuple) and hasattr(kind, "_fields"):
-            maker, items = "named tuple", value
-        elif kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
-            maker, keys, items = "dict", list(value), list(value.values())
-        elif is_module(value):
-            maker, state = "module", value.__dict__
-            keys = [name for name in state if name not in _MODULE_UNREAD]
-            keys = [name for name in keys if name not in _MODULE_HOOKS or state[name]]
-            items = [state[name] for name in keys]
-        elif not within and _is_plain_instance(value):
-            maker, keys, items = "instance", list(value.__dict__), list(value.__dict__.values())
-        else:
-            return None
-        if maker in ("named tuple", "module", "instance"):
-            self.objects.append(plain_class(value) if maker == "module" else kind)
-        within = (*within, value)
-        return maker, tuple(keys), tuple([self.take(item, within) for item in items])
+    def _leaf_form(self, value: Any, is_argument: bool) -> str | None:
+        if value is None:
+            return ABSENT
+        if isinstance(value, Value):
+            self.is_traced = True
+            return ARRAY
+        if isinstance(value, Scaled) or (_may_be_array(type(value)) and is_array(value)):
+            return ARRAY
+        torch = self._torch
+        is_symbol = torch and isinstance(value, (torch.SymInt, torch.SymFloat))
+        if is_symbol or (is_number(value) and not isinstance(value, (enum.Enum, np.bool_))):
+            return NUMBER if is_argument else FIXED
+        return None
 
 
 def _may_be_array(kind: type) -> bool:
@@ -191,7 +214,7 @@ def leaves_of(form: Any, names: Sequence[str]) -> list[Leaf]:
     """`names` are those of the arguments that were given by position."""
 
     def walk(form: Any, name: str) -> Iterator[Leaf]:
-        if form in (ARRAY, NUMBER, FIXED):
+        if form in (ARRAY, NUMBER, ABSENT, FIXED):
             yield Leaf(name, form)
         elif isinstance(form, tuple) and form[0] != "text":
             _, keys, forms = form

@@ -75,6 +75,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._arch, self._solution = function, arch, solution
         self._variants: dict[Any, Variant] = {}
+        self._by_types: dict[Any, Variant] = {}
         living.add(self)
 
     def __repr__(self) -> str:
@@ -92,24 +93,26 @@ class Jitted:
         return name if found is self else (Jitted, (self._function, self._arch, self._solution))
 
     def __call__(self, /, *args: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
-        parts, outs = forms.Parts(args, named), as_tuple(out)
-        if parts.is_traced:
-            if outs or stream is not None:
-                raise Error("out and stream belong to a whole kernel; give them to the outer call")
-            return self._function(*args, **named)
-        leaves = tuple(parts.leaves)
-        if not autograd.is_watched((*leaves, *outs)):
-            autograd.before_launch(leaves, outs)
-            try:
-                variant = self._variant(parts.form, parts.objects)
-                return variant.use(Dispatcher.run, leaves, outs, stream)
-            except Error as error:
-                autograd.blame_autocast(error, leaves)
-                raise
-        if stream is not None:
-            run = functools.partial(self._run_now, parts.form, parts.objects)
-            return call_with_a_stream_or_workspace(run, leaves, outs, stream)
-        return autograd.call_jitted(self, parts, out)
+        leaves, outs = (*args, *named.values()) if named else args, as_tuple(out)
+        # Most calls have only arrays and numbers, whose types then say all about their form.
+        types = None if autograd.is_compiling() else (*map(type, leaves), *named)
+        variant = types and self._by_types.get(types)
+        if not variant or autograd.is_watched((*leaves, *outs)):
+            parts = forms.Parts(args, named)
+            if parts.is_traced:
+                return self._inlined(args, named, out, stream)
+            leaves = tuple(parts.leaves)
+            if autograd.is_watched((*leaves, *outs)):
+                return self._as_an_operator(parts, out, stream)
+            variant = self._variant(parts.form, parts.objects)
+            if parts.is_flat:
+                self._by_types[types] = variant
+        autograd.before_launch(leaves, outs)
+        try:
+            return variant.use(Dispatcher.run, leaves, outs, stream)
+        except Error as error:
+            autograd.blame_autocast(error, leaves)
+            raise
 
     @autograd.unrecorded
     def kernel(self, /, *args: Any, out: Any = None, **named: Any) -> Kernel:
@@ -128,6 +131,17 @@ class Jitted:
         The arguments may be specs. Without `m` they keep their rows. Returns the distinct kernels.
         """
         return self._use(kernels_for_rows, args, named, m)
+
+    def _inlined(self, args: Sequence[Any], named: dict[str, Any], out: Any, stream: Any) -> Any:
+        if out is not None or stream is not None:
+            raise Error("out and stream belong to a whole kernel; give them to the outer call")
+        return self._function(*args, **named)
+
+    def _as_an_operator(self, parts: forms.Parts, out: Any, stream: Any) -> Any:
+        if stream is None:
+            return autograd.call_jitted(self, parts, out)
+        run = functools.partial(self._run_now, parts.form, parts.objects)
+        return call_with_a_stream_or_workspace(run, tuple(parts.leaves), as_tuple(out), stream)
 
     def _use(
         self, action: Callable[..., Any], args: Sequence[Any], named: dict[str, Any], *others: Any
