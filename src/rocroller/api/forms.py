@@ -1,8 +1,9 @@
 """A call of a jitted function, taken apart into what a kernel can take and what it is compiled for.
 
-A *leaf* is an array, a number, or None for an argument. An *object* is a constant that has no literal, such as a type or a
-function. The *form* is all the rest: a Python literal, which says where each of those belongs.
-`torch.compile` follows `Parts` line by line, so that keeps to plain Python.
+A *leaf* is an array, a number, or an argument that is None. An *object* is a constant that has no
+literal, such as a type or a function. The *form* is all the rest: a Python literal, which says
+where each of those belongs. `torch.compile` follows `Parts` line by line, so that keeps to plain
+Python.
 """
 
 from __future__ import annotations
