@@ -32,7 +32,7 @@ def typical_sizes(problem: Problem, arch: str, bands: Bands) -> dict[str, int]:
     if problem.command.products:
         return sizes | {"m": bands(sizes["m"], arch)}
     if problem.command.reductions:
-        return sizes | {axis: _power_of_two_from(sizes[axis]) for axis in sizes.keys() - {"n"}}
+        return sizes | {axis: _power_of_two_from(sizes[axis]) for axis in sizes.keys() & {"b", "m"}}
     return sizes
 
 

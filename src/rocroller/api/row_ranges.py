@@ -92,7 +92,7 @@ def _loaded(kernel: Kernel, example: Problem) -> Kernel:
 def _dims_with_rows(problem: Problem) -> dict[int, int]:
     """For each argument that has the result's rows, its dimension with them."""
     signature = problem.signature
-    rows = signature.groups["m"][-1:] if problem.command.products else [max(signature.rank - 2, 0)]
+    rows = signature.groups["m"][-1:] if problem.command.products else _second_last(problem)
     found = {
         use.parameter: use.dims.index(dim)
         for use in signature.uses
@@ -102,6 +102,12 @@ def _dims_with_rows(problem: Problem) -> dict[int, int]:
     if not found:
         raise Error("no argument has rows to vary; give a matrix")
     return found
+
+
+def _second_last(problem: Problem) -> tuple[int]:
+    """Of the dimensions that the kernel covers, or the only one."""
+    dims = [dim for axis in problem.command.axes for dim in problem.signature.groups[axis]]
+    return (max([0, *(dim - 1 for dim in dims if isinstance(dim, int))]),)
 
 
 def _without_data(value: Any) -> Any:

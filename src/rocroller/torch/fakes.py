@@ -6,7 +6,7 @@ is told what the trace relied on, so that it makes another graph for sizes that 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from rocroller.api import autograd
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.scaled import Scaled, elements_of
-from rocroller.api.signature import Signature
+from rocroller.api.signature import Dim, Signature
 from rocroller.api.specs import spec
 from rocroller.api.variant import Variant
 from rocroller.command import Command, Node
@@ -32,48 +32,51 @@ class Stated(NamedTuple):
 
 
 def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> Stated:
+    """For a plain product, which is the same for all sizes."""
     problem = dispatcher.state(tuple(map(_example, args)), ())
     return Stated(problem.command, problem.signature, args)
 
 
 def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
     problem = variant.use(lambda each, args: each.state(args, ()), tuple(map(_example, leaves)))
-    taken = variant.arguments
+    taken, signature = variant.arguments, problem.signature
+    args = [leaves[index] for index in taken]
     for index, leaf in enumerate(leaves):
         if index not in taken and isinstance(leaf, torch.SymInt):
             torch._check(leaf == _example(leaf))
-    args = [leaves[index] for index in taken]
-    for guard in problem.signature.host.guards:
+    for guard in signature.host.guards:
         _insist_on(guard, args)
-    return Stated(problem.command, problem.signature, args)
+    for use in signature.uses:
+        for dim, cut in enumerate(use.cuts):
+            if cut:
+                torch._check(_elements(args[use.parameter])[0][dim] == cut.length)
+    # Two results whose extents happen to be equal now share a dimension.
+    extents = dict(_extents(signature, args))
+    for dim, extent in _extents(signature, args):
+        torch._check(extent == extents[dim])
+    return Stated(problem.command, signature, args)
 
 
 def results(command: Command, signature: Signature, args: Sequence[Any]) -> list[torch.Tensor]:
     # A module may hold tensors on another device, which its kernel does not read.
     read = [args[use.parameter] for use in signature.uses]
     device = autograd.tensors_of([*read, *args])[0].device
-    shapes = _result_shapes(command, signature, args)
+    extents = dict(_extents(signature, args))
     return [
-        torch.empty_permuted(
-            shapes[index],
-            signature.memory_order(signature.result_dims(index), tensor.unit),
-            dtype=getattr(torch, tensor.dtype.numpy_name),
-            device=device,
-        )
-        for index, (tensor, _) in enumerate(command.outputs)
+        torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.numpy_name), device=device)
+        for shape, order, dtype in signature.new_results(command, extents)
     ]
 
 
-def _result_shapes(command: Command, signature: Signature, args: Sequence[Any]) -> list[list[Any]]:
-    """As a Binding finds them, but with no test that would give a symbol a value."""
-    extents: dict[Any, Any] = {}
+def _extents(signature: Signature, args: Sequence[Any]) -> Iterator[tuple[Dim, Any]]:
+    """Each dimension's, as a Binding finds them, with no test that would give a symbol a value."""
+    yield from signature.fixed
     for use in signature.uses:
         if use.dims and use.part == "data":
-            for dim, extent in zip(use.dims, _elements(args[use.parameter])[0], strict=False):
+            shape = use.shape(_elements(args[use.parameter])[0])
+            for dim, extent in zip(use.dims, shape, strict=False):
                 if isinstance(dim, int) and not _is_one(extent):
-                    extents[dim] = extent
-    dims = map(signature.result_dims, range(len(command.outputs)))
-    return [[extents.get(dim, 1) for dim in each] for each in dims]
+                    yield dim, extent
 
 
 def _insist_on(guard: formulas.Guard, args: Sequence[Any]) -> None:
