@@ -96,7 +96,7 @@ class Value:
     def __getitem__(self, index: Any) -> Value:
         """Slices, new axes, or the rows that an array of integers names."""
         items = index if isinstance(index, tuple) else (index,)
-        arrays = [isinstance(item, Value) and not isinstance(item, Size) for item in items]
+        arrays = [isinstance(item, Value) and not item._held.formula for item in items]
         terms = [x._term if is_array else x for x, is_array in zip(items, arrays, strict=True)]
         return Value(views.indexed(self._term, tuple(terms)), None if any(arrays) else self._memory)
 
