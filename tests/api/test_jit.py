@@ -119,6 +119,17 @@ def test_a_number_may_be_needed_only_on_some_paths(arch):
         assert_array_equal(pick(x, n, index), expected)
 
 
+def test_subscripts_mean_what_they_do_in_python(arch):
+    def pieces(x, row, stop):
+        return x[row - 1, : x.shape[-1] // 2], x[row, :stop]
+
+    jitted = rr.jit(pieces)
+    for width, row, stop in [(8, 1, 3), (8, -1, 3), (8, 0, 2), (12, 0, 2)]:
+        x = RNG.normal(size=(3, width)).astype(np.float32)
+        for actual, expected in zip(jitted(x, row, stop), pieces(x, row, stop), strict=True):
+            assert_array_equal(actual, expected, strict=True)
+
+
 def test_a_number_keeps_its_python_type(arch):
     @rr.jit
     def by_kind(x, n):
@@ -250,6 +261,8 @@ def test_a_row_kernel_suits_the_width_and_the_number_of_rows(one_kernel_for_all)
             lambda x, s: x * s[:, None] if x.shape[0] > 21 else x + s[:, None],
             lambda m: (bf16(m, 3), bf16(m)),
         ),
+        (lambda table, ids: table[ids], lambda m: (bf16(64, 64), rr.spec(m, rr.i32))),
+        (lambda x: (x[..., :8], x.sum(-1)), lambda m: (bf16(2, m, 64),)),
         (rr.rms_norm, lambda m: (bf16(m, 64), bf16(64))),
     ],
 )

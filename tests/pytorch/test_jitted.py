@@ -119,6 +119,19 @@ def test_a_graph_is_made_anew_where_the_trace_would_differ(device):
 
 
 @pytest.mark.slow
+def test_slices_and_results_of_several_shapes_under_compile(device):
+    def halves(x, y, stop):
+        return x[..., : x.shape[-1] // 2] * 2, y[..., :stop] + 1, x + 1, y + 1
+
+    jitted = rr.jit(halves)
+    fast = compiled(lambda *args: [each.T + 1 for each in jitted(*args)], device, dynamic=True)
+    for rows, others, width, stop in [(4, 4, 8, 2), (4, 6, 8, 2), (4, 6, 12, 2), (5, 6, 12, 3)]:
+        args = whole(device, rows, width), whole(device, others, 8), stop
+        for actual, expected in zip(fast(*args), halves(*args), strict=True):
+            assert torch.equal(actual, expected.T + 1)
+
+
+@pytest.mark.slow
 def test_modules_and_methods_under_compile(device):
     class Own(Gate):
         @rr.jit

@@ -47,9 +47,9 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
     for guard in signature.host.guards:
         _insist_on(guard, args)
     for use in signature.uses:
-        for dim, cut in enumerate(use.cuts):
+        for axis, cut in enumerate(use.cuts):
             if cut:
-                torch._check(_elements(args[use.parameter])[0][dim] == cut.length)
+                torch._check(_elements(args[use.parameter])[0][axis] == cut.length)
     # Two results whose extents happen to be equal now share a dimension.
     extents = dict(_extents(signature, args))
     for dim, extent in _extents(signature, args):
