@@ -112,6 +112,11 @@ def test_numbers_are_arguments_unless_python_needs_them(arch):
         blend(x, 2.0, 4, 0)
 
 
+def test_an_axis_is_not_taken_for_an_operand(arch):
+    x = whole(4, 8)
+    assert_array_equal(rr.jit(lambda x, axis: x.max(axis))(x, -1), x.max(-1), strict=True)
+
+
 def test_a_number_may_be_needed_only_on_some_paths(arch):
     pick = rr.jit(lambda x, n, index: x * (10, 20)[index] if n else x + index)
     x = whole(8)

@@ -106,6 +106,7 @@ def test_one_graph_serves_every_number_of_rows(device):
             assert torch.equal(fast(x), (y.T + 1) * y.sum(-1))
 
 
+@pytest.mark.slow
 def test_a_graph_is_made_anew_where_the_trace_would_differ(device):
     @rr.jit
     def shaped(x, n):

@@ -88,7 +88,7 @@ def with_exact_factors(args: tuple[Any, ...]) -> tuple[Any, ...]:
     a, _, _, alpha, beta = args
     if (alpha is None and beta is None) or not (_is_whole(alpha) and _is_whole(beta)):
         return args
-    if not is_array(a) or not _is_integer(getattr(a, "dtype", None)):
+    if not is_array(a) or (_known(getattr(a, "dtype", None)) or view_of(a).dtype).kind == "float":
         return args
     return (*args[:3], *(None if factor is None else int(factor) for factor in args[3:]))
 
@@ -123,11 +123,12 @@ def _as_float(x: Any, result: dtypes.DType) -> Any:
 
 
 @functools.cache
-def _is_integer(array_type: Any) -> bool:
+def _known(array_type: Any) -> dtypes.DType | None:
+    """Far quicker than a View, for the usual libraries."""
     try:
-        return dtypes.dtype(array_type).kind != "float"
-    except Error:  # packed floats, or a type that tracing will refuse by its argument's name
-        return False
+        return dtypes.dtype(array_type)
+    except Error:
+        return None
 
 
 def _factor(value: Any, neutral: int) -> Any:
