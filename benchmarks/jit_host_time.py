@@ -29,8 +29,17 @@ def down(x, w, r):
     return x @ w.T + r
 
 
-def norm(x, weight, eps):
-    return rr.rms_norm(x, weight, eps)
+def norm(x, weight, eps, is_weighted=True):
+    return rr.rms_norm(x, weight if is_weighted else None, eps)
+
+
+class Layer:
+    def __init__(self, weight, eps):
+        self.weight, self.eps = weight, eps
+
+    @rr.jit
+    def forward(self, x):
+        return norm(x, self.weight, self.eps)
 
 
 def report(title, calls, clock, between=lambda: None):
@@ -101,13 +110,18 @@ def on_the_stand_in(folder):
     x, w, r, weight, out = (cupy.asarray(np.ones(shape, np.float16)) for shape in shapes)
     rr.runtime.local_gpu()  # HIP starts only with its hook in place
     ctypes.c_void_p.in_dll(hip.library, "on_launch").value = None  # launches now do nothing
-    for title, function, args in [
-        ("x @ w.T + r", down, (x, w, r)),
-        ("rms_norm", norm, (r, weight, 1e-6)),
-    ]:
-        contenders = {"rr.jit": rr.jit(function), "Kernel": rr.compile(function, *args)}
-        calls = {name: functools.partial(each, *args, out=out) for name, each in contenders.items()}
-        report(title, calls, time.process_time)
+    products = {"rr.jit": rr.jit(down), "Kernel": rr.compile(down, x, w, r)}
+    calls = {name: functools.partial(each, x, w, r, out=out) for name, each in products.items()}
+    report("x @ w.T + r", calls, time.process_time)
+    jitted, kernel = rr.jit(norm), rr.compile(norm, r, weight, 1e-6)
+    layer = Layer(weight, 1e-6)
+    calls = {
+        "rr.jit": lambda: jitted(r, weight, 1e-6, out=out),
+        "with a constant": lambda: jitted(r, weight, 1e-6, True, out=out),
+        "a method": lambda: layer.forward(r, out=out),
+        "Kernel": lambda: kernel(r, weight, 1e-6, out=out),
+    }
+    report("rms_norm", calls, time.process_time)
 
 
 def main():

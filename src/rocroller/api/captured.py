@@ -18,7 +18,7 @@ class Variable(NamedTuple):
     read: Callable[[], Any]
 
 
-class Snapshot:
+class Captured:
     """What some functions' variables hold, and those of the functions that they name."""
 
     def __init__(self, *functions: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rocroller.api import bands, forms
 from rocroller.api.arguments import parts_of
-from rocroller.api.captured import Snapshot, is_library_name
+from rocroller.api.captured import Captured, is_library_name
 from rocroller.api.defaults import kernel_name
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.language import tracing
@@ -44,13 +44,13 @@ class Variant:
         self._function, self._form, self._objects = function, form, tuple(objects)
         self._arch, self._solution = arch, solution
         self._leaves = forms.leaves_of(form, _positional_names(function, form))
-        self._snapshot = Snapshot(function, *objects)
+        self._captured = Captured(function, *objects)
         self._split = self._split_at(self._of_kind(forms.FIXED))
 
     def use(self, action: Callable[..., _Result], leaves: tuple[Any, ...], *others: Any) -> _Result:
         """`action(dispatcher, the kernel's arguments, *others)`."""
-        if self._snapshot.is_stale():
-            self._snapshot = Snapshot(self._function, *self._objects)
+        if self._captured.is_stale():
+            self._captured = Captured(self._function, *self._objects)
             self._split.dispatchers.clear()
         constants, arguments, dispatchers = split = self._split
         key, args = (), leaves
