@@ -50,6 +50,14 @@ def tiled(m, n, k, waves, cluster=(1, 1), **fields):
 LARGE = tiled(128, 256, 64, (2, 1), (2, 1))
 SQUARE = tiled(128, 128, 64, (2, 1))
 BYTES = tiled(128, 256, 128, (2, 1), (2, 1))
+# Ways to share a tile and its K, for kernels with several products.
+SHARED_DESIGNS = [
+    tiled(128, 128, 64, (2, 1), (2, 1)),
+    tiled(128, 64, 64, (1, 1), ping_pong=True, workgroups=4),
+    tiled(64, 64, 128, (1, 1), split_k=3),
+    tiled(128, 64, 64, (2, 1), split_k=2, split_in_cluster=True),
+    tiled(16, 128, 64, (1, 2)),
+]
 VARIANTS = {
     "plain": Variant(LARGE, fused=False),
     "fused": Variant(LARGE | {"stages": 4}),
@@ -149,7 +157,14 @@ ELEMENTWISE = {
         )
         for dtype in (rr.i32, rr.u32)
     },
+    "functions_powers": (lambda x, y: (rr.log(x), rr.rsqrt(x), x**-1.5, 3**x, x**y), rr.f32),
+    "functions_of_doubles": (lambda x, y: (rr.log(x), rr.rsqrt(x)), rr.f64),
+    **{
+        f"rounding_{dtype}": (lambda x, y: (rr.round(x), rr.floor(x), rr.clip(x, y, 2)), dtype)
+        for dtype in (rr.f64, rr.f32)
+    },
     "functions_only_f32": (lambda x, y: (rr.sqrt(x), rr.gelu(x)), rr.f32),
+    "functions_angles": (lambda x, y: (rr.sin(x), rr.cos(x), rr.erf(x)), rr.f32),
     "select_bools": (lambda x, y: (rr.where(x, y, ~y),), rr.bool_),
     "random": (lambda x, y: (rr.random(x, 7) + x * 0,), rr.f32),
 }

@@ -11,8 +11,16 @@ import numpy as np
 
 from rocroller import logs
 from rocroller.api.arguments import Argument, Array, parts_of
-from rocroller.api.language.terms import Cut, K
-from rocroller.api.signature import Dim, Extents, Result, Signature, Use, extents_of_part
+from rocroller.api.language.terms import Cut
+from rocroller.api.signature import (
+    Dim,
+    Extents,
+    NewArray,
+    Signature,
+    Use,
+    extents_of_part,
+    is_depth,
+)
 from rocroller.command import Command, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
@@ -126,7 +134,7 @@ class Binding:
         if declared and part.blocking != declared.blocking:
             way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
             raise Error(f"{label} is not shuffled as its example was; {way}")
-        if part.k_dim is not None and use.dims[part.k_dim] != K:
+        if part.k_dim is not None and not is_depth(use.dims[part.k_dim]):
             raise Error(f"{label} must run along K; is a .T missing?")
         return part
 
@@ -137,7 +145,7 @@ class Binding:
         for use, part in parts.items():
             shown = f"{self._label(use)} has shape {part.view.shape}"
             for dim, extent in zip(use.dims or (), use.shape(part.view.shape), strict=True):
-                if use.part == "scales" or (extent == 1 and dim != K):
+                if use.part == "scales" or (extent == 1 and not is_depth(dim)):
                     continue
                 if dim is None:
                     raise Error(f"{shown}, but must have a 1 where its example was broadcast")
@@ -212,12 +220,12 @@ class Binding:
         """A new array that fits `tensor`, of the library and stored type of `like`."""
         signature, shape = self._signature, tuple(extents.get(dim, 1) for dim in dims)
         order = signature.memory_order(dims, tensor.sizes, tensor.unit)
-        new = self._allocated(Result(shape, order, tensor.dtype), like)
+        new = self._allocated(NewArray(shape, order, tensor.dtype), like)
         fitted = signature.collapse(new.view, dims, extents, tensor.sizes, tensor.unit)
         assert fitted
         return new.array, fitted
 
-    def _allocated(self, result: Result, like: Any = None) -> Array:
+    def _allocated(self, result: NewArray, like: Any = None) -> Array:
         if self._dry:
             return Array(None, result.view._replace(gpu=self.gpu))
         model = self.example if like is None else like
@@ -268,7 +276,7 @@ def _interleave(a: View, b: View) -> bool:
     return is_plain and widths[1] <= (a.address - b.address) % period <= period - widths[0]
 
 
-def _checked(out: Array, result: Result) -> Array:
+def _checked(out: Array, result: NewArray) -> Array:
     view = out.view
     _check_type("out", view, result.dtype)
     if view.shape != result.shape:

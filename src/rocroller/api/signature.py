@@ -26,8 +26,9 @@ from rocroller.runtime.c_formulas import CFormulas
 from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
-Dim: TypeAlias = int | str | None  # a numbered dimension, K, or None for an extent of 1
+Dim: TypeAlias = int | str | None  # a numbered dimension, K or SECOND_K, or None for a 1
 Extents: TypeAlias = Mapping[Dim, int]
+SECOND_K = "k2"
 
 
 class Use(NamedTuple):
@@ -44,7 +45,7 @@ class Use(NamedTuple):
         return tuple(cut.extent if cut else n for cut, n in zip(cuts, whole, strict=True))
 
 
-class Result(NamedTuple):
+class NewArray(NamedTuple):
     """An array that a call returns, as it is made if the caller gives none."""
 
     shape: tuple[Any, ...]
@@ -78,8 +79,9 @@ class Signature:
             raise Error(f"{both[0]} is read and written; name the two apart, and pass out=")
         inputs = [each for each in command.arguments if each not in written]
         names = tuple(each.name for each in inputs if each not in owners)
-        numbered = [name for name in command.sizes if name != K]
-        dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)} | {K: K}
+        numbered = [name for name in command.sizes if axis_of(name) != K]
+        dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)}
+        dims |= {name: name for name in (K, *command.sizes) if axis_of(name) == K}
         uses = tuple(
             Use(
                 each.name,
@@ -118,15 +120,15 @@ class Signature:
 
     def result(
         self, index: int, axes: Sequence[str], unit: str | None, dtype: DType, extents: Extents
-    ) -> Result:
+    ) -> NewArray:
         """The whole of which an output is a piece. Extents may be PyTorch's symbols."""
         dims = self.result_dims(index)
         cuts = self.piece(index).cuts or (None,) * len(dims)
         pairs = zip(dims, cuts, strict=True)
         shape = tuple(cut.length if cut else extents.get(dim, 1) for dim, cut in pairs)
-        return Result(shape, self.memory_order(dims, axes, unit), dtype)
+        return NewArray(shape, self.memory_order(dims, axes, unit), dtype)
 
-    def new_results(self, command: Command, extents: Extents) -> list[Result]:
+    def new_results(self, command: Command, extents: Extents) -> list[NewArray]:
         return [
             self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
             for index, (tensor, _) in enumerate(command.outputs)
@@ -248,4 +250,11 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
 
 def extents_of_part(extents: Extents, part: str) -> Extents:
     """Scales have one element for each block of K."""
-    return {**extents, K: ceil_div(extents[K], SCALE_BLOCK)} if part == "scales" else extents
+    if part != "scales":
+        return extents
+    return {dim: ceil_div(n, SCALE_BLOCK) if is_depth(dim) else n for dim, n in extents.items()}
+
+
+def is_depth(dim: Dim) -> bool:
+    """Whether a product sums over it."""
+    return isinstance(dim, str)
