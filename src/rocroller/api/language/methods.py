@@ -12,7 +12,7 @@ from rocroller import dtypes
 from rocroller.api.language import axes, derived, functions, spelling, statistics
 from rocroller.api.language.derived import as_type
 from rocroller.api.language.functions import where
-from rocroller.api.language.value import Size, Value
+from rocroller.api.language.value import Value
 from rocroller.dtypes import i64
 from rocroller.errors import Error, NotOfferedError
 
@@ -62,7 +62,7 @@ def _extreme(
     of_two: Callable[..., Value], of_rows: Callable[..., Value], place: Callable[..., Value]
 ) -> Callable[..., Any]:
     def extreme(x: Value, dim: Any = None, keepdim: Any = False, *, other: Any = None) -> Any:
-        if other is not None or (isinstance(dim, Value) and not isinstance(dim, Size)):
+        if other is not None or (isinstance(dim, Value) and not dim._held.formula):
             return of_two(x, dim if other is None else other)
         values = of_rows(x, dim, keepdim)
         return values if dim is None else Extremes(values, place(x, dim, keepdim))

@@ -240,7 +240,7 @@ class Value:
         return self._method(name)(*axes, *more, **options, **{"keepdims": True} if keepdims else {})
 
     def _extreme(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
-        is_pair_of_arrays = isinstance(axis, Value) and not isinstance(axis, Size)
+        is_pair_of_arrays = isinstance(axis, Value) and not axis._held.formula
         if is_pair_of_arrays or any(isinstance(x, bool) for x in more) or _TORCHS & set(options):
             return self._reduction(name, axis, more, keepdims, options)
         values = self._reduction(f"a{name}", axis, more, keepdims, options)
