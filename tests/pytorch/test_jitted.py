@@ -216,3 +216,22 @@ def test_graph_capture_with_no_call_before(device):
         x.copy_(whole(device, 200, 64))
         graph.replay()
         assert torch.equal(result, x @ w.T + r)
+
+
+@torch.no_grad()
+def test_modules_and_axes_in_pytorchs_own_spelling(device):
+    class LlamaRMSNorm(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.weight, self.variance_epsilon = torch.nn.Parameter(torch.randn(width)), 1e-6
+
+        def forward(self, hidden_states):
+            input_dtype = hidden_states.dtype
+            hidden_states = hidden_states.to(torch.float32)
+            variance = hidden_states.pow(2).mean(-1, keepdim=True)
+            hidden_states = hidden_states * torch.rsqrt(variance + self.variance_epsilon)
+            return self.weight * hidden_states.to(input_dtype)
+
+    x, norm = whole(device, 4, 16), LlamaRMSNorm(16).to(device)
+    torch.testing.assert_close(rr.jit(norm)(x), norm(x))
+    assert torch.equal(rr.jit(lambda x, dim: torch.max(x, dim)[0])(x, -1), x.amax(-1))
