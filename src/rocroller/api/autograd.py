@@ -20,6 +20,12 @@ _has_warned = False
 # `rocroller.torch`, which stands above this package, fills these in.
 call_operator: Any = None
 outside_graph: Any = None
+call_jitted: Any = None
+
+
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
 
 
 def is_watched(values: Sequence[Any]) -> bool:

@@ -21,6 +21,12 @@ def _outside_graph(*args: Any, **options: Any) -> Any:
     return dynamo.outside_graph(*args, **options)
 
 
+def _call_jitted(*args: Any) -> Any:
+    from rocroller.torch import operators
+
+    return operators.call_jitted(*args)
+
+
 def _call_on_values(*args: Any) -> Any:
     from rocroller.torch import spelling
 
@@ -34,6 +40,7 @@ def _on_tensors() -> Any:
 
 
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
+autograd.call_jitted = _call_jitted
 _value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
 
 if "torch" in sys.modules:  # so that an exported program finds its operators

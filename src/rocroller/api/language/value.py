@@ -103,7 +103,7 @@ class Value:
     def __getitem__(self, index: Any) -> Value:
         """Slices, new axes, or the rows that an array of integers names."""
         items = index if isinstance(index, tuple) else (index,)
-        arrays = [isinstance(item, Value) and not isinstance(item, Size) for item in items]
+        arrays = [isinstance(item, Value) and not item._held.formula for item in items]
         terms = [x._term if is_array else x for x, is_array in zip(items, arrays, strict=True)]
         return Value(views.indexed(self._term, tuple(terms)), None if any(arrays) else self._memory)
 
@@ -240,7 +240,7 @@ class Value:
         return self._method(name)(*axes, *more, **options, **{"keepdims": True} if keepdims else {})
 
     def _extreme(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
-        is_pair_of_arrays = isinstance(axis, Value) and not isinstance(axis, Size)
+        is_pair_of_arrays = isinstance(axis, Value) and not axis._held.formula
         if is_pair_of_arrays or any(isinstance(x, bool) for x in more) or _TORCHS & set(options):
             return self._reduction(name, axis, more, keepdims, options)
         values = self._reduction(f"a{name}", axis, more, keepdims, options)
