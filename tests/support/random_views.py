@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 import rocroller as rr
-from rocroller.api.language import views
 from rocroller.api.language.value import Value
 
 ROWS = 7  # no other extent starts out as this, so a second call can change it
@@ -29,12 +28,6 @@ REFUSALS = (
     *("products have one", "index cannot come", "too unlike", "so many axes", "pieces"),
     *("operand of @", "SGPRs"),
 )
-
-
-def concatenate(pieces, axis):
-    if isinstance(pieces[0], Value):
-        return Value(views.concatenate([x._term for x in pieces], axis))
-    return np.concatenate(pieces, axis)
 
 
 def take(table, ids, axis):
@@ -155,10 +148,10 @@ class Function:
         before, half = (slice(None),) * axis, self._values[index].shape[axis] // 2
         if self._random.random() < 0.4:
             first, second = (*before, slice(half)), (*before, slice(half, None))
-            return self._step(lambda x: concatenate([-x[second], x[first]], axis) + x, index)
+            return self._step(lambda x: np.concatenate([-x[second], x[first]], axis) + x, index)
         pieces = [index, *(self._argument(self._like(index, axis)) for _ in range(choice([1, 2])))]
         self._random.shuffle(pieces)
-        return self._step(lambda *xs: concatenate(xs, axis), *pieces)
+        return self._step(lambda *xs: rr.concatenate(xs, axis), *pieces)
 
     def _gather(self, index):
         choice = self._random.choice

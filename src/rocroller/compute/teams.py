@@ -13,6 +13,7 @@ from rocroller.compute.machine import Element, Machine
 from rocroller.contract import COUNTER_BYTES, Predicate
 from rocroller.dtypes import DType
 from rocroller.expr import Int
+from rocroller.program.work import WorkSchedule
 
 Parts: TypeAlias = list[list[Element]]  # a thread's elements of each of several values
 Starts: TypeAlias = Sequence[Sequence[int]]  # for each of those, LDS for an element of each thread
@@ -46,8 +47,8 @@ class WorkspaceTeam:
     earliest team always comes to run whole, also beside other kernels.
     """
 
-    def __init__(self, machine: Machine, size: int, teams: Int) -> None:
-        self._machine, self._size, self._teams = machine, size, teams
+    def __init__(self, machine: Machine, size: int, work: WorkSchedule) -> None:
+        self._machine, self._size, self._work, self._teams = machine, size, work, work.grid
         self._arrivals = machine.variable(0)  # that the counter has had when all have caught up
         self._team_bytes = 0
 
@@ -58,8 +59,10 @@ class WorkspaceTeam:
     @property
     def predicates(self) -> list[Predicate]:
         most = min(COUNTER_BYTES // _COUNTER_STRIDE, 2**30 // max(self._team_bytes, 1))
+        size, room = self._size, self._work.most_workgroups
         return [
-            Predicate(expr.at_most(self._teams, most), f"{most * self._size} workgroups at most")
+            Predicate(expr.at_most(self._teams, most), f"{most * size} workgroups at most"),
+            Predicate(expr.at_most(size, room), f"{size} compute units, to hold a team at once"),
         ]
 
     def shared(

@@ -68,8 +68,9 @@ class WorkSchedule:
             self._span, self._streamed = self._splits * self._run, tiles
             self.grid = tiles * self._splits
         elif self.loops:
-            most = self._launch_parameter("workgroups", solution.workgroups or compute_units)
-            most = maximum(most // together, 1)
+            default = solution.workgroups or compute_units
+            self.most_workgroups = self._launch_parameter("workgroups", default)
+            most = maximum(self.most_workgroups // together, 1)
             left_over = tiles % most
             two_rounds = select(left_over, minimum(tiles, left_over + most), 0)
             by_mode = {"None": 0, "Standard": tiles}
