@@ -1,6 +1,7 @@
 """Reductions over the last axis, against NumPy."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -93,10 +94,39 @@ def test_a_reduction_gives_what_numpy_gives(name):
             np.testing.assert_allclose(result, wanted, 1e-5, 1e-5)
 
 
-def test_softmax_of_masked_and_spoiled_rows():
+def test_softmax_of_masked_and_spoiled_rows(arch):
     x = np.array([[0, -np.inf, 1e4, 1e4], [-np.inf] * 4, [np.nan, 0, 1, 2], [-1e4] * 4], "f4")
     expected = [[0, 0, 0.5, 0.5], [np.nan] * 4, [np.nan] * 4, [0.25] * 4]
-    np.testing.assert_array_equal(rr.compile(rr.softmax, x)(x), expected)
+    np.testing.assert_array_equal(rr.compile(rr.softmax, x, arch=arch)(x), expected)
+
+
+def test_a_row_of_zeros_and_one_whose_squares_overflow(arch):
+    fp8, largest = (rr.fp8_fnuz, 240) if arch == "gfx942" else (rr.fp8, 448)
+
+    def function(x):
+        scale = rr.maximum(abs(x).max(-1, keepdims=True).astype(rr.f32), 1e-12) / largest
+        return rr.rms_norm(x), (x / scale).astype(fp8), scale
+
+    padded = np.full((2, 104), np.nan, np.float16)
+    x = padded[:, :100]
+    x[0], x[1] = 0, 300
+    normed, codes, scale = run(rr.compile(function, x, arch=arch), x)
+    assert (normed == [[0], [1]]).all() and (codes.astype("f4") == [[0], [largest]]).all()
+    assert np.isfinite(scale).all()
+
+
+@pytest.mark.parametrize("shape", [(32768, 4096), (8192, 16384)], ids=str)
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+def test_each_byte_moves_once_and_in_the_widest_accesses(chip, shape):
+    x = normal(8, shape[1], dtype=rr.bf16)
+    for function, weights in ((rr.softmax, []), (rr.rms_norm, [x[0]])):
+        kernel = rr.compile(function, rr.spec(shape, rr.bf16), *weights, arch=chip)
+        report = kernel.bind(x, *weights).run()
+        # The count knows no cache, so it has the weight for each row, and each wave's arguments.
+        assert report.bytes_loaded / x.nbytes == pytest.approx(1 + len(weights), abs=0.02)
+        assert report.bytes_stored == x.nbytes
+        accesses = re.findall(r"(?:buffer|global)_(?:load|store)_(\w+)", kernel.assembly)
+        assert set(accesses) == {"dwordx4"}
 
 
 @pytest.mark.parametrize(

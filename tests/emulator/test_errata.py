@@ -44,6 +44,8 @@ CASES = [
     case("lds-branch-vmem-war-hazard", "gfx1012",
          f"ds_write_b32 v1, v0; s_branch on; on: {{}}; {LOAD}",
          "", "s_waitcnt_vscnt null, 0", lds=256),
+    case("lds-branch-vmem-war-hazard", "gfx1012",
+         f"{LOAD}; s_branch on; on: {{}}; ds_write_b32 v1, v0", "", "buffer_gl0_inv", lds=256),
     case("smem-to-vector-write-hazard", "gfx1012",
          "s_load_dword s12, s[10:11], 0; {}; v_readfirstlane_b32 s10, v0",
          "s_nop 0", "s_mov_b32 null, 0"),

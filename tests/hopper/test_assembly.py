@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.hopper import ELEMENTWISE, SHARED_DESIGNS, VARIANTS, Variant
-from support.layers import LORAS, PRODUCTS, ROWS
+from support.layers import LORAS, PRODUCTS, ROWS, VIEWS
 
 import rocroller as rr
 
@@ -79,6 +79,20 @@ def test_elementwise(assemble, name):
 def test_rows(assemble, name, shape):
     x, weight = rr.spec(shape, rr.bf16), rr.spec(shape[-1:], rr.bf16)
     assert faults(assemble(rr.compile(ROWS[name][0], x, weight, arch="sm_90a").assembly)) == []
+
+
+@pytest.mark.parametrize("in_cluster", [False, True])
+def test_a_team_of_workgroups(assemble, in_cluster):
+    x, solution = rr.spec((4, 2**16), rr.bf16), {"split_k": 8, "split_in_cluster": in_cluster}
+    assert (
+        faults(assemble(rr.compile(rr.softmax, x, arch="sm_90a", solution=solution).assembly)) == []
+    )
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views(assemble, name):
+    function, arguments = VIEWS[name]
+    assert faults(assemble(rr.compile(function, *arguments(512), arch="sm_90a").assembly)) == []
 
 
 @pytest.mark.parametrize("m", [16, pytest.param(4096, marks=pytest.mark.slow)])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.layers import VIEWS, take
 from support.stand_in_hip import StandIn, compile_library, fake_cupy
 
 import rocroller as rr
@@ -236,6 +237,30 @@ def test_a_c_caller_launches_an_exported_kernel(stand_in, cupy, solution, tmp_pa
     assert call(*pointers, 0, 72, 264, 264) == 0 and len(stand_in.launches) == 2
 
 
+OWN_SIZES_CALLER = """
+#include "embed.h"
+int call(void* table, void* ids, void* out, int rows, int width, int count) {
+    embed_args args = {.m = count, .n = width, .table_data = table, .table_stride_t = width,
+                       .t = rows, .ids_data = ids, .out_data = out, .out_stride_m = width};
+    return embed_supports(&args) ? (int)embed_launch(&args, NULL, 0) : -1;
+}
+"""
+
+
+def test_a_c_caller_gathers_but_cannot_slice(stand_in, cupy, tmp_path):
+    table, ids = whole(5, 16), np.array([4, 5, -1, 0])
+    header = rr.compile(take, table[:2], ids, name="embed").export_c(tmp_path)
+    header.with_name("caller.c").write_text(OWN_SIZES_CALLER)
+    strict = ("-std=c99", "-Wall", "-Wextra", "-Werror", stand_in.path)
+    caller = compile_library(header.with_name("caller.c"), tmp_path / "caller.so", *strict)
+    there = [cupy.asarray(table), cupy.asarray(ids), cupy.empty((4, 16), np.float16)]
+    pointers = [ctypes.c_void_p(each.data.ptr) for each in there]
+    assert ctypes.CDLL(str(caller)).call(*pointers, 5, 16, 4) == 0
+    np.testing.assert_array_equal(there[2].get(), take(table, ids))
+    with pytest.raises(rr.Error, match="cannot slice"):
+        rr.compile(lambda x: x[:, :8] * x[:, 8:], table).export_c(tmp_path)
+
+
 def test_doctor_runs_its_kernel_on_the_gpu(stand_in, cupy, capsys):
     assert exit_code(rocroller, ["doctor"], "rocroller") == 0
     assert re.search(r"kernel +correct .*Stand-in", capsys.readouterr().out)
@@ -295,6 +320,27 @@ def test_a_c_caller_gets_the_arithmetic_on_numbers_and_sizes(stand_in, cupy, tmp
         assert call(*pointers, 3, 8, ctypes.c_double(s), ctypes.c_int64(count)) == 0
         np.testing.assert_allclose(there[1].get(), mixed(x[:, :8], s, count), rtol=1e-6)
     assert call(*pointers, 3, 4, ctypes.c_double(1), ctypes.c_int64(1)) == -1
+
+
+@pytest.mark.parametrize("name", ["rotary", "split"])
+def test_slices_and_pieces_repeat_on_the_short_path(stand_in, cupy, monkeypatch, name):
+    function, arguments = VIEWS[name]
+    kernel = rr.compile(function, *arguments(5))
+    for sign in (1, -1):
+        args = [sign * each for each in arguments(5)]
+        results = kernel(*map(cupy.asarray, args))
+        for result, wanted in zip(results, function(*args), strict=True):
+            np.testing.assert_array_equal(result.get(), wanted)
+        monkeypatch.setattr(Kernel, "_run_anew", None)
+
+
+def test_a_team_leaves_its_workspace_ready_for_the_next_launch(stand_in, cupy):
+    x = whole(5, 2048, dtype=np.float32)
+    kernel = rr.compile(lambda x: x - x.sum(-1, keepdims=True), x, solution={"split_k": 2})
+    for rows in (x, -x[:2], x[1:]):
+        np.testing.assert_array_equal(
+            kernel(cupy.asarray(rows)).get(), rows - rows.sum(-1)[:, None]
+        )
 
 
 def test_a_repeated_call_computes_its_numbers_anew(stand_in, cupy):

@@ -60,13 +60,16 @@ def weights(m, n, k, dtype):
     return x, *normal(2, n, k, dtype=dtype, scale=max(k, 1) ** -0.5)
 
 
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
 def assert_close(results, exact, *args):
     """Each result is the exact one, to the rounding of its type and of a sum in f32."""
     import ml_dtypes
 
     expected = exact(*(arg.astype(np.float64) for arg in args))
-    pairs = zip(*(x if isinstance(x, tuple) else (x,) for x in (results, expected)), strict=True)
-    for result, wanted in pairs:
+    for result, wanted in zip(as_tuple(results), as_tuple(expected), strict=True):
         assert result.shape == wanted.shape
         info = ml_dtypes.finfo(result.dtype)
         slack = 1e-5 * np.abs(wanted).max(initial=0) + float(info.smallest_subnormal)
@@ -99,4 +102,63 @@ LORAS = {
     ).astype(np.float32),
     "not linear": lambda x, w, t, b: (x @ w.T - abs(b @ t.T).T).astype(np.float32),
     "two halves": _gated_lora,
+}
+
+
+def take(table, ids):
+    """`table[ids]`, with 0 for an index that is out of range."""
+    if not isinstance(table, np.ndarray):
+        return table[ids]
+    is_inside = (ids >= 0) & (ids < len(table))
+    padded = np.concatenate([table, np.zeros_like(table, shape=(1, *table.shape[1:]))])
+    return padded[np.where(is_inside, ids, len(table))]
+
+
+def rotate_half(x):
+    half = x.shape[-1] // 2
+    return np.concatenate([-x[..., half:], x[..., :half]], -1)
+
+
+def _rotary(q, k, cos, sin, positions):
+    cos, sin = (take(table, positions)[:, None] for table in (cos, sin))
+    return tuple(x * cos + rotate_half(x) * sin for x in (q, k))
+
+
+def _halves(x, w):
+    both = (x @ w.T).astype(np.float32)
+    return rr.relu(both[:, : len(w) // 2]) * both[:, len(w) // 2 :]
+
+
+def _margin(x, ids):
+    return x.max(-1) - np.take_along_axis(x, ids[:, None], -1)[:, 0]
+
+
+def _ids(rows, low, high, dtype="i8"):
+    return np.random.default_rng(rows).integers(low, high, rows).astype(dtype)
+
+
+_x = whole_numbers
+# Name -> a function that NumPy also computes exactly, and its arguments for a number of rows.
+VIEWS = {
+    "rotary": (
+        _rotary,
+        lambda m: (_x(m, 8, 128), _x(m, 2, 128), *_x(2, 50, 128), _ids(m, -2, 53)),
+    ),
+    "interleaved": (lambda x: x[:, ::2] * x[:, 1::2], lambda m: (_x(m, 512),)),
+    "split": (
+        lambda x: (x[:, :256] + 1, x[:, 256:320], -x[:, 320:]),
+        lambda m: (_x(m, 384),),
+    ),
+    "reversed": (lambda x: x[:, ::-1] - x, lambda m: (_x(m, 100),)),
+    "joined and summed": (
+        lambda x, y: np.concatenate([x, 2 * y], -1).astype(np.float32).sum(-1),
+        lambda m: (_x(m, 256), _x(m, 24)),
+    ),
+    "embedding": (
+        lambda table, ids: 3 * take(table, ids),
+        lambda m: (_x(70, 1024), _ids(m, -3, 75)),
+    ),
+    "narrow table": (take, lambda m: (_x(70, 3), _ids(m, -3, 75, "i4"))),
+    "one of each row": (_margin, lambda m: (_x(m, 3000), _ids(m, 0, 3000))),
+    "halves of a product": (_halves, lambda m: (_x(m, 128), _x(2 * 144, 128))),
 }

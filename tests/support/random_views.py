@@ -12,6 +12,7 @@ import numpy as np
 
 import rocroller as rr
 from rocroller.api.language.value import Value
+from rocroller.runtime.device import FindingsError
 
 ROWS = 7  # no other extent starts out as this, so a second call can change it
 EXTENTS = (1, 2, 3, 4, 8, 8, 16, 24, 33, 64, 130)
@@ -193,11 +194,12 @@ def check(seed, compile):
     counts, call = Counter(["right", *function.kinds]), function.call()
     try:
         expected = function(*call)
-    except (ValueError, IndexError):
+    except (ValueError, IndexError, rr.Error):
         return counts
     try:
         results = kernel(*call)
-    except rr.Error:
+    except rr.Error as error:
+        assert not isinstance(error, FindingsError), f"seed {seed}: {error}"
         return counts
     _assert_equal(results, expected, seed)
     return counts + Counter(["right for other rows"])

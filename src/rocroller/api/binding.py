@@ -191,9 +191,10 @@ class Binding:
         others = self.views if is_given else ()
         if fitted and not any(self._clashes(tensor, fitted, name) for name in others):
             return fitted
-        self._note_copy("out")
         array, view = self._new(tensor, dims, self._extents, out.array)
-        self.pending.append((out.array, array))
+        if 0 not in shape:
+            self._note_copy("out")
+            self.pending.append((out.array, array))
         return view
 
     def in_step(self, first: str, second: str, view: View | None = None) -> bool:

@@ -124,6 +124,8 @@ class Kernel:
         """All that other host code needs to launch the kernel on these arguments. Nothing runs."""
         args = self._positional(args, named, workgroup_size)
         binding = self._bind(args, as_tuple(out))
+        if binding.pending and out is None:
+            raise Error("a piece of the result is copied into place; call the kernel instead")
         if binding.pending:
             raise Error("out overlaps an input or is not laid out as the kernel writes; omit it")
 

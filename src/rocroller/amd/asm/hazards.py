@@ -16,7 +16,7 @@ from functools import partial
 from operator import attrgetter
 
 from rocroller.amd.asm import flow
-from rocroller.amd.asm.mir import M0, VECTOR_ALU, Inst, Kind, Reg, new
+from rocroller.amd.asm.mir import EXEC, M0, VECTOR_ALU, Inst, Kind, Reg, new
 from rocroller.dtypes import f32, f64
 from rocroller.target import Target
 
@@ -159,9 +159,9 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "rdna1": (
         Rule(
             _MEMORY,
-            ("s",),
+            ("s", ""),
             _SCALAR,
-            first_operands=_read,
+            first_operands=lambda inst: (*inst.uses, EXEC),
             second_operands=_written,
             fix="s_waitcnt_depctr 0xffe3",
             ended_by=_VALU,

@@ -107,6 +107,12 @@ class Value:
         terms = [x._term if is_array else x for x, is_array in zip(items, arrays, strict=True)]
         return Value(views.indexed(self._term, tuple(terms)), None if any(arrays) else self._memory)
 
+    def __len__(self) -> int:
+        """Python needs a real number here, so the kernel then takes no other first extent."""
+        if not self.ndim:
+            raise TypeError("a Value with no axes has no len()")
+        return int(self.shape[0])
+
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise Error("a kernel cannot assign to elements; use rr.where, and return the result")
 

@@ -175,11 +175,13 @@ def _branch_between_lds_and_memory(steps: Steps, state: Any) -> tuple[Found, Any
     found, (unit, other, has_branched) = [], state or (None, 0, False)
     for address, operation in steps:
         name = operation.instruction.name
-        if operation.unit in (Unit.LDS, Unit.VECTOR_MEMORY) and not name.startswith("flat_"):
-            if has_branched and unit not in (None, operation.unit):
+        # To LLVM every buffer instruction is an access, also one that only invalidates a cache.
+        own = Unit.VECTOR_MEMORY if name.startswith("buffer_") else operation.unit
+        if own in (Unit.LDS, Unit.VECTOR_MEMORY) and not name.startswith("flat_"):
+            if has_branched and unit not in (None, own):
                 message = "follows {other} across a branch: wait for vscnt 0 between them"
                 found.append((address, other, message))
-            unit, other, has_branched = operation.unit, address, False
+            unit, other, has_branched = own, address, False
         elif _empties(operation, "vscnt") or "pc_b64" in name:
             unit, other = None, 0
         has_branched |= "branch" in name
