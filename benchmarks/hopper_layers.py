@@ -1,12 +1,15 @@
-"""SwiGLU and the row kernels beside torch.compile, measured on one H100 or H200.
+"""Layers of one kernel beside torch.compile, measured on one H100 or H200.
 
     python benchmarks/hopper_layers.py [--kind KIND]
 
-The method is that of hopper.py. All data is bf16.
+The method is that of hopper.py. All data is bf16. Where memory sets the speed, the last column is
+our bandwidth over that of a device copy of the first argument, counting one read and one write.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from hopper import COLD_BYTES, error, normal, race
@@ -14,39 +17,68 @@ from torch.nn import functional
 
 import rocroller as rr
 
-ROW_SHAPES = [(16, 4096), (8192, 4096), (32768, 128), (4096, 16384), (256, 128256)]
-# Name -> our function, PyTorch's, and the shapes of each case's arguments.
+
+class Kind(NamedTuple):
+    function: Callable  # in PyTorch's spelling, which both sides trace
+    cases: list  # the shapes of each one's arguments. A range stands for that many indices
+    is_like_a_copy: bool = False
+
+
+def rotary(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+ROWS = [(16, 4096), (8192, 4096), (32768, 128), (4096, 16384), (32768, 4096), (8192, 16384)]
+ROWS += [(2048, 131072), (256, 128256), (8, 131072), (1, 2**20)]
 KINDS = {
-    "swiglu": (
-        lambda x, g, u: rr.silu(x @ g.T) * (x @ u.T),
+    "swiglu": Kind(
         lambda x, g, u: functional.silu(x @ g.T) * (x @ u.T),
         [((m, 4096), (14336, 4096), (14336, 4096)) for m in (16, 256, 4096)],
     ),
-    "softmax": (rr.softmax, lambda x: x.softmax(-1), [(shape,) for shape in ROW_SHAPES]),
-    "rms_norm": (
-        rr.rms_norm,
-        lambda x, w: functional.rms_norm(x, w.shape, w, eps=1e-6),
-        [(shape, shape[-1:]) for shape in ROW_SHAPES],
+    "lora": Kind(
+        lambda x, w, t, b: x @ w.T + 2 * (t @ b.T),
+        [((m, 4096), (4096, 4096), (m, 16), (4096, 16)) for m in (16, 4096)],
     ),
+    "softmax": Kind(lambda x: x.softmax(-1), [(shape,) for shape in ROWS], True),
+    "rms_norm": Kind(
+        lambda x, w: functional.rms_norm(x, w.shape, w, eps=1e-6),
+        [(shape, shape[-1:]) for shape in ROWS],
+        True,
+    ),
+    "rotary": Kind(rotary, [((m, 32, 128), (m, 1, 128), (m, 1, 128)) for m in (16, 8192)], True),
+    "embedding": Kind(lambda table, ids: table[ids] * 64, [((32768, 4096), range(32768))], True),
 }
 
 
-def compare(kind):
-    traced, plain, cases = KINDS[kind]
-    print(f"\n{kind:<16}{'rocroller':>10}{'torch.compile':>15}   ratio   errors (µs, measured)")
+def argument(shape):
+    return torch.randperm(len(shape), device="cuda") if isinstance(shape, range) else normal(*shape)
+
+
+def copy_seconds(inputs):
+    """A graph's copy node and a kernel that copies differ in speed, so the faster counts."""
+    pairs = [(each[0], torch.empty_like(each[0])) for each in inputs]
+    return min(race((lambda x, y: y.copy_(x), lambda x, y: torch.neg(x, out=y)), pairs))
+
+
+def compare(name):
+    function, cases, is_like_a_copy = KINDS[name]
+    heading = f"\n{name:<16}{'rocroller':>10}{'torch.compile':>15}   ratio   errors"
+    print(heading + "              of a copy" * is_like_a_copy + "   (µs, measured)")
     for shapes in cases:
         inputs = []
         while sum(x.nbytes for each in inputs for x in each) < COLD_BYTES:
-            inputs.append([normal(*shape) for shape in shapes])
+            inputs.append([*map(argument, shapes)])
         torch.compiler.reset()  # or it would stop compiling after a few shapes
-        contenders = rr.compile(traced, *inputs[0]), torch.compile(plain, dynamic=False)
-        wanted = plain(*(x.double() for x in inputs[0]))
-        errors = [error(function(*inputs[0]), wanted) for function in contenders]
+        contenders = rr.compile(function, *inputs[0]), torch.compile(function, dynamic=False)
+        wanted = function(*(x.double() if x.is_floating_point() else x for x in inputs[0]))
+        errors = [error(each(*inputs[0]), wanted) for each in contenders]
         if not errors[0] <= 1.02 * errors[1]:
-            sys.exit(f"{kind} {shapes}: our error is {errors[0]:.2e}, the peer's {errors[1]:.2e}")
-        ours, theirs = (1e6 * seconds for seconds in race(contenders, inputs))
-        name, shown = "×".join(map(str, shapes[0])), " ".join(f"{each:.2e}" for each in errors)
-        print(f"{name:<16}{ours:10.1f}{theirs:15.1f}{theirs / ours:8.3f}   {shown}")
+            sys.exit(f"{name} {shapes}: our error is {errors[0]:.2e}, the peer's {errors[1]:.2e}")
+        ours, theirs = race(contenders, inputs)
+        shape, shown = "×".join(map(str, shapes[0])), " ".join(f"{each:.2e}" for each in errors)
+        line = f"{shape:<16}{1e6 * ours:10.1f}{1e6 * theirs:15.1f}{theirs / ours:8.3f}   {shown}"
+        print(f"{line}{copy_seconds(inputs) / ours:12.3f}" if is_like_a_copy else line, flush=True)
 
 
 def main():
@@ -55,8 +87,8 @@ def main():
     options = parser.parse_args()
     if not rr.runtime.local_gpu("sm_90a"):
         sys.exit("this benchmark needs an H100 or H200")
-    for kind in options.kind or KINDS:
-        compare(kind)
+    for name in options.kind or KINDS:
+        compare(name)
 
 
 if __name__ == "__main__":
