@@ -112,9 +112,10 @@ def test_no_entry_stops_a_call(tabulate, unusable, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_heavy_epilogue_gets_a_smaller_tile():
     def heavy(x, w, r):
-        terms = [(x @ w.T).astype(rr.f64) * (i + 2) + r for i in range(40)]
+        terms = [(x @ w.T).astype(rr.f64) * (i + 2) + r for i in range(90)]
         total = sum(terms)
         return sum(term * total for term in terms)
 

@@ -109,7 +109,7 @@ def _team(
     row_bytes = rows * sizes["n"] * _held_bits(command, 32) // (32 * 8)
     most = min(target.compute_units // items, row_bytes // _LEAST_SHARE_BYTES, MAX_TEAM)
     filling = 1 << max(most, 1).bit_length() - 1
-    if not target.largest_cluster or filling > 2 * target.largest_cluster:
+    if target.largest_cluster == 1 or filling > 2 * target.largest_cluster:
         return {"split_k": filling} if filling > 1 else {}
     # A cluster meets so cheaply that it also pays to hold a row whole, and read it only once.
     holding = _power_of_two_from(ceil_div(row_bytes, _CLUSTER_SHARE_BYTES))

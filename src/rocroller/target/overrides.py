@@ -19,7 +19,8 @@ FORMAT = Format()
 MAX_BYTES = 2**26  # the original lists every opcode of every target
 _MOST_CYCLES = 1024
 _SUFFIXES = (".yaml", ".yml", ".msgpack")
-_FIXED = ("family", "wave_size", "accumulators")  # the generator's code depends on these
+# The generator's code depends on these.
+_FIXED = ("family", "wave_size", "accumulators", "largest_cluster")
 _CAPABILITIES = {
     "DefaultWavefrontSize": "wave_size",
     "MaxLdsSize": "lds_bytes",

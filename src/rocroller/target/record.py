@@ -25,7 +25,7 @@ class Target:
     memory_gb_per_s: int
     l2_bytes: int  # of one chiplet
     xcds: int = 1
-    largest_cluster: int = 0  # of workgroups that can read each other's LDS
+    largest_cluster: int = 1  # of workgroups that can read each other's LDS
     simds: int = 4  # of one compute unit
     simd_registers: int = 512  # per lane, shared by the waves of one SIMD
     accumulators: str = "none"  # AGPRs: "none", a "separate" file, or "unified" with the VGPRs
