@@ -69,6 +69,9 @@ CASES = {
     "copy": lambda x, y: np.copy(x) + np.astype(y.copy(), np.float16),
     "split": lambda x, y: np.concatenate(np.split(x, 3, -1)[::-1], axis=-1),
     "split at places": lambda x, y: np.concatenate([*np.split(x, [1, 5], axis=1)[1:], y], 1),
+    "stack": lambda x, y: (np.stack([x, y], -1), np.stack([x, -y], axis=2)),
+    "flip and roll": lambda x, y: (np.flip(x, -1), np.roll(y, 5, axis=1), np.roll(x, -1, 0)),
+    "nan_to_num": lambda x, y: (np.nan_to_num(x), np.nan_to_num(x / (y > 0), nan=1, neginf=-2)),
     "rr.concatenate": lambda x, y: rr.concatenate([x, -y], -1),
 }
 

@@ -16,6 +16,7 @@ from rocroller.command import Command
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error
 from rocroller.expr import INDEX_MAX
+from rocroller.kernels.addends import addends
 
 _TYPICAL_SIZES = {"b": 1, "m": 4096, "n": 4096, "k": 4096}
 
@@ -59,8 +60,10 @@ def state(
             arguments = list(map(parts_of, examples, names))
             traced = tracing.trace(function, names, arguments)
             views = [part.view for part in written]
-            to_command = ToCommand(traced, names, arguments, views, align or ALIGNMENTS[0])
-            command, signature = to_command.finish()
+            with tracing.refusing_at(function):
+                to_command = ToCommand(traced, names, arguments, views, align or ALIGNMENTS[0])
+                command, signature = to_command.finish()
+                addends(command)  # refuses a second K that no kernel can take
     binding = Binding(command, signature, arguments, written, dry=True)
     for axis, size in binding.sizes.items():
         if size > INDEX_MAX:

@@ -80,6 +80,28 @@ def _normalize(x: Value, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Value:
     return x * (1 / functions.maximum(statistics.norm(x, p, dim, keepdim=True), eps))
 
 
+def _cosine_similarity(x1: Value, x2: Value, dim: Any = 1, eps: Any = 1e-8) -> Value:
+    x1, x2 = derived.broadcast_like(x1, x2), derived.broadcast_like(x2, x1)
+    first, second = (functions.maximum(statistics.norm(x, 2, dim, False), eps) for x in (x1, x2))
+    return statistics.total(x1 * x2, dim) / (first * second)
+
+
+def _check_no_reduction(loss: str, reduction: str) -> None:
+    if reduction != "none":
+        raise Error(
+            f"a kernel's {loss} has no reduction={reduction!r:.20}, which would span rows; "
+            "give reduction='none', and reduce its result after the call"
+        )
+
+
+def _loss_of_difference(name: str, of: Callable[[Value], Value]) -> Callable[..., Value]:
+    def loss(x: Value, target: Value, *, reduction: str = "mean") -> Value:
+        _check_no_reduction(name, reduction)
+        return of(x - target)
+
+    return loss
+
+
 def _embedding(
     x: Value,
     weight: Value,
@@ -101,11 +123,7 @@ def _cross_entropy(
     label_smoothing: Any = 0.0,
 ) -> Value:
     """Where PyTorch would raise for a class that does not exist, the loss is NaN."""
-    if reduction != "none":
-        raise Error(
-            f"a kernel's cross_entropy has no reduction={reduction!r:.20}, which would span rows; "
-            "give reduction='none', and reduce its result after the call"
-        )
+    _check_no_reduction("cross_entropy", reduction)
     is_soft = target.dtype.kind == "float"
     if x.ndim > 2 or target.ndim != (x.ndim if is_soft else x.ndim - 1):
         raise Error("cross_entropy takes [rows, classes] and a target for each row; flatten first")
@@ -131,6 +149,7 @@ _OF_TORCH: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ("cat", "concat", "concatenate"), lambda tensors, dim=0: functions.concatenate(tensors, dim)
     ),
+    "stack": lambda tensors, dim=0: axes.stack(tensors, dim),
     "where": lambda condition, x, other: where(condition, x, other),
     "rms_norm": _rms_norm,
 }
@@ -153,7 +172,10 @@ _OF_FUNCTIONAL: dict[str, Callable[..., Any]] = {
     "normalize": _normalize,
     "linear": _linear,
     "embedding": _embedding,
+    "cosine_similarity": _cosine_similarity,
     "cross_entropy": _cross_entropy,
+    "mse_loss": _loss_of_difference("mse_loss", lambda x: x * x),
+    "l1_loss": _loss_of_difference("l1_loss", abs),
 }
 _OF_SPECIAL: dict[str, Callable[..., Any]] = {
     **{

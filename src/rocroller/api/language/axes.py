@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rocroller.api.language import views
+from rocroller.api.language import functions, views
 from rocroller.api.language.value import Value, lifted
 from rocroller.errors import Error
 
@@ -58,6 +58,25 @@ def cut(x: Value, dim: Any, places: Sequence[Any]) -> tuple[Value, ...]:
     """The parts before, between and after `places`."""
     bounds = itertools.pairwise([None, *places, None])
     return tuple(along(x, dim, slice(start, stop)) for start, stop in bounds)
+
+
+def stack(arrays: Sequence[Value], dim: Any = 0) -> Value:
+    return functions.concatenate([unsqueeze(x, dim) for x in arrays], dim)
+
+
+def flip(x: Value, dim: Any) -> Value:
+    for axis in _several(dim):
+        x = along(x, axis, slice(None, None, -1))
+    return x
+
+
+def roll(x: Value, shift: Any, dim: Any) -> Value:
+    if len(_several(shift)) != len(_several(dim)):
+        raise Error(f"roll takes one shift for each axis, not {shift!r:.40} for {dim!r:.40}")
+    for count, axis in zip(_several(shift), _several(dim), strict=True):
+        extent = operator.index(x.shape[axis_of(axis, x.ndim)])
+        x = functions.concatenate(cut(x, axis, [-count % (extent or 1)])[::-1], axis)
+    return x
 
 
 def _several(dim: Any) -> Sequence[Any]:

@@ -57,6 +57,18 @@ def sign(x: Value) -> Value:
     return where(x < 0, -1, where(x > 0, 1, abs(x)))
 
 
+def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if x.dtype.kind != "float":
+        return +x
+    import ml_dtypes
+
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    stored = x.astype(x.dtype)  # a wider value may be finite, and yet round to an infinity
+    result = where(stored == math.inf, largest if posinf is None else posinf, stored)
+    result = where(stored == -math.inf, -largest if neginf is None else neginf, result)
+    return where(stored == stored, result, 0.0 if nan is None else nan)
+
+
 def broadcast_like(x: Any, other: Value) -> Value:
     return where(other == other, x, x)
 

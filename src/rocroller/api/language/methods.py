@@ -129,6 +129,16 @@ def _gather(x: Value, dim: Any, index: Value) -> Value:
     return as_type(axes.take_along(x, index, dim), x.dtype)
 
 
+def _lerp(x: Value, end: Value, weight: Any) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    span = end - x
+    return where(abs(weight) < 0.5, x + weight * span, end - span * (1 - weight))
+
+
+def _unbind(x: Value, dim: Any = 0) -> tuple[Value, ...]:
+    return tuple(axes.along(x, dim, each) for each in range(x.shape[axes.axis_of(dim, x.ndim)]))
+
+
 # With PyTorch's meaning. Most are also functions of `torch`.
 OF_TENSORS: dict[str, Callable[..., Any]] = {
     **derived.SHARED,
@@ -136,6 +146,10 @@ OF_TENSORS: dict[str, Callable[..., Any]] = {
     "add": lambda x, other, *, alpha=1: derived.add(x, _scaled(other, alpha)),
     "sub": lambda x, other, *, alpha=1: derived.subtract(x, _scaled(other, alpha)),
     "div": _divide,
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) * tensor2,
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) / tensor2,
+    "lerp": _lerp,
+    "nan_to_num": derived.nan_to_num,
     "pow": lambda x, exponent: derived.power(x, exponent),
     "reciprocal": lambda x: 1 / x,
     "sign": lambda x: where(x == x, derived.sign(x), False),
@@ -180,6 +194,10 @@ OF_TENSORS: dict[str, Callable[..., Any]] = {
     "select": lambda x, dim, index: axes.along(x, dim, index),
     "index_select": lambda x, dim, index: axes.along(x, dim, index),
     "gather": _gather,
+    "take_along_dim": lambda x, indices, dim: as_type(axes.take_along(x, indices, dim), x.dtype),
+    "unbind": _unbind,
+    "flip": lambda x, dims, *more: axes.flip(x, (dims, *more) if more else dims),
+    "roll": lambda x, shifts, dims: axes.roll(x, shifts, dims),
 }
 _SAME_AS = {
     "mul": "multiply",

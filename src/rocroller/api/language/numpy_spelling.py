@@ -100,6 +100,12 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "expand_dims": axes.unsqueeze,
     "squeeze": _squeeze,
     "concatenate": lambda arrays, dim=0: functions.concatenate(arrays, dim),
+    "stack": axes.stack,
+    "flip": axes.flip,
+    "roll": axes.roll,
+    "nan_to_num": lambda x, *, nan=None, posinf=None, neginf=None: derived.nan_to_num(
+        x, nan, posinf, neginf
+    ),
     "split": _split,
     "take": _take,
     "take_along_axis": axes.take_along,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import os
@@ -74,8 +75,15 @@ def trace(
     has_doubles = any(part.view.dtype is f64 and part.view.shape for part in arrays)
     tracer = TraceState(names, f64 if has_doubles else f32)
     values = [_value(index, parts, tracer) for index, parts in enumerate(examples)]
-    try:
+    with refusing_at(function):
         return _finished(function(*values), tracer)
+
+
+@contextlib.contextmanager
+def refusing_at(function: Callable[..., Any]) -> Iterator[None]:
+    """Puts the place in the user's function before each refusal."""
+    try:
+        yield
     except LocatedError as error:
         raise Error(*error.args) from None
     except Error as error:
