@@ -206,7 +206,8 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
 
     def slower(*words):
         outcome = run("perf autoperf --fail-if-slower --clonedir ../out --token", TOKEN, *words)
-        found = re.findall(r"^(slower|faster) .* (kernel|generation) ", outcome.out, re.M)
+        # Not "faster": a plant that leaves work out of the generator may well shorten it.
+        found = re.findall(r"^slower .* (kernel|generation) ", outcome.out, re.M)
         assert outcome.code == 4 * bool(found), outcome
         return found
 
@@ -219,14 +220,15 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
 
     plant("amd/plan.py", "solution.swizzle)", "False)")
     git("commit", "-am", "Bank conflicts")
-    assert slower("HEAD~", "HEAD") == [("slower", "kernel")]
+    assert slower("HEAD~", "HEAD") == ["kernel"]
 
+    # Many times a generation's own work, so that a busy machine cannot hide it.
     plant(
         "driver/backends.py",
         "    target = lookup",
-        "    sum(len(str(i)) for i in range(500_000))\n    target = lookup",
+        "    sum(len(str(i)) for i in range(5_000_000))\n    target = lookup",
     )
     before = git("status", "--porcelain", "--ignored"), git("diff")
-    assert slower("--current") == [("slower", "generation")]
+    assert slower("--current") == ["generation"]
     assert (git("status", "--porcelain", "--ignored"), git("diff")) == before
     assert {path.name[:4] for path in (tmp_path / "out").iterdir()} == {"doc_"}
