@@ -80,6 +80,8 @@ i16 = DType("i16", 16, "int", "int16")
 u16 = DType("u16", 16, "uint", "uint16")
 i8 = DType("i8", 8, "int", "int8")
 u8 = DType("u8", 8, "uint", "uint8")
+i4 = DType("i4", 4, "int", "int4")
+u4 = DType("u4", 4, "uint", "uint4")
 bool_ = DType("bool", 8, "bool", "bool")
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))

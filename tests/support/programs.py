@@ -27,7 +27,9 @@ def generate(program, solution, arch, backend=None):
     code = import_module(f"rocroller.{PACKAGES[backend]}").generate(program, solution, target, "k")
     outputs = [(tensor, None) for tensor in dict.fromkeys(s.window.tensor for s in program.stores)]
     tensors = program.tensors
-    command = SimpleNamespace(arguments=tensors, tensors=tensors, operands=(), outputs=outputs)
+    command = SimpleNamespace(
+        arguments=tensors, tensors=tensors, block=lambda *_: 1, outputs=outputs
+    )
     return Generated(command, solution, target.arch, backend, **code._asdict())
 
 

@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 
 from rocroller import logs
-from rocroller.command.node import ProductTypes, in_order
+from rocroller.command.node import in_order
+from rocroller.command.product import ProductTypes
 from rocroller.dtypes import e8m0
 from rocroller.errors import Error, UnsupportedError
 from rocroller.program.dots import DotLoop
@@ -26,6 +27,8 @@ _FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k"}
 def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Target) -> Solution:
     """`solution`, with any load path that cannot serve its tensor changed to one that can."""
     _check_types(program, target)
+    if dots and (dots.types.scaled_depth or any(x.dequantised for x in dots.all_factors)):
+        raise UnsupportedError(f"{target.name} takes no block scales or weight-only types yet")
     if foreign := [name for name in solution.changed() if name in _HOPPER_FIELDS]:
         raise Error(f"{foreign[0]} is for Hopper, not {target.name}; leave it out")
     count = threads(dots, solution, target)
@@ -74,7 +77,7 @@ def candidates(
     types: ProductTypes, target: Target, swapped: bool = False
 ) -> list[MatrixInstruction]:
     """The chip's instructions for a product, the fastest first; among equals, 16×16."""
-    a, b, accumulator, scaled = types
+    a, b, accumulator, scaled, _ = types
     wanted = (b, a, accumulator) if swapped else (a, b, accumulator)
 
     def offered(chip: Target) -> list[MatrixInstruction]:

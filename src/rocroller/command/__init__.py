@@ -2,7 +2,8 @@
 
 from rocroller.command.command import Command
 from rocroller.command.gemm import gemm
-from rocroller.command.node import Node, Operand, Product
+from rocroller.command.node import Node
+from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Scalar, Tensor
 
 __all__ = [

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from rocroller import expr, files
 from rocroller.command import serialize
-from rocroller.command.node import Node, Operand, Product, in_order, index
-from rocroller.command.tensor import AXES, SCALE_BLOCK, TABLE, Scalar, Tensor
-from rocroller.dtypes import e8m0, i64
+from rocroller.command.node import Node, in_order, index
+from rocroller.command.product import Operand, Product
+from rocroller.command.tensor import AXES, TABLE, Scalar, Tensor
+from rocroller.dtypes import i64
 from rocroller.errors import Error
 from rocroller.formats import malformed
 
@@ -46,8 +47,7 @@ class Command:
             if "k" in tensor.axes or tensor.dtype.bits < 8:
                 raise Error(f"{tensor.name} ({tensor.dtype}) can only be an operand of a product")
         for product in self.products:
-            _check_operand(product.a, "m")
-            _check_operand(product.b, "n")
+            product.check()
         self._check_tables()
         if self.products:
             self._check_depths()
@@ -101,7 +101,7 @@ class Command:
 
     @cached_property
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
-        operands = [part for side in self.operands for part in (side.tensor, side.scale) if part]
+        operands = [part for side in self.operands for part in side.arguments]
         scalars = [node.source for node in self.nodes if node.op == "scalar"]
         return tuple(dict.fromkeys([*operands, *self.elementwise, *scalars]))
 
@@ -125,8 +125,12 @@ class Command:
 
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
-        is_blocked = axis == "k" and any(tensor == side.scale for side in self.operands)
-        return expr.ceil_div(tensor.size(axis), SCALE_BLOCK if is_blocked else 1)
+        return expr.ceil_div(tensor.size(axis), self.block(tensor, axis))
+
+    def block(self, tensor: Tensor, axis: str) -> int:
+        """The positions along an axis that share one of the tensor's elements."""
+        blocks = (side.block for side in self.operands if tensor in side.per_block)
+        return dict(zip(tensor.axes[-2:], next(blocks, ()), strict=False)).get(axis, 1)
 
     @property
     def fast_axis(self) -> str:
@@ -148,7 +152,7 @@ class Command:
         if "k" not in depths or len(depths) > 2 or {*self.sizes} != {*self.axes, *depths}:
             raise Error("beside b, m, n and k, a kernel with a product has only a second k")
         for product in self.products:
-            parts = [x for side in (product.a, product.b) for x in (side.tensor, side.scale)]
+            parts = [x for side in (product.a, product.b) for x in side.arguments]
             if any(isinstance(x, Tensor) and product.depth not in x.sizes for x in parts):
                 raise Error(f"all that {product.a.tensor.name} meets must have {product.depth}")
 
@@ -171,11 +175,3 @@ def _varies_along_n(value: Node) -> bool:
         (node.op in _READS and "n" in node.source.axes) or (node.op, node.source) == ("index", "n")
         for node in in_order([value], lambda node: node.op == "reduce")
     )
-
-
-def _check_operand(operand: Operand, row: str) -> None:
-    if operand.scale and operand.scale.dtype is not e8m0:
-        raise Error(f"the scale {operand.scale.name} must be e8m0, not {operand.scale.dtype}")
-    for part in (operand.tensor, operand.scale):
-        if isinstance(part, Tensor) and (part.axes[-2:] != (row, "k") or part.unit is None):
-            raise Error(f"{part.name} needs the axes {row} and k, one of them contiguous")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rocroller.command import node
 from rocroller.command.command import Command
-from rocroller.command.node import Node, Operand
+from rocroller.command.node import Node
+from rocroller.command.product import Operand
 from rocroller.command.tensor import Scalar, Tensor
 from rocroller.dtypes import DType, f32, f64
 

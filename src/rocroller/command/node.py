@@ -9,11 +9,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import Scalar, Tensor
 from rocroller.dtypes import DType, bool_, f32, f64, i32, i64, u32
 from rocroller.errors import Error
@@ -41,42 +42,6 @@ PRIMITIVES: dict[str, tuple[int, tuple[DType, ...]]] = {
 }
 COMPARISONS = ("lt", "le", "eq", "ne")
 REDUCTIONS = ("add", "minimum", "maximum", "fmax")  # the primitives that `reduce` takes
-
-
-@dataclass(frozen=True)
-class Operand:
-    """One side of a matrix product, with E8M0 scales per block of k, or one for it all."""
-
-    tensor: Tensor
-    scale: Tensor | Scalar | None = None
-
-
-class ProductTypes(NamedTuple):
-    """All that decides which matrix instructions can compute a product."""
-
-    a: DType
-    b: DType
-    accumulator: DType
-    is_scaled: bool
-
-
-@dataclass(frozen=True)
-class Product:
-    """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`."""
-
-    a: Operand
-    b: Operand
-    dtype: DType
-
-    @property
-    def depth(self) -> str:
-        """The name of the size that it sums over: "k", or a second one such as "k2"."""
-        return self.a.tensor.sizes[-1]
-
-    @property
-    def types(self) -> ProductTypes:
-        is_scaled = bool(self.a.scale or self.b.scale)
-        return ProductTypes(self.a.tensor.dtype, self.b.tensor.dtype, self.dtype, is_scaled)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +104,9 @@ def scalar(argument: Scalar) -> Node:
 
 
 def product(a: Operand, b: Operand, dtype: DType | None = None) -> Node:
-    source = Product(a, b, dtype or a.tensor.dtype.wide)
+    is_whole = all(side.tensor.dtype.kind != "float" and not side.scale for side in (a, b))
+    usual = a.tensor.dtype.wide if is_whole or a.tensor.dtype.kind == "float" else f32
+    source = Product(a, b, dtype or usual)
     return node("product", source.dtype, (), source)
 
 

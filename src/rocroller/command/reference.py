@@ -10,9 +10,10 @@ import numpy as np
 
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, expand
-from rocroller.command.node import Node, Operand, Product, identity, in_order
-from rocroller.command.tensor import SCALE_BLOCK, TABLE, Scalar, Tensor
-from rocroller.dtypes import DType, bool_, f64
+from rocroller.command.node import Node, identity, in_order
+from rocroller.command.product import Operand, Product
+from rocroller.command.tensor import TABLE, Scalar, Tensor, axis_of
+from rocroller.dtypes import DType, bool_, f32, f64
 from rocroller.errors import Error
 
 
@@ -90,6 +91,7 @@ def reference(
         for tensor in command.tensors
         if values.get(tensor.name) is not None
         for name, extent in zip(tensor.sizes, np.shape(values[tensor.name]), strict=True)
+        if command.block(tensor, axis_of(name)) == 1
     } | dict(sizes or {})
     evaluation = _Evaluation(command.axes, extents, values)
     results: dict[Node, np.ndarray] = {}
@@ -156,11 +158,21 @@ def operand_values(operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
     elements = np.asarray(values[operand.tensor.name]).astype(np.float64)
     if isinstance(operand.scale, Scalar):
         return elements * float(values[operand.scale.name])
-    if isinstance(operand.scale, Tensor):
-        scales = np.asarray(values[operand.scale.name]).view(operand.scale.dtype.numpy)
-        spread = np.repeat(scales.astype(np.float64), SCALE_BLOCK, -1)
-        return elements * spread[..., : elements.shape[-1]]
-    return elements
+    rows, depth = map(np.floor_divide, map(np.arange, elements.shape[-2:]), operand.block)
+
+    def spread(tensor: Tensor) -> np.ndarray:
+        blocks = np.asarray(values[tensor.name]).view(tensor.dtype.numpy)
+        return blocks.astype(np.float64)[..., rows[:, None], depth]
+
+    if operand.zero:
+        elements = elements - spread(operand.zero)
+    return elements * spread(operand.scale) if operand.scale else elements
+
+
+def multiplied_values(product: Product, operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
+    """The same, but weights are rounded as a kernel dequantises them."""
+    exact, dtype = operand_values(operand, values), product.dequantised(operand)
+    return cast(cast(exact, f32), dtype).astype(np.float64) if dtype else exact
 
 
 class _Evaluation:
@@ -192,7 +204,7 @@ class _Evaluation:
         return operate(node, *args)
 
     def _product(self, product: Product) -> np.ndarray:
-        a, b = (operand_values(side, self.values) for side in (product.a, product.b))
+        a, b = (multiplied_values(product, side, self.values) for side in (product.a, product.b))
         sums = a @ np.swapaxes(b, -1, -2)
         return sums if product.dtype.kind == "float" else sums.astype(np.int64)
 

@@ -11,7 +11,8 @@ import numpy as np
 from rocroller import dtypes
 from rocroller.command import node
 from rocroller.command.expand import FUNCTIONS, call
-from rocroller.command.node import Node, Operand
+from rocroller.command.node import Node
+from rocroller.command.product import MX_BLOCK, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor, axis_of
 from rocroller.errors import Error
 from rocroller.formats import Format
@@ -95,10 +96,28 @@ def _node_data(each: Node, rows: Mapping[Node, int]) -> dict[str, Any]:
         data["of"] = [rows[arg] for arg in each.args]
     if each.op == "product":
         sides = (each.source.a, each.source.b)
-        data["source"] = [[side.tensor.name, side.scale and side.scale.name] for side in sides]
+        data["source"] = [*map(_operand_data, sides)]
     elif each.source is not None:
         data["source"] = getattr(each.source, "name", each.source)
     return data
+
+
+def _operand_data(operand: Operand) -> list[Any]:
+    data = [operand.tensor.name, operand.scale and operand.scale.name]
+    is_usual = operand.block == MX_BLOCK and not operand.zero
+    return data if is_usual else [*data, list(operand.block), operand.zero and operand.zero.name]
+
+
+def _operand(
+    arguments: Mapping[str, Any], name: str, scale: Any, block: Any = MX_BLOCK, zero: Any = None
+) -> Operand:
+    rows, depth = map(int, block)
+    operand = Operand(
+        arguments[name], scale and arguments[scale], (rows, depth), zero and arguments[zero]
+    )
+    if isinstance(operand.tensor, Scalar) or isinstance(operand.zero, Scalar):
+        raise ValueError("an operand is no tensor")
+    return operand
 
 
 def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any]) -> Node:
@@ -113,9 +132,8 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
     if op == "scalar" and isinstance(arguments[source], Scalar):
         return node.scalar(arguments[source])
     if op == "product":
-        a, b = (Operand(arguments[name], scale and arguments[scale]) for name, scale in source)
-        if isinstance(a.tensor, Tensor) and isinstance(b.tensor, Tensor):
-            return node.product(a, b, dtype)
+        a, b = (_operand(arguments, *side) for side in source)
+        return node.product(a, b, dtype)
     if op == "index" and source in ("b", "m", "n"):
         return node.index(source)
     if op == "constant" and 0 <= source < 2**dtype.bits:
@@ -132,11 +150,19 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
 
 def _leaf_text(each: Node) -> list[str]:
     if each.op == "product":
-        sides = (each.source.a, each.source.b)
-        return [" * ".join(_text(x) for x in (side.tensor, side.scale) if x) for side in sides]
+        return [_operand_text(each.source.a), _operand_text(each.source.b)]
     if each.op == "constant":
         return [str(np.array(each.source, f"u{each.dtype.numpy.itemsize}").view(each.dtype.numpy))]
     return [] if each.source is None else [_text(each.source)]
+
+
+def _operand_text(operand: Operand) -> str:
+    text = _text(operand.tensor)
+    if operand.zero:
+        text = f"({text} - {_text(operand.zero)})"
+    if operand.scale:
+        text += f" * {_text(operand.scale)}"
+    return text if operand.block == MX_BLOCK else "{} per {}x{}".format(text, *operand.block)
 
 
 def _text(source: Tensor | Scalar | str | int) -> str:

@@ -31,7 +31,12 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     if any(tensor.blocking for tensor in program.tensors):
         raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
     if dots:
-        a, b, accumulator, _ = dots.types
+        if any(factor.scale or factor.dequantised for factor in dots.all_factors):
+            raise UnsupportedError(
+                f"{target.name} takes no block scales or weight-only types; use fp8 or int8 with "
+                "a scale for each row, or dequantize the weights"
+            )
+        a, b, accumulator, *_ = dots.types
         if not any({a, b} <= types and accumulator is wide for types, wide in _FAMILIES):
             raise UnsupportedError(
                 f"{target.name} cannot multiply {a} × {b} summed in {accumulator}; use one of "

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocroller.command import SCALE_BLOCK, Command, Node, Operand, Scalar
+from rocroller.command import Command, Node, Operand, Product, Scalar, Tensor
+from rocroller.dtypes import f32
 from rocroller.kernels.addends import addends
 from rocroller.kernels.translate import Subscripts, items, store_outputs, values_at, window_at
 from rocroller.program.build import Builder, Tile, add, apply, dot, full, load, scalar
@@ -23,7 +24,7 @@ def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
         def step(k: Span, *accumulators: Tile) -> list[Tile]:
             at = {**tile, "k": k}
             return [
-                _multiply(product.source.a, product.source.b, at, accumulator)
+                _multiply(product.source, at, accumulator)
                 for product, accumulator in zip(products, accumulators, strict=True)
             ]
 
@@ -43,14 +44,25 @@ def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
     return program.finish()
 
 
-def _multiply(a: Operand, b: Operand, at: Subscripts, accumulator: Tile) -> Tile:
-    left, right = (load(window_at(operand.tensor, at)) for operand in (a, b))
-    return dot(left, right, at["k"], accumulator, scales=(_scale(a, at), _scale(b, at)))
+def _multiply(product: Product, at: Subscripts, accumulator: Tile) -> Tile:
+    (a, scale_a), (b, scale_b) = (_factor(product, side, at) for side in (product.a, product.b))
+    return dot(a, b, at["k"], accumulator, scales=(scale_a, scale_b))
 
 
-def _scale(operand: Operand, at: Subscripts) -> Tile | None:
-    if operand.scale is None:
-        return None
-    if isinstance(operand.scale, Scalar):
-        return scalar(operand.scale)
-    return load(window_at(operand.scale, {**at, "k": at["k"] // SCALE_BLOCK}))
+def _factor(product: Product, operand: Operand, at: Subscripts) -> tuple[Tile, Tile | None]:
+    """What is multiplied, and its scale. Weights beside 16-bit activations take theirs first."""
+
+    def per_block(source: Tensor | Scalar) -> Tile:
+        if isinstance(source, Scalar):
+            return scalar(source)
+        sizes = zip(source.axes[-2:], operand.block, strict=True)
+        return load(window_at(source, {**at, **{a: at[a] // n for a, n in sizes if n > 1}}))
+
+    codes = load(window_at(operand.tensor, at))
+    scale = per_block(operand.scale) if operand.scale else None
+    if not (dtype := product.dequantised(operand)):
+        return codes, scale
+    values = codes.astype(f32)
+    if operand.zero:
+        values -= per_block(operand.zero).astype(f32)
+    return (values * scale.astype(f32) if scale else values).astype(dtype), None

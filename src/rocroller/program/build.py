@@ -115,7 +115,7 @@ def where(test: Tile, a: Any, b: Any) -> Tile:
 def dot(
     a: Tile, b: Tile, span: Span, addend: Tile, scales: Sequence[Tile | None] = (None, None)
 ) -> Tile:
-    """`addend` plus the sum over `span` of a * b, each times its E8M0 `scales` if it has any."""
+    """`addend` plus the sum over `span` of a * b, each times its scale if it has one."""
     factors = [(x or full(1, e8m0)).node for x in scales] if any(scales) else []
     args = (addend.node, a.node, b.node, *factors)
     return Tile(node.node("dot", addend.dtype, args, span))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.node import COMPARISONS, PRIMITIVES, REDUCTIONS, in_order
-from rocroller.dtypes import bool_, e8m0, i32
+from rocroller.dtypes import bool_, i32
 from rocroller.errors import InternalError
 from rocroller.expr import Int
 from rocroller.program.ir import (
@@ -65,7 +65,7 @@ def _is_typed(node: Node) -> bool:
         return op in REDUCTIONS and node.dtype in PRIMITIVES[op][1] and types == [node.dtype]
     if node.op == "dot":
         has_axis = [node.source.axis in axes_of(arg) for arg in node.args[:3]]
-        are_scales = types[3:] in ([], [e8m0, e8m0])
+        are_scales = len(types) in (3, 5) and all(x.kind == "float" for x in types[3:])
         return has_axis == [False, True, True] and types[0] is node.dtype and are_scales
     if node.op == "load":
         return node.dtype is node.source.tensor.dtype

@@ -7,22 +7,55 @@ An *opening* loop may come first, with other operands of the same kinds and the 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from rocroller.command import Node
-from rocroller.command.node import ProductTypes, in_order
-from rocroller.dtypes import DType
+from rocroller.command.node import constant, in_order
+from rocroller.command.product import MX_BLOCK, MX_TYPES, ProductTypes
+from rocroller.dtypes import DType, e8m0
 from rocroller.errors import UnsupportedError
 from rocroller.program.ir import Loop, Program, Store, Window, axes_of, roots_of, start
 
 
 class Factor(NamedTuple):
-    """One side of a dot. Its scale is a window, one scalar or constant for it all, or None."""
+    """One side of a dot. Its scale is a window, one scalar for it all, or None.
+
+    A factor that is `dequantised` takes its zero points and scales first, and is rounded to that
+    type. Any other goes to the matrix unit as it is stored.
+    """
 
     window: Window
     scale: Window | Node | None
+    zero: Window | None = None
+    dequantised: DType | None = None
+
+    @property
+    def dtype(self) -> DType:
+        """Of what is multiplied."""
+        return self.dequantised or self.window.tensor.dtype
+
+    @property
+    def windows(self) -> dict[str, Window]:
+        """By their roles. The small ones come first."""
+        roles = {"scale": self.scale, "zero": self.zero, "data": self.window}
+        return {role: x for role, x in roles.items() if isinstance(x, Window)}
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and the k that share a scale."""
+        if not isinstance(self.scale, Window):
+            return MX_BLOCK
+        rows, depth = map(self.scale.block, self.scale.spans)
+        return rows, depth
+
+    @property
+    def is_mx(self) -> bool:
+        scale = self.scale.tensor if isinstance(self.scale, Window) else self.scale
+        is_usual = not scale or (scale.dtype is e8m0 and self.block == MX_BLOCK)
+        return self.window.tensor.dtype in MX_TYPES and is_usual
 
 
 class Dot(NamedTuple):
@@ -68,9 +101,24 @@ class DotLoop:
 
     @property
     def types(self) -> ProductTypes:
-        a, b = (factor.window.tensor.dtype for factor in self.dots[0].factors)
-        is_scaled = any(factor.scale for dot in self.dots for factor in dot.factors)
-        return ProductTypes(a, b, self.dtype, is_scaled)
+        a, b = (factor.dtype for factor in self.dots[0].factors)
+        scaled = [x for x in self.all_factors if x.scale and not x.dequantised]
+        if all(factor.is_mx for factor in self.all_factors) or not scaled:
+            return ProductTypes(a, b, self.dtype, bool(scaled))
+        return ProductTypes(a, b, self.dtype, False, math.gcd(*(x.block[1] for x in scaled)))
+
+    @property
+    def all_factors(self) -> list[Factor]:
+        return [*self.factors(0), *self.factors(1)]
+
+    def dequantised(self, dtype: DType) -> DotLoop:
+        """The same, with every factor made `dtype` first. That type must hold them exactly."""
+        dots = tuple(
+            Dot((a._replace(dequantised=dtype), b._replace(dequantised=dtype)), accumulator)
+            for (a, b), accumulator in self.dots
+        )
+        first = self.opening and self.opening._replace(dots=self.opening.dots.dequantised(dtype))
+        return replace(self, dots=dots, opening=first)
 
     @property
     def tile(self) -> dict[str, int]:
@@ -122,7 +170,7 @@ def dot_loop(program: Program) -> DotLoop | None:
     _need(not any(node.op == "reduce" for node in program.nodes), "no reduction")
     _need(all(map(_is_plain, program.windows)), "plain windows")
     kinds = {
-        (each.loop.state[dot.accumulator].dtype, *(x.window.tensor.dtype for x in dot.factors))
+        (each.loop.state[dot.accumulator].dtype, *(x.dtype for x in dot.factors))
         for each in loops
         for dot in each.dots
     }
@@ -176,12 +224,24 @@ def _dots_of(loop: Loop, number: int, axes: list[str]) -> list[Dot]:
 
 
 def _factor(data: Node, scale: Node | None) -> Factor:
+    """From a load, or from `((load - zero) * scale).astype(dtype)`, with or without those two."""
+    dtype, zero = data.dtype if data.op == "convert" else None, None
+    data = _unconverted(data)
+    if dtype and data.op == "mul" and scale is None:
+        data, scale = map(_unconverted, data.args)
+    if dtype and data.op == "sub":
+        data, zero = map(_unconverted, data.args)
     _need(data.op == "load" and not data.args, "operands that are plain loads")
     _need(data.source.contiguous is not None, "operands that are contiguous along an axis")
-    if scale is None or scale.op in ("scalar", "constant"):
-        return Factor(data.source, scale)
-    _need(scale.op == "load" and axes_of(scale) == axes_of(data), "a scale for each row")
-    return Factor(data.source, scale.source)
+    _need(not dtype or data.dtype.bits <= 8, "conversions only of narrow operands")
+    if scale and scale.op == "constant":
+        _need(scale is constant(1, scale.dtype), "no constant scale")
+        scale = None
+    per_block = [x for x in (scale, zero) if x and x.op != "scalar"]
+    are_alike = all(x.op == "load" and axes_of(x) == axes_of(data) for x in per_block)
+    _need(are_alike and (not zero or zero in per_block), "a scale for each row")
+    window = scale.source if scale and scale in per_block else scale
+    return Factor(data.source, window, zero.source if zero else None, dtype)
 
 
 def _is_plain(window: Window) -> bool:
@@ -202,7 +262,9 @@ def _merges_by_adding(loop: Loop) -> bool:
 
 
 def _unconverted(value: Node) -> Node:
-    return value.args[0] if value.op == "convert" else value
+    while value.op in ("convert", "bitcast"):
+        value = value.args[0]
+    return value
 
 
 def _is_zero(value: Node) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rocroller import trace
 from rocroller.command import Command, Scalar, Tensor
-from rocroller.command.tensor import AXES, SCALE_BLOCK, axis_of
+from rocroller.command.tensor import AXES, axis_of
 from rocroller.contract import COUNTER_BYTES, Argument
 from rocroller.dtypes import u8
 from rocroller.errors import Error
@@ -202,10 +202,7 @@ def _extents(
     room: dict[str, int] = {}
     for tensor in (tensor for tensor in command.tensors if tensor.name in views):
         for axis, extent in zip(tensor.sizes, views[tensor.name].shape, strict=True):
-            is_scale = axis_of(axis) == "k" and any(
-                tensor == side.scale for side in command.operands
-            )
-            held = extent * SCALE_BLOCK if is_scale else extent
+            held = extent * command.block(tensor, axis_of(axis))
             if held < given.get(axis, 0):
                 raise Error(f"{tensor.name} is too small for {axis} = {given[axis]}")
             room[axis] = min(held, room.get(axis, held))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from rocroller import settings
 from rocroller.command import Command, Operand, Tensor
+from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
 from rocroller.formats import malformed
 from rocroller.runtime import tuning_file
@@ -170,7 +171,9 @@ def _kind(operand: Operand) -> str:
 
     scale = operand.scale
     scaled = f", {layout(scale)}" if isinstance(scale, Tensor) else ", one scale" * bool(scale)
-    return layout(operand.tensor) + scaled
+    if operand.block != MX_BLOCK:
+        scaled += " per {}x{}".format(*operand.block)
+    return layout(operand.tensor) + scaled + ", zero points" * bool(operand.zero)
 
 
 def _transposed(solution: Solution) -> Solution:

@@ -1,0 +1,161 @@
+"""Matrix products, and the quantised formats that their operands may have."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rocroller.command.tensor import SCALE_BLOCK, Scalar, Tensor
+from rocroller.dtypes import (
+    FP8_TYPES,
+    DType,
+    bf6,
+    bf8,
+    bf16,
+    e8m0,
+    f16,
+    f32,
+    fp4,
+    fp6,
+    fp8,
+    i4,
+    i8,
+    u4,
+    u8,
+)
+from rocroller.errors import Error
+
+MX_BLOCK = (1, SCALE_BLOCK)
+MX_TYPES = (fp4, fp6, bf6, fp8, bf8)
+SCALE_TYPES = (f32, f16, bf16, fp8, e8m0)
+ZERO_TYPES = (u8, i8, f16, bf16, f32)
+WEIGHT_TYPES = (i4, u4, i8, u8, fp4, fp6, bf6, *FP8_TYPES)
+ACTIVATION_TYPES = (f16, bf16)  # that those are dequantised to
+_LEAST_DEPTH = 16  # of a block of weights: NVFP4's
+_LARGEST_BLOCK = 2**16
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a matrix product. An element stands for (its code - its zero) * its scale.
+
+    Each `block` of rows and k has one scale and one zero. A Scalar is one power of two for all.
+    """
+
+    tensor: Tensor
+    scale: Tensor | Scalar | None = None
+    block: tuple[int, int] = MX_BLOCK
+    zero: Tensor | None = None
+
+    @property
+    def per_block(self) -> tuple[Tensor, ...]:
+        """Its tensors that have one element for each block."""
+        return tuple(x for x in (self.scale, self.zero) if isinstance(x, Tensor))
+
+    @property
+    def arguments(self) -> tuple[Tensor | Scalar, ...]:
+        return tuple(x for x in (self.tensor, self.scale, self.zero) if x)
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether it is a microscaling format of OCP's, or plain elements of one."""
+        is_usual = not self.scale or (self.scale.dtype is e8m0 and self.block == MX_BLOCK)
+        return self.tensor.dtype in MX_TYPES and is_usual
+
+
+class ProductTypes(NamedTuple):
+    """All that decides which matrix instructions can compute a product.
+
+    `a` and `b` are the types that are multiplied, and so those of weights once dequantised. Any
+    scales that are left are either MX's, or hold for `scaled_depth` terms of the sum at a time.
+    """
+
+    a: DType
+    b: DType
+    accumulator: DType
+    is_scaled: bool  # by MX's scales
+    scaled_depth: int = 0
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`."""
+
+    a: Operand
+    b: Operand
+    dtype: DType
+
+    @property
+    def depth(self) -> str:
+        """The name of the size that it sums over: "k", or a second one such as "k2"."""
+        return self.a.tensor.sizes[-1]
+
+    def dequantised(self, operand: Operand) -> DType | None:
+        """If it is a narrow weight, the other side's type, to which its values are rounded."""
+        other = (self.b if operand is self.a else self.a).tensor.dtype
+        is_weight = other in ACTIVATION_TYPES and operand.tensor.dtype in WEIGHT_TYPES
+        return other if is_weight else None
+
+    @property
+    def types(self) -> ProductTypes:
+        sides = (self.a, self.b)
+        a, b = (self.dequantised(side) or side.tensor.dtype for side in sides)
+        scaled = [side for side in sides if side.scale and not self.dequantised(side)]
+        if all(side.is_mx for side in sides) or not scaled:
+            return ProductTypes(a, b, self.dtype, bool(scaled))
+        return ProductTypes(a, b, self.dtype, False, math.gcd(*(x.block[1] for x in scaled)))
+
+    def check(self) -> None:
+        for operand, row in ((self.a, "m"), (self.b, "n")):
+            _check_parts(operand, row)
+            if self.dequantised(operand):
+                _check_block(operand, _LEAST_DEPTH)
+            elif not (self.a.is_mx and self.b.is_mx):
+                _check_as_stored(operand)
+        if self.types.scaled_depth and self.dtype is not f32:
+            raise Error(f"a product with block scales is summed in f32, not {self.dtype}")
+
+
+def _check_parts(operand: Operand, row: str) -> None:
+    tensor, scale, zero = operand.tensor, operand.scale, operand.zero
+    for part in (tensor, *operand.per_block):
+        if part.axes[-2:] != (row, "k") or part.unit is None:
+            raise Error(f"{part.name} needs the axes {row} and k, one of them contiguous")
+    if scale and tensor.dtype not in WEIGHT_TYPES:
+        raise Error(f"{tensor.name} is {tensor.dtype}, which takes no scales; use 8 bits or fewer")
+    allowed = SCALE_TYPES if isinstance(scale, Tensor) else (e8m0,)
+    if scale and scale.dtype not in allowed:
+        raise Error(f"the scale {scale.name} must be {_any_of(allowed)}, not {scale.dtype}")
+    if zero and (tensor.dtype.kind == "float" or not isinstance(scale, Tensor)):
+        raise Error(f"the zero points {zero.name} need integer codes, and an array of scales")
+    if zero and zero.dtype not in ZERO_TYPES:
+        raise Error(f"the zero points {zero.name} must be {_any_of(ZERO_TYPES)}, not {zero.dtype}")
+
+
+def _check_as_stored(operand: Operand) -> None:
+    """Of an operand whose codes go to the matrix unit as they are."""
+    tensor = operand.tensor
+    is_wide_enough = tensor.dtype in (*FP8_TYPES, i8) if operand.scale else tensor.dtype.bits >= 8
+    if operand.zero or not is_wide_enough:
+        raise Error(
+            f"{tensor.name} ({tensor.dtype}{' with zero points' * bool(operand.zero)}) is a format "
+            "for weights alone; multiply it by f16 or bf16, or make both sides fp8, int8 or MX"
+        )
+    _check_block(operand, SCALE_BLOCK)
+
+
+def _check_block(operand: Operand, least_depth: int) -> None:
+    rows, depth = operand.block
+    rows_fit = rows == 1 or rows % _LEAST_DEPTH == 0
+    if not (rows_fit and depth % least_depth == 0 and min(rows, depth) > 0):
+        raise Error(
+            f"{operand.tensor.name} cannot have a scale for each {rows}x{depth} block; use 1 row "
+            f"or a multiple of {_LEAST_DEPTH}, and a multiple of {least_depth} along K"
+        )
+    if max(rows, depth) > _LARGEST_BLOCK:
+        raise Error(f"a block of {operand.tensor.name} is over {_LARGEST_BLOCK}; use a smaller one")
+
+
+def _any_of(types: tuple[DType, ...]) -> str:
+    return " or ".join(filter(None, (", ".join(map(str, types[:-1])), str(types[-1]))))
