@@ -44,7 +44,8 @@ from rocroller.api.language.functions import (
 )
 from rocroller.api.language.value import Value
 from rocroller.api.precompiling import precompile
-from rocroller.api.scaled import Scaled, convert_fp8, quantize, scaled, shuffle
+from rocroller.api.quantize import quantize
+from rocroller.api.scaled import Scaled, convert_fp8, scaled, shuffle
 from rocroller.api.specs import spec
 from rocroller.command import Command
 from rocroller.dtypes import (
