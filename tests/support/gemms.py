@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,18 @@ from rocroller.solution import Solution
 GUARD = 0x7F  # as a float of any width, this is huge or NaN
 
 
+class Blocks(NamedTuple):
+    """Scales of another kind than MX's, and perhaps zero points."""
+
+    block: tuple[int, int]
+    scale: str = "f32"
+    zero: str | None = None
+    along_k: bool = True
+
+
 @dataclass(frozen=True)
 class Gemm:
-    """`scales` has "separate", "single", "shuffled" or None for each side. `pad` moves each
+    """`scales` has "separate", "single", "shuffled", Blocks or None for each side. `pad` moves each
     tensor's first byte as well as its lines, by so many dwords, or elements if it has no
     alignment. `poison` fills every bit of an input's memory that belongs to no element."""
 
@@ -29,7 +39,7 @@ class Gemm:
     accumulator: str | None = None
     trans: str = "TN"
     output_unit: str = "m"
-    scales: tuple[str | None, str | None] = (None, None)
+    scales: tuple[str | Blocks | None, str | Blocks | None] = (None, None)
     shuffled_a: bool = False
     shuffled_b: bool = False
     batch: int = 0
@@ -54,15 +64,21 @@ class Gemm:
         tensor = self._tensor(name, dtype, (row, "k"), "k" if k_contiguous else row)
         if scale == "single":
             return Operand(tensor, Scalar(f"scale_{name}", dtypes.e8m0))
-        scales = scale and self._tensor(f"scale_{name}", "e8m0", (row, "k"), tensor.unit)
+        if isinstance(scale, Blocks):
+            unit, count = ("k", scale.block[1]) if scale.along_k else (row, scale.block[0])
+            scales, zeros = (
+                its and self._tensor(f"{role}_{name}", its, (row, "k"), unit, count)
+                for role, its in (("scale", scale.scale), ("zero", scale.zero))
+            )
+            return Operand(tensor, scales, scale.block, zeros)
+        count = SCALE_BLOCK if k_contiguous else 1
+        scales = scale and self._tensor(f"scale_{name}", "e8m0", (row, "k"), tensor.unit, count)
         if scale == "shuffled":
             scales = replace(scales, unit="k", align=16, blocking=SHUFFLED_SCALES)
         return Operand(tensor, scales)
 
-    def _tensor(self, name, dtype, axes, unit):
-        dtype, extent = dtypes.dtype(dtype), self.extents[unit]
-        if name.startswith("scale") and unit == "k":
-            extent = -(-extent // SCALE_BLOCK)
+    def _tensor(self, name, dtype, axes, unit, block=1):
+        dtype, extent = dtypes.dtype(dtype), -(-self.extents[unit] // block)
         bits = math.gcd(extent * dtype.bits, 8 * self.align)
         align = max(bits // 8, dtype.bits // 8, 1)
         return Tensor(name, dtype, ("b",) * bool(self.batch) + axes, unit, align)
@@ -89,7 +105,7 @@ def check(case, kernel=None, seed=0, gpu=None, **options):
     values = {"alpha": 2.0, "beta": case.beta}
     for argument in command.arguments:
         if argument.name not in values:
-            values[argument.name] = _elements(argument, case, random)
+            values[argument.name] = _elements(argument, command, case, random)
     expected = reference(command, values, case.extents)["D"]
     arrays, blocks = dict(values), {}
     for tensor in command.tensors:
@@ -146,14 +162,16 @@ def _padding(tensor, elements):
     )
 
 
-def _elements(argument, case, random):
+def _elements(argument, command, case, random):
     if isinstance(argument, Scalar):
         return 2.0 ** random.integers(-1, 2)
-    extents = case.extents
-    if argument.dtype is dtypes.e8m0:
-        extents["k"] = -(-extents["k"] // SCALE_BLOCK)
-    shape = [extents[axis] for axis in argument.axes]
-    if argument.dtype is dtypes.e8m0:
+    shape = [-(-case.extents[axis] // command.block(argument, axis)) for axis in argument.axes]
+    if argument.name.startswith("scale"):
         return (2.0 ** random.integers(-1, 2, shape)).astype(argument.dtype.numpy)
     most = 1 if case.accumulator else 3
-    return random.integers(-most, most + 1, shape).astype(float).astype(argument.dtype.numpy)
+    least = 0 if argument.dtype.kind == "uint" else -most
+    return (
+        random.integers(least, least + 2 * most + 1, shape)
+        .astype(float)
+        .astype(argument.dtype.numpy)
+    )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from rocroller import logs
 from rocroller.command.node import in_order
 from rocroller.command.product import ProductTypes
-from rocroller.dtypes import e8m0
+from rocroller.dtypes import bf16, e8m0
 from rocroller.errors import Error, UnsupportedError
-from rocroller.program.dots import DotLoop
+from rocroller.expr import ceil_div
+from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Program, Window, roots_of
 from rocroller.solution.solution import Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
@@ -18,6 +20,7 @@ from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encodin
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
+LEAST_DEQUANTISED = 8  # adjacent codes of one lane, so that they are whole bytes
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
 _FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
@@ -26,9 +29,7 @@ _FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k"}
 
 def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Target) -> Solution:
     """`solution`, with any load path that cannot serve its tensor changed to one that can."""
-    _check_types(program, target)
-    if dots and (dots.types.scaled_depth or any(x.dequantised for x in dots.all_factors)):
-        raise UnsupportedError(f"{target.name} takes no block scales or weight-only types yet")
+    _check_types(program, dots, target)
     if foreign := [name for name in solution.changed() if name in _HOPPER_FIELDS]:
         raise Error(f"{foreign[0]} is for Hopper, not {target.name}; leave it out")
     count = threads(dots, solution, target)
@@ -58,13 +59,25 @@ def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Targ
             f"workgroup_size {solution.workgroup_size} does not hold the Solution's waves, which "
             f"are {count} threads; change one to match the other"
         )
-    _check_tile(dots, solution, matrix_instruction(dots.types, solution, target), target)
-    for side, letter in enumerate("ab"):
+    instruction = matrix_instruction(dots.types, solution, target)
+    _check_tile(dots, solution, instruction, target)
+    for side in (0, 1):
         for factor in dots.factors(side):
-            for name, window in ((letter, factor.window), (f"scale_{letter}", factor.scale)):
-                if isinstance(window, Window):
-                    solution = _with_usable_path(solution, f"load_{name}", window, dots, target)
+            _check_factor(factor, side, solution, instruction, target)
+            for role, window in factor.windows.items():
+                solution = _with_usable_path(solution, path_field(role, side), window, dots, target)
     return solution
+
+
+def path_field(role: str, side: int) -> str:
+    """The field of a Solution that says how a tensor is loaded. Zero points go as scales do."""
+    return f"load_{'' if role == 'data' else 'scale_'}{'ab'[side]}"
+
+
+def lacks_mx(types: ProductTypes, target: Target) -> bool:
+    """Whether these are MX operands that the chip cannot multiply. bf16 holds them exactly."""
+    is_mx = types.is_scaled or min(types.a.bits, types.b.bits) < 8
+    return is_mx and not any(instruction.scaled for instruction in target.instructions)
 
 
 def threads(dots: DotLoop | None, solution: Solution, target: Target) -> int:
@@ -77,11 +90,17 @@ def candidates(
     types: ProductTypes, target: Target, swapped: bool = False
 ) -> list[MatrixInstruction]:
     """The chip's instructions for a product, the fastest first; among equals, 16×16."""
-    a, b, accumulator, scaled, _ = types
+    if lacks_mx(types, target):
+        types = ProductTypes(bf16, bf16, types.accumulator, is_scaled=False)
+    a, b, accumulator, scaled, scaled_depth = types
+    if scaled_depth:  # each block has a sum of its own
+        accumulator = a.wide
     wanted = (b, a, accumulator) if swapped else (a, b, accumulator)
 
     def offered(chip: Target) -> list[MatrixInstruction]:
-        usable = (i for i in chip.instructions if i.scaled or not scaled)
+        usable = (
+            i for i in chip.instructions if (i.scaled or not scaled) and scaled_depth % i.k == 0
+        )
         return [i for i in usable if (i.a, i.b, i.accumulator) == wanted]
 
     if found := offered(target):
@@ -115,9 +134,12 @@ def _shape(sizes: tuple[int, ...]) -> str:
     return "x".join(map(str, sizes))
 
 
-def _check_types(program: Program, target: Target) -> None:
+def _check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
+    needed = {node.dtype for node in in_order(roots_of(program.stores))}
+    needed |= {factor.dtype for factor in dots.all_factors} if dots else {*program.types}
     for dtype, name in program.types.items():
-        check_fp8_encoding(target, name, dtype)
+        if dtype in needed:  # the loop of dots decodes any 8-bit float that it does not multiply
+            check_fp8_encoding(target, name, dtype)
     for node in in_order(roots_of(program.stores)):
         if node.dtype.bits < 8 or node.dtype is e8m0:
             raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
@@ -161,12 +183,50 @@ def _check_tile(
         )
 
 
+def lane_groups(instruction: MatrixInstruction, target: Target) -> int:
+    """Groups of lanes that hold different k of an operand."""
+    return instruction.k_groups or target.wave_size // instruction.size
+
+
+def takes_whole_blocks(extent: Any, waves: Any, block: int, is_rows: bool) -> Any:
+    """Whether a tile, and each wave's part, is either whole blocks of scales or inside one.
+
+    A wave's rows take turns in powers of two, so only such blocks of rows can share a wave.
+    """
+    part = extent / waves
+    spans_blocks = (part % block == 0) & (not is_rows or block.bit_count() == 1)
+    return ((extent % block == 0) | (block % extent == 0)) & (spans_blocks | (block % part == 0))
+
+
+def _check_factor(
+    factor: Factor, side: int, solution: Solution, instruction: MatrixInstruction, target: Target
+) -> None:
+    tensor, (rows, depth), k = factor.window.tensor, factor.block, solution.tile[2]
+    if factor.dequantised:
+        if tensor.dtype.bits < 8 and tensor.unit != tensor.axes[-1]:
+            raise UnsupportedError(
+                f"{target.name} dequantises {tensor.name} ({tensor.dtype}) only if it is packed "
+                "along K; transpose it"
+            )
+        step = LEAST_DEQUANTISED * lane_groups(instruction, target) * solution.k_waves
+        if k % step:
+            raise Error(f"to dequantise {tensor.name}, the tile's k must be a multiple of {step}")
+    fits_rows = takes_whole_blocks(solution.tile[side], solution.waves[side], rows, is_rows=True)
+    fits_depth = takes_whole_blocks(k, solution.k_waves, depth, is_rows=False)
+    if isinstance(factor.scale, Window) and not (fits_rows and fits_depth):
+        raise Error(
+            f"{tensor.name} has a scale for each {rows}x{depth} block, and a "
+            f"{_shape(solution.tile)} tile or its waves cut across those; give each wave whole "
+            "blocks, or an even part of one"
+        )
+
+
 def _with_usable_path(
     solution: Solution, field: str, window: Window, dots: DotLoop, target: Target
 ) -> Solution:
     tensor, blocking, k = window.tensor, window.tensor.blocking, dots.depth_axis
-    extent = next(dots.tile[axis] for axis in window.axes if axis != k)
-    depth = dots.tile[k] // window.block(window.dimension(k))
+    sizes = {a: ceil_div(dots.tile[a], window.block(window.dimension(a))) for a in window.axes}
+    depth, (extent,) = sizes.pop(k), sizes.values()
     if blocking and (extent % blocking.rows or depth % blocking.k):
         raise Error(
             f"{tensor.name} is pre-shuffled in blocks of {blocking.rows}x{blocking.k}, which must "

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.amd.geometry import ACCESS_BYTES, TRANSPOSE_LANES, transposed_run
+from rocroller.amd.geometry import TRANSPOSE_LANES, transposed_run
 from rocroller.amd.operands import OperandTile
 from rocroller.amd.wave import words_for
 from rocroller.command import SCALE_BLOCK
 from rocroller.errors import Error
-from rocroller.layout import BANK_BYTES, SharedLayout, largest_power_of_two
+from rocroller.layout import BANK_BYTES, Layout, SharedLayout, largest_power_of_two
 
 Fragment = tuple[int, int]  # (tile, k step)
 
@@ -55,13 +55,17 @@ def lane_origin(
         per_row = TRANSPOSE_LANES // run
         own_row = own_row // TRANSPOSE_LANES * TRANSPOSE_LANES + lane % per_row * run
         turn = lane % TRANSPOSE_LANES // per_row
-    own_k = group * SCALE_BLOCK if operand.is_scale else geometry.instruction_k(bits, group, 0)
+    own_k = geometry.instruction_k(bits, group, 0)
+    if operand.scales_sums:
+        own_k = 0
+        if operand.split is geometry.rows:
+            own_row = _results(operand).position("row", lane=lane)
+    elif operand.is_scale and geometry.types.is_scaled:
+        own_k = group * SCALE_BLOCK
     own_k = geometry.memory_k(0, own_k) + turn
     own_k += geometry.k_wave(wave) * (geometry.depth // geometry.k_waves)
-    line, bit = operand.locate(
-        geometry.wave_origin(operand.split, wave) + operand.split.position(0, own_row) + row,
-        (own_k // SCALE_BLOCK if operand.is_scale else own_k) + k,
-    )
+    own_row = geometry.wave_origin(operand.split, wave) + operand.split.position(0, own_row)
+    line, bit = operand.locate(own_row // operand.block[0] + row, own_k // operand.block[1] + k)
     return line, bit // 8
 
 
@@ -110,30 +114,45 @@ _Run = tuple[int, int, int]  # line, byte, count
 
 
 def _runs(operand: OperandTile, tile: int, step: int) -> list[_Run]:
-    """Lane 0's bytes of one fragment, in the order that the instruction wants."""
-    geometry, bits = operand.geometry, operand.tensor.dtype.bits
+    """Lane 0's bytes of one fragment, in the order that the instruction wants.
+
+    Codes that are dequantised come for all the steps of a phase, and scales for each result.
+    """
+    geometry, bits, rows = operand.geometry, operand.tensor.dtype.bits, [0]
     if operand.is_scale:
-        count, ks = 1, [geometry.memory_k(step, 0) // SCALE_BLOCK]
+        count, ks = 1, [geometry.memory_k(step, 0) // operand.block[1]]
+        if operand.scales_sums and operand.split is geometry.rows:
+            rows = _results(operand).offsets("row")
     else:
-        count = 1
+        steps, lane_k = geometry.step_size if operand.factor.dequantised else 1, geometry.lane_k
+        count, first = 1, step - step % steps
         if operand.is_read_transposed:
             count = transposed_run(bits)
         elif operand.k_in_line:
             blocking = operand.tensor.blocking
-            count = largest_power_of_two(blocking.k if blocking else 0, min(geometry.lane_k, 16))
-        elements = range(0, geometry.lane_k, count)
-        ks = [geometry.memory_k(step, geometry.instruction_k(bits, 0, e)) for e in elements]
-    places = [operand.locate(operand.split.position(tile, 0), k) for k in ks]
-    if operand.tensor.blocking:
-        _check_separable(operand, operand.split.position(tile, 0), ks, places)
-    return [(line, bit // 8, count * bits // 8) for line, bit in places]
+            count = largest_power_of_two(blocking.k if blocking else 0, min(steps * lane_k, 16))
+        ks = [
+            geometry.memory_k(first + e // lane_k, geometry.instruction_k(bits, 0, e % lane_k))
+            for e in range(0, steps * lane_k, count)
+        ]
+    runs = []
+    for row in (operand.split.position(tile, row) // operand.block[0] for row in rows):
+        places = [operand.locate(row, k) for k in ks]
+        if operand.tensor.blocking:
+            _check_separable(operand, row, ks, places)
+        runs += [(line, bit // 8, count * bits // 8) for line, bit in places]
+    return runs
+
+
+def _results(operand: OperandTile) -> Layout:
+    geometry = operand.geometry
+    return geometry.instruction.result_layout(geometry.target.wave_size)
 
 
 def every_lane(operand: OperandTile, row: int = 0, k: int = 0) -> tuple[np.ndarray, np.ndarray]:
     geometry = operand.geometry
-    return lane_origin(
-        operand, *np.divmod(np.arange(geometry.threads), geometry.target.wave_size), row, k
-    )
+    wave, lane = np.divmod(np.arange(geometry.threads), geometry.target.wave_size)
+    return lane_origin(operand, wave, lane, row, k)
 
 
 def _check_separable(operand: OperandTile, row: int, ks: list[int], places: list[Any]) -> None:
@@ -152,7 +171,7 @@ def _join(operand: OperandTile, runs: list[_Run]) -> dict[tuple[int, int], tuple
     """For each byte of the runs, the access that brings it and its place in that access."""
     if not operand.is_read_transposed:
         common = int(np.gcd.reduce(every_lane(operand)[1], initial=operand.line_bytes))
-        widest = largest_power_of_two(common, ACCESS_BYTES)
+        widest = largest_power_of_two(common, operand.widest_access)
         left = {(line, byte + i) for line, byte, count in runs for i in range(count)}
         runs = []
         for line, byte in sorted(left):

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rocroller.amd.fit import matrix_instruction
+from rocroller.amd.fit import lane_groups, matrix_instruction
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES
+from rocroller.command.product import ProductTypes
 from rocroller.layout import REGISTER, WAVE, Digit, Layout, largest_power_of_two
 from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Window
@@ -19,6 +20,7 @@ from rocroller.target import MatrixInstruction, Target
 ACCESS_BYTES = 16  # the widest load or store of one lane
 TRANSPOSE_LANES = 16  # lanes that exchange elements in a transposing read
 REGROUP_ROWS = 64
+MOST_PHASE_REGISTERS = 192  # for the accumulators and two phases of fragments, if sums are scaled
 
 
 class Phase(NamedTuple):
@@ -90,6 +92,16 @@ class Geometry:
     step_size: int  # of them, those that one read feeds
     regroup_tiles: int  # row tiles that pass through LDS at once; 0 if none do
 
+    @cached_property
+    def types(self) -> ProductTypes:
+        return self.dots.types
+
+    @cached_property
+    def sum_steps(self) -> int:
+        """Instructions along k whose sum is made apart, and then scaled; 0 if none is."""
+        block = self.types.scaled_depth // self.instruction.k
+        return block and math.gcd(block, self.step_size)
+
     @property
     def waves(self) -> int:
         return self.rows.waves * self.columns.waves * self.k_waves
@@ -104,7 +116,7 @@ class Geometry:
 
     @property
     def k_groups(self) -> int:
-        return self.instruction.k_groups or self.target.wave_size // self.instruction.size
+        return lane_groups(self.instruction, self.target)
 
     @property
     def lane_k(self) -> int:
@@ -200,9 +212,9 @@ def transposed_run(bits: int) -> int:
     return 16 if bits == 6 else 64 // bits
 
 
-def reads_transposed(target: Target, window: Window, depth_axis: str, path: str) -> bool:
-    can_transpose = path != "registers" and window.tensor.dtype.bits in target.transposing_read_bits
-    return can_transpose and window.contiguous != depth_axis
+def reads_transposed(target: Target, factor: Factor, depth_axis: str, path: str) -> bool:
+    can_transpose = path != "registers" and factor.dtype.bits in target.transposing_read_bits
+    return can_transpose and factor.window.contiguous != depth_axis and not factor.dequantised
 
 
 def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
@@ -226,25 +238,22 @@ def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
         path = (solution.load_a, solution.load_b)[side]
         orders = {
             ()
-            if reads_transposed(target, factor.window, k, path)
+            if reads_transposed(target, factor, k, path)
             else _row_order(factor, k, instruction, tiles, store_run)
             for factor in dots.factors(side)
         }
         order = orders.pop() if len(orders) == 1 else ()  # the plain order suits every operand
         return WaveSplit(dots.axes[side], side, solution.waves[side], repeats[side], size, order)
 
-    factors = [*dots.factors(0), *dots.factors(1)]
     k_steps = dots.tile[k] // (solution.k_waves * instruction.k)
-    k_pack = step_size = 1
-    if instruction.scaled:
-        scales = [factor.scale for factor in factors if isinstance(factor.scale, Window)]
-        if any(scale.contiguous == k and not scale.tensor.blocking for scale in scales):
-            k_pack = largest_power_of_two(k_steps, 4)
-    else:
-        groups = instruction.k_groups or target.wave_size // size
-        lane_bits = instruction.k // groups * instruction.a.bits
-        step_size = largest_power_of_two(k_steps, ACCESS_BYTES * 8 // lane_bits)
-        k_pack = step_size if any(factor.window.contiguous == k for factor in factors) else 1
+    k_pack, step_size = _read_steps(dots, instruction, target, k_steps)
+    if dots.types.scaled_depth:
+        counts = [len(dots.factors(side)) * repeats[side] for side in (0, 1)]
+        tiles = len(dots.results) * math.prod(repeats)
+        most = deepest_phase(instruction, target, tiles, sum(counts))
+        block = math.gcd(dots.types.scaled_depth // instruction.k, k_steps)
+        deeper = (n for n in range(step_size, most + 1, step_size) if block % n == 0)
+        step_size = max(deeper, default=step_size)
     return Geometry(
         target,
         instruction,
@@ -257,6 +266,42 @@ def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
         step_size,
         regroup_tiles,
     )
+
+
+def deepest_phase(instruction: MatrixInstruction, target: Target, results: Any, reads: Any) -> Any:
+    """The steps along k whose fragments fit beside so many result tiles, for so many operand tiles.
+
+    A sum is scaled at the end of each phase, so deeper phases take less arithmetic.
+    """
+    accumulators = results * instruction.size**2 // target.wave_size
+    words = instruction.k // lane_groups(instruction, target) * instruction.a.bits // 32
+    return (MOST_PHASE_REGISTERS - accumulators) // (2 * reads * words)
+
+
+def _read_steps(
+    dots: DotLoop, instruction: MatrixInstruction, target: Target, k_steps: int
+) -> tuple[int, int]:
+    """A Geometry's `k_pack` and `step_size`."""
+    factors, k = dots.all_factors, dots.depth_axis
+    if instruction.scaled:
+        scales = [x.scale for x in factors if isinstance(x.scale, Window) and dots.types.is_scaled]
+        are_plain = any(scale.contiguous == k and not scale.tensor.blocking for scale in scales)
+        return largest_power_of_two(k_steps, 4) if are_plain else 1, 1
+    lane_k = instruction.k // lane_groups(instruction, target)
+
+    def steps_in_an_access(bits: int) -> int:
+        return largest_power_of_two(k_steps, ACCESS_BYTES * 8 // (lane_k * bits))
+
+    packed = [
+        x.window.tensor.dtype.bits for x in factors if x.window.contiguous == k or x.dequantised
+    ]
+    k_pack = max(map(steps_in_an_access, packed), default=1)
+    for factor in factors:
+        # Lanes may be in different blocks if each has its own scale, and they take equal turns.
+        depth = factor.block[1]
+        if isinstance(factor.scale, Window) and not (factor.dequantised and depth.bit_count() == 1):
+            k_pack = largest_power_of_two(depth // instruction.k, k_pack)
+    return k_pack, steps_in_an_access(instruction.a.bits)
 
 
 def store_length(dots: DotLoop) -> int:

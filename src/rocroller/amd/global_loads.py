@@ -60,14 +60,16 @@ class GlobalLoads:
 
         self._first_row = bind(window.spans[window.dimension(split.axis)].start)
         rows = bind(window.limit(split.axis)) - self._first_row
-        rows = minimum(expr.maximum(rows, 0), split.extent)
-        last = item.k_first + item.k_count - 1
+        rows = ceil_div(minimum(expr.maximum(rows, 0), split.extent), operand.block[0])
+        last = (item.k_first + item.k_count - 1) // operand.lifetime
         depth = wave.host(f"{k}_blocks" if operand.is_scale else k, addressing.extent(k))
         k_left = minimum(expr.maximum(depth - last * operand.depth, 0), operand.depth)
         self._lines_left, self._bits_left = operand.cover(rows, k_left)
 
         self._addressing, self._bind, self._item, self._rows = addressing, bind, item, rows
-        self._k_left = k_left
+        self._k_left, self._last = k_left, last
+        # For scales that serve several K tiles: how many of those the sliding buffer has passed.
+        self._age = wave.variable(item.k_first % operand.lifetime) if operand.lifetime > 1 else 0
         self._unfinished: deque[Callable[[], None]] = deque()
         self._step = operand.line_bytes if operand.k_in_line else operand.lines * self._stride
 
@@ -78,23 +80,23 @@ class GlobalLoads:
         lines, bits = operand.cover(self._rows, operand.depth)
         # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
         # bytes that round this one up are still the tensor's.
-        line_bytes = ceil_div(bits, 8) if operand.k_in_line else ceil_div(bits, 32) * 4
+        is_exact = operand.k_in_line or operand.widest_access < 4
+        line_bytes = ceil_div(bits, 8) if is_exact else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
-        start = wave.offset(self._start_of_k, self._item.k_first, self._step)
+        start = wave.offset(self._start_of_k, self._item.k_first // operand.lifetime, self._step)
         self._whole = wave.buffer(start, self._window(exists, more))
 
     @cached_property
     def _start_of_k(self) -> Value:
         operand, start = self._operand, self._addressing.start(self._bind)
-        tile = self._first_row // operand.split.extent
+        tile = self._first_row // max(operand.split.extent, operand.block[0])
         if operand.k_in_line:
             return self._wave.offset(start, tile * operand.lines, self._stride)
         return self._wave.offset(start, tile, operand.line_bytes)
 
     @cached_property
     def _ragged(self) -> Buffer:
-        last = self._item.k_first + self._item.k_count - 1
-        start = self._wave.offset(self._start_of_k, last, self._step)
+        start = self._wave.offset(self._start_of_k, self._last, self._step)
         size = self._span(self._lines_left, ceil_div(self._bits_left, 8))
         return self._wave.buffer(start, select(less(0, self._k_left), size, 0))
 
@@ -153,7 +155,11 @@ class GlobalLoads:
 
     def advance(self, tiles: int, exists: Int, more: Int) -> None:
         """Slides on by some K tiles. If there is none there, the buffer is left empty."""
-        self._wave.advance(self._whole, tiles * self._step, self._window(exists, more))
+        step, age, lifetime = tiles * self._step, self._age, self._operand.lifetime
+        if lifetime > 1:
+            self._wave.assign(age, select(less(age, lifetime - 1), age + 1, 0))
+            step = select(less(0, age), 0, step)
+        self._wave.advance(self._whole, step, self._window(exists, more))
 
     def _window(self, exists: Int, more: Int) -> Int:
         return select(exists, self._whole_bytes + more * self._step, 0)
@@ -187,7 +193,7 @@ class GlobalLoads:
 
     def _tail_predicates(self, addressing: Addressing) -> list[Predicate]:
         tensor, k = self._operand.tensor, self._operand.geometry.dots.depth_axis
-        if self._operand.k_in_line or tensor.align >= 4:
+        if self._operand.k_in_line or tensor.align >= 4 or self._operand.widest_access < 4:
             return []
         one_tile = expr.at_most(addressing.extent(k), self._operand.depth)
         line = ceil_div(addressing.extent(self._operand.split.axis) * tensor.dtype.bits, 8)

@@ -5,34 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
 
 from rocroller.amd.geometry import Geometry
+from rocroller.amd.multiply import Accumulators, ResultTile, WaveMultiplier
 from rocroller.amd.operand_steps import OperandSteps
-from rocroller.amd.operands import name_of
 from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import FROM_MEMORY, Action, Step, Steps
-from rocroller.amd.wave import Field, Registers, Wave
+from rocroller.amd.wave import Wave
 from rocroller.compute.machine import Bind
-from rocroller.contract import Argument, Predicate
+from rocroller.contract import Predicate
 from rocroller.expr import less
-from rocroller.program.dots import Factor
-from rocroller.program.ir import Window
 from rocroller.program.work import Item
-
-SCALE_OF_ONE = 127
-UNPACK_LEAD = 3  # matrix instructions between the rearranging of a fragment and its first use
-
-
-class ResultTile(NamedTuple):
-    """Names the registers that one matrix instruction adds to."""
-
-    accumulator: int
-    column: int
-    row: int
-
-
-Accumulators = dict[ResultTile, Registers]  # in the order of the accumulators' layout
 
 
 class MainLoop:
@@ -53,16 +36,7 @@ class MainLoop:
             for name, buffering in plan.bufferings.items()
         }
         self._tiles_left = wave.variable(item.k_count)
-        splits = (geometry.rows, geometry.columns)
-        self._names = [
-            [name_of(geometry, split, dot.factors[split.side]) for split in splits]
-            for dot in geometry.dots.dots
-        ]
-        self._whole_scales = {
-            name_of(geometry, split, factor): self._whole_scale(factor)
-            for split in splits
-            for factor in geometry.dots.factors(split.side)
-        }
+        self._multiplier = WaveMultiplier(wave, geometry, self._operands, accumulators)
 
     @property
     def predicates(self) -> list[Predicate]:
@@ -100,8 +74,9 @@ class MainLoop:
                 self._flush()
                 wave.barrier([self._operands[name].region(its) for name, its in step.guards])
             case Action.MULTIPLY:
+                assert step.time
                 with wave.high_priority() if self._plan.solution.ping_pong else nullcontext():
-                    self._multiply(step, tile, step.part or 0)
+                    self._multiplier.multiply(tile, step.part or 0, step.time)
             case Action.NEXT:
                 self._next(tile + 1)
             case _:
@@ -128,48 +103,6 @@ class MainLoop:
             self._wave.assign(self._tiles_left, self._tiles_left - done)
             done = 0
         self._wave.leave_unless(less(done, self._tiles_left))
-
-    def _multiply(self, step: Step, tile: int, part: int) -> None:
-        """An accumulator's instructions are as far apart as they can be, so none waits."""
-        wave, geometry = self._wave, self._geometry
-        phase, dots = geometry.phases[part], zip(geometry.dots.dots, self._names, strict=True)
-        order = [
-            *itertools.product(phase.k_steps, dots, phase.columns, range(geometry.rows.repeats))
-        ]
-        assert step.time
-        start, pace = step.time.start, (step.time.end - step.time.start) / len(order)
-        ready: dict[tuple[str, int, int], Registers] = {}
-        for i, (k_step, (dot, names), column, row) in enumerate(order):
-            wave.deadline(start + (i - UNPACK_LEAD) * pace)
-            operands, scales = [], []
-            for name, its in zip(names, (row, column), strict=True):
-                if (name, its, k_step) not in ready:
-                    bytes_ = self._operands[name].fragment(tile, part, (its, k_step))
-                    ready[name, its, k_step] = wave.gather(bytes_)
-                operands.append(ready[name, its, k_step])
-                if blocks := self._operands.get(f"scale_{name}"):
-                    scales += blocks.fragment(tile, part, (its, k_step))
-                elif scale := self._whole_scales[name]:
-                    scales.append(scale)
-            wave.deadline(start + i * pace)
-            total = self._accumulators[ResultTile(dot.accumulator, column, row)]
-            both_scales = (scales[0], scales[1]) if scales else None
-            wave.multiply(
-                geometry.instruction, total, (operands[0], operands[1]), total, both_scales
-            )
-
-    def _whole_scale(self, factor: Factor) -> Field | None:
-        """The one scale of a factor that has no tensor of them, if the dots are scaled at all."""
-        wave, scale = self._wave, factor.scale
-        if not self._geometry.dots.types.is_scaled or isinstance(scale, Window):
-            return None
-        if scale and scale.op == "scalar":
-            bits = wave.value(wave.declare(Argument(scale.source.name, "u32", scale.source.bits)))
-        else:
-            bits = scale.source if scale else SCALE_OF_ONE
-        word = wave.registers(1)
-        wave.set(word, [bits])
-        return Field(word, 0)
 
 
 def new_accumulators(wave: Wave, geometry: Geometry) -> Accumulators:

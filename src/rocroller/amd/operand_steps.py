@@ -73,6 +73,11 @@ class OperandSteps:
         ]
         self._addresses = self._read_addresses() if self.operand.in_lds else {}
 
+    @property
+    def is_read_at_once(self) -> bool:
+        """Whether a K tile's fragments all have registers at the same time."""
+        return len(self._buffering.parts) == 1
+
     def region(self, tile: int) -> tuple[str, int]:
         return self.operand.name, tile % len(self._buffers)
 

@@ -1,4 +1,4 @@
-"""One tensor's way from memory to the matrix instructions: an operand, or an operand's scales."""
+"""One tensor's way from memory to the matrix instructions: an operand, or its scales or zeros."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rocroller.amd.fit import path_field
 from rocroller.amd.geometry import ACCESS_BYTES, Geometry, WaveSplit, reads_transposed
-from rocroller.command import SCALE_BLOCK, Tensor
+from rocroller.command import Tensor
 from rocroller.expr import ceil_div
 from rocroller.layout import largest_power_of_two
 from rocroller.program.dots import Factor
@@ -30,7 +31,18 @@ class OperandTile:
     split: WaveSplit
     geometry: Geometry
     path: str
-    is_scale: bool
+    factor: Factor
+    is_scale: bool  # or zero points
+
+    @cached_property
+    def block(self) -> tuple[int, int]:
+        """The rows and the k that one of its elements serves."""
+        return self.factor.block if self.is_scale else (1, 1)
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a lane needs those of its results, rather than those of its fragments."""
+        return self.is_scale and self.geometry.sum_steps > 0
 
     @cached_property
     def tensor(self) -> Tensor:
@@ -47,12 +59,28 @@ class OperandTile:
     @cached_property
     def is_read_transposed(self) -> bool:
         target, k = self.geometry.target, self.geometry.dots.depth_axis
-        return not self.is_scale and reads_transposed(target, self.window, k, self.path)
+        return not self.is_scale and reads_transposed(target, self.factor, k, self.path)
 
     @property
     def depth(self) -> int:
         """Its elements along k in one K tile."""
-        return self.geometry.depth // (SCALE_BLOCK if self.is_scale else 1)
+        return ceil_div(self.geometry.depth, self.block[1])
+
+    @property
+    def extent(self) -> int:
+        """And along its rows."""
+        return ceil_div(self.split.extent, self.block[0])
+
+    @property
+    def lifetime(self) -> int:
+        """K tiles that have the same elements."""
+        return ceil_div(self.block[1], self.geometry.depth)
+
+    @property
+    def widest_access(self) -> int:
+        """Bytes. Loads along rows may pass a line's end, which only a later line makes safe."""
+        may_be_last = self.lifetime > 1 and not self.k_in_line and self.tensor.align < 4
+        return self.tensor.align if may_be_last else ACCESS_BYTES
 
     def locate(self, row: Any, k: Any) -> tuple[Any, Any]:
         """An element's line, and its first bit in that line."""
@@ -75,7 +103,7 @@ class OperandTile:
         tensor, dots = self.tensor, self.geometry.dots
         if not tensor.blocking:
             return self.k_in_line and tensor.dtype.bits < 8 and tensor.align == 1
-        factors = (*dots.factors(0), *dots.factors(1))
+        factors = [x for x in dots.all_factors if not self.is_scale or x.block == self.block]
         alike = [factor.scale if self.is_scale else factor.window for factor in factors]
         promised = math.lcm(*(_promised_multiple(each, dots.depth_axis) for each in alike))
         return promised % tensor.blocking.k != 0
@@ -99,11 +127,11 @@ class OperandTile:
 
     @cached_property
     def lines(self) -> int:
-        return self.cover(self.split.extent, self.depth)[0]
+        return self.cover(self.extent, self.depth)[0]
 
     @cached_property
     def line_bytes(self) -> int:
-        return self.cover(self.split.extent, self.depth)[1] // 8
+        return self.cover(self.extent, self.depth)[1] // 8
 
     @property
     def is_padded(self) -> bool:
@@ -115,7 +143,7 @@ class OperandTile:
         if self.is_padded:
             return FP6_READ_BYTES
         share = max(self.lines * self.line_bytes // self.geometry.threads, 4)
-        widest = largest_power_of_two(self.line_bytes, min(share, ACCESS_BYTES))
+        widest = largest_power_of_two(self.line_bytes, min(share, self.widest_access))
         if self.path == "direct":
             return max(width for width in self.geometry.target.direct_load_bytes if width <= widest)
         return widest
@@ -160,15 +188,15 @@ def operands(geometry: Geometry, solution: Solution) -> list[OperandTile]:
     found = []
     for split in (geometry.rows, geometry.columns):
         for factor in geometry.dots.factors(split.side):
-            for prefix, window in (("scale_", factor.scale), ("", factor.window)):
-                if isinstance(window, Window):
-                    name = prefix + name_of(geometry, split, factor)
-                    path = getattr(solution, f"load_{prefix}{'ab'[split.side]}")
-                    found.append(OperandTile(name, window, split, geometry, path, bool(prefix)))
+            for role, window in factor.windows.items():
+                name = name_of(geometry, split, factor, role)
+                path, is_scale = getattr(solution, path_field(role, split.side)), role != "data"
+                found.append(OperandTile(name, window, split, geometry, path, factor, is_scale))
     return sorted(found, key=lambda operand: not operand.is_scale)
 
 
-def name_of(geometry: Geometry, split: WaveSplit, factor: Factor) -> str:
-    """a and b, then a2, b2 and so on for any others along the same axis."""
+def name_of(geometry: Geometry, split: WaveSplit, factor: Factor, role: str) -> str:
+    """a and b, then a2, b2 and so on for any others along the same axis; scale_a, zero_a."""
     number = geometry.dots.factors(split.side).index(factor) + 1
-    return "ab"[split.side] + (str(number) if number > 1 else "")
+    name = "ab"[split.side] + (str(number) if number > 1 else "")
+    return name if role == "data" else f"{role}_{name}"

@@ -11,7 +11,8 @@ from functools import cache
 
 from rocroller import expr
 from rocroller.amd.geometry import ACCESS_BYTES, Geometry
-from rocroller.amd.main_loop import Accumulators, clear
+from rocroller.amd.main_loop import clear
+from rocroller.amd.multiply import Accumulators
 from rocroller.amd.packing import accumulate
 from rocroller.amd.steps import SCRATCH
 from rocroller.amd.wave import Buffer, Registers, Wave

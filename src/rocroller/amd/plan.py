@@ -100,4 +100,4 @@ def _buffering(operand: OperandTile, solution: Solution) -> Buffering:
 def _can_batch(operand: OperandTile, solution: Solution) -> bool:
     plain = operand.is_scale and operand.k_in_line and not operand.tensor.blocking
     staged = operand.path == "lds" and solution.prefetch > 0 and not solution.ping_pong
-    return plain and staged and operand.chunk % 4 == 0
+    return plain and staged and operand.chunk % 4 == 0 and operand.lifetime == 1

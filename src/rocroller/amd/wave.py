@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from rocroller import expr
 from rocroller.contract import WORKSPACE_ADDRESS, Argument
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, f32, u8, u32
 from rocroller.errors import Error
 from rocroller.expr import Int
 from rocroller.target import MatrixInstruction, Target
@@ -275,6 +275,20 @@ class Wave(ABC):
 
     @abstractmethod
     def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]: ...
+
+    def bytes_as_floats(self, bytes_: Sequence[Field]) -> list[Value]:
+        """Unsigned bytes as f32."""
+        return self.convert(u32, f32, self.widen(u8, bytes_))
+
+    @abstractmethod
+    def look_up(self, table: Registers, picks: Value) -> Registers:
+        """For each byte of `picks`, that one of the table's eight bytes."""
+
+    def scaled_pairs(
+        self, source: DType, dtype: DType, bytes_: Sequence[Field], power: Value
+    ) -> Registers | None:
+        """Narrow floats times a power of two, as `dtype`, if one instruction makes each pair."""
+        return None
 
     @abstractmethod
     def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:

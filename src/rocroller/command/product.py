@@ -148,10 +148,13 @@ def _check_as_stored(operand: Operand) -> None:
 def _check_block(operand: Operand, least_depth: int) -> None:
     rows, depth = operand.block
     rows_fit = rows == 1 or rows % _LEAST_DEPTH == 0
-    if not (rows_fit and depth % least_depth == 0 and min(rows, depth) > 0):
+    depth_fits = depth == least_depth or depth % SCALE_BLOCK == 0
+    if not (rows_fit and depth_fits and min(rows, depth) > 0):
         raise Error(
             f"{operand.tensor.name} cannot have a scale for each {rows}x{depth} block; use 1 row "
-            f"or a multiple of {_LEAST_DEPTH}, and a multiple of {least_depth} along K"
+            f"or a multiple of {_LEAST_DEPTH}, and along K a multiple of {SCALE_BLOCK}"
+            + f", or {least_depth}"
+            * (least_depth < SCALE_BLOCK)
         )
     if max(rows, depth) > _LARGEST_BLOCK:
         raise Error(f"a block of {operand.tensor.name} is over {_LARGEST_BLOCK}; use a smaller one")

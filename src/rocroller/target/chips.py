@@ -62,7 +62,7 @@ _GFX950 = replace(
     direct_load_bytes=(16, 4),
     transposing_read_bits=(16, 8, 6, 4),
     fp8_types=(fp8, bf8),
-    traits=_GFX942.traits | {"pack_bf16", "pack_f16", "nan_minmax"},
+    traits=_GFX942.traits | {"pack_bf16", "pack_f16", "nan_minmax", "scaled_conversions"},
     instructions=matrix.CDNA4,
 )
 _GFX1012 = Target(

@@ -17,7 +17,7 @@ from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
 from rocroller.amd.wave import IMMEDIATE_LIMIT, Buffer, Field, Registers, Value, Wave
 from rocroller.contract import Argument
-from rocroller.dtypes import DType, u32
+from rocroller.dtypes import DType, bf8, fp4, fp8, u32
 from rocroller.errors import OutOfRegistersError
 from rocroller.expr import Expr, Int
 from rocroller.target import MatrixInstruction, Target
@@ -284,6 +284,28 @@ class AmdWave(Wave):
 
     def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]:
         return [*self._arithmetic.widen(dtype, fields)]
+
+    def bytes_as_floats(self, bytes_: Sequence[Field]) -> list[Value]:
+        valu = self.builder.valu
+        return [valu(f"v_cvt_f32_ubyte{at}", new("v"), cast(Reg, word)) for word, at in bytes_]
+
+    def look_up(self, table: Registers, picks: Value) -> Reg:
+        words = cast(Reg, table)
+        return self.builder.valu("v_perm_b32", new("v"), words[1], words[0], cast(Operand, picks))
+
+    def scaled_pairs(
+        self, source: DType, dtype: DType, bytes_: Sequence[Field], power: Value
+    ) -> Reg | None:
+        if "scaled_conversions" not in self.target.traits or source not in (fp4, fp8, bf8):
+            return None
+        codes, per_word = self.gather(bytes_), 16 // source.bits
+        results = new("v", len(bytes_) * per_word // 4)
+        op = f"v_cvt_scalef32_pk_{dtype}_{source}"
+        for i in range(len(results)):
+            word, pair = divmod(i, per_word)
+            select = f"op_sel:[{pair % 2},{pair // 2},0]" if pair else ""
+            self.builder.valu(op, results[i], codes[word], cast(Operand, power), suffix=select)
+        return results
 
     def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
         return self._arithmetic.narrow(dtype, cast(Vector, values), may_be_nan)

@@ -322,6 +322,10 @@ class RocdlWave(Wave):
     def widen(self, dtype: DType, fields: Sequence[Field]) -> list[Value]:
         return [self._arithmetic.widen(dtype, field) for field in fields]
 
+    def look_up(self, table: Registers, picks: Value) -> Registers:
+        operands = ((self._f.fetch(word, "i32"), "i32") for word in (table[1], table[0], picks))
+        return Words((self._f.intrinsic("amdgcn.perm", "i32", *operands),))
+
     def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
         return [self._arithmetic.narrow(dtype, value, may_be_nan) for value in values]
 

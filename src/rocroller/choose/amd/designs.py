@@ -8,10 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS
+from rocroller.amd.fit import (
+    LEAST_DEQUANTISED,
+    MAX_LANE_RESULTS,
+    MAX_THREADS,
+    lane_groups,
+    takes_whole_blocks,
+)
 from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.request import Request
-from rocroller.command import SCALE_BLOCK
 from rocroller.target import MatrixInstruction
 from rocroller.target.record import WORKGROUP_SIMDS
 
@@ -89,8 +94,11 @@ def every_tile(request: Request) -> Tiles:
     tile = request.fixed.get("tile")
     tiles = Tiles(*(_crossed(tile[:1], tile[1:2]) if tile else _crossed(EXTENTS, EXTENTS)))
     words = tiles.area * request.instructions[0].accumulator.bits // 32
+    if request.types.scaled_depth:  # vector instructions add to them, and do not reach AGPRs
+        words = words * 2
     keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
     for operand in request.operands:
+        keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
         if operand.tensor.blocking:
             keep &= tiles.extent(operand.axis) % operand.tensor.blocking.rows == 0
     return tiles.take(keep) if keep.any() else tiles
@@ -155,7 +163,14 @@ def _wave_grids(request: Request) -> list[tuple[int, ...]]:
 def _depths(request: Request) -> list[int]:
     if tile := request.fixed.get("tile"):
         return [tile[2]]
-    return [2 ** math.floor(math.log2(8 * size / request.widest_bits)) for size in ROW_BYTES]
+    widths = [request.widest_bits]
+    if request.dequantises:  # the weights' rows count too, though they are narrower
+        widths += [each.bits for each in request.operands if each.dequantising]
+    depths = [2 ** math.floor(math.log2(8 * size / bits)) for bits in widths for size in ROW_BYTES]
+    odd_blocks = {each.block[1] for each in request.operands if each.block[1].bit_count() > 1}
+    for block in odd_blocks:
+        depths += [block, 2 * block, math.gcd(block, max(depths))]
+    return list(dict.fromkeys(depths))
 
 
 def _pipelines(request: Request) -> list[tuple[int, int, int]]:
@@ -173,11 +188,12 @@ def _pipelines(request: Request) -> list[tuple[int, int, int]]:
 
 
 def _is_promising(request: Request, shapes: Divisions) -> Column:
-    area = shapes.area
+    area, data = shapes.area, [each for each in request.operands if not each.is_scale]
+    bits = [each.bits if request.dequantises else request.widest_bits for each in data]
     return (
         ((shapes.k_waves == 1) | (area * shapes.k_waves <= _MOST_PARTIAL_SUMS))
         & ((shapes.waves > 1) | (area <= _TINY_TILE))
-        & ((shapes.m + shapes.n) * shapes.k * request.widest_bits <= 8 * _MOST_K_TILE_BYTES)
+        & ((shapes.m * bits[0] + shapes.n * bits[1]) * shapes.k <= 8 * _MOST_K_TILE_BYTES)
     )
 
 
@@ -202,5 +218,10 @@ def _suits(request: Request, shapes: Divisions, instruction: MatrixInstruction) 
             wave_rows = np.maximum(extent // waves, 1)
             keep &= extent % blocking.rows == 0
             keep &= (wave_rows % blocking.rows == 0) | (blocking.rows % wave_rows == 0)
-            k_step = math.lcm(k_step, blocking.k * (SCALE_BLOCK if operand.is_scale else 1))
+            k_step = math.lcm(k_step, blocking.k * operand.block[1])
+        if operand.dequantising:
+            k_step = math.lcm(k_step, LEAST_DEQUANTISED * lane_groups(instruction, request.target))
+        if operand.is_scale:
+            keep &= takes_whole_blocks(extent, waves, operand.block[0], is_rows=True)
+            keep &= takes_whole_blocks(shapes.k, shapes.k_waves, operand.block[1], is_rows=False)
     return keep & (shapes.k % (k_step * shapes.k_waves) == 0)

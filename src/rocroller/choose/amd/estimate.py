@@ -69,7 +69,7 @@ def _instructions(candidates: Candidates, c: Constants) -> _Instructions:
     request, designs, resources = candidates.request, candidates.designs, candidates.resources
     instruction = designs.instruction
     multiplies = designs.area * designs.k / (designs.waves * instruction.size**2 * instruction.k)
-    k_tile = multiplies + resources.accesses
+    k_tile = multiplies + resources.accesses + resources.arithmetic
 
     lds_buffers = _where(resources.lds_traffic > 0, designs.stages)
     buffers = np.maximum(np.maximum(lds_buffers, designs.prefetch), 1)
@@ -99,6 +99,9 @@ def _k_tile(
     pipe = matrix + _where(uses_lds, c.barrier) / concurrent
     issue = (c.issue * instructions.k_tile + _where(uses_lds, c.barrier_stall)) / concurrent
     lds = resources.lds_traffic / (4 * request.target.lds_banks)
+    vector = resources.arithmetic * designs.waves_per_simd
+    # A CDNA wave takes four cycles of its 16 lanes. RDNA multiplies matrices on those same lanes.
+    pipe = np.maximum(pipe, 4 * vector) if request.target.wave_size == 64 else pipe + vector
     busiest = np.maximum(np.maximum(pipe, issue), lds)
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rocroller.amd.fit import candidates
-from rocroller.command import SCALE_BLOCK, Command, Product, Tensor
+from rocroller.amd.asm.select import AmdWave
+from rocroller.amd.dequantise import Dequantiser, Stored
+from rocroller.amd.fit import candidates, lacks_mx, path_field
+from rocroller.amd.wave import Field, bytes_of
+from rocroller.command import Command, Product, Tensor
+from rocroller.dtypes import DType, bf16
 from rocroller.target import Target
+
+_LANE_CODES = 32  # of 4 bits, in one access
 
 
 class OperandPath(NamedTuple):
-    """An operand or its scales, and how it is loaded."""
+    """An operand, or its scales or zero points, and how it is loaded."""
 
     field: str  # of a Solution
     tensor: Tensor
     axis: str  # m or n
-    bits: float  # for each element along k
     path: str  # if it passes through LDS
+    block: tuple[int, int] = (1, 1)  # the rows and k that one element serves
+    dequantising: float = 0  # instructions for each element
 
     @property
     def is_scale(self) -> bool:
-        return self.bits < 1
+        return self.block != (1, 1)
+
+    @property
+    def bits(self) -> float:
+        """For each element of the operand."""
+        return self.tensor.dtype.bits / math.prod(self.block)
 
     @property
     def transposed(self) -> bool:
@@ -38,9 +52,11 @@ class Request:
         assert command.product
         self.command, self.target, self.fixed = command, target, fixed
         self.sizes = {axis: max(size, 1) for axis, size in sizes.items()}
+        self.types = command.product.types
+        offered = candidates(self.types, target)  # the fastest first
         self.operands = tuple(_operands(command.product, target, fixed))
         self.widest_bits = max(operand.bits for operand in self.operands)
-        offered = candidates(command.product.types, target)  # the fastest first
+        self.dequantises = any(operand.dequantising for operand in self.operands)
         self.instructions = [i for i in offered if i.shape == fixed.get("instruction")] or offered
 
     @property
@@ -50,12 +66,25 @@ class Request:
 
 
 def _operands(product: Product, target: Target, fixed: Mapping[str, Any]) -> Iterator[OperandPath]:
-    for letter, axis, operand in zip("ab", "mn", (product.a, product.b), strict=True):
-        data, field = operand.tensor, f"load_{letter}"
+    for side, (axis, operand) in enumerate(zip("mn", (product.a, product.b), strict=True)):
+        data, field, cost = operand.tensor, path_field("data", side), 0.0
         padded = data.unit != "k" and data.dtype.bits == 6
         whole = data.blocking or data.align == 16
         path = "direct" if 16 in target.direct_load_bytes and whole and not padded else "lds"
-        yield OperandPath(field, data, axis, data.dtype.bits, fixed.get(field, path))
-        if isinstance(scale := operand.scale, Tensor):
-            field, bits = f"load_scale_{letter}", scale.dtype.bits / SCALE_BLOCK
-            yield OperandPath(field, scale, axis, bits, fixed.get(field, "lds"))
+        if dtype := bf16 if lacks_mx(product.types, target) else product.dequantised(operand):
+            scale, zero = (x.dtype if x else None for x in (operand.scale, operand.zero))
+            cost = _dequantising(target, data.dtype, dtype, scale, zero)
+        yield OperandPath(field, data, axis, fixed.get(field, path), dequantising=cost)
+        field = path_field("scale", side)
+        for tensor in operand.per_block:
+            yield OperandPath(field, tensor, axis, fixed.get(field, "lds"), operand.block)
+
+
+@functools.cache
+def _dequantising(target: Target, source: DType, dtype: DType, *per_block: DType | None) -> float:
+    """The instructions for each code, counted by making those for one lane's access."""
+    wave = AmdWave(target, (target.wave_size, 1, 1))
+    scale, zero = (Stored(its, Field(wave.registers(1), 0)) if its else None for its in per_block)
+    codes = bytes_of(wave.registers(_LANE_CODES * source.bits // 32))
+    Dequantiser(wave).dequantised(codes, source, dtype, scale, zero)
+    return wave.length / _LANE_CODES

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from rocroller.amd.fit import KEPT_OFFSETS
+from rocroller.amd.geometry import deepest_phase
+from rocroller.amd.multiply import SCALING_LAG
 from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import OperandPath, Request
@@ -19,6 +21,7 @@ VGPRS = 256
 _SPARE_REGISTERS = 14
 _SMALL_TILE = 2**14  # results
 _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
+_DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
 _LDS_OFFSET_REACH = 2**16
 _LDS_ALIGNMENT = 256
 
@@ -36,7 +39,8 @@ class Resources(Columns):
     batch: dict[str, Column]  # its K tiles that are fetched at once
     in_flight: Column  # K tiles on their way from memory, of the operand with the fewest
     lds_traffic: Column  # bytes written and read, for one K tile
-    accesses: Column  # a wave's instructions other than multiplies, for one K tile
+    accesses: Column  # a wave's instructions that bring its operands, for one K tile
+    arithmetic: Column  # and those that dequantise them, or scale its sums
 
     @property
     def scale_tiles(self) -> Column:
@@ -70,7 +74,7 @@ class _OperandUse(NamedTuple):
 
 def resources_of(request: Request, designs: Designs) -> Resources:
     target, layout = request.target, _fragments(request, designs)
-    uses = {operand.field: _use(request, designs, layout, operand) for operand in request.operands}
+    uses = {operand: _use(request, designs, layout, operand) for operand in request.operands}
 
     def total(field: str) -> Column:
         return reduce(np.add, (getattr(use, field) for use in uses.values()))
@@ -83,13 +87,16 @@ def resources_of(request: Request, designs: Designs) -> Resources:
     carried, narrow = total("carried"), total("narrow")
     epilogue = _epilogue_registers(request.command, budget, accumulators)
     loop = carried + np.maximum(total("fragments"), narrow)
+    loop = loop + _temporaries(request, designs)
     vgprs = _SPARE_REGISTERS + np.maximum(loop, epilogue)  # other than accumulators
     if target.accumulators == "separate":
         registers, room = np.maximum(vgprs, accumulators), np.minimum(VGPRS, budget)
     else:
         has_agprs = (target.accumulators == "unified") & (budget > VGPRS)
         registers = vgprs + accumulators
-        room = np.minimum(VGPRS, budget) - np.where(has_agprs, 0, accumulators)
+        # Sums that are scaled stay in VGPRs, and then it is the fragments that move.
+        in_agprs = total("fragments") if request.types.scaled_depth else accumulators
+        room = np.minimum(VGPRS, budget) - accumulators + np.where(has_agprs, in_agprs, 0)
     resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
     overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
 
@@ -99,17 +106,19 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         lds=lds,
         resident=np.where(vgprs <= room, resident, 0),
         can_overlap=(overlapping <= room) & (designs.k_waves == 1),
-        in_lds={field: use.in_lds for field, use in uses.items()},
-        batch={field: use.batch for field, use in uses.items()},
+        in_lds={operand.field: use.in_lds for operand, use in uses.items()},
+        batch={operand.field: use.batch for operand, use in uses.items()},
         in_flight=reduce(np.minimum, (use.in_flight for use in uses.values())),
         lds_traffic=total("lds_traffic"),
         accesses=total("accesses"),
+        arithmetic=_arithmetic(request, designs, layout),
     )
 
 
 def ideal_resources(request: Request, designs: Designs) -> Resources:
     """What a good design for each tile takes, with no limit from registers or LDS."""
     zeros, is_small = np.zeros(len(designs.m)), designs.area <= _SMALL_TILE
+    layout = _fragments(request, designs)
     return Resources(
         accumulators=designs.area / (designs.waves * request.target.wave_size),
         registers=zeros,
@@ -124,7 +133,45 @@ def ideal_resources(request: Request, designs: Designs) -> Resources:
         in_flight=zeros + 3,
         lds_traffic=zeros,
         accesses=8 + (designs.m + designs.n) / 8,
+        arithmetic=_arithmetic(request, _spread_along_weights(request, designs), layout),
     )
+
+
+def _spread_along_weights(request: Request, designs: Designs) -> Designs:
+    """Waves that share a weight each dequantise it, so a good design has few that do."""
+    axes = [operand.axis for operand in request.operands if operand.dequantising]
+    if len(axes) != 1:
+        return designs
+    along = {f"waves_{axis}": designs.waves // (1 if axis in axes else 4) for axis in "mn"}
+    return replace(designs, **along)  # type: ignore[arg-type]
+
+
+def _repeats(designs: Designs, axis: str) -> Column:
+    """A wave's matrix instructions along m or n."""
+    return designs.extent(axis) / (designs.waves_along(axis) * designs.instruction.size)
+
+
+def _lane_results(request: Request, designs: Designs) -> int:
+    return designs.instruction.size**2 // request.target.wave_size
+
+
+def _arithmetic(request: Request, designs: Designs, layout: _Fragments) -> Column:
+    if depth := request.types.scaled_depth:
+        per_result = 1 + (designs.instruction.accumulator.kind != "float")
+        per_result += sum(each.block[0] == 1 for each in request.operands if each.is_scale) > 1
+        results = _repeats(designs, "m") * _repeats(designs, "n") * _lane_results(request, designs)
+        sums = np.maximum(layout.reads, designs.k / (designs.k_waves * depth))
+        return sums * (results * per_result + _repeats(designs, "m"))
+    codes = layout.k_steps * layout.lane_k
+    return sum(codes * _repeats(designs, x.axis) * x.dequantising for x in request.operands)  # type: ignore[return-value]
+
+
+def _temporaries(request: Request, designs: Designs) -> Column | int:
+    """Registers for that arithmetic."""
+    if request.types.scaled_depth:
+        return (SCALING_LAG + 2) * _lane_results(request, designs) + 4
+    weights = (each for each in request.operands if each.dequantising)
+    return sum(_DEQUANTISING + _PER_WEIGHT_TILE * _repeats(designs, x.axis) for x in weights)
 
 
 def _epilogue_registers(command: Command, budget: Column, accumulators: Column) -> Column:
@@ -141,6 +188,11 @@ def _fragments(request: Request, designs: Designs) -> _Fragments:
     copies = lanes // instruction.size if instruction.k_groups else 1
     lane_k = instruction.k * instruction.size * copies / lanes
     reads = np.maximum(k_steps * min(lane_k * instruction.a.bits / 128, 1), 1)
+    if depth := request.types.scaled_depth:
+        along_m, along_n = _repeats(designs, "m"), _repeats(designs, "n")
+        most = deepest_phase(instruction, request.target, along_m * along_n, along_m + along_n)
+        steps = np.minimum(2 ** np.floor(np.log2(np.maximum(most, 1))), depth / instruction.k)
+        reads = np.maximum(np.minimum(reads, k_steps / steps), 1)
     # Two sets of registers take turns, unless the unrolled loop has an odd number of reads.
     can_alternate = _divides(2, reads) | _divides(2, designs.stages)
     ring = np.where(can_alternate, 2, np.maximum(reads, 2))
@@ -152,8 +204,8 @@ def _use(
     request: Request, designs: Designs, layout: _Fragments, operand: OperandPath
 ) -> _OperandUse:
     extent = designs.extent(operand.axis)
-    repeats = extent / (designs.waves_along(operand.axis) * designs.instruction.size)
-    words = _words(layout, operand, repeats)
+    repeats = _repeats(designs, operand.axis)
+    words = _words(request, designs, layout, operand, repeats)
     batch = _batch(request, designs, operand)
     in_lds = _in_lds(request, designs, operand, batch)
     tile_bytes = extent * designs.k * (operand.bits / 8)
@@ -166,6 +218,8 @@ def _use(
     # With no LDS, it keeps the fragments of the tile in use and of those that are prefetched.
     loaded_tiles = np.where(designs.prefetch > 0, np.maximum(designs.prefetch, 2), 1)
     loads = 2 * layout.k_steps if operand.transposed else repeats
+    if _is_block_scale(request, operand):
+        loads = words if operand.transposed else np.minimum(words, 4 * repeats)
 
     offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS) + 2
     reading = np.where(in_lds, _reading(request, layout, operand, repeats, words), 0)
@@ -184,9 +238,26 @@ def _use(
     )
 
 
-def _words(layout: _Fragments, operand: OperandPath, repeats: Column) -> Column:
+def _is_block_scale(request: Request, operand: OperandPath) -> bool:
+    """Whether it has scales or zero points that no matrix instruction takes."""
+    return operand.is_scale and (request.dequantises or request.types.scaled_depth > 0)
+
+
+def _words(
+    request: Request, designs: Designs, layout: _Fragments, operand: OperandPath, repeats: Column
+) -> Column:
     """Registers of a lane that the fragments of one K tile take."""
     steps = layout.k_steps
+    if _is_block_scale(request, operand):
+        rows, depth = operand.block
+        along_rows = np.ceil(
+            repeats * designs.instruction.size / max(rows, designs.instruction.size)
+        )
+        if request.dequantises:  # a lane has its own part of each span that the wave reads
+            return along_rows * np.ceil(steps * layout.lane_k / min(depth, 32))
+        if rows == 1 and operand.axis == request.command.fast_axis:
+            along_rows = along_rows * _lane_results(request, designs)
+        return along_rows * np.ceil(steps * designs.instruction.k / depth)
     if operand.is_scale and operand.tensor.blocking:
         words = np.ceil(repeats / 2) * np.ceil(steps / 2)
         return np.where(_divides(2, repeats), words, 2 * words)
@@ -203,9 +274,10 @@ def _batch(request: Request, designs: Designs, operand: OperandPath) -> Column:
     plain = operand.is_scale and not operand.transposed and not operand.tensor.blocking
     if not plain or operand.path != "lds" or request.fixed.get("ping_pong"):
         return np.ones_like(designs.k)
+    line_bytes = designs.k * (operand.tensor.dtype.bits / (8 * operand.block[1]))
     usual = np.where(designs.k <= 256, np.where(designs.stages == 3, 3, 4), 1)
     wanted = request.fixed.get("scale_tiles", usual)
-    return np.where(_divides(128, designs.k) & (designs.prefetch > 0), wanted, 1)
+    return np.where(_divides(4, line_bytes) & (designs.prefetch > 0), wanted, 1)
 
 
 def _in_lds(request: Request, designs: Designs, operand: OperandPath, batch: Column) -> Column:
@@ -218,7 +290,7 @@ def _in_lds(request: Request, designs: Designs, operand: OperandPath, batch: Col
         return batch > 1
     # Few scales are not worth a buffer and its waits.
     many = (designs.area > _SMALL_TILE) & ((designs.stages <= 2) | (batch > 1))
-    return shared & many & (not operand.tensor.blocking)
+    return shared & many & (not operand.tensor.blocking and operand.block[0] == 1)
 
 
 def _filling(
@@ -247,6 +319,8 @@ def _reading(
         held = 2 * words
     else:
         held = words * (layout.held_reads / layout.reads)
+        if operand.dequantising:  # each read of it lasts for several of the other's
+            held = np.minimum(held * 16 / operand.bits, 2 * words)
         if operand.axis != request.command.fast_axis:  # its only read is made in two halves
             held = np.where((layout.reads == 1) & _divides(2, repeats), held / 2, held)
     if operand.bits == 6:  # one access brings parts of two instructions' operands

@@ -1,0 +1,215 @@
+"""Dequantising in registers: a lane's codes become the 16-bit values that it multiplies.
+
+Every recipe gives `(code - zero) * scale`, rounded to f32 and then to the 16-bit type, so a weight
+has the same bits on every chip.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from rocroller.amd.packing import packed
+from rocroller.amd.wave import Field, Registers, Value, Wave, bytes_of
+from rocroller.command.node import constant
+from rocroller.dtypes import DType, bf16, e8m0, f16, f32, fp4, i32, u8, u32
+
+T = TypeVar("T")
+_EACH_BYTE = 0x01010101
+_SIGN, _SMALLEST_E8M0 = 1 << 31, 1 << 22
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class Stored(NamedTuple):
+    """A scale or a zero point, where it was loaded."""
+
+    dtype: DType
+    place: Field
+
+
+class Dequantiser:
+    """It remembers what it has derived from each scale, so make a new one when those change."""
+
+    def __init__(self, wave: Wave) -> None:
+        self._wave, self._known = wave, dict[object, Any]()
+
+    def dequantised(
+        self,
+        bytes_: Sequence[Field],
+        source: DType,
+        dtype: DType,
+        scale: Stored | None,
+        zero: Stored | None,
+    ) -> Registers:
+        """The codes of `source` in these bytes, as `dtype`. They have one scale and one zero."""
+        wave, factor = self._wave, self.value(scale) if scale else _bits(1)
+        is_power_of_two = scale is None or scale.dtype is e8m0
+        if is_power_of_two and (pairs := wave.scaled_pairs(source, dtype, bytes_, factor)):
+            return pairs
+        if source is fp4:
+            return self._looked_up(bytes_, dtype, scale)
+        if source.kind == "float":
+            halves = self._scaled(self._floats(source, bytes_), source, dtype, scale)
+        else:
+            values = self._integers(bytes_, source, scale, zero)
+            halves = wave.narrow(dtype, values, may_be_nan=False)
+        return packed(wave, dtype, halves)
+
+    def value(self, stored: Stored) -> Value:
+        """As an f32."""
+        return self._once(stored, lambda: self._widened(*stored))
+
+    def product(self, a: Stored, b: Stored) -> Value:
+        return self._once((a, b), lambda: self._one("mul", f32, self.value(a), self.value(b)))
+
+    def _widened(self, dtype: DType, place: Field) -> Value:
+        wave = self._wave
+        if dtype is f32:
+            return place.word
+        if dtype.kind != "float":
+            return wave.convert(i32, f32, wave.widen(dtype, [place]))[0]
+        if dtype is e8m0:
+            bits = self._one("shl", u32, wave.widen(u8, [place])[0], f32.mantissa)
+            power = self._one("maximum", u32, bits, _SMALLEST_E8M0)
+            return self._one("fma", f32, power, 0, power)  # the last code is NaN, not infinity
+        return (self._floats if dtype.bits == 8 else wave.widen)(dtype, [place])[0]
+
+    def _roundable(self, stored: Stored | None) -> Value:
+        """With any NaN made one that is still a NaN after the quick rounding to bf16."""
+        if stored is None:
+            return _bits(1)
+        value = self.value(stored)
+        if stored.dtype not in (f16, f32):
+            return value
+        operands = ([x] for x in (value, value, _bits(np.nan), value))
+        return self._once(
+            ("roundable", stored), lambda: self._wave.choose("ne", f32, *operands, result=f32)[0]
+        )
+
+    def _scaled(
+        self, values: Sequence[Value], source: DType, dtype: DType, scale: Stored | None
+    ) -> list[Field]:
+        if scale:
+            values = self._each("mul", f32, values, self._roundable(scale))
+        bits = source.mantissa + (scale.dtype.mantissa + 1 if scale and scale.dtype.mantissa else 0)
+        if dtype is bf16 and bits <= bf16.mantissa:  # there is nothing to round
+            return [Field(cast(Registers, value), 2) for value in values]
+        return self._wave.narrow(dtype, values, may_be_nan=False)
+
+    def _integers(
+        self, bytes_: Sequence[Field], source: DType, scale: Stored | None, zero: Stored | None
+    ) -> list[Value]:
+        """Signed codes are first made unsigned, and their zero moves with them."""
+        wave, factor = self._wave, self._roundable(scale)
+        bias = 2 ** (source.bits - 1) if source.kind == "int" else 0
+        words = self._words(bytes_) if bias or source.bits < 8 else []
+        if bias:
+            words = self._each("xor", u32, words, (2**32 - 1) // (2**source.bits - 1) * bias)
+        # One fma rounds as a subtraction and a multiplication do, if zero * scale is exact.
+        fuses = not zero or (zero.dtype.kind != "float" and scale and scale.dtype is not f32)
+        first = factor if fuses else _bits(1)
+        values: list[Value] = [0] * (8 * len(bytes_) // source.bits)
+        for nibble, mask in enumerate((0x0F, 0xF0) if source.bits == 4 else (0xFF,)):
+            own = self._each("and", u32, words, mask * _EACH_BYTE) if mask != 0xFF else words
+            fields = [byte for word in own for byte in bytes_of(cast(Registers, word))]
+            step, offset = self._times(first, 16.0**-nibble), self._offset(zero, bias, first)
+            terms = self._each("fma", f32, wave.bytes_as_floats(fields or bytes_), step, offset)
+            values[nibble :: 8 // source.bits] = (
+                terms if fuses else self._each("mul", f32, terms, factor)
+            )
+        return values
+
+    def _offset(self, zero: Stored | None, bias: int, factor: Value) -> Value:
+        """-(zero + bias) * factor."""
+        if not zero:
+            return self._times(factor, -bias) if bias else 0
+
+        def offset() -> Value:
+            negated = self._one("sub", f32, _bits(-bias), self._roundable(zero))
+            return negated if factor == _bits(1) else self._one("mul", f32, negated, factor)
+
+        return self._once((zero, bias, factor), offset)
+
+    def _times(self, value: Value, number: float) -> Value:
+        if number == 1 or value == _bits(1):
+            return value if number == 1 else _bits(number)
+        return self._once((value, number), lambda: self._one("mul", f32, value, _bits(number)))
+
+    def _floats(self, source: DType, bytes_: Sequence[Field]) -> list[Value]:
+        """Where the chip cannot convert them, their fields are moved to those of an f32."""
+        wave, bits = self._wave, source.bits
+        if source in wave.target.fp8_types:
+            return wave.widen(source, bytes_)
+        words, ends = [field.word for field in bytes_], [8 * field.byte + 8 for field in bytes_]
+        if bits == 6:
+            fours = [wave.gather(bytes_[i : i + 3]) for i in range(0, len(bytes_), 3)]
+            words, ends = [word for word in fours for _ in range(4)], [6, 12, 18, 24] * len(fours)
+        at_top = wave.compute("shl", u32, words, [32 - end for end in ends])
+        spread = self._each("shr", i32, at_top, 9 + source.mantissa - bits)
+        place, unit, specials = _fields_of(source)
+        moved = self._each("and", u32, spread, place(2**bits - 1))
+        values = self._each("mul", f32, moved, _bits(unit))
+        for code, special in specials:
+            constants = ([x] * len(moved) for x in (place(code), special))
+            values = wave.choose("eq", u32, moved, *constants, values, result=f32)
+        return values
+
+    def _looked_up(self, bytes_: Sequence[Field], dtype: DType, scale: Stored | None) -> Registers:
+        """FP4 has eight magnitudes, so they are scaled once, and each code picks its two bytes."""
+        wave, results = self._wave, []
+        low, high = self._once((dtype, scale), lambda: self._fp4_tables(dtype, scale))
+        for word in cast(list[Registers], self._words(bytes_)):
+            upper = cast(Registers, self._one("shr", u32, word, 4))
+            for first in (0, 2):
+                codes = wave.gather(
+                    [Field(x, at) for at in (first, first + 1) for x in (word, upper)]
+                )
+                picks = self._one("and", u32, codes, 7 * _EACH_BYTE)
+                signs = self._one("and", u32, self._one("shl", u32, codes, 4), 0x80 * _EACH_BYTE)
+                signed = cast(Registers, self._one("xor", u32, wave.look_up(high, picks), signs))
+                halves = wave.look_up(low, picks), signed
+                results += [Field(half, at) for at in range(4) for half in halves]
+        return wave.gather(results)
+
+    def _fp4_tables(self, dtype: DType, scale: Stored | None) -> list[Registers]:
+        """The low bytes of the eight values, and their high bytes."""
+        wave, magnitudes = self._wave, [*map(_bits, _FP4_MAGNITUDES)]
+        values = magnitudes if scale else wave.compute("copy", f32, magnitudes)
+        entries = self._scaled(values, fp4, dtype, scale)
+        return [wave.gather([Field(word, at + i) for word, at in entries]) for i in (0, 1)]
+
+    def _words(self, bytes_: Sequence[Field]) -> list[Value]:
+        return [self._wave.gather(bytes_[i : i + 4]) for i in range(0, len(bytes_), 4)]
+
+    def _each(self, op: str, dtype: DType, values: Sequence[Value], *common: Value) -> list[Value]:
+        return self._wave.compute(op, dtype, values, *([x] * len(values) for x in common))
+
+    def _one(self, op: str, dtype: DType, value: Value, *others: Value) -> Value:
+        return self._each(op, dtype, [value], *others)[0]
+
+    def _once(self, key: object, make: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = make()
+        return cast(T, self._known[key])
+
+
+@functools.cache
+def _fields_of(source: DType) -> tuple[Callable[[int], int], float, list[tuple[int, int]]]:
+    """Where a code's bits lie in an f32, what that f32 must be multiplied by, and the codes that
+    are no finite number, each with its f32."""
+    last = source.bits - 1
+
+    def place(code: int) -> int:
+        return (code >> last) * _SIGN | code % 2**last << f32.mantissa - source.mantissa
+
+    values = np.arange(2**source.bits, dtype=np.uint8).view(source.numpy).astype(float)
+    unit = values[1] / 2.0 ** (-126 - source.mantissa)
+    specials = [(code, _bits(x)) for code, x in enumerate(values) if not np.isfinite(x)]
+    return place, unit, specials
+
+
+def _bits(number: float) -> int:
+    return int(constant(number, f32).source)
