@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -55,6 +56,11 @@ class DType:
         if self.kind == "bool" or self.bits >= 32:
             return self
         return f32 if self.kind == "float" else i32
+
+    @property
+    def group(self) -> int:
+        """The fewest packed elements that fill whole bytes."""
+        return 8 // math.gcd(8, self.bits)
 
     def bytes_for(self, elements: Any) -> Any:
         """Bytes that `elements` packed elements touch. Takes an int, an array or an Expr."""

@@ -90,6 +90,21 @@ class Layout:
         lowest = itertools.takewhile(lambda digit: digit.owner == REGISTER, used)
         return math.prod(digit.radix for digit in lowest)
 
+    def divided(self, axis: str, length: int) -> tuple[tuple[Digit, ...], tuple[Digit, ...]]:
+        """The digits of a position inside a stretch of `length`, and those of the stretch's number.
+
+        Raises ValueError if no digit can be cut there.
+        """
+        inner, outer = [], []
+        for owner, radix, stride in self.digits[axis]:
+            low = math.gcd(radix, length)
+            if low < min(radix, length):
+                raise ValueError(f"{axis} has no stretches of {length}")
+            inner.append(Digit(owner, low, stride))
+            outer.append(Digit(owner, radix // low, stride * low))
+            length //= low
+        return tuple(x for x in inner if x.radix > 1), tuple(x for x in outer if x.radix > 1)
+
     def refined(self, owner: str, spelling: Sequence[Digit]) -> Layout:
         """This layout, where `owner`'s number is itself spelled by other digits.
 

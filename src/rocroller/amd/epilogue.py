@@ -43,7 +43,8 @@ def store_in_place(
         for number, result in enumerate(dots.results):
             values.define(result, run.places(), results.take(number, run))
 
-    store_all(values, dots.stores, runs_of(layout, dots.axes, store_length(dots)), define)
+    runs = runs_of(layout, dots.axes, store_length(dots))
+    store_all(values, dots.program, dots.stores, runs, define)
 
 
 class Regrouping:
@@ -93,7 +94,7 @@ class Regrouping:
                             result, self._placed(each, *corner).places(), self._read(each)
                         )
 
-        store_all(values, geometry.dots.stores, runs, define)
+        store_all(values, geometry.dots.program, geometry.dots.stores, runs, define)
 
     def _placed(self, run: Run, first_row: int, column_tile: int) -> Run:
         """A run of the block, in the wave's part of the tile."""

@@ -141,7 +141,7 @@ def _check_types(program: Program, dots: DotLoop | None, target: Target) -> None
         if dtype in needed:  # the loop of dots decodes any 8-bit float that it does not multiply
             check_fp8_encoding(target, name, dtype)
     for node in in_order(roots_of(program.stores)):
-        if node.dtype.bits < 8 or node.dtype is e8m0:
+        if node.op != "encode" and (node.dtype.bits < 8 or node.dtype is e8m0):
             raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
 
 

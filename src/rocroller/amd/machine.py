@@ -30,6 +30,7 @@ class WaveMachine:
         self.alu: Alu = wave
         self.threads, self.wave_size = math.prod(wave.block), wave.target.wave_size
         self.registers = wave.target.register_budget(self.threads)
+        self.fp8_types = wave.target.fp8_types
         self.workgroup, self.thread = wave.workgroup, wave.thread
         self.wave, self.lane = wave.index, wave.lane
         self.host, self.declare, self.expect = wave.host, wave.declare, wave.expect

@@ -31,6 +31,7 @@ class _Accesses(NamedTuple):
 
     length: int  # of one
     whole: int  # that fill one of the widest tensor, whatever its alignment
+    block: int  # of the longest block that is reduced, or 1
 
 
 def choose(
@@ -39,7 +40,7 @@ def choose(
     """`fixed` fields are kept."""
     widest = max(tensor.dtype.bits for tensor in command.tensors)
     length = access_length(program_for(command, (ACCESS_BITS,) * 3))
-    accesses = _Accesses(length, max(ACCESS_BITS // widest, length))
+    accesses = _Accesses(length, max(ACCESS_BITS // widest, length), command.longest_block)
     given = _given_threads(target, fixed)
     split: dict[str, Any] = {}
     if not command.reductions:
@@ -62,7 +63,7 @@ def smaller(solution: Solution, command: Command) -> Iterator[Solution]:
     """Tiles that span fewer lines of memory, and for reductions take fewer registers."""
     m, n, k = solution.tile
     if command.reductions:
-        while m * n > USUAL_THREADS * solution.split_k:
+        while m * n > max(USUAL_THREADS, command.longest_block) * solution.split_k:
             m, n = (m, 1 << (n - 1).bit_length() - 1) if n > m else (m // 2, n)
             yield replace(solution, tile=(m, n, min(k, n)))
         return
@@ -82,7 +83,7 @@ def _elementwise_tile(
     command: Command, target: Target, sizes: Mapping[str, int], accesses: _Accesses, threads: int
 ) -> tuple[int, int, int]:
     """Two accesses for each thread if there is work enough, on as few lines as they fill."""
-    elements, fast = threads * accesses.whole, command.fast_axis
+    elements, fast = math.lcm(threads * accesses.whole, accesses.block), command.fast_axis
     fills_chip = (
         math.prod(sizes[axis] for axis in command.axes) >= 8 * elements * target.compute_units
     )
@@ -90,8 +91,9 @@ def _elementwise_tile(
         elements *= 2
     width = elements
     if {"m", "n"} <= {*command.axes}:
-        crosses = any(fast in t.axes and t.unit not in (fast, None) for t in command.tensors)
-        while width % (2 * accesses.length) == 0 and (
+        full = (tensor for tensor in command.tensors if tensor.block == 1)
+        crosses = any(fast in t.axes and t.unit not in (fast, None) for t in full)
+        while width % (2 * max(accesses.length, accesses.block)) == 0 and (
             -sizes[fast] % width > sizes[fast] // 4 or (crosses and width > _CROSSING_WIDTH)
         ):
             width //= 2
@@ -156,6 +158,7 @@ def _rows_tile(
     if sizes["b"] * sizes["m"] * row_threads < USUAL_THREADS * target.compute_units:
         # One access for each thread fills more of the chip.
         row_threads = _power_of_two_from(ceil_div(width, accesses.whole))
+    row_threads = max(row_threads, accesses.block // length)
     threads = given_threads or min(max(row_threads, USUAL_THREADS), MOST_THREADS)
     is_one_row = "m" not in command.axes or members > 1
     if is_one_row:

@@ -21,7 +21,8 @@ _READS = ("load", "gather")
 class Command:
     """Outputs, each with the value of its elements.
 
-    Matrix products or reductions along n may feed them, but not both.
+    Matrix products or reductions along n may feed them, but not both. Reductions over blocks of n
+    may follow either.
     """
 
     outputs: tuple[tuple[Tensor, Node], ...]
@@ -39,13 +40,14 @@ class Command:
                 raise Error(
                     f"{tensor.name} has axes {tensor.axes}; list some of b, m, n, k, t in order"
                 )
-        if self.reductions and "n" not in self.axes:
+        if (self.reductions or self.block_reductions) and "n" not in self.axes:
             raise Error("a reduction runs along n, and no tensor has that axis")
         for tensor, value in self.outputs:
             self._check_output(tensor, value)
         for tensor in self.elementwise:
-            if "k" in tensor.axes or tensor.dtype.bits < 8:
+            if "k" in tensor.axes or (tensor.dtype.bits < 8 and tensor not in self.encoded):
                 raise Error(f"{tensor.name} ({tensor.dtype}) can only be an operand of a product")
+        self._check_blocks()
         for product in self.products:
             product.check()
         self._check_tables()
@@ -83,6 +85,20 @@ class Command:
     @cached_property
     def reductions(self) -> tuple[Node, ...]:
         return tuple(node for node in self.nodes if node.op == "reduce")
+
+    @cached_property
+    def block_reductions(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.op == "reduce_blocks")
+
+    @property
+    def longest_block(self) -> int:
+        """Of those reductions. A tile's n must be a multiple of it."""
+        return max((node.source.block for node in self.block_reductions), default=1)
+
+    @cached_property
+    def encoded(self) -> tuple[Tensor, ...]:
+        """The outputs whose types need no support from the chip."""
+        return tuple(tensor for tensor, value in self.outputs if value.op == "encode")
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
@@ -129,12 +145,16 @@ class Command:
 
     def block(self, tensor: Tensor, axis: str) -> int:
         """The positions along an axis that share one of the tensor's elements."""
+        if axis == "n" and tensor.block > 1:
+            return tensor.block
         blocks = (side.block for side in self.operands if tensor in side.per_block)
         return dict(zip(tensor.axes[-2:], next(blocks, ()), strict=False)).get(axis, 1)
 
     @property
     def fast_axis(self) -> str:
         """The one of m and n along which the elements of the outputs are adjacent, or nearest."""
+        if self.block_reductions or any(tensor.dtype.bits < 8 for tensor in self.encoded):
+            return "n"
         leading = max((*(out for out, _ in self.outputs), *self.elementwise), key=_rank)
         return leading.unit or ("m" if leading.axes[-1:] == ("m",) else "n")
 
@@ -146,6 +166,24 @@ class Command:
         is_per_row = self.reductions and not _varies_along_n(value)
         if tensor.axes != self.axes and not (is_per_row and tensor.axes == self.axes[:-1]):
             raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
+
+    def _check_blocks(self) -> None:
+        last = (
+            *self.reductions,
+            *self.block_reductions,
+            *(x for x in self.nodes if x.op in _READS),
+        )
+        if any(x.op == "reduce_blocks" for x in in_order(arg for x in last for arg in x.args)):
+            raise Error("no reduction or position can come from a block's; compile two kernels")
+        if any(arg.op == "encode" for node in self.nodes for arg in node.args):
+            raise Error("an encoded value can only be stored; use convert")
+        for tensor in self.encoded:
+            if tensor in self.inputs or (tensor.dtype.bits < 8 and tensor.unit != "n"):
+                raise Error(f"{tensor.name} must be only written, and if packed, then along n")
+        per_block = {out for out, value in self.outputs if _has_blocks_of(value, out.block)}
+        for tensor in self.tensors:
+            if tensor.block != 1 and (tensor not in per_block or tensor in self.inputs):
+                raise Error(f"{tensor.name} must hold a function of its blocks' reductions alone")
 
     def _check_depths(self) -> None:
         depths = {product.depth for product in self.products}
@@ -171,7 +209,18 @@ def _rank(tensor: Tensor) -> int:
 
 
 def _varies_along_n(value: Node) -> bool:
-    return any(
-        (node.op in _READS and "n" in node.source.axes) or (node.op, node.source) == ("index", "n")
-        for node in in_order([value], lambda node: node.op == "reduce")
-    )
+    under = in_order([value], lambda node: node.op == "reduce")
+    return any(_has_n(node) or node.op == "reduce_blocks" for node in under)
+
+
+def _has_blocks_of(value: Node, block: int) -> bool:
+    """Whether it changes along n just from one such block to the next."""
+    under = in_order([value], lambda node: node.op in ("reduce", "reduce_blocks"))
+    blocks = {node.source.block for node in under if node.op == "reduce_blocks"}
+    return min(blocks, default=0) == block and not any(map(_has_n, under))
+
+
+def _has_n(leaf: Node) -> bool:
+    if leaf.op in _READS:
+        return "n" in leaf.source.axes
+    return leaf.op == "product" or (leaf.op, leaf.source) == ("index", "n")

@@ -13,7 +13,17 @@ from functools import partial
 from rocroller.command import exponentials, node
 from rocroller.command.exponentials import quick_exp
 from rocroller.command.node import Node, bitcast, convert, select
-from rocroller.command.shorthand import add, fma, is_below, mul, op, polynomial, reciprocal, sub
+from rocroller.command.shorthand import (
+    add,
+    fma,
+    is_below,
+    known,
+    mul,
+    op,
+    polynomial,
+    reciprocal,
+    sub,
+)
 from rocroller.command.trigonometry import sine
 from rocroller.dtypes import DType, f32, f64, i32, u32
 from rocroller.errors import Error
@@ -98,6 +108,28 @@ def _round(x: Node) -> Node:
     return select(op("eq", whole, 0), mul(x, 0), whole)
 
 
+def _rounded_div(x: Node, y: Node) -> Node:
+    """x / y as IEEE rounds it, for y in 2^-80 to 2^126 and a finite quotient of at least 2^-20.
+
+    One step of Newton's method ends there if it has the rounded reciprocal (Markstein's theorem),
+    so numbers with one divisor share most of the work. A smaller quotient has the right sign.
+    """
+    divisor = known(y)
+    inverse = node.constant(1 / divisor, f32) if divisor else _rounded_reciprocal(y)
+    quotient = mul(x, inverse)
+    excess = fma(quotient, y, op("neg", x))  # with these signs, -0 stays -0
+    return fma(excess, op("neg", inverse), quotient)
+
+
+def _rounded_reciprocal(y: Node) -> Node:
+    inverse, negated = op("rcp", y), op("neg", y)
+    for _ in range(2):
+        inverse = fma(fma(negated, inverse, 1), inverse, inverse)
+    # Newton's method stops an ulp short for one mantissa, that of all ones. Only it carries here.
+    carry = op("shr", add(op("and", bitcast(y, u32), 2**f32.mantissa - 1), 1), f32.mantissa)
+    return bitcast(op("or", bitcast(inverse, u32), carry), f32)
+
+
 def _floor_divide(a: Node, b: Node) -> Node:
     """Through f64, which holds every operand exactly. As in NumPy, x // 0 is 0."""
     x, y = convert(a, f64), convert(b, f64)
@@ -159,6 +191,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Node], tuple[DType, ...]]] = {
     "rsqrt": (_rsqrt, _FLOATS),
     "rint": (_rint, _FLOATS),
     "round": (_round, _FLOATS),
+    "rounded_div": (_rounded_div, (f32,)),
     "floor_divide": (_floor_divide, _INTS),
     "remainder": (_remainder, _INTS),
     "random_bits": (_random_bits, (u32,)),

@@ -9,14 +9,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import Scalar, Tensor
-from rocroller.dtypes import DType, bool_, f32, f64, i32, i64, u32
+from rocroller.dtypes import FP8_TYPES, DType, bf6, bool_, f32, f64, fp4, fp6, i32, i64, u32
 from rocroller.errors import Error
 
 MAX_DEPTH = 1000
@@ -42,16 +42,24 @@ PRIMITIVES: dict[str, tuple[int, tuple[DType, ...]]] = {
 }
 COMPARISONS = ("lt", "le", "eq", "ne")
 REDUCTIONS = ("add", "minimum", "maximum", "fmax")  # the primitives that `reduce` takes
+BLOCKS = tuple(2**bits for bits in range(1, 11))  # the lengths that `reduce_blocks` takes
+CODE_TYPES = (fp4, fp6, bf6, *FP8_TYPES)  # that `encode` gives
+
+
+class Blockwise(NamedTuple):
+    op: str
+    block: int
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """An operation. Nodes are interned by `node`: equal graphs are the same object.
 
-    Besides the PRIMITIVES there are `select`, `convert` and `bitcast`, the functions that `expand`
-    rewrites, and these, whose `source` is given here: `load` and `gather` (a Tensor), `scalar` (a
-    Scalar), `product` (a Product), `index` (an axis), `constant` (its bit pattern), `reduce` (one
-    of the REDUCTIONS) and `word` (0 or 1). A tile program has leaves of its own.
+    Besides the PRIMITIVES there are `select`, `convert`, `encode` and `bitcast`, the functions that
+    `expand` rewrites, and these, whose `source` is given here: `load` and `gather` (a Tensor),
+    `scalar` (a Scalar), `product` (a Product), `index` (an axis), `constant` (its bit pattern),
+    `reduce` (one of the REDUCTIONS), `reduce_blocks` (a Blockwise) and `word` (0 or 1). A tile
+    program has leaves of its own.
     """
 
     op: str
@@ -137,6 +145,23 @@ def reduce(op: str, value: Node) -> Node:
     if op not in REDUCTIONS:
         raise Error(f"cannot reduce by {op!r:.40}; use one of {', '.join(REDUCTIONS)}")
     return node("reduce", apply(op, value, value).dtype, (value,), op)
+
+
+def reduce_blocks(op: str, value: Node, block: int) -> Node:
+    """For each element, those of its block along n, combined. The last block may be short."""
+    if block not in BLOCKS:
+        raise Error(f"a block cannot be {block!r:.20} long; use a power of two up to {BLOCKS[-1]}")
+    return node("reduce_blocks", reduce(op, value).dtype, (value,), Blockwise(op, int(block)))
+
+
+def encode(value: Node, dtype: DType) -> Node:
+    """An f32 that is no NaN as a narrow float, to be stored. It rounds as `convert` does.
+
+    Unlike that, it needs no instruction for the type, so every chip has it for all CODE_TYPES.
+    """
+    if value.dtype is not f32 or dtype not in CODE_TYPES:
+        raise Error(f"cannot encode {value.dtype} as {dtype}; only f32 as a float of 4 to 8 bits")
+    return node("encode", dtype, (value,))
 
 
 def identity(op: str, dtype: DType) -> Node:

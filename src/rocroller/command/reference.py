@@ -28,6 +28,7 @@ _OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "rounded_div": np.divide,
     "fma": lambda a, b, c: a * b + c,
     "minimum": np.minimum,
     "maximum": np.maximum,
@@ -105,7 +106,7 @@ def reference(
     for (out, _), root in zip(command.outputs, roots, strict=True):
         shape = [extents[axis] if axis in out.axes else 1 for axis in command.axes]
         whole = np.broadcast_to(results[root], shape).reshape(shape[: len(out.axes)])
-        own = tuple(slice(extents[name]) for name in out.sizes)
+        own = tuple(slice(0, extents[x], command.block(out, axis_of(x))) for x in out.sizes)
         outputs[out.name] = np.array(whole[own])
     return outputs
 
@@ -119,9 +120,20 @@ def operate(node: Node, *args: np.ndarray) -> np.ndarray:
     if node.op == "word":
         return (args[0] >> 32 * node.source).astype(np.int32)
     wide = [widened(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
-    if node.op == "convert":
+    if node.op in ("convert", "encode"):
         return wide[0].astype(np.float64) if node.dtype.kind == "float" else wide[0]
+    if node.op == "fma" and all(arg.dtype == np.float32 for arg in args):
+        return _sum_rounded_to_odd(wide[0] * wide[1], wide[2])
     return np.asarray(_OPERATIONS[node.op](*wide))
+
+
+def _sum_rounded_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """An f64 that rounds on to f32 just as the exact sum would."""
+    total = np.asarray(a + b)
+    share = total - a
+    lost = (a - (total - share)) + (b - share)
+    is_even_and_inexact = (total.view(np.int64) % 2 == 0) & (np.abs(lost) > 0)
+    return np.where(is_even_and_inexact, np.nextafter(total, lost * np.inf), total)
 
 
 def reduced(op: str, values: np.ndarray, dtype: DType, axis: int) -> np.ndarray:
@@ -129,6 +141,15 @@ def reduced(op: str, values: np.ndarray, dtype: DType, axis: int) -> np.ndarray:
     function: Any = _OPERATIONS[op]
     wide, first = widened(values, dtype), operate(identity(op, dtype))
     return np.asarray(function.reduce(wide, axis, wide.dtype, keepdims=True, initial=first))
+
+
+def reduced_in_blocks(op: str, values: np.ndarray, dtype: DType, axis: int, block: int) -> Any:
+    """The same for each block along the axis. Every element gets its block's result."""
+    function: Any = _OPERATIONS[op]
+    wide, positions = widened(values, dtype), np.arange(values.shape[axis])
+    return function.reduceat(wide, positions[::block], axis, wide.dtype).take(
+        positions // block, axis
+    )
 
 
 def widened(values: np.ndarray, dtype: DType) -> np.ndarray:
@@ -198,9 +219,11 @@ class _Evaluation:
             return self._spread(np.arange(self.extents[node.source]), (node.source,))
         if node.op == "product":
             return self._product(node.source)
-        if node.op == "reduce":
+        if node.op in ("reduce", "reduce_blocks"):
             rows = np.broadcast_to(args[0], (*args[0].shape[:-1], self.extents["n"]))
-            return reduced(node.source, rows, node.dtype, -1)
+            if node.op == "reduce":
+                return reduced(node.source, rows, node.dtype, -1)
+            return reduced_in_blocks(node.source.op, rows, node.dtype, -1, node.source.block)
         return operate(node, *args)
 
     def _product(self, product: Product) -> np.ndarray:

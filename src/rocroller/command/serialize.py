@@ -67,6 +67,8 @@ def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:
     if isinstance(argument, Tensor):
         axes = "".join(argument.axes) if argument.sizes == argument.axes else list(argument.sizes)
         data |= {"axes": axes, "unit": argument.unit, "align": argument.align}
+        if argument.block != 1:
+            data["block"] = argument.block
         if blocking := argument.blocking:
             data["blocking"] = [blocking.rows, blocking.k, [list(d) for d in blocking.digits]]
     return data
@@ -78,7 +80,8 @@ def _argument(data: Mapping[str, Any]) -> Any:
         return Scalar(name, dtype)
     blocking = _blocking(*data["blocking"]) if data.get("blocking") else None
     axes, sizes = tuple(map(axis_of, data["axes"])), tuple(data["axes"])
-    return Tensor(name, dtype, axes, data["unit"], data["align"], blocking, sizes)
+    block = int(data.get("block", 1))
+    return Tensor(name, dtype, axes, data["unit"], data["align"], blocking, sizes, block)
 
 
 def _blocking(rows: int, k: int, digits: list[Any]) -> Blocking:
@@ -97,6 +100,8 @@ def _node_data(each: Node, rows: Mapping[Node, int]) -> dict[str, Any]:
     if each.op == "product":
         sides = (each.source.a, each.source.b)
         data["source"] = [*map(_operand_data, sides)]
+    elif each.op == "reduce_blocks":
+        data["source"] = list(each.source)
     elif each.source is not None:
         data["source"] = getattr(each.source, "name", each.source)
     return data
@@ -140,9 +145,12 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
         return node.node(op, dtype, (), int(source))
     if op == "reduce":
         return node.reduce(source, *args)
+    if op == "reduce_blocks":
+        (value,), (combine, block) = args, source
+        return node.reduce_blocks(combine, value, block)
     if op == "select":
         return node.select(*args)
-    if op in ("convert", "bitcast"):
+    if op in ("convert", "encode", "bitcast"):
         (value,) = args
         return getattr(node, op)(value, dtype)
     raise Error(f"the Command has an operation {op!r:.40} that is unknown or has a wrong source")
@@ -151,6 +159,8 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
 def _leaf_text(each: Node) -> list[str]:
     if each.op == "product":
         return [_operand_text(each.source.a), _operand_text(each.source.b)]
+    if each.op == "reduce_blocks":
+        return ["{} by {}".format(*each.source)]
     if each.op == "constant":
         return [str(np.array(each.source, f"u{each.dtype.numpy.itemsize}").view(each.dtype.numpy))]
     return [] if each.source is None else [_text(each.source)]
@@ -168,6 +178,10 @@ def _operand_text(operand: Operand) -> str:
 def _text(source: Tensor | Scalar | str | int) -> str:
     if not isinstance(source, Tensor):
         return source.name if isinstance(source, Scalar) else str(source)
-    axes = ", ".join(f"{x}:1" if axis_of(x) == source.unit else x for x in source.sizes)
+    blocks = {"n": f"/{source.block}"} if source.block > 1 else {}
+    axes = ", ".join(
+        name + blocks.get(axis, "") + (":1" if axis == source.unit else "")
+        for name, axis in zip(source.sizes, source.axes, strict=True)
+    )
     shuffled = " shuffled" if source.blocking else ""
     return f"{source.name}[{axes}] ({source.dtype}{shuffled}, align {source.align})"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from rocroller import dtypes
@@ -44,7 +42,7 @@ def stored(tensor: Tensor, elements: np.ndarray) -> np.ndarray:
 
 def packed(elements: np.ndarray) -> np.ndarray:
     """`dtypes.pack`, with each line padded so that it ends on both a byte and an element."""
-    group = 8 // math.gcd(8, dtypes.dtype(elements.dtype).bits)
+    group = dtypes.dtype(elements.dtype).group
     padding = [(0, 0)] * (elements.ndim - 1) + [(0, -elements.shape[-1] % group)]
     return dtypes.pack(np.pad(elements.view(np.uint8), padding).view(elements.dtype))
 

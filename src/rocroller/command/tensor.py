@@ -92,6 +92,8 @@ class Tensor:
 
     `sizes` names its extent along each axis, by default the axis's own. One with "n2" in place of
     "n" may end before the others do. Past its end it reads 0, and is not written.
+
+    An output with a `block` has one element for so many positions along n.
     """
 
     name: str
@@ -101,6 +103,7 @@ class Tensor:
     align: int = 16
     blocking: Blocking | None = None
     sizes: tuple[str, ...] = ()
+    block: int = 1
 
     def __post_init__(self) -> None:
         check_name(self.name, "a tensor")

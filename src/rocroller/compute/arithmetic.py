@@ -29,6 +29,8 @@ def operate(alu: Alu, node: Node, *args: Elements) -> list[Element]:
         return _once_each(lambda values: alu.word(values, node.source), args)
     if op == "convert":
         return _convert(alu, node.args[0].dtype, dtype, args[0])
+    if op == "encode":
+        return alu.narrow(dtype, args[0], may_be_nan=False)
     if op in COMPARISONS:
         return [_Test(op, node.args[0].dtype, a, b) for a, b in zip(*args, strict=True)]
     if dtype is bool_:

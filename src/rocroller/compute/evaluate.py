@@ -14,6 +14,7 @@ from rocroller.command import Node, Scalar
 from rocroller.command.node import in_order
 from rocroller.compute import arithmetic
 from rocroller.compute.budget import LIVE_WORDS
+from rocroller.compute.coarse import BlockWriter, CodeWriter, takes_codes
 from rocroller.compute.indices import Indices
 from rocroller.compute.machine import (
     Element,
@@ -21,12 +22,13 @@ from rocroller.compute.machine import (
     Gathered,
     Machine,
     WindowAccess,
+    Writer,
     first_offset,
 )
 from rocroller.contract import Argument
 from rocroller.dtypes import bool_, u32
 from rocroller.errors import UnsupportedError
-from rocroller.expr import Int, bounds
+from rocroller.expr import Int, bounds, select
 from rocroller.layout import Layout
 from rocroller.program.ir import Blocks, Place, Span, Window, axes_of, gate_of
 from rocroller.program.runs import Run
@@ -50,7 +52,8 @@ class Evaluator:
     def __init__(self, machine: Machine, layout: Layout, indices: Indices) -> None:
         self.machine, self.layout, self.indices = machine, layout, indices
         self._held: dict[Node, dict[tuple[Int, ...], Element]] = {}
-        self._accesses: dict[Node | Window, WindowAccess] = {}
+        self._readers: dict[Node, WindowAccess] = {}
+        self._writers: dict[Window, Writer] = {}
         self._recipes: dict[tuple[Node, ...], Recipe] = {}
         self._gathered: dict[Hashable, Gathered] = {}
 
@@ -59,7 +62,8 @@ class Evaluator:
         inner = copy.copy(self)
         inner.indices = self.indices.inner(starts or {})
         inner._held = {node: dict(elements) for node, elements in self._held.items()}
-        inner._accesses, inner._recipes, inner._gathered = {}, {}, dict(self._gathered)
+        inner._readers, inner._writers, inner._recipes = {}, {}, {}
+        inner._gathered = dict(self._gathered)
         return inner
 
     def define(self, node: Node, places: Iterable[Place], elements: Elements) -> None:
@@ -68,6 +72,12 @@ class Evaluator:
             self._held[node] = {}
             self._recipes.clear()
         self._held[node].update(zip(_keys(node, places), elements, strict=True))
+
+    def forget(self, nodes: Iterable[Node]) -> None:
+        """Undoes `define`, so that their other elements can be computed."""
+        for node in nodes:
+            del self._held[node]
+        self._recipes.clear()
 
     def holds(self, node: Node, place: Place | None = None) -> bool:
         if node not in self._held:
@@ -94,13 +104,14 @@ class Evaluator:
                 self.define(node, part.places(), self._reader(node).load(part, rows))
 
     def store(self, window: Window, run: Run, elements: Elements) -> None:
+        """A window of blocks takes a run of one element, at a block's start. One of a type that
+        the chip lacks takes codes."""
         if window.gathers:
             raise UnsupportedError(f"no back end can scatter the elements of {window.tensor.name}")
-        if window not in self._accesses:
-            wanted = self.indices.is_first_holder(self.layout, window.axes)
-            self._accesses[window] = self._access(window, None, wanted)
+        if window not in self._writers:
+            self._writers[window] = self._writer(window, run)
         stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
-        self._accesses[window].store(run, stored)
+        self._writers[window].store(run, stored)
 
     def evaluate(
         self, roots: Sequence[Node], runs: Sequence[Run], to_come: int = 0
@@ -163,18 +174,32 @@ class Evaluator:
         return rows
 
     def _reader(self, load: Node) -> WindowAccess:
-        if load not in self._accesses:
+        if load not in self._readers:
             wanted = self.indices.is_first_holder(self.layout, self.layout.digits)
-            self._accesses[load] = self._access(load.source, gate_of(load), wanted)
-        return self._accesses[load]
+            self._readers[load] = self._access(load.source, gate_of(load), wanted, self.layout)
+        return self._readers[load]
 
-    def _access(self, window: Window, gate: Node | None, wanted: Int) -> WindowAccess:
+    def _writer(self, window: Window, run: Run) -> Writer:
+        machine, wanted = self.machine, self.indices.is_first_holder(self.layout, window.axes)
+
+        def access(plain: Window, layout: Layout, is_first: Int) -> WindowAccess:
+            return self._access(plain, None, select(wanted, is_first, 0), layout)
+
+        if window.tensor.block > 1:
+            return BlockWriter(machine, window, self.layout, access)
+        if takes_codes(machine, window.tensor.dtype):
+            return CodeWriter(machine, window, self.layout, access, run)
+        return access(window, self.layout, 1)
+
+    def _access(
+        self, window: Window, gate: Node | None, wanted: Int, layout: Layout
+    ) -> WindowAccess:
         is_blocked = any(isinstance(x, Blocks) for x in window.subscripts)
         may_start_early = any(bounds(span.start)[0] < 0 for span in window.spans.values())
         if is_blocked or may_start_early:
             raise UnsupportedError(f"no back end can reach the elements of {window.tensor.name}")
         exists = self.indices.exists(window, gate)
-        return self.machine.access(window, self.layout, self.indices.bind, exists, wanted)
+        return self.machine.access(window, layout, self.indices.bind, exists, wanted)
 
 
 def _keys(node: Node, places: Iterable[Place]) -> list[tuple[Int, ...]]:

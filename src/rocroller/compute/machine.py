@@ -47,7 +47,7 @@ class Alu(Protocol):
 
     def widen(self, dtype: DType, fields: Elements) -> list[Element]: ...
 
-    def narrow(self, dtype: DType, values: Elements) -> list[Element]: ...
+    def narrow(self, dtype: DType, values: Elements, may_be_nan: bool = True) -> list[Element]: ...
 
     def word(self, values: Elements, number: int) -> list[Element]:
         """The low (0) or the high (1) half of 64 bits."""
@@ -56,13 +56,15 @@ class Alu(Protocol):
         """Lane i gets the values of lane i ^ `distance`."""
 
 
-class WindowAccess(Protocol):
+class Writer(Protocol):
+    def store(self, run: Run, elements: Elements) -> None: ...
+
+
+class WindowAccess(Writer, Protocol):
     """A thread's way to its elements of one window. Those outside read 0, and are not stored."""
 
     def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         """`rows` has one for each of the window's gathers, which hold for the whole run."""
-
-    def store(self, run: Run, elements: Elements) -> None: ...
 
 
 class Machine(Protocol):
@@ -72,6 +74,7 @@ class Machine(Protocol):
     threads: int
     wave_size: int
     registers: int  # the most that a thread can have
+    fp8_types: tuple[DType, ...]  # those that `narrow` takes
     workgroup: Int
     thread: Int
     wave: Int

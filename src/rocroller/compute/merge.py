@@ -16,14 +16,14 @@ from rocroller.command import Node
 from rocroller.command.node import identity
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element, Elements, Machine
-from rocroller.compute.stores import evaluated
+from rocroller.compute.streaming import evaluated
 from rocroller.compute.teams import Parts, Starts, Team, write_to_lds
 from rocroller.dtypes import DType, i32
 from rocroller.errors import Error
 from rocroller.expr import Int
-from rocroller.layout import LANE, THREAD, WAVE, WORKGROUP, Digit, Layout
+from rocroller.layout import LANE, REGISTER, THREAD, WAVE, WORKGROUP, Digit, Layout
 from rocroller.program.ir import Place, axes_of
-from rocroller.program.runs import runs_of
+from rocroller.program.runs import Run, runs_of
 
 Merge: TypeAlias = Callable[[Parts, Parts], Parts]
 
@@ -48,11 +48,10 @@ def within_thread(values: Evaluator, reductions: Sequence[Node], aligned_to: int
             combine = functools.partial(alu.compute, reduction.source.op, reduction.dtype)
             if run.axis != span.axis:
                 elements = _masked(values, reduction, places, elements)
-            else:  # elements that lie all inside or all outside need only one mask
-                whole = min(aligned_to, run.length)
-                blocks = [elements[i : i + whole] for i in range(0, run.length, whole)]
-                elements = [_tree(combine, block) for block in blocks]
-                elements = [_tree(combine, _masked(values, reduction, places[::whole], elements))]
+            else:
+                elements = [
+                    _combined(values, reduction, places, elements, min(aligned_to, run.length))
+                ]
             own = keys[: len(elements)]
             if own[0] in total:
                 elements = combine([total[key] for key in own], elements)
@@ -61,11 +60,61 @@ def within_thread(values: Evaluator, reductions: Sequence[Node], aligned_to: int
     return [[total[key] for key in in_order] for total in totals]
 
 
+def within_blocks(
+    values: Evaluator, reduction: Node, runs: Sequence[Run], elements: Elements, aligned_to: int
+) -> list[Element]:
+    """A reduction over blocks, at each place of `runs`: the thread's share of some whole ones."""
+    alu, (op, span, block) = values.machine.alu, reduction.source
+    places = [place for run in runs for place in run.places()]
+    share = sum(offset < block for offset in values.layout.offsets(span.axis))
+    whole = min(aligned_to, runs[0].length, block)
+    totals = [
+        _combined(values, reduction, places[i : i + share], elements[i : i + share], whole)
+        for i in range(0, len(places), share)
+    ]
+    for distance in block_lanes(values, reduction):
+        totals = alu.compute(op, reduction.dtype, totals, alu.exchange(totals, distance))
+    return [total for total in totals for _ in range(share)]
+
+
+def block_lanes(values: Evaluator, reduction: Node) -> list[int]:
+    """The distances between the lanes that share a block. No other thread may have a part of it."""
+    reduction.source.check_tile()
+    _, span, block = reduction.source
+    try:
+        digits, _ = values.layout.divided(span.axis, block)
+        threads = [digit for digit in digits if digit.owner != REGISTER]
+        if any(x.owner not in (LANE, THREAD) for x in threads):
+            raise ValueError
+        distances = _distances(threads)
+        if max(distances, default=0) >= values.machine.wave_size:
+            raise ValueError
+    except ValueError:
+        raise Error(
+            f"a block of {block} along n would not lie in one wave; give each wave a multiple of "
+            "that, with a wider tile or fewer waves along n"
+        ) from None
+    return distances
+
+
+def _distances(lanes: Sequence[Digit]) -> list[int]:
+    return [x.stride << bit for x in lanes for bit in range(x.radix.bit_length() - 1)]
+
+
+def _combined(
+    values: Evaluator, reduction: Node, places: Sequence[Place], elements: Elements, whole: int
+) -> Element:
+    """Of elements along the span. Each `whole` lie all inside or all outside, and share a mask."""
+    combine = functools.partial(values.machine.alu.compute, reduction.source.op, reduction.dtype)
+    parts = [_tree(combine, elements[i : i + whole]) for i in range(0, len(elements), whole)]
+    return _tree(combine, _masked(values, reduction, places[::whole], parts))
+
+
 def _masked(
     values: Evaluator, reduction: Node, places: Sequence[Place], elements: Elements
 ) -> list[Element]:
     """The elements, with the reduction's identity for those past the span's limit."""
-    alu, (op, span), count = values.machine.alu, reduction.source, len(elements)
+    alu, (op, span, _), count = values.machine.alu, reduction.source, len(elements)
     left = alu.value(values.indices.bind(span.limit) - values.first_position(span))
     offsets, nothing = [place[span.axis] for place in places], identity(op, reduction.dtype).source
     operands = offsets, [left] * count, elements, [nothing] * count
@@ -176,6 +225,4 @@ class Merger:
                 f"{machine.threads} threads cannot share out a reduction over this tile; use whole "
                 "waves, and a power of two of them"
             ) from None
-        lanes = layout.owned_by(LANE, [axis])
-        distances = [d.stride << bit for d in lanes for bit in range(d.radix.bit_length() - 1)]
-        return _Holders(distances, layout.owned_by(WAVE, [axis]))
+        return _Holders(_distances(layout.owned_by(LANE, [axis])), layout.owned_by(WAVE, [axis]))

@@ -14,7 +14,8 @@ from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.machine import Machine
 from rocroller.compute.merge import Merger, places_of, within_thread
-from rocroller.compute.stores import evaluated, loaded_words, store_all, words_in_flight
+from rocroller.compute.stores import store_all
+from rocroller.compute.streaming import evaluated, loaded_words, words_in_flight
 from rocroller.compute.teams import Parts, Team, WorkspaceTeam
 from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
@@ -124,7 +125,7 @@ class _Statements:
         for axes in dict.fromkeys(tuple(sorted(store.window.axes)) for store in stores):
             alike = [store for store in stores if {*store.window.axes} == {*axes}]
             self._keep_shared(values, roots_of(alike), axes)
-            store_all(values, alike, runs_of(self._layout, axes))
+            store_all(values, self._program, alike, runs_of(self._layout, axes))
 
     def _reduce(self, values: Evaluator, roots: Sequence[Node], loop: Loop | None) -> None:
         """Computes the reductions under `roots`. Those that are alike share one pass and merge."""

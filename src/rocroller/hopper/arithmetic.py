@@ -106,7 +106,7 @@ class PtxAlu:
         )
         return [_widen(ptx, field, dtype) for field in rounded]
 
-    def narrow(self, dtype: DType, values: Elements) -> list[Element]:
+    def narrow(self, dtype: DType, values: Elements, may_be_nan: bool = True) -> list[Element]:
         registers = self._registers(dtype.wide, values)
         return [Unrounded(x) if dtype.kind == "float" else Packed(x, 0) for x in registers]
 

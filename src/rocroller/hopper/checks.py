@@ -31,6 +31,11 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     if any(tensor.blocking for tensor in program.tensors):
         raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
     if dots:
+        if program.block_reductions or any(node.op == "encode" for node in program.nodes):
+            raise UnsupportedError(
+                f"{target.name} cannot quantize a product in its own kernel; return the product, "
+                "and call rr.quantize on that"
+            )
         if any(factor.scale or factor.dequantised for factor in dots.all_factors):
             raise UnsupportedError(
                 f"{target.name} takes no block scales or weight-only types; use fp8 or int8 with "

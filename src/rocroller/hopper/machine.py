@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from rocroller import expr
 from rocroller.compute.machine import Alu, Bind, Element, first_offset
 from rocroller.contract import WORKSPACE_ADDRESS, Argument
-from rocroller.dtypes import DType, i32
+from rocroller.dtypes import DType, bf8, fp8, i32
 from rocroller.expr import INDEX_MAX, Int
 from rocroller.hopper.arithmetic import PtxAlu, in_register, kind_of
 from rocroller.hopper.memory import GlobalAccess
@@ -28,6 +28,7 @@ class PtxMachine:
         self.alu: Alu = PtxAlu(ptx)
         self.threads, self.wave_size = math.prod(block), WARP
         self.registers = even_registers(self.threads)
+        self.fp8_types: tuple[DType, ...] = (fp8, bf8)
         self.thread: Int = 0
         for name, extent in zip("zyx", block[::-1], strict=True):
             if extent > 1:

@@ -9,7 +9,7 @@ from rocroller.command import Command, Node, Tensor, node
 from rocroller.command.expand import expand
 from rocroller.command.tensor import TABLE
 from rocroller.dtypes import bool_, u32
-from rocroller.program.build import Builder, Tile, integer, iota, load, where, window
+from rocroller.program.build import Builder, Tile, integer, iota, load, reduce_blocks, where, window
 from rocroller.program.ir import Span, Window
 
 Subscripts = Mapping[str, Any]  # for each of the Command's axes, a Span or a position
@@ -22,7 +22,8 @@ def items(program: Builder, command: Command, **extents: int) -> dict[str, Any]:
 
 
 def window_at(tensor: Tensor, at: Subscripts) -> Window:
-    return window(tensor, *(at[axis] for axis in tensor.axes))
+    own = {**at, "n": at["n"] // tensor.block} if tensor.block > 1 else at
+    return window(tensor, *(own[axis] for axis in tensor.axes))
 
 
 def values_at(roots: Iterable[Node], at: Subscripts, given: Mapping[Node, Tile]) -> list[Tile]:
@@ -51,6 +52,8 @@ def _translated(old: Node, args: tuple[Node, ...], at: Subscripts) -> Node:
         return _load(window_at(old.source, at), *map(Tile, args)).node
     if old.op == "gather":
         return load(window_at(old.source, {**at, TABLE: args[0]})).node
+    if old.op == "reduce_blocks":
+        return reduce_blocks(old.source.op, Tile(args[0]), at["n"], old.source.block).node
     if old.op == "index":
         place = at.get(old.source, 0)
         return node.bitcast((iota(place) if isinstance(place, Span) else integer(place)).node, u32)

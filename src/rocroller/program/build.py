@@ -125,6 +125,10 @@ def reduce(op: str, value: Tile, span: Span) -> Tile:
     return Tile(node.node("reduce", value.dtype, (value.node,), Reduction(op, span)))
 
 
+def reduce_blocks(op: str, value: Tile, span: Span, block: int) -> Tile:
+    return Tile(node.node("reduce_blocks", value.dtype, (value.node,), Reduction(op, span, block)))
+
+
 def add(left: Sequence[Tile], right: Sequence[Tile]) -> list[Tile]:
     """The merge of loops that sum."""
     return [_sum(a, b) for a, b in zip(left, right, strict=True)]

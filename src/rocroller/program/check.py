@@ -15,6 +15,7 @@ from rocroller.program.ir import (
     FromMemory,
     Loop,
     Program,
+    Reduction,
     Start,
     Store,
     Window,
@@ -24,7 +25,7 @@ from rocroller.program.ir import (
     symbols_of,
 )
 
-_UNTYPED = ("constant", "scalar", "iota", "integer", "convert", "bitcast", "word")
+_UNTYPED = ("constant", "scalar", "iota", "integer", "convert", "encode", "bitcast", "word")
 
 
 def check(program: Program) -> None:
@@ -60,7 +61,7 @@ def _is_typed(node: Node) -> bool:
         return types == [types[0]] * count and types[0] in allowed and node.dtype is result
     if node.op == "select":
         return types == [bool_, node.dtype, node.dtype]
-    if node.op == "reduce":
+    if isinstance(node.source, Reduction):
         op = node.source.op
         return op in REDUCTIONS and node.dtype in PRIMITIVES[op][1] and types == [node.dtype]
     if node.op == "dot":

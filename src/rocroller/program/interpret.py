@@ -12,13 +12,14 @@ import numpy as np
 from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.node import identity, in_order
-from rocroller.command.reference import cast, operate, reduced
+from rocroller.command.reference import cast, operate, reduced, reduced_in_blocks
 from rocroller.expr import Expr, Int
 from rocroller.program.ir import (
     Blocks,
     FromMemory,
     Loop,
     Program,
+    Reduction,
     Span,
     Start,
     Store,
@@ -114,13 +115,19 @@ class _Item:
             return self._number(node.source)
         if node.op == "iota":
             return self._positions(node.source)
-        if node.op == "reduce":
-            op, span = node.source
-            inside = np.where(self._exists(span), args[0], operate(identity(op, node.dtype)))
-            return reduced(op, inside, node.dtype, self._axes.index(span.axis))
+        if isinstance(node.source, Reduction):
+            return self._reduction(node, *args)
         if node.op == "dot":
             return self._dot(node, *args)
         return operate(node, *args)
+
+    def _reduction(self, node: Node, elements: np.ndarray) -> Any:
+        op, span, block = node.source
+        inside = np.where(self._exists(span), elements, operate(identity(op, node.dtype)))
+        if node.op == "reduce":
+            return reduced(op, inside, node.dtype, self._axes.index(span.axis))
+        node.source.check_tile()
+        return reduced_in_blocks(op, inside, node.dtype, self._axes.index(span.axis), block)
 
     def _dot(self, node: Node, addend: np.ndarray, *factors: np.ndarray) -> np.ndarray:
         exact = np.float64 if node.dtype.kind == "float" else np.int64

@@ -10,11 +10,12 @@ scalars and primitives there are these, with their `source`:
 | `integer`       | Int       | an index expression                                             |
 | `dot`           | Span      | of (c, a, b) and perhaps two scales: c + the sum of a * b       |
 | `reduce`        | Reduction | a value's elements along a span, combined                       |
+| `reduce_blocks` | Reduction | the same for each block of the span, which all its elements get |
 | `state`         | Carried   | what a loop's last trip left                                    |
 | `result`        | Carried   | the same, after the loop                                        |
 | `left`, `right` | Carried   | the states of two parts of a loop, which its `merge` combines   |
 
-`dot` and `reduce` leave out what lies past their span's limit. Nothing here says where a value is
+Dots and reductions leave out what lies past their span's limit. Nothing here says where a value is
 held, or when it is computed.
 """
 
@@ -33,6 +34,7 @@ from rocroller.command.node import in_order
 from rocroller.command.node import node as make_node
 from rocroller.command.tensor import size
 from rocroller.dtypes import DType
+from rocroller.errors import Error
 from rocroller.expr import Int
 
 Place: TypeAlias = Mapping[str, Int]  # a position along each axis
@@ -140,6 +142,12 @@ class Window:
         return span.axis if span else None
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether each position has an element of whole bytes to itself."""
+        is_blocked = any(isinstance(x, Blocks) for x in self.subscripts)
+        return not is_blocked and self.tensor.dtype.bits >= 8
+
+    @property
     def integers(self) -> list[Int]:
         ends = [x for span in self.spans.values() for x in (span.start, span.limit)]
         return [*self.points.values(), *ends]
@@ -183,6 +191,13 @@ class Window:
 class Reduction(NamedTuple):
     op: str
     span: Span
+    block: int = 0  # for `reduce_blocks`
+
+    def check_tile(self) -> None:
+        if self.span.extent % self.block or expr.divisor(self.span.start) % self.block:
+            raise Error(
+                f"the tile cuts blocks of {self.block} along n; make it a multiple of that there"
+            )
 
 
 class Carried(NamedTuple):
@@ -318,9 +333,19 @@ class Program:
 
     @cached_property
     def types(self) -> dict[DType, str]:
-        """Each type that occurs, with what to call its first value in a message."""
-        unnamed = dict.fromkeys((node.dtype for node in self.nodes), "a value")
-        return unnamed | {tensor.dtype: tensor.name for tensor in self.tensors[::-1]}
+        """Each type that the chip must know, with what to call its first value in a message."""
+        unnamed = dict.fromkeys((x.dtype for x in self.nodes if x.op != "encode"), "a value")
+        encoded = {store.window.tensor for store in self.stores if store.value.op == "encode"}
+        return unnamed | {x.dtype: x.name for x in self.tensors[::-1] if x not in encoded}
+
+    @cached_property
+    def block_reductions(self) -> list[Reduction]:
+        return [node.source for node in self.nodes if node.op == "reduce_blocks"]
+
+    @cached_property
+    def packed_stores(self) -> list[Window]:
+        """Those whose elements share bytes."""
+        return [store.window for store in self.stores if store.value.dtype.bits < 8]
 
     def extent(self, tensor: Tensor, axis: str) -> Int:
         return next(window for window in self.windows if window.tensor == tensor).extent(axis)
@@ -344,13 +369,19 @@ class Program:
             for window in self.windows
             for dimension, own in window.spans.items()
             if own == span and window.tensor.size(dimension) is size(dimension)
+            if window.is_elementwise
         )
         return max(lengths, default=1)
 
     @cached_property
     def fast_axis(self) -> str | None:
-        """The axis that accesses should run along: as in the first store of the widest tile."""
-        window = max(self.windows, key=lambda window: len(window.axes))
+        """The axis that accesses should run along: as in the first store of the widest tile.
+
+        Blocks and packed elements come before that, since they need neighbours to be near.
+        """
+        if self.block_reductions:
+            return self.block_reductions[0].span.axis
+        window = max(self.packed_stores or self.windows, key=lambda window: len(window.axes))
         return window.contiguous or (window.axes[-1] if window.axes else None)
 
 
@@ -374,7 +405,7 @@ def spans_of(node: Node) -> list[Span]:
     """Those that the node itself names."""
     if node.op == "load":
         return list(node.source.spans.values())
-    if node.op == "reduce":
+    if isinstance(node.source, Reduction):
         return [node.source.span]
     return [node.source] if node.op in ("iota", "dot") else []
 

@@ -12,6 +12,7 @@ from rocroller.program.ir import Program, axes_of
 ACCESS_BITS = 128  # the widest load or store of one thread
 MAX_THREAD_ELEMENTS = 1024
 MAX_TEAM = 64  # workgroups that share one row
+_BLOCK_LANES = 32  # the most threads that share a block: a wave of any chip has so many
 
 
 def access_length(program: Program) -> int:
@@ -21,9 +22,16 @@ def access_length(program: Program) -> int:
     """
     axes = _apart_from_fast_axis(program)
     windows = [window for window in program.windows if {*window.axes} & {*axes}]
+    windows = [window for window in windows if window.is_elementwise]
     lengths = [window.access_length(axis) for window in windows for axis in axes]
     widest = max((window.tensor.dtype.bits for window in windows), default=32)
-    return min(max(lengths, default=1), ACCESS_BITS // widest)
+    return max(min(max(lengths, default=1), ACCESS_BITS // widest), _least_length(program))
+
+
+def _least_length(program: Program) -> int:
+    """With so many neighbours in a thread, it stores whole bytes, and a block stays in a wave."""
+    groups = (window.tensor.dtype.group for window in program.packed_stores)
+    return max([1, *groups, *(each.block // _BLOCK_LANES for each in program.block_reductions)])
 
 
 def thread_layout(program: Program, threads: int, team: int = 1) -> Layout:
@@ -41,7 +49,7 @@ def thread_layout(program: Program, threads: int, team: int = 1) -> Layout:
     length = largest_power_of_two(common, access_length(program))
     height = math.gcd(*(extents[axis] for axis in down)) or 1
     # Shorter accesses are better than idle threads.
-    while length > 1 and common * height // length < threads:
+    while length > _least_length(program) and common * height // length < threads:
         length //= 2
     width = math.gcd(common // length, threads)
     lines = math.gcd(height, threads // width)

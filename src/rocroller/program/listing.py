@@ -16,6 +16,7 @@ from rocroller.program.ir import (
     FromMemory,
     Loop,
     Program,
+    Reduction,
     Span,
     Start,
     Store,
@@ -69,8 +70,9 @@ class Listing:
         operands = [*map(self.name, node.args)]
         if node.op == "load":
             operands[: len(node.source.gathers)] = [self._window(node.source)]
-        elif node.op == "reduce":
-            operands = [node.source.op, *operands, f"over {node.source.span.axis}"]
+        elif isinstance(node.source, Reduction):
+            op, span, block = node.source
+            operands = [op, *operands, f"over {span.axis}" + (f" by {block}" if block else "")]
         elif node.op == "dot":
             operands.append(f"over {node.source.axis}")
         elif node.op in ("iota", "integer"):
