@@ -45,7 +45,8 @@ from rocroller.api.language.functions import (
 from rocroller.api.language.value import Value
 from rocroller.api.precompiling import precompile
 from rocroller.api.quantize import quantize
-from rocroller.api.scaled import Scaled, convert_fp8, scaled, shuffle
+from rocroller.api.repacking import convert_fp8, shuffle
+from rocroller.api.scaled import Scaled, scaled
 from rocroller.api.specs import spec
 from rocroller.command import Command
 from rocroller.dtypes import (

@@ -138,7 +138,7 @@ def test_shuffled_plain_weights(n):
         (np.zeros((4, 2), np.uint8), {}, "dtype=rr.fp4"),
         (np.zeros((4, 1), np.uint8), {"dtype": rr.fp4}, r"scales must have shape \(4, 2\)"),
         (np.zeros((4, 4), np.uint8), {"dtype": rr.fp4}, r"scales must have shape \(4, 2\)"),
-        (np.zeros((4, 2), np.float32), {"dtype": rr.fp4}, "cannot hold e8m0"),
+        (np.zeros((4, 2), np.float32), {"dtype": rr.fp4}, "as in block="),
         (np.zeros((4, 2), np.uint8), {"dtype": rr.fp4, "shuffled": "scales"}, r"\(32, 8\)"),
     ],
 )

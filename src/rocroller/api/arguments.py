@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from rocroller.api.blocks import Shares
 from rocroller.api.language.terms import Cut
 from rocroller.api.scaled import Scaled, scaled
 from rocroller.api.specs import is_array, is_number, swapped, view_of
 from rocroller.command import Blocking
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
+from rocroller.runtime.view import dense_strides
 
 
 class Array(NamedTuple):
@@ -23,6 +25,7 @@ class Array(NamedTuple):
     blocking: Blocking | None = None
     k_dim: int | None = None  # the dimension that scales or a shuffle take for K
     unpacked: Any = None  # the caller's array, if `array` is a packed copy of it
+    shares: Shares = ()  # for scales, zeros and a global scale
 
     def cut(self, cuts: Sequence[Cut | None]) -> Array:
         """A slice of it, in the same memory."""
@@ -37,6 +40,10 @@ class Array(NamedTuple):
         return self._replace(array=array, view=view)
 
 
+class PowerOfTwo(float):
+    """One scale for all of an MX operand, which the matrix instruction can apply."""
+
+
 def cut_view(view: View, cuts: Sequence[Cut | None]) -> View:
     """Its owner stays the whole array."""
     shape, strides, first = list(view.shape), list(view.strides), 0
@@ -48,13 +55,24 @@ def cut_view(view: View, cuts: Sequence[Cut | None]) -> View:
     return view._replace(address=address, shape=tuple(shape), strides=tuple(strides))
 
 
+def gathered_order(rank: int, k_dim: int) -> list[int]:
+    """The dimensions of the copy that an operand's `order` makes of the other, slowest first."""
+    return sorted(range(rank), key=lambda dim: dim == k_dim)
+
+
+def gathered_view(view: View, k_dim: int) -> View:
+    """Of that copy, at address 0."""
+    order = gathered_order(len(view.shape), k_dim)
+    return view._replace(address=0, strides=dense_strides(view.shape, order))
+
+
 def _as_slice(positions: range | None, to_the_end: bool) -> slice:
     if positions is None:
         return slice(None)
     return slice(positions.start, None if to_the_end else positions.stop, positions.step)
 
 
-# "data" and perhaps "scales", each a Part or a number. Empty for None.
+# "data" and any other parts of a Scaled, each an Array or a number. Empty for None.
 Argument: TypeAlias = dict[str, Any]
 
 
@@ -81,15 +99,17 @@ def parts_of(argument: Any, name: str) -> Argument:
 
 
 def _scaled_parts(operand: Scaled) -> Argument:
-    parts: Argument = {} if operand.scales is None else {"scales": operand.scales}
+    parts, blockings = operand._parts, operand._blockings
     k_dim = len(operand.shape) - 1 - operand.transposed
-    arrays = {"data": operand.data, "scales": operand.scales}
-    for name, view, blocking in zip(arrays, operand._views(), operand._blockings, strict=True):
-        if view is None:
-            continue
-        array = arrays[name]
-        if operand.transposed:
+    for name, view in operand._views().items():
+        array, blocking = parts[name], blockings.get(name)
+        shares = () if name in ("data", "order") else operand._shares(name, view.shape)
+        if operand.transposed and name != "order":
             shape, strides = swapped(view.shape, -1, -2), swapped(view.strides, -1, -2)
             array, view = array.swapaxes(-1, -2), view._replace(shape=shape, strides=strides)
-        parts[name] = Array(array, view, blocking, k_dim if blocking or name == "scales" else None)
+            shares = shares and swapped(shares, -1, -2)
+        along = k_dim if blocking or name != "data" else None
+        parts[name] = Array(array, view, blocking, along, shares=shares)
+    if is_number(operand.scales) and operand._has_mx_number:
+        parts["scales"] = PowerOfTwo(operand.scales)
     return parts

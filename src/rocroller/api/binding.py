@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from rocroller import logs
-from rocroller.api.arguments import Argument, Array, parts_of
+from rocroller.api import blocks
+from rocroller.api.arguments import Argument, Array, gathered_order, parts_of
 from rocroller.api.language.terms import Cut
 from rocroller.api.signature import (
     Dim,
@@ -18,7 +20,6 @@ from rocroller.api.signature import (
     NewArray,
     Signature,
     Use,
-    extents_of_part,
     is_depth,
 )
 from rocroller.command import Command, Scalar, Tensor
@@ -39,7 +40,7 @@ class Binding:
         outputs: The arrays that the caller gets.
         allocators: What made them, unless the caller gave them.
         pending: Pairs of the caller's output and the array that stands in for it.
-        copies: Pairs of a copy that the kernel reads, and the caller's input.
+        copies: For each copy of an input that the kernel reads, what fills it.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Binding:
         self.outputs: list[Any] = []
         self.allocators: list[Callable[[], Any]] = []
         self.pending: list[tuple[Any, Any]] = []
-        self.copies: list[tuple[Any, Any]] = []
+        self.copies: list[Callable[[], None]] = []
 
         if unused := [signature.parameters[i] for i in signature.absent if arguments[i]]:
             raise Error(f"{unused[0]} must be None, as its example was; compile a kernel with it")
@@ -98,15 +99,15 @@ class Binding:
         ):
             if part.unpacked is not None:
                 part.array[...] = parts_of(part.unpacked, "")["data"].array
-        for copy, original in self.copies:
-            library = arrays.library(original)
+        for fill in self.copies:
+            library = arrays.library(self.example)
             assert library
             with library.using(stream, self.gpu.index) if self.gpu else nullcontext():
-                library.assign(copy, original)
+                fill()
 
     def _label(self, use: Use) -> str:
         name = self._signature.parameters[use.parameter]
-        return name if use.part == "data" else f"the scales of {name}"
+        return name if use.part == "data" else f"the {use.part} of {name}"
 
     def _given(self, use: Use) -> Any:
         """The array or number for `use`, if it is what the kernel was compiled for."""
@@ -114,8 +115,9 @@ class Binding:
         part, declared = parts.get(use.part), self._declared.get(use.name or "")
         wanted = {other.part for other in self._signature.uses if other.parameter == use.parameter}
         if parts and wanted != parts.keys():
-            has = "with" if "scales" in wanted else "without"
-            raise Error(f"the kernel was compiled for {label} {has} scales; compile another")
+            odd, name = min(wanted ^ parts.keys()), self._signature.parameters[use.parameter]
+            has = "with" if odd in wanted else "without"
+            raise Error(f"the kernel was compiled for {name} {has} {odd}; compile another")
         if part is None or isinstance(part, Array) != (use.dims is not None):
             kind = "a number" if use.dims is None else "an array"
             raise Error(f"{label} must be {kind}, as it was when the kernel was compiled")
@@ -134,9 +136,21 @@ class Binding:
         if declared and part.blocking != declared.blocking:
             way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
             raise Error(f"{label} is not shuffled as its example was; {way}")
-        if part.k_dim is not None and not is_depth(use.dims[part.k_dim]):
+        if part.k_dim is not None and not is_depth(self._data_dims(use)[part.k_dim]):
             raise Error(f"{label} must run along K; is a .T missing?")
+        if use.shares and not blocks.serves(use.shares, part.shares, parts["data"].view.shape):
+            raise Error(
+                f"{label} must be one for each block of {blocks.shown(use.shares)}, not of "
+                f"{blocks.shown(part.shares)}; compile a kernel for these arguments"
+            )
         return part
+
+    def _data_dims(self, use: Use) -> tuple[Dim, ...]:
+        """Those of the data that it goes with, or its own if they have K."""
+        if use.part == "data" or (use.shares and any(map(is_depth, use.dims or ()))):
+            return use.dims or ()
+        uses = self._signature.uses
+        return next(x.dims or () for x in uses if (x.parameter, x.part) == (use.parameter, "data"))
 
     def _solve(self, parts: dict[Use, Array], outs: Sequence[Array]) -> Extents:
         """The extent of each dimension, by NumPy's broadcasting."""
@@ -145,7 +159,7 @@ class Binding:
         for use, part in parts.items():
             shown = f"{self._label(use)} has shape {part.view.shape}"
             for dim, extent in zip(use.dims or (), use.shape(part.view.shape), strict=True):
-                if use.part == "scales" or (extent == 1 and not is_depth(dim)):
+                if use.part != "data" or (extent == 1 and not is_depth(dim)):
                     continue
                 if dim is None:
                     raise Error(f"{shown}, but must have a 1 where its example was broadcast")
@@ -167,7 +181,9 @@ class Binding:
 
     def _input(self, use: Use, part: Array) -> View:
         tensor, signature = self._tensor(use.name), self._signature
-        dims, extents = use.dims or (), extents_of_part(self._extents, use.part)
+        dims, extents = use.dims or (), use.extents(self._extents)
+        if use.ordered_by is not None:
+            part = self._gathered(part, dims, self._arguments[use.ordered_by]["order"])
         view = signature.collapse(part.view, dims, extents, tensor.sizes, tensor.unit)
         if view and not _repeats_odd_lines(view, tensor):
             return view._replace(strides=_shuffled_strides(view, part)) if part.blocking else view
@@ -179,9 +195,21 @@ class Binding:
         self._note_copy(self._label(use))
         copy, view = self._new(tensor, signature.widened(dims, tensor.sizes), extents, part.array)
         if copy is not None and (library := arrays.library(part.array)):
-            library.assign(copy, part.array)
-            self.copies.append((copy, part.array))
+            self._fill(library.assign, copy, part.array)
         return view
+
+    def _gathered(self, part: Array, dims: Sequence[Dim], order: Array) -> Array:
+        """A copy with its columns in the order in which the other operand stores its own."""
+        view, k_dim = part.view, [*map(is_depth, dims)].index(True)
+        layout = NewArray(view.shape, gathered_order(len(dims), k_dim), view.dtype)
+        copy = self._allocated(layout, part.array)
+        if copy.array is not None and (library := arrays.library(part.array)):
+            self._fill(library.gather, copy.array, part.array, order.array, k_dim)
+        return copy
+
+    def _fill(self, function: Callable[..., None], *args: Any) -> None:
+        self.copies.append(functools.partial(function, *args))
+        function(*args)
 
     def _output(self, tensor: Tensor, index: int, out: Array, is_given: bool) -> View:
         dims = self._signature.result_dims(index)

@@ -8,8 +8,8 @@ from typing import Any
 
 from rocroller.api.language.tracing import identifier
 from rocroller.api.problem import Problem
-from rocroller.api.scaled import MX_TYPES
 from rocroller.command import Command
+from rocroller.command.product import MX_TYPES
 from rocroller.errors import Error
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
 from rocroller.runtime.launcher import Launcher
@@ -24,9 +24,18 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
         emulated = "gfx950" if set(types.values()) & set(MX_TYPES) else "gfx942"
         arch = gpu.arch.partition(":")[0] if gpu else default_arch(emulated)
     target = lookup(arch)
+    decoded = _decoded_in_registers(command)
     for name, dtype in types.items():
-        check_fp8_encoding(target, name, dtype)
+        if name not in decoded:
+            check_fp8_encoding(target, name, dtype)
     return target.arch
+
+
+def _decoded_in_registers(command: Command) -> set[str]:
+    """Narrow weights and block scales. The back end says which of their types a chip takes."""
+    sides = [(product, side) for product in command.products for side in (product.a, product.b)]
+    weights = {side.tensor.name for product, side in sides if product.dequantised(side)}
+    return weights | {tensor.name for _, side in sides for tensor in side.per_block}
 
 
 def checked_solution(solution: Any) -> Solution | dict[str, Any]:

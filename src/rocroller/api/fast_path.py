@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocroller.api.binding import Binding
-from rocroller.api.scaled import Scaled
+from rocroller.api.scaled import PARTS, Scaled
 from rocroller.api.signature import Signature
 from rocroller.command import Command, Scalar
 from rocroller.runtime import arrays
@@ -31,9 +31,10 @@ def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
                 library.view(argument)  # says what kind of tensor this is
                 raise
         elif type(argument) is Scaled:
-            layouts, addresses = describe((argument.data, argument.scales))
+            layouts, addresses = describe(argument._arrays)
             form = argument.dtype, argument.stored_shape, argument.transposed, argument.shuffled
-            key.append((layouts, form))
+            is_mx = not _library_of(type(argument.scales)) and argument._has_mx_number
+            key.append((layouts, form, argument.block, is_mx))
             slots += addresses
         else:
             key.append(type(argument))
@@ -57,7 +58,7 @@ class FastPath:
     ) -> None:
         starts = [len(describe(arguments[:index])[1]) for index in range(len(arguments) + 1)]
         self._workspace = starts[-1]
-        slot = {use.name: starts[use.parameter] + (use.part == "scales") for use in signature.uses}
+        slot = {use.name: starts[use.parameter] + PARTS.index(use.part) for use in signature.uses}
         written = [tensor.name for tensor, _ in command.outputs]
         slot |= {x: self._workspace + 1 + signature.piece(i).result for i, x in enumerate(written)}
         offsets = binding.offsets

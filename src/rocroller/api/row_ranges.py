@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import runtime
+from rocroller.api import blocks
 from rocroller.api.bands import typical_sizes
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.kernel import Kernel
@@ -112,7 +113,7 @@ def _second_last(problem: Problem) -> tuple[int]:
 
 def _without_data(value: Any) -> Any:
     if isinstance(value, Scaled):
-        return replace(value, data=_without_data(value.data), scales=_without_data(value.scales))
+        return value._mapped(_without_data)
     if not is_array(value):
         return value
     view = view_of(value)
@@ -126,11 +127,13 @@ def _with_rows(array: Any, dim: int, rows: int) -> Spec | Scaled:
             raise Error(
                 "the rows of a transposed or shuffled operand cannot vary; pass a plain one"
             )
-        data, scales = (
-            _with_rows(x, dim, rows) if is_array(x) else x for x in (array.data, array.scales)
-        )
         stored = (*array.stored_shape[:dim], rows, *array.stored_shape[dim + 1 :])
-        return replace(array, data=data, scales=scales, stored_shape=stored)
+        parts: dict[str, Any] = {"data": _with_rows(array.data, dim, rows)}
+        for name, view in array._views().items():
+            if name not in ("data", "order"):
+                count = blocks.counts(stored, array._shares(name, view.shape))[dim]
+                parts[name] = _with_rows(array._parts[name], dim, count)
+        return replace(array, stored_shape=stored, **parts)
     view = view_of(array)
     shape, strides = list(view.shape), list(view.strides)
     order = _fastest_first(view.shape, view.strides, dim)

@@ -2,36 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api import autograd
-from rocroller.api.specs import Spec, is_array, is_number, spec, swapped, view_of, whole_numbers
-from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, storage
-from rocroller.command.reference import cast
-from rocroller.dtypes import FP8_TYPES, DType, bf6, bf8, e8m0, fp4, fp6, fp8, u8
-from rocroller.errors import Error, UnsupportedError
-from rocroller.expr import ceil_div
+from rocroller.api import autograd, blocks
+from rocroller.api.blocks import Block, Shares
+from rocroller.api.specs import is_array, is_number, subscripted, swapped, view_of, whole_numbers
+from rocroller.command import SHUFFLED_SCALES, Blocking, storage
+from rocroller.command.product import MX_BLOCK, SCALE_TYPES, WEIGHT_TYPES, ZERO_TYPES
+from rocroller.command.product import MX_TYPES as MX_TYPES
+from rocroller.dtypes import DType, e8m0, f32, fp4, i32, i64, u8
+from rocroller.errors import Error
 from rocroller.runtime import View, arrays
-from rocroller.target import lookup
 
-MX_TYPES = (fp4, fp6, bf6, fp8, bf8)
-_SHUFFLED = {None: (False, False), "data": (True, False), "scales": (False, True)}
-_SHUFFLED["both"] = (True, True)
+PARTS = ("data", "scales", "zeros", "global_scale", "order")
+SHUFFLED = {None: (), "data": ("data",), "scales": ("scales",), "both": ("data", "scales")}
+_PART_TYPES = {
+    "scales": SCALE_TYPES,
+    "zeros": ZERO_TYPES,
+    "global_scale": (f32,),
+    "order": (i32, i64),
+}
+_NVFP4_DEPTH = 16
+_E8M0_BIAS = 127
+
+
+class _NoSuchMatrixError(Error, IndexError):
+    """An IndexError too, so that a loop over a stack ends."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scaled:
     """An operand of `@` in its stored form. `rr.scaled`, `rr.quantize` and `rr.shuffle` make one.
 
+    An element stands for (its code - its zero) * its scale * the global scale. `w[e]` and `w[a:b]`
+    pick matrices from a stack, with no copy.
+
     Attributes:
-        data: The elements [..., rows, K], as packed bytes if they are narrower than one.
-        scales: E8M0 bytes [..., rows, K / 32], one power of two for all, or None.
-        dtype: The elements' type.
+        data: The codes [..., rows, K], as packed bytes if they are narrower than one.
+        scales: One for each block, one number for all, or None.
+        dtype: The codes' type.
+        block: The rows and k that share a scale and a zero. None stands for all of either.
+        zeros: One for each block, or None.
+        global_scale: A number, an array that broadcasts to [..., rows, 1], or None.
+        order: For each stored column, the column of the matrix that it is; or None.
     """
 
     data: Any
@@ -40,9 +60,30 @@ class Scaled:
     stored_shape: tuple[int, ...]
     transposed: bool = False
     shuffled: str | None = None
+    block: Block = MX_BLOCK
+    zeros: Any = None
+    global_scale: Any = None
+    order: Any = None
 
     def __repr__(self) -> str:
-        return f"Scaled({self.shape}, {self.dtype}, shuffled={self.shuffled})"
+        block = "" if self.block == MX_BLOCK else f", block={self.block}"
+        others = "".join(f", with {name}" for name in PARTS[2:] if name in self._parts)
+        return f"Scaled({self.shape}, {self.dtype}{block}{others}, shuffled={self.shuffled})"
+
+    def __getitem__(self, index: Any) -> Scaled:
+        items = index if isinstance(index, tuple) else (index,)
+        if len(items) > len(self.stored_shape) - 2:
+            raise Error(
+                "only the matrices of a stack can be picked; slice rows inside the traced function"
+            )
+        picks = [_pick(item, self.stored_shape[dim]) for dim, item in enumerate(items)]
+        stack = [len(pick) for pick in picks if isinstance(pick, range)]
+        parts = {
+            name: _picked(part, picks)
+            for name, part in self._parts.items()
+            if name != "order" and not is_number(part)
+        }
+        return replace(self, stored_shape=(*stack, *self.stored_shape[len(picks) :]), **parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,56 +102,107 @@ class Scaled:
             raise Error("a batch of scaled matrices has no .T; use .mT to transpose each")
         return self.mT
 
-    @property
-    def _arrays(self) -> tuple[Any, Any]:
-        return self.data, self.scales
-
-    @property
-    def _blockings(self) -> tuple[Blocking | None, Blocking | None]:
-        """How the data, and how the scales, are pre-shuffled."""
-        data, scales = _SHUFFLED[self.shuffled]
-        row_bytes = 16 if self.dtype.bits != 6 else 24
-        tiles = Blocking.tiles(16, row_bytes * 8 // self.dtype.bits)
-        return tiles if data else None, SHUFFLED_SCALES if scales else None
-
-    def _views(self) -> tuple[View, View | None]:
-        """The elements and any block scales, untransposed and without their padding."""
-        *batch, k = self.stored_shape
-        data = _cropped(_as(self.dtype, self.data), self.stored_shape, self._blockings[0], "data")
-        if not is_array(self.scales):
-            return data, None
-        shape = (*batch, ceil_div(k, SCALE_BLOCK))
-        return data, _cropped(_as(e8m0, self.scales), shape, self._blockings[1], "scales")
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Scaled:
+        """With all its PyTorch tensors on `device`. Its types cannot change."""
+        if dtype is not None or isinstance(device, DType) or type(device).__name__ == "dtype":
+            raise Error("a Scaled keeps its types; use .dequantize(), or rr.quantize on that")
+        if not autograd.tensors_of([self.data]):
+            raise Error("only PyTorch's tensors have .to; move the arrays, and wrap them again")
+        return self._mapped(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     @autograd.unrecorded
     def dequantize(self) -> Any:
         """The values as a float32 array, of the data's library and on its device."""
-        elements, scales = self._on_host()
-        values = elements.astype(np.float32)
+        values = self._on_host("data").astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            if scales is not None:
-                values *= np.repeat(scales.astype(np.float32), SCALE_BLOCK, -1)[
-                    ..., : values.shape[-1]
-                ]
-            elif self.scales is not None:
-                values *= np.float32(self.scales)
+            if self.zeros is not None:
+                values -= self._for_each_element("zeros")
+            for name in ("scales", "global_scale"):
+                if name in self._parts:
+                    values *= self._for_each_element(name)
+        if self.order is not None:
+            values = values[..., np.argsort(self._on_host("order"))]
         return _like(values.swapaxes(-1, -2) if self.transposed else values, self.data)
 
-    def _on_host(self) -> tuple[np.ndarray, np.ndarray | None]:
-        parts = []
-        for array, view, blocking in zip(
-            (self.data, self.scales), self._views(), self._blockings, strict=True
-        ):
-            if view is None:
+    @property
+    def _arrays(self) -> tuple[Any, ...]:
+        """Its PARTS, each an array, a number or None."""
+        return self.data, self.scales, self.zeros, self.global_scale, self.order
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {name: x for name, x in zip(PARTS, self._arrays, strict=True) if x is not None}
+
+    @property
+    def _has_mx_scales(self) -> bool:
+        return self.block == MX_BLOCK and is_array(self.scales) and _holds_e8m0(self.scales)
+
+    @property
+    def _has_mx_number(self) -> bool:
+        """Whether its scale is one number that E8M0 holds. That has a NaN too."""
+        if not is_number(self.scales) or self.block != MX_BLOCK or self.dtype not in MX_TYPES:
+            return False
+        fraction, exponent = math.frexp(self.scales)
+        return math.isnan(fraction) or (fraction == 0.5 and abs(exponent - 1) <= _E8M0_BIAS)
+
+    @property
+    def _blockings(self) -> dict[str, Blocking]:
+        """How its parts are pre-shuffled, for those that are."""
+        row_bytes = 16 if self.dtype.bits != 6 else 24
+        tiles = Blocking.tiles(16, row_bytes * 8 // self.dtype.bits)
+        return {x: tiles if x == "data" else SHUFFLED_SCALES for x in SHUFFLED[self.shuffled]}
+
+    def _mapped(self, function: Callable[[Any], Any]) -> Scaled:
+        """With a function of each of its arrays."""
+        return replace(self, **{n: function(x) for n, x in self._parts.items() if not is_number(x)})
+
+    def _shares(self, name: str, shape: Sequence[int]) -> Shares:
+        """Of its scales, zeros or global scale, which have this shape."""
+        block = blocks.PER_ROW if name == "global_scale" else self.block
+        shares = blocks.for_each_dim(block, len(self.stored_shape))
+        may_repeat = len(shares) - (1 if name == "global_scale" else 2)
+        return tuple(
+            None if dim < may_repeat and shape[dim : dim + 1] == (1,) and extent != 1 else share
+            for dim, (share, extent) in enumerate(zip(shares, self.stored_shape, strict=True))
+        )
+
+    def _views(self) -> dict[str, View]:
+        """Its arrays, checked, untransposed and without their padding."""
+        views, blockings = {}, self._blockings
+        if "scales" in blockings and is_array(self.scales) and not self._has_mx_scales:
+            raise Error("only MX scales are ever shuffled; give shuffled='data'")
+        for name, part in self._parts.items():
+            if name == "data":
+                view, shape = _as(self.dtype, part), self.stored_shape
+            elif name in ("scales", "global_scale") and is_number(part):
                 continue
-            stored = _numpy(array)
-            if view.dtype.bits < 8:
-                count = stored.shape[-1] * 8 // view.dtype.bits
-                stored = dtypes.unpack(stored.view(np.uint8), view.dtype, count)
-            if blocking:
-                stored = storage.unshuffle(stored, blocking, *view.shape[-2:])
-            parts.append(stored[tuple(map(slice, view.shape))].view(view.dtype.numpy))
-        return parts[0], parts[1] if parts[1:] else None
+            elif name == "order":
+                view, shape = _part_view(name, part), self.stored_shape[-1:]
+            else:
+                view = _part_view(name, part)
+                shape = blocks.counts(self.stored_shape, self._shares(name, view.shape))
+            views[name] = _cropped(view, shape, blockings.get(name), name)
+        return views
+
+    def _on_host(self, name: str) -> np.ndarray:
+        """The elements of one of its arrays, neither packed nor shuffled."""
+        stored, view = _numpy(self._parts[name]), self._views()[name]
+        if view.dtype.bits < 8:
+            count = stored.shape[-1] * 8 // view.dtype.bits
+            stored = dtypes.unpack(stored.view(np.uint8), view.dtype, count)
+        if blocking := self._blockings.get(name):
+            stored = storage.unshuffle(stored, blocking, *view.shape[-2:])
+        return stored[tuple(map(slice, view.shape))].view(view.dtype.numpy)
+
+    def _for_each_element(self, name: str) -> Any:
+        """Its scales, zeros or global scale in f32, in a shape that broadcasts to the data's."""
+        if is_number(self._parts[name]):
+            return np.float32(self._parts[name])
+        values = self._on_host(name).astype(np.float32)
+        for dim, share in enumerate(self._shares(name, values.shape)):
+            if share not in (1, None):
+                values = values.take(np.arange(self.stored_shape[dim]) // share, dim)
+        return values
 
 
 def scaled(
@@ -119,15 +211,26 @@ def scaled(
     dtype: Any = None,
     shape: Sequence[int] | None = None,
     shuffled: str | None = None,
+    *,
+    block: Sequence[int | None] | None = None,
+    zeros: Any = None,
+    global_scale: Any = None,
+    order: Any = None,
 ) -> Scaled:
-    """Wrap a checkpoint's block-scaled matrix. Only ml_dtypes' 4- and 6-bit arrays are copied.
+    """Wrap a quantised matrix as it is stored. Only ml_dtypes' 4- and 6-bit arrays are copied.
 
     Args:
-        data: [..., rows, K] elements, or bytes with the elements packed along K, first one lowest.
-        scales: [..., rows, K / 32] E8M0 values or their bytes, a power of two for all, or None.
-        dtype: The element type, if `data` is plain bytes.
+        data: [..., rows, K] codes, or bytes with the codes packed along K, first one lowest.
+        scales: One for each block, with any strides: f32, f16, bf16, E4M3, or E8M0 values or their
+            bytes. Or one number for all, or None.
+        dtype: The codes' type, if `data` is plain bytes.
         shape: The shape in elements, if `data` is padded.
         shuffled: "data", "scales" or "both", if they are already in the order of `rr.shuffle`.
+        block: The rows and k that share a scale, with None or -1 for all of either. Without it,
+            E8M0 scales are MX's (1, 32), and others must be one for each row, or one for all.
+        zeros: Subtracted from integer codes. They have the shape of `scales`.
+        global_scale: A further factor: a number, or f32 that broadcasts to [..., rows, 1].
+        order: [K] integers. Stored column j meets column `order[j]` of the other operand.
     """
     # While PyTorch traces, tensors have no memory to check. The call that takes them does that.
     is_traced = autograd.is_watched((data, scales)) and bool(autograd.tensors_of([data]))
@@ -135,65 +238,103 @@ def scaled(
     if dtype is None and stored is u8:
         raise Error("the data is plain bytes; say what they hold, as in dtype=rr.fp4")
     dtype = stored if dtype is None else dtypes.dtype(dtype)
-    if shuffled not in _SHUFFLED:
+    if shuffled not in SHUFFLED:
         raise Error(f"shuffled cannot be {shuffled!r:.40}; give 'data', 'scales', 'both' or None")
-    if scales is not None and dtype not in MX_TYPES:
-        raise Error(f"{dtype} has no block scales; use one of {', '.join(map(str, MX_TYPES))}")
+    if (scales is not None or global_scale is not None) and dtype not in WEIGHT_TYPES:
+        raise Error(f"{dtype} has no block scales; use one of {', '.join(map(str, WEIGHT_TYPES))}")
     if is_traced:
         *batch, k = elements_of(data)[0]
         extents = (*batch, k * stored.bits // dtype.bits) if shape is None else tuple(shape)
-        return Scaled(data, scales, dtype, extents, shuffled=shuffled)
-    if not (scales is None or is_array(scales) or is_number(scales)):
-        raise Error(f"scales must be an array or a power of two, not {type(scales).__name__}")
-    if isinstance(data, np.ndarray) and stored.bits < 8 and stored is dtype:
-        shape, data = shape or data.shape, storage.packed(data)
-    extents = _as(dtype, data).shape if shape is None else whole_numbers(shape, "shape")
-    result = Scaled(data, scales, dtype, extents, shuffled=shuffled)
-    result._views()
+    else:
+        if isinstance(data, np.ndarray) and stored.bits < 8 and stored is dtype:
+            shape, data = shape or data.shape, storage.packed(data)
+        extents = _as(dtype, data).shape if shape is None else whole_numbers(shape, "shape")
+    if zeros is not None and (dtype.kind == "float" or not _is_array(scales, "scales")):
+        raise Error("zeros need integer codes and an array of scales; convert the one that is not")
+    own_block = _block_of(scales, block, extents)
+    if _is_array(scales, "scales"):
+        scales = _with_all_axes(scales, extents, own_block)
+    if _is_array(zeros, "zeros", or_number=False):
+        zeros = _with_all_axes(zeros, extents, own_block)
+    if _is_array(global_scale, "global_scale"):
+        global_scale = _with_rank(global_scale, len(extents))
+    parts = (zeros, global_scale, order)
+    result = Scaled(data, scales, dtype, extents, False, shuffled, own_block, *parts)
+    if not is_traced:
+        _check(result)
     return result
 
 
-@autograd.unrecorded
-def shuffle(operand: Any, parts: str | None = None) -> Scaled:
-    """A matrix [..., rows, K] reordered as matrix instructions read it: do this once, to weights.
-
-    `parts` is "data", "scales" or "both"; by default, all that it has. This runs on the host.
-    """
-    source = operand if isinstance(operand, Scaled) else scaled(operand, None)
-    has_scales = is_array(source.scales)
-    parts = parts or ("both" if has_scales else "data")
-    if parts not in _SHUFFLED or (parts != "data" and not has_scales):
-        raise Error(f"cannot shuffle {parts!r:.40}; give 'data', or with scales 'scales' or 'both'")
-    if len(source.shape) < 2:
-        raise Error("only a matrix can be shuffled; give it two axes")
-    result = replace(source, shuffled=parts)
-    if isinstance(source.data, Spec):
-        views = zip(("data", "scales"), source._views(), result._blockings, strict=True)
-        padded = {name: spec(_padded(v.shape, b), v.dtype) for name, v, b in views if v and b}
-        return replace(result, **padded)  # type: ignore[arg-type]
-    stored = zip(("data", "scales"), source._on_host(), result._blockings, strict=True)
-    changes = {
-        name: _store(storage.shuffle(elements, blocking) if blocking else elements, source.data)
-        for name, elements, blocking in stored
-        if elements is not None
-    }
-    return replace(result, **changes)
+def _is_array(part: Any, name: str, or_number: bool = True) -> bool:
+    """Refuses what is neither an array, None nor an allowed number."""
+    if part is None or (or_number and is_number(part)):
+        return False
+    if not (autograd.tensors_of([part]) or is_array(part)) or not hasattr(part, "shape"):
+        kinds = "an array or a number" if or_number else "an array"
+        raise Error(f"{name} must be {kinds}, not {type(part).__name__}")
+    return True
 
 
-@autograd.unrecorded
-def convert_fp8(array: Any, arch: str) -> tuple[Any, float]:
-    """FP8 data in the encoding that `arch` multiplies, and the factor to multiply results by.
+def _holds_e8m0(scales: Any) -> bool:
+    return dtypes.dtype(scales.dtype) in (u8, e8m0)
 
-    The factor is 2 from OCP's E4M3 to FNUZ, whose range is half as wide, and otherwise 1.
-    """
-    source, target = view_of(array).dtype, lookup(arch)
-    if source not in FP8_TYPES:
-        raise Error(f"the array is {source}, not FP8; convert it with its own library")
-    if not target.fp8_types:
-        raise UnsupportedError(f"{target.name} has no FP8; convert the data to bf16 or f16")
-    (dtype,) = (type_ for type_ in target.fp8_types if type_.mantissa == source.mantissa)
-    factor = 2.0 if source is fp8 and dtype is not fp8 else 1.0
-    return _like(cast(_numpy(array).astype(np.float32) / factor, dtype), array), factor
+
+def _block_of(scales: Any, given: Any, shape: Sequence[int]) -> Block:
+    block = None if given is None else blocks.checked(given)
+    if not _is_array(scales, "scales"):
+        return MX_BLOCK if scales is None or block in (None, MX_BLOCK) else blocks.PER_TENSOR
+    if block is None:
+        return MX_BLOCK if _holds_e8m0(scales) else blocks.inferred(scales.shape, shape)
+    if block[1] == _NVFP4_DEPTH and dtypes.dtype(scales.dtype) is u8:
+        raise Error(
+            "these scales' bytes could be E4M3 or E8M0; view them as the type that they are"
+        )
+    return block
+
+
+def _with_all_axes(part: Any, shape: Sequence[int], block: Block) -> Any:
+    """Scales or zeros that are one for each row may lack K, and one for all may lack any axis."""
+    if len(part.shape) >= len(shape):
+        return part
+    if tuple(part.shape) == tuple(shape[:-1]) and block[0] == 1:
+        return subscripted(part, (..., None))
+    return _with_rank(part, len(shape)) if all(n == 1 for n in part.shape) else part
+
+
+def _with_rank(array: Any, rank: int) -> Any:
+    missing = rank - len(array.shape)
+    return subscripted(array, (*[None] * missing, ...)) if missing > 0 else array
+
+
+def _check(operand: Scaled) -> None:
+    views = operand._views()
+    order: Any = views["order"].owner if "order" in views else None
+    is_on_host = isinstance(order, np.ndarray)  # a look at a GPU's would have to wait for it
+    if is_on_host and (np.sort(order) != np.arange(len(order))).any():
+        raise Error("order must name each column once; for GPTQ's g_idx, give its argsort")
+
+
+def _pick(item: Any, extent: int) -> int | range:
+    try:
+        pick = range(extent)[item if isinstance(item, slice) else operator.index(item)]
+    except IndexError:
+        raise _NoSuchMatrixError(f"there is no matrix {item} in a stack of {extent}") from None
+    except (TypeError, ValueError):
+        pick = None
+    if pick is None or isinstance(item, bool) or (isinstance(pick, range) and pick.step < 0):
+        raise Error(f"a stack has no index {item!r:.40}; give a whole number or a rising slice")
+    return pick
+
+
+def _picked(array: Any, picks: Sequence[int | range]) -> Any:
+    index: list[Any] = []
+    for pick, extent in zip(picks, array.shape, strict=False):
+        if isinstance(pick, range):
+            is_shared = extent == 1 and len(pick) > 0
+            index.append(slice(None) if is_shared else slice(pick.start, pick.stop, pick.step))
+        else:
+            index.append(0 if extent == 1 else pick)
+    return subscripted(array, (*index, ...))
 
 
 def elements_of(tensor: Any) -> tuple[tuple[Any, ...], DType]:
@@ -221,7 +362,19 @@ def _as(dtype: DType, array: Any) -> View:
     return view.unpacked(dtype, -1) if dtype.bits < 8 else view._replace(dtype=dtype)
 
 
-def _padded(shape: tuple[int, ...], blocking: Blocking) -> tuple[int, ...]:
+def _part_view(name: str, array: Any) -> View:
+    view = _array_view(array, name)
+    if name == "scales" and view.dtype is u8:
+        return view._replace(dtype=e8m0)
+    if view.dtype not in _PART_TYPES[name]:
+        types = ", ".join(map(str, _PART_TYPES[name]))
+        raise Error(f"{name} cannot be {view.dtype}; convert to one of {types}")
+    return view
+
+
+def padded(shape: tuple[int, ...], blocking: Blocking | None) -> tuple[int, ...]:
+    if not blocking:
+        return shape
     *batch, rows, k = shape
     return (*batch, rows + -rows % blocking.rows, k + -k % blocking.k)
 
@@ -229,7 +382,7 @@ def _padded(shape: tuple[int, ...], blocking: Blocking) -> tuple[int, ...]:
 def _cropped(view: View, shape: tuple[int, ...], blocking: Blocking | None, what: str) -> View:
     if blocking and (len(shape) < 2 or (view.strides[-1] != 1 and view.span)):
         raise Error(f"shuffled {what} must be a matrix with contiguous rows; copy it")
-    needed = _padded(shape, blocking) if blocking else shape
+    needed = padded(shape, blocking)
     # Only bytes hide their extent, and only a shuffle is padded further than it must be.
     slack = 2 if blocking else int(view.dtype.bits < 8)
     fits = len(view.shape) == len(needed) and all(
@@ -237,7 +390,8 @@ def _cropped(view: View, shape: tuple[int, ...], blocking: Blocking | None, what
         for dim, (has, needs) in enumerate(zip(view.shape, needed, strict=True))
     )
     if not fits:
-        raise Error(f"the {what} must have shape {needed}, not {view.shape}; check dtype and shape")
+        doubt = "dtype, shape and block" if what in ("scales", "zeros") else "dtype and shape"
+        raise Error(f"the {what} must have shape {needed}, not {view.shape}; check {doubt}")
     return view._replace(shape=shape)
 
 

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
+from rocroller.api.blocks import WHOLE_DEPTH, Shares
 from rocroller.api.host_part import HostPart
 from rocroller.api.language.terms import Cut, K
 from rocroller.api.language.tracing import Piece, identifier
-from rocroller.command import SCALE_BLOCK, Command, Scalar
+from rocroller.command import SCALE_BLOCK, Command, Scalar, Tensor
 from rocroller.command.tensor import TABLE, axis_of
 from rocroller.dtypes import DType
 from rocroller.errors import Error
@@ -36,9 +37,17 @@ class Use(NamedTuple):
 
     name: str | None  # None if only the array's shape is used
     parameter: int
-    part: str  # "data" or "scales"
+    part: str  # "data", or another of a Scaled's PARTS
     dims: tuple[Dim, ...] | None  # what each of the array's dimensions is; None for a number
     cuts: tuple[Cut | None, ...] = ()  # for each dimension, if it is a slice of the array
+    shares: Shares = ()  # for scales, zeros and a global scale
+    ordered_by: int | None = None  # the parameter whose `order` it is gathered by, along K
+
+    def extents(self, of_data: Extents) -> Extents:
+        """Scales have one element for each block."""
+        pairs = zip(self.dims or (), self.shares, strict=False)
+        own = {dim: ceil_div(of_data[dim], n or WHOLE_DEPTH) for dim, n in pairs if dim in of_data}
+        return {**of_data, **own}
 
     def shape(self, whole: Sequence[Any]) -> tuple[Any, ...]:
         cuts = self.cuts or (None,) * len(whole)
@@ -73,7 +82,12 @@ class Signature:
     @staticmethod
     def of_command(command: Command) -> Signature:
         """A parameter for each input, with one dimension per axis. Scales come with their data."""
-        owners = {side.scale: side.tensor.name for side in command.operands if side.scale}
+        owners = {
+            each: (side.tensor.name, part)
+            for side in command.operands
+            for each, part in ((side.scale, "scales"), (side.zero, "zeros"))
+            if each
+        }
         written = [tensor for tensor, _ in command.outputs]
         if both := [tensor.name for tensor in written if tensor in command.inputs]:
             raise Error(f"{both[0]} is read and written; name the two apart, and pass out=")
@@ -82,18 +96,20 @@ class Signature:
         numbered = [name for name in command.sizes if axis_of(name) != K]
         dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)}
         dims |= {name: name for name in (K, *command.sizes) if axis_of(name) == K}
-        uses = tuple(
-            Use(
-                each.name,
-                names.index(owners.get(each, each.name)),
-                "scales" if each in owners else "data",
-                None if isinstance(each, Scalar) else tuple(dims[name] for name in each.sizes),
-            )
-            for each in inputs
-        )
+        uses = []
+        for each in inputs:
+            owner, part = owners.get(each, (each.name, "data"))
+            use = Use(each.name, names.index(owner), part, None)
+            if isinstance(each, Tensor):
+                use = use._replace(dims=tuple(dims[name] for name in each.sizes))
+                if each in owners:
+                    use = use._replace(shares=tuple(command.block(each, x) for x in each.axes))
+            uses.append(use)
         groups = {axis: (dim,) for axis, dim in dims.items()}
         results = tuple(tuple(dims[name] for name in tensor.sizes) for tensor in written)
-        return Signature(names, uses, len(numbered), groups, len(written) > 1, results=results)
+        return Signature(
+            names, tuple(uses), len(numbered), groups, len(written) > 1, results=results
+        )
 
     def to_data(self) -> dict[str, Any]:
         return {**vars(self), "groups": dict(self.groups), "host": self.host.to_data()}
@@ -149,6 +165,11 @@ class Signature:
         if self.pieces or self.fixed or any(use.cuts for use in self.uses):
             raise Error(
                 "a header cannot slice or concatenate; make each part an argument or result"
+            )
+        if any(use.ordered_by is not None for use in self.uses):
+            raise Error(
+                "a header cannot apply an operand's order; compile without it, and gather the "
+                "other operand's columns before each launch"
             )
         size_of = {dims[0]: axis for axis, dims in self.groups.items() if len(dims) == 1}
         axes = {
@@ -228,9 +249,20 @@ def _size_along(axis: str | None, names: Sequence[str]) -> str | None:
     return next((name for name in names if axis_of(name) == axis), None)
 
 
-def _use_from(name: Any, parameter: Any, part: Any, dims: Any, cuts: Any = ()) -> Use:
+def _use_from(
+    name: Any,
+    parameter: Any,
+    part: Any,
+    dims: Any,
+    cuts: Any = (),
+    shares: Any = None,
+    ordered_by: Any = None,
+) -> Use:
     own = None if dims is None else tuple(dims)
-    return Use(name, int(parameter), str(part), own, _cuts_from(cuts))
+    if shares is None:  # an older file, whose scales are MX's
+        shares = [SCALE_BLOCK if is_depth(x) else 1 for x in own or () if part == "scales"]
+    shares = tuple(share and int(share) for share in shares)
+    return Use(name, int(parameter), str(part), own, _cuts_from(cuts), shares, ordered_by)
 
 
 def _cuts_from(data: Sequence[Any]) -> tuple[Cut | None, ...]:
@@ -246,13 +278,6 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
             return None
     stride = steps[-1][1] if steps else 0
     return stride if stride >= 0 else None
-
-
-def extents_of_part(extents: Extents, part: str) -> Extents:
-    """Scales have one element for each block of K."""
-    if part != "scales":
-        return extents
-    return {dim: ceil_div(n, SCALE_BLOCK) if is_depth(dim) else n for dim, n in extents.items()}
 
 
 def is_depth(dim: Dim) -> bool:

@@ -67,6 +67,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real) or (isinstance(value, np.generic) and value.dtype.kind in "bfV")
 
 
+def subscripted(array: Any, index: tuple[Any, ...]) -> Any:
+    """`array[index]`, also of a Spec. The index has `...`, and no array."""
+    if not isinstance(array, Spec):
+        return array[index]
+    part = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)[index]
+    return replace(array, shape=part.shape, strides=part.strides)
+
+
 def swapped(items: Sequence[Any], first: int, second: int) -> tuple[Any, ...]:
     result = list(items)
     result[first], result[second] = result[second], result[first]

@@ -8,18 +8,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocroller.api.arguments import Argument, Array, cut_view
+from rocroller.api import scale_places
+from rocroller.api.arguments import Argument, Array, cut_view, gathered_view
+from rocroller.api.blocks import WHOLE_DEPTH
 from rocroller.api.grouping import Grouping, Placed, Places
 from rocroller.api.host_part import HostPart, kind_of
 from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import K, Placement, Rows
 from rocroller.api.language.tracing import Traced, identifier
-from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, extents_of_part
+from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, is_depth
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
 from rocroller.command.tensor import ALIGNMENTS, AXES, TABLE, axis_of
-from rocroller.dtypes import DType, e8m0, i32, u32
+from rocroller.dtypes import DType, e8m0, f32, i32, u32
 from rocroller.errors import Error
 from rocroller.runtime import View, formulas
 
@@ -50,7 +52,7 @@ class ToCommand:
             self._placed(placement, name)
             for placement in dict.fromkeys(one for leaf in leaves for one in leaf.source)
             for name, part in examples[placement.parameter].items()
-            if isinstance(part, Array)
+            if isinstance(part, Array) and name != "order"
         ]
         self._outs = self._pieces_of(outs)
         counted = {each.source[0].place for each in nodes if each.op == "position"} - {None}
@@ -66,7 +68,7 @@ class ToCommand:
         self._signature = self._new_signature()
         self._uses: list[Use] = []
         self._inputs: dict[Any, Tensor] = {}
-        self._operands: dict[Placement, Operand] = {}
+        self._scalars: dict[tuple[Placement, str, DType], Scalar] = {}
         self._fast_axis: str | None = None
         self._formulas: dict[str, Node] = {}
 
@@ -136,7 +138,12 @@ class ToCommand:
             else:
                 dim = placement.shape[place]
                 dims.append(dim if extent == self.extents[dim] else None)
-        return Placed(cut_view(parts[part].view, cuts), tuple(dims), placement.shape)
+        shares = scale_places.shares_of(parts, part)
+        for own, share in enumerate(shares):
+            if share is None and (not is_depth(dims[own]) or scale_places.is_factor(parts, part)):
+                dims[own] = None
+        view = cut_view(parts[part].view, scale_places.cuts_of(cuts, shares))
+        return Placed(view, tuple(dims), placement.shape)
 
     def _pieces_of(self, outs: Sequence[View]) -> list[Placed]:
         """The part of the examples of the results that each output is."""
@@ -180,12 +187,27 @@ class ToCommand:
         m, n = (tuple(place + self._frame.rank for place in side.own) for side in (a, b))
         if m > n:
             self._output_unit = "m"
-        shuffled = any(
-            isinstance(part, Array) and part.blocking
+        has_blocks_of_rows = any(
+            part.blocking or self._block(operand, name)[0] > 1
             for operand in (self._in_order(pair)[0] for pair in products)
-            for part in self._examples[operand.parameter].values()
+            for name, part in self._examples[operand.parameter].items()
+            if isinstance(part, Array)
         )
-        return grouping.with_product(m, n, may_lengthen=not shuffled)
+        return grouping.with_product(m, n, may_lengthen=not has_blocks_of_rows)
+
+    def _block(self, placement: Placement, part: str) -> tuple[int, int]:
+        """The rows and k of a product's operand that share an element of one of its parts."""
+        rows, depth = 1, WHOLE_DEPTH
+        shares = scale_places.shares_of(self._examples[placement.parameter], part)
+        for place, share in zip(placement.places, shares, strict=False):
+            if place == K:
+                depth = share or depth
+            elif place in placement.own:
+                rows = share or rows
+            elif place is not None and share not in (1, None):
+                name = self._names[placement.parameter]
+                raise Error(f"{name} has blocks of rows, which cannot be a batch; keep its axes")
+        return rows, depth
 
     def _in_order(self, operands: Sequence[Placement]) -> Sequence[Placement]:
         """A product's operand along m, then that along n. A later product may be transposed."""
@@ -211,8 +233,8 @@ class ToCommand:
         if each.op == "gather":
             return node.gather(self._input(each.source[0], "data", ()), *args)
         if each.op == "matmul":
-            a, b = map(self._operand, self._in_order(each.source), "mn")
-            return node.product(a, b, each.dtype)
+            a, b = self._in_order(each.source)
+            return self._product(a, b, each.dtype)
         if each.op == "reduction":
             return self._reduction(each.source[0], *args)
         if each.op == "position":
@@ -253,24 +275,60 @@ class ToCommand:
         self._formulas[name] = formula
         return name
 
-    def _operand(self, placement: Placement, row: str) -> Operand:
-        """The same for each product that shares it, so that it is read once."""
-        if placement not in self._operands:
-            self._operands[placement] = self._new_operand(placement, row)
-        return self._operands[placement]
+    def _product(self, a: Placement, b: Placement, dtype: DType) -> Node:
+        operands = self._operand(a, b, "m"), self._operand(b, a, "n")
+        factors = [*self._factors(a, b), *self._factors(b, a)]
+        # Integer codes whose scales all come afterwards are summed exactly.
+        result = node.product(*operands, None if factors else dtype)
+        for factor in factors:
+            result = node.apply("mul", node.convert(result, f32), node.convert(factor, f32))
+        return result
 
-    def _new_operand(self, placement: Placement, row: str) -> Operand:
+    def _factors(self, placement: Placement, other: Placement) -> list[Node]:
+        parts = self._examples[placement.parameter]
+        return [
+            node.load(self._input(placement, name, ()))
+            if isinstance(parts[name], Array)
+            else node.scalar(self._scalar(placement, name, f32))
+            for name in scale_places.after_the_sum(parts, self._examples[other.parameter])
+        ]
+
+    def _operand(self, placement: Placement, other: Placement, row: str) -> Operand:
+        """Equal for each product that shares it, so that it is read once."""
+        parts, others = (self._examples[each.parameter] for each in (placement, other))
         unit = None
         if SECOND_K in self._placed(placement, "data").dims:  # it takes the main one's place in LDS
-            unit = self._operand(self._in_order(self._main)["mn".index(row)], row).tensor.unit
-        data = self._input(placement, "data", (row, K), unit)
-        scales = self._examples[placement.parameter].get("scales")
-        if scales is None:
+            main = self._in_order(self._main)[:: 1 if row == "m" else -1]
+            unit = self._operand(main[0], main[1], row).tensor.unit
+        after = scale_places.after_the_sum(parts, others)
+        if "order" in others:
+            self._need_order(other, placement, parts.keys() - after)
+        ordered_by = other.parameter if "order" in others else None
+        data = self._input(placement, "data", (row, K), unit, ordered_by)
+        if "scales" not in parts or "scales" in after:
             return Operand(data)
-        if isinstance(scales, Array):
-            return Operand(data, self._input(placement, "scales", (row, K)))
-        name = self._named(Use(None, placement.parameter, "scales", None))
-        return Operand(data, Scalar(name, e8m0))
+        if not isinstance(parts["scales"], Array):
+            return Operand(data, self._scalar(placement, "scales", e8m0))
+        scales = self._input(placement, "scales", (row, K))
+        zeros = self._input(placement, "zeros", (row, K)) if "zeros" in parts else None
+        return Operand(data, scales, self._block(placement, "scales"), zeros)
+
+    def _need_order(self, owner: Placement, gathered: Placement, its_parts: set[str]) -> None:
+        data = self._examples[gathered.parameter]["data"]
+        if its_parts != {"data"} or data.blocking or data.view.dtype.bits < 8:
+            first, second = (self._names[each.parameter] for each in (owner, gathered))
+            raise Error(
+                f"the order of {first} moves the columns of {second}, which is packed, shuffled, "
+                "ordered or scaled along K; pass a plain array"
+            )
+        if (use := Use(None, owner.parameter, "order", (None,))) not in self._uses:
+            self._uses.append(use)
+
+    def _scalar(self, placement: Placement, part: str, dtype: DType) -> Scalar:
+        if (key := (placement, part, dtype)) not in self._scalars:
+            name = self._named(Use(None, placement.parameter, part, None))
+            self._scalars[key] = Scalar(name, dtype)
+        return self._scalars[key]
 
     def _named(self, use: Use) -> str:
         """Note a use of a parameter, and name the Command's argument for it."""
@@ -290,6 +348,7 @@ class ToCommand:
         part_name: str,
         required: tuple[str, ...],
         unit: str | None = None,
+        ordered_by: int | None = None,
     ) -> Tensor:
         """Pieces that read the same elements of an array share one tensor."""
         placed, sizes = self._placed(placement, part_name), self._sizes(placement.shape)
@@ -302,12 +361,18 @@ class ToCommand:
             for name in (sizes.get(axis, axis) for axis in AXES)
             if axis_of(name) in required or {*self._groups.get(name, ())} & {*placed.dims}
         )
-        use = Use(None, placement.parameter, part_name, placed.dims, placement.cuts)
+        parts = self._examples[placement.parameter]
+        shares = scale_places.shares_of(parts, part_name)
+        cuts = scale_places.cuts_of(placement.cuts, shares)
+        use = Use(None, placement.parameter, part_name, placed.dims, cuts, shares, ordered_by)
+        if ordered_by is not None:
+            placed = placed._replace(view=gathered_view(placed.view, placement.places.index(K)))
         if (use, own) not in self._inputs:
-            extents = extents_of_part(self.extents, part_name)
-            tensor = self._tensor(self._named(use), placed, extents, own, unit)
-            blocking = self._examples[placement.parameter][part_name].blocking
-            self._inputs[use, own] = replace(tensor, blocking=blocking)
+            tensor = self._tensor(self._named(use), placed, use.extents(self.extents), own, unit)
+            if shares and not scale_places.are_mx_scales(parts[part_name]):
+                # So few are read that alignment would only refuse sizes.
+                tensor = replace(tensor, align=tensor.dtype.bits // 8)
+            self._inputs[use, own] = replace(tensor, blocking=parts[part_name].blocking)
         return self._inputs[use, own]
 
     def _output(self, index: int, dtype: DType) -> Tensor:

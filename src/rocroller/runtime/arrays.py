@@ -51,6 +51,14 @@ class Library:
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
+    def gather(self, target: Any, source: Any, positions: Any, dim: int) -> None:
+        """Fills `target` with those positions of `source` along a dimension."""
+        target[...] = np.take(self.to_numpy(source), positions, dim)
+
+    def reinterpreted(self, array: Any, dtype: DType) -> Any:
+        """The same memory, as another type of the same width."""
+        return self.to_numpy(array).view(dtype.numpy)
+
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
@@ -118,6 +126,13 @@ class _CuPy(Library):
         with target.device:
             target[...] = source
 
+    def gather(self, target: Any, source: Any, positions: Any, dim: int) -> None:
+        with target.device:
+            self.module.take(source, positions, dim, out=target)
+
+    def reinterpreted(self, array: Any, dtype: DType) -> Any:
+        return array.view(dtype.numpy)
+
     def to_numpy(self, array: Any) -> np.ndarray:
         return array.get()
 
@@ -173,6 +188,13 @@ class _Torch(Library):
 
     def assign(self, target: Any, source: Any) -> None:
         self._as_integers(target).copy_(self._as_integers(source))
+
+    def gather(self, target: Any, source: Any, positions: Any, dim: int) -> None:
+        source, positions = self._as_integers(source), self.module.as_tensor(positions)
+        self.module.index_select(source, dim, positions, out=self._as_integers(target))
+
+    def reinterpreted(self, array: Any, dtype: DType) -> Any:
+        return array.detach().view(self._torch_type(dtype))
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return self._as_integers(array).cpu().numpy().view(self._dtype(array).numpy)

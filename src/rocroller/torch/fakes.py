@@ -7,6 +7,7 @@ is told what the trace relied on, so that it makes another graph for sizes that 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
         _insist_on(guard, args)
     for use in signature.uses:
         for axis, cut in enumerate(use.cuts):
-            if cut:
+            if cut and use.part == "data":
                 torch._check(_elements(args[use.parameter])[0][axis] == cut.length)
     # Two results whose extents happen to be equal now share a dimension.
     extents = dict(_extents(signature, args))
@@ -106,11 +107,14 @@ def _example(argument: Any) -> Any:
     """A spec or a number with the values of this run."""
     if isinstance(argument, torch.SymInt):
         return _value_of(argument)
-    if not isinstance(argument, torch.Tensor | Scaled):
+    if isinstance(argument, Scaled):
+        rows, depth, *sizes = map(_example, (*argument.block, *argument.stored_shape))
+        return replace(argument._mapped(_example), block=(rows, depth), stored_shape=tuple(sizes))
+    if not isinstance(argument, torch.Tensor):
         return argument
-    shape, dtype = _elements(argument)
+    shape, dtype = elements_of(argument)
     extents = list(map(_example, shape))
-    if isinstance(argument, Scaled) or dtype.bits < 8:
+    if dtype.bits < 8:
         return spec(extents, dtype)  # only a product takes these, and its results have one order
     return spec(extents, dtype, strides=list(map(_example, argument.stride())))
 

@@ -22,13 +22,23 @@ from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import is_number
+from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
 from rocroller.formats import Format
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.runtime.formulas import as_python
 from rocroller.torch import fakes, names
 
-FORMAT = Format()
+
+def _with_blocks(described: list[Any]) -> list[Any]:
+    """Since version 2, a scaled operand has zeros, a global scale, an order and a block."""
+    for argument in described[1]:
+        if isinstance(argument, list):
+            argument[3][2:2] = [None, None, None, *MX_BLOCK]
+    return described
+
+
+FORMAT = Format((_with_blocks,))
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
 _FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `dispatcher`
@@ -145,7 +155,7 @@ def _flatten(argument: Any, flat: dict[str, list[Any]]) -> Any:
         return None
     if isinstance(argument, Scaled):
         parts = [
-            _flatten(x, flat) for x in (argument.data, argument.scales, *argument.stored_shape)
+            _flatten(x, flat) for x in (*argument._arrays, *argument.block, *argument.stored_shape)
         ]
         return [argument.dtype.name, argument.transposed, argument.shuffled, parts]
     if isinstance(argument, torch.Tensor):
@@ -169,11 +179,13 @@ def _arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
 
     def read(part: Any) -> Any:
         if not isinstance(part, list):
-            return part and next(sources[part])
+            return next(sources[part]) if isinstance(part, str) else part
         dtype, transposed, shuffled, parts = part
-        data, scales, *shape = map(read, parts)
-        shape = [int(n) if isinstance(n, torch.Tensor) else n for n in shape]  # from jit.trace
-        return Scaled(data, scales, dtypes.dtype(dtype), tuple(shape), transposed, shuffled)
+        data, scales, zeros, factor, order, *sizes = map(read, parts)
+        # `torch.jit.trace` makes tensors of sizes.
+        rows, depth, *shape = [int(n) if isinstance(n, torch.Tensor) else n for n in sizes]
+        stored = (dtypes.dtype(dtype), tuple(shape), transposed, shuffled)
+        return Scaled(data, scales, *stored, (rows, depth), zeros, factor, order)
 
     return tuple(map(read, form))
 

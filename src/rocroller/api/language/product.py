@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from rocroller.api.language.promotion import number_type, numpy_type, promote
+import numpy as np
+
+from rocroller.api.language.promotion import known_to_numpy, number_type, numpy_type, promote
 from rocroller.api.language.terms import K, Term, broadcast, tracer_of
 from rocroller.command import node
-from rocroller.dtypes import i32
+from rocroller.command.product import ACTIVATION_TYPES, WEIGHT_TYPES
+from rocroller.dtypes import DType, bf16, i32
 from rocroller.errors import Error
 
 
@@ -39,9 +42,21 @@ def matmul(a: Any, b: Any) -> Term:
         k_dim = tracer.k_dims.get(access.parameter)
         if K not in access.places or (k_dim is not None and access.places[k_dim] != K):
             raise Error("@ must sum along the axis that is scaled or shuffled; is a .T missing?")
-    if (a.dtype.kind == "float") != (b.dtype.kind == "float"):
-        raise Error(f"cannot multiply {a.dtype} by {b.dtype}; convert one before the call")
-    dtype = promote([a.dtype, b.dtype])
+    dtype, own_type = _result_types(a, b)
     product = node.node("matmul", dtype.wide, (), accesses)
-    stored = dtype if dtype.kind == "float" else i32
-    return Term(product, stored, extents, tracer, numpy_type((a, b)))
+    return Term(product, dtype if dtype.kind == "float" else i32, extents, tracer, own_type)
+
+
+def _result_types(a: Term, b: Term) -> tuple[DType, np.dtype]:
+    """Ours, and NumPy's."""
+    for x, weight in ((a, b), (b, a)):
+        if x.dtype in ACTIVATION_TYPES and weight.dtype in WEIGHT_TYPES:
+            return x.dtype, numpy_type([x])
+    if (a.dtype.kind == "float") != (b.dtype.kind == "float"):
+        has_weights = a.dtype in WEIGHT_TYPES or b.dtype in WEIGHT_TYPES
+        way = "make the activations f16 or bf16" if has_weights else "convert one"
+        raise Error(f"cannot multiply {a.dtype} by {b.dtype}; {way} before the call")
+    is_scaled = any(x.node.source[0].parameter in x.tracer.with_scales for x in (a, b))
+    if is_scaled and a.dtype.kind != "float":
+        return bf16, known_to_numpy(bf16)
+    return promote([a.dtype, b.dtype]), numpy_type((a, b))

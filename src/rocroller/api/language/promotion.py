@@ -40,6 +40,8 @@ def number_type(number: Any) -> DType:
 
 
 def known_to_numpy(dtype: DType) -> np.dtype:
+    if dtype.kind != "float" and dtype.bits < 8:
+        return np.dtype("i1")
     return np.dtype(dtype.numpy_name if dtype in _NUMPY_FLOATS or dtype.kind != "float" else "f4")
 
 

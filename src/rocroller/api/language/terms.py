@@ -150,6 +150,9 @@ class TraceState:
     slice_steps: dict[tuple[int, int], int | None] = field(default_factory=dict)
     # The scaled and shuffled parameters, each with the dimension that must be K, if one must.
     k_dims: dict[int, int | None] = field(default_factory=dict)
+    with_scales: set[int] = field(
+        default_factory=set
+    )  # whose values are floats, whatever the codes
     guards: dict[Node, str] = field(default_factory=dict)
     random_streams: int = 0
 

@@ -105,7 +105,9 @@ def _value(index: int, parts: Argument, tracer: TraceState) -> Value | None:
     data = parts["data"]
     if not isinstance(data, Array):
         return Value(numbers.parameter(tracer, index, data))
-    if "scales" in parts or data.blocking:
+    if parts.keys() & {"scales", "global_scale"}:
+        tracer.with_scales.add(index)
+    if len(parts) > 1 or data.blocking:
         known = [part.k_dim for part in parts.values() if isinstance(part, Array)]
         tracer.k_dims[index] = next((dim for dim in known if dim is not None), None)
     shape, dtype = data.view.shape, data.view.dtype
@@ -125,7 +127,11 @@ def _slice_steps(parts: Argument) -> list[int | None]:
     arrays = [part for part in parts.values() if isinstance(part, Array)]
     for k_dim in {part.k_dim for part in arrays if part.k_dim is not None}:
         row_dim = -2 if k_dim == len(steps) - 1 else -1
-        if blocks := [part.blocking.rows for part in arrays if part.blocking]:
+        blocks = [part.blocking.rows for part in arrays if part.blocking]
+        if len(steps) > 1:
+            varying = [part for part in arrays if part.shares and part.view.shape[row_dim] > 1]
+            blocks += [share for part in varying if (share := part.shares[row_dim] or 1) > 1]
+        if blocks:
             steps[row_dim] = math.lcm(*blocks)
         steps[k_dim] = None
     return steps

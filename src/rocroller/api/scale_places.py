@@ -1,0 +1,68 @@
+"""Where a kernel applies an operand's scales: inside the sum over K, or once after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocroller.api.arguments import Argument, Array, PowerOfTwo
+from rocroller.api.blocks import WHOLE_DEPTH, Shares
+from rocroller.api.language.terms import Cut
+from rocroller.command import SCALE_BLOCK
+from rocroller.command.product import MX_TYPES
+from rocroller.dtypes import e8m0
+from rocroller.expr import ceil_div
+
+
+def after_the_sum(parts: Argument, other: Argument) -> tuple[str, ...]:
+    """The parts of an operand that multiply the finished product. Every chip can do that."""
+    names = [name for name in ("scales", "global_scale") if name in parts]
+    if isinstance(parts.get("scales"), PowerOfTwo) and _is_mx(other):
+        names.remove("scales")
+    return tuple(x for x in names if not isinstance(parts[x], Array) or is_factor(parts, x))
+
+
+def shares_of(parts: Argument, name: str) -> Shares:
+    """What a kernel is compiled for. Unless a loop could step by it, a lone block means "all"."""
+    part: Array = parts[name]
+    is_after, shares = is_factor(parts, name), list(part.shares)
+    for dim, share in enumerate(part.shares):
+        if share and part.view.shape[dim] == 1 and (share > 1 or dim == part.k_dim):
+            is_usual = not is_after and share % SCALE_BLOCK == 0 and share <= WHOLE_DEPTH
+            shares[dim] = share if is_usual else None
+    return tuple(shares)
+
+
+def cuts_of(cuts: Sequence[Cut | None], shares: Shares) -> tuple[Cut | None, ...]:
+    """The slices of the scales that go with these slices of the data."""
+    if not shares:
+        return tuple(cuts)
+    pairs = zip(cuts, shares, strict=False)
+    return tuple(_in_blocks(cut, share) if cut and share else None for cut, share in pairs)
+
+
+def _in_blocks(cut: Cut, share: int) -> Cut:
+    if share == 1:
+        return cut
+    return Cut(ceil_div(cut.length, share), cut.start // share, ceil_div(cut.extent, share))
+
+
+def is_factor(parts: Argument, name: str) -> bool:
+    """Whether an array is the same all along K, and is either one for each row or one for all."""
+    part: Array = parts[name]
+    if not part.shares or (name != "global_scale" and ("zeros" in parts or are_mx_scales(part))):
+        return False
+    pairs = enumerate(zip(part.view.shape, part.shares, strict=True))
+    return all(count == 1 or (share == 1 and dim != part.k_dim) for dim, (count, share) in pairs)
+
+
+def are_mx_scales(scales: Array) -> bool:
+    blocks = [(dim, share) for dim, share in enumerate(scales.shares) if share not in (1, None)]
+    return scales.view.dtype is e8m0 and blocks == [(scales.k_dim, SCALE_BLOCK)]
+
+
+def _is_mx(parts: Argument) -> bool:
+    """Whether it meets the matrix unit as an MX operand, with or without scales."""
+    scales = parts.get("scales")
+    is_usual = scales is None or isinstance(scales, PowerOfTwo)
+    has_mx_scales = isinstance(scales, Array) and are_mx_scales(scales)
+    return parts["data"].view.dtype in MX_TYPES and (is_usual or has_mx_scales)
