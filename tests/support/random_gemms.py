@@ -1,13 +1,16 @@
 """Seeded random GEMMs, over every type, chip and field of a Solution."""
 
+import math
 import random
 from dataclasses import replace
 
 from rocroller import dtypes
+from rocroller.amd.fit import candidates
+from rocroller.command.product import MX_TYPES, SCALE_TYPES, WEIGHT_TYPES, ZERO_TYPES
 from rocroller.solution import Solution
 from rocroller.solution.solution import LOAD_PATHS, SCHEDULERS, STREAM_K_MODES
 from rocroller.target import lookup
-from support.gemms import Gemm
+from support.gemms import Blocks, Gemm
 
 ARCHS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx950", "gfx950", "gfx1100", "gfx1201"]
 AMD_ARCHS = [*ARCHS, "gfx942", "gfx1151", "gfx1200"]
@@ -60,6 +63,64 @@ def random_gemm(seed, archs=ARCHS):
     )
 
 
+def quantised_gemm(seed, archs=ARCHS):
+    """With block scales, with weights that are dequantised, or with MX operands on any chip."""
+    pick = random.Random(f"quantised {seed}")
+    target = lookup(pick.choice(archs))
+    kind = pick.choice([_block_scaled, _weight_only, _weight_only, _microscaled])
+    sides = kind(pick, target)[:: pick.choice([1, 1, -1])]
+    (a, scale_a), (b, scale_b) = sides
+    is_packed = [dtypes.dtype(name).bits < 8 for name in (a, b)]
+    a_along_k, b_along_k = (packed or pick.random() < 0.7 for packed in is_packed)
+    unit = pick.choice([1, 2, 8, 32, 32])
+    case = Gemm(
+        target.name,
+        tuple(pick.randint(1, most // unit) * unit for most in (100, 300, 900)),
+        a,
+        b,
+        d=pick.choice(["f32", "bf16"]),
+        trans="NT"[a_along_k] + "TN"[b_along_k],
+        output_unit=pick.choice("mn"),
+        scales=(scale_a, scale_b),
+        shuffled_b=b_along_k and pick.random() < 0.2,
+        batch=pick.choice([0, 0, 0, 2]),
+        align=pick.choice([16, 16, 16, 4, 1]),
+        pad=pick.choice([0, 0, 1, 3]),
+        beta=pick.choice([0.5, 0.0]),
+    )
+    instruction = pick.choice(candidates(case.command().product.types, target)[:2])
+    solution = _solution(pick, target, instruction)
+    depth = pick.choice([32, 64, 96, 128, 128, 256]) * solution["k_waves"]
+    solution["tile"] = (*solution["tile"][:2], math.lcm(depth, instruction.k * solution["k_waves"]))
+    return replace(case, solution=solution)
+
+
+def _blocks(pick, depths, zero=None):
+    block = pick.choice([1, 1, 1, 16, 128, 128, 96]), pick.choice(depths)
+    return Blocks(block, pick.choice(SCALE_TYPES).name, zero, along_k=pick.random() < 0.5)
+
+
+def _block_scaled(pick, target):
+    types = pick.choice([[dtypes.i8], target.fp8_types or [dtypes.i8]])
+    first = _blocks(pick, [32, 64, 96, 128, 128, 512])
+    second = pick.choice([None, "single", _blocks(pick, [first.block[1], 128])])
+    return [(pick.choice(types).name, scales) for scales in (first, second)]
+
+
+def _weight_only(pick, target):
+    dtype = pick.choice([*WEIGHT_TYPES, dtypes.u4, dtypes.i4, dtypes.fp4])
+    zero = pick.choice(ZERO_TYPES).name if dtype.kind != "float" and pick.random() < 0.6 else None
+    blocks = _blocks(pick, [16, 32, 32, 64, 96, 128, 128, 1024], zero)
+    others = [None, "single", "separate", "shuffled"] if dtype in MX_TYPES else [None]
+    scales = blocks if pick.random() < 0.7 else pick.choice(others)
+    return [(pick.choice(["f16", "bf16"]), None), (dtype.name, scales)]
+
+
+def _microscaled(pick, target):
+    scales = "separate", pick.choice([None, "single", "separate", "separate"])
+    return [(pick.choice(MX_TYPES).name, each) for each in scales]
+
+
 def _solution(pick, target, instruction):
     waves = pick.choice([(1, 1), (2, 2), (2, 2), (1, 4), (2, 1), (3, 1), (4, 2)])
     k_waves = pick.choice([1, 1, 1, 2])
@@ -103,9 +164,9 @@ def _solution(pick, target, instruction):
     }
 
 
-def chosen_gemm(seed, archs=AMD_ARCHS):
+def chosen_gemm(seed, archs=AMD_ARCHS, draw=random_gemm):
     """A random problem, with the Solution that the chooser gives a far larger or thinner one."""
-    case, pick = random_gemm(seed, archs), random.Random(seed)
+    case, pick = draw(seed, archs), random.Random(seed)
     sizes = {axis: round(2 ** pick.uniform(0, 14)) for axis in "mnk"} | {"b": case.batch or 1}
     return replace(case, solution=Solution.choose(case.command(), case.arch, sizes))
 

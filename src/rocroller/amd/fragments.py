@@ -57,7 +57,7 @@ def lane_origin(
         turn = lane % TRANSPOSE_LANES // per_row
     own_k = geometry.instruction_k(bits, group, 0)
     if operand.scales_sums:
-        own_k = 0
+        own_k = 0 * group  # the same in every lane
         if operand.split is geometry.rows:
             own_row = _results(operand).position("row", lane=lane)
     elif operand.is_scale and geometry.types.is_scaled:
