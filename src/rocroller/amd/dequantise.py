@@ -69,6 +69,8 @@ class Dequantiser:
         wave = self._wave
         if dtype is f32:
             return place.word
+        if dtype is u8:
+            return wave.bytes_as_floats([place])[0]
         if dtype.kind != "float":
             return wave.convert(i32, f32, wave.widen(dtype, [place]))[0]
         if dtype is e8m0:

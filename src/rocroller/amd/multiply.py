@@ -74,6 +74,7 @@ class WaveMultiplier:
         self._sides = [[sides[dot.factors[split.side]] for split in splits] for dot in dots.dots]
         self._dequantiser = Dequantiser(wave)
         self._tile = self._phase = 0
+        self._dequantising = 0  # instructions that the last fragment took
         self._ready: dict[tuple[Factor, int, int], Registers] = {}
 
     def multiply(self, tile: int, phase: int, time: Interval) -> None:
@@ -85,7 +86,8 @@ class WaveMultiplier:
         pace = (time.end - time.start) / len(order)
         sums: dict[ResultTile, Registers] = {}
         for i, product in enumerate(order):
-            wave.deadline(time.start + (i - lead) * pace)
+            spread = lead * pace / self._dequantising if self._dequantising else 0
+            wave.deadline(time.start + (i - lead) * pace, spread)
             sides = [*zip(self._sides[product.dot], (product.row, product.column), strict=True)]
             a, b = (self._fragment(side, its, product.k_step) for side, its in sides)
             wave.deadline(time.start + i * pace)
@@ -135,8 +137,9 @@ class WaveMultiplier:
             bytes_ = side.steps["data"].fragment(self._tile, self._phase, key[1:])
             if factor.dequantised:
                 scale, zero = (self._stored(side, x, tile, k_step)[0] for x in ("scale", "zero"))
-                types = factor.window.tensor.dtype, factor.dequantised
+                types, length = (factor.window.tensor.dtype, factor.dequantised), self._wave.length
                 self._ready[key] = self._dequantiser.dequantised(bytes_, *types, scale, zero)
+                self._dequantising = self._wave.length - length + UNPACK_LEAD
             else:
                 self._ready[key] = self._wave.gather(bytes_)
         words = self._ready[key]

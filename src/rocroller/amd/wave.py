@@ -125,8 +125,8 @@ class Wave(ABC):
         """Names the loop's step that the next operations belong to."""
 
     @abstractmethod
-    def deadline(self, time: float) -> None:
-        """When, in a K tile's time, the next operations should issue."""
+    def deadline(self, time: float, pace: float = 0) -> None:
+        """When, in a K tile's time, the next instructions should issue, `pace` apart."""
 
     @abstractmethod
     def barrier(self, regions: Sequence[Hashable]) -> None:

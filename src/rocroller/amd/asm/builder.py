@@ -39,7 +39,7 @@ class Scope:
 class InstBuilder:
     def __init__(self, target: Target) -> None:
         self.target, self.isa = target, FAMILIES[target.family]
-        self.tag = Tag("", 0)
+        self.tag, self.pace = Tag("", 0), 0.0  # each deadline is that much after the last
         self._out: list[Inst] = []
         self._code = [self._out]  # in pieces, as some are still being filled
         self._scopes = [Scope()]
@@ -54,6 +54,8 @@ class InstBuilder:
 
     def emit(self, inst: Inst) -> None:
         inst.tag = self.tag
+        if self.pace:
+            self.tag = Tag(self.tag.step, self.tag.deadline + self.pace)
         self._out.append(inst)
         self.length += 1
         check_length(self.length)

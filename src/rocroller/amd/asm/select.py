@@ -91,10 +91,10 @@ class AmdWave(Wave):
         self.builder.emit(Inst(Kind.PRIORITY, "s_setprio", (0,)))
 
     def note(self, text: str) -> None:
-        self.builder.tag = Tag(text, 0)
+        self.builder.tag, self.builder.pace = Tag(text, 0), 0
 
-    def deadline(self, time: float) -> None:
-        self.builder.tag = Tag(self.builder.tag.step, time)
+    def deadline(self, time: float, pace: float = 0) -> None:
+        self.builder.tag, self.builder.pace = Tag(self.builder.tag.step, time), pace
 
     def barrier(self, regions: Sequence[Hashable]) -> None:
         defs = (BARRIER_ORDER, *map(self._region, regions))

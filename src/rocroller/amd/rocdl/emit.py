@@ -137,7 +137,7 @@ class RocdlWave(Wave):
     def note(self, text: str) -> None:
         self._f.do(f"// {text}")
 
-    def deadline(self, time: float) -> None:
+    def deadline(self, time: float, pace: float = 0) -> None:
         """LLVM has its own scheduler."""
 
     def barrier(self, regions: Sequence[Hashable]) -> None:
