@@ -10,6 +10,7 @@ kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `
 
 from rocroller import settings, trace
 from rocroller import torch as _torch  # noqa: F401 (it registers itself)
+from rocroller.api.checkpoints import from_checkpoint
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
 from rocroller.api.gemm import matmul
@@ -112,6 +113,7 @@ __all__ = [
     "fp6",
     "fp8",
     "fp8_fnuz",
+    "from_checkpoint",
     "gelu",
     "i4",
     "i8",
