@@ -1,8 +1,9 @@
 """PyTorch layers that run rocroller's kernels. They are for inference."""
 
 from rocroller.torch.layers import Linear, _no_effect
+from rocroller.torch.modules import Module
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "Module"]
 
-# Pickled layers name these two, so they go by the public module.
-Linear.__module__ = _no_effect.__module__ = __name__
+# Pickled layers name these, so they go by the public module.
+Linear.__module__ = Module.__module__ = _no_effect.__module__ = __name__

@@ -71,7 +71,10 @@ def as_stated(function, *args, examples=None):
     binding = bind(problem, *args)
     inputs = {name: elements(view) for name, view in binding.views.items() if name != "out"}
     out = reference(problem.command, inputs | binding.scalars, binding.sizes)["out"]
-    return out.reshape(binding.outputs[0].shape)
+    (result,), view = binding.outputs, binding.views["out"]
+    strides = [stride * result.itemsize for stride in view.strides]
+    np.lib.stride_tricks.as_strided(result, view.shape, strides)[...] = out
+    return result
 
 
 def expected(x, w):
@@ -91,6 +94,7 @@ WEIGHTS = {
     "fp8 blocks": make(rr.fp8, (N, K), (32, 128)),
     "whole rows in blocks": make(rr.fp8, (N, K), (16, None)),
     "whole columns in blocks": make(rr.i8, (N, K), (None, 64)),
+    "E8M0 rows": make(rr.fp8, (N, K), (1, None), E8M0),
     "MXFP4": make(rr.fp4, (N, K), (1, 32), E8M0),
     "NVFP4": make(rr.fp4, (N, K), (1, 16), E4M3, global_scale=0.75),
     "global scale for each row": make(rr.fp4, (N, K), (1, 16), E4M3, global_scale=PER_ROW),
@@ -317,6 +321,61 @@ def test_ocp_codes_convert_exactly(dtype, scales):
     assert rr.convert_fp8(source, "gfx950") == (source, 1.0)
     with pytest.raises(rr.Error, match="cannot hold every"):
         rr.convert_fp8(converted, "gfx950")
+
+
+@pytest.mark.parametrize("name", ["uint4 with zeros", "zeros for each row", "NVFP4", "int8 rows"])
+def test_matmul_on_the_emulator(name):
+    x, w = activations(5, K), WEIGHTS[name]
+    result = rr.matmul(x.operand, w.operand.T, out_dtype=rr.f32, arch="gfx942")
+    assert np.array_equal(result, expected(x, w))
+
+
+def test_jit_compiles_for_each_format():
+    jitted, x = rr.jit(product, arch="gfx942"), activations(5, 128)
+    for block in ((1, 64), (1, 96)):  # their arrays have the same shapes
+        w = make(rr.i8, (16, 128), block)
+        assert np.array_equal(jitted(x.operand, w.operand), expected(x, w))
+    codes = make(rr.fp8, (16, 128), (1, None)).operand.data
+    for scale in (0.5, 0.75):
+        w = rr.scaled(codes, scale)
+        result = rr.matmul(w, w.T, out_dtype=rr.f32, arch="gfx950")
+        assert np.array_equal(result, codes.astype("f8") @ codes.astype("f8").T * scale**2)
+
+
+def test_a_saved_kernel_keeps_its_format(tmp_path):
+    x, w = activations(5, K), WEIGHTS["activation order"]
+    specs = w.operand._mapped(lambda part: rr.spec(part.shape, part.dtype))
+    rr.compile(product, x.operand, specs, arch="gfx942").save(tmp_path / "kernel.co")
+    kernel = rr.load(tmp_path / "kernel.co")
+    launch = kernel.bind(x.operand, w.operand)
+    x.operand[:] *= 2  # each run gathers anew
+    launch.run()
+    assert np.array_equal(launch.outputs[0], 2 * expected(x, w))
+    other = make(rr.u4, (N, K), (1, 32), "f2", "u1", order=ORDER).operand
+    assert "each block of 1 x 64" in kernel.why_not(x.operand, other)
+
+
+def test_a_header_takes_every_part(tmp_path):
+    w = make(rr.u4, (N, K), (1, 64), "f2", "u1", global_scale=2.0).operand
+    kernel = rr.compile(product, rr.spec((4, K), rr.f16), w, arch="gfx942")
+    header = kernel.export_c(tmp_path).read_text()
+    for text in ("per 1x64", "w_scales_data;", "w_zeros_data;", "float w_global_scale_value;"):
+        assert text in header
+
+
+@pytest.mark.parametrize("dtype", [rr.fp8, rr.i8])
+def test_hopper_takes_scales_for_each_row(dtype):
+    x = rr.scaled(rr.spec((64, 256), dtype), rr.spec(64, rr.f32))
+    w = rr.scaled(rr.spec((128, 256), dtype), 0.3)
+    assert "wgmma" in rr.compile(product, x, w, arch="sm_90a").assembly
+
+
+@pytest.mark.parametrize("block", [(1, 128), (32, 128), (1, None), (None, None)])
+def test_precompile_varies_the_rows_of_scales(block):
+    w = make(rr.i8, (128, 256), (128, 128)).operand
+    x, taller = (make(rr.i8, (m, 256), block, layout="F").operand for m in (40, 65))
+    (kernel,) = rr.precompile(x, w.T, m=65, arch="gfx942")
+    assert kernel.why_not(taller, w.T, None, None, None) is None
 
 
 def test_a_pickle_from_before_blocks():

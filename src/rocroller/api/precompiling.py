@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from rocroller.api import forms, gemm, linear
+from rocroller.api.fast_path import describe
 from rocroller.api.kernel import Kernel
 from rocroller.api.row_ranges import kernels_for_rows, sizes_in
+from rocroller.api.scaled import Scaled
 from rocroller.errors import Error
 
 
@@ -38,8 +40,8 @@ def precompile(
     if any(each is not None for each in (b, c, out_dtype, arch)) or (alpha, beta) != (1, 0):
         raise Error("a model's layers have their own weights, types and arch; give only m")
     kernels = {}
-    for layer in _distinct_layers(a):
-        args = (layer.weight.new_empty(2, layer.in_features), layer.weight, layer.bias)
+    for layer, x in _distinct_calls(a):
+        args = (x, layer.weight, layer.bias)
         for kernel in kernels_for_rows(
             linear.dispatcher(layer.activation, layer.arch), args, sizes
         ):
@@ -47,13 +49,20 @@ def precompile(
     return list(kernels.values())
 
 
-def _distinct_layers(model: Any) -> Iterable[Any]:
+def _distinct_calls(model: Any) -> Iterable[tuple[Any, Any]]:
+    """Layers, each with an input that it may get."""
     nn = sys.modules.get("rocroller.nn")  # without it, no model can have its layers
-    layers = {
-        (layer.extra_repr(), layer.weight.dtype, layer.weight.stride(), layer.weight.device): layer
-        for layer in model.modules()
-        if nn and isinstance(layer, nn.Linear)
-    }
+    layers = [layer for layer in model.modules() if nn and isinstance(layer, nn.Linear)]
     if not layers:
         raise Error("the model has no rr.nn.Linear; replace its layers with rr.nn.Linear.of(layer)")
-    return layers.values()
+    # A scaled weight does not tell the activations' type, but the other parameters may.
+    torch, calls = sys.modules["torch"], {}
+    halves = [torch.float16, torch.bfloat16]
+    halves = [x for x in halves if any(x == each.dtype for each in model.parameters())] or halves
+    for layer in layers:
+        is_scaled = isinstance(layer.weight, Scaled)
+        data = layer.weight.data
+        for dtype in halves if is_scaled else [data.dtype]:
+            x = data.new_empty(2, layer.in_features, dtype=dtype)
+            calls[layer.extra_repr(), dtype, describe([layer.weight])[0]] = layer, x
+    return calls.values()

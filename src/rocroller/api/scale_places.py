@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocroller.api.arguments import Argument, Array, PowerOfTwo
-from rocroller.api.blocks import WHOLE_DEPTH, Shares
+from rocroller.api.blocks import Shares
 from rocroller.api.language.terms import Cut
 from rocroller.command import SCALE_BLOCK
 from rocroller.command.product import MX_TYPES
 from rocroller.dtypes import e8m0
 from rocroller.expr import ceil_div
+
+_USUAL_SIZES = (16, 32, 64, 128, 256)
 
 
 def after_the_sum(parts: Argument, other: Argument) -> tuple[str, ...]:
@@ -22,13 +24,13 @@ def after_the_sum(parts: Argument, other: Argument) -> tuple[str, ...]:
 
 
 def shares_of(parts: Argument, name: str) -> Shares:
-    """What a kernel is compiled for. Unless a loop could step by it, a lone block means "all"."""
+    """What a kernel is compiled for. A lone block means "all", unless it is of a usual size."""
     part: Array = parts[name]
     is_after, shares = is_factor(parts, name), list(part.shares)
     for dim, share in enumerate(part.shares):
         if share and part.view.shape[dim] == 1 and (share > 1 or dim == part.k_dim):
-            is_usual = not is_after and share % SCALE_BLOCK == 0 and share <= WHOLE_DEPTH
-            shares[dim] = share if is_usual else None
+            is_usual = share in _USUAL_SIZES
+            shares[dim] = share if is_usual and not is_after else None
     return tuple(shares)
 
 
@@ -49,7 +51,12 @@ def _in_blocks(cut: Cut, share: int) -> Cut:
 def is_factor(parts: Argument, name: str) -> bool:
     """Whether an array is the same all along K, and is either one for each row or one for all."""
     part: Array = parts[name]
-    if not part.shares or (name != "global_scale" and ("zeros" in parts or are_mx_scales(part))):
+    # Only the loop can subtract zeros, and on some chips only it can decode a scale of 8 bits.
+    if (
+        not part.shares
+        or part.view.dtype.bits == 8
+        or (name != "global_scale" and "zeros" in parts)
+    ):
         return False
     pairs = enumerate(zip(part.view.shape, part.shares, strict=True))
     return all(count == 1 or (share == 1 and dim != part.k_dim) for dim, (count, share) in pairs)

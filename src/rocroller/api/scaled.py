@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,6 +71,15 @@ class Scaled:
         others = "".join(f", with {name}" for name in PARTS[2:] if name in self._parts)
         return f"Scaled({self.shape}, {self.dtype}{block}{others}, shuffled={self.shuffled})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, so that `torch.load` has only this class to trust."""
+        let_torch_load()
+        numbers = {name: float(x) for name, x in self._parts.items() if is_number(x)}
+        return vars(self) | numbers | {"dtype": self.dtype.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, dtype=dtypes.dtype(state["dtype"]))
+
     def __getitem__(self, index: Any) -> Scaled:
         items = index if isinstance(index, tuple) else (index,)
         if len(items) > len(self.stored_shape) - 2:
@@ -106,7 +116,7 @@ class Scaled:
         """With all its PyTorch tensors on `device`. Its types cannot change."""
         if dtype is not None or isinstance(device, DType) or type(device).__name__ == "dtype":
             raise Error("a Scaled keeps its types; use .dequantize(), or rr.quantize on that")
-        if not autograd.tensors_of([self.data]):
+        if not self._is_torchs:
             raise Error("only PyTorch's tensors have .to; move the arrays, and wrap them again")
         return self._mapped(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
@@ -132,6 +142,10 @@ class Scaled:
     @property
     def _parts(self) -> dict[str, Any]:
         return {name: x for name, x in zip(PARTS, self._arrays, strict=True) if x is not None}
+
+    @property
+    def _is_torchs(self) -> bool:
+        return all(is_number(x) or autograd.tensors_of([x]) for x in self._parts.values())
 
     @property
     def _has_mx_scales(self) -> bool:
@@ -263,6 +277,12 @@ def scaled(
     if not is_traced:
         _check(result)
     return result
+
+
+def let_torch_load() -> None:
+    """By default, `torch.load` refuses every class that it has not been told of."""
+    if torch := sys.modules.get("torch"):
+        torch.serialization.add_safe_globals([Scaled])
 
 
 def _is_array(part: Any, name: str, or_number: bool = True) -> bool:

@@ -227,7 +227,7 @@ class _Torch(Library):
         return getattr(self.module, dtype.numpy_name)
 
     def _as_integers(self, array: Any) -> Any:
-        return array.detach().view(getattr(self.module, f"int{8 * array.element_size()}"))
+        return as_integers(self.module, array)
 
 
 # Module -> its array class, and how to handle it.
@@ -256,6 +256,11 @@ def refuse_subclass(torch: Any, tensor: Any) -> None:
             f"a {type(tensor).__name__} has no plain memory for a kernel to use; pass an ordinary "
             "tensor, such as its .to_local() or .dequantize()"
         )
+
+
+def as_integers(torch: Any, tensor: Any) -> Any:
+    """The same memory. PyTorch can do little with its narrow types, and converts what it copies."""
+    return tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 def stream_handle(stream: Any) -> int:

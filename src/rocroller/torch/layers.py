@@ -14,9 +14,11 @@ except ImportError:
 
 from rocroller.api import autograd, linear
 from rocroller.api.language.value import Value
+from rocroller.api.scaled import Scaled
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.target import lookup
 from rocroller.torch import operators
+from rocroller.torch.modules import Module
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The names under which a parent does not just call a linear layer, and what it does instead.
@@ -38,8 +40,10 @@ class _Forward(torch.autograd.Function):
         raise Error(operators.NO_BACKWARD)
 
 
-class Linear(torch.nn.Linear):
+class Linear(Module, torch.nn.Linear):
     """`torch.nn.Linear` in one kernel, with the same parameters and state dict.
+
+    An `rr.Scaled` of shape [out_features, in_features] may be assigned to its `weight`.
 
     Args:
         activation: Applied before the result is rounded: "relu", "leaky_relu", "gelu", "gelu_tanh",
@@ -63,6 +67,11 @@ class Linear(torch.nn.Linear):
         self.activation = name
         self.arch = None if arch is None else lookup(arch).arch
         self._insist_on_forward()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Scaled):
+            self._insist_on_forward()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -101,7 +110,8 @@ class Linear(torch.nn.Linear):
 
     def _insist_on_forward(self) -> None:
         """PyTorch's transformer layers skip the `forward` of a layer that has no hook."""
-        if self.activation and _no_effect not in self._forward_pre_hooks.values():
+        needs_it = self.activation or self._scaled_operands()
+        if needs_it and _no_effect not in self._forward_pre_hooks.values():
             self.register_forward_pre_hook(_no_effect)
 
 
@@ -129,9 +139,12 @@ def _why_not_plain(layer: Any) -> str | None:
     ]
     if set(hooks) - {_no_effect}:
         return "it has hooks; remove them, and register them on the new layer"
-    if not all(isinstance(x, torch.nn.Parameter | None) for x in (layer.weight, layer.bias)):
+    if not all(
+        isinstance(x, torch.nn.Parameter | Scaled | None) for x in (layer.weight, layer.bias)
+    ):
         return "its weight is computed; make it a parameter with remove_parametrizations"
-    refuse_subclass(torch, layer.weight)
+    for tensor in autograd.tensors_of([layer.weight]):
+        refuse_subclass(torch, tensor)
     return None
 
 
@@ -141,11 +154,12 @@ def _hooks(layer: torch.nn.Module, name: str) -> list[Any]:
 
 def _as_autocast_asks(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Only for an input and a weight that differ. Those that agree are used as they are."""
-    device = args[1].device.type
-    is_castable = all(x is None or x.dtype in _AUTOCAST_TYPES for x in args)
+    device = args[0].device.type
+    is_castable = all(x.dtype in _AUTOCAST_TYPES for x in args if isinstance(x, torch.Tensor))
     if not is_castable or device == "meta" or not torch.is_autocast_enabled(device):
         return args
-    return tuple([x if x is None else x.to(torch.get_autocast_dtype(device)) for x in args])
+    dtype = torch.get_autocast_dtype(device)
+    return tuple([x.to(dtype) if isinstance(x, torch.Tensor) else x for x in args])
 
 
 def _refuse_bypass(parent: torch.nn.Module, name: str, child: Any) -> None:

@@ -20,7 +20,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear
-from rocroller.api.scaled import Scaled
+from rocroller.api.scaled import Scaled, let_torch_load
 from rocroller.api.specs import is_number
 from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
@@ -300,3 +300,4 @@ def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
 _gradient.register_fake(lambda of, given: torch.empty_like(of))
 _call_into.register_fake(lambda *_: None)
 _call.register_autograd(_backward, setup_context=_keep_inputs)
+let_torch_load()
