@@ -330,6 +330,18 @@ def test_matmul_on_the_emulator(name):
     assert np.array_equal(result, expected(x, w))
 
 
+def test_a_second_k_beside_scales_for_each_row():
+    def adapted(x, w, t, b):
+        return (x @ w.T + t @ b.T).astype(rr.f32)
+
+    cases = activations(5, K), WEIGHTS["int8 rows"], activations(5, 16), activations(N, 16)
+    x, w, t, b = (case.operand for case in cases)
+    result = rr.jit(adapted, arch="gfx942")(x, w, t, b)
+    assert np.array_equal(result, expected(*cases[:2]) + expected(*cases[2:]))
+    with pytest.raises(rr.Error, match="no global scale"):
+        state(adapted, (x, WEIGHTS["NVFP4"].operand, t, b))
+
+
 def test_jit_compiles_for_each_format():
     jitted, x = rr.jit(product, arch="gfx942"), activations(5, 128)
     for block in ((1, 64), (1, 96)):  # their arrays have the same shapes

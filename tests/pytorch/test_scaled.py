@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -123,6 +124,18 @@ def test_export(device, strict):
     own, x, file = parts(), inputs(), io.BytesIO()
     torch.export.save(torch.export.export(layer_of(own), (x,), strict=strict), file)
     assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), result(x, own))
+
+
+@on_the_cpu
+def test_a_call_as_exported_programs_store_it(device):
+    text, own, x = (
+        (Path(__file__).parents[1] / "samples" / "call-2.txt").read_text(),
+        parts(),
+        inputs(),
+    )
+    tensors = [x, *(own[name] for name in ("data", "scales", "zeros", "order"))]
+    (y,) = torch.ops.rocroller.call(text, "", tensors, [1, 64, N, K], [0.5])
+    assert torch.equal(y, result(x, own))
 
 
 @on_the_cpu

@@ -96,6 +96,31 @@ def test_device_arrays_pass_without_a_copy_and_repeat_on_the_short_path(
         monkeypatch.setattr(Kernel, "_run_anew", None)
 
 
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_every_part_of_a_scaled_operand_is_new_in_each_call(cupy, monkeypatch, is_ordered):
+    for factor in (1.5, -0.5):
+        x, codes, scales, zeros = (
+            whole(8, 64),
+            whole(16, 64, dtype="i1"),
+            whole(16, 2),
+            whole(16, 2),
+        )
+        order = RNG.permutation(64) if is_ordered else np.arange(64)
+        w = rr.scaled(
+            cupy.asarray(codes),
+            cupy.asarray(scales),
+            block=(1, 32),
+            zeros=cupy.asarray(zeros),
+            global_scale=factor,
+            order=cupy.asarray(order) if is_ordered else None,
+        )
+        result = rr.matmul(cupy.asarray(x), w.T, out_dtype=rr.f32)
+        values = (codes - zeros.repeat(32, 1)) * scales.repeat(32, 1) * factor
+        np.testing.assert_array_equal(result.get(), x[:, order].astype(float) @ values.T)
+        if not is_ordered:  # the short path makes no copy
+            monkeypatch.setattr(Kernel, "_run_anew", None)
+
+
 def test_a_jitted_call_repeats_on_the_short_path_and_can_be_captured(stand_in, cupy, monkeypatch):
     jitted = rr.jit(lambda unread, x, w, scale: layer(x, w, scale))
     x, w = whole(8, 32), whole(16, 32)

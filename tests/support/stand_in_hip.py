@@ -150,13 +150,16 @@ def fake_cupy(stand_in):
         result.array[...] = array
         return result
 
+    def take(source, positions, axis, out):
+        out.array[...] = source.array.take(positions.array, axis)
+
     cuda = SimpleNamespace(
         Device=Device,
         runtime=SimpleNamespace(is_hip=True),
         get_current_stream=lambda index: SimpleNamespace(ptr=state.stream),
         ExternalStream=lambda handle, index: holding("stream", handle),
     )
-    return SimpleNamespace(ndarray=ndarray, empty=empty, asarray=asarray, cuda=cuda)
+    return SimpleNamespace(ndarray=ndarray, empty=empty, asarray=asarray, take=take, cuda=cuda)
 
 
 if __name__ == "__main__":

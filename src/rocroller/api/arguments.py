@@ -26,6 +26,7 @@ class Array(NamedTuple):
     k_dim: int | None = None  # the dimension that scales or a shuffle take for K
     unpacked: Any = None  # the caller's array, if `array` is a packed copy of it
     shares: Shares = ()  # for scales, zeros and a global scale
+    stays_in_loop: bool = False  # for scales, even if they could multiply the finished product
 
     def cut(self, cuts: Sequence[Cut | None]) -> Array:
         """A slice of it, in the same memory."""

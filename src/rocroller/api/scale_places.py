@@ -23,6 +23,13 @@ def after_the_sum(parts: Argument, other: Argument) -> tuple[str, ...]:
     return tuple(x for x in names if not isinstance(parts[x], Array) or is_factor(parts, x))
 
 
+def kept_in_loop(parts: Argument) -> Argument:
+    """Beside a second K, whose sum the main product starts from, no factor can follow that."""
+    if not isinstance(parts.get("scales"), Array):
+        return parts
+    return parts | {"scales": parts["scales"]._replace(stays_in_loop=True)}
+
+
 def shares_of(parts: Argument, name: str) -> Shares:
     """What a kernel is compiled for. A lone block means "all", unless it is of a usual size."""
     part: Array = parts[name]
@@ -51,12 +58,10 @@ def _in_blocks(cut: Cut, share: int) -> Cut:
 def is_factor(parts: Argument, name: str) -> bool:
     """Whether an array is the same all along K, and is either one for each row or one for all."""
     part: Array = parts[name]
+    if part.stays_in_loop or not part.shares:
+        return False
     # Only the loop can subtract zeros, and on some chips only it can decode a scale of 8 bits.
-    if (
-        not part.shares
-        or part.view.dtype.bits == 8
-        or (name != "global_scale" and "zeros" in parts)
-    ):
+    if part.view.dtype.bits == 8 or (name != "global_scale" and "zeros" in parts):
         return False
     pairs = enumerate(zip(part.view.shape, part.shares, strict=True))
     return all(count == 1 or (share == 1 and dim != part.k_dim) for dim, (count, share) in pairs)

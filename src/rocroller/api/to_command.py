@@ -47,6 +47,8 @@ class ToCommand:
 
         self.extents: dict[Dim, int] = dict(enumerate(self._frame.shape))
         self.extents |= self._depths(products)
+        if SECOND_K in self.extents:
+            self._examples = list(map(scale_places.kept_in_loop, examples))
         self._tables: dict[Any, int] = {}  # the dimension that each table is gathered along
         inputs = [
             self._placed(placement, name)
@@ -278,6 +280,11 @@ class ToCommand:
     def _product(self, a: Placement, b: Placement, dtype: DType) -> Node:
         operands = self._operand(a, b, "m"), self._operand(b, a, "n")
         factors = [*self._factors(a, b), *self._factors(b, a)]
+        if factors and SECOND_K in self.extents and K in self._placed(a, "data").dims:
+            raise Error(
+                "beside a product of a second K, an operand has no global scale, and its scales "
+                "are an array; multiply them out, or compile a kernel for each K"
+            )
         # Integer codes whose scales all come afterwards are summed exactly.
         result = node.product(*operands, None if factors else dtype)
         for factor in factors:
