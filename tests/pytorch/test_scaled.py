@@ -152,7 +152,7 @@ def test_a_layer_with_a_scaled_weight(device):
     assert kernel.supports(x, model[0].weight, None)
 
 
-class Experts(rr.nn.Module):
+class Experts(rr.nn.ScaledModule):
     def __init__(self, parts):
         super().__init__()
         self.gain, self.w = torch.nn.Parameter(torch.rand(N)), wrapped(parts)

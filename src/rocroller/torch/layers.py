@@ -18,7 +18,7 @@ from rocroller.api.scaled import Scaled
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.target import lookup
 from rocroller.torch import operators
-from rocroller.torch.modules import Module
+from rocroller.torch.modules import ScaledModule
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The names under which a parent does not just call a linear layer, and what it does instead.
@@ -40,7 +40,7 @@ class _Forward(torch.autograd.Function):
         raise Error(operators.NO_BACKWARD)
 
 
-class Linear(Module, torch.nn.Linear):
+class Linear(ScaledModule, torch.nn.Linear):
     """`torch.nn.Linear` in one kernel, with the same parameters and state dict.
 
     An `rr.Scaled` of shape [out_features, in_features] may be assigned to its `weight`.

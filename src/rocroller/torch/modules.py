@@ -17,7 +17,7 @@ from rocroller.runtime.arrays import as_integers
 _FORMAT = "format"
 
 
-class Module(torch.nn.Module):
+class ScaledModule(torch.nn.Module):
     """A `torch.nn.Module` whose `rr.Scaled` attributes are in its state dict, and move with it.
 
     `.to`, `.half` and the like never change their types.
