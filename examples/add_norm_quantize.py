@@ -1,29 +1,31 @@
-"""Residual add, RMSNorm and FP8 with a scale for each token, in one pass over the rows."""
+"""Residual add, RMSNorm and FP8 with a scale for each 128 values, in one pass over the rows."""
 
 import numpy as np
 
 import rocroller as rr
 
-FP8_MAX = 448
+FP8_MAX, BLOCK = 448, 128
 
 
+@rr.jit(arch="gfx950")  # gfx942 multiplies rr.fp8_fnuz, which goes up to 240
 def add_norm_quantize(x, residual, weight):
     total = x + residual
-    normed = rr.rms_norm(total.astype(rr.f32), weight)
-    scale = rr.maximum(abs(normed).max(-1, keepdims=True), 1e-12) / FP8_MAX  # a row may be all 0
-    return total, (normed / scale).astype(rr.fp8), scale
+    return total, rr.quantize(rr.rms_norm(total, weight), rr.fp8, block=(1, BLOCK))
 
 
 rng = np.random.default_rng(0)
 x, residual = rng.normal(size=(2, 24, 512)).astype(np.float16)
 weight = rng.normal(size=512).astype(np.float16)
+w8 = rr.quantize(rng.normal(size=(256, 512)), rr.fp8, block=(BLOCK, BLOCK))  # once, on the host
 
-layer = rr.jit(add_norm_quantize, arch="gfx950")  # gfx942 would need rr.fp8_fnuz, up to 240
-total, codes, scale = layer(x, residual, weight)
+total, x8 = add_norm_quantize(x, residual, weight)
+y = rr.matmul(x8, w8.T, out_dtype=rr.f32, arch="gfx950")  # reads the codes and scales as they are
 
 exact = x.astype(float) + residual
-expected = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 1e-6) * weight
+normed = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 1e-6) * weight
+scales = abs(normed).reshape(24, -1, BLOCK).max(-1) / FP8_MAX
 np.testing.assert_array_equal(total, x + residual)
-np.testing.assert_allclose(scale[:, 0], abs(expected).max(-1) / FP8_MAX, rtol=1e-5)
-np.testing.assert_allclose(codes.astype(float), expected / scale, rtol=1 / 16, atol=2**-10)
-print(f"{layer.kernel(x, residual, weight)} matches NumPy")
+np.testing.assert_allclose(x8.scales, scales, rtol=1e-5)
+np.testing.assert_allclose(x8.dequantize(), normed, rtol=1 / 16, atol=scales.max() * 2**-10)
+np.testing.assert_allclose(y, x8.dequantize() @ w8.dequantize().T, atol=1e-3)
+print(f"{add_norm_quantize.kernel(x, residual, weight)} matches NumPy")

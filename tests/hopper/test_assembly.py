@@ -81,6 +81,20 @@ def test_rows(assemble, name, shape):
     assert faults(assemble(rr.compile(ROWS[name][0], x, weight, arch="sm_90a").assembly)) == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "block", "width"),
+    [(rr.fp8, (1, 128), 4096), (rr.i8, (1, None), 4096), (rr.fp4, None, 4096), (rr.fp6, None, 77)],
+    ids=str,
+)
+def test_quantizing(assemble, dtype, block, width):
+    def layer(x, residual, weight):
+        total = x + residual
+        return total, rr.quantize(rr.rms_norm(total, weight), dtype, block=block)
+
+    x, weight = rr.spec((4096, width), rr.bf16), rr.spec(width, rr.bf16)
+    assert faults(assemble(rr.compile(layer, x, x, weight, arch="sm_90a").assembly)) == []
+
+
 @pytest.mark.parametrize("in_cluster", [False, True])
 def test_a_team_of_workgroups(assemble, in_cluster):
     x, solution = rr.spec((4, 2**16), rr.bf16), {"split_k": 8, "split_in_cluster": in_cluster}

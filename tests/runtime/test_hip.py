@@ -139,6 +139,22 @@ def test_a_jitted_call_repeats_on_the_short_path_and_can_be_captured(stand_in, c
     assert [launch.stream for launch in stand_in.launches] == [7, 7]
 
 
+@pytest.mark.parametrize("has_out", [False, True])
+def test_quantizing_stays_on_the_device_and_can_be_captured(stand_in, cupy, monkeypatch, has_out):
+    out = rr.quantize(cupy.asarray(whole(5, 70)), rr.fp6)
+    inputs = [whole(5, 70), whole(5, 70)]
+    for x, there in [(x, cupy.asarray(x)) for x in inputs]:
+        stand_in.variable("capturing").value = 1
+        try:
+            q = rr.quantize(there, rr.fp6, out=out if has_out else None, stream=7)
+        finally:
+            stand_in.variable("capturing").value = 0
+        assert (q is out, q.shape, stand_in.launches[-1].stream) == (has_out, (5, 70), 7)
+        np.testing.assert_array_equal(q.data.get(), rr.quantize(x, rr.fp6).data)
+        np.testing.assert_array_equal(q.scales.get(), rr.quantize(x, rr.fp6).scales)
+        monkeypatch.setattr(Kernel, "_run_anew", None)
+
+
 def test_the_short_path_still_checks_overlap_and_alignment(cupy):
     x = whole(64, dtype=np.float32)
     there = cupy.asarray(x)

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class Binding:
         host_inputs: The numbers and sizes that the host computed scalars from.
         offsets: For each tensor, the bytes from the caller's array to the slice that it is.
         outputs: The arrays that the caller gets.
+        scaled: Which of those make a Scaled, and its K.
         allocators: What made them, unless the caller gave them.
         pending: Pairs of the caller's output and the array that stands in for it.
         copies: For each copy of an input that the kernel reads, what fills it.
@@ -82,6 +84,7 @@ class Binding:
             raise Error(f"out must be {len(results)} array(s), not {len(outs)}")
         wholes = [*map(_checked, outs, results)] or [*map(self._allocated, results)]
         self.outputs = [whole.array for whole in wholes]
+        self.scaled = signature.scaled_results(self._extents)
         self._result_of: dict[str, int] = {}
         for index, (tensor, _) in enumerate(command.outputs):
             self._result_of[tensor.name], cuts = signature.piece(index)
@@ -212,25 +215,26 @@ class Binding:
         function(*args)
 
     def _output(self, tensor: Tensor, index: int, out: Array, is_given: bool) -> View:
-        dims = self._signature.result_dims(index)
-        if out.view.shape != (shape := tuple(self._extents.get(dim, 1) for dim in dims)):
+        signature, dims = self._signature, self._signature.result_dims(index)
+        dtype, extents = signature.as_stored(index, tensor.dtype, tensor.block, self._extents)
+        if out.view.shape != (shape := tuple(extents.get(dim, 1) for dim in dims)):
             raise Error(f"cannot join pieces of the shapes {out.view.shape} and {shape}")
-        fitted = self._signature.collapse(out.view, dims, self._extents, tensor.sizes, tensor.unit)
+        view = signature.collapse(out.view, dims, extents, tensor.sizes, tensor.unit)
         others = self.views if is_given else ()
-        if fitted and not any(self._clashes(tensor, fitted, name) for name in others):
-            return fitted
-        array, view = self._new(tensor, dims, self._extents, out.array)
-        if 0 not in shape:
-            self._note_copy("out")
-            self.pending.append((out.array, array))
-        return view
+        if not view or any(self._clashes(tensor, view, name) for name in others):
+            array, view = self._new(replace(tensor, dtype=dtype), dims, extents, out.array)
+            if 0 not in shape:
+                self._note_copy("out")
+                self.pending.append((out.array, array))
+        return view if dtype is tensor.dtype or 0 in shape else view.unpacked(tensor.dtype, -1)
 
     def in_step(self, first: str, second: str, view: View | None = None) -> bool:
         """Whether each thread has the same bytes of both, so that one may overwrite the other."""
         a, b = view or self.views[first], self.views[second]
         one, other = self._tensor(first), self._tensor(second)
         same_axes = one.axes == self._axes and one.sizes == other.sizes
-        return same_axes and (a.strides, a.dtype.bits) == (b.strides, b.dtype.bits)
+        is_plain = one.block == other.block == 1 and one.dtype.bits >= 8
+        return same_axes and is_plain and (a.strides, a.dtype.bits) == (b.strides, b.dtype.bits)
 
     def _clashes(self, tensor: Tensor, view: View, name: str) -> bool:
         other = self.views[name]

@@ -24,9 +24,9 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
         emulated = "gfx950" if set(types.values()) & set(MX_TYPES) else "gfx942"
         arch = gpu.arch.partition(":")[0] if gpu else default_arch(emulated)
     target = lookup(arch)
-    decoded = _decoded_in_registers(command)
+    in_software = _decoded_in_registers(command) | {tensor.name for tensor in command.encoded}
     for name, dtype in types.items():
-        if name not in decoded:
+        if name not in in_software:
             check_fp8_encoding(target, name, dtype)
     return target.arch
 

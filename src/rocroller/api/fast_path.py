@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from rocroller.api import results
 from rocroller.api.binding import Binding
 from rocroller.api.scaled import PARTS, Scaled
 from rocroller.api.signature import Signature
@@ -42,6 +43,15 @@ def describe(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
     return tuple(key), slots
 
 
+def _array_slots(outs: Sequence[Any]) -> Sequence[int]:
+    """Among those of `outs`, the slots of the arrays that a kernel writes."""
+    return [
+        len(describe(outs[:index])[1]) + part
+        for index, out in enumerate(outs)
+        for part in range(len(results.flattened([out])))
+    ]
+
+
 class FastPath:
     """A call that needed no copy, reduced to: allocate, gather addresses, launch.
 
@@ -53,6 +63,7 @@ class FastPath:
         command: Command,
         signature: Signature,
         arguments: Sequence[Any],
+        outs: Sequence[Any],
         binding: Binding,
         plan: PreparedLaunch,
     ) -> None:
@@ -60,7 +71,9 @@ class FastPath:
         self._workspace = starts[-1]
         slot = {use.name: starts[use.parameter] + PARTS.index(use.part) for use in signature.uses}
         written = [tensor.name for tensor, _ in command.outputs]
-        slot |= {x: self._workspace + 1 + signature.piece(i).result for i, x in enumerate(written)}
+        of_results = _array_slots(outs) if outs else range(len(binding.outputs))
+        for index, name in enumerate(written):
+            slot[name] = self._workspace + 1 + of_results[signature.piece(index).result]
         offsets = binding.offsets
         self._tensors = [(slot[tensor.name], offsets[tensor.name]) for tensor in command.tensors]
         self._scalars = [(s, slot.get(s.name)) for s in command.arguments if isinstance(s, Scalar)]
@@ -82,7 +95,11 @@ class FastPath:
         library = arrays.library(binding.example)
         assert library and binding.gpu
         self._address, self._stream = library.address, library.stream_finder(binding.gpu.index)
-        self._allocators, self._launch = binding.allocators, plan.launch
+        self._allocators, self._scaled, self._launch = (
+            binding.allocators,
+            binding.scaled,
+            plan.launch,
+        )
 
     def __call__(self, slots: list[Any], outs: Sequence[Any]) -> Sequence[Any] | None:
         """The outputs, or None if this call must take the long path after all."""
@@ -94,6 +111,8 @@ class FastPath:
         else:
             outs = [allocate() for allocate in self._allocators]
             slots += map(self._address, outs)
+            if self._scaled:
+                outs = results.grouped(outs, self._scaled)
         varying = [slots[index] + offset for index, offset in self._tensors]
         computed = self._computed
         if self._numbers:

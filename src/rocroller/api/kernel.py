@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from rocroller import files
-from rocroller.api import autograd
+from rocroller.api import autograd, results
 from rocroller.api.arguments import Array, parts_of
 from rocroller.api.binding import Binding
 from rocroller.api.fast_path import FastPath, describe
@@ -244,9 +244,9 @@ class Kernel:
         if gpu and not binding.copied:
             if len(self._fast_paths) >= _MAX_FAST_PATHS:
                 self._fast_paths.clear()
-            fast_path = FastPath(self.command, self._signature, args, binding, launch._prepared)
-            self._fast_paths[key] = fast_path
-        return binding.outputs
+            call = args, outs, binding, launch._prepared
+            self._fast_paths[key] = FastPath(self.command, self._signature, *call)
+        return outs or results.grouped(binding.outputs, binding.scaled)
 
     def _bind(self, args: Sequence[Any], outs: Sequence[Any], dry: bool = False) -> Binding:
         arguments = list(map(parts_of, args, self._signature.parameters))
@@ -254,7 +254,13 @@ class Kernel:
         given = [*written, *(part for parts in arguments for part in parts.values())]
         if not dry and any(isinstance(p, Array) and isinstance(p.array, Spec) for p in given):
             raise Error("a spec has no data; call the kernel with arrays")
-        return Binding(self.command, self._signature, arguments, written, dry)
+        binding = Binding(self.command, self._signature, arguments, written, dry)
+        if outs and results.described(outs) != binding.scaled:
+            raise Error(
+                "out must have a Scaled of the same type, block and shape just where the function "
+                "quantizes; pass an earlier result"
+            )
+        return binding
 
     def _dry_launch(self, args: tuple[Any, ...], out: Any, named: Mapping[str, Any]) -> Launch:
         return self._launch(self._bind(self._positional(args, named), as_tuple(out), dry=True))
@@ -315,9 +321,12 @@ def as_tuple(out: Any) -> tuple[Any, ...]:
 
 
 def output_parts(outs: Sequence[Any]) -> list[Array]:
-    if not all(map(is_array, outs)):
+    written = results.flattened(outs)
+    if not all(map(is_array, written)):
         raise Error("out must be an array, or a tuple with an array for each result")
-    return [parts_of(out, "out")["data"] for out in outs]
+    if not all(results.is_as_quantized(out) for out in outs if isinstance(out, Scaled)):
+        raise Error("a Scaled for out must be as rr.quantize makes it; pass an earlier result")
+    return [parts_of(array, "out")["data"] for array in written]
 
 
 def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:

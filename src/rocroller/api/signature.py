@@ -13,13 +13,15 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
+from rocroller import dtypes
 from rocroller.api.blocks import WHOLE_DEPTH, Shares
 from rocroller.api.host_part import HostPart
 from rocroller.api.language.terms import Cut, K
 from rocroller.api.language.tracing import Piece, identifier
+from rocroller.api.results import ScaledResult
 from rocroller.command import SCALE_BLOCK, Command, Scalar, Tensor
 from rocroller.command.tensor import TABLE, axis_of
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, u8
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.runtime import View
@@ -78,6 +80,7 @@ class Signature:
     results: tuple[tuple[Dim, ...], ...] = ()  # each output's dimensions, unless all have them all
     pieces: tuple[Piece, ...] = ()  # where each output lies, unless each is a whole result
     fixed: tuple[tuple[int, int], ...] = ()  # the dimensions that slices set, with their extents
+    scaled: tuple[ScaledResult, ...] = ()
 
     @staticmethod
     def of_command(command: Command) -> Signature:
@@ -124,8 +127,14 @@ class Signature:
         several, results = data["returns_tuple"], tuple(map(tuple, data["results"]))
         pieces = tuple(Piece(int(at), _cuts_from(cuts)) for at, cuts in data.get("pieces", ()))
         fixed = tuple((int(dim), int(extent)) for dim, extent in data.get("fixed", ()))
+        scaled = tuple(
+            ScaledResult(
+                int(codes), dtypes.dtype(dtype).name, depth and int(depth), bool(is_swapped)
+            )
+            for codes, dtype, depth, is_swapped in data.get("scaled", ())
+        )
         return Signature(
-            parameters, uses, rank, groups, several, absent, host, results, pieces, fixed
+            parameters, uses, rank, groups, several, absent, host, results, pieces, fixed, scaled
         )
 
     def result_dims(self, index: int) -> tuple[Dim, ...]:
@@ -146,10 +155,31 @@ class Signature:
 
     def new_results(self, command: Command, extents: Extents) -> list[NewArray]:
         return [
-            self.result(index, tensor.sizes, tensor.unit, tensor.dtype, extents)
-            for index, (tensor, _) in enumerate(command.outputs)
-            if index == self.leader(index)
+            self.result(i, x.sizes, x.unit, *self.as_stored(i, x.dtype, x.block, extents))
+            for i, (x, _) in enumerate(command.outputs)
+            if i == self.leader(i)
         ]
+
+    def as_stored(
+        self, index: int, dtype: DType, block: int, extents: Extents
+    ) -> tuple[DType, Extents]:
+        """Of an output's array. That has an element for each block, and bytes for packed codes."""
+        if block == 1 and dtype.bits >= 8:
+            return dtype, extents
+        dim = self.result_dims(index)[-1]
+        count = ceil_div(extents.get(dim, 1), block * dtype.group)
+        if dtype.bits >= 8:
+            return dtype, {**extents, dim: count}
+        return u8, {**extents, dim: count * dtype.bytes_for(dtype.group)}
+
+    def scaled_results(self, extents: Extents) -> list[tuple[ScaledResult, int]]:
+        """Each with its K."""
+        found = []
+        for each in self.scaled:
+            index = next(i for i in range(len(self.results)) if self.piece(i).result == each.codes)
+            cut = (None, *self.piece(index).cuts)[-1]
+            found.append((each, cut.length if cut else extents.get(self.result_dims(index)[-1], 1)))
+        return found
 
     def leader(self, index: int) -> int:
         """The piece that a result is laid out for: the first of those with the most dimensions."""

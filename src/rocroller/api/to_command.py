@@ -15,7 +15,7 @@ from rocroller.api.grouping import Grouping, Placed, Places
 from rocroller.api.host_part import HostPart, kind_of
 from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
-from rocroller.api.language.terms import K, Placement, Rows
+from rocroller.api.language.terms import K, Placement, RowBlocks, Rows
 from rocroller.api.language.tracing import Traced, identifier
 from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, is_depth
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
@@ -64,7 +64,12 @@ class ToCommand:
         if products:
             self._places = self._product_places(products, grouping)
         else:
-            self._places = grouping.elementwise(self._reduces)
+            self._places = grouping.elementwise(self._reduces or bool(traced.scaled))
+        if traced.scaled and self._places["n"] != (self._frame.rank - 1,):
+            raise Error(
+                "a product is quantized only along the columns of its second operand; write "
+                "(a @ b).T as b.T @ a.T, or return the product and call rr.quantize on that"
+            )
         self._groups: dict[str, tuple[Dim, ...]] = dict(self._places)
         self._groups |= {depth: (depth,) for depth in (K, SECOND_K) if depth in self.extents}
         self._signature = self._new_signature()
@@ -107,6 +112,7 @@ class ToCommand:
             results=tuple(output.dims for output in frame.outputs),
             pieces=tuple(pieces) if any(any(piece.cuts) for piece in pieces) else (),
             fixed=tuple((dim, x.fixed) for dim, x in enumerate(frame.extents) if x.fixed != 1),
+            scaled=self._traced.scaled,
         )
 
     def _depths(self, products: Sequence[Sequence[Placement]]) -> dict[Dim, int]:
@@ -157,6 +163,9 @@ class ToCommand:
             )
             for output, piece in pairs
         }
+        for form in self._traced.scaled if len(outs) == len(shapes) else ():
+            for result in (form.codes, form.codes + 1):  # a Binding checks their last extents
+                shapes[result] = shapes[result][:-1] + outs[result].shape[-1:]
         if outs and [out.shape for out in outs] != [*shapes.values()]:
             shown = " and ".join(map(str, dict.fromkeys(shapes.values())))
             raise Error(f"out must be {len(shapes)} array(s) of shape {shown}")
@@ -238,7 +247,10 @@ class ToCommand:
             a, b = self._in_order(each.source)
             return self._product(a, b, each.dtype)
         if each.op == "reduction":
-            return self._reduction(each.source[0], *args)
+            return node.reduce(each.source[0].op, self._to_full_width(each.source[0], *args))
+        if each.op == "block_reduction":
+            (rows,) = each.source
+            return node.reduce_blocks(rows.op, self._to_full_width(rows, *args), rows.block)
         if each.op == "position":
             return self._position(each.source[0].place)
         if each.op == "random":
@@ -251,7 +263,7 @@ class ToCommand:
                 return node.bitcast(node.index(axis), i32)
         return node.constant(0, i32)
 
-    def _reduction(self, rows: Rows, value: Node) -> Node:
+    def _to_full_width(self, rows: Rows | RowBlocks, value: Node) -> Node:
         """A Command reduces along all of n, so a shorter row is filled with the identity."""
         if self._sizes(rows.shape)["n"] != "n":
             if rows.width.fixed != 1:
@@ -260,7 +272,7 @@ class ToCommand:
                 width = node.scalar(Scalar(self._computed(rows.width.formula), u32))
             is_inside = node.apply("lt", node.index("n"), width)
             value = node.select(is_inside, value, node.identity(rows.op, value.dtype))
-        return node.reduce(rows.op, value)
+        return value
 
     def _scalar_name(self, number: Node) -> str:
         """An argument is passed as it is if nothing else reads it. The host computes the rest."""
@@ -385,23 +397,33 @@ class ToCommand:
     def _output(self, index: int, dtype: DType) -> Tensor:
         outputs, cuts = self._frame.outputs, self._traced.pieces[index].cuts
         name = self._fresh("out" if len(outputs) == 1 else f"out{index}")
-        sizes, unit = self._output_axes(index)
+        (sizes, unit), block = self._output_axes(index, dtype), self._output_block(index)
+        stored, extents = self._signature.as_stored(index, dtype, block, self.extents)
         if self._outs:
-            view = self._outs[index].view._replace(dtype=dtype)
+            view = self._outs[index].view._replace(dtype=stored)
         else:
             leader = self._signature.leader(index)
-            whole = self._signature.result(leader, *self._output_axes(leader), dtype, self.extents)
-            view = cut_view(whole.view, cuts)
+            axes = self._output_axes(leader, dtype)
+            view = cut_view(self._signature.result(leader, *axes, stored, extents).view, cuts)
         placed = Placed(view, outputs[index].dims, outputs[index].shape)
         is_column = any(cuts) and len(sizes) < len(self._places)  # of a result with wider pieces
-        return self._tensor(name, placed, self.extents, sizes, None if is_column else unit)
+        tensor = self._tensor(name, placed, extents, sizes, None if is_column else unit)
+        ends_in_padding = dtype.group > 1 and self.extents[placed.dims[-1]] % dtype.group
+        align = stored.bits // 8 if block > 1 or ends_in_padding else tensor.align
+        return replace(tensor, dtype=dtype, align=align, block=block)
 
-    def _output_axes(self, index: int) -> tuple[tuple[str, ...], str | None]:
+    def _output_block(self, index: int) -> int:
+        result = self._traced.pieces[index].result
+        return next((x.depth or 1 for x in self._traced.scaled if x.codes + 1 == result), 1)
+
+    def _output_axes(self, index: int, dtype: DType) -> tuple[tuple[str, ...], str | None]:
         """Their sizes, and the one that a new array is contiguous along."""
         _, shape, dims = self._frame.outputs[index]
         sizes = tuple(self._sizes(shape).values())
         if self._reduces and shape[-1] not in dims:  # one element for each row
             return sizes[:-1], "m" if sizes[:-1] else None
+        if self._output_block(index) > 1 and dtype is f32 and self._places.get("m"):
+            return sizes, "m"  # which is how a product loads such scales fastest
         return sizes, self._output_unit if sizes else None
 
     def _tensor(

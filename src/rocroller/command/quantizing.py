@@ -20,7 +20,7 @@ E8M0_BIAS, E8M0_NAN = 127, 255
 LEAST_PEAK = 2.0**-60  # so that a block of zeros has a scale, and no step of a division underflows
 
 
-class Quantized(NamedTuple):
+class CodeAndScale(NamedTuple):
     codes: Node
     scale: Node
 
@@ -35,7 +35,7 @@ def top_exponent(dtype: DType) -> int:
     return math.frexp(largest(dtype))[1]
 
 
-def with_float_scale(value: Node, peak: Node, dtype: DType) -> Quantized:
+def with_float_scale(value: Node, peak: Node, dtype: DType) -> CodeAndScale:
     """The scale is an f32 that takes the peak to the largest code."""
     bounded = bitcast(_if_finite(peak, op("maximum", peak, bits_of(LEAST_PEAK)), bits_of(1)), f32)
     scale = call("rounded_div", bounded, constant(largest(dtype), f32))
@@ -44,16 +44,16 @@ def with_float_scale(value: Node, peak: Node, dtype: DType) -> Quantized:
         codes = encode(ratio, dtype)
     else:
         codes = convert(bitcast(add(ratio, ROUNDER), i32), dtype)
-    return Quantized(codes, _if_finite(peak, scale, math.nan))
+    return CodeAndScale(codes, _if_finite(peak, scale, math.nan))
 
 
-def with_mx_scale(value: Node, peak: Node, dtype: DType) -> Quantized:
+def with_mx_scale(value: Node, peak: Node, dtype: DType) -> CodeAndScale:
     """The scale is the byte of an E8M0, which takes the peak into the type's top binade."""
     headroom = top_exponent(dtype) - 1
     exponent = sub(op("maximum", op("shr", peak, f32.mantissa), headroom), headroom)
     inverse = bitcast(op("shl", sub(2 * E8M0_BIAS, exponent), f32.mantissa), f32)
     codes = encode(mul(_kept(value, peak), inverse), dtype)
-    return Quantized(codes, convert(_if_finite(peak, exponent, E8M0_NAN), u8))
+    return CodeAndScale(codes, convert(_if_finite(peak, exponent, E8M0_NAN), u8))
 
 
 def _if_finite(peak: Node, then: Node, otherwise: float) -> Node:

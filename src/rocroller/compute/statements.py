@@ -158,7 +158,7 @@ class _Statements:
 
         def is_shared(node: Node) -> bool:
             is_small = len(places_of(self._layout, node)) <= _MOST_KEPT_ELEMENTS
-            return len(axes_of(node)) < len(axes) and is_small
+            return len(axes_of(node)) < len(axes) and is_small and not _needs_a_block(node)
 
         found = in_order(roots, lambda node: values.holds(node) or is_shared(node))
         self._keep(values, [node for node in found if is_shared(node)])
@@ -235,6 +235,10 @@ class _Statements:
         ]
         for dtype, into, part in zip(types, state, saved, strict=True):
             compute("copy", dtype, part, into=into)
+
+
+def _needs_a_block(value: Node) -> bool:
+    return any(node.op == "reduce_blocks" for node in in_order([value]))
 
 
 def _is_due(node: Node, values: Evaluator) -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from rocroller.api import autograd
 from rocroller.api.dispatch import Dispatcher
+from rocroller.api.results import ScaledResult
 from rocroller.api.scaled import Scaled, elements_of
 from rocroller.api.signature import Dim, Signature
 from rocroller.api.specs import spec
@@ -67,6 +68,10 @@ def results(command: Command, signature: Signature, args: Sequence[Any]) -> list
         torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.numpy_name), device=device)
         for shape, order, dtype in signature.new_results(command, extents)
     ]
+
+
+def scaled_results(signature: Signature, args: Sequence[Any]) -> list[tuple[ScaledResult, int]]:
+    return signature.scaled_results(dict(_extents(signature, args)))
 
 
 def _extents(signature: Signature, args: Sequence[Any]) -> Iterator[tuple[Dim, Any]]:

@@ -19,9 +19,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rocroller import dtypes
-from rocroller.api import autograd, forms, gemm, kernel, linear
+from rocroller.api import autograd, forms, gemm, kernel, linear, quantize, results
 from rocroller.api.scaled import Scaled, let_torch_load
 from rocroller.api.specs import is_number
+from rocroller.command.node import CODE_TYPES
 from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
 from rocroller.formats import Format
@@ -41,9 +42,14 @@ def _with_blocks(described: list[Any]) -> list[Any]:
 FORMAT = Format((_with_blocks,))
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
-_FAMILIES = {"matmul": gemm, "linear": linear}  # each has `run` and `dispatcher`
+_FAMILIES = {
+    "matmul": gemm,
+    "linear": linear,
+    "quantize": quantize,
+}  # each has `run` and `dispatcher`
 _MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = FORMAT.version
+_CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
 
 
 class _Callee(NamedTuple):
@@ -56,16 +62,16 @@ class _Callee(NamedTuple):
 def call(
     callee: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Any] = (), detach: bool = False
 ) -> Sequence[Any]:
-    """The outputs of ("kernel", token), ("matmul", type, arch) or ("linear", activation, arch).
+    """The outputs of ("kernel", token), or of one of the _FAMILIES with its options.
 
-    `call_jitted` has a fourth kind of callee.
+    `call_jitted` has another kind of callee.
     With `detach`, they are as an eager call's. Otherwise a backward pass through them fails.
     """
     flat: dict[str, list[Any]] = {"tensor": [], "whole": [], "real": []}
     form = [_flatten(argument, flat) for argument in args]
     tensors, wholes, reals = flat.values()
     if not all(isinstance(out, torch.Tensor) for out in outs):
-        raise Error("while PyTorch traces a call, out must be a tensor too")
+        raise Error("while PyTorch traces a call, out must be a tensor too, and no Scaled")
     for tensor in (*tensors, *outs):
         if not isinstance(tensor, (FakeTensor, FunctionalTensor)):
             refuse_subclass(torch, tensor)
@@ -76,27 +82,27 @@ def call(
             tensors = [tensor.detach() for tensor in tensors]
     text, stored = f"{(_VERSION, callee, form)!r}", _stored(callee)
     if not outs:
-        return torch.ops.rocroller.call(text, stored, tensors, wholes, reals)
+        return _regrouped(torch.ops.rocroller.call(text, stored, tensors, wholes, reals))
     if torch.is_grad_enabled():
         autograd.check_outs(outs)
     flattened = (text, stored, [tensor.detach() for tensor in tensors], wholes, reals)
     if torch.compiler.is_compiling() or _follows_writes():
         torch.ops.rocroller.call_into(*flattened, list(outs))
         return outs
-    results = [x for x in torch.ops.rocroller.call(*flattened) if x.dtype != _MARK]
-    if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in outs]:
-        raise Error(f"out must be {len(results)} array(s) of the results' shape and types")
-    return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+    made = [x for x in torch.ops.rocroller.call(*flattened) if x.dtype != _MARK]
+    if [(x.shape, x.dtype) for x in made] != [(x.shape, x.dtype) for x in outs]:
+        raise Error(f"out must be {len(made)} array(s) of the results' shape and types")
+    return [out.copy_(result) for out, result in zip(outs, made, strict=True)]
 
 
 def call_jitted(function: Any, parts: forms.Parts, out: Any) -> Any:
     """The result of a function from `rr.jit`, which is traced where the sizes are known."""
     objects = tuple([_name_of(each) for each in parts.objects])
     callee = ("jit", _name_of(function), parts.form, objects)
-    results = call(callee, parts.leaves, kernel.as_tuple(out), detach=True)
+    made = call(callee, parts.leaves, kernel.as_tuple(out), detach=True)
     if out is not None:
-        return tuple(results) if isinstance(out, (tuple, list)) else results[0]
-    return results[0] if len(results) == 1 else tuple([x for x in results if x.dtype != _MARK])
+        return tuple(made) if isinstance(out, (tuple, list)) else made[0]
+    return made[0] if len(made) == 1 else tuple([x for x in made if not _is_mark(x)])
 
 
 def _name_of(value: Any) -> str:
@@ -224,11 +230,40 @@ def _of_jitted(form: Any, name: str, call_form: Any, object_names: Sequence[str]
     )
 
 
-def _marked(results: list[torch.Tensor], callee: _Callee, is_tuple: bool) -> list[torch.Tensor]:
-    """An operator's list cannot tell `y` from `(y,)`, and a jitted function's caller must know."""
-    if callee.marks_tuples and is_tuple and len(results) == 1:
-        return [*results, results[0].new_empty(0, dtype=_MARK)]
-    return results
+def _marked(
+    arrays: list[torch.Tensor],
+    scaled: Sequence[tuple[results.ScaledResult, int]],
+    callee: _Callee,
+    is_tuple: bool,
+) -> list[torch.Tensor]:
+    """An operator gives only a list of tensors. The shapes of empty ones at its end tell the rest.
+
+    That is, which pairs make a Scaled, and for a jitted function, whether it gave `(y,)` or `y`.
+    """
+    shapes: list[tuple[int, ...]] = [
+        (0, x.codes, _CODE_TYPES.index(x.dtype), x.depth or 0, int(x.transposed), k)
+        for x, k in scaled
+    ]
+    if callee.marks_tuples and is_tuple and len(arrays) - len(scaled) == 1:
+        shapes.append((0,))
+    return [*arrays, *(arrays[0].new_empty(shape, dtype=_MARK) for shape in shapes)]
+
+
+def _is_mark(result: Any) -> bool:
+    return isinstance(result, torch.Tensor) and result.dtype == _MARK
+
+
+def _regrouped(marked: Sequence[torch.Tensor]) -> list[Any]:
+    """With each Scaled put together, and without its mark."""
+    others, scaled = [], []
+    for tensor in marked:
+        if _is_mark(tensor) and tensor.ndim > 1:
+            codes, dtype, depth, transposed = [int(n) for n in tensor.shape[1:-1]]
+            form = results.ScaledResult(codes, _CODE_TYPES[dtype], depth or None, transposed > 0)
+            scaled.append((form, tensor.shape[-1]))
+        else:
+            others.append(tensor)
+    return results.grouped(others, scaled)
 
 
 def _kernel(token: str, stored: str) -> kernel.Kernel:
@@ -243,8 +278,11 @@ def _kernel(token: str, stored: str) -> kernel.Kernel:
 @torch.library.custom_op("rocroller::call", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     found = _callee(callee, stored)
-    results = found.run(_arguments(found.form, *flat), ())
-    return _marked(list(kernel.as_tuple(results)), found, isinstance(results, tuple))
+    returned = found.run(_arguments(found.form, *flat), ())
+    made = kernel.as_tuple(returned)
+    return _marked(
+        results.flattened(made), results.described(made), found, isinstance(returned, tuple)
+    )
 
 
 @torch.library.custom_op(
@@ -261,7 +299,8 @@ def _call_into(callee: str, stored: str, *flat: Any) -> None:
 def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     found = _callee(callee, stored)
     stated = found.stated(_arguments(found.form, *flat))
-    return _marked(fakes.results(*stated), found, stated.signature.returns_tuple)
+    scaled = fakes.scaled_results(stated.signature, stated.args)
+    return _marked(fakes.results(*stated), scaled, found, stated.signature.returns_tuple)
 
 
 def _entry(tensors: Sequence[Any], dims: Sequence[int | None], index: int) -> list[Any]:
@@ -274,11 +313,11 @@ def _call_for_each(info: Any, dims: Any, callee: str, stored: str, tensors: Any,
     """One launch for each entry of the batch, since a Kernel's rank is fixed."""
     if not info.batch_size:
         raise Error("vmap of a kernel needs a batch that is not empty")
-    results = [
+    entries = [
         _call(callee, stored, _entry(tensors, dims[2], index), *rest)
         for index in range(info.batch_size)
     ]
-    return [torch.stack(each) for each in zip(*results, strict=True)], [0] * len(results[0])
+    return [torch.stack(each) for each in zip(*entries, strict=True)], [0] * len(entries[0])
 
 
 # `torch.compile` traces the backward pass even if it never runs, so the refusal is an operator too.

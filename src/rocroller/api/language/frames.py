@@ -98,7 +98,7 @@ class Frame:
             if each.op == "reduction":
                 inner = (*shape[:-1], self._dims[self.rank - 1, source[0].width.example])
                 self._in_shape(each.args[0], inner)
-            if each.op in ("argument", "gather", "matmul", "reduction"):
+            if each.op in ("argument", "gather", "matmul", "reduction", "block_reduction"):
                 source = tuple(one._replace(shape=inner) for one in source)
             args = tuple(new[arg, inner] for arg in each.args)
             new[each, shape] = node.node(each.op, each.dtype, args, source)

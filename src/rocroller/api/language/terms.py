@@ -2,8 +2,9 @@
 
 Which of b, m and n each dimension becomes is known only when the function returns. Until then these
 nodes are placeholders: `argument`, `gather` and `matmul`, which say where each dimension of a
-parameter lies in the value; `concatenate`; `position`; `random`; `reduction`; and `number`, which
-the host computes for each call. A *place* is a dimension of the value, counted from its end.
+parameter lies in the value; `concatenate`; `position`; `random`; `reduction`; `block_reduction`;
+and `number`, which the host computes for each call. A *place* is a dimension of the value, counted
+from its end.
 """
 
 from __future__ import annotations
@@ -99,6 +100,15 @@ class Rows(NamedTuple):
 
     def moved(self, to: Mapping[Any, Any]) -> Rows:
         return self._replace(places=_remaining(self.places, to))
+
+
+class RowBlocks(NamedTuple):
+    """One reduction over blocks of the last dimension. Only results have one, so it never moves."""
+
+    op: str
+    width: Extent
+    block: int
+    shape: tuple[int, ...] = ()  # as a Placement's
 
 
 class Position(NamedTuple):

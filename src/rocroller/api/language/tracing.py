@@ -15,6 +15,7 @@ from rocroller.api.arguments import Argument, Array
 from rocroller.api.language import numbers, operations, slices
 from rocroller.api.language.frames import Frame
 from rocroller.api.language.promotion import known_to_numpy
+from rocroller.api.language.quantized import Quantized
 from rocroller.api.language.terms import (
     Cut,
     Extent,
@@ -25,6 +26,7 @@ from rocroller.api.language.terms import (
     users_line,
 )
 from rocroller.api.language.value import Value
+from rocroller.api.results import ScaledResult
 from rocroller.command import node
 from rocroller.dtypes import f32, f64
 from rocroller.errors import Error
@@ -45,6 +47,7 @@ class Traced(NamedTuple):
     pieces: list[Piece]  # for each of the frame's outputs
     returns_tuple: bool
     guards: list[Guard]
+    scaled: tuple[ScaledResult, ...]
 
 
 def identifier(text: str, fallback: str) -> str:
@@ -142,16 +145,30 @@ def _finished(returned: Any, tracer: TraceState) -> Traced:
     values = tuple(returned) if several else (returned,)
     if not values or not all(isinstance(x, Value) and x._held.tracer is tracer for x in values):
         raise Error("the function must return values that it computes from its arguments")
-    terms = [value._term for value in values]
+    terms, scaled = list[Term](), dict[ScaledResult, str]()
+    for value in values:
+        if isinstance(value, Quantized):
+            form = ScaledResult(len(terms), value.dtype.name, value._depth, value._transposed)
+            scaled[form] = value._line
+        terms += [value._codes, value._scales] if isinstance(value, Quantized) else [value._term]
     storable = [guard for term in terms for guard in _storable(term)]
     terms = [operations.cast(term, term.dtype) for term in terms]
     parts = [slices.split(term, range(-len(term.extents), 0)) for term in terms]
     frame = Frame([part.term for own in parts for part in own])
     pieces = [Piece(result, part.cuts) for result, own in enumerate(parts) for part in own]
+    for form, line in scaled.items():
+        own = (
+            x for x, piece in zip(frame.outputs, pieces, strict=True) if piece.result == form.codes
+        )
+        if any(output.dims[-1] != output.shape[-1] for output in own):
+            raise LocatedError(
+                f"{line}: this is quantized along another axis than the kernel's reductions run "
+                "along; return it, and call rr.quantize on that"
+            )
     guards = [Guard(*each) for each in tracer.guards.items()] + storable
     nodes = node.in_order(output.value for output in frame.outputs)
     guards += [guard for each in nodes if each.op == "number" for guard in each.source.guards]
-    return Traced(frame, pieces, several, list(dict.fromkeys(guards)))
+    return Traced(frame, pieces, several, list(dict.fromkeys(guards)), tuple(scaled))
 
 
 def _storable(term: Term) -> Iterator[Guard]:
