@@ -77,6 +77,8 @@ _GFX1012 = Target(
     simds=2,
     simd_registers=1024,
     buffer_flags=0x31016000,
+    # Unpublished, so swizzles suit both CDNA's groups and adjacent lanes.
+    lds_quad_groups=(*_GFX908.lds_quad_groups, (0, 1), (2, 3), (4, 5), (6, 7)),
     optional_features=("xnack",),
 )
 _GFX1030 = replace(

@@ -40,6 +40,7 @@ PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
 
 _TINY_TILE = 2**10  # results, which one wave can make alone
 _MOST_PARTIAL_SUMS = 2**15  # of all waves along k, which share K only where the tile is small
+_LEAST_WEIGHT_ROWS = 32
 _MOST_K_TILE_BYTES = 96 * 1024
 
 
@@ -99,6 +100,9 @@ def every_tile(request: Request) -> Tiles:
     keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
     for operand in request.operands:
         keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
+        enough = request.sizes[operand.axis] >= _LEAST_WEIGHT_ROWS * request.target.compute_units
+        if operand.dequantising and enough:  # with fewer rows, the activations take the most time
+            keep &= tiles.extent(operand.axis) >= _LEAST_WEIGHT_ROWS
         if operand.tensor.blocking:
             keep &= tiles.extent(operand.axis) % operand.tensor.blocking.rows == 0
     return tiles.take(keep) if keep.any() else tiles

@@ -21,6 +21,7 @@ from rocroller.choose.amd.resources import VGPRS
 from rocroller.choose.amd.schedules import compute_units
 
 LINE_BYTES = 128
+_L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up of 16 rows' lines
 _CLOCK_ITERATIONS = 3
 
 
@@ -103,6 +104,8 @@ def _k_tile(
     # A CDNA wave takes four cycles of its 16 lanes. RDNA multiplies matrices on those same lanes.
     pipe = np.maximum(pipe, 4 * vector) if request.target.wave_size == 64 else pipe + vector
     busiest = np.maximum(np.maximum(pipe, issue), lds)
+    if request.dequantises:  # small loads of scales, and rows past the edge, can then rival these
+        busiest = _overlapped(busiest, _L1_CYCLES * resources.loads * designs.waves, c)
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 
     # Loads are limited by the bytes that may be in flight, and by the K tiles that are.

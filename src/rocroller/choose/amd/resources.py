@@ -40,7 +40,8 @@ class Resources(Columns):
     in_flight: Column  # K tiles on their way from memory, of the operand with the fewest
     lds_traffic: Column  # bytes written and read, for one K tile
     accesses: Column  # a wave's instructions that bring its operands, for one K tile
-    arithmetic: Column  # and those that dequantise them, or scale its sums
+    loads: Column  # of those, the ones that read memory
+    arithmetic: Column  # and a wave's instructions that dequantise them, or scale its sums
 
     @property
     def scale_tiles(self) -> Column:
@@ -69,6 +70,7 @@ class _OperandUse(NamedTuple):
     lds: Column
     lds_traffic: Column
     accesses: Column
+    loads: Column
     in_flight: Column
 
 
@@ -111,6 +113,7 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         in_flight=reduce(np.minimum, (use.in_flight for use in uses.values())),
         lds_traffic=total("lds_traffic"),
         accesses=total("accesses"),
+        loads=total("loads"),
         arithmetic=_arithmetic(request, designs, layout),
     )
 
@@ -133,6 +136,7 @@ def ideal_resources(request: Request, designs: Designs) -> Resources:
         in_flight=zeros + 3,
         lds_traffic=zeros,
         accesses=8 + (designs.m + designs.n) / 8,
+        loads=zeros,
         arithmetic=_arithmetic(request, _spread_along_weights(request, designs), layout),
     )
 
@@ -234,6 +238,7 @@ def _use(
         lds=np.where(in_lds, buffers, 0),
         lds_traffic=np.where(in_lds, tile_bytes + 4 * words * layout.threads, 0),
         accesses=_accesses(operand, words, np.where(in_lds, fills, 0)),
+        loads=np.where(in_lds, fills / batch, np.maximum(loads, words / 4)),
         in_flight=np.where(in_lds, ahead, loaded_tiles - 1),
     )
 
@@ -285,7 +290,9 @@ def _in_lds(request: Request, designs: Designs, operand: OperandPath, batch: Col
     if operand.field in request.fixed:
         return np.full_like(shared, operand.path != "registers")
     if not operand.is_scale:
-        return shared | operand.transposed
+        # Beside narrow weights a lane needs a long run, so each load would touch many cache lines.
+        is_scattered = request.dequantises and not operand.dequantising
+        return shared | operand.transposed | is_scattered
     if request.fixed.get("scale_tiles", 1) > 1:
         return batch > 1
     # Few scales are not worth a buffer and its waits.

@@ -1,0 +1,164 @@
+"""Quantised operands on AMD's chips: exact results, and every code dequantised as NumPy does it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import gemms
+from support.gemms import Blocks, Gemm
+from support.random_gemms import chosen_gemm, quantised_gemm
+
+import rocroller as rr
+from rocroller import dtypes, runtime
+from rocroller.command.product import WEIGHT_TYPES
+from rocroller.command.storage import stored
+from rocroller.errors import Error, InternalError, UnsupportedError
+from rocroller.target import lookup
+
+MATRIX_CHIPS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+FP8_CHIPS = ["gfx942", "gfx950", "gfx1201"]
+DEEPSEEK = Blocks((1, 128)), Blocks((128, 128))
+
+
+def check_random(seeds, backend=None):
+    ran = 0
+    for seed in seeds:
+        case = quantised_gemm(seed)
+        try:
+            kernel = gemms.generate(case, backend)
+        except InternalError:
+            raise
+        except Error:
+            continue
+        print(seed, case)
+        gemms.check(case, kernel)
+        ran += 1
+    assert ran >= len(seeds) // 4
+
+
+def test_random_formats_and_solutions():
+    check_random(range(16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [100, 150])
+def test_more_random_formats_and_solutions(first):
+    check_random(range(first, first + 50))
+
+
+@pytest.mark.slow
+def test_random_formats_through_llvm():
+    pytest.importorskip("flydsl")
+    check_random(range(200, 224), "rocdl")
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)])
+def test_the_chooser_has_a_solution_for_every_format(seeds):
+    for seed in seeds:
+        gemms.check(chosen_gemm(seed, draw=quantised_gemm))
+
+
+@pytest.mark.parametrize("arch", FP8_CHIPS)
+@pytest.mark.parametrize(
+    "fixed",
+    [{"tile": (32, 64, k)} for k in (64, 128, 256)]
+    + [{"tile": (32, 256, 128), "split_k": 2}, {"tile": (32, 32, 128), "k_waves": 2}],
+    ids=str,
+)
+def test_a_partial_last_block_of_scales(arch, fixed):
+    ones = np.ones((192, 192), lookup(arch).fp8_types[0].numpy)
+    x = rr.scaled(ones[:3], np.array([[1, 2]] * 3, np.float32), block=(1, 128))
+    w = rr.scaled(ones, np.array([[3, 4], [5, 6]], np.float32), block=(128, 128))
+    kernel = rr.compile(lambda x, w: x @ w.T, x, w, arch=arch, solution=fixed)
+    np.testing.assert_array_equal(kernel(x, w), [[896] * 128 + [1408] * 64] * 3)
+
+
+def dequantised_by_kernel(arch, activations, weights, blocks, values, backend=None):
+    """Each row of the weights holds one code all along, and each row of x picks one k."""
+    rows, depth = values["B"].shape
+    case = Gemm(arch, (depth, rows, depth), activations, weights.name, scales=(None, blocks))
+    kernel = gemms.generate(replace(case, solution={"tile": (32, 64, 64)}), backend)
+    values = values | {"A": np.eye(depth).astype(dtypes.dtype(activations).numpy)}
+    values |= dict.fromkeys("CD", np.zeros((depth, rows), np.float32))
+    arrays = {tensor.name: stored(tensor, values[tensor.name]) for tensor in kernel.command.tensors}
+    runtime.bind(kernel, arrays | {"alpha": 1.0, "beta": 0.0}, case.extents).run()
+    return arrays["D"].T
+
+
+def check_every_code(arch, activations, weights, scale, zero, backend=None):
+    random, depth, half = np.random.default_rng(0), 32, dtypes.dtype(activations).numpy
+    codes = np.resize(np.arange(2**weights.bits, dtype=np.uint8), 256).view(weights.numpy)
+    scales = random.uniform(0.25, 4, (256, 1)) * random.choice(
+        [1, 1 if scale == "e8m0" else -1], (256, 1)
+    )
+    scales = scales.astype(dtypes.dtype(scale).numpy)
+    scales[17].view(np.uint8)[:] = 0xFF  # a NaN, and the one that rounding most easily loses
+    zeros = random.uniform(0, 15, (256, 1)).astype(dtypes.dtype(zero or "u8").numpy)
+    values = {"B": np.repeat(codes[:, None], depth, 1), "scale_B": scales, "zero_B": zeros}
+    blocks = Blocks((1, depth), scale, zero)
+    found = dequantised_by_kernel(arch, activations, weights, blocks, values, backend)
+    with np.errstate(all="ignore"):
+        centred = codes.astype(np.float32)[:, None] - (zeros.astype(np.float32) if zero else 0)
+        expected = (centred * scales.astype(np.float32)).astype(half).astype(np.float64)
+    if "flushes_16_bit_operands" in lookup(arch).traits:
+        expected[np.abs(expected) < np.finfo(np.float16).tiny * (activations == "f16")] = 0
+    expected[np.isinf(expected)] = np.nan  # it meets the zeros of x too
+    np.testing.assert_array_equal(found, np.broadcast_to(expected, found.shape))
+
+
+@pytest.mark.parametrize(
+    ("arch", "activations", "weights", "scale", "zero"),
+    [
+        ("gfx942", "bf16", dtypes.u4, "f16", "u8"),
+        ("gfx942", "bf16", dtypes.fp4, "fp8", None),
+        ("gfx942", "f16", dtypes.fp8, "f32", None),
+        ("gfx950", "bf16", dtypes.fp4, "e8m0", None),
+        ("gfx1201", "f16", dtypes.i8, "f32", "i8"),
+        ("gfx1100", "bf16", dtypes.bf6, "e8m0", None),
+    ],
+    ids=str,
+)
+def test_each_code_is_rounded_once_to_the_activations_type(arch, activations, weights, scale, zero):
+    check_every_code(arch, activations, weights, scale, zero)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", WEIGHT_TYPES, ids=str)
+@pytest.mark.parametrize("arch", MATRIX_CHIPS)
+def test_every_weight_type_on_every_chip(arch, weights):
+    zeros = [None] * 3 if weights.kind == "float" else ["u8", None, "bf16"]
+    for activations, scale, zero in zip(
+        ("bf16", "f16", "bf16"), ("f32", "e8m0", "f16"), zeros, strict=True
+    ):
+        check_every_code(arch, activations, weights, scale, zero)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1201"])
+def test_mx_operands_run_without_the_instruction(arch):
+    scales, solution = ("separate", "separate"), {"tile": (32, 32, 64)}
+    gemms.check(Gemm(arch, (20, 40, 160), "fp4", "fp8", scales=scales, solution=solution))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"solution": {"tile": (64, 96, 128)}}, "cut across those"),
+        ({"solution": {"tile": (64, 64, 96)}}, "cut across those"),
+        ({"a": "u4", "b": "i8"}, "for weights alone"),
+        ({"scales": (Blocks((1, 48)), None)}, "multiple of 32"),
+        ({"scales": (Blocks((1, 128), zero="u8"), None)}, "for weights alone"),
+        (
+            {"a": "bf16", "scales": (None, Blocks((1, 16))), "solution": {"tile": (64, 64, 16)}},
+            "of 32",
+        ),
+    ],
+)
+def test_refusals(changes, words):
+    case = Gemm("gfx942", (64, 128, 256), "i8", "i8", scales=DEEPSEEK)
+    with pytest.raises(Error, match=words):
+        gemms.generate(replace(case, **changes))
+
+
+def test_packed_weights_must_run_along_k():
+    with pytest.raises(UnsupportedError, match="packed along K"):
+        gemms.generate(Gemm("gfx942", (64, 64, 64), "bf16", "u4", trans="TT"))
