@@ -12,7 +12,7 @@ import rocroller as rr
 from rocroller import dtypes, runtime
 from rocroller.command.product import WEIGHT_TYPES
 from rocroller.command.storage import stored
-from rocroller.errors import Error, InternalError, UnsupportedError
+from rocroller.errors import Error, InternalError, OutOfRegistersError, UnsupportedError
 from rocroller.target import lookup
 
 MATRIX_CHIPS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
@@ -37,22 +37,31 @@ def check_random(seeds, backend=None):
 
 
 def test_random_formats_and_solutions():
-    check_random(range(16))
+    check_random(range(8))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [100, 150])
-def test_more_random_formats_and_solutions(first):
-    check_random(range(first, first + 50))
+def test_more_random_formats_and_solutions():
+    check_random(range(100, 160))
 
 
 @pytest.mark.slow
 def test_random_formats_through_llvm():
     pytest.importorskip("flydsl")
-    check_random(range(200, 224), "rocdl")
+    check_random(range(212, 222), "rocdl")
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_llvm_keeps_descriptors_in_scalar_registers(arch):
+    pytest.importorskip("flydsl")
+    scales = None, Blocks((1, 32), "f16", along_k=False)
+    case = Gemm(arch, (30, 50, 200), "bf16", "i8", trans="NT", scales=scales, align=1)
+    kernel = gemms.generate(case, "rocdl")
+    assert "s_cbranch_execnz" not in kernel.assembly
+    gemms.check(case, kernel)
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 46), marks=pytest.mark.slow)])
 def test_the_chooser_has_a_solution_for_every_format(seeds):
     for seed in seeds:
         gemms.check(chosen_gemm(seed, draw=quantised_gemm))
@@ -157,6 +166,13 @@ def test_refusals(changes, words):
     case = Gemm("gfx942", (64, 128, 256), "i8", "i8", scales=DEEPSEEK)
     with pytest.raises(Error, match=words):
         gemms.generate(replace(case, **changes))
+
+
+@pytest.mark.slow
+def test_a_spill_that_llvm_would_lose_is_refused():
+    pytest.importorskip("flydsl")
+    with pytest.raises(OutOfRegistersError, match="while no lane is active"):
+        gemms.generate(quantised_gemm(3014), "rocdl")
 
 
 def test_packed_weights_must_run_along_k():

@@ -387,8 +387,10 @@ class RocdlWave(Wave):
         return self._f.let(f"llvm.load {buffer.address} : {STACK} -> i64")
 
     def _point(self, buffer: _Buffer, address: Value, size: Int) -> None:
-        self._f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
-        self._f.put(buffer.size, self._index(size), "i32")
+        f = self._f
+        f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
+        # LLVM computes some clamps in VGPRs, and would then wrap each access in a loop over lanes.
+        f.put(buffer.size, f.let(f"rocdl.readfirstlane {self._index(size)} : i32"), "i32")
 
     def _resource(self, buffer: Buffer) -> str:
         f, own = self._f, cast(_Buffer, buffer)

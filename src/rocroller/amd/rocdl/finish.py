@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from rocroller import trace
 from rocroller.amd.rocdl import compiler
 from rocroller.amd.rocdl.emit import RocdlWave
 from rocroller.contract import Contract
+from rocroller.errors import OutOfRegistersError
+
+# A vector instruction after a loop over the lanes, and before the mask of lanes is restored.
+_LOST_SPILL = re.compile(
+    r"(?:s_xor_b\d+ exec|wrexec).*\n\s*s_cbranch_execnz .*\n"
+    r"(?:(?!.*\bexec).*\n)*?\s*(?:scratch_|buffer_|v_(?!readlane|writelane))"
+)
 
 
 class RocdlCode(NamedTuple):
@@ -23,4 +31,9 @@ def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> RocdlCode:
         return RocdlCode("", b"", text)
     with trace.range("mlir"), compiler.parsed(text, f"the MLIR of {contract.name}") as module:
         assembly = compiler.assembly(compiler.compiled(module, target, "asm")["kernels"], target)
+        if _LOST_SPILL.search(assembly):
+            raise OutOfRegistersError(
+                f"{contract.name} needs so many registers that LLVM spills one while no lane is "
+                "active, and loses it; use a smaller tile"
+            )
         return RocdlCode(assembly, compiler.compiled(module, target, "co")["kernels"], text)
