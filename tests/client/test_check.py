@@ -33,7 +33,7 @@ def test_only_rounding_passes(inputs, output, accumulator, k, step):
         return cast(2 * total, dtype)
 
     def passes(result):
-        return judge(product, dtype, a, b, 2.0, 0.0, result).correct
+        return judge(product.types, dtype, a, b, 2.0, 0.0, result).correct
 
     right = computed(range(0, k, step))
     assert passes(right)

@@ -133,7 +133,7 @@ def test_auto_keeps_what_is_given_and_chooses_the_rest():
         ("--mac_mm=3", 109, "did you mean --mac_m"),
         ("--prefetch False", 109, "--flag=value"),
         ("--M=-3", 109, "--M cannot be"),
-        ("--type_A=int4", 109, "one of float"),
+        ("--type_A=int2", 109, "one of float"),
         ("--wgts=64x64x64 --mac_k=32", 109, "conflicts"),
         ("validate --co k.co generate --load k.co", 1, "keep one"),
         ("example", 109, "needs a path"),

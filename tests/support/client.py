@@ -7,6 +7,12 @@ from typing import NamedTuple
 from rocroller import logs
 from rocroller.cli.main import exit_code, rocroller
 
+INT4_B = "--type_B=uint4 --scaleType_B=half --zeroType_B=uint8"
+BLOCK_FP8 = (
+    "--type_A=fp8 --scaleType_A=float --scaleBlock_A=1x128 "
+    "--type_B=fp8 --scaleType_B=float --scaleBlock_B=128x128"
+)
+
 
 class Outcome(NamedTuple):
     code: int

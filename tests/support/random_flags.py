@@ -43,6 +43,31 @@ _CHOICES = {
 }
 
 
+def random_quantised_flags(seed):
+    """The same, with weight-only types or block scales in place of the types that were drawn."""
+    pick = random.Random(-seed)
+    weights, activations = pick.sample("AB", 2)
+    if pick.random() < 0.3:
+        flags = dict.fromkeys(("type_A", "type_B"), pick.choice(["fp8", "int8"]))
+        scaled = pick.choice(["AB", "AB", weights])
+    else:
+        codes = pick.choice(["int4", "uint4", "int8", "uint8"] * 2 + _NARROW)
+        flags = {f"type_{weights}": codes, f"type_{activations}": pick.choice(["half", "bf16"])}
+        flags[f"trans_{weights}"] = {"A": "T", "B": "N"}[weights]
+        if "int" in codes:
+            flags[f"zeroType_{weights}"] = pick.choice(["None", "u8", "i8", "f16", "bf16", "f32"])
+        scaled = weights
+    flags |= {"scale_A": "None", "scale_B": "None", "scaleSkipPermlane": "None"}
+    for x in scaled:
+        flags |= {
+            f"scale_{x}": "Separate",
+            f"scaleType_{x}": pick.choice(["E8M0", "E4M3", "f16", "bf16", "f32"]),
+            f"scaleBlock_{x}": f"{pick.choice([1, 1, 16, 128])}x{pick.choice([32, 64, 128])}",
+            f"transScale_{x}": pick.choice("NT"),
+        }
+    return [*random_flags(seed), *(f"--{name}={value}" for name, value in flags.items())]
+
+
 def random_flags(seed):
     pick = random.Random(seed)
     arch = pick.choice(list(_TYPES))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rocroller.client import scales
 from rocroller.client.options import Options
 from rocroller.version import __version__
 
@@ -12,8 +13,9 @@ def kernel_name(options: Options) -> str:
 
     def operand(x: str) -> str:
         mode, type_ = options[f"scale_{x}"], options[f"type_{x}"]
-        block = "_bs32" if mode == "Separate" else ""
-        return type_ if mode == "None" else f"mx{type_}_stE8M0{block}"
+        if mode != "Separate":
+            return type_ if mode == "None" else f"mx{type_}_stE8M0"
+        return f"{'mx' * scales.are_mx(options, x)}{type_}_{scales.label(options, x)}"
 
     def when(condition: object, text: str) -> str:
         return text.format(**options) if condition else ""
@@ -45,13 +47,18 @@ def kernel_name(options: Options) -> str:
     return "_".join(filter(None, parts))
 
 
+def input_types(options: Options) -> str:
+    """The type of A, and that of B if it is another."""
+    return "/".join(dict.fromkeys(options[f"type_{x}"] for x in "AB"))
+
+
 _TYPES = "A:{type_A} B:{type_B} C:{type_C} D:{type_D} ACC:{type_acc}"
 _SOLUTION_LINES = {
     "Arch": "{arch}",
     "Algorithm": "{algorithm}",
     "Tiling": "{mac_m}x{mac_n}x{mac_k}",
     "MI": "{wave_m}x{wave_n}x{wave_k}x{wave_b}",
-    "Scaling": "A:{scale_A} B:{scale_B}",
+    "Scaling": "A:{scaling_A} B:{scaling_B}",
     "SwizzleScale": "{swizzleScale:d}",
     "LDS": "{loadLDS_A:d}{loadLDS_B:d}{storeLDS_D:d}",
     "Direct2LDS": "{direct2LDS_A:d}{direct2LDS_B:d}",
@@ -84,7 +91,15 @@ def solution_listing(options: Options) -> str:
         for k, v in _SOLUTION_LINES.items()
         if k != "WG Mapping" or options["workgroupMappingDim"] >= 0
     }
-    return _listing("Solution:", lines, options | {"algorithm": algorithm, "threads": threads})
+    derived = {"algorithm": algorithm, "threads": threads}
+    derived |= {f"scaling_{x}": _scaling(options, x) for x in "AB"}
+    return _listing("Solution:", lines, options | derived)
+
+
+def _scaling(options: Options, x: str) -> str:
+    if scales.are_mx(options, x):
+        return str(options[f"scale_{x}"])
+    return "Separate({}x{})".format(*scales.block(options, x))
 
 
 def problem_listing(options: Options) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from rocroller.dtypes import dtype
@@ -15,6 +16,7 @@ _TRUTHS = dict.fromkeys(("true", "on", "yes", "enable", "1", "t", "y"), True)
 _TRUTHS |= dict.fromkeys(("false", "off", "no", "disable", "0", "f", "n"), False)
 # The original's names. Which encoding fp8 and bf8 are depends on the chip.
 TYPE_NAMES = {"f32": "float", "f16": "half", "f64": "double", "i8": "int8", "i32": "int32"}
+TYPE_NAMES |= {"u8": "uint8", "i4": "int4", "u4": "uint4"}
 TYPE_NAMES |= {name: name for name in ("bf16", "fp8", "bf8", "fp6", "bf6", "fp4")}
 
 
@@ -62,11 +64,13 @@ def one_of(*choices: str, true: str = "", false: str = "") -> Reader:
 
 
 def element_type(*allowed: str) -> Reader:
+    """One of these words in any letter case, or any other name of a type that is among them."""
+    words = {word.lower(): word for word in allowed}
+
     def read(value: Any) -> str:
-        try:
-            name = TYPE_NAMES.get(dtype(str(value)).name)
-        except Error:
-            name = None
+        name = words.get(str(value).strip().lower())
+        with suppress(Error):
+            name = name or TYPE_NAMES.get(dtype(str(value)).name)
         if name not in allowed:
             raise ValueError(f"one of {', '.join(allowed)}")
         return name

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rocroller import driver, files, logs, runtime, settings, toolchain
-from rocroller.client import describe, documents, problem, tuning
+from rocroller.client import describe, documents, problem, scales, tuning
 from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
 from rocroller.command import Command
@@ -23,7 +23,6 @@ from rocroller.target import lookup
 
 DEFAULT_BAND = 8
 _OWN_ACCUMULATORS = {"int8": "int32", "double": "double"}
-_MX_TYPES = ("fp6", "bf6", "fp4")
 
 
 @dataclass(frozen=True)
@@ -175,17 +174,15 @@ def load(name: str) -> tuple[Generated, Options]:
 
 
 def _implied(given: Mapping[str, Any]) -> Options:
-    implied: Options = {"type_acc": _OWN_ACCUMULATORS.get(given.get("type_A", ""), "float")}
-    for x in "AB":
-        if given.get(f"scale_{x}", "None") != "None":
-            implied[f"scaleType_{x}"] = "E8M0"
-        if given.get(f"scale_{x}") == "Separate":
-            implied["scaleBlockSize"] = 32
+    implied = scales.implied(given)
+    is_plain = given.get("type_A") == given.get("type_B") and not implied
+    if is_plain and given.get("type_A") in _OWN_ACCUMULATORS:
+        implied["type_acc"] = _OWN_ACCUMULATORS[given["type_A"]]
     if given.get("workgroupMappingDim", -1) >= 0:  # its width may be left to the launch
         implied["workgroupMappingValue"] = DEFAULT_BAND
     return implied
 
 
 def _emulated_arch(options: Options) -> str:
-    is_mx = any(options[f"type_{x}"] in _MX_TYPES or options[f"scale_{x}"] != "None" for x in "AB")
-    return "gfx950" if is_mx else "gfx942"
+    is_scaled = any(options[f"scale_{x}"] != "None" for x in "AB")
+    return "gfx950" if is_scaled or problem.has_packed_floats(options) else "gfx942"

@@ -16,7 +16,9 @@ PROBLEM, TYPES, TUNING, RUN, FILES = "Problem", "Types", "Tuning", "Running", "F
 MAX_SIZE = 2**31 - 2**16 - 1
 _SIZE, _SMALL = read.whole(0, MAX_SIZE), read.whole(0, 2**16)
 _UNSET_OR_SMALL = read.whole(-1, 2**16)
-_INPUTS = ("float", "half", "bf16", "fp8", "bf8", "fp6", "bf6", "fp4", "int8", "double")
+_INPUTS = "float half bf16 fp8 bf8 fp6 bf6 fp4 int8 uint8 int4 uint4 double".split()
+_SCALES = ("None", "E8M0", "E4M3", "float", "half", "bf16")
+_ZEROS = ("None", "uint8", "int8", "float", "half", "bf16")
 _OUTPUTS = ("float", "half", "bf16", "fp8", "bf8", "int8", "int32", "double")
 LOAD_PATHS = {  # through LDS, and straight into it
     "BufferToVGPR": (False, False),
@@ -99,7 +101,7 @@ _TYPES = (
         "type_acc",
         read.element_type("float", "half", "bf16", "int32", "double"),
         "float",
-        "the accumulator; int8 and double products take their own",
+        "the accumulator; unscaled int8 and double products take their own",
     ),
     shorthand("hgemm", read.boolean, "half for A, B, C and D", _all_half, bare=True),
     *Option("trans_{x}", read.one_of("N", "T"), "N", "the storage order of {x}, as in BLAS").each(
@@ -109,10 +111,28 @@ _TYPES = (
         "scale_{x}",
         read.one_of("None", "Separate", "SingleScale"),
         "None",
-        "one scale for each 32 elements along K, or one for all of {x}",
+        "Separate is a scale for each block of {x}, SingleScale one for all",
     ).each("AB"),
-    *Option("scaleType_{x}", read.one_of("None", "E8M0"), "None", "E8M0").each("AB"),
-    Option("scaleBlockSize", _UNSET_OR_SMALL, -1, "elements that share a scale; only 32"),
+    *Option("scaleType_{x}", read.element_type(*_SCALES), "None", " ".join(_SCALES[1:])).each("AB"),
+    Option("scaleBlockSize", _UNSET_OR_SMALL, -1, "elements along K that share a scale; else 32"),
+    *Option(
+        "scaleBlock_{x}",
+        read.numbers("ROWSxK", 1, 0, 2),
+        (),
+        "ROWSxK: the block of {x} that shares a scale, instead of 1 x --scaleBlockSize",
+    ).each("AB"),
+    *Option(
+        "transScale_{x}",
+        read.one_of("N", "T"),
+        None,
+        "the storage order of the scales and zero points of {x}; else that of {x}",
+    ).each("AB"),
+    *Option(
+        "zeroType_{x}",
+        read.element_type(*_ZEROS),
+        "None",
+        "{x} has a zero point beside each scale: " + " ".join(_ZEROS[1:]),
+    ).each("AB"),
     Option(
         "scaleSkipPermlane",
         read.one_of(*_SCALE_ORDERS, true="PreSwizzleScale", false="None"),

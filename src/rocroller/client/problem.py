@@ -6,17 +6,10 @@ import math
 from dataclasses import replace
 
 from rocroller import command as commands
+from rocroller.client import scales
 from rocroller.client.options import Options
-from rocroller.command import (
-    SCALE_BLOCK,
-    SHUFFLED_SCALES,
-    Blocking,
-    Command,
-    Operand,
-    Scalar,
-    Tensor,
-)
-from rocroller.dtypes import DType, dtype, e8m0
+from rocroller.command import SHUFFLED_SCALES, Blocking, Command, Operand, Tensor
+from rocroller.dtypes import DType, dtype
 from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.runtime import View
@@ -27,7 +20,15 @@ from rocroller.verify.inputs import LEAST_PITCH
 DEFAULT_SCALE_BLOCK = (64, 4)
 
 
-def element_type(name: str, target: Target) -> DType:
+def has_packed_floats(options: Options) -> bool:
+    return any(options[f"type_{x}"] in ("fp6", "bf6", "fp4") for x in "AB")
+
+
+def element_type(options: Options, matrix: str, target: Target) -> DType:
+    """8-bit floats have the chip's encoding, except beside FP6 or FP4, which only OCP defines."""
+    name = options[f"type_{matrix}"]
+    if matrix in "AB" and has_packed_floats(options):
+        return dtype(name)
     encodings = dict(zip(("fp8", "bf8"), target.fp8_types, strict=False))
     return encodings.get(name) or dtype(name)
 
@@ -39,18 +40,18 @@ def sizes(options: Options) -> dict[str, int]:
 
 def command(options: Options, target: Target, tile: Options) -> Command:
     """Each tensor is as aligned as both this problem and any whole number of the `tile`s are."""
-    if options["scaleBlockSize"] not in (-1, 0, SCALE_BLOCK):
-        raise Error(f"--scaleBlockSize cannot be {options['scaleBlockSize']}; the hardware's is 32")
     extents = {axis: math.gcd(n, tile.get(f"mac_{axis}", 0)) for axis, n in sizes(options).items()}
 
     def tensor(name: str, axes: tuple[str, str], unit: str) -> Tensor:
-        type_ = element_type(options[f"type_{name}"], target)
+        type_ = element_type(options, name, target)
         bits = math.gcd(extents[unit], options[f"ld{name.lower()}"] or 0) * type_.bits
         batch = () if options["batch"] is None else ("b",)
         return Tensor(name, type_, batch + axes, unit, max(math.gcd(bits, 128) // 8, 1))
 
-    a = _operand(options, tensor("A", ("m", "k"), "k" if options["trans_A"] == "T" else "m"))
-    b = _operand(options, tensor("B", ("n", "k"), "k" if options["trans_B"] == "N" else "n"))
+    a, b = (
+        _operand(options, tensor(x, (row, "k"), scales.unit_axis(x, options[f"trans_{x}"])))
+        for x, row in ("Am", "Bn")
+    )
     c, d = (tensor(name, ("m", "n"), "m") for name in "CD")
     return commands.gemm(a, b, c, d, dtype(options["type_acc"]), options["betaInFma"])
 
@@ -91,20 +92,26 @@ def _operand(options: Options, tensor: Tensor) -> Operand:
     if block and all(block):
         rows, k = block if name == "A" else block[::-1]
         data = _blocked(tensor, Blocking.tiles(rows, k), f"--pretile{name}")
-    mode = options[f"scale_{name}"]
-    if mode != "Separate":
-        return Operand(data, Scalar(f"scale_{name}", e8m0) if mode == "SingleScale" else None)
-    # A row of scales is a few bytes, so no alignment is assumed: any K then runs on one kernel.
-    scale = Tensor(f"scale_{name}", e8m0, tensor.axes, tensor.unit, align=1)
+    operand = scales.operand(options, data)
+    is_shuffled = options["scaleSkipPermlane"] != "None" or options["pretileScale"]
+    if is_shuffled and isinstance(operand.scale, Tensor):
+        return replace(operand, scale=_shuffled_scales(options, name, operand.scale))
+    return operand
+
+
+def _shuffled_scales(options: Options, name: str, scale: Tensor) -> Tensor:
+    flags = "--scaleSkipPermlane or --pretileScale"
+    if not scales.are_mx(options, name) or options[f"zeroType_{name}"] != "None":
+        raise Error(f"{flags} is for one E8M0 for 32 elements, with no zero point; leave it out")
+    if scale.unit != "k" and options[f"transScale_{name}"]:
+        raise Error(f"{flags} has an order of its own; leave --transScale_{name} out")
     block = options["sts"][:2] if name == "A" else options["sts"][2:]
-    if options["scaleSkipPermlane"] == "PreSwizzleScaleGFX950":
-        if any(block) and block != (SHUFFLED_SCALES.rows, SHUFFLED_SCALES.k):
-            raise Error("--scaleSkipPermlane=PreSwizzleScaleGFX950 needs --sts=32x8/32x8")
-        scale = _blocked(scale, SHUFFLED_SCALES, "--scaleSkipPermlane")
-    elif options["scaleSkipPermlane"] != "None" or options["pretileScale"]:
+    if options["scaleSkipPermlane"] != "PreSwizzleScaleGFX950":
         blocking = Blocking.tiles(*(block if all(block) else DEFAULT_SCALE_BLOCK))
-        scale = _blocked(scale, blocking, "--scaleSkipPermlane or --pretileScale")
-    return Operand(data, scale)
+        return _blocked(scale, blocking, flags)
+    if any(block) and block != (SHUFFLED_SCALES.rows, SHUFFLED_SCALES.k):
+        raise Error("--scaleSkipPermlane=PreSwizzleScaleGFX950 needs --sts=32x8/32x8")
+    return _blocked(scale, SHUFFLED_SCALES, "--scaleSkipPermlane")
 
 
 def _blocked(tensor: Tensor, blocking: Blocking, flag: str) -> Tensor:

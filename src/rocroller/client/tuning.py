@@ -9,6 +9,7 @@ from typing import Any
 from rocroller import logs
 from rocroller.amd.fit import candidates, fit, matrix_instruction
 from rocroller.amd.geometry import geometry
+from rocroller.client import scales
 from rocroller.client.options import DEFAULTS, OPTIONS, Options, stream_k_mode
 from rocroller.command import Command
 from rocroller.errors import Error
@@ -153,11 +154,9 @@ def notice_unused(given: Mapping[str, Any], options: Options) -> None:
     )
     for x in "AB":
         mode = options[f"scale_{x}"]
-        reasons[f"scaleValue_{x}"] = "" if mode == "SingleScale" else f"--scale_{x} is {mode}"
         for name in _PATHS[f"load_scale_{x.lower()}"]:
             reasons[name] = "" if mode == "Separate" else f"--scale_{x} is {mode}"
-    if "Separate" not in (options["scale_A"], options["scale_B"]):
-        reasons |= dict.fromkeys(("scaleSkipPermlane", "pretileScale"), "no scale is Separate")
+    reasons |= scales.unused(options)
     for name, value in given.items():
         if reasons[name] and value != DEFAULTS[name]:
             logs.notice(f"--{name} has no effect: {reasons[name]}")
@@ -210,7 +209,7 @@ def _instruction(
     agreeing = [
         s for s in offered if all(w in (-1, size) for w, size in zip(wanted, s, strict=True))
     ]
-    usual = _DEFAULT_SHAPES.get(command.product.a.tensor.dtype.name, _DEFAULT_FP8_SHAPE)
+    usual = _DEFAULT_SHAPES.get(command.product.types.a.name, _DEFAULT_FP8_SHAPE)
     waves = (*fields["waves"], fields["k_waves"] or 1)
 
     def merit(shape: tuple[int, ...]) -> tuple[bool, bool]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from rocroller import files, logs, runtime
-from rocroller.client import kernels, problem
-from rocroller.client.options import OPTIONS, Options
+from rocroller.client import kernels, problem, scales
+from rocroller.client.options import DEFAULTS, OPTIONS, Options
 from rocroller.dtypes import bf8, dtype, fp8
 from rocroller.errors import Error
 from rocroller.target import lookup
@@ -43,6 +43,9 @@ def stated(values: Values, origin: str = "") -> Gemm:
     given = {name: value for name, value in values.items() if name in OPTIONS}
     options = kernels.completed({"beta": 0.0} | given | {"arch": _arch(values)})
     _check_encodings(values, options)
+    for name, reason in scales.unused(options).items():
+        if options[name] != DEFAULTS[name]:
+            logs.notice(f"--{name} has no effect: {reason}")
     strides = {x: values[f"stride_{x}"] for x in "ABCD" if f"stride_{x}" in values}
     if strides.get("D") == 0:
         raise Error("stride_d is 0, so the batch's results would overwrite each other")
@@ -98,7 +101,7 @@ def _arch(values: Values) -> str | None:
 def _check_encodings(values: Values, options: Options) -> None:
     target = lookup(options["arch"])
     for x in "ABCD":
-        own = problem.element_type(options[f"type_{x}"], target)
+        own = problem.element_type(options, x, target)
         if (listed := values.get(f"encoding_{x}")) not in (None, own):
             raise Error(
                 f"{x} is {listed.numpy_name}, but {target.name} encodes 8-bit floats as "

@@ -5,6 +5,9 @@ terms stay within about |P| + R, and each addition is off by at most one unit in
 (matrix units may truncate). So a wide accumulator is good to 2·K·u·(|P| + R), where u is half an
 ulp at 1. A 16-bit one rounds to nearest once per instruction, and those errors partly cancel. The
 stored element must be what some value within the bound rounds to.
+
+Weights are rounded before the sum, by the reference as by the kernel, so they add no error. A block
+scale adds two roundings for 32 terms or more, which that bound has room for.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocroller.command import Product
+from rocroller.command.product import ProductTypes
 from rocroller.command.reference import cast
 from rocroller.dtypes import DType, f32, f64
 
@@ -58,7 +61,7 @@ class Verdict:
 
 
 def judge(
-    product: Product,
+    types: ProductTypes,
     dtype: DType,
     a: np.ndarray,
     b: np.ndarray,
@@ -67,14 +70,14 @@ def judge(
     result: np.ndarray,
     corner: tuple[int, int] = (0, 0),
 ) -> Verdict:
-    """Compares a block of D with alpha·a·bᵀ + addend. `a` and `b` are float64, and scaled."""
+    """Compares a block of D with alpha·a·bᵀ + addend. `a` and `b` are as multiplied."""
     with np.errstate(all="ignore"):
         exact = a @ b.T
         slack = abs(alpha) * _sum_error(
-            product, a.shape[1], np.abs(exact), np.sqrt((a * a) @ (b * b).T)
+            types, a.shape[1], np.abs(exact), np.sqrt((a * a) @ (b * b).T)
         )
         scaled = alpha * exact
-        wide = f64 if product.dtype is dtype is f64 else f32
+        wide = f64 if types.accumulator is dtype is f64 else f32
         slack += 4 * _unit(wide) * (np.abs(scaled) + np.abs(addend)) + np.finfo(wide.numpy).tiny
         exact = scaled + addend
         slack[~np.isfinite(exact)] = 0
@@ -99,13 +102,12 @@ def _unit(dtype: DType) -> float:
     return 2.0 ** -(dtype.mantissa + 1)
 
 
-def _sum_error(product: Product, k: int, total: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    if product.dtype.kind != "float":
+def _sum_error(types: ProductTypes, k: int, total: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    if types.accumulator.kind != "float":
         return np.zeros_like(total)
-    if product.dtype.bits == 16:
+    unit = _unit(types.accumulator)
+    if types.accumulator.bits == 16:
         roundings = k / NARROW_INSTRUCTION_K + 2
-        return (
-            min(roundings, 3 * math.sqrt(roundings)) * _unit(product.dtype) * (total + 3 * spread)
-        )
-    narrow = min(product.a.tensor.dtype.bits, product.b.tensor.dtype.bits) <= 8
-    return (2 * k * _unit(product.dtype) + (FP8_ALIGNMENT if narrow else 0)) * (total + spread)
+        return min(roundings, 3 * math.sqrt(roundings)) * unit * (total + 3 * spread)
+    is_narrow = any(each.kind == "float" and each.bits <= 8 for each in (types.a, types.b))
+    return (2 * k * unit + (FP8_ALIGNMENT if is_narrow else 0)) * (total + spread)

@@ -38,6 +38,9 @@ _PATTERNS: dict[str, Callable[..., np.ndarray]] = {
     "NormalFromFloat": lambda random, shape, *_: random.standard_normal(shape),
 }
 _UNIT_VALUED = ("Identity", "Ones", "Zeros")
+_ZERO_STEPS = (
+    16  # from one code to the next: so few that a code less its zero point is exact in f32
+)
 
 
 @dataclass(frozen=True)
@@ -62,20 +65,50 @@ class Fill:
         return f"{self.pattern}({self.mean}, {self.deviation})" if normal else self.pattern
 
     def block(self, dtype: DType, rows: range, columns: range, seed: list[int]) -> np.ndarray:
-        random, shape = (
-            np.random.default_rng([*seed, rows.start, columns.start]),
-            (len(rows), len(columns)),
-        )
-        exact = self.pattern in _UNIT_VALUED
-        if dtype is e8m0:
-            return cast(np.ones(shape) if exact else 2.0 ** random.integers(-2, 1, shape), dtype)
+        """For integers, -1 to 1 is stretched over the type's range."""
+        random, shape = _generator(seed, rows, columns), (len(rows), len(columns))
         values = _PATTERNS[self.pattern](
             random, shape, np.array(rows, int)[:, None], np.array(columns, int)
         )
         values = values * self.deviation + self.mean
-        if dtype.kind != "float" and not exact:
-            values = np.clip(np.rint(values * 127), -127, 127)
+        if dtype.kind != "float" and self.pattern not in _UNIT_VALUED:
+            least, most = _limits(dtype)
+            values = np.clip(np.rint((values * (most - least) + most + least) / 2), least, most)
         return cast(values, dtype)
+
+    def scales(
+        self, dtype: DType, rows: range, columns: range, seed: list[int], codes: DType
+    ) -> np.ndarray:
+        """From 1/4 to 1. Those of integer codes are smaller, so that a narrow D stays finite."""
+        random, shape = _generator(seed, rows, columns), (len(rows), len(columns))
+        if self.pattern in _UNIT_VALUED:
+            return cast(np.ones(shape), dtype)
+        powers = random.integers(-2, 1, shape) if dtype is e8m0 else random.uniform(-2, 0, shape)
+        return cast(2.0 ** (powers - (0 if codes.kind == "float" else codes.bits - 1)), dtype)
+
+    def zero_points(
+        self, dtype: DType, rows: range, columns: range, seed: list[int], codes: DType
+    ) -> np.ndarray:
+        """From all over the codes' range."""
+        random, shape = _generator(seed, rows, columns), (len(rows), len(columns))
+        if self.pattern in _UNIT_VALUED:
+            return cast(np.zeros(shape), dtype)
+        least, most = _limits(codes)
+        if dtype.kind == "float":
+            steps = random.integers(least * _ZERO_STEPS, most * _ZERO_STEPS, shape, endpoint=True)
+            return cast(steps / _ZERO_STEPS, dtype)
+        own_least, own_most = _limits(dtype)
+        least, most = max(least, own_least), min(most, own_most)
+        return cast(random.integers(least, most, shape, endpoint=True), dtype)
+
+
+def _generator(seed: list[int], rows: range, columns: range) -> np.random.Generator:
+    return np.random.default_rng([*seed, rows.start, columns.start])
+
+
+def _limits(integer: DType) -> tuple[int, int]:
+    least = -(2 ** (integer.bits - 1)) if integer.kind == "int" else 0
+    return least, least + 2**integer.bits - 1
 
 
 class Storage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,8 +12,11 @@ import ml_dtypes
 import numpy as np
 
 from rocroller import runtime
-from rocroller.command import SCALE_BLOCK, Command, Operand, Tensor
-from rocroller.command.reference import cast, operand_values
+from rocroller.amd.fit import lacks_mx
+from rocroller.command import Command, Operand, Tensor
+from rocroller.command.product import ProductTypes
+from rocroller.command.reference import cast, multiplied_values
+from rocroller.dtypes import bf16
 from rocroller.expr import ceil_div
 from rocroller.generated import Generated
 from rocroller.runtime import Device, Gpu, Launch
@@ -55,8 +58,7 @@ class TrialInputs:
         }
 
     def extents(self, command: Command, tensor: Tensor) -> dict[str, int]:
-        is_scale = any(tensor == side.scale for side in command.operands)
-        return {**self.sizes, "k": ceil_div(self.sizes["k"], SCALE_BLOCK if is_scale else 1)}
+        return {axis: ceil_div(n, command.block(tensor, axis)) for axis, n in self.sizes.items()}
 
 
 class Trial:
@@ -91,8 +93,7 @@ class Trial:
             for operand, its in ((self._product.a, rows), (self._product.b, columns)):
                 if (operand.tensor, batch, its) not in done:
                     done.add((operand.tensor, batch, its))
-                    for name, elements in self._operand(operand, batch, its).items():
-                        self._storage[name].put(batch, (its.start, 0), elements)
+                    self._write(operand, batch, its)
             corner = (rows.start, columns.start)
             if self._addend:
                 elements = self._elements(self._addend, batch, rows, columns)
@@ -138,22 +139,21 @@ class Trial:
         scalars, product, verdict = self.problem.scalars, self._product, Verdict()
         wide = np.float64 if product.dtype.bits == 64 else np.float32
         alpha, beta = (float(wide(scalars.get(name, 0))) for name in ("alpha", "beta"))
-        traits = lookup(self.kernel.arch).traits
-        flushes = product.a.tensor.dtype.bits == 16 and "flushes_16_bit_operands" in traits
+        target, types = lookup(self.kernel.arch), product.types
+        flushes = types.a.bits == 16 and "flushes_16_bit_operands" in target.traits
+        if lacks_mx(types, target):
+            types = ProductTypes(bf16, bf16, product.dtype, is_scaled=False)
         for batch, rows, columns in self._blocks():
-            a, b = (
-                operand_values(operand, {**scalars, **self._operand(operand, batch, its)})
-                for operand, its in ((product.a, rows), (product.b, columns))
-            )
+            a, b = self._multiplied("a", batch, rows), self._multiplied("b", batch, columns)
             if flushes:
-                smallest = float(ml_dtypes.finfo(product.a.tensor.dtype.numpy).smallest_normal)
+                smallest = float(ml_dtypes.finfo(types.a.numpy).smallest_normal)
                 a, b = (np.where(np.abs(x) < smallest, 0, x) for x in (a, b))
             addend: Any = 0.0
             if self._addend and beta:
                 addend = beta * self._elements(self._addend, batch, rows, columns).astype(float)
             result = self._storage[self._output.name].get(batch, rows, columns)
             corner = (rows.start, columns.start)
-            verdict += judge(product, self._output.dtype, a, b, alpha, addend, result, corner)
+            verdict += judge(types, self._output.dtype, a, b, alpha, addend, result, corner)
         return verdict
 
     def _bind(self, tensors: Mapping[str, Any]) -> Launch:
@@ -178,19 +178,46 @@ class Trial:
             )
             yield batch, rows, columns
 
-    def _operand(self, operand: Operand, batch: int, rows: range) -> dict[str, np.ndarray]:
-        make = partial(self._elements, batch=batch, rows=rows, like=operand.tensor)
-        tensors = [part for part in (operand.tensor, operand.scale) if isinstance(part, Tensor)]
-        extents = partial(self.problem.extents, self.kernel.command)
-        return {t.name: make(t, columns=range(extents(t)["k"])) for t in tensors}
+    def _write(self, operand: Operand, batch: int, rows: range) -> None:
+        codes = self._elements(operand.tensor, batch, rows, range(self.problem.sizes["k"]))
+        self._storage[operand.tensor.name].put(batch, (rows.start, 0), codes)
+        for tensor in operand.per_block:
+            elements = self._per_block(operand, tensor, batch, rows)
+            self._storage[tensor.name].put(batch, (rows.start // operand.block[0], 0), elements)
 
-    def _elements(
-        self, tensor: Tensor, batch: int, rows: range, columns: range, like: Tensor | None = None
-    ) -> np.ndarray:
-        name = (like or tensor).name
-        seed = [
-            SEEDS.get(name, 0),
-            self.kernel.command.tensors.index(tensor),
-            batch if "b" in tensor.axes else 0,
-        ]
-        return self.problem.fills.get(name, Fill()).block(tensor.dtype, rows, columns, seed)
+    def _multiplied(self, side: str, batch: int, rows: range) -> np.ndarray:
+        """These rows of the product's "a" or "b", made anew, as the matrix unit should see them."""
+        operand: Operand = getattr(self._product, side)
+        height, depth = operand.block
+        codes = self._elements(operand.tensor, batch, rows, range(self.problem.sizes["k"]))
+        values: dict[str, Any] = {**self.problem.scalars, operand.tensor.name: codes}
+        # The rows may start inside a block, so each is given scales of its own.
+        blocks = np.array(rows) // height - rows.start // height
+        for tensor in operand.per_block:
+            values[tensor.name] = self._per_block(operand, tensor, batch, rows)[blocks]
+        by_row = replace(operand, block=(1, depth))
+        sides: dict[str, Any] = {side: by_row}
+        return multiplied_values(replace(self._product, **sides), by_row, values)
+
+    def _per_block(self, operand: Operand, tensor: Tensor, batch: int, rows: range) -> np.ndarray:
+        """The scales or zero points of the blocks that these rows touch."""
+        fill, (height, depth) = self._fill(operand.tensor), operand.block
+        make = fill.scales if tensor == operand.scale else fill.zero_points
+        columns = range(ceil_div(self.problem.sizes["k"], depth))
+        seed = self._seed(operand.tensor.name, tensor, batch)
+        # Tiles that share a block must draw the same numbers for it, so it is drawn alone.
+        touched = range(rows.start // height, ceil_div(rows.stop, height))
+        bands = [rows] if height == 1 else [range(at, at + 1) for at in touched]
+        codes = operand.tensor.dtype
+        return np.concatenate([make(tensor.dtype, band, columns, seed, codes) for band in bands])
+
+    def _elements(self, tensor: Tensor, batch: int, rows: range, columns: range) -> np.ndarray:
+        seed = self._seed(tensor.name, tensor, batch)
+        return self._fill(tensor).block(tensor.dtype, rows, columns, seed)
+
+    def _fill(self, matrix: Tensor) -> Fill:
+        return self.problem.fills.get(matrix.name, Fill())
+
+    def _seed(self, matrix: str, tensor: Tensor, batch: int) -> list[int]:
+        number = self.kernel.command.tensors.index(tensor)
+        return [SEEDS.get(matrix, 0), number, batch if "b" in tensor.axes else 0]
