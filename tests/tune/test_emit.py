@@ -160,6 +160,22 @@ def test_swizzled_block_scales(stand_in):
 
 
 @pytest.mark.slow
+def test_int4_weights_at_the_tuned_size_and_another(stand_in):
+    text = "M,N,K,trans_A,type_A,type_B,out,scaleType_A,zeroType_A\n64,32,128,T,u4,f16,f32,f32,u8"
+    family = Emitted(stand_in, text, "gemm_gfx942_TN_uint4_half_float_A_stfloat_bs32_ztuint8")
+    for m, n, k in ((64, 32, 128), (21, 5, 70)):
+        blocks = (m, -(-k // 32))
+        codes, zeros = RNG.integers(0, 256, (m, k // 2), "u1"), RNG.integers(0, 16, blocks, "u1")
+        w = rr.scaled(codes, drawn(*blocks), rr.u4, block=(1, 32), zeros=zeros)
+        x = drawn(n, k, dtype=np.float16)
+        arrays = {"A": codes, "B": x, "scale_A": w.scales, "zero_A": zeros}
+        strides = {"scale_A_stride_m": blocks[1], "zero_A_stride_m": blocks[1]}
+        d, _ = family.call(drawn(n, m), **blas(m, n, k), **arrays, **strides, alpha_value=1)
+        wanted = x.astype(float) @ w.dequantize().astype(np.float16).T
+        np.testing.assert_allclose(d, wanted, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_a_batch_that_shares_its_weights(stand_in):
     text = f"{LINE} -r s --batch_count 2 --stride_a 0 --any_stride --bias_vector"
     family = Emitted(stand_in, text, "gemm_gfx942_TN_float_float_float_batched_bias_f32")

@@ -19,6 +19,7 @@ RESULTS = (
     "d_type,compute_type,scaleA,activation_type,bias_vector,bias_type,hipblaslt-Gflops,us,later\n"
 )
 RESULT = "    T,N,0,1,64,32,128,1,128,8192,0,f16_r,f16_r,f32_r,f32_r,f32_r,0,{},9.5,4.1,x\n"
+MX_VALUES = ("E8M0", (1, 32))
 AITER = "M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle\n64,32,128,"
 
 
@@ -38,8 +39,12 @@ def described(gemm):
     options = in_groups(gemm.options, PROBLEM, TYPES)
     head = "{M}x{N}x{K} {trans_A}{trans_B} {type_A},{type_B},{type_D}".format(**options)
     usual = DEFAULTS | {"alpha": 1, "beta": 0, "type_C": options["type_D"]}
-    shown = "M N K trans_A trans_B type_A type_B type_D arch scaleType_A scaleType_B scaleBlockSize"
-    more = {k: v for k, v in options.items() if k not in shown.split() and v != usual[k]}
+    shown = "M N K trans_A trans_B type_A type_B type_D arch scaleBlockSize"
+    more = {
+        k: v
+        for k, v in options.items()
+        if k not in shown.split() and v not in (usual[k], *MX_VALUES)
+    }
     more |= {f"stride_{x}": stride for x, stride in gemm.batch_strides.items()}
     words = [head, *(f"{name}={value}" for name, value in more.items())]
     words += [f"{v.name}[{''.join(v.axes)}]:{v.dtype}" for v in gemm.epilogue.vectors]
@@ -49,6 +54,9 @@ def described(gemm):
 
 HALF = "64x32x128 NN half,half,half"
 MX = "scale_A=Separate scale_B=Separate"
+BLOCKS_OF_128 = (
+    f"{MX} scaleType_A=float scaleType_B=float scaleBlock_A=(1, 128) scaleBlock_B=(128, 128)"
+)
 SHUFFLED_MX = f"{MX} scaleSkipPermlane=PreSwizzleScaleGFX950"
 
 
@@ -68,6 +76,18 @@ SHUFFLED_MX = f"{MX} scaleSkipPermlane=PreSwizzleScaleGFX950"
         (f"{LT} -r i8_r --c_type i --d_type i", "64x32x128 NN int8,int8,int32 type_acc=int32"),
         (f"{FP4} --scaleA 3 --scaleB 3", f"64x32x128 TN fp4,fp4,half {MX}"),
         (f"{FP4} --scaleA 1001 --scaleB 1001", f"64x32x128 TN fp4,fp4,half {SHUFFLED_MX}"),
+        (
+            f"{LT} --transA T --a_type f4_r --scaleA 4",
+            "64x32x128 TN fp4,half,half scale_A=Separate scaleBlock_A=(1, 16)",
+        ),
+        (
+            f"{LT} --a_type f8_r --b_type f8_r --scaleA 5 --scaleB 5",
+            f"64x32x128 NN fp8,fp8,half {MX} scaleType_A=E4M3 scaleType_B=E4M3",
+        ),
+        (
+            f"{LT} --transA T --a_type f4_r --scaleA 6",
+            "64x32x128 TN fp4,half,half scale_A=Separate scaleType_A=E4M3 scaleBlock_A=(1, 16)",
+        ),
         (f"{LT} --transA T --swizzleA", "64x32x128 TN half,half,half pretileA=(16, 8)"),
         (f"{LT} --bias_vector --activation_type gelu", f"{HALF} bias[m]:f16 gelu"),
         (f"{LT} --bias_type f32_r --bias_source d --aux_type f16_r", HALF),
@@ -176,6 +196,16 @@ def test_the_problem_is_the_one_stated(text, problem):
             "64x32x128 TN fp8,fp8,bf16 pretileB=(16, 16) scale_A[m]:f32 scale_B[n]:f32 row-major",
         ),
         (
+            "a8w8_blockscale_untuned_gemm_ds_v3.csv",
+            "M,N,K\n64,32,256",
+            f"64x32x256 TN fp8,fp8,bf16 {BLOCKS_OF_128} row-major",
+        ),
+        (
+            "a8w8_blockscale_bpreshuffle_untuned_gemm.csv",
+            "M,N,K,q_dtype_w\n64,32,256,torch.float8_e4m3fn",
+            f"64x32x256 TN fp8,fp8,bf16 {BLOCKS_OF_128} transScale_A=N pretileB=(16, 16) row-major",
+        ),
+        (
             "bf16_untuned_batched_gemm.csv",
             "B,M,N,K\n2,64,32,128",
             "64x32x128 TN bf16,bf16,bf16 batch=2 row-major",
@@ -206,7 +236,8 @@ def test_the_name_of_aiters_file_says_its_operator(name, text, problem):
         (f"{LT} -r f32_c", "a real type"),
         (f"{LT} --swizzleA", "TN product"),
         (f"{LT} --a_type bf16_r", "no matrix instruction multiplies bf16 × f16"),
-        (f"{FP4} --scaleA 6", "one E8M0 for 32"),
+        (f"{FP4} --scaleA 6 --scaleB 6", "a format for weights alone"),
+        (f"{FP4} --scaleA 7", "E5M3"),
         (f"{FP4} --scaleA 3 --scaleABlockRowSize 16", "16x1"),
         (f"{FP4} --scaleA 3 --scaleB 1001", "differ in order"),
         ("- {function: matmul, M: 64, a_type: f16_r}", "type_B is missing"),
@@ -235,7 +266,7 @@ def test_what_cannot_be_tuned_is_refused_with_its_line(text, words):
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n1,2,3", "each 128 elements"),
+        ("batched_gemm_a8w8_blockscale_mxscale_tuned.csv", "M,N,K\n1,2,3", "is not known here"),
         ("llama_untuned_gemm.csv", "M,N,K\n1,2,3", "give --type_A"),
         ("untuned_fmoe.csv", "token,model_dim,inter_dim\n1,2,3", "fused MoE"),
     ],

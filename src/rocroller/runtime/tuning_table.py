@@ -14,6 +14,7 @@ from typing import NamedTuple
 from rocroller import settings
 from rocroller.command import Command, Operand, Tensor
 from rocroller.command.product import MX_BLOCK
+from rocroller.dtypes import e8m0
 from rocroller.errors import Error
 from rocroller.formats import malformed
 from rocroller.runtime import tuning_file
@@ -95,7 +96,8 @@ class TuningTable(Mapping[Key, Entry]):
 def key_of(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Key:
     assert command.product
     product, output = command.product, command.outputs[0][0]
-    kinds = (_kind(product.a), _kind(product.b), product.dtype.name, output.dtype.name)
+    a, b = (_as_traced(side, sizes) for side in (product.a, product.b))
+    kinds = (_kind(a), _kind(b), product.dtype.name, output.dtype.name)
     return Key(part_name(arch), *kinds, command.fast_axis, *(sizes.get(axis, 1) for axis in "bmnk"))
 
 
@@ -161,6 +163,20 @@ def _entry(data: Row) -> tuple[Key, Entry]:
         raise Error(f"{odd[0]!r:.40} is not a name that the tuner writes; tune that shape again")
     key = Key._make([*words[:-1], *(int(data[name]) for name in sizes)])
     return key, Entry(Solution.from_dict(data["solution"]), float(data["microseconds"]), words[-1])
+
+
+def _as_traced(operand: Operand, sizes: Mapping[str, int]) -> Operand:
+    """One form for scales whose place or order a traced call and the client may state unalike."""
+    scale = operand.scale
+    if not isinstance(scale, Tensor) or (scale.dtype, operand.block) == (e8m0, MX_BLOCK):
+        return operand
+    height, depth = operand.block
+    one_row, one_column = sizes.get(scale.axes[-2], 1) <= height, sizes.get("k", 1) <= depth
+    if one_column and (one_row or height == 1) and not operand.zero:
+        return Operand(operand.tensor)  # they multiply the finished sums, as an epilogue does
+    if one_row or one_column:  # both orders are the same bytes
+        return replace(operand, scale=replace(scale, unit="k"))
+    return operand
 
 
 def _kind(operand: Operand) -> str:

@@ -9,6 +9,7 @@ from string import Template
 
 from rocroller import driver, files, logs
 from rocroller.choose.chooser import shortlist
+from rocroller.client import scales
 from rocroller.command import Command
 from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
@@ -112,10 +113,12 @@ def emit(folder: Path, jobs: Iterable[Job]) -> Path:
 
 
 def _name(gemm: Gemm) -> str:
-    kinds = "{trans_A}{trans_B}_{type_A}_{type_B}_{type_D}".format(**gemm.options)
-    traits = {"batched": gemm.options["batch"] is not None, "rowmajor": gemm.row_major}
+    options = gemm.options
+    kinds = "{trans_A}{trans_B}_{type_A}_{type_B}_{type_D}".format(**options)
+    traits = {"batched": options["batch"] is not None, "rowmajor": gemm.row_major}
     held = [trait for trait, holds in traits.items() if holds]
-    return "_".join(["gemm", gemm.target.name, kinds, *held, *gemm.epilogue.labels])
+    blocks = [f"{x}_{scales.label(options, x)}" for x in "AB" if not scales.are_mx(options, x)]
+    return "_".join(["gemm", gemm.target.name, kinds, *blocks, *held, *gemm.epilogue.labels])
 
 
 class _Family:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rocroller import command as commands
 from rocroller import runtime
-from rocroller.client import problem
+from rocroller.client import describe, problem
 from rocroller.client.options import Options
 from rocroller.command import Command, Tensor
 from rocroller.target import Target
@@ -35,7 +35,8 @@ class Gemm:
     def __str__(self) -> str:
         count = self.sizes["b"]
         batch = "" if count == 1 else f"{count} of "
-        return batch + "{M}x{N}x{K} {trans_A}{trans_B} {type_A}".format(**self.options)
+        shape = "{M}x{N}x{K} {trans_A}{trans_B}".format(**self.options)
+        return f"{batch}{shape} {describe.input_types(self.options)}"
 
     @property
     def target(self) -> Target:

@@ -42,7 +42,10 @@ _NAMES: dict[str, Values] = {
     "a4w4": types("AB")("fp4")
     | {"scale_A": "Separate", "scale_B": "Separate", "shuffled_B": 16}
     | {"scaleSkipPermlane": "PreSwizzleScaleGFX950"},
-    "a8w8.*blockscale": {"has_wide_blocks": True},
+    "a8w8.*blockscale": {"scale_A": "Separate", "scaleType_A": "float", "scaleBlock_A": (1, 128)}
+    | {"scale_B": "Separate", "scaleType_B": "float", "scaleBlock_B": (128, 128)},
+    "a8w8.*blockscale.*bpreshuffle": {"transScale_A": "N"},  # that operator's x_scale is transposed
+    "a8w8.*(mxscale|mxfp8|group32|wpreshuffle)": {"has_other_scales": True},
 }
 
 
@@ -84,10 +87,10 @@ def dialect(file_name: str, columns: Collection[str]) -> Dialect | None:
 
 def _complete(named: Values, values: Values) -> Values:
     values = _LAYOUT | named | values
-    if values.get("has_wide_blocks"):
+    if values.get("has_other_scales"):
         raise Refused(
-            "AITER's a8w8_blockscale has a scale for each 128 elements along K; "
-            "the only block scales here are one E8M0 for 32"
+            "the layout of this AITER operator's scales is not known here; copy M, N and K to a "
+            "file with a name of your own, and give the client's flags for the scales"
         )
     require(values, "M", "N", "K", "type_A", "type_B")
     is_narrow = dtype(values["type_A"]).bits <= 8

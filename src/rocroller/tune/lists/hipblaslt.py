@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from rocroller.client import flag_readers as read
-from rocroller.command import SCALE_BLOCK
 from rocroller.dtypes import DType, bf16, dtype, f16, f32, f64, i32
 from rocroller.tune.epilogue import ACTIVATIONS, FusedVector, Fusion
 from rocroller.tune.lists import blas
@@ -26,9 +25,12 @@ from rocroller.tune.lists.fields import (
 
 _UNSET_TYPES = ("default", "non-supported type", "invalid", "hipblaslt_datatype_invalid")
 _BIAS_TYPES = (f16, bf16, f32, f64, i32)
-_SCALE_MODES = {"0": "none", "1": "one", "2": "vector", "3": "blocks", "1001": "shuffled blocks"}
-_SCALE_MODES |= {"false": "none", "true": "one", "s": "one", "v": "vector"}  # in older releases
-_OTHER_BLOCKS = ("4", "5", "6", "7", "8")
+_FACTOR_MODES = {"0": "none", "1": "one", "2": "vector"}
+_FACTOR_MODES |= {"false": "none", "true": "one", "s": "one", "v": "vector"}  # in older releases
+# The scales' type, and the elements along K that share one.
+_BLOCK_MODES = {"3": ("E8M0", 32), "4": ("E8M0", 16), "5": ("E4M3", 32), "6": ("E4M3", 16)}
+_SHUFFLED_MODE, _E5M3_MODES = "1001", ("7", "8")
+_BLOCK_MODES[_SHUFFLED_MODE] = _BLOCK_MODES["3"]
 # The accumulator, and the type that the operands are first converted to.
 _COMPUTE_TYPES: dict[str, tuple[str, str | None]] = {
     **dict.fromkeys(("s", "f32_r", "f32_pedantic_r"), ("float", None)),
@@ -55,10 +57,14 @@ def _type_if_set(name: str) -> Rule:
 
 def _scale_mode(x: str) -> Rule:
     def rule(text: str) -> Values:
-        if text in _OTHER_BLOCKS:
-            raise Refused("the only block scales here are one E8M0 for 32 elements")
-        mode = choice(_SCALE_MODES)(text)
-        return {f"mode_{x}": mode, f"scale_{x}": "Separate" if "blocks" in mode else "None"}
+        if text in _E5M3_MODES:
+            raise Refused("no kernel here takes E5M3 scales")
+        mode = read.one_of(*_FACTOR_MODES, *_BLOCK_MODES)(text)
+        if mode in _FACTOR_MODES:
+            return {f"mode_{x}": _FACTOR_MODES[mode], f"scale_{x}": "None"}
+        type_, depth = _BLOCK_MODES[mode]
+        scales = {f"scale_{x}": "Separate", f"scaleType_{x}": type_, f"scaleBlock_{x}": (1, depth)}
+        return {f"mode_{x}": mode} | scales
 
     return rule
 
@@ -125,18 +131,20 @@ def _complete(values: Values, least_strides: str) -> Values:
 
 
 def _block_scales(values: Values) -> Values:
-    modes = {x: values[f"mode_{x}"] for x in "AB" if "blocks" in values.get(f"mode_{x}", "")}
-    for x in modes:
-        usual = (SCALE_BLOCK, 1) if x == "A" else (1, SCALE_BLOCK)
-        sides = zip(("row", "col"), usual, strict=True)
+    modes = {x: values[f"mode_{x}"] for x in "AB" if values.get(f"mode_{x}") in _BLOCK_MODES}
+    for x, mode in modes.items():
+        _, depth = _BLOCK_MODES[mode]
+        sides = zip(("row", "col"), (depth, 1) if x == "A" else (1, depth), strict=True)
         block = [values.get(f"block_{side}_{x}", extent) for side, extent in sides]
-        if math.prod(block) != SCALE_BLOCK or 1 not in block:
-            raise Refused(f"a scale of {x} is for {block[0]}x{block[1]} elements, and must be 32x1")
+        if math.prod(block) != depth or 1 not in block:
+            raise Refused(
+                f"a scale of {x} is for {block[0]}x{block[1]} elements, and must be {depth}x1"
+            )
+    if _SHUFFLED_MODE not in modes.values():
+        return {}
     if len(set(modes.values())) > 1:
         raise Refused("the block scales of A and B differ in order; give both 3, or both 1001")
-    if "shuffled blocks" in modes.values():
-        return {"scaleSkipPermlane": "PreSwizzleScaleGFX950"}
-    return {}
+    return {"scaleSkipPermlane": "PreSwizzleScaleGFX950"}
 
 
 def _epilogue(values: Values) -> Fusion:

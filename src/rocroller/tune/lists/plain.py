@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from rocroller.client import options as table
+from rocroller.client import scales
 from rocroller.client.options import PROBLEM, TYPES
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
@@ -30,7 +31,7 @@ _SHORTHANDS: dict[str, Rule] = {
     **each("b batch batch_count", blas.RULES["batch"]),
 }
 _RULE_OF_OPTION = {f"type_{x}": types(x) for x in "ABCD"} | {"batch": blas.RULES["batch"]}
-_OUTPUTS = {"int8": "int32"} | {name: name for name in ("half", "float", "double")}
+_WIDE_TYPES = ("half", "bf16", "float", "double")
 _OF_A_PROBLEM = re.compile(
     r"dtype|data.?type|precision|bias|scale|activation|epilog|quant|stride|batch|shuffle|swizzle"
     r"|spars|layout|major|transp|grouped|(^|[ _])(act|trans|groups?|experts?|ld.?)($|[ _])"
@@ -67,5 +68,12 @@ def _complete(values: Values) -> Values:
     require(values, "M", "N", "K")
     row_names_a = "encoding_A" in values  # which only a column sets
     if row_names_a and not {"type_C", "type_D"} & values.keys():
-        return values | types("CD")(_OUTPUTS.get(values["type_A"], "bf16"))
+        return values | types("CD")(_output(values))
     return values
+
+
+def _output(values: Values) -> str:
+    inputs = [values.get(f"type_{x}") for x in "AB"]
+    if inputs == ["int8", "int8"] and not scales.implied(values):
+        return "int32"
+    return next((name for name in _WIDE_TYPES if name in inputs), "bf16")
