@@ -20,12 +20,15 @@ import rocroller as rr
 from rocroller import emulator
 
 ARCH, COMPUTE_UNITS, SMALL_M = "gfx950", "256", 256
+BLOCK_SCALED, BLOCK = "fp8 in blocks of 128", 128
 BANDS = ((1, 16), (17, 64), (65, 256), (257, 2048), (2049, 2**31))
 # What a table's name has -> its operands, and whether all its kernels take B shuffled.
 TABLES = {
     "bf16_tuned_gemm": ("bf16", False),
     "a8w8_tuned_gemm": ("fp8", False),
     "a8w8_bpreshuffle_tuned_gemm": ("fp8", True),
+    "a8w8_blockscale_tuned_gemm": (BLOCK_SCALED, False),
+    "a8w8_blockscale_bpreshuffle_tuned_gemm": (BLOCK_SCALED, True),
     "a4w4_blockscale_tuned_gemm": ("mxfp4", True),
 }
 
@@ -83,13 +86,18 @@ def drawn(problems, per_band, seed):
     return [each for band in bands for each in rng.sample(band, min(per_band, len(band)))]
 
 
-def operand(problem, rows, is_shuffled):
+def operand(problem, rows, is_shuffled, scales_block):
     """Memory of the right shape that is never touched, since the model reads no data."""
     k, stored_rows = problem.k, rows + -rows % 16 if is_shuffled else rows
     if problem.operands == "mxfp4":
         data = np.empty((stored_rows, k // 2), np.uint8)
         scales = np.empty((rows + -rows % 256, (k + -k % 256) // 32), np.uint8)
         return rr.scaled(data, scales, rr.fp4, (rows, k), "both" if is_shuffled else "scales")
+    if problem.operands == BLOCK_SCALED:
+        data = np.empty((stored_rows, k), rr.fp8.numpy)
+        scales = np.empty((-(-rows // scales_block[0]), -(-k // BLOCK)), np.float32)
+        shuffled = "data" if is_shuffled else None
+        return rr.scaled(data, scales, shape=(rows, k), shuffled=shuffled, block=scales_block)
     data = np.empty((stored_rows, k), getattr(rr, problem.operands).numpy)
     return rr.scaled(data, None, shape=(rows, k), shuffled="data") if is_shuffled else data
 
@@ -101,7 +109,10 @@ def layer(x, w, x_scale, w_scale, bias):
 
 def modelled_microseconds(problem, is_shuffled):
     has_scales = problem.operands == "fp8"  # one for each row, and one for each column
-    arguments = [operand(problem, problem.m, False), operand(problem, problem.n, is_shuffled)]
+    arguments = [
+        operand(problem, problem.m, False, (1, BLOCK)),
+        operand(problem, problem.n, is_shuffled, (BLOCK, BLOCK)),
+    ]
     arguments += [np.empty(n, np.float32) if has_scales else None for n in (problem.m, problem.n)]
     arguments.append(np.empty(problem.n, rr.bf16.numpy) if problem.has_bias else None)
     kernel = rr.compile(layer, *arguments, arch=ARCH)
@@ -128,6 +139,7 @@ def main():
     parser.add_argument("checkouts", nargs="+", type=Path, metavar="AITER")
     parser.add_argument("--per-band", type=int, default=20, help="shapes from each of 5 bands of M")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="the families whose names have this text")
     parser.add_argument("--each", action="store_true", help="print every shape")
     options = parser.parse_args()
     if not (found := families(options.checkouts)):
@@ -135,6 +147,8 @@ def main():
     rr.settings.set("emulate", True)  # the whole chip, whichever GPU this machine has
     print("AMD's measured time over our modelled time. Above 1, ours is faster.")
     for name, winners in sorted(found.items()):
+        if options.only not in name:
+            continue
         speeds = {}
         for problem in drawn(winners, options.per_band, options.seed):
             theirs, is_shuffled = winners[problem]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.analysis import NASTY, SMALL
-from support.client import gemm, run
+from support.client import BLOCK_FP8, INT4_B, gemm, run
 
 import rocroller as rr
 from rocroller import emulator, toolchain
@@ -59,6 +59,20 @@ def test_other_kinds_of_kernel():
     w = rr.quantize(np.ones((64, 256), np.float32), rr.fp6)
     rr.compile(lambda a, b: a @ b.T, w, w, arch="gfx950").report("k.html")
     assert titles() == ALL and Path("k.html").read_text().count('data-widget="accesses"') == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "input_bytes", "maps"),
+    [
+        (f"--type_A=bf16 {INT4_B}", 16 * 2048 * 2 + 4096 * 2048 // 2 + 4096 * 64 * (2 + 1), 4),
+        (BLOCK_FP8, (16 + 4096) * 2048 + (16 + 32) * 16 * 4, 3),
+    ],
+)
+def test_a_quantised_kernels_traffic(flags, input_bytes, maps):
+    problem = "--arch=gfx950 --M=16 --N=4096 --K=2048 --trans_A=T --beta=0 --auto --splitK=1"
+    assert gemm("generate --report k.html", problem, flags).code == 0
+    assert titles() == ALL and Path("k.html").read_text().count('data-widget="accesses"') == maps
+    assert number_before("MB go") == pytest.approx((input_bytes + 16 * 4096 * 4) / 1e6, abs=0.06)
 
 
 def test_a_foreign_kernel():

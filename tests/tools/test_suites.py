@@ -93,7 +93,15 @@ def test_damaged_suites_get_one_line():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["all", "headline", "unit", "fp4_kernels", "f16gemm", "gemm_f8f6f4_different_macrotiles"],
+    [
+        "all",
+        "headline",
+        "quantised",
+        "unit",
+        "fp4_kernels",
+        "f16gemm",
+        "gemm_f8f6f4_different_macrotiles",
+    ],
 )
 def test_the_suites_generate(name):
     for case in suites.load(name):

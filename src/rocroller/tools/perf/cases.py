@@ -10,6 +10,7 @@ from typing import Any
 
 from rocroller.client import flag_readers as read
 from rocroller.client import options as table
+from rocroller.client.describe import input_types
 from rocroller.client.options import DEFAULTS, FILES, OPTIONS
 from rocroller.errors import Error
 
@@ -60,7 +61,8 @@ class Case:
     def problem(self) -> str:
         if self.kind == "codegen":
             return f"codegen {self.flags.get('instructions', 'simple_mi')}"
-        return "{type_A} {trans_A}{trans_B} {M}x{N}x{K}".format(**{**DEFAULTS, **self.flags})
+        options = {**DEFAULTS, **self.flags}
+        return input_types(options) + " {trans_A}{trans_B} {M}x{N}x{K}".format(**options)
 
 
 def checked(kind: str, flags: Mapping[Any, Any], origin: str) -> dict[str, Any]:

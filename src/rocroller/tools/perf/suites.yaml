@@ -36,6 +36,13 @@ suites:
   skinny:
     - {M: [16, 128], N: 8192, K: 8192, trans_A: T, beta: 0,
        type_A: bf16, type_B: bf16, type_C: bf16, type_D: bf16}
+  quantised:
+    - {from: _layer, type_A: fp8, scaleType_A: float, scaleBlock_A: 128x128,
+       type_B: fp8, scaleType_B: float, scaleBlock_B: 1x128}
+    - {from: _layer, type_A: uint4, scaleType_A: bf16, scaleBlock_A: 1x128, zeroType_A: uint8}
+    - {from: _layer, type_A: fp4, scale_A: Separate}
+  _layer:
+    - {M: 8192, N: [16, 2048], K: 8192, trans_A: T, beta: 0, type_B: bf16, type_C: bf16, type_D: bf16}
 
   # AITER's D is row-major, so its A and M are our B and N. Each argument starts a 16-byte slot.
   aiter_guidepost:

@@ -131,7 +131,10 @@ def _accesses(subject: Subject) -> Html | None:
         program_for(generated.command, generated.solution.tile), generated.solution, target
     )
     for buffering in plan.bufferings.values() if plan else ():
-        operand, owners = buffering.operand, loaders(buffering)
+        operand = buffering.operand
+        if operand.block[0] > 1:  # a tile has a scale or two for blocks of rows: nothing to draw
+            continue
+        owners = loaders(buffering)
         axis, (rows, depth) = operand.split.axis, owners.thread.shape
         data = {"threads": owners.thread.tolist(), "elements": owners.element.tolist()}
         data |= {"lanes": target.wave_size, "down": axis, "across": "k"}
