@@ -305,6 +305,88 @@ def test_the_result_feeds_a_product_with_no_copy(dtype, block, weights):
     np.testing.assert_allclose(product(x, w), x.dequantize() @ w.dequantize().T, 0, 1e-4)
 
 
+# After a product
+
+
+def gated(x, g, u, relu=rr.relu):
+    """Exact for small whole numbers, and not 0 past the last column."""
+    return relu(x @ g.T + 1) * (x @ u.T - 3)
+
+
+def assert_quantizes_a_product(chip, dtype, block, backend=None, solution=None):
+    x, g, u = whole(37, 160), whole(300, 160), whole(300, 160)
+    kernel = rr.compile(
+        lambda *args: rr.quantize(gated(*args), dtype, block=block),
+        x,
+        g,
+        u,
+        arch=chip,
+        backend=backend,
+        solution=solution,
+    )
+    exact = gated(*(each.astype(np.float32) for each in (x, g, u)), lambda y: y.clip(0))
+    assert_same(kernel(x, g, u), rr.quantize(exact, dtype, block=block))
+
+
+@pytest.mark.parametrize(("dtype", "block"), [(rr.fp8, BLOCK), (rr.fp4, None)], ids=str)
+def test_after_two_products(arch, dtype, block):
+    assert_quantizes_a_product(arch, dtype, block)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "block"), [(rr.fp8, (1, 64)), (rr.fp4, None), (rr.bf6, None)], ids=str
+)
+@pytest.mark.parametrize(
+    ("chip", "backend", "solution"),
+    [
+        ("gfx950", "asm", None),
+        ("gfx1201", "asm", None),
+        ("gfx1100", "asm", {"store_lds": True}),
+        ("gfx90a", "asm", {"instruction": (32, 32, 8)}),
+        ("gfx942", "asm", rr.Solution(tile=(32, 128, 32), waves=(1, 2))),
+        ("gfx942", "asm", rr.Solution(tile=(32, 128, 32), waves=(2, 1), store_lds=True)),
+        ("gfx942", "asm", {"split_k": 2, "k_waves": 2}),
+        ("gfx942", "asm", {"persistent": True, "overlap_tiles": True, "workgroups": 2}),
+        pytest.param("gfx950", "rocdl", None, marks=needs_mlir),
+    ],
+    ids=str,
+)
+def test_after_products_with_any_design(chip, backend, solution, dtype, block):
+    assert_quantizes_a_product(chip, dtype, block, backend, solution)
+
+
+def test_from_one_quantized_product_to_the_next():
+    def layer(x, w):
+        y = (x @ w.T).astype(rr.f32)
+        return y, rr.quantize(y, rr.fp8, block=BLOCK)
+
+    x = rr.quantize(normal(2, 9, 256), rr.fp8, block=BLOCK)
+    w = rr.quantize(normal(256, 256), rr.fp8, block=(128, 128))
+    y, q = rr.jit(layer, arch="gfx950")(x, w)
+    np.testing.assert_allclose(y, x.dequantize() @ w.dequantize().T, 0, 1e-4)
+    assert_same(q, rr.quantize(y, rr.fp8, block=BLOCK))
+
+
+@pytest.mark.parametrize(
+    ("arch", "solution", "message"),
+    [
+        ("sm_90a", None, "cannot quantize a product in its own kernel"),
+        ("gfx942", rr.Solution(tile=(64, 128, 32), waves=(2, 2)), "would not lie in one wave"),
+        ("gfx942", {"tile": (64, 64, 32)}, "the tile cuts blocks of 128"),
+    ],
+)
+def test_what_cannot_quantize_a_product(arch, solution, message):
+    x = rr.spec((256, 256), rr.f16)
+    with pytest.raises(rr.Error, match=message):
+        rr.compile(
+            lambda x: rr.quantize(x @ x.T, rr.i8, block=BLOCK), x, arch=arch, solution=solution
+        )
+
+
+# Refusals
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -135,13 +135,14 @@ def _shape(sizes: tuple[int, ...]) -> str:
 
 
 def _check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
-    needed = {node.dtype for node in in_order(roots_of(program.stores))}
+    computed = [node for node in in_order(roots_of(program.stores)) if node.op != "encode"]
+    needed = {node.dtype for node in computed}
     needed |= {factor.dtype for factor in dots.all_factors} if dots else {*program.types}
     for dtype, name in program.types.items():
         if dtype in needed:  # the loop of dots decodes any 8-bit float that it does not multiply
             check_fp8_encoding(target, name, dtype)
-    for node in in_order(roots_of(program.stores)):
-        if node.op != "encode" and (node.dtype.bits < 8 or node.dtype is e8m0):
+    for node in computed:
+        if node.dtype.bits < 8 or node.dtype is e8m0:
             raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
 
 

@@ -38,7 +38,12 @@ def ranked(
     if tile := fixed.get("tile"):
         joint_fixed["tile"] = (tile[0] * a, tile[1] * b, tile[2])
     joint = rank(
-        _with_one_product(command), target, joint_sizes, joint_fixed, _TRIED, most_results * a * b
+        _with_one_product(command, b),
+        target,
+        joint_sizes,
+        joint_fixed,
+        _TRIED,
+        most_results * a * b,
     )
     if len(main) < len(command.products):  # what an opening loop rules out, or may
         joint = [replace(solution, overlap_tiles=False) for solution in joint]
@@ -63,8 +68,11 @@ def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solutio
         )
 
 
-def _with_one_product(command: Command) -> Command:
-    """It is as badly aligned as the worst, since that one decides how operands are loaded."""
+def _with_one_product(command: Command, side_by_side: int) -> Command:
+    """It is as badly aligned as the worst, since that one decides how operands are loaded.
+
+    Its n is so many times as long, and so are the blocks along it that are reduced.
+    """
     assert command.product
 
     def worst(side: str) -> Operand:
@@ -75,7 +83,13 @@ def _with_one_product(command: Command) -> Command:
     first = replace(command.product, a=worst("a"), b=worst("b"))
 
     def with_first(old: Node, args: tuple[Node, ...]) -> Node:
-        return node.node(old.op, old.dtype, args, first if old.op == "product" else old.source)
+        source = first if old.op == "product" else old.source
+        if old.op == "reduce_blocks":
+            source = old.source._replace(block=old.source.block * side_by_side)
+        return node.node(old.op, old.dtype, args, source)
 
-    tensors, values = zip(*command.outputs, strict=True)
+    tensors = [
+        replace(x, block=x.block * side_by_side) if x.block > 1 else x for x, _ in command.outputs
+    ]
+    values = [value for _, value in command.outputs]
     return Command(tuple(zip(tensors, node.rebuild(values, with_first), strict=True)))

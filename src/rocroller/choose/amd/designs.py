@@ -98,6 +98,7 @@ def every_tile(request: Request) -> Tiles:
     if request.types.scaled_depth:  # vector instructions add to them, and do not reach AGPRs
         words = words * 2
     keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
+    keep &= tiles.n % request.command.longest_block == 0
     for operand in request.operands:
         keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
         enough = request.sizes[operand.axis] >= _LEAST_WEIGHT_ROWS * request.target.compute_units
@@ -209,11 +210,18 @@ def _with_instruction(request: Request, shapes: Divisions) -> tuple[MatrixInstru
     return request.instructions[0], shapes.take(np.arange(0))
 
 
+def _stored_together(request: Request, instruction: MatrixInstruction) -> int:
+    """What a wave's n is a multiple of, if it has whole blocks, and each lane whole bytes."""
+    group = max((tensor.dtype.group for tensor in request.command.encoded), default=1)
+    return max(request.command.longest_block, instruction.size * group // instruction.row_run)
+
+
 def _suits(request: Request, shapes: Divisions, instruction: MatrixInstruction) -> Column:
     """Whether each wave gets whole instructions and shuffled blocks, and can hold its results."""
     lanes = shapes.waves_m * shapes.waves_n * request.target.wave_size
     keep = shapes.area * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes
     keep &= lanes * shapes.k_waves <= MAX_THREADS
+    keep &= shapes.n % (shapes.waves_n * _stored_together(request, instruction)) == 0
     k_step = instruction.k
     for operand in request.operands:
         extent, waves = shapes.extent(operand.axis), shapes.waves_along(operand.axis)
