@@ -136,23 +136,20 @@ def test_a_block_that_is_not_finite_is_nan_and_spares_the_others(dtype, block):
 
 @pytest.mark.parametrize(("dtype", "block"), [*FORMATS, *slow(MORE_FORMATS)], ids=str)
 @pytest.mark.parametrize(
-    ("source", "width"), [(rr.bf16, 320), (rr.f32, 277), *slow([(rr.f16, 2100)])], ids=str
+    ("source", "width"), [(rr.bf16, 320), *slow([(rr.f32, 277), (rr.f16, 2100)])], ids=str
 )
 def test_a_kernel_gives_the_hosts_bits(arch, dtype, block, source, width):
     x = hard_rows(width, source.numpy)
     assert_same(rr.quantize(x, dtype, block=block, arch=arch), rr.quantize(x, dtype, block=block))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "block"), [*FORMATS, (rr.bf8, None)], ids=str)
 @pytest.mark.parametrize(
     ("chip", "backend"),
     [
-        ("gfx950", "asm"),
-        *slow([("gfx90a", "asm"), ("gfx1030", "asm"), ("gfx1100", "asm"), ("gfx1201", "asm")]),
-        *(
-            pytest.param(x, "rocdl", marks=[pytest.mark.slow, needs_mlir])
-            for x in ("gfx942", "gfx1201")
-        ),
+        *((chip, "asm") for chip in ("gfx90a", "gfx950", "gfx1030", "gfx1100", "gfx1201")),
+        *(pytest.param(x, "rocdl", marks=needs_mlir) for x in ("gfx942", "gfx1201")),
     ],
 )
 def test_so_does_every_chip_and_back_end(chip, backend, dtype, block):
@@ -167,8 +164,8 @@ def test_so_does_every_chip_and_back_end(chip, backend, dtype, block):
 @pytest.mark.parametrize(
     ("x", "axis"),
     [
-        (normal(70), 0),
         (normal(2, 70, 9), -2),
+        *slow([(normal(70), 0)]),
         *slow([(normal(3, 6, 2, 64)[:, ::2], -1), (normal(4, 141)[:, 1::2], 1)]),
         *slow([(normal(0, 64), -1), (normal(3, 0), -1), (normal(3, 1), -1), (normal(1, 1), -1)]),
     ],
@@ -356,6 +353,7 @@ def test_after_products_with_any_design(chip, backend, solution, dtype, block):
     assert_quantizes_a_product(chip, dtype, block, backend, solution)
 
 
+@pytest.mark.slow
 def test_from_one_quantized_product_to_the_next():
     def layer(x, w):
         y = (x @ w.T).astype(rr.f32)

@@ -18,7 +18,7 @@ from rocroller.solution import Solution
 
 BACK_ENDS = [
     ("gfx942", "asm"),
-    ("gfx1201", "asm"),
+    pytest.param("gfx1201", "asm", marks=pytest.mark.slow),
     pytest.param("gfx950", "rocdl", marks=[pytest.mark.slow, needs_mlir]),
     pytest.param("gfx1030", "rocdl", marks=[pytest.mark.slow, needs_mlir]),
 ]

@@ -37,6 +37,7 @@ def test_codes_are_pytorchs_quotients(device):
     assert q.scales.stride() == (1, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "block"), [(rr.i8, (1, 32)), (rr.fp6, None), (rr.i8, (1, None))], ids=str
 )
