@@ -6,7 +6,6 @@ has the same bits on every chip.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,12 +13,12 @@ import numpy as np
 
 from rocroller.amd.packing import packed
 from rocroller.amd.wave import Field, Registers, Value, Wave, bytes_of
-from rocroller.command.node import constant
+from rocroller.compute import minifloats
+from rocroller.compute.minifloats import f32_bits
 from rocroller.dtypes import DType, bf16, e8m0, f16, f32, fp4, i32, u8, u32
 
 T = TypeVar("T")
 _EACH_BYTE = 0x01010101
-_SIGN, _SMALLEST_E8M0 = 1 << 31, 1 << 22
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -45,7 +44,7 @@ class Dequantiser:
         zero: Stored | None,
     ) -> Registers:
         """The codes of `source` in these bytes, as `dtype`. They have one scale and one zero."""
-        wave, factor = self._wave, self.value(scale) if scale else _bits(1)
+        wave, factor = self._wave, self.value(scale) if scale else f32_bits(1)
         is_power_of_two = scale is None or scale.dtype is e8m0
         if is_power_of_two and (pairs := wave.scaled_pairs(source, dtype, bytes_, factor)):
             return pairs
@@ -74,19 +73,17 @@ class Dequantiser:
         if dtype.kind != "float":
             return wave.convert(i32, f32, wave.widen(dtype, [place]))[0]
         if dtype is e8m0:
-            bits = self._one("shl", u32, wave.widen(u8, [place])[0], f32.mantissa)
-            power = self._one("maximum", u32, bits, _SMALLEST_E8M0)
-            return self._one("fma", f32, power, 0, power)  # the last code is NaN, not infinity
+            return minifloats.powers_of_two(wave, wave.widen(u8, [place]))[0]
         return (self._floats if dtype.bits == 8 else wave.widen)(dtype, [place])[0]
 
     def _roundable(self, stored: Stored | None) -> Value:
         """With any NaN made one that is still a NaN after the quick rounding to bf16."""
         if stored is None:
-            return _bits(1)
+            return f32_bits(1)
         value = self.value(stored)
         if stored.dtype not in (f16, f32):
             return value
-        operands = ([x] for x in (value, value, _bits(np.nan), value))
+        operands = ([x] for x in (value, value, f32_bits(np.nan), value))
         return self._once(
             ("roundable", stored), lambda: self._wave.choose("ne", f32, *operands, result=f32)[0]
         )
@@ -112,7 +109,7 @@ class Dequantiser:
             words = self._each("xor", u32, words, (2**32 - 1) // (2**source.bits - 1) * bias)
         # One fma rounds as a subtraction and a multiplication do, if zero * scale is exact.
         fuses = not zero or (zero.dtype.kind != "float" and scale and scale.dtype is not f32)
-        first = factor if fuses else _bits(1)
+        first = factor if fuses else f32_bits(1)
         values: list[Value] = [0] * (8 * len(bytes_) // source.bits)
         for nibble, mask in enumerate((0x0F, 0xF0) if source.bits == 4 else (0xFF,)):
             own = self._each("and", u32, words, mask * _EACH_BYTE) if mask != 0xFF else words
@@ -130,18 +127,17 @@ class Dequantiser:
             return self._times(factor, -bias) if bias else 0
 
         def offset() -> Value:
-            negated = self._one("sub", f32, _bits(-bias), self._roundable(zero))
-            return negated if factor == _bits(1) else self._one("mul", f32, negated, factor)
+            negated = self._one("sub", f32, f32_bits(-bias), self._roundable(zero))
+            return negated if factor == f32_bits(1) else self._one("mul", f32, negated, factor)
 
         return self._once((zero, bias, factor), offset)
 
     def _times(self, value: Value, number: float) -> Value:
-        if number == 1 or value == _bits(1):
-            return value if number == 1 else _bits(number)
-        return self._once((value, number), lambda: self._one("mul", f32, value, _bits(number)))
+        if number == 1 or value == f32_bits(1):
+            return value if number == 1 else f32_bits(number)
+        return self._once((value, number), lambda: self._one("mul", f32, value, f32_bits(number)))
 
     def _floats(self, source: DType, bytes_: Sequence[Field]) -> list[Value]:
-        """Where the chip cannot convert them, their fields are moved to those of an f32."""
         wave, bits = self._wave, source.bits
         if source in wave.target.fp8_types:
             return wave.widen(source, bytes_)
@@ -149,15 +145,7 @@ class Dequantiser:
         if bits == 6:
             fours = [wave.gather(bytes_[i : i + 3]) for i in range(0, len(bytes_), 3)]
             words, ends = [word for word in fours for _ in range(4)], [6, 12, 18, 24] * len(fours)
-        at_top = wave.compute("shl", u32, words, [32 - end for end in ends])
-        spread = self._each("shr", i32, at_top, 9 + source.mantissa - bits)
-        place, unit, specials = _fields_of(source)
-        moved = self._each("and", u32, spread, place(2**bits - 1))
-        values = self._each("mul", f32, moved, _bits(unit))
-        for code, special in specials:
-            constants = ([x] * len(moved) for x in (place(code), special))
-            values = wave.choose("eq", u32, moved, *constants, values, result=f32)
-        return values
+        return minifloats.decoded(wave, source, words, ends)
 
     def _looked_up(self, bytes_: Sequence[Field], dtype: DType, scale: Stored | None) -> Registers:
         """FP4 has eight magnitudes, so they are scaled once, and each code picks its two bytes."""
@@ -178,7 +166,7 @@ class Dequantiser:
 
     def _fp4_tables(self, dtype: DType, scale: Stored | None) -> list[Registers]:
         """The low bytes of the eight values, and their high bytes."""
-        wave, magnitudes = self._wave, [*map(_bits, _FP4_MAGNITUDES)]
+        wave, magnitudes = self._wave, [*map(f32_bits, _FP4_MAGNITUDES)]
         values = magnitudes if scale else wave.compute("copy", f32, magnitudes)
         entries = self._scaled(values, fp4, dtype, scale)
         return [wave.gather([Field(word, at + i) for word, at in entries]) for i in (0, 1)]
@@ -196,22 +184,3 @@ class Dequantiser:
         if key not in self._known:
             self._known[key] = make()
         return cast(T, self._known[key])
-
-
-@functools.cache
-def _fields_of(source: DType) -> tuple[Callable[[int], int], float, list[tuple[int, int]]]:
-    """Where a code's bits lie in an f32, what that f32 must be multiplied by, and the codes that
-    are no finite number, each with its f32."""
-    last = source.bits - 1
-
-    def place(code: int) -> int:
-        return (code >> last) * _SIGN | code % 2**last << f32.mantissa - source.mantissa
-
-    values = np.arange(2**source.bits, dtype=np.uint8).view(source.numpy).astype(float)
-    unit = values[1] / 2.0 ** (-126 - source.mantissa)
-    specials = [(code, _bits(x)) for code, x in enumerate(values) if not np.isfinite(x)]
-    return place, unit, specials
-
-
-def _bits(number: float) -> int:
-    return int(constant(number, f32).source)

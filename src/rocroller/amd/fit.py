@@ -12,7 +12,7 @@ from rocroller.command.product import ProductTypes
 from rocroller.dtypes import bf16, e8m0
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import ceil_div
-from rocroller.program.dots import DotLoop, Factor
+from rocroller.program.dots import DotLoop, Factor, lacks_mx
 from rocroller.program.ir import Program, Window, roots_of
 from rocroller.solution.solution import Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
@@ -72,12 +72,6 @@ def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Targ
 def path_field(role: str, side: int) -> str:
     """The field of a Solution that says how a tensor is loaded. Zero points go as scales do."""
     return f"load_{'' if role == 'data' else 'scale_'}{'ab'[side]}"
-
-
-def lacks_mx(types: ProductTypes, target: Target) -> bool:
-    """Whether these are MX operands that the chip cannot multiply. bf16 holds them exactly."""
-    is_mx = types.is_scaled or min(types.a.bits, types.b.bits) < 8
-    return is_mx and not any(instruction.scaled for instruction in target.instructions)
 
 
 def threads(dots: DotLoop | None, solution: Solution, target: Target) -> int:

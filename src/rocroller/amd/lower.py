@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from rocroller import expr, trace
 from rocroller.amd import passes
-from rocroller.amd.fit import fit, lacks_mx, threads
+from rocroller.amd.fit import fit, threads
 from rocroller.amd.items import PipelinedItems
 from rocroller.amd.machine import WaveMachine
 from rocroller.amd.plan import AmdPlan, plan
@@ -17,9 +17,8 @@ from rocroller.amd.steps import Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, Predicate, shape_predicates
-from rocroller.dtypes import bf16
 from rocroller.errors import Error
-from rocroller.program.dots import dot_loop
+from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
 from rocroller.target import Target
@@ -37,9 +36,7 @@ class Lowered(Generic[W]):
 
 def plan_of(program: Program, solution: Solution, target: Target) -> AmdPlan | None:
     """Refuses a Solution that does not fit. A Program with no dot needs no plan."""
-    dots = dot_loop(program)
-    if dots and lacks_mx(dots.types, target):
-        dots = dots.dequantised(bf16)
+    dots = dot_loop_on(target, program)
     fitted = fit(program, dots, solution, target)
     if dots is None:
         return None

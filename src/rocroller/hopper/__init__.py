@@ -20,7 +20,7 @@ from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.pipeline import write_pipeline
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
-from rocroller.program.dots import dot_loop
+from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
 from rocroller.target import Target
@@ -30,7 +30,7 @@ __all__ = ["generate"]
 
 def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
     """One kernel. Its code object is its PTX."""
-    ptx, dots = Ptx(name), dot_loop(program)
+    ptx, dots = Ptx(name), dot_loop_on(target, program)
     check_types(program, dots, target)
     if dots:
         contract = write_pipeline(ptx, HopperPlan(dots, solution, target))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields
 
+from rocroller.command.node import in_order
 from rocroller.dtypes import bf8, bf16, e8m0, f16, f32, fp8, i8, i32, u8
 from rocroller.errors import Error, UnsupportedError
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.tiling import REGISTERS, ROWS
 from rocroller.program.dots import DotLoop
-from rocroller.program.ir import Program
+from rocroller.program.ir import Program, roots_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, check_fp8_encoding
 
@@ -24,9 +25,13 @@ FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves", "split_k", "split_in_clu
 
 def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     """Refuse what the chip has no instructions for."""
+    stored = {node.dtype for node in in_order(roots_of(program.stores))}
+    needed = stored | ({factor.dtype for factor in dots.all_factors} if dots else {*program.types})
     for dtype, name in program.types.items():
+        if dtype not in needed:  # the loop of dots decodes what it does not multiply
+            continue
         if dtype.bits < 8 or dtype is e8m0:
-            raise UnsupportedError(f"{target.name} has no {dtype}; use fp8, or arch='gfx950'")
+            raise Error(f"{dtype} can only feed a matrix product; make it with rr.quantize")
         check_fp8_encoding(target, name, dtype)
     if any(tensor.blocking for tensor in program.tensors):
         raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
@@ -36,12 +41,19 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
                 f"{target.name} cannot quantize a product in its own kernel; return the product, "
                 "and call rr.quantize on that"
             )
-        if any(factor.scale or factor.dequantised for factor in dots.all_factors):
+        if dots.types.scaled_depth and dots.opening:
             raise UnsupportedError(
-                f"{target.name} takes no block scales or weight-only types; use fp8 or int8 with "
-                "a scale for each row, or dequantize the weights"
+                f"{target.name} cannot add block-scaled products of two depths; compile two kernels"
             )
-        a, b, accumulator, *_ = dots.types
+        for factor in dots.all_factors:
+            tensor = factor.window.tensor
+            if tensor.dtype.bits < 8 and factor.window.contiguous != dots.depth_axis:
+                raise UnsupportedError(
+                    f"{target.name} dequantises {tensor.name} ({tensor.dtype}) only if it is "
+                    "packed along K; transpose it"
+                )
+        a, b, accumulator, _, scaled_depth = dots.types
+        accumulator = a.wide if scaled_depth else accumulator
         if not any({a, b} <= types and accumulator is wide for types, wide in _FAMILIES):
             raise UnsupportedError(
                 f"{target.name} cannot multiply {a} × {b} summed in {accumulator}; use one of "

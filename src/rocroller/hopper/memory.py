@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from rocroller import expr
@@ -9,6 +10,7 @@ from rocroller.compute.machine import Bind, Element, Elements, Gathered
 from rocroller.dtypes import DType
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic
+from rocroller.hopper.arithmetic import Packed
 from rocroller.hopper.ptx import Operand, Ptx, vector
 from rocroller.program.ir import Place, Window
 from rocroller.program.runs import Run
@@ -58,6 +60,28 @@ class GlobalAccess:
         ptx.emit(instruction, vector(words), address, when=self._mask(access, rows))
         return words
 
+    def load_packed(self, start: Place, count: int) -> list[Packed]:
+        """Elements under a byte, from a multiple of 8 in a line. Bytes past its end read 0."""
+        ptx, bits, axis = self._ptx, self._dtype.bits, str(self._window.contiguous)
+        size = self._dtype.bytes_for(count)
+        width = math.gcd(size, self._tensor.align, 4)
+        first = self._first[axis] + start[axis]
+        line, _ = self._pointer(Run({**start, axis: 0 - self._first[axis]}))
+        address = ptx.op("mad.wide.s32", first // 8, bits, line, kind="b64")
+        inside = self._mask(Run(start))
+        pieces = []
+        for at in range(0, size, width):
+            pieces.append(piece := ptx.op("mov.b32", 0))
+            exists = ptx.all_of(inside, expr.less(first + at * 8 // bits, self._limits[axis]))
+            ptx.emit(f"ld.global.u{8 * width}", piece, f"[{address}+{at}]", when=exists)
+        elements = []
+        for number, shift in (divmod(i * bits, 8 * width) for i in range(count)):
+            word = pieces[number]
+            if shift + bits > 8 * width:  # it straddles two pieces, each under a word
+                word = ptx.op("bfi.b32", pieces[number + 1], word, 8 * width, 8 * width)
+            elements.append(Packed(word, shift))
+        return elements
+
     def store(self, run: Run, elements: Elements) -> None:
         for i, access in enumerate(accesses(self._window, run)):
             own = elements[i * access.length : (i + 1) * access.length]
@@ -77,8 +101,13 @@ class GlobalAccess:
             yield expr.less(offset, limit - base)
 
     def _address(self, access: Run, rows: Sequence[Gathered] = ()) -> str:
+        return "[{}+{}]".format(*self._pointer(access, rows))
+
+    def _pointer(self, access: Run, rows: Sequence[Gathered] = ()) -> tuple[str, int]:
+        """A register, and the bytes from there."""
         tensor, spans = self._tensor, self._window.spans
         own = {d: self._first[span.axis] + access.start[span.axis] for d, span in spans.items()}
+        own = {d: position // self._window.block(d) for d, position in own.items()}
         own |= {row.dimension: row.position for row in rows}
         parts = {d: expr.split_constant((self._points | own)[d]) for d in tensor.axes}
         address = self._ptx.argument(tensor.address, "pointer", tensor.name, tensor.name)
@@ -87,7 +116,7 @@ class GlobalAccess:
         for dimension, (_, offset) in parts.items():
             if dimension != tensor.unit:
                 address = self._moved(address, dimension, offset)
-        return f"[{address}+{tensor.dtype.bytes_for(parts[tensor.unit][1]) if tensor.unit else 0}]"
+        return address, tensor.dtype.bytes_for(parts[tensor.unit][1]) if tensor.unit else 0
 
     def _moved(self, address: str, dimension: str, count: Int) -> str:
         """`address`, moved by `count` elements along one of the tensor's axes."""

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import type_name
+from rocroller.hopper.dequantise import pair_of
+from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
+from rocroller.hopper.step_scales import StepScales
 from rocroller.hopper.tiling import ROWS, StagedDot, StagedOperand
+from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
+from rocroller.program.runs import moved
 
 # The k over which fp8 products are summed in the tensor core's 14 bits, as cuBLASLt does.
 PROMOTION_DEPTH = 128
@@ -44,13 +49,18 @@ class Multiplier:
         return [[self._ptx.op("mov.b32", 0) for _ in range(count)] for _ in self._plan.dots.results]
 
     def add(
-        self, sums: Sequence[Sequence[str]], steps: Int, before_last_wait: Callable[[], None]
+        self,
+        sums: Sequence[Sequence[str]],
+        item: WorkgroupItem,
+        steps: Int,
+        before_last_wait: Callable[[], None],
     ) -> None:
         """Adds the products of the next `steps` stages."""
         ptx, plan = self._ptx, self._plan
         pieces = self._pieces(sums)
+        self._scales = StepScales(ptx, plan, self._group, item)
         if plan.promotes:
-            with ptx.repeat("multiply", steps):
+            with ptx.repeat("multiply", steps) as step, self._scales.of_step(step):
                 self._promoting_step(pieces)
             before_last_wait()
         else:
@@ -72,14 +82,17 @@ class Multiplier:
     def _accumulate(
         self, pieces: Sequence[_Piece], steps: Int, before_last_wait: Callable[[], None]
     ) -> None:
-        """One step's products run while the next is issued, so stages go back a step late."""
+        """One group's products run while the next is issued, so stages go back a group late."""
         ptx, plan, ring = self._ptx, self._plan, self._ring
+        groups = range(0, plan.tile[plan.k], plan.group_depth)
         lag, held = min(plan.solution.stages - 1, 1), ptx.index("mov.b32", 0)
-        with ptx.repeat("multiply", steps) as step:
+        with ptx.repeat("multiply", steps) as step, self._scales.of_step(step):
             stage = ring.next_full()
-            self._issue(stage, pieces, range(0, plan.tile[plan.k], plan.depth))
-            ptx.emit("wgmma.wait_group.sync.aligned", lag)
-            ring.release(held, expr.at_most(lag, step))
+            for k in groups:
+                self._issue(stage, pieces, range(k, k + plan.group_depth, plan.depth))
+                ptx.emit("wgmma.wait_group.sync.aligned", lag)
+                if k == groups[0 if lag else -1]:
+                    ring.release(held, expr.at_most(lag, step))
             ptx.emit("mov.b32", held, stage)
         before_last_wait()
         if lag:
@@ -95,41 +108,82 @@ class Multiplier:
 
     def _promoting_step(self, pieces: Sequence[_Piece]) -> None:
         """While this warpgroup adds, the other one has the tensor cores."""
-        ptx, plan, depth = self._ptx, self._plan, self._plan.tile[self._plan.k]
+        ptx, depth = self._ptx, self._plan.tile[self._plan.k]
         stage = self._ring.next_full()
         partial = [ptx.register() for _ in pieces[0].registers]
-        for k in range(0, depth, PROMOTION_DEPTH):
-            depths = range(k, min(k + PROMOTION_DEPTH, depth), plan.depth)
+        for depths in self._partial_sums():
             for piece in pieces:
                 self._issue(stage, [piece._replace(registers=partial)], depths, from_zero=True)
                 ptx.emit("wgmma.wait_group.sync.aligned", 0)
                 if piece is pieces[-1] and depths.stop == depth:
                     self._ring.release(stage)
-                for total, part in zip(piece.registers, partial, strict=True):
-                    ptx.emit("add.rn.f32", total, total, part)
+                self._promote(piece, partial, depths.start)
+
+    def _partial_sums(self) -> Iterator[range]:
+        """The k of each one's wgmmas."""
+        plan, depth = self._plan, self._plan.group_depth
+        for first in range(0, plan.tile[plan.k], depth):
+            for k in range(first, first + depth, PROMOTION_DEPTH):
+                yield range(k, min(k + PROMOTION_DEPTH, first + depth), plan.depth)
+
+    def _promote(self, piece: _Piece, partial: Sequence[str], k: int) -> None:
+        ptx, plan = self._ptx, self._plan
+        layout = wgmma_layout(plan.row_axis, plan.column_axis, plan.columns)
+        factors = piece.dot.rows.factor, piece.dot.columns.factor
+        for i, (total, part) in enumerate(zip(piece.registers, partial, strict=True)):
+            if not plan.dots.types.scaled_depth:
+                ptx.emit("add.rn.f32", total, total, part)
+                continue
+            place = moved(piece.corner, {a: layout.position(a, register=i) for a in plan.axes})
+            term = part if plan.dtype.kind == "float" else ptx.op("cvt.rn.f32.s32", part)
+            scale = self._scales.product(factors, {**place, plan.k: k})
+            ptx.emit("fma.rn.f32", total, term, scale, total)
 
     def _issue(
         self, stage: Int, pieces: Sequence[_Piece], depths: range, from_zero: bool = False
     ) -> None:
         """One group of wgmma, which adds to the registers' own values or to a zero C."""
+        products = [(piece, k) for k in depths for piece in pieces]
+        rows = [
+            self._rows(stage, piece, k) if self._plan.takes_codes else None for piece, k in products
+        ]
         self._ptx.emit("wgmma.fence.sync.aligned")
-        for k in depths:
-            for piece in pieces:
-                self._wgmma(stage, piece, k, keeps=not from_zero or k != depths.start)
+        for (piece, k), its in zip(products, rows, strict=True):
+            self._wgmma(stage, piece, k, its, keeps=not from_zero or k != depths.start)
         self._ptx.emit("wgmma.commit_group.sync.aligned")
 
-    def _wgmma(self, stage: Int, piece: _Piece, k: int, keeps: bool) -> None:
+    def _rows(self, stage: Int, piece: _Piece, k: int) -> str:
+        """wgmma's first operand, in registers. They lie as 16 columns of its result do."""
+        ptx, plan, group, operand = self._ptx, self._plan, self._group, piece.dot.rows
+        layout, axis = wgmma_layout(plan.row_axis, plan.k, plan.depth), plan.row_axis
+        corner = {axis: group.corner(group.index_in_tile)[axis], plan.k: 0}
+        own = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in corner}
+        load = f"ld.shared.u{2 * operand.window.tensor.dtype.bits}"
+
+        def pair(register: int) -> str:
+            within = {a: layout.position(a, register=2 * register) for a in corner}
+            place = moved({axis: piece.corner[axis], plan.k: k}, within)
+            offset = operand.start + operand.layout.swizzled(moved(moved(corner, own), place))
+            codes = ptx.op(load, ptx.at(self._ring.start(stage) + offset))
+            return pair_of(ptx, operand.factor, codes, *self._scales.at(operand.factor, place))
+
+        return ptx.once((operand, piece.corner[axis], k), lambda: vector(map(pair, range(4))))
+
+    def _wgmma(self, stage: Int, piece: _Piece, k: int, rows: str | None, keeps: bool) -> None:
         plan, operands = self._plan, (piece.dot.rows, piece.dot.columns)
-        types = (plan.dots.dtype, *(operand.window.tensor.dtype for operand in operands))
+        types = (plan.dtype.wide, *(operand.factor.dtype for operand in operands))
         shape = f"m{ROWS}n{2 * len(piece.registers)}k{plan.depth}"
         instruction = ".".join(("wgmma.mma_async.sync.aligned", shape, *map(type_name, types)))
-        a, b = (self._descriptor(each, stage, {**piece.corner, plan.k: k}) for each in operands)
+        in_stage = operands[1:] if rows else operands
+        descriptors = [self._descriptor(x, stage, {**piece.corner, plan.k: k}) for x in in_stage]
         options = [int(keeps)]
         if plan.dtype.kind == "float":
             options += [1, 1]  # the operands' signs
         if plan.dtype.bits == 16:
-            options += [int(operand.layout.inner != plan.k) for operand in operands]
-        self._ptx.emit(instruction, vector(piece.registers), a, b, *options)
+            options += [int(operand.layout.inner != plan.k) for operand in in_stage]
+        self._ptx.emit(
+            instruction, vector(piece.registers), *filter(None, [rows]), *descriptors, *options
+        )
 
     def _descriptor(self, operand: StagedOperand, stage: Int, place: dict[str, int]) -> str:
         """Where wgmma finds a matrix: its start, the steps between panels and between groups of

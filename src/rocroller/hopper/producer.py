@@ -8,8 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 from rocroller import expr
 from rocroller.command import Node
+from rocroller.dtypes import f32, i32
 from rocroller.expr import Int
 from rocroller.hopper import memory
+from rocroller.hopper.arithmetic import Packed, pack
+from rocroller.hopper.block_scales import Loaded, whole_scale
+from rocroller.hopper.dequantise import dequantised
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import vector
@@ -23,6 +27,7 @@ from rocroller.program.runs import Run, moved
 
 _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 _REGISTERS_IN_FLIGHT = 48  # of a thread that copies
+_RUN, _RUNS_IN_FLIGHT = 8, 4  # of one that dequantises
 
 
 class Producer:
@@ -80,7 +85,8 @@ class Producer:
             if plan.copies:
                 for operand in operands:
                     if not operand.by_tma:
-                        self._copy(operand, item, k, ring.start(stage) + operand.start)
+                        fill = self._dequantise if operand.factor.dequantised else self._copy
+                        fill(operand, item, k, ring.start(stage) + operand.start)
                 ring.filled(stage)
             if plan.prefetched_loads and span == plan.dots.loop.span:
                 self._prefetch(item, steps - step)
@@ -121,6 +127,44 @@ class Producer:
                 ptx.emit(
                     f"st.shared{memory.shape(bits, words)}", address, vector(words), when=in_tile
                 )
+
+    def _dequantise(self, operand: StagedOperand, item: WorkgroupItem, k: Int, start: Int) -> None:
+        """Each thread takes runs along k, whose values are 16 bytes."""
+        ptx, plan, factor, axis = self._ptx, self._plan, operand.factor, operand.axis
+        source, per_row = factor.window.tensor.dtype, plan.tile[plan.k] // _RUN
+        runs, corner = plan.tile[axis] * per_row, {**item.corner, plan.k: k}
+        memories = {
+            role: memory.GlobalAccess(ptx, window, corner, item.indices.bind, [])
+            for role, window in factor.windows.items()
+        }
+
+        def loaded(role: str, place: Place) -> Loaded | None:
+            if role not in memories:
+                return whole_scale(ptx, factor) if role == "scale" else None
+            return Loaded(factor.windows[role].tensor.dtype, *memories[role].load(Run(place)))
+
+        def load(run: Int) -> tuple[Place, list[Packed], Loaded | None, Loaded | None]:
+            place = {axis: run // per_row, plan.k: run % per_row * _RUN}
+            data = memories["data"]
+            is_packed = source.bits < 8
+            codes = (
+                data.load_packed(place, _RUN) if is_packed else data.load(Run(place, plan.k, _RUN))
+            )
+            return place, codes, loaded("scale", place), loaded("zero", place)
+
+        with ptx.repeat("dequantise", expr.ceil_div(runs, WARPGROUP * _RUNS_IN_FLIGHT)) as turn:
+            first = turn * (WARPGROUP * _RUNS_IN_FLIGHT) + self._group.thread
+            batch = [load(first + i * WARPGROUP) for i in range(_RUNS_IN_FLIGHT)]
+            for place, codes, scale, zero in batch:
+                values = dequantised(ptx, source, codes, scale, zero)
+                if source.bits < 8 and factor.window.tensor.align == 1:  # a last byte has padding
+                    left = item.indices.bind(factor.window.limit(plan.k)) - k - place[plan.k]
+                    operands = range(_RUN), [ptx.operand(left)] * _RUN, values, [0] * _RUN
+                    values = self._machine.alu.choose("lt", i32, *operands, result=f32)
+                words = pack(ptx, self._machine.alu.narrow(factor.dtype, values), factor.dtype)
+                address = ptx.at(start + operand.layout.swizzled(place))
+                in_tile = expr.less(place[axis], plan.tile[axis])
+                ptx.emit("st.shared.v4.u32", address, vector(words), when=in_tile)
 
     def _prefetch(self, item: WorkgroupItem, steps_left: Int) -> None:
         """Over a tile's last steps, bring the epilogue's matrices into L2, a chunk each step."""

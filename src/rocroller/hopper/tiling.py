@@ -13,7 +13,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rocroller.dtypes import FP8_TYPES, DType, f32
-from rocroller.program.dots import DotLoop
+from rocroller.hopper.block_scales import load_length
+from rocroller.hopper.memory import word_count
+from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Window
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
@@ -26,6 +28,8 @@ DEPTH_BYTES = 32  # of one wgmma
 REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _SPARE_REGISTERS = 24  # for all but the sums
 _COPY_REGISTERS = 16  # more of those, where the producer copies an operand
+_DEQUANTISING_REGISTERS = 12
+CODES_DEPTH = 64  # the least for which a line of 4-bit codes is as long as TMA's swizzle needs
 
 
 class Panels(NamedTuple):
@@ -41,6 +45,7 @@ class Panels(NamedTuple):
     span: int
     lines: int
     panels: int
+    packing: int = 1  # elements that share each `element_bytes`
 
     @property
     def size(self) -> int:
@@ -49,13 +54,13 @@ class Panels(NamedTuple):
     @property
     def width(self) -> int:
         """Elements in one line."""
-        return self.span // self.element_bytes
+        return self.span // self.element_bytes * self.packing
 
     def offset(self, place: Any, swizzle: Any = 0) -> Any:
         """An element's byte, before the permutation."""
         panel, within = place[self.inner] // self.width, place[self.inner] % self.width
         line = panel * self.lines + place[self.outer]
-        return line * self.span + (within * self.element_bytes ^ swizzle)
+        return line * self.span + (within // self.packing * self.element_bytes ^ swizzle)
 
     def swizzled(self, place: Any) -> Any:
         return self.offset(place, place[self.outer] % 8 * self.span // 128 * 16)
@@ -64,12 +69,21 @@ class Panels(NamedTuple):
 class StagedOperand(NamedTuple):
     """An operand's part of each stage."""
 
-    window: Window
+    factor: Factor
     axis: str
     layout: Panels
     start: int
     multicast: int  # workgroups of the cluster that need the same tile, and load a part each
     by_tma: bool
+
+    @property
+    def window(self) -> Window:
+        return self.factor.window
+
+    @property
+    def is_in_codes(self) -> bool:
+        """Whether the consumers dequantise it. If the producer does, a stage has its values."""
+        return self.by_tma and bool(self.factor.dequantised)
 
 
 class StagedDot(NamedTuple):
@@ -98,7 +112,7 @@ class Tiling:
 
     @cached_property
     def dtype(self) -> DType:
-        """Of an operand. All have its width."""
+        """Of an operand as it is multiplied. All have its width."""
         return self.dots.types.a
 
     @cached_property
@@ -143,8 +157,41 @@ class Tiling:
 
     @property
     def promotes(self) -> bool:
-        """Whether sums move to f32 registers as they go: wgmma keeps 14 bits of an fp8 sum."""
-        return self.dtype in FP8_TYPES
+        """Whether sums move to f32 registers as they go: wgmma keeps 14 bits of an fp8 sum, and
+        knows nothing of block scales."""
+        return self.dtype in FP8_TYPES or self.dots.types.scaled_depth > 0
+
+    @cached_property
+    def weights_axis(self) -> str | None:
+        """One whose operands wgmma could take from registers, where its rows run along it."""
+
+        def suits(factor: Factor) -> bool:
+            window = factor.window
+            by_tma = has_tensor_map(window) and window.contiguous == self.k
+            return by_tma and bool(factor.dequantised) and window.tensor.dtype.bits in (4, 8)
+
+        found = (axis for axis in self.axes[::-1] if all(map(suits, self._factors(axis))))
+        return None if self.dots.opening else next(found, None)
+
+    @cached_property
+    def takes_codes(self) -> bool:
+        """Whether TMA brings the rows' codes as they are stored, and consumers dequantise them."""
+        return self.row_axis == self.weights_axis and self.tile[self.k] % CODES_DEPTH == 0
+
+    @property
+    def group_depth(self) -> int:
+        """The k of one group of wgmma. Of codes, one group is dequantised while another runs."""
+        depth = self.tile[self.k]
+        if scaled_depth := self.dots.types.scaled_depth:
+            return math.gcd(scaled_depth, depth)
+        return math.gcd(depth // 2, CODES_DEPTH) if self.takes_codes else depth
+
+    def granules(self, factor: Factor) -> dict[str, int]:
+        """For each of its axes, the longest even parts of a warpgroup's step with one scale."""
+        extents = {**self.warpgroup_tile, self.k: self.tile[self.k]}
+        extents[self.row_axis] &= -extents[self.row_axis]  # its warps take turns in each 64 rows
+        sizes = zip(factor.window.span_axes, factor.block, strict=True)
+        return {axis: math.gcd(block, extents[axis]) for axis, block in sizes}
 
     @cached_property
     def row_axis(self) -> str:
@@ -152,8 +199,10 @@ class Tiling:
         if given := self.solution.instruction:
             return self.axes[0] if given[0] == ROWS else self.axes[1]
         extents = self.warpgroup_tile
+        if self.weights_axis and extents[self.weights_axis] % ROWS == 0:
+            return self.weights_axis
         # An axis counts once for each of its operands, since their columns may be joined.
-        operands = {axis: len(self._windows(axis)) for axis in self.axes}
+        operands = {axis: len(self._factors(axis)) for axis in self.axes}
         return min(self.axes, key=lambda a: (extents[a] % ROWS != 0, extents[a] * operands[a]))
 
     @property
@@ -172,32 +221,34 @@ class Tiling:
             return given[self.axes.index(self.column_axis)]
         whole = self.warpgroup_tile[self.column_axis]
         widths = [n for n in range(256, 0, -8) if whole % n == 0 and self.is_width(n)]
-        room = self.accumulator_registers - self.accumulators
+        room = self.accumulator_registers - self.accumulators - self.scale_registers
         roomy = [n for n in widths if self.promotes and n // 2 <= room]
         return (roomy or widths or [whole])[0]
 
     def is_width(self, columns: int) -> bool:
-        transposed = any(self._inner(each) != self.k for each in self._windows(self.column_axis))
+        transposed = any(self._inner(each) != self.k for each in self._factors(self.column_axis))
         step = 16 if transposed or (self.dtype.kind != "float" and columns > 32) else 8
         # ptxas wants one wgmma to fit the registers that a thread starts with.
         widest = min(2 * (even_registers(self.threads) - _SPARE_REGISTERS - 8), 256)
         return columns <= widest and columns % step == 0
 
     @cached_property
-    def operands(self) -> dict[Window, StagedOperand]:
+    def operands(self) -> dict[Factor, StagedOperand]:
         """In the order that they lie in a stage."""
-        operands, start, element = {}, 0, self.dtype.bits // 8
+        operands, start = {}, 0
         one_wgmma = {self.k: self.tile[self.k], self.row_axis: ROWS, self.column_axis: self.columns}
         for axis in self.axes:
             multicast = self.cluster[self.dots.other_axis(axis)]
-            for window in self._windows(axis):
-                inner = self._inner(window)
+            for factor in self._factors(axis):
+                inner, by_tma = self._inner(factor), self._by_tma(factor)
                 outer = axis if inner == self.k else self.k
-                span = math.gcd(one_wgmma[inner] * element, 128)
-                panels = self.tile[inner] * element // span
-                layout = Panels(inner, outer, element, span, self.tile[outer], panels)
-                by_tma = self._by_tma(window)
-                operands[window] = StagedOperand(window, axis, layout, start, multicast, by_tma)
+                bits = (factor.window.tensor.dtype if by_tma else self.dtype).bits
+                span = math.gcd(one_wgmma[inner] * bits // 8, 128)
+                panels, packing = self.tile[inner] * bits // (8 * span), max(8 // bits, 1)
+                sizes = bits * packing // 8, span, self.tile[outer], panels, packing
+                layout = Panels(inner, outer, *sizes)
+                operand = StagedOperand(factor, axis, layout, start, multicast, by_tma)
+                operands[factor] = operand
                 start += aligned(layout.size)
         return operands
 
@@ -207,14 +258,13 @@ class Tiling:
         if not self.dots.opening:
             return []
         return [
-            operand._replace(window=window, by_tma=self._by_tma(window))
-            for operand, window in zip(self.operands.values(), self._opening_windows, strict=True)
+            operand._replace(factor=factor, by_tma=self._by_tma(factor))
+            for operand, factor in zip(self.operands.values(), self._opening_factors, strict=True)
         ]
 
     @cached_property
-    def _opening_windows(self) -> list[Window]:
-        opening = self.dots.opening
-        return [x.window for side in (0, 1) for x in opening.dots.factors(side)] if opening else []
+    def _opening_factors(self) -> list[Factor]:
+        return self.dots.opening.dots.all_factors if self.dots.opening else []
 
     @cached_property
     def uses_tma(self) -> bool:
@@ -225,8 +275,8 @@ class Tiling:
         row_side = self.axes.index(self.row_axis)
         return [
             StagedDot(
-                self.operands[dot.factors[row_side].window],
-                self.operands[dot.factors[1 - row_side].window],
+                self.operands[dot.factors[row_side]],
+                self.operands[dot.factors[1 - row_side]],
                 dot.accumulator,
             )
             for dot in self.dots.dots
@@ -252,8 +302,7 @@ class Tiling:
     @cached_property
     def copies(self) -> bool:
         """Whether the producer's threads must move an operand, because TMA cannot."""
-        main = [window for axis in self.axes for window in self._windows(axis)]
-        return not all(map(self._by_tma, (*main, *self._opening_windows)))
+        return not all(map(self._by_tma, (*self.dots.all_factors, *self._opening_factors)))
 
     @property
     def accumulators(self) -> int:
@@ -269,10 +318,36 @@ class Tiling:
 
     @property
     def loop_registers(self) -> int:
-        """The accumulators, and fp8's partial sums or f32's operands."""
+        """The accumulators, and any partial sums, operands and scales."""
         if self.dtype is f32:
             return self.accumulators + self.warpgroup_tile[self.column_axis]
-        return self.accumulators + (self.columns // 2 if self.promotes else 0)
+        extra = self.columns // 2 if self.promotes else 0
+        if self.takes_codes:  # two groups' values
+            rows = len(self._factors(self.row_axis)) * self.warpgroup_tile[self.row_axis]
+            extra = rows * self.group_depth // WARPGROUP + _DEQUANTISING_REGISTERS
+        return self.accumulators + extra + self.scale_registers
+
+    @cached_property
+    def consumers_factors(self) -> list[Factor]:
+        """Those whose scales the consumers apply."""
+        if self.takes_codes:
+            return self._factors(self.row_axis)
+        return self.dots.all_factors if self.dots.types.scaled_depth else []
+
+    @cached_property
+    def scale_registers(self) -> int:
+        """For those of this step and of the next, and for their addresses."""
+        count, held = 0, {self.row_axis: ROWS // 2, self.column_axis: 4}  # positions for each
+        for factor in self.consumers_factors:
+            granules, (axis,) = self.granules(factor), {*factor.window.axes} - {self.k}
+            rows = self.warpgroup_tile[axis] // (
+                granules[axis] if factor.block[0] > 1 else held[axis]
+            )
+            for window in (x for x in (factor.scale, factor.zero) if isinstance(x, Window)):
+                length = load_length(window, self.k, self.tile[self.k])
+                loads = self.tile[self.k] // (granules[self.k] * length)
+                count += rows * (2 * loads * word_count(window.tensor.dtype, length) + 1)
+        return count
 
     @property
     def accumulator_registers(self) -> int:
@@ -283,15 +358,17 @@ class Tiling:
     def stage_bytes(self) -> int:
         return sum(aligned(operand.layout.size) for operand in self.operands.values())
 
-    def _windows(self, axis: str) -> list[Window]:
-        return [factor.window for factor in self.dots.factors(self.axes.index(axis))]
+    def _factors(self, axis: str) -> list[Factor]:
+        return self.dots.factors(self.axes.index(axis))
 
-    def _inner(self, window: Window) -> str:
+    def _inner(self, factor: Factor) -> str:
         """wgmma cannot transpose 8-bit operands, so threads turn those as they copy them."""
-        return str(window.contiguous) if self.dtype.bits > 8 else self.k
+        return str(factor.window.contiguous) if factor.window.tensor.dtype.bits > 8 else self.k
 
-    def _by_tma(self, window: Window) -> bool:
-        return has_tensor_map(window) and window.contiguous == self._inner(window)
+    def _by_tma(self, factor: Factor) -> bool:
+        if factor.dequantised:
+            return self.takes_codes and factor in self._factors(self.row_axis)
+        return has_tensor_map(factor.window) and factor.window.contiguous == self._inner(factor)
 
 
 def has_tensor_map(window: Window) -> bool:

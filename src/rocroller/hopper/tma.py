@@ -102,7 +102,7 @@ class TmaTiles:
         return self._window.limit(axis) - place[axis]
 
     def _map(self, lines: Int | None = None) -> str:
-        box = (self._layout.width, self._box_lines)
+        box = (self._layout.width // self._layout.packing, self._box_lines)
         fields = (*self._fields, self._box_lines if lines is None else lines)
         name, element_bytes = self._window.tensor.name, self._layout.element_bytes
         return self._ptx.tensor_map(TensorMap(name, element_bytes, box, fields))
@@ -124,7 +124,8 @@ class TmaTiles:
 
     def _box(self, tensor_map: str, place: Place) -> str:
         batch = [place[axis] for axis in self._window.points] or [0]
-        indices = place[self._layout.inner], place[self._layout.outer], *batch
+        layout = self._layout
+        indices = place[layout.inner] // layout.packing, place[layout.outer], *batch
         return f"[{tensor_map}, {vector(map(self._ptx.operand, indices))}]"
 
 
@@ -137,7 +138,8 @@ def _fields(plan: HopperPlan, window: Window, layout: Panels) -> tuple[Int, ...]
     is_empty = expr.less(window.limit(plan.k) if plan.k in window.axes else tensor.address, 1)
     address = expr.select(is_empty, some_output.address // 16 * 16, tensor.address)
     dimensions = [window.dimension(layout.inner), window.dimension(layout.outer), *window.points]
-    extents = [expr.select(is_empty, 1, tensor.size(dimension)) for dimension in dimensions]
+    sizes = [tensor.size(dimensions[0]) // layout.packing, *map(tensor.size, dimensions[1:])]
+    extents = [expr.select(is_empty, 1, size) for size in sizes]
     strides = [
         expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(dimension)), 16)
         for dimension, extent in zip(dimensions[1:], extents[1:], strict=True)

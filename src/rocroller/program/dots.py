@@ -15,9 +15,10 @@ from typing import NamedTuple
 from rocroller.command import Node
 from rocroller.command.node import constant, in_order
 from rocroller.command.product import MX_BLOCK, MX_TYPES, ProductTypes
-from rocroller.dtypes import DType, e8m0
+from rocroller.dtypes import DType, bf16, e8m0
 from rocroller.errors import UnsupportedError
 from rocroller.program.ir import Loop, Program, Store, Window, axes_of, roots_of, start
+from rocroller.target import Target
 
 
 class Factor(NamedTuple):
@@ -99,7 +100,7 @@ class DotLoop:
         """Of the accumulators."""
         return self.loop.state[0].dtype
 
-    @property
+    @cached_property
     def types(self) -> ProductTypes:
         a, b = (factor.dtype for factor in self.dots[0].factors)
         scaled = [x for x in self.all_factors if x.scale and not x.dequantised]
@@ -177,6 +178,18 @@ def dot_loop(program: Program) -> DotLoop | None:
     if len(kinds) > 1 or len({each.types for each in loops}) > 1:
         raise UnsupportedError("one kernel's products must have the same types; compile two")
     return replace(main, opening=_opening(earlier[0], main)) if earlier else main
+
+
+def dot_loop_on(target: Target, program: Program) -> DotLoop | None:
+    """The same, with MX operands dequantised if the chip cannot multiply them as they are."""
+    dots = dot_loop(program)
+    return dots.dequantised(bf16) if dots and lacks_mx(dots.types, target) else dots
+
+
+def lacks_mx(types: ProductTypes, target: Target) -> bool:
+    """Whether these are MX operands that the chip has no instruction for. bf16 holds them."""
+    is_mx = types.is_scaled or min(types.a.bits, types.b.bits) < 8
+    return is_mx and not any(instruction.scaled for instruction in target.instructions)
 
 
 def _dot_loop(program: Program, loop: Loop) -> DotLoop:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from rocroller.amd.asm.select import AmdWave
 from rocroller.amd.dequantise import Dequantiser, Stored
-from rocroller.amd.fit import candidates, lacks_mx, path_field
+from rocroller.amd.fit import candidates, path_field
 from rocroller.amd.wave import Field, bytes_of
 from rocroller.command import Command, Product, Tensor
 from rocroller.dtypes import DType, bf16
+from rocroller.program.dots import lacks_mx
 from rocroller.target import Target
 
 _LANE_CODES = 32  # of 4 bits, in one access

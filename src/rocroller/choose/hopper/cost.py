@@ -22,7 +22,7 @@ from rocroller.hopper.checks import check_types
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan, wide_chunk
 from rocroller.hopper.tiling import ROWS, WARPGROUP, room_for_sums
 from rocroller.kernels import program_for
-from rocroller.program.dots import dot_loop
+from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import roots_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
@@ -40,6 +40,10 @@ _USABLE_OTHERWISE = 0.75  # just under the least of those
 # Products of one multiprocessor in a cycle, by the bytes of an element. The tensor cores' are their
 # peak. f32 is taken at three quarters of its 128 FMA units, since loads need issue slots too.
 _PRODUCTS_A_CYCLE = {1: 4096, 2: 2048, 4: 96}
+
+# Codes that one warpgroup dequantises in a cycle, taken from the instructions' count and not timed:
+# six or seven for a pair, with a warp issuing every other cycle.
+_CODES_A_CYCLE = 20
 
 # Products for each element loaded, under which loads set the time: 989 TFLOP/s over 3.35 TB/s.
 _RIDGE = 300
@@ -64,10 +68,12 @@ class Candidate(NamedTuple):
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1] * (self.split_k if self.split_in_cluster else 1)
 
-    @property
-    def warpgroup_tile(self) -> tuple[float, float]:
-        """A warpgroup's rows and columns, as wgmma sees them."""
-        few, many = sorted((self.tile[0] / self.waves[0], self.tile[1] / self.waves[1]))
+    def warpgroup_tile(self, weights: int | None) -> tuple[float, float]:
+        """A warpgroup's rows and columns, as wgmma sees them. Weights' codes give the rows."""
+        extents = self.tile[0] / self.waves[0], self.tile[1] / self.waves[1]
+        if weights is not None:
+            return extents[weights], extents[1 - weights]
+        few, many = sorted(extents)
         return (many, few) if few % ROWS else (few, many)
 
     @property
@@ -93,15 +99,30 @@ class GemmShape(NamedTuple):
     compute_units: int
     l2_bytes: int
     shared_bytes: int
+    weights: int | None = None  # the side whose codes the consumers can dequantise
+    code_bits: int = 0
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
-        plan = plan_of(command, Solution(), target)
+        plan = plan_of(command, Solution(waves=(1, 1)), target)
         operations = sum(1 for node in in_order(roots_of(plan.dots.stores)) if node.args)
         input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
         kind = (plan.dtype.bits // 8, plan.promotes, plan.copies, operations, input_bytes)
-        return GemmShape(b, m, n, k, *kind, target.compute_units, target.l2_bytes, target.lds_bytes)
+        chip = target.compute_units, target.l2_bytes, target.lds_bytes
+        shape = GemmShape(b, m, n, k, *kind, *chip)
+        if not plan.takes_codes:
+            return shape
+        bits = plan.staged_dots[0].rows.window.tensor.dtype.bits
+        return shape._replace(weights=plan.axes.index(plan.row_axis), code_bits=bits)
+
+    def lines(self, along_m: float, along_n: float) -> float:
+        """What so many rows of each operand take, in rows of those that are multiplied."""
+        share = self.code_bits / (8 * self.element_bytes)
+        return sum(
+            rows * (share if side == self.weights else 1)
+            for side, rows in enumerate((along_m, along_n))
+        )
 
     @property
     def needs_same_places(self) -> bool:
@@ -116,7 +137,7 @@ class GemmShape(NamedTuple):
     @property
     def l2_loads(self) -> float:
         """How many times the operands would fill L2."""
-        return self.b * (self.m + self.n) * self.k * self.element_bytes / self.l2_bytes
+        return self.b * self.lines(self.m, self.n) * self.k * self.element_bytes / self.l2_bytes
 
     def resident(self, cluster_size: int) -> int:
         """Workgroups that run at once."""
@@ -141,7 +162,9 @@ class _Cost:
         self.busy = workgroups / (self.rounds * problem.compute_units)
         self.steps = ceil_div(ceil_div(problem.k, depth), candidate.split_k)
         self.step_lines = depth * problem.element_bytes / LINE_BYTES
-        self.incoming = min(m, problem.m) + min(n, problem.n)  # rows that TMA need not make up
+        # The rows that TMA need not make up.
+        self.incoming = problem.lines(min(m, problem.m), min(n, problem.n))
+        self.rows, self.columns = candidate.warpgroup_tile(problem.weights)
 
     def total(self) -> float:
         return self._start() + self._all_rounds()
@@ -178,6 +201,9 @@ class _Cost:
         if problem.promotes:
             promotion = rates.promotion + width * rates.promoted_column
             issuing = issuing + wgmmas / candidate.warpgroups * promotion
+        if problem.weights is not None:
+            codes = candidate.tile[problem.weights] * LINE_BYTES / problem.element_bytes
+            issuing = issuing + codes / (_CODES_A_CYCLE * min(candidate.warpgroups, 3))
         from_l2 = requests * rates.l2_line
 
         limits = multiplying, shared_memory, arriving, issuing, from_l2, self._from_memory()
@@ -186,8 +212,7 @@ class _Cost:
 
     def _wgmma_columns(self) -> float:
         """Fewer than the warpgroup's, where fp8's partial sums would not fit the registers."""
-        candidate = self.candidate
-        _, width = candidate.warpgroup_tile
+        candidate, width = self.candidate, self.columns
         if not self.problem.promotes:
             return width
         accumulators = candidate.area / candidate.warpgroups / WARPGROUP
@@ -203,26 +228,28 @@ class _Cost:
         side = math.sqrt(problem.compute_units * candidate.area)  # of the tiles that run at once
         splits = 1 if candidate.split_in_cluster else candidate.split_k
         merging = rates.merging_units / candidate.cluster_size**rates.cluster_merging
-        total = 0.0
+        requests = []
         for own, other, extent in ((0, 1, problem.m), (1, 0, problem.n)):
             room = max(side / candidate.tile[own], problem.compute_units / self.tiles[other])
             distinct = min(self.tiles[own], room) / candidate.cluster[own] * splits
             unmerged = distinct / (distinct + merging)
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
                 unmerged = unmerged * rates.neighbour
-            total += min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged
-        return total
+            requests.append(min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged)
+        return problem.lines(*requests)
 
     def _from_memory(self) -> float:
         """Each line of the operands comes once, and the rounds share that time."""
         problem, rates = self.problem, self.rates
-        lines = problem.b * (problem.m + problem.n) * self.candidate.split_k / self.rounds
+        lines = (
+            problem.b * problem.lines(problem.m, problem.n) * self.candidate.split_k / self.rounds
+        )
         share = min(problem.l2_loads, 1) ** rates.memory_small
         return lines * share * rates.memory_line / self.busy**rates.memory_idle
 
     def _epilogue(self) -> float:
         problem, candidate, rates = self.problem, self.candidate, self.rates
-        rows, columns = candidate.warpgroup_tile
+        rows, columns = self.rows, self.columns
         is_transposed = columns == candidate.tile[0] / candidate.waves[0]
 
         element = rates.element + problem.operations * rates.operation
@@ -260,7 +287,7 @@ class _Cost:
 
 def plan_of(command: Command, solution: Solution, target: Target) -> HopperPlan:
     program = program_for(command, solution.tile)
-    dots = dot_loop(program)
+    dots = dot_loop_on(target, program)
     assert dots
     check_types(program, dots, target)
     return HopperPlan(dots, solution, target)

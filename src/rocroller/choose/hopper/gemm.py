@@ -8,18 +8,26 @@ from itertools import product
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
-from rocroller.choose.hopper.cost import RING_STAGES, USABLE, Candidate, GemmShape, plan_of
+from rocroller.choose.hopper.cost import (
+    LINE_BYTES,
+    RING_STAGES,
+    USABLE,
+    Candidate,
+    GemmShape,
+    plan_of,
+)
 from rocroller.choose.hopper.rates import FITTED, Rates
 from rocroller.command import Command
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_plan, check_shape
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
+from rocroller.layout import largest_power_of_two
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 _NARROW, _WIDE = (8, 16, 32, 48, 64, 80, 96, 112), (128, 144, 160, 176, 192, 208, 224, 240, 256)
 # A tile's rows (multiples of wgmma's 64), the warpgroups that share them, ping-pong, its columns.
-_GEOMETRIES = (
+_GEOMETRIES: tuple[tuple[int, int, bool, tuple[int, ...]], ...] = (
     (64, 1, False, (*_NARROW, 128, 192, 256)),
     (128, 2, False, _NARROW + _WIDE),
     (192, 3, False, (64, 96, 128)),
@@ -27,9 +35,12 @@ _GEOMETRIES = (
     (128, 1, True, (64, 96, 128, 160, 176, 192)),
     (192, 1, True, (128,)),
 )
+# Dequantising for few columns is bound by the warps' instructions, so it can use more warps.
+_FOR_CODES = ((192, 3, False, _NARROW[:4]), (256, 4, False, _NARROW[:5]))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
 _MAX_STAGES = 12
+_MOST_STAGE_ELEMENTS = 2**14  # of the activations, beside codes
 
 
 def ranked(
@@ -72,13 +83,19 @@ def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
 
 
 def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
-    for (rows, warpgroups, ping_pong, widths), turn in product(_GEOMETRIES, (1, -1)):
+    geometries, turns = _GEOMETRIES, [1, -1]
+    if problem.weights is not None:
+        geometries, turns = (*geometries, *_FOR_CODES), [turns[problem.weights]]
+    for (rows, warpgroups, ping_pong, widths), turn in product(geometries, turns):
         for columns in widths:
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
             if prune and _is_hopeless(problem, m, n):
                 continue
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
+            if problem.weights is not None:  # whole lines of codes, if the columns leave room
+                fitting = largest_power_of_two(0, _MOST_STAGE_ELEMENTS // columns)
+                depth = min(8 * LINE_BYTES // problem.code_bits, fitting)
             for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
                 # Neighbours share the operand of which each asks for more.
                 axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
