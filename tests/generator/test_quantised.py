@@ -123,6 +123,7 @@ def check_every_code(arch, activations, weights, scale, zero, backend=None):
         ("gfx942", "f16", dtypes.fp8, "f32", None),
         ("gfx950", "bf16", dtypes.fp4, "e8m0", None),
         ("gfx1201", "f16", dtypes.i8, "f32", "i8"),
+        ("gfx90a", "bf16", dtypes.i4, "bf16", "f32"),
         ("gfx1100", "bf16", dtypes.bf6, "e8m0", None),
     ],
     ids=str,
@@ -146,6 +147,19 @@ def test_every_weight_type_on_every_chip(arch, weights):
 def test_mx_operands_run_without_the_instruction(arch):
     scales, solution = ("separate", "separate"), {"tile": (32, 32, 64)}
     gemms.check(Gemm(arch, (20, 40, 160), "fp4", "fp8", scales=scales, solution=solution))
+
+
+def test_ocp_mxfp8_runs_where_fp8_has_another_encoding():
+    x = rr.quantize(np.random.default_rng(0).integers(-8, 9, (20, 96)).astype(np.float32), rr.fp8)
+    result = rr.matmul(x, x.T, out_dtype=rr.f32, arch="gfx942")
+    np.testing.assert_array_equal(result, x.dequantize() @ x.dequantize().T)
+
+
+def test_the_graph_of_a_kernel_with_block_scales_assembles(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = Gemm("gfx942", (64, 128, 256), "i8", scales=DEEPSEEK)
+    with rr.settings.override(kernel_analysis=True, serialize_kernel_graph=True):
+        assert "k div 128" in gemms.generate(case).assembly
 
 
 @pytest.mark.parametrize(

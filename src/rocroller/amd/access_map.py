@@ -41,6 +41,6 @@ def loaders(buffering: Buffering) -> Loaders:
         place = (line[own, None], byte[own, None] + np.arange(width))
         thread_of[place], order_of[place] = own[:, None], done + np.arange(width)
         done += width
-    line, bit = operand.locate(*np.indices((operand.split.extent, operand.depth)))
+    line, bit = operand.locate(*np.indices((operand.extent, operand.depth)))
     element = (order_of[line, bit // 8] * 8 + bit % 8) // operand.tensor.dtype.bits
     return Loaders(thread_of[line, bit // 8], element)

@@ -108,17 +108,21 @@ class Dequantiser:
         if bias:
             words = self._each("xor", u32, words, (2**32 - 1) // (2**source.bits - 1) * bias)
         # One fma rounds as a subtraction and a multiplication do, if zero * scale is exact.
-        fuses = not zero or (zero.dtype.kind != "float" and scale and scale.dtype is not f32)
-        first = factor if fuses else f32_bits(1)
+        fuses = zero and zero.dtype.kind != "float" and scale and scale.dtype is not f32
         values: list[Value] = [0] * (8 * len(bytes_) // source.bits)
         for nibble, mask in enumerate((0x0F, 0xF0) if source.bits == 4 else (0xFF,)):
             own = self._each("and", u32, words, mask * _EACH_BYTE) if mask != 0xFF else words
             fields = [byte for word in own for byte in bytes_of(cast(Registers, word))]
-            step, offset = self._times(first, 16.0**-nibble), self._offset(zero, bias, first)
-            terms = self._each("fma", f32, wave.bytes_as_floats(fields or bytes_), step, offset)
-            values[nibble :: 8 // source.bits] = (
-                terms if fuses else self._each("mul", f32, terms, factor)
-            )
+            codes, unit = wave.bytes_as_floats(fields or bytes_), 16.0**-nibble
+            if zero and not fuses:
+                if bias or nibble:
+                    codes = self._each("fma", f32, codes, f32_bits(unit), f32_bits(-bias))
+                codes = self._each("sub", f32, codes, self._roundable(zero))
+                terms = self._each("mul", f32, codes, factor)
+            else:
+                offset = self._offset(zero, bias, factor)
+                terms = self._each("fma", f32, codes, self._times(factor, unit), offset)
+            values[nibble :: 8 // source.bits] = terms
         return values
 
     def _offset(self, zero: Stored | None, bias: int, factor: Value) -> Value:
@@ -127,8 +131,8 @@ class Dequantiser:
             return self._times(factor, -bias) if bias else 0
 
         def offset() -> Value:
-            negated = self._one("sub", f32, f32_bits(-bias), self._roundable(zero))
-            return negated if factor == f32_bits(1) else self._one("mul", f32, negated, factor)
+            negated = self._one("sub", f32, f32_bits(-bias), self.value(zero))
+            return self._one("mul", f32, negated, factor)
 
         return self._once((zero, bias, factor), offset)
 

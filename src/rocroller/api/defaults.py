@@ -11,10 +11,11 @@ from rocroller.api.problem import Problem
 from rocroller.command import Command
 from rocroller.command.product import MX_TYPES
 from rocroller.errors import Error
+from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
-from rocroller.target import check_fp8_encoding, lookup
+from rocroller.target import Target, check_fp8_encoding, lookup
 
 
 def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
@@ -24,17 +25,23 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
         emulated = "gfx950" if set(types.values()) & set(MX_TYPES) else "gfx942"
         arch = gpu.arch.partition(":")[0] if gpu else default_arch(emulated)
     target = lookup(arch)
-    in_software = _decoded_in_registers(command) | {tensor.name for tensor in command.encoded}
+    in_software = _decoded_in_registers(command, target) | {
+        tensor.name for tensor in command.encoded
+    }
     for name, dtype in types.items():
         if name not in in_software:
             check_fp8_encoding(target, name, dtype)
     return target.arch
 
 
-def _decoded_in_registers(command: Command) -> set[str]:
-    """Narrow weights and block scales. The back end says which of their types a chip takes."""
+def _decoded_in_registers(command: Command, target: Target) -> set[str]:
+    """Narrow weights, scales, and MX without an instruction. The back end checks those."""
     sides = [(product, side) for product in command.products for side in (product.a, product.b)]
-    weights = {side.tensor.name for product, side in sides if product.dequantised(side)}
+    weights = {
+        side.tensor.name
+        for product, side in sides
+        if product.dequantised(side) or lacks_mx(product.types, target)
+    }
     return weights | {tensor.name for _, side in sides for tensor in side.per_block}
 
 

@@ -186,7 +186,7 @@ def operand_values(operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
         return blocks.astype(np.float64)[..., rows[:, None], depth]
 
     if operand.zero:
-        elements = elements - spread(operand.zero)
+        elements = (elements - spread(operand.zero)).astype(np.float32)  # as in a kernel
     return elements * spread(operand.scale) if operand.scale else elements
 
 

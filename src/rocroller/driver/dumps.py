@@ -65,7 +65,8 @@ def _with_graph(generated: Generated) -> Generated:
     as_dot, as_yaml = map(settings.get, ("serialize_kernel_graph_dot", "serialize_kernel_graph"))
     as_dot = settings.get("save_assembly") if as_dot is None else as_dot
     program, fields = program_for(generated.command, generated.solution.tile), ""
-    data: dict[str, Any] = {"program": listing.listing(program).splitlines()}
+    # The assembler takes // for a comment, even inside the metadata.
+    data: dict[str, Any] = {"program": listing.listing(program).replace("//", "div").splitlines()}
     if generated.passes:
         from rocroller.amd.graph import to_data
 

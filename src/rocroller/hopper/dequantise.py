@@ -84,6 +84,9 @@ def _twice(ptx: Ptx, loaded: Loaded, dtype: DType) -> str:
     """In both halves of a register."""
 
     def packed() -> str:
+        if loaded.dtype is dtype:
+            word, shift = loaded.element
+            return ptx.op("prmt.b32", word, word, 0x3232 if shift else 0x1010)
         value = as_f32(ptx, loaded)
         return ptx.op(f"cvt.rn.{dtype}x2.f32", value, value)
 

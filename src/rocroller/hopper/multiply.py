@@ -158,13 +158,17 @@ class Multiplier:
         layout, axis = wgmma_layout(plan.row_axis, plan.k, plan.depth), plan.row_axis
         corner = {axis: group.corner(group.index_in_tile)[axis], plan.k: 0}
         own = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in corner}
-        load = f"ld.shared.u{2 * operand.window.tensor.dtype.bits}"
+        bits, stored = operand.window.tensor.dtype.bits, operand.layout
 
         def pair(register: int) -> str:
             within = {a: layout.position(a, register=2 * register) for a in corner}
             place = moved({axis: piece.corner[axis], plan.k: k}, within)
-            offset = operand.start + operand.layout.swizzled(moved(moved(corner, own), place))
-            codes = ptx.op(load, ptx.at(self._ring.start(stage) + offset))
+            # The swizzle moves whole pieces of 16 bytes, so places in one share an address.
+            inside = place[plan.k] % (128 // bits)
+            piece_start = moved(moved(corner, place), {axis: own[axis], plan.k: 0 - inside})
+            offset = stored.swizzled(piece_start) + own[plan.k] * bits // 8 + inside * bits // 8
+            address = ptx.at(self._ring.start(stage) + offset + operand.start)
+            codes = ptx.op(f"ld.shared.u{2 * bits}", address)
             return pair_of(ptx, operand.factor, codes, *self._scales.at(operand.factor, place))
 
         return ptx.once((operand, piece.corner[axis], k), lambda: vector(map(pair, range(4))))
