@@ -2,7 +2,13 @@
 
 import pytest
 from support import gemms
-from support.random_gemms import chosen_gemm, hopper_gemm, random_gemm
+from support.random_gemms import (
+    chosen_gemm,
+    hopper_gemm,
+    quantised_gemm,
+    quantised_hopper_gemm,
+    random_gemm,
+)
 
 from rocroller import runtime
 from rocroller.errors import Error, InternalError
@@ -56,3 +62,12 @@ def test_chosen_solutions(gpu, first):
         check_most(gpu, lambda seed: chosen_gemm(seed, [target.name]), first)
     else:
         check_most(gpu, lambda seed: hopper_gemm(seed, chosen=True), first)
+
+
+@pytest.mark.parametrize("first", range(0, 80, BATCH))
+def test_quantised_operands(gpu, first):
+    target = lookup(gpu.arch)
+    if target.is_amd:
+        check_most(gpu, lambda seed: chosen_gemm(seed, [target.name], quantised_gemm), first)
+    else:
+        check_most(gpu, lambda seed: quantised_hopper_gemm(seed, chosen=seed % 2), first)

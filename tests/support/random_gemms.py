@@ -67,13 +67,34 @@ def quantised_gemm(seed, archs=ARCHS):
     """With block scales, with weights that are dequantised, or with MX operands on any chip."""
     pick = random.Random(f"quantised {seed}")
     target = lookup(pick.choice(archs))
+    case = _quantised_problem(pick, target)
+    instruction = pick.choice(candidates(case.command().product.types, target)[:2])
+    solution = _solution(pick, target, instruction)
+    depth = pick.choice([32, 64, 96, 128, 128, 256]) * solution["k_waves"]
+    solution["tile"] = (*solution["tile"][:2], math.lcm(depth, instruction.k * solution["k_waves"]))
+    return replace(case, solution=solution)
+
+
+def quantised_hopper_gemm(seed, chosen=False):
+    """Most are aligned, which TMA needs to bring codes as they are stored."""
+    pick = random.Random(f"quantised {seed}")
+    case = _quantised_problem(pick, lookup("sm_90a"))
+    scales = tuple("separate" if each == "shuffled" else each for each in case.scales)
+    case = replace(case, shuffled_b=False, scales=scales, pad=0)
+    if pick.random() < 0.7:
+        m, n, k = case.sizes
+        case = replace(case, sizes=(m, n, k + -k % 32), align=16, trans="TN")
+    return _with_hopper_solution(pick, case, chosen)
+
+
+def _quantised_problem(pick, target):
     kind = pick.choice([_block_scaled, _weight_only, _weight_only, _microscaled])
     sides = kind(pick, target)[:: pick.choice([1, 1, -1])]
     (a, scale_a), (b, scale_b) = sides
     is_packed = [dtypes.dtype(name).bits < 8 for name in (a, b)]
     a_along_k, b_along_k = (packed or pick.random() < 0.7 for packed in is_packed)
     unit = pick.choice([1, 2, 8, 32, 32])
-    case = Gemm(
+    return Gemm(
         target.name,
         tuple(pick.randint(1, most // unit) * unit for most in (100, 300, 900)),
         a,
@@ -88,11 +109,6 @@ def quantised_gemm(seed, archs=ARCHS):
         pad=pick.choice([0, 0, 1, 3]),
         beta=pick.choice([0.5, 0.0]),
     )
-    instruction = pick.choice(candidates(case.command().product.types, target)[:2])
-    solution = _solution(pick, target, instruction)
-    depth = pick.choice([32, 64, 96, 128, 128, 256]) * solution["k_waves"]
-    solution["tile"] = (*solution["tile"][:2], math.lcm(depth, instruction.k * solution["k_waves"]))
-    return replace(case, solution=solution)
 
 
 def _blocks(pick, depths, zero=None):
@@ -188,6 +204,10 @@ def hopper_gemm(seed, chosen=False):
         pad=pick.choice([0, 0, 4]),  # dwords
         beta=pick.choice([0.5, 0.0]),
     )
+    return _with_hopper_solution(pick, case, chosen)
+
+
+def _with_hopper_solution(pick, case, chosen):
     few = {"workgroups": pick.choice([4, 8, 40])}
     schedules = [
         {"split_k": pick.randint(2, 5)},
