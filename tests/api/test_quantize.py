@@ -340,6 +340,7 @@ def test_after_two_products(arch, dtype, block):
         ("gfx950", "asm", None),
         ("gfx1201", "asm", None),
         ("gfx1100", "asm", {"store_lds": True}),
+        ("gfx1100", "asm", rr.Solution(tile=(32, 128, 16), waves=(2, 2), store_lds=True)),
         ("gfx90a", "asm", {"instruction": (32, 32, 8)}),
         ("gfx942", "asm", rr.Solution(tile=(32, 128, 32), waves=(1, 2))),
         ("gfx942", "asm", rr.Solution(tile=(32, 128, 32), waves=(2, 1), store_lds=True)),

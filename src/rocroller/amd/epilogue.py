@@ -11,7 +11,7 @@ from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices
 from rocroller.compute.machine import Element, Machine
 from rocroller.compute.stores import store_all
-from rocroller.layout import LANE, REGISTER, Digit, SharedLayout
+from rocroller.layout import LANE, REGISTER, Digit, SharedLayout, largest_power_of_two
 from rocroller.program.layouts import dealt
 from rocroller.program.runs import Run, runs_of
 
@@ -66,7 +66,9 @@ class Regrouping:
         self._start = (
             own * (geometry.regroup_tiles * geometry.result_bytes) + geometry.exchange_bytes
         )
-        self._length = min(store_length(geometry.dots), self._height * size // lanes)
+        self._length = largest_power_of_two(
+            self._height * size // lanes, store_length(geometry.dots)
+        )
         self._block = dealt(self._axes, (self._height, size), self._length, LANE, lanes)
 
     def store(self, machine: Machine, indices: Indices) -> None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from rocroller.layout import Layout
+from rocroller.layout import Layout, largest_power_of_two
 from rocroller.program.ir import Place
 
 
@@ -41,8 +41,7 @@ def runs_of(layout: Layout, axes: Collection[str], most: int = 16) -> list[Run]:
     if not axes:
         return [Run({})]
     fast = next(axis for axis in layout.digits if axis in axes)
-    adjacent = layout.run_length(fast)
-    length = min(adjacent & -adjacent, most)
+    length = largest_power_of_two(layout.run_length(fast), most)
     slow = [axis for axis in axes if axis != fast]
     offsets = [*map(layout.offsets, slow), layout.offsets(fast)[::length]]
     return [
