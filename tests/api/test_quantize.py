@@ -5,6 +5,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+from support.ptx import simulated_hopper
 from support.waves import needs_mlir
 
 import rocroller as rr
@@ -234,6 +235,21 @@ def test_after_a_norm(arch, dtype, block, width, solution):
         normed, exact / np.sqrt((exact**2).mean(-1)[..., None] + 1e-6) * weight, 1e-5
     )
     assert_same(q, rr.quantize(normed, dtype, block=block))
+
+
+@pytest.mark.parametrize(("dtype", "block"), [*FORMATS, *slow(MORE_FORMATS)], ids=str)
+@pytest.mark.parametrize(("source", "width"), [(rr.bf16, 320), *slow([(rr.f32, 277)])], ids=str)
+def test_hoppers_ptx_gives_the_hosts_bits(dtype, block, source, width):
+    def layer(x, residual, weight):
+        _, normed = add_norm(x, residual, weight)
+        return normed, rr.quantize(normed, dtype, block=block)
+
+    x, args = hard_rows(width, source.numpy), normal(3, 2, width, dtype=source.numpy)
+    with simulated_hopper():
+        alone = rr.compile(lambda x: rr.quantize(x, dtype, block=block), x, arch="sm_90a")(x)
+        normed, fused = rr.compile(layer, *args, arch="sm_90a")(*args)
+    assert_same(alone, rr.quantize(x, dtype, block=block))
+    assert_same(fused, rr.quantize(normed, dtype, block=block))
 
 
 def test_a_norm_and_its_blocks_move_each_byte_once():
