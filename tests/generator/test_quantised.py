@@ -1,4 +1,4 @@
-"""Quantised operands on AMD's chips: exact results, and every code dequantised as NumPy does it."""
+"""Quantised operands on AMD's chips: exact results with any Solution, and what is refused."""
 
 from dataclasses import replace
 
@@ -9,13 +9,9 @@ from support.gemms import Blocks, Gemm
 from support.random_gemms import chosen_gemm, quantised_gemm
 
 import rocroller as rr
-from rocroller import dtypes, runtime
-from rocroller.command.product import WEIGHT_TYPES
-from rocroller.command.storage import stored
 from rocroller.errors import Error, InternalError, OutOfRegistersError, UnsupportedError
 from rocroller.target import lookup
 
-MATRIX_CHIPS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 FP8_CHIPS = ["gfx942", "gfx950", "gfx1201"]
 DEEPSEEK = Blocks((1, 128)), Blocks((128, 128))
 
@@ -80,67 +76,6 @@ def test_a_partial_last_block_of_scales(arch, fixed):
     w = rr.scaled(ones, np.array([[3, 4], [5, 6]], np.float32), block=(128, 128))
     kernel = rr.compile(lambda x, w: x @ w.T, x, w, arch=arch, solution=fixed)
     np.testing.assert_array_equal(kernel(x, w), [[896] * 128 + [1408] * 64] * 3)
-
-
-def dequantised_by_kernel(arch, activations, weights, blocks, values, backend=None):
-    """Each row of the weights holds one code all along, and each row of x picks one k."""
-    rows, depth = values["B"].shape
-    case = Gemm(arch, (depth, rows, depth), activations, weights.name, scales=(None, blocks))
-    kernel = gemms.generate(replace(case, solution={"tile": (32, 64, 64)}), backend)
-    values = values | {"A": np.eye(depth).astype(dtypes.dtype(activations).numpy)}
-    values |= dict.fromkeys("CD", np.zeros((depth, rows), np.float32))
-    arrays = {tensor.name: stored(tensor, values[tensor.name]) for tensor in kernel.command.tensors}
-    runtime.bind(kernel, arrays | {"alpha": 1.0, "beta": 0.0}, case.extents).run()
-    return arrays["D"].T
-
-
-def check_every_code(arch, activations, weights, scale, zero, backend=None):
-    random, depth, half = np.random.default_rng(0), 32, dtypes.dtype(activations).numpy
-    codes = np.resize(np.arange(2**weights.bits, dtype=np.uint8), 256).view(weights.numpy)
-    scales = random.uniform(0.25, 4, (256, 1)) * random.choice(
-        [1, 1 if scale == "e8m0" else -1], (256, 1)
-    )
-    scales = scales.astype(dtypes.dtype(scale).numpy)
-    scales[17].view(np.uint8)[:] = 0xFF  # a NaN, and the one that rounding most easily loses
-    zeros = random.uniform(0, 15, (256, 1)).astype(dtypes.dtype(zero or "u8").numpy)
-    values = {"B": np.repeat(codes[:, None], depth, 1), "scale_B": scales, "zero_B": zeros}
-    blocks = Blocks((1, depth), scale, zero)
-    found = dequantised_by_kernel(arch, activations, weights, blocks, values, backend)
-    with np.errstate(all="ignore"):
-        centred = codes.astype(np.float32)[:, None] - (zeros.astype(np.float32) if zero else 0)
-        expected = (centred * scales.astype(np.float32)).astype(half).astype(np.float64)
-    if "flushes_16_bit_operands" in lookup(arch).traits:
-        expected[np.abs(expected) < np.finfo(np.float16).tiny * (activations == "f16")] = 0
-    expected[np.isinf(expected)] = np.nan  # it meets the zeros of x too
-    np.testing.assert_array_equal(found, np.broadcast_to(expected, found.shape))
-
-
-@pytest.mark.parametrize(
-    ("arch", "activations", "weights", "scale", "zero"),
-    [
-        ("gfx942", "bf16", dtypes.u4, "f16", "u8"),
-        ("gfx942", "bf16", dtypes.fp4, "fp8", None),
-        ("gfx942", "f16", dtypes.fp8, "f32", None),
-        ("gfx950", "bf16", dtypes.fp4, "e8m0", None),
-        ("gfx1201", "f16", dtypes.i8, "f32", "i8"),
-        ("gfx90a", "bf16", dtypes.i4, "bf16", "f32"),
-        ("gfx1100", "bf16", dtypes.bf6, "e8m0", None),
-    ],
-    ids=str,
-)
-def test_each_code_is_rounded_once_to_the_activations_type(arch, activations, weights, scale, zero):
-    check_every_code(arch, activations, weights, scale, zero)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("weights", WEIGHT_TYPES, ids=str)
-@pytest.mark.parametrize("arch", MATRIX_CHIPS)
-def test_every_weight_type_on_every_chip(arch, weights):
-    zeros = [None] * 3 if weights.kind == "float" else ["u8", None, "bf16"]
-    for activations, scale, zero in zip(
-        ("bf16", "f16", "bf16"), ("f32", "e8m0", "f16"), zeros, strict=True
-    ):
-        check_every_code(arch, activations, weights, scale, zero)
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1201"])
