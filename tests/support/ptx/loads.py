@@ -42,6 +42,7 @@ def _in_global(warp, address, size):
 
 
 def in_shared(warp, addresses, size, scope="cta"):
+    """The shared memory that all the addresses are in, and the indices of their bytes."""
     shared, _ = warp.workgroup.resolve(int(addresses[0]), scope)
     return shared, shared.indices(addresses - (addresses[0] >> RANK_SHIFT << RANK_SHIFT), size)
 
@@ -92,8 +93,12 @@ def _increment_blindly(warp, address, limit):
 
 @instruction(f"ld.shared(?:::(cta|cluster))?{_SHAPE}")
 def _load_shared(warp, scope, count, name, results, address):
-    shared, indices = in_shared(warp, warp.addresses(address, "b32"), _size(count, name), scope)
-    _deliver(warp, count, name, results, shared.bytes[indices])
+    addresses, size = warp.addresses(address, "b32"), _size(count, name)
+    data, ranks = np.empty((len(addresses), size), np.uint8), addresses >> RANK_SHIFT
+    for rank in set(ranks.tolist()):
+        shared, indices = in_shared(warp, addresses[ranks == rank], size, scope)
+        data[ranks == rank] = shared.bytes[indices]
+    _deliver(warp, count, name, results, data)
 
 
 @instruction(f"st.shared{_SHAPE}")
