@@ -164,7 +164,7 @@ def test_the_schedulers_differ_and_are_all_right():
     ("arch", "type_", "solution", "error", "words"),
     [
         ("gfx1030", "f16", {}, UnsupportedError, "no matrix unit"),
-        ("gfx942", "fp4", {}, UnsupportedError, "these do: gfx950"),
+        ("gfx908", "f64", {}, UnsupportedError, "these do: gfx90a"),
         ("gfx942", "fp8", {}, Error, "fp8_fnuz.*rr.convert_fp8"),
         ("gfx942", "f16", {"tile": (72, 64, 64)}, Error, "multiple of 32"),
         ("gfx942", "f16", {"waves": (8, 4)}, Error, "2048 threads"),

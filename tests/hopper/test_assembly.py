@@ -4,9 +4,12 @@ import importlib.util
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support import gemms
+from support.gemms import Blocks, Gemm
 from support.hopper import ELEMENTWISE, SHARED_DESIGNS, VARIANTS, Variant
 from support.layers import LORAS, PRODUCTS, ROWS, VIEWS
 
@@ -133,3 +136,20 @@ def test_the_check_sees_a_serialised_wgmma_and_a_spill(assemble):
     assert "GMMA" in faults(assemble(meddling))[0]
     text = VARIANTS["unaligned"].compile().assembly
     assert faults(assemble(text.replace(".reqntid 384", ".reqntid 640")))
+
+
+QUANTISED = {
+    "block_fp8": ("fp8", "fp8", (Blocks((1, 128), along_k=False), Blocks((128, 128)))),
+    "int4": ("bf16", "u4", (None, Blocks((1, 128), "bf16", "u8", along_k=False))),
+    "mxfp4": ("bf16", "fp4", (None, "separate")),
+    "int8": ("f16", "i8", (None, Blocks((1, 64)))),
+}
+
+
+@pytest.mark.parametrize("m", [16, *(pytest.param(m, marks=pytest.mark.slow) for m in (128, 4096))])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_product(assemble, name, m):
+    a, b, scales = QUANTISED[name]
+    case = Gemm("sm_90a", (m, 7168, 4096), a, b, "bf16", output_unit="n", scales=scales)
+    solution = rr.Solution.choose(case.command(), case.arch, case.extents)
+    assert faults(assemble(gemms.generate(replace(case, solution=solution)).assembly)) == []

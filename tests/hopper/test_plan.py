@@ -76,7 +76,7 @@ def test_multicast_needs_aligned_operands():
         Variant(LARGE, align=2).compile()
 
 
-@pytest.mark.parametrize("dtype", [rr.f64, rr.fp4, rr.fp6])
+@pytest.mark.parametrize("dtype", [rr.f64, rr.fp8_fnuz])
 def test_a_type_that_the_chip_lacks_is_refused(dtype):
     with pytest.raises(rr.UnsupportedError, match=dtype.name):
         compiled(512, 512, 512, dtype)

@@ -73,14 +73,17 @@ def _with_one_product(command: Command, side_by_side: int) -> Command:
 
     Its n is so many times as long, and so are the blocks along it that are reduced.
     """
-    assert command.product
+    main, has_two_depths = command.product, len({x.depth for x in command.products}) > 1
+    assert main
 
     def worst(side: str) -> Operand:
         align = min(getattr(product, side).tensor.align for product in command.products)
-        operand = getattr(command.product, side)
+        operand = getattr(main, side)
+        if has_two_depths and main.dequantised(operand):  # its codes are not staged as they are
+            align = min(align, 8)
         return replace(operand, tensor=replace(operand.tensor, align=align))
 
-    first = replace(command.product, a=worst("a"), b=worst("b"))
+    first = replace(main, a=worst("a"), b=worst("b"))
 
     def with_first(old: Node, args: tuple[Node, ...]) -> Node:
         source = first if old.op == "product" else old.source

@@ -28,8 +28,6 @@ def evaluated(
     length, constants = runs[0].length, values.recipe(roots).constants
     count = max(_LEAST_BATCH // length, 1)
     batches = [runs[i : i + count] for i in range(0, len(runs), count)]
-    if len(batches[-1]).bit_count() > 1:  # conversions take elements in pairs
-        batches[-1:] = batches[-1][:-1], batches[-1][-1:]
     for number, batch in enumerate(loaded_ahead(values, roots, batches, prepare)):
         to_come = (len(batches) - 1 - number) * count * length
         with values.machine.scope(constants > _KEPT_CONSTANTS):

@@ -251,7 +251,7 @@ class AsmAlu:
         return self._two_at_a_time(f"v_cvt_pk_{_spelled(dtype)}_f32", clamped, 1)
 
     def _two_at_a_time(self, op: str, values: Vector, size: int) -> list[Field]:
-        words = self._each(op, values[::2], values[1::2] or values)
+        words = self._each(op, values[::2], [*values, values[-1]][1::2])
         return [Field(words[i // 2], i % 2 * size) for i in range(len(values))]
 
 
