@@ -183,12 +183,13 @@ class RocdlWave(Wave):
 
     def buffer(self, pointer: Value, size: Int) -> Buffer:
         buffer = _Buffer(self._f.slot("i64"), self.registers(1))
-        self._point(buffer, pointer, size)
+        # LLVM computes some clamps in VGPRs, and would then wrap each access in a loop over lanes.
+        self._point(buffer, pointer, self._f.let(f"rocdl.readfirstlane {self._index(size)} : i32"))
         return buffer
 
     def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
         own = cast(_Buffer, buffer)
-        self._point(own, self.offset(self._address(own), 1, step), size)
+        self._point(own, self.offset(self._address(own), 1, step), self._index(size))
 
     def registers(self, words: int, name: str = "") -> Cells:
         return Cells(self._f.slot(f"!llvm.array<{words} x i32>"), range(words))
@@ -386,11 +387,9 @@ class RocdlWave(Wave):
     def _address(self, buffer: _Buffer) -> str:
         return self._f.let(f"llvm.load {buffer.address} : {STACK} -> i64")
 
-    def _point(self, buffer: _Buffer, address: Value, size: Int) -> None:
-        f = self._f
-        f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
-        # LLVM computes some clamps in VGPRs, and would then wrap each access in a loop over lanes.
-        f.put(buffer.size, f.let(f"rocdl.readfirstlane {self._index(size)} : i32"), "i32")
+    def _point(self, buffer: _Buffer, address: Value, size: str) -> None:
+        self._f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
+        self._f.put(buffer.size, size, "i32")
 
     def _resource(self, buffer: Buffer) -> str:
         f, own = self._f, cast(_Buffer, buffer)
