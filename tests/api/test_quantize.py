@@ -371,6 +371,22 @@ def test_after_products_with_any_design(chip, backend, solution, dtype, block):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "block", "solution"),
+    [
+        (rr.fp8, BLOCK, None),
+        (rr.fp4, None, None),
+        (rr.i8, (1, 64), rr.Solution(tile=(128, 128, 64), waves=(2, 2), stages=2, split_k=2)),
+        (rr.fp8, None, rr.Solution(tile=(128, 64, 64), waves=(1, 1), stages=2, cluster=(1, 2))),
+    ],
+    ids=str,
+)
+def test_after_products_on_simulated_hopper(dtype, block, solution):
+    with simulated_hopper():
+        assert_quantizes_a_product("sm_90a", dtype, block, solution=solution)
+
+
+@pytest.mark.slow
 def test_from_one_quantized_product_to_the_next():
     def layer(x, w):
         y = (x @ w.T).astype(rr.f32)
@@ -386,7 +402,7 @@ def test_from_one_quantized_product_to_the_next():
 @pytest.mark.parametrize(
     ("arch", "solution", "message"),
     [
-        ("sm_90a", None, "cannot quantize a product in its own kernel"),
+        ("sm_90a", rr.Solution(tile=(64, 128, 64), waves=(1, 2)), "a multiple of 64×128"),
         ("gfx942", rr.Solution(tile=(64, 128, 32), waves=(2, 2)), "would not lie in one wave"),
         ("gfx942", {"tile": (64, 64, 32)}, "the tile cuts blocks of 128"),
     ],

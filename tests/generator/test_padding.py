@@ -11,7 +11,6 @@ from support.random_gemms import random_gemm
 
 import rocroller as rr
 from rocroller.amd.rocdl import compiler
-from rocroller.errors import Error, InternalError
 
 needs_mlir = pytest.mark.skipif(not compiler.is_installed(), reason="needs the [mlir] extra")
 BACKENDS = ["asm", pytest.param("rocdl", marks=needs_mlir)]
@@ -60,18 +59,7 @@ def padded_gemm(seed):
 
 
 def sweep(seeds, backend):
-    ran = 0
-    for case in map(padded_gemm, seeds):
-        try:
-            kernel = gemms.generate(case, backend)
-        except InternalError:
-            raise
-        except Error:
-            continue
-        print(case)
-        gemms.check(case, kernel)
-        ran += 1
-    assert ran >= len(seeds) // 3
+    assert gemms.check_unless_refused(map(padded_gemm, seeds), backend) >= len(seeds) // 3
 
 
 def test_random_gemms_with_poisoned_padding():

@@ -9,7 +9,7 @@ from support.gemms import Blocks, Gemm
 from support.random_gemms import chosen_gemm, quantised_gemm
 
 import rocroller as rr
-from rocroller.errors import Error, InternalError, OutOfRegistersError, UnsupportedError
+from rocroller.errors import Error, OutOfRegistersError, UnsupportedError
 from rocroller.target import lookup
 
 FP8_CHIPS = ["gfx942", "gfx950", "gfx1201"]
@@ -17,19 +17,7 @@ DEEPSEEK = Blocks((1, 128)), Blocks((128, 128))
 
 
 def check_random(seeds, backend=None):
-    ran = 0
-    for seed in seeds:
-        case = quantised_gemm(seed)
-        try:
-            kernel = gemms.generate(case, backend)
-        except InternalError:
-            raise
-        except Error:
-            continue
-        print(seed, case)
-        gemms.check(case, kernel)
-        ran += 1
-    assert ran >= len(seeds) // 4
+    assert gemms.check_unless_refused(map(quantised_gemm, seeds), backend) >= len(seeds) // 4
 
 
 def test_random_formats_and_solutions():

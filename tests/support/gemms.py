@@ -10,6 +10,7 @@ from rocroller import driver, dtypes, runtime
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Operand, Scalar, Tensor, gemm
 from rocroller.command.reference import reference
 from rocroller.command.storage import stored
+from rocroller.errors import Error, InternalError
 from rocroller.runtime.view import host_view
 from rocroller.solution import Solution
 
@@ -120,6 +121,22 @@ def check(case, kernel=None, seed=0, gpu=None, **options):
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
     assert (blocks["D"] == GUARD).all(), "bytes around D were written"
     return report
+
+
+def check_unless_refused(cases, backend=None):
+    """Random fields may conflict. Returns how many of the cases ran."""
+    ran = 0
+    for case in cases:
+        try:
+            kernel = generate(case, backend)
+        except InternalError:
+            raise
+        except Error:
+            continue
+        print(case)
+        check(case, kernel)
+        ran += 1
+    return ran
 
 
 def _run_on(gpu, kernel, arrays, blocks, extents):

@@ -25,7 +25,7 @@ FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves", "split_k", "split_in_clu
 
 def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     """Refuse what the chip has no instructions for."""
-    stored = {node.dtype for node in in_order(roots_of(program.stores))}
+    stored = {x.dtype for x in in_order(roots_of(program.stores)) if x.op != "encode"}
     needed = stored | ({factor.dtype for factor in dots.all_factors} if dots else {*program.types})
     for dtype, name in program.types.items():
         if dtype not in needed:  # the loop of dots decodes what it does not multiply
@@ -36,11 +36,6 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     if any(tensor.blocking for tensor in program.tensors):
         raise UnsupportedError(f"{target.name} takes no pre-shuffled operand; pass a plain one")
     if dots:
-        if program.block_reductions or any(node.op == "encode" for node in program.nodes):
-            raise UnsupportedError(
-                f"{target.name} cannot quantize a product in its own kernel; return the product, "
-                "and call rr.quantize on that"
-            )
         if dots.types.scaled_depth and dots.opening:
             raise UnsupportedError(
                 f"{target.name} cannot add block-scaled products of two depths; compile two kernels"
@@ -86,6 +81,8 @@ def check_plan(plan: HopperPlan) -> None:
     check_shape(plan)
     _check_schedule(plan)
     solution = plan.solution
+    if plan.quantises:
+        _check_quantising(plan)
     if solution.store_lds and not plan.staged_outputs:
         raise Error(
             "store_lds needs an output of at most 32 bits, aligned to 16 bytes; leave it out"
@@ -120,6 +117,20 @@ def check_shape(plan: HopperPlan) -> None:
             f"tile {tile} over waves={waves} is not made of whole wgmma instructions; give "
             f"each warpgroup a multiple of 64×16×{plan.depth} or 16×64×{plan.depth}"
         )
+
+
+def _check_quantising(plan: HopperPlan) -> None:
+    solution, n, program = plan.solution, plan.axes[1], plan.dots.program
+    if any(window.tensor.dtype.group > 2 for window in program.packed_stores):
+        raise UnsupportedError(
+            f"{plan.target.name} cannot store 6-bit codes after a product; return the product, and "
+            "call rr.quantize on that"
+        )
+    block = max((each.block for each in program.block_reductions), default=1)
+    if plan.column_axis != n or plan.warpgroup_tile[n] % block:
+        raise Error(f"to quantise a product, give each warpgroup a multiple of 64×{block} results")
+    if solution.ping_pong or solution.split_in_cluster or solution.store_lds:
+        raise Error("a product that is quantised takes no ping_pong, split_in_cluster or store_lds")
 
 
 def check_cluster(solution: Solution, size: int, target: Target) -> None:

@@ -5,6 +5,7 @@ Matrices that TMA can move pass through shared memory. Other tensors are read an
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -15,17 +16,20 @@ from rocroller.compute.arithmetic import for_memory
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices
 from rocroller.compute.machine import Elements
+from rocroller.compute.stores import store_all
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic, tma
-from rocroller.hopper.fragment import Fragment
+from rocroller.hopper.fragment import Fragment, wgmma_layout
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ring import Ring, wait
+from rocroller.hopper.tiling import ROWS
 from rocroller.hopper.vectors import Vectors
+from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.layout import Layout
+from rocroller.layout import REGISTER, WAVE, Digit, Layout
 from rocroller.program.ir import Place, Window
-from rocroller.program.runs import moved
+from rocroller.program.runs import moved, runs_of
 
 
 class Epilogue:
@@ -94,6 +98,21 @@ class Epilogue:
             with ptx.when(ptx.all_of(*inside)) if chunk else nullcontext():
                 own = sums[chunk * count : (chunk + 1) * count]
                 self.finish_chunk(values.inner(), chunk_corner, own)
+
+    def quantise_tile(self, item: WorkgroupItem, sums: Sequence[str]) -> None:
+        """A block is wider than a chunk, so the results stay where wgmma left them."""
+        plan, (m, n), count = self._plan, self._plan.axes, self._plan.chunk_columns // 2
+        own = wgmma_layout(m, n, plan.warpgroup_tile[n]).digits
+        blocks = Digit(REGISTER, plan.warpgroup_tile[m] // ROWS, plan.warpgroup_tile[n] // 2)
+        across, down = Digit(WAVE, plan.waves[n], 4), Digit(WAVE, plan.waves[m], 4 * plan.waves[n])
+        layout = Layout({n: (*own[n], across), m: (*own[m], blocks, down)})
+        values = Evaluator(self._machine, layout, item.indices.inner(item.corner))
+        in_chunk = [{a: layout.position(a, register=i) for a in plan.axes} for i in range(count)]
+        parts = itertools.product(range(plan.chunks), plan.dots.results)
+        for i, (chunk, result) in enumerate(parts):
+            places = [moved(place, plan.chunk_corner(chunk)) for place in in_chunk]
+            values.define(result, places, sums[i * count : (i + 1) * count])
+        store_all(values, plan.dots.program, plan.dots.stores, runs_of(layout, plan.axes))
 
     def finish_chunk(self, values: Evaluator, corner: Place, sums: Sequence[str]) -> None:
         """`sums` has a chunk of each of the loop's results in turn."""

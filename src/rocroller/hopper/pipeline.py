@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from rocroller import expr
 from rocroller.compute.last_arriver import with_whole_sums
@@ -127,12 +128,14 @@ class _Consumer:
         epilogue.await_buffers()
         if in_cluster:
             partial_sums.finish_in_cluster(machine, plan, group, epilogue, values, corner, sums)
-        elif in_memory:
-            own, schedule = partial_sums.WarpgroupSums(machine, plan, group, sums), self._schedule
-            with with_whole_sums(machine, schedule, schedule.cluster, item.of_cluster, own):
+            return
+        own, schedule = partial_sums.WarpgroupSums(machine, plan, group, sums), self._schedule
+        shared = machine, schedule, schedule.cluster, item.of_cluster, own
+        with with_whole_sums(*shared) if in_memory else nullcontext():
+            if plan.quantises:
+                epilogue.quantise_tile(item, sums)
+            else:
                 epilogue.finish_tile(values, corner, sums, vectors)
-        else:
-            epilogue.finish_tile(values, corner, sums, vectors)
 
     def _sums(self, item: WorkgroupItem, before_last_wait: Callable[[], None]) -> list[str]:
         """Chunk after chunk. An opening loop's stages look like any other."""

@@ -35,7 +35,8 @@ class HopperPlan(Tiling):
 
     @cached_property
     def _matrices(self) -> list[Window]:
-        return [window for window in self.dots.epilogue_windows if len(window.axes) == 2]
+        windows = [] if self.quantises else self.dots.epilogue_windows
+        return [window for window in windows if len(window.axes) == 2]
 
     @property
     def input_matrices(self) -> list[Window]:
@@ -100,13 +101,19 @@ class HopperPlan(Tiling):
     @cached_property
     def staged_outputs(self) -> list[Window]:
         outputs = [store.window for store in self.dots.stores]
-        return list(filter(self._can_stage, outputs)) if self.solution.store_lds else []
+        return (
+            list(filter(self._can_stage, outputs))
+            if self.solution.store_lds and not self.quantises
+            else []
+        )
 
     # Each of the epilogue's inputs takes the first of these ways that is open to it.
 
     @cached_property
     def _loads(self) -> list[Node]:
-        return [node for node in in_order(roots_of(self.dots.stores)) if node.op == "load"]
+        """An epilogue that quantises makes its own."""
+        roots = [] if self.quantises else roots_of(self.dots.stores)
+        return [node for node in in_order(roots) if node.op == "load"]
 
     @cached_property
     def _tma_loads(self) -> list[Node]:

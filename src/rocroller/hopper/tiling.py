@@ -162,6 +162,12 @@ class Tiling:
         return self.dtype in FP8_TYPES or self.dots.types.scaled_depth > 0
 
     @cached_property
+    def quantises(self) -> bool:
+        """Whether the epilogue does. A block's elements must then be columns of one row."""
+        program = self.dots.program
+        return bool(program.block_reductions) or any(x.op == "encode" for x in program.nodes)
+
+    @cached_property
     def weights_axis(self) -> str | None:
         """One whose operands wgmma could take from registers, where its rows run along it."""
 
@@ -171,7 +177,7 @@ class Tiling:
             return by_tma and bool(factor.dequantised) and window.tensor.dtype.bits in (4, 8)
 
         found = (axis for axis in self.axes[::-1] if all(map(suits, self._factors(axis))))
-        return None if self.dots.opening else next(found, None)
+        return None if self.dots.opening or self.quantises else next(found, None)
 
     @cached_property
     def takes_codes(self) -> bool:
@@ -199,6 +205,8 @@ class Tiling:
         if given := self.solution.instruction:
             return self.axes[0] if given[0] == ROWS else self.axes[1]
         extents = self.warpgroup_tile
+        if self.quantises:
+            return self.axes[0]
         if self.weights_axis and extents[self.weights_axis] % ROWS == 0:
             return self.weights_axis
         # An axis counts once for each of its operands, since their columns may be joined.
