@@ -113,6 +113,16 @@ def test_two_weights_and_an_epilogue(chip, solution):
     np.testing.assert_allclose(found, wanted, atol=1e-5 * abs(wanted).max())
 
 
+def test_a_product_with_block_scales_beside_one_without(chip):
+    if not (types := lookup(chip).fp8_types):
+        pytest.skip(f"{chip} has no FP8")
+    x, plain = (activations(rows, 256, types[0]) for rows in (9, 136))
+    w, values = Format(types[0], (128, 128), rr.f32).random(136, 256)
+    both = rr.jit(lambda x, a, b: ((x @ a.T).astype(rr.f32), (x @ b.T).astype(rr.f32)), arch=chip)
+    for found, wanted in zip(both(x, w, plain), (values, plain), strict=True):
+        check_product(found, x, wanted, bits=11)
+
+
 def test_an_adapter_beside_quantised_weights(chip):
     (w, values), x = WEIGHTS["int4"].random(72, 256), activations(9, 256)
     t, b = activations(9, 16), activations(72, 16)

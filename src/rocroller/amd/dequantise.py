@@ -61,8 +61,11 @@ class Dequantiser:
         """As an f32."""
         return self._once(stored, lambda: self._widened(*stored))
 
-    def product(self, a: Stored, b: Stored) -> Value:
-        return self._once((a, b), lambda: self._one("mul", f32, self.value(a), self.value(b)))
+    def product(self, a: Stored | None, b: Stored | None) -> Value:
+        """Of two scales, either of which may be absent."""
+        if a and b:
+            return self._once((a, b), lambda: self._one("mul", f32, self.value(a), self.value(b)))
+        return self.value(only) if (only := a or b) else f32_bits(1)
 
     def _widened(self, dtype: DType, place: Field) -> Value:
         wave = self._wave

@@ -168,12 +168,9 @@ class WaveMultiplier:
         return a.place, b.place
 
     def _add_scaled(self, total: Registers, sums: Registers, product: _Product) -> None:
-        wave, dequantiser = self._wave, self._dequantiser
+        wave = self._wave
         of_rows, (of_column,) = self._scales(product)
-        pairs = ([x for x in (of_row, of_column) if x] for of_row in of_rows)
-        factors = [
-            dequantiser.product(*pair) if pair[1:] else dequantiser.value(*pair) for pair in pairs
-        ]
+        factors = [self._dequantiser.product(of_row, of_column) for of_row in of_rows]
         totals, terms = unpacked(f32, total), unpacked(f32, sums)
         if (summed_in := self._geometry.instruction.accumulator) is not f32:
             terms = wave.convert(summed_in, f32, terms)

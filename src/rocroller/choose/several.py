@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
-from rocroller.command import Command, Node, Operand, node
+from rocroller.command import Command, Node, Operand, Product, node
+from rocroller.errors import Error, UnsupportedError
 from rocroller.solution import Solution
 from rocroller.target import Target
 
@@ -55,7 +56,19 @@ def ranked(
         return solution
 
     distinct = dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint])
-    return first_that_fit(distinct, checked, count)
+    try:
+        return first_that_fit(distinct, checked, count)
+    except Error as refusal:
+        if isinstance(refusal, UnsupportedError) or len({*map(_formats, main)}) == 1:
+            raise
+        raise Error(
+            "found no tile for products whose operands have different formats; compile a kernel "
+            "for each"
+        ) from None
+
+
+def _formats(product: Product) -> tuple[object, ...]:
+    return tuple((side.tensor.dtype, side.block) for side in (product.a, product.b))
 
 
 def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solution]:

@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rocroller.compute.minifloats import f32_bits
+from rocroller.dtypes import f32
 from rocroller.expr import Int
+from rocroller.hopper.arithmetic import in_register
 from rocroller.hopper.block_scales import BlockScales, Loaded, as_f32, whole_scale
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.plan import HopperPlan
@@ -68,6 +71,6 @@ class StepScales:
         """Of the factors' scales, as an f32."""
         ptx = self._ptx
         scales = [as_f32(ptx, x) for x, _ in (self.at(each, place) for each in factors) if x]
-        if len(scales) == 1:
-            return str(scales[0])
+        if len(scales) < 2:
+            return in_register(ptx, scales[0] if scales else f32_bits(1), f32)
         return ptx.once(("product", *scales), lambda: ptx.op("mul.rn.f32", *scales))
