@@ -38,7 +38,10 @@ class ClusterTeam:
         )
 
     def end_item(self) -> None:
-        """No workgroup may leave, or write its shared memory again, while others still read it."""
+        """No workgroup may leave, or write its shared memory again, while others still read it.
+
+        What a thread read has been used by now, so the barrier need not order memory.
+        """
         self._ptx.emit("barrier.cluster.arrive.relaxed")
         self._ptx.emit("barrier.cluster.wait")
 

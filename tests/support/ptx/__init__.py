@@ -4,8 +4,8 @@
         y = rr.compile(function, x, w, arch="sm_90a")(x, w)  # on NumPy arrays
         gemms.check(case, gpu=gpu)
 
-It is a second opinion: it follows NVIDIA's PTX ISA manual, and imports nothing of the back end.
-Whatever the manual leaves undefined raises a Fault or gives poison, and so does unknown PTX.
+It is a second opinion: it imports nothing of the back end, and its layouts were checked against
+CUTLASS's. What PTX leaves undefined raises a Fault or gives poison, and so does unknown PTX.
 
 It does not model ptxas, the weak memory model, races between the lanes of one warp, the error of
 `.approx` functions, or the bits that tensor cores drop from a sum.
