@@ -66,6 +66,9 @@ CASES = [
          "v_mov_b32 v2, s8; s_mov_b32 s8, 1; {}; v_mov_b32 v2, s8", "", "s_wait_alu 0xfffe"),
     case("valu-read-sgpr-hazard", "gfx1201",
          "v_mov_b32 v2, s8; v_cmp_eq_u32 s8, v0, v2; s_mov_b32 s12, {}; v_mov_b32 v2, s8", 0, "s0"),
+    case("valu-read-sgpr-hazard", "gfx1201",
+         "s_mov_b32 vcc_lo, 0; v_mov_b32 v2, vcc_lo; v_cmp_eq_u32 vcc_lo, v0, v2; s_mov_b32 {}, 0;"
+         " s_wait_alu 0xfffe; v_mov_b32 v2, vcc_lo", "s12", "vcc_hi"),
 ]
 # fmt: on
 

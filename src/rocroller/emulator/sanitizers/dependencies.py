@@ -86,6 +86,8 @@ def _scalars_read_by_vector(steps: Steps, state: Any) -> tuple[Found, Any]:
         if writes:
             counter = "sa_sdst" if not is_vector else "va_vcc" if writes & VCC_BITS else "va_sdst"
             others = (entry for entry in unfinished if entry[1:] != (writes, counter))
+            if writes & VCC_BITS:  # for LLVM, the last write to either half of VCC alone counts
+                others = (entry for entry in others if not entry[1] & VCC_BITS)
             unfinished = (*others, (address, writes, counter))
         if is_vector:
             watched |= 3 * ((reads | reads >> 1) & _EVEN)
