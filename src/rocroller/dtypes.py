@@ -79,6 +79,7 @@ fp6 = DType("fp6", 6, "float", "float6_e2m3fn", 3)
 bf6 = DType("bf6", 6, "float", "float6_e3m2fn", 2)
 fp4 = DType("fp4", 4, "float", "float4_e2m1fn", 1)
 e8m0 = DType("e8m0", 8, "float", "float8_e8m0fnu")
+E8M0_BIAS, E8M0_NAN = 127, 255  # the codes of 1 and of NaN
 i64 = DType("i64", 64, "int", "int64")  # only read, since PyTorch keeps indices in it
 i32 = DType("i32", 32, "int", "int32")
 u32 = DType("u32", 32, "uint", "uint32")

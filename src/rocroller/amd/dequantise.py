@@ -13,8 +13,8 @@ import numpy as np
 
 from rocroller.amd.packing import packed
 from rocroller.amd.wave import Field, Registers, Value, Wave, bytes_of
+from rocroller.command.codes import f32_bits
 from rocroller.compute import minifloats
-from rocroller.compute.minifloats import f32_bits
 from rocroller.dtypes import DType, bf16, e8m0, f16, f32, fp4, i32, u8, u32
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rocroller.amd.geometry import ACCESS_BYTES, Geometry, store_length
-from rocroller.amd.main_loop import Accumulators
+from rocroller.amd.multiply import Accumulators
 from rocroller.amd.packing import packed, unpacked
 from rocroller.amd.steps import SCRATCH
 from rocroller.amd.wave import Wave, words_for

@@ -12,7 +12,7 @@ from rocroller.command.product import ProductTypes
 from rocroller.dtypes import bf16, e8m0
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import ceil_div
-from rocroller.program.dots import DotLoop, Factor, lacks_mx
+from rocroller.program.dots import DotLoop, Factor, lacks_mx, needed_types
 from rocroller.program.ir import Program, Window, roots_of
 from rocroller.solution.solution import Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
@@ -129,14 +129,10 @@ def _shape(sizes: tuple[int, ...]) -> str:
 
 
 def _check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
-    computed = [node for node in in_order(roots_of(program.stores)) if node.op != "encode"]
-    needed = {node.dtype for node in computed}
-    needed |= {factor.dtype for factor in dots.all_factors} if dots else {*program.types}
-    for dtype, name in program.types.items():
-        if dtype in needed:  # the loop of dots decodes any 8-bit float that it does not multiply
-            check_fp8_encoding(target, name, dtype)
-    for node in computed:
-        if node.dtype.bits < 8 or node.dtype is e8m0:
+    for dtype, name in needed_types(program, dots).items():
+        check_fp8_encoding(target, name, dtype)
+    for node in in_order(roots_of(program.stores)):
+        if node.op != "encode" and (node.dtype.bits < 8 or node.dtype is e8m0):
             raise Error(f"{node.dtype} can only feed a matrix product; make it with rr.quantize")
 
 

@@ -60,7 +60,7 @@ def lane_origin(
         own_k = 0 * group  # the same in every lane
         if operand.split is geometry.rows:
             own_row = _results(operand).position("row", lane=lane)
-    elif operand.is_scale and geometry.types.is_scaled:
+    elif operand.is_scale and geometry.dots.types.is_scaled:
         own_k = group * SCALE_BLOCK
     own_k = geometry.memory_k(0, own_k) + turn
     own_k += geometry.k_wave(wave) * (geometry.depth // geometry.k_waves)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from rocroller.amd.fit import lane_groups, matrix_instruction
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES
-from rocroller.command.product import ProductTypes
 from rocroller.layout import REGISTER, WAVE, Digit, Layout, largest_power_of_two
 from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Window
@@ -93,13 +92,9 @@ class Geometry:
     regroup_tiles: int  # row tiles that pass through LDS at once; 0 if none do
 
     @cached_property
-    def types(self) -> ProductTypes:
-        return self.dots.types
-
-    @cached_property
     def sum_steps(self) -> int:
         """Instructions along k whose sum is made apart, and then scaled; 0 if none is."""
-        block = self.types.scaled_depth // self.instruction.k
+        block = self.dots.types.scaled_depth // self.instruction.k
         return block and math.gcd(block, self.step_size)
 
     @property

@@ -19,11 +19,10 @@ from rocroller.amd.packing import unpacked
 from rocroller.amd.steps import Interval
 from rocroller.amd.wave import Field, Registers, Wave
 from rocroller.contract import Argument
-from rocroller.dtypes import e8m0, f32
+from rocroller.dtypes import E8M0_BIAS, e8m0, f32
 from rocroller.program.dots import Factor
 from rocroller.program.ir import Window
 
-SCALE_OF_ONE = 127
 UNPACK_LEAD = 3  # matrix instructions between the rearranging of a fragment and its first use
 SCALING_LAG = 3  # and between the last of a block's sum and its use, which must wait for it
 
@@ -161,7 +160,7 @@ class WaveMultiplier:
         return [self._stored(side, "scale", tile, product.k_step) for side, tile in sides]
 
     def _mx_scales(self, product: _Product) -> tuple[Field, Field] | None:
-        if not self._geometry.types.is_scaled:
+        if not self._geometry.dots.types.is_scaled:
             return None
         (a,), (b,) = self._scales(product)
         assert a and b
@@ -187,9 +186,9 @@ class WaveMultiplier:
     def _whole_scale(self, factor: Factor) -> Field | None:
         """The one scale of a factor that has no tensor of them, if it needs one."""
         wave, scale = self._wave, factor.scale
-        if isinstance(scale, Window) or not (scale or self._geometry.types.is_scaled):
+        if isinstance(scale, Window) or not (scale or self._geometry.dots.types.is_scaled):
             return None
         argument = scale and Argument(scale.source.name, "u32", scale.source.bits)
         word = wave.registers(1)
-        wave.set(word, [wave.value(wave.declare(argument)) if argument else SCALE_OF_ONE])
+        wave.set(word, [wave.value(wave.declare(argument)) if argument else E8M0_BIAS])
         return Field(word, 0)

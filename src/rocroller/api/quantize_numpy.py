@@ -13,9 +13,9 @@ import numpy as np
 from rocroller.api import blocks, schemes
 from rocroller.api.schemes import Scheme
 from rocroller.command.codes import largest
-from rocroller.command.quantizing import E8M0_BIAS, E8M0_NAN, LEAST_PEAK, top_exponent
+from rocroller.command.quantizing import LEAST_PEAK, top_exponent
 from rocroller.command.reference import cast
-from rocroller.dtypes import DType, fp8
+from rocroller.dtypes import E8M0_BIAS, E8M0_NAN, DType, fp8
 
 Parts = dict[str, np.ndarray]  # by the names that a Scaled gives them; "data" is not yet packed
 

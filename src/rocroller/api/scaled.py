@@ -18,7 +18,7 @@ from rocroller.api.specs import is_array, is_number, subscripted, swapped, view_
 from rocroller.command import SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.product import MX_BLOCK, SCALE_TYPES, WEIGHT_TYPES, ZERO_TYPES
 from rocroller.command.product import MX_TYPES as MX_TYPES
-from rocroller.dtypes import DType, e8m0, f32, fp4, i32, i64, u8
+from rocroller.dtypes import E8M0_BIAS, DType, e8m0, f32, fp4, i32, i64, u8
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
 
@@ -31,7 +31,6 @@ _PART_TYPES = {
     "order": (i32, i64),
 }
 _NVFP4_DEPTH = 16
-_E8M0_BIAS = 127
 
 
 class _NoSuchMatrixError(Error, IndexError):
@@ -157,7 +156,7 @@ class Scaled:
         if not is_number(self.scales) or self.block != MX_BLOCK or self.dtype not in MX_TYPES:
             return False
         fraction, exponent = math.frexp(self.scales)
-        return math.isnan(fraction) or (fraction == 0.5 and abs(exponent - 1) <= _E8M0_BIAS)
+        return math.isnan(fraction) or (fraction == 0.5 and abs(exponent - 1) <= E8M0_BIAS)
 
     @property
     def _blockings(self) -> dict[str, Blocking]:

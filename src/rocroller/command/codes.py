@@ -20,8 +20,7 @@ def largest(dtype: DType) -> float:
     return float(limits(dtype.numpy).max)
 
 
-def bits_of(number: float) -> int:
-    """As an f32."""
+def f32_bits(number: float) -> int:
     return int(constant(number, f32).source)
 
 
@@ -30,9 +29,9 @@ def code_of(value: Node, dtype: DType) -> Node:
     import ml_dtypes
 
     dropped, sign_bit = f32.mantissa - dtype.mantissa, 2 ** (dtype.bits - 1)
-    least_normal = bits_of(math.ldexp(1, ml_dtypes.finfo(dtype.numpy).minexp))
+    least_normal = f32_bits(math.ldexp(1, ml_dtypes.finfo(dtype.numpy).minexp))
     bits = bitcast(value, u32)
-    size = op("minimum", op("and", bits, MAGNITUDE), bits_of(largest(dtype)))
+    size = op("minimum", op("and", bits, MAGNITUDE), f32_bits(largest(dtype)))
     binade = op("maximum", op("and", size, EXPONENT), least_normal)
     # In this sum the last bit is one step of the narrow type, so the low bits count rounded steps.
     steps = bitcast(fma(bitcast(binade, f32), 2**dropped, bitcast(size, f32)), u32)

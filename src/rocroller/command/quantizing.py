@@ -10,13 +10,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from rocroller.command.codes import EXPONENT, MAGNITUDE, bits_of, largest
+from rocroller.command.codes import EXPONENT, MAGNITUDE, f32_bits, largest
 from rocroller.command.expand import call
 from rocroller.command.node import Node, bitcast, constant, convert, encode
 from rocroller.command.shorthand import ROUNDER, add, choose, mul, op, sub
-from rocroller.dtypes import DType, f32, i32, u8, u32
+from rocroller.dtypes import E8M0_BIAS, E8M0_NAN, DType, f32, i32, u8, u32
 
-E8M0_BIAS, E8M0_NAN = 127, 255
 LEAST_PEAK = 2.0**-60  # so that a block of zeros has a scale, and no step of a division underflows
 
 
@@ -37,7 +36,7 @@ def top_exponent(dtype: DType) -> int:
 
 def with_float_scale(value: Node, peak: Node, dtype: DType) -> CodeAndScale:
     """The scale is an f32 that takes the peak to the largest code."""
-    bounded = bitcast(_if_finite(peak, op("maximum", peak, bits_of(LEAST_PEAK)), bits_of(1)), f32)
+    bounded = bitcast(_if_finite(peak, op("maximum", peak, f32_bits(LEAST_PEAK)), f32_bits(1)), f32)
     scale = call("rounded_div", bounded, constant(largest(dtype), f32))
     ratio = call("rounded_div", _kept(value, peak), scale)
     if dtype.kind == "float":

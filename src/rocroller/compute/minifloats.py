@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rocroller.command.node import constant
+from rocroller.command.codes import f32_bits
 from rocroller.compute.machine import Alu, Element, Elements
 from rocroller.dtypes import DType, f32, i32, u32
 
@@ -44,10 +44,6 @@ def unit_in(wide: DType, dtype: DType) -> float:
     """What a code's fields, once moved to those of a wider float, must be multiplied by."""
     smallest = np.array(1 << wide.mantissa - dtype.mantissa, f"u{wide.bits // 8}").view(wide.numpy)
     return float(_values(dtype)[1]) / float(smallest)
-
-
-def f32_bits(number: float) -> int:
-    return int(constant(number, f32).source)
 
 
 def _moved(dtype: DType, code: int) -> int:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields
 
-from rocroller.command.node import in_order
 from rocroller.dtypes import bf8, bf16, e8m0, f16, f32, fp8, i8, i32, u8
 from rocroller.errors import Error, UnsupportedError
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.tiling import REGISTERS, ROWS
-from rocroller.program.dots import DotLoop
-from rocroller.program.ir import Program, roots_of
+from rocroller.program.dots import DotLoop, needed_types
+from rocroller.program.ir import Program
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, check_fp8_encoding
 
@@ -25,11 +24,7 @@ FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves", "split_k", "split_in_clu
 
 def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
     """Refuse what the chip has no instructions for."""
-    stored = {x.dtype for x in in_order(roots_of(program.stores)) if x.op != "encode"}
-    needed = stored | ({factor.dtype for factor in dots.all_factors} if dots else {*program.types})
-    for dtype, name in program.types.items():
-        if dtype not in needed:  # the loop of dots decodes what it does not multiply
-            continue
+    for dtype, name in needed_types(program, dots).items():
         if dtype.bits < 8 or dtype is e8m0:
             raise Error(f"{dtype} can only feed a matrix product; make it with rr.quantize")
         check_fp8_encoding(target, name, dtype)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rocroller.compute.minifloats import f32_bits
+from rocroller.command.codes import f32_bits
 from rocroller.dtypes import f32
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import in_register

@@ -192,6 +192,15 @@ def lacks_mx(types: ProductTypes, target: Target) -> bool:
     return is_mx and not any(instruction.scaled for instruction in target.instructions)
 
 
+def needed_types(program: Program, dots: DotLoop | None) -> dict[DType, str]:
+    """Those of `Program.types` that the chip works in. A loop of dots decodes the others."""
+    if not dots:
+        return program.types
+    needed = {node.dtype for node in in_order(roots_of(program.stores)) if node.op != "encode"}
+    needed |= {factor.dtype for factor in dots.all_factors}
+    return {dtype: name for dtype, name in program.types.items() if dtype in needed}
+
+
 def _dot_loop(program: Program, loop: Loop) -> DotLoop:
     axes = [axis for axis, extent in program.items.items() if extent]
     _need(len(axes) == 2, "a tile of two axes")

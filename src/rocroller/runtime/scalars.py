@@ -8,11 +8,10 @@ import struct
 from typing import Any
 
 from rocroller.command import Scalar
-from rocroller.dtypes import e8m0, f32, f64
+from rocroller.dtypes import E8M0_BIAS, E8M0_NAN, e8m0, f32, f64
 from rocroller.errors import Error
 
 _FLOAT_FORMATS = {f32: struct.Struct("<f"), f64: struct.Struct("<d")}
-_E8M0_BIAS, _E8M0_NAN = 127, 255
 
 
 def scalar_bits(scalar: Scalar, value: Any) -> int:
@@ -38,7 +37,7 @@ def scalar_bits(scalar: Scalar, value: Any) -> int:
 def _exponent(value: float) -> int:
     fraction, exponent = math.frexp(value)
     if math.isnan(value):
-        return _E8M0_NAN
-    if fraction != 0.5 or abs(exponent - 1) > _E8M0_BIAS:
+        return E8M0_NAN
+    if fraction != 0.5 or abs(exponent - 1) > E8M0_BIAS:
         raise ValueError(value)
-    return exponent - 1 + _E8M0_BIAS
+    return exponent - 1 + E8M0_BIAS

@@ -42,11 +42,8 @@ def _with_blocks(described: list[Any]) -> list[Any]:
 FORMAT = Format((_with_blocks,))
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
-_FAMILIES = {
-    "matmul": gemm,
-    "linear": linear,
-    "quantize": quantize,
-}  # each has `run` and `dispatcher`
+# Each has `run` and `dispatcher`.
+_FAMILIES = {"matmul": gemm, "linear": linear, "quantize": quantize}
 _MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = FORMAT.version
 _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))

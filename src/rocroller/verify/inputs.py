@@ -38,9 +38,8 @@ _PATTERNS: dict[str, Callable[..., np.ndarray]] = {
     "NormalFromFloat": lambda random, shape, *_: random.standard_normal(shape),
 }
 _UNIT_VALUED = ("Identity", "Ones", "Zeros")
-_ZERO_STEPS = (
-    16  # from one code to the next: so few that a code less its zero point is exact in f32
-)
+# From one code to the next: so few that a code less its zero point is exact in f32.
+_ZERO_STEPS = 16
 
 
 @dataclass(frozen=True)

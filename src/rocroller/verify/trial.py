@@ -12,13 +12,13 @@ import ml_dtypes
 import numpy as np
 
 from rocroller import runtime
-from rocroller.amd.fit import lacks_mx
 from rocroller.command import Command, Operand, Tensor
 from rocroller.command.product import ProductTypes
 from rocroller.command.reference import cast, multiplied_values
 from rocroller.dtypes import bf16
 from rocroller.expr import ceil_div
 from rocroller.generated import Generated
+from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Device, Gpu, Launch
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
