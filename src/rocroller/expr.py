@@ -178,6 +178,11 @@ def shift_left(a: Int, count: Int) -> Int:
     return _opaque("shl", a, count)
 
 
+def bit_length(a: Int) -> Int:
+    """Only the host can evaluate it."""
+    return _opaque("bits", a)
+
+
 def multiply_high(a: Int, b: Int) -> Int:
     """Bits 32 to 63 of the unsigned product."""
     return _opaque("mulhi", a, b)
@@ -185,7 +190,7 @@ def multiply_high(a: Int, b: Int) -> Int:
 
 def magic(divisor: Int) -> tuple[Int, Int]:
     """The multiplier and shift with which `divide_by_magic` divides by a positive `divisor`."""
-    shift = _opaque("bits", divisor - 1)
+    shift = bit_length(divisor - 1)
     return (shift_left(1, shift) - divisor) * 2**32 // divisor + 1, shift
 
 

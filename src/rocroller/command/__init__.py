@@ -1,5 +1,6 @@
 """What to compute, apart from how."""
 
+from rocroller.command.attention import Attention, Pages
 from rocroller.command.command import Command
 from rocroller.command.gemm import gemm
 from rocroller.command.node import Node
@@ -9,10 +10,12 @@ from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Sca
 __all__ = [
     "SCALE_BLOCK",
     "SHUFFLED_SCALES",
+    "Attention",
     "Blocking",
     "Command",
     "Node",
     "Operand",
+    "Pages",
     "Product",
     "Scalar",
     "Tensor",

@@ -30,7 +30,7 @@ from rocroller.dtypes import bool_, u32
 from rocroller.errors import UnsupportedError
 from rocroller.expr import Int, bounds, select
 from rocroller.layout import Layout
-from rocroller.program.ir import Blocks, Place, Span, Window, axes_of, gate_of
+from rocroller.program.ir import Place, Span, Window, axes_of, gate_of
 from rocroller.program.runs import Run
 
 _CONSTANT_COST = 4  # the most instructions that it takes to make a constant ready for use
@@ -195,9 +195,8 @@ class Evaluator:
     def _access(
         self, window: Window, gate: Node | None, wanted: Int, layout: Layout
     ) -> WindowAccess:
-        is_blocked = any(isinstance(x, Blocks) for x in window.subscripts)
         may_start_early = any(bounds(span.start)[0] < 0 for span in window.spans.values())
-        if is_blocked or may_start_early:
+        if window.is_blocked or may_start_early:
             raise UnsupportedError(f"no back end can reach the elements of {window.tensor.name}")
         exists = self.indices.exists(window, gate)
         return self.machine.access(window, layout, self.indices.bind, exists, wanted)

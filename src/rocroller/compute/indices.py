@@ -9,8 +9,17 @@ from rocroller.command import Node
 from rocroller.command.tensor import size
 from rocroller.compute.machine import Element, Gathered, Machine
 from rocroller.expr import Expr, Int
-from rocroller.layout import THREAD, WORKGROUP, Layout
-from rocroller.program.ir import FromMemory, Place, Program, Start, Window, axes_of, start
+from rocroller.layout import LANE, THREAD, WORKGROUP, Layout
+from rocroller.program.ir import (
+    FromMemory,
+    Holder,
+    Place,
+    Program,
+    Start,
+    Window,
+    axes_of,
+    start,
+)
 
 
 class Indices:
@@ -18,7 +27,7 @@ class Indices:
 
     def __init__(self, machine: Machine, starts: Place) -> None:
         self._machine, self._starts = machine, starts
-        self._loaded: dict[Window, Int] = {}
+        self._loaded: dict[FromMemory | Holder, Int] = {}
 
     def inner(self, starts: Place) -> Indices:
         inner = Indices(self._machine, {**self._starts, **starts})
@@ -45,6 +54,7 @@ class Indices:
         machine, positions = self._machine, window.gathered[dimension]
         owners = layout.owned_by(THREAD, axes_of(positions))
         is_common = all(digit.stride % machine.wave_size == 0 for digit in owners)
+        is_common = is_common and not layout.owned_by(LANE, axes_of(positions))
         at = machine.integer(element, is_common)
         exists = _all(self._is_inside(at, window.tensor.size(dimension)))
         return Gathered(
@@ -79,11 +89,27 @@ class Indices:
         (name,) = names
         if isinstance(name, Start):
             return self._starts[name.axis]
-        assert isinstance(name, FromMemory)
-        if name.window not in self._loaded:
-            exists = self.exists(name.window)
-            self._loaded[name.window] = self._machine.load_index(name.window, self.bind, exists)
-        return self._loaded[name.window]
+        if name not in self._loaded:
+            is_searched = isinstance(name, Holder)
+            self._loaded[name] = self._holder(name) if is_searched else self._index(name.window)
+        return self._loaded[name]
+
+    def _index(self, window: Window) -> Int:
+        return self._machine.load_index(window, self.bind, self.exists(window))
+
+    def _holder(self, name: Holder) -> Int:
+        machine, groups = self._machine, name.starts.size(name.starts.axes[0])
+        number = machine.materialize(self.bind(name.number))
+        low, count = machine.variable(0), machine.variable(self.bind(groups))
+        steps = self.bind(expr.maximum(expr.bit_length(expr.maximum(groups - 1, 0)), 1))
+        with machine.repeat("bisect", steps):
+            middle = machine.materialize(low + count // 2)
+            start = machine.load_index(Window(name.starts, (middle,)), lambda x: x, 1)
+            is_early = expr.at_most(expr.maximum(start, 0) // name.block, number - middle)
+            following = machine.materialize(expr.select(is_early, middle, low))
+            machine.assign(count, (count + 1) // 2)
+            machine.assign(low, following)
+        return machine.materialize(low)
 
     def _is_open(self, gate: Node) -> Int:
         bits, magnitude = gate.source.bits, 2 ** (31 if gate.dtype.kind == "float" else 32)

@@ -86,7 +86,7 @@ def block_lanes(values: Evaluator, reduction: Node) -> list[int]:
         threads = [digit for digit in digits if digit.owner != REGISTER]
         if any(x.owner not in (LANE, THREAD) for x in threads):
             raise ValueError
-        distances = _distances(threads)
+        distances = lane_distances(threads)
         if max(distances, default=0) >= values.machine.wave_size:
             raise ValueError
     except ValueError:
@@ -97,7 +97,7 @@ def block_lanes(values: Evaluator, reduction: Node) -> list[int]:
     return distances
 
 
-def _distances(lanes: Sequence[Digit]) -> list[int]:
+def lane_distances(lanes: Sequence[Digit]) -> list[int]:
     return [x.stride << bit for x in lanes for bit in range(x.radix.bit_length() - 1)]
 
 
@@ -226,4 +226,6 @@ class Merger:
                 f"{machine.threads} threads cannot share out a reduction over this tile; use whole "
                 "waves, and a power of two of them"
             ) from None
-        return _Holders(_distances(layout.owned_by(LANE, [axis])), layout.owned_by(WAVE, [axis]))
+        return _Holders(
+            lane_distances(layout.owned_by(LANE, [axis])), layout.owned_by(WAVE, [axis])
+        )

@@ -1,10 +1,12 @@
 """From a Command and a Solution to a kernel, through a Program and the target's back end."""
 
+from dataclasses import replace
 from importlib import import_module
 
 from rocroller import trace
-from rocroller.command import Command
+from rocroller.command import Attention, Command
 from rocroller.command.tensor import check_name
+from rocroller.contract import Predicate
 from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.kernels import program_for
@@ -32,4 +34,8 @@ def generate(
     with trace.range("generate"):
         package = import_module(f"rocroller.{_BACKENDS[chosen][0]}")
         code = package.generate(program_for(command, solution.tile), solution, target, name)
+    if isinstance(command, Attention):
+        needs = (Predicate(holds, need) for need, holds in command.needs.items())
+        predicates = (*needs, *code.contract.predicates)
+        code = code._replace(contract=replace(code.contract, predicates=predicates))
     return Generated(command, solution, target.arch, chosen, **code._asdict())

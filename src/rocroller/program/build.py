@@ -28,6 +28,7 @@ from rocroller.program.check import check
 from rocroller.program.ir import (
     Carried,
     FromMemory,
+    Holder,
     Loop,
     Program,
     Reduction,
@@ -58,6 +59,7 @@ class Tile:
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
+    __and__ = _operator("and")
 
     @property
     def dtype(self) -> DType:
@@ -84,6 +86,11 @@ def load(source: Window, unless_zero: Tile | None = None) -> Tile:
 def index(source: Window) -> Int:
     """An i32 in memory, at a single point, for use in subscripts and limits."""
     return expr.symbol(FromMemory(source), expr.INDEX_MAX, -expr.INDEX_MAX)
+
+
+def holder(starts: Tensor, block: int, number: Int) -> Int:
+    """The group that a block belongs to, as `Holder` explains."""
+    return expr.symbol(Holder(starts, block, number), expr.INDEX_MAX)
 
 
 def scalar(argument: Scalar) -> Tile:
@@ -149,6 +156,7 @@ class Builder:
 
     def __init__(self) -> None:
         self._items: dict[str, int | None] = {}
+        self._ends: dict[str, Int] = {}
         self._statements: list[Statement] = []
 
     def items(self, limits: Mapping[str, Int] | None = None, **extents: int | None) -> list[Any]:
@@ -160,6 +168,11 @@ class Builder:
             else start(axis)
             for axis, extent in extents.items()
         ]
+
+    def numbered_items(self, **counts: Int) -> list[Int]:
+        """In place of `items`: the present item's number along axes that no tensor has."""
+        self._items, self._ends = dict.fromkeys(counts, 1), counts
+        return [*map(start, counts)]
 
     def store(self, destination: Window, value: Tile) -> None:
         self._statements.append(Store(destination, value.node))
@@ -174,6 +187,7 @@ class Builder:
         over: str | None = None,
         first: Int = 0,
         stop: Int | None = None,
+        plain_from: Int = 0,
         plain_until: Int | None = None,
         merge: Callable[[Sequence[Tile], Sequence[Tile]], Sequence[Tile]] | None = None,
     ) -> list[Tile]:
@@ -188,7 +202,9 @@ class Builder:
         loop = Loop(span, first, state, _unwrapped(init), self._trip(step, span, state))
         if plain_until is not None:
             edge_trip = self._trip(step, replace(span, edge=True), state)
-            loop = replace(loop, edge_trip=edge_trip, plain_until=plain_until)
+            loop = replace(
+                loop, edge_trip=edge_trip, plain_from=plain_from, plain_until=plain_until
+            )
         if merge:
             left, right = ([*map(Tile, loop.carried(side))] for side in ("left", "right"))
             loop = replace(loop, merge=_unwrapped(merge(left, right)))
@@ -196,7 +212,7 @@ class Builder:
         return [*map(Tile, loop.carried("result"))]
 
     def finish(self) -> Program:
-        program = Program(self._items, tuple(self._statements))
+        program = Program(self._items, tuple(self._statements), self._ends)
         check(program)
         return program
 

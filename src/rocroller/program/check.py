@@ -39,12 +39,13 @@ def check(program: Program) -> None:
         if not _is_typed(node):
             _require(False, f"{node} cannot take {node.args}")
     known: set[object] = {Start(axis) for axis in program.items}
+    apart = [axis for axis in program.items if program.ends.get(axis) != 1]
     for statement in program.statements:
         if isinstance(statement, Loop):
             _check_loop(statement, known, list(program.items))
             known |= {*statement.carried("result")}
         else:
-            _check_stores([statement], known, list(program.items))
+            _check_stores([statement], known, apart)
 
 
 def _check_window(window: Window) -> None:
@@ -77,7 +78,7 @@ def _check_loop(loop: Loop, known: set[object], item_axes: list[str]) -> None:
     axis = loop.span.axis
     _require(axis not in item_axes, f"{axis} is an axis of both the items and a loop")
     _require(expr.bounds(loop.first)[0] >= 0, f"the loop over {axis} may start below 0")
-    _check_defined(loop.init, known, (loop.first, loop.span.limit, loop.plain_until))
+    _check_defined(loop.init, known, loop.integers)
     _check_state(loop, loop.init)
     inside = known | {Start(axis), *loop.state}
     for trip in loop.trips:
@@ -105,9 +106,10 @@ def _check_stores(stores: Sequence[Store], known: set[object], apart: list[str])
         _check_defined(roots_of([store]), known, window.integers)
         _require(value.dtype is window.tensor.dtype, f"{name} is not {value.dtype}")
         _require({*axes_of(value)} <= {*window.axes}, f"{name} lacks an axis of its value")
-        in_points = set().union(*map(expr.symbols, window.points.values()))
+        starts = [*window.points.values(), *(span.start for span in window.spans.values())]
+        in_starts = set().union(*map(symbols_of, starts))
         for axis in apart:
-            is_apart = axis in window.axes or Start(axis) in in_points
+            is_apart = axis in window.axes or Start(axis) in in_starts
             _require(is_apart, f"{name} is stored again at each step along {axis}")
 
 

@@ -17,6 +17,8 @@ from rocroller.expr import Expr, Int
 from rocroller.program.ir import (
     Blocks,
     FromMemory,
+    Holder,
+    InBlocks,
     Loop,
     Program,
     Reduction,
@@ -40,7 +42,9 @@ def interpret(
     `arguments` has each scalar, and each tensor as an array of its elements. A loop that may be
     split is run in so many `parts`.
     """
-    starts = [range(0, sizes[axis], extent or 1) for axis, extent in program.items.items()]
+    counts = expr.evaluator(program.ends.values())(sizes)
+    ends = {**sizes, **dict(zip(program.ends, counts, strict=True))}
+    starts = [range(0, ends[axis], extent or 1) for axis, extent in program.items.items()]
     with np.errstate(all="ignore"):
         for corner in itertools.product(*starts):
             place = dict(zip(program.items, corner, strict=True))
@@ -159,6 +163,8 @@ class _Item:
             x, block = subscript if isinstance(subscript, Blocks) else (subscript, 1)
             if isinstance(x, Span):
                 position = self._positions(x) // block
+            elif isinstance(x, InBlocks):
+                position = self._positions(x.span) % x.block
             else:
                 position = values[x] if isinstance(x, Node) else np.array(self._number(x))
             inside = inside & (position >= 0) & (position < extent)
@@ -183,4 +189,16 @@ class _Item:
         (name,) = x.args
         if isinstance(name, FromMemory):
             return int(self._load(name.window, {}).item())
+        if isinstance(name, Holder):
+            return self._holder(name)
         return self._starts[name.axis] if isinstance(name, Start) else self._sizes[name]
+
+    def _holder(self, name: Holder) -> int:
+        starts, number = self._arguments[name.starts.name], self._number(name.number)
+        low, count = 0, len(starts)
+        while count > 1:
+            middle = low + count // 2
+            if max(int(starts[middle]), 0) // name.block <= number - middle:
+                low = middle
+            count -= count // 2
+        return low

@@ -52,6 +52,23 @@ class FromMemory(NamedTuple):
     window: Window
 
 
+class Holder(NamedTuple):
+    """Names the symbol for the group that holds one of the blocks in which groups are cut up.
+
+    `starts` has the i32 position at which each group starts. Group g's blocks are numbered from
+    `starts[g] // block + g`, which leaves it room for all. The symbol is the last group whose
+    blocks start no later than `number`, or 0. It is found by bisection, whatever `starts` holds.
+    """
+
+    starts: Tensor
+    block: int
+    number: Int
+
+    @property
+    def window(self) -> Window:
+        return Window(self.starts, (self.number,))
+
+
 @dataclass(frozen=True)
 class Span:
     """The `extent` positions of an axis from `start`. Those from `limit` on do not exist.
@@ -81,6 +98,9 @@ class Span:
     def __floordiv__(self, block: int) -> Blocks:
         return Blocks(self, block)
 
+    def __mod__(self, block: int) -> InBlocks:
+        return InBlocks(self, block)
+
 
 class Blocks(NamedTuple):
     """A span, of a tensor that has one element for each `block` of its positions."""
@@ -89,8 +109,16 @@ class Blocks(NamedTuple):
     block: int
 
 
+@dataclass(frozen=True)
+class InBlocks:
+    """A span, as each position's place in its block: the slots of pages, say."""
+
+    span: Span
+    block: int
+
+
 # A point, a span, or an integer value that gives each element's position (a gather or a scatter).
-Subscript: TypeAlias = Int | Span | Blocks | Node
+Subscript: TypeAlias = Int | Span | Blocks | InBlocks | Node
 
 
 @dataclass(frozen=True)
@@ -111,7 +139,7 @@ class Window:
     @cached_property
     def spans(self) -> dict[str, Span]:
         """By the tensor's own axis, which need not have the span's name."""
-        found = ((axis, x.span if isinstance(x, Blocks) else x) for axis, x in self._by_axis())
+        found = ((a, x.span if isinstance(x, Blocks | InBlocks) else x) for a, x in self._by_axis())
         return {axis: x for axis, x in found if isinstance(x, Span)}
 
     @cached_property
@@ -152,8 +180,11 @@ class Window:
     @property
     def is_elementwise(self) -> bool:
         """Whether each position has an element of whole bytes to itself."""
-        is_blocked = any(isinstance(x, Blocks) for x in self.subscripts)
-        return not is_blocked and self.tensor.dtype.bits >= 8
+        return not self.is_blocked and self.tensor.dtype.bits >= 8
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(isinstance(x, Blocks | InBlocks) for x in self.subscripts)
 
     @property
     def integers(self) -> list[Int]:
@@ -179,7 +210,8 @@ class Window:
             return 1
         span = self.spans[dimension := self.dimension(axis)]
         aligned = max(tensor.align * 8 // tensor.dtype.bits, 1)
-        return math.gcd(aligned, expr.divisor(span.start)) if self.reaches_end(dimension) else 1
+        ends = [span.start] if self.reaches_end(dimension) else [span.start, span.limit]
+        return math.gcd(aligned, *map(expr.divisor, ends))
 
     def limit(self, axis: str) -> Int:
         """Along an axis of the value, the position at which its span or the tensor ends."""
@@ -236,8 +268,9 @@ class Trip(NamedTuple):
 class Loop:
     """Trips along an axis, from `first` to its span's limit.
 
-    Trips that reach past `plain_until` run `edge_trip`, and run first. With a `merge`, the axis's
-    elements may be dealt to any number of parts, each of which starts from `init`.
+    Trips that start before `plain_from` or reach past `plain_until` run `edge_trip`, and run
+    first. It must be right for the others too. With a `merge`, the axis's elements may be dealt to
+    any number of parts, each of which starts from `init`.
     """
 
     span: Span
@@ -248,6 +281,7 @@ class Loop:
     edge_trip: Trip | None = None
     plain_until: Int = 0
     merge: tuple[Node, ...] = ()
+    plain_from: Int = 0
 
     def carried(self, op: str) -> tuple[Node, ...]:
         """Its state as "result", "left" or "right"."""
@@ -261,9 +295,23 @@ class Loop:
         """Each kind of trip in turn, with the number of its first and how many there are."""
         if self.edge_trip is None:
             return [(self.trip, 0, self.trip_count)]
-        whole = expr.maximum(self.plain_until - self.first, 0) // self.span.extent
-        plain = expr.minimum(whole, self.trip_count)
-        return [(self.edge_trip, plain, self.trip_count - plain), (self.trip, 0, plain)]
+        first, stop = self.plain_trips
+        early = [(self.edge_trip, 0, first)] if first != 0 else []
+        late = self.edge_trip, stop, self.trip_count - stop
+        return [*early, late, (self.trip, first, stop - first)]
+
+    @property
+    def plain_trips(self) -> tuple[Int, Int]:
+        """The number of the first that needs no `edge_trip`, and of the one after the last."""
+        extent = self.span.extent
+        whole = expr.maximum(self.plain_until - self.first, 0) // extent
+        early = expr.ceil_div(expr.maximum(self.plain_from - self.first, 0), extent)
+        stop = expr.minimum(whole, self.trip_count)
+        return expr.minimum(early, stop), stop
+
+    @property
+    def integers(self) -> list[Int]:
+        return [self.first, self.span.limit, self.plain_from, self.plain_until]
 
     @property
     def trips(self) -> list[Trip]:
@@ -294,11 +342,13 @@ class Program:
     """Its statements run once for each item, and items run in any order.
 
     `items` gives a tile's extent along each axis that items are dealt along, the slowest first,
-    or None where an item has a single position.
+    or None where an item has a single position. They end at the axis's size, unless `ends` has a
+    number that the host computes.
     """
 
     items: Mapping[str, int | None]
     statements: tuple[Statement, ...]
+    ends: Mapping[str, Int] = field(default_factory=dict)
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -324,10 +374,9 @@ class Program:
         found += [node.source for node in self.nodes if node.op == "load"]
         integers = [x for node in self.nodes for x in integers_of(node)]
         integers += [x for store in self.stores for x in store.window.integers]
-        integers += [x for loop in self.loops for x in (loop.first, loop.plain_until)]
-        integers += [loop.span.limit for loop in self.loops]
+        integers += [x for loop in self.loops for x in loop.integers]
         names = sorted(set().union(*map(symbols_of, set(integers))), key=str)
-        found += [name.window for name in names if isinstance(name, FromMemory)]
+        found += [name.window for name in names if isinstance(name, FromMemory | Holder)]
         return list(dict.fromkeys(found))
 
     @cached_property
@@ -337,7 +386,8 @@ class Program:
     @cached_property
     def sizes(self) -> tuple[str, ...]:
         """Those that a launch gives."""
-        return tuple(dict.fromkeys([*self.items, *(x for t in self.tensors for x in t.sizes)]))
+        own = [axis for axis in self.items if axis not in self.ends]
+        return tuple(dict.fromkeys([*own, *(x for t in self.tensors for x in t.sizes)]))
 
     @cached_property
     def types(self) -> dict[DType, str]:
@@ -428,7 +478,7 @@ def integers_of(node: Node) -> list[Int]:
 def symbols_of(x: Int) -> frozenset[object]:
     """The unknowns of an index expression, and those that say where in memory its indices lie."""
     names = expr.symbols(x)
-    windows = [name.window for name in names if isinstance(name, FromMemory)]
+    windows = [name.window for name in names if isinstance(name, FromMemory | Holder)]
     return names.union(*[symbols_of(y) for window in windows for y in window.integers])
 
 

@@ -14,6 +14,8 @@ from rocroller.program.ir import (
     Blocks,
     Carried,
     FromMemory,
+    Holder,
+    InBlocks,
     Loop,
     Program,
     Reduction,
@@ -54,7 +56,8 @@ class Listing:
 
     def items(self) -> str:
         tiles = [f"{a} by {extent}" if extent else a for a, extent in self._program.items.items()]
-        return f"for each {', '.join(tiles) or 'launch'}:"
+        numbered = [f"{a} below {self._integer(end)}" for a, end in self._program.ends.items()]
+        return f"for each {', '.join(numbered or tiles) or 'launch'}:"
 
     def name(self, node: Node) -> str:
         if node.op == "constant":
@@ -95,7 +98,9 @@ class Listing:
             yield f"{self.typed(state)} = {self.name(init)}"
         yield self.loop(loop)
         if loop.edge_trip:
-            yield f"  first, each trip that reaches past {self._integer(loop.plain_until)}:"
+            start = self._integer(loop.plain_from)
+            early = f"starts before {start} or " if loop.plain_from != 0 else ""
+            yield f"  first, each trip that {early}reaches past {self._integer(loop.plain_until)}:"
             yield from _indented(_indented(self._trip(loop, loop.edge_trip, set(shown))))
         yield from _indented(self._trip(loop, loop.trip, set(shown)))
         if loop.merge:
@@ -126,6 +131,8 @@ class Listing:
     def _subscript(self, x: Any) -> str:
         if isinstance(x, Blocks):
             return f"{self._subscript(x.span)} // {x.block}"
+        if isinstance(x, InBlocks):
+            return f"{self._subscript(x.span)} % {x.block}"
         if isinstance(x, Span):
             return f"{x.axis} at {self._integer(x.start)}" if x.is_moved else x.axis
         return self.name(x) if isinstance(x, Node) else self._integer(x)
@@ -136,8 +143,10 @@ class Listing:
     def _symbol(self, name: Any) -> str:
         if isinstance(name, FromMemory):
             return self._window(name.window)
+        if isinstance(name, Holder):
+            return f"holder({name.starts.name}, {self._integer(name.number)})"
         if isinstance(name, Start):
-            is_point = self._program.items.get(name.axis, 1) is None
+            is_point = not self._program.items.get(name.axis, 1) or name.axis in self._program.ends
             return name.axis if is_point else f"{name.axis}.start"
         return f"size({name})"
 

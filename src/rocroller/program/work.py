@@ -33,7 +33,7 @@ class Item(NamedTuple):
 
 
 class WorkSchedule:
-    """`items` is as in a Program. `k_tiles` counts the trips of the loop that may be split.
+    """`items` and `ends` are a Program's. `k_tiles` counts the trips of a loop that may be split.
 
     A worker is one workgroup, or `together` adjacent ones that have the same items.
     """
@@ -46,10 +46,12 @@ class WorkSchedule:
         compute_units: int,
         host: Host,
         together: int = 1,
+        ends: Mapping[str, Int] | None = None,
     ) -> None:
         self._solution, self._host = solution, host
         self.launch_parameters: dict[str, int] = {}
-        self._counts = {axis: ceil_div(size(axis), extent or 1) for axis, extent in items.items()}
+        ends = {axis: size(axis) for axis in items} | dict(ends or {})
+        self._counts = {axis: ceil_div(ends[axis], extent or 1) for axis, extent in items.items()}
         # The axes that a Solution calls m and n. Items walk these before any other.
         self._plane = [axis for axis, extent in items.items() if extent][-2:]
         self._k_tiles = maximum(k_tiles, 1)

@@ -1,0 +1,140 @@
+"""What an attention kernel computes. It stands wherever a Command does.
+
+A score function is a graph of a Command's operations, over leaves of its own: SCORE, `position`
+and `look_up`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rocroller import expr
+from rocroller.command.node import Node, in_order, node
+from rocroller.command.tensor import Scalar, Tensor, size
+from rocroller.dtypes import f32, i32
+
+SCORE = node("score", f32)  # the product of a query and a key, times the scale
+POSITIONS = ("b", "h", "kv", "i", "j")
+
+
+def position(axis: str) -> Node:
+    """A score's sequence, head, head of keys, query or key: one of the POSITIONS.
+
+    With pages, a query counts from its sequence's first key, as the keys do.
+    """
+    return node("index", i32, (), axis)
+
+
+def look_up(tensor: Tensor, *positions: Node) -> Node:
+    """The element at one i32 position for each of a tensor's axes, or 0 if it has none there."""
+    return node("gather", tensor.dtype, positions, tensor)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Where each sequence's keys lie, and which queries are its own.
+
+    Attributes:
+        slots: The keys in one page.
+        table: [b, j], with one i32 for each `slots` positions along j.
+        lengths: [b], the keys of each sequence.
+        query_starts: [start], where each sequence's queries start, and where the last one's end.
+            The first is taken for 0. Without it, sequence b has query b.
+    """
+
+    slots: int
+    table: Tensor
+    lengths: Tensor
+    query_starts: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """For each query, the values weighted by the softmax of its scores.
+
+    The last query is aligned with the last key. One that sees no key gives 0.
+
+    Attributes:
+        q: [b, h, i, d], or with pages [i, h, d]. It is f16 or bf16.
+        k: [b, kv, j, d], or with pages [page, slot, kv, d]. It has the type of q, or an fp8 type.
+        v: As k, with e for d.
+        out: As q, with e for d.
+        depths: The sizes of d and e, which are multiples of 8.
+        scale: An f32 that is the same for all of a head's scores. Without a `score` function it
+            must be positive and finite, since it is then applied after their maximum is taken.
+        causal: Whether a query sees no later key.
+        window: If not 0, a query sees only keys that are fewer positions than this from its own.
+        mask: A bool, which says whether a query sees a key.
+        score: An f32 that takes the place of SCORE.
+        sinks: An f32 for each head: one more score, which has no value.
+        out_scale: An f32 for each head, by which its results are multiplied.
+        lse: As out, without e: the f32 logarithm of the sum of the scores' exponentials.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    depths: tuple[int, int]
+    scale: Node
+    causal: bool = False
+    window: int = 0
+    mask: Node | None = None
+    score: Node | None = None
+    sinks: Node | None = None
+    out_scale: Node | None = None
+    lse: Tensor | None = None
+    pages: Pages | None = None
+
+    @property
+    def outputs(self) -> tuple[tuple[Tensor, None], ...]:
+        """As a Command's, with no graph of their values."""
+        return tuple((tensor, None) for tensor in (self.out, self.lse) if tensor)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those of its functions, each after its arguments."""
+        roots = self.scale, self.mask, self.score, self.sinks, self.out_scale
+        return in_order(root for root in roots if root)
+
+    @cached_property
+    def arguments(self) -> tuple[Tensor | Scalar, ...]:
+        pages = self.pages
+        tables = (pages.table, pages.lengths, pages.query_starts) if pages else ()
+        read = [each.source for each in self.nodes if each.op == "gather"]
+        scalars = [each.source for each in self.nodes if each.op == "scalar"]
+        found = (self.q, self.k, self.v, *tables, *read, self.out, self.lse, *scalars)
+        return tuple(dict.fromkeys(each for each in found if each))
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, Tensor))
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """Those that a launch gives."""
+        return tuple(dict.fromkeys(name for tensor in self.tensors for name in tensor.sizes))
+
+    def block(self, tensor: Tensor, axis: str) -> int:
+        """The positions along an axis that share one of the tensor's elements."""
+        is_table = self.pages and (tensor, axis) == (self.pages.table, "j")
+        return self.pages.slots if self.pages and is_table else 1
+
+    def extent(self, tensor: Tensor, axis: str) -> expr.Int:
+        return expr.ceil_div(tensor.size(axis), self.block(tensor, axis))
+
+    @property
+    def needs(self) -> dict[str, expr.Int]:
+        """What the sizes of a launch must be, in words and as a test."""
+        fixed = {"d": self.depths[0], "e": self.depths[1]}
+        fixed |= {"slot": self.pages.slots} if self.pages else {}
+        found = {f"{axis} = {n}": expr.equal(size(axis), n) for axis, n in fixed.items()}
+        excess = size("h") % expr.maximum(size("kv"), 1) + expr.less(size("kv"), 1)
+        found["as many heads for each head of keys"] = expr.equal(excess, 0)
+        found |= {f"{axis} below 2^30": expr.less(size(axis), 2**30) for axis in "ij"}
+        if self.pages:
+            axis, more = ("start", 1) if self.pages.query_starts else ("i", 0)
+            need = "one query for each sequence, or one start more than there are sequences"
+            found[need] = expr.equal(size(axis), size("b") + more)
+        return found
