@@ -7,14 +7,16 @@ the sizes, such as `m`; `X.address` and `X.stride_<axis>` (elements) for each te
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from rocroller import expr
 from rocroller.command import Tensor
 from rocroller.command.tensor import TABLE, axis_of, size
 from rocroller.expr import Int
+
+T = TypeVar("T")
 
 WORKSPACE_ADDRESS = expr.symbol("workspace.address")
 # A workspace opens with this many bytes of counters. They must be zero before its first use, and
@@ -42,9 +44,18 @@ class TensorMap:
 
     name: str
     element_bytes: int
-    box: tuple[int, int]  # a whole box: elements along the contiguous axis, and lines
-    # Address, 3 extents (contiguous axis first), 2 strides in bytes, and the lines in one copy.
+    box: tuple[int, ...]  # a whole box: elements along the contiguous axis, lines, perhaps more
+    # Address, extents (contiguous axis first), the others' strides in bytes, and lines in one copy.
     fields: tuple[Int, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.fields) // 2
+
+    def described(self, values: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T], tuple[Any, ...]]:
+        """The address, extents, strides and box that these values of the fields mean."""
+        box = (self.box[0], values[-1], *self.box[2:], *[1] * (self.rank - len(self.box)))
+        return values[0], values[1 : self.rank + 1], values[self.rank + 1 : -1], box
 
 
 @dataclass(frozen=True)

@@ -185,3 +185,20 @@ def samples(dtype, shape, seed):
         return whole % 2 == 1 if dtype is rr.bool_ else whole.astype(dtype.numpy)
     special = rng.choice([np.nan, np.inf, -np.inf, 0.0, 1e9, -3e9, 500.0], shape)
     return cast(np.where(rng.random(shape) < 0.1, special, rng.normal(0, 3, shape)), dtype)
+
+
+def random_chain_solution(pick, problem):
+    """For an attention Problem. It may ask for more than the chip has."""
+    consumers, heads = pick.choice([1, 2, 2, 3]), pick.choice([1, 1, 2, 4])
+    keys = pick.choice([16, 48, 64, 128] if max(problem.depths) <= 128 else [16, 32, 64])
+    interleave = pick.random() < 0.7
+    schedules = [{}, {"split_k": 3}, {"persistent": True, "workgroups": 2, "group_size": 2}]
+    return rr.Solution(
+        (64 * consumers // heads, keys, heads),
+        (consumers, 1),
+        stages=pick.randint(1 + interleave, 3),
+        interleave=interleave,
+        ping_pong=interleave and consumers > 1 and pick.random() < 0.7,
+        load_a=pick.choice(["lds", "registers"]),
+        **pick.choice(schedules),
+    )

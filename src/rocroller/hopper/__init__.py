@@ -8,6 +8,8 @@ from dataclasses import replace
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, shape_predicates
 from rocroller.generated import Code
+from rocroller.hopper.chain.pipeline import write_chain
+from rocroller.hopper.chain.plan import ChainPlan
 from rocroller.hopper.checks import (
     FIELDS_WITHOUT_DOTS,
     block_of,
@@ -20,6 +22,7 @@ from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.pipeline import write_pipeline
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
+from rocroller.program.chains import chain_of
 from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
@@ -30,9 +33,12 @@ __all__ = ["generate"]
 
 def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
     """One kernel. Its code object is its PTX."""
-    ptx, dots = Ptx(name), dot_loop_on(target, program)
+    ptx, chain = Ptx(name), chain_of(program)
+    dots = None if chain else dot_loop_on(target, program)
     check_types(program, dots, target)
-    if dots:
+    if chain:
+        contract = write_chain(ptx, ChainPlan(chain, solution, target))
+    elif dots:
         contract = write_pipeline(ptx, HopperPlan(dots, solution, target))
     else:
         contract = _write_direct(ptx, program, solution, target)

@@ -12,7 +12,7 @@ from rocroller import expr
 from rocroller.compute.teams import Parts, Starts
 from rocroller.dtypes import DType
 from rocroller.expr import Int
-from rocroller.hopper import ring
+from rocroller.hopper import mbarriers
 from rocroller.hopper.arithmetic import in_register, kind_of
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.partial_sums import SEND
@@ -32,7 +32,7 @@ class ClusterTeam:
         self._rank = ptx.index("mov.u32", "%cluster_ctarank", high=size - 1)
         self._meetings = machine.variable(0)
         with ptx.when(expr.less(machine.thread, _TURNS)):
-            ring.initialize_barrier(ptx, machine.shared + machine.thread * 8, 1)
+            mbarriers.initialize_barrier(ptx, machine.shared + machine.thread * 8, 1)
             ptx.emit("fence.mbarrier_init.release.cluster")
         ptx.emit("barrier.cluster.arrive.relaxed")
         ptx.in_clusters_of(size)
@@ -62,7 +62,7 @@ class ClusterTeam:
         with ptx.when(expr.less(meeting, 1)):
             ptx.emit("barrier.cluster.wait")
         incoming = size * WARP * sum(dtype.bits // 8 for dtype, _, _ in elements)
-        ring.expect(ptx, ptx.at(mbarrier), incoming, when=expr.less(machine.thread, 1))
+        mbarriers.expect(ptx, ptx.at(mbarrier), incoming, when=expr.less(machine.thread, 1))
         for first in range(0, size, machine.threads // WARP):
             receiver = machine.wave + first
             with machine.when(expr.less(receiver, size)):
@@ -71,7 +71,7 @@ class ClusterTeam:
                     address, counter = (self._at(receiver, each) for each in (own, mbarrier))
                     value = in_register(ptx, element, dtype)
                     ptx.emit(f"{SEND}.{kind_of(dtype)}", address, value, counter)
-        ring.wait(ptx, ptx.at(mbarrier), meeting // _TURNS % 2)
+        mbarriers.wait(ptx, ptx.at(mbarrier), meeting // _TURNS % 2)
 
         def parts_of(member: Int) -> Parts:
             return [

@@ -21,8 +21,9 @@ from rocroller.expr import Int
 from rocroller.hopper import arithmetic, tma
 from rocroller.hopper.fragment import Fragment, wgmma_layout
 from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.mbarriers import expect, wait
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ring import Ring, expect, wait
+from rocroller.hopper.ring import Ring
 from rocroller.hopper.tiling import ROWS
 from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.work import WorkgroupItem

@@ -111,25 +111,29 @@ class PtxMachine:
 
     def workspace_write(self, dtype: DType, value: Element, offset: Int) -> None:
         register = in_register(self.ptx, value, dtype)
-        self.ptx.emit(f"st.global.cg.{kind_of(dtype)}", self._in_workspace(offset), register)
+        self.ptx.emit(f"st.global.cg.{kind_of(dtype)}", self.in_workspace(offset), register)
 
     def workspace_read(self, dtype: DType, offset: Int) -> Element:
         kind = kind_of(dtype)
-        return self.ptx.op(f"ld.global.cg.{kind}", self._in_workspace(offset), kind=kind)
+        return self.ptx.op(f"ld.global.cg.{kind}", self.in_workspace(offset), kind=kind)
 
     def arrive(self, counter: Int, count: Int) -> None:
         ptx = self.ptx
-        operands = self._in_workspace(counter), ptx.operand(count - 1)
+        operands = self.in_workspace(counter), ptx.operand(count - 1)
         ptx.emit("bar.warp.sync", -1)  # so that one lane's release covers the others' stores
         ptx.emit("red.release.gpu.global.inc.u32", *operands, when=expr.less(self.lane, 1))
 
     def await_arrivals(self, counter: Int, count: Int) -> None:
-        ptx, address, wanted = self.ptx, self._in_workspace(counter), self.ptx.operand(count)
+        ptx, address, wanted = self.ptx, self.in_workspace(counter), self.ptx.operand(count)
         ptx.place(again := ptx.label("meet"))
         arrived = ptx.op("ld.acquire.gpu.global.u32", address)
         ptx.emit("bra", again, when=ptx.op("setp.lt.u32", arrived, wanted, kind="pred"))
         ptx.emit("bar.warp.sync", -1)
 
-    def _in_workspace(self, offset: Int) -> str:
-        workspace = self.ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
-        return f"[{self.ptx.op('mad.wide.u32', offset, 1, workspace, kind='b64')}]"
+    def workspace(self, offset: Int) -> str:
+        """A register with the address of one of its bytes."""
+        start = self.ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
+        return self.ptx.op("mad.wide.u32", offset, 1, start, kind="b64")
+
+    def in_workspace(self, offset: Int) -> str:
+        return f"[{self.workspace(offset)}]"

@@ -88,12 +88,12 @@ class GlobalAccess:
             elements.append(Packed(word, shift))
         return elements
 
-    def start_copy(self, access: Run, destination: str, when: Operand) -> None:
+    def start_copy(self, access: Run, destination: str, when: Operand, cache: str = "ca") -> None:
         """To shared memory, past the registers. It takes at least ASYNC_COPY_BYTES."""
         ptx, size = self._ptx, access.length * self._dtype.bits // 8
         gives_zeros = ptx.op("not.pred", ptx.predicate(self._mask(access)), kind="pred")
         operands = destination, self._address(access), size, gives_zeros
-        ptx.emit("cp.async.ca.shared.global", *operands, when=when)
+        ptx.emit(f"cp.async.{cache}.shared.global", *operands, when=when)
 
     def misalignment(self) -> Int:
         """The bytes by which the thread's first element lies past a multiple of 16."""

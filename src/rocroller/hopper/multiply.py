@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.expr import Int
-from rocroller.hopper.arithmetic import type_name
+from rocroller.hopper import wgmma
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.ptx import Ptx, vector
+from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.scales import Loaded, product
 from rocroller.hopper.step_scales import StepScales
@@ -21,7 +21,6 @@ from rocroller.program.runs import moved
 
 # The k over which fp8 products are summed in the tensor core's 14 bits, as cuBLASLt does.
 PROMOTION_DEPTH = 128
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
 class _Piece(NamedTuple):
@@ -173,31 +172,14 @@ class Multiplier:
 
     def _wgmma(self, stage: Int, piece: _Piece, k: int, rows: str, keeps: bool) -> None:
         """`rows` are the first operand's registers, if it is not in the stage."""
-        plan, operands = self._plan, (piece.dot.rows, piece.dot.columns)
-        types = (plan.dtype.wide, *(operand.factor.dtype for operand in operands))
-        shape = f"m{ROWS}n{2 * len(piece.registers)}k{plan.depth}"
-        instruction = ".".join(("wgmma.mma_async.sync.aligned", shape, *map(type_name, types)))
-        in_stage = operands[1:] if rows else operands
-        descriptors = [self._descriptor(x, stage, {**piece.corner, plan.k: k}) for x in in_stage]
-        options = [int(keeps)]
-        if plan.dtype.kind == "float":
-            options += [1, 1]  # the operands' signs
-        if plan.dtype.bits == 16:
-            options += [int(operand.layout.inner != plan.k) for operand in in_stage]
-        self._ptx.emit(
-            instruction, vector(piece.registers), *filter(None, [rows]), *descriptors, *options
-        )
+        place, first = {**piece.corner, self._plan.k: k}, piece.dot.rows
+        a = wgmma.Matrix(rows, first.factor.dtype) if rows else self._matrix(first, stage, place)
+        b = self._matrix(piece.dot.columns, stage, place)
+        wgmma.multiply(self._ptx, piece.registers, a, b, keeps)
 
-    def _descriptor(self, operand: StagedOperand, stage: Int, place: dict[str, int]) -> str:
-        """Where wgmma finds a matrix: its start, the steps between panels and between groups of
-        8 lines, all in units of 16 bytes, and the swizzle."""
-        ptx, group, layout = self._ptx, self._group, operand.layout
-        own = layout.offset({**group.corner(group.index_in_tile), self._plan.k: 0})
-        start = group.shared % 2**18 // 16 + own // 16 + stage * (self._plan.stage_bytes // 16)
-        panel_step = 1 if layout.inner == self._plan.k else layout.lines * layout.span // 16
-        low = start + (panel_step << 16)
-        high = 8 * layout.span // 16 | _SWIZZLE_CODES[layout.span] << 30
-        halves = vector([ptx.operand(low), str(high)])
-        first = ptx.once(halves, lambda: ptx.op("mov.b64", halves, kind="b64"))
-        # ptxas makes one instruction of this, and three of a descriptor that is put together anew.
-        return ptx.op("add.s64", first, (operand.start + layout.offset(place)) // 16, kind="b64")
+    def _matrix(self, operand: StagedOperand, stage: Int, place: dict[str, int]) -> wgmma.Matrix:
+        plan, group, layout = self._plan, self._group, operand.layout
+        own = layout.offset({**group.corner(group.index_in_tile), plan.k: 0}) // wgmma.UNIT
+        start = wgmma.in_units(group.shared) + own + stage * (plan.stage_bytes // wgmma.UNIT)
+        offset = operand.start + layout.offset(place)
+        return wgmma.in_shared(self._ptx, operand.factor.dtype, layout, plan.k, start, offset)

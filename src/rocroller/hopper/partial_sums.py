@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from rocroller import expr
 from rocroller.compute.evaluate import Evaluator
-from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
+from rocroller.contract import COUNTER_BYTES
 from rocroller.expr import Int
-from rocroller.hopper import ring
+from rocroller.hopper import mbarriers
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
@@ -45,7 +45,7 @@ def finish_in_cluster(
     first = (own_split + earlier * (splits - 1)) % splits
     owned = (plan.chunks + splits - 1 - first) // splits
     with group.leader():
-        ring.expect(ptx, group.mbarrier(), owned * (splits - 1) * part_bytes)
+        mbarriers.expect(ptx, group.mbarrier(), owned * (splits - 1) * part_bytes)
     group.sync_cluster()  # the sums take the rings' place
     for chunk in range(plan.chunks):
         part, owner = sums[chunk * count : (chunk + 1) * count], (earlier + chunk) % splits
@@ -63,7 +63,7 @@ def finish_in_cluster(
         chunk_corner = moved(corner, plan.chunk_corner(owned_chunk))
         inner = values.inner()
         epilogue.start_loads(inner, chunk_corner)
-        ring.wait(ptx, group.mbarrier(), 0)
+        mbarriers.wait(ptx, group.mbarrier(), 0)
         parts = (ptx.operand(address(owned_chunk, split)) for split in range(splits))
         totals = _load(ptx, "ld.shared", next(parts), count)
         for start in parts:
@@ -91,16 +91,7 @@ class WarpgroupSums:
         _store(self._ptx, "st.global.cg", self._slot(slot), self._sums)
 
     def arrive(self, counter: Int, count: Int) -> Int:
-        """The leader's atomic, and the barrier after it, also acquire the others' sums."""
-        ptx, group = self._ptx, self._group
-        group.sync_warpgroup()
-        is_last = ptx.op("mov.pred", 0, kind="pred")
-        with group.leader():
-            address = f"[{self._in_workspace(counter, 4, 0)}]"
-            earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", address, count - 1)
-            ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
-        for_all = ptx.op("bar.red.or.pred", group.warpgroup + 1, WARPGROUP, is_last, kind="pred")
-        return ptx.index("selp.b32", 1, 0, for_all, high=1)
+        return self._group.is_last_to_arrive(lambda: self._in_workspace(counter, 4, 0), count)
 
     def clear(self) -> None:
         for total in self._sums:
@@ -120,9 +111,7 @@ class WarpgroupSums:
         """Each index has an entry of `size` bytes for every consumer of a cluster's tile."""
         ptx, plan, group = self._ptx, self._plan, self._group
         own = (index * plan.cluster_size + group.rank) * plan.tile_warpgroups + group.index_in_tile
-        workspace = ptx.argument(WORKSPACE_ADDRESS, "pointer", "workspace", "workspace")
-        first = ptx.op("mad.wide.u32", start, 1, workspace, kind="b64")
-        return ptx.op("mad.wide.u32", own, size, first, kind="b64")
+        return ptx.op("mad.wide.u32", own, size, self._machine.workspace(start), kind="b64")
 
 
 def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str], *more: str) -> None:

@@ -14,13 +14,14 @@ from rocroller.hopper import partial_sums, tma
 from rocroller.hopper.checks import block_of, check_plan
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.mbarriers import initialize_barrier
 from rocroller.hopper.multiply import Multiplier
 from rocroller.hopper.multiply_f32 import F32Multiplier
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.producer import Producer
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.realigning import Realigner
-from rocroller.hopper.ring import Ring, initialize_barrier
+from rocroller.hopper.ring import Ring
 from rocroller.hopper.work import ClusterSchedule, WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.runs import moved
@@ -33,7 +34,6 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
     group = Workgroup(machine, plan)
     ring, schedule = Ring(ptx, plan, group), ClusterSchedule(machine, plan, group)
     producer = Producer(machine, plan, group, ring)
-    consumer_registers, producer_registers = plan.registers
     with ptx.when(group.is_producer), group.leader():
         producer.prefetch_maps()
         ring.initialize()
@@ -41,22 +41,14 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
             initialize_barrier(ptx, group.mbarrier_address(owner), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
     group.sync_cluster()
-
-    ptx.comment("producer")
-    with ptx.when(group.is_producer):
-        if producer_registers:
-            ptx.emit("setmaxnreg.dec.sync.aligned.u32", producer_registers)
-        producer.run(schedule)
-        ptx.emit("ret")
-
-    ptx.comment("consumers")
-    if producer_registers:
-        ptx.emit("setmaxnreg.inc.sync.aligned.u32", consumer_registers)
-    _Consumer(machine, plan, group, ring, schedule).run()
+    group.specialise(
+        plan.registers,
+        lambda: producer.run(schedule),
+        lambda: _Consumer(machine, plan, group, ring, schedule).run(),
+    )
 
     if plan.cluster_size > 1:
         ptx.in_clusters_of(plan.cluster_size)
-    ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
     predicates = [*schedule.predicates, *tma.predicates(ptx.tensor_maps)]
     if schedule.shares_tiles:
         most = COUNTER_BYTES // (4 * plan.cluster_size * plan.tile_warpgroups)

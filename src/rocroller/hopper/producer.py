@@ -10,9 +10,10 @@ from rocroller.command import Node
 from rocroller.expr import Int
 from rocroller.hopper.copying import Copier
 from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.mbarriers import expect, wait
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.realigning import MisalignedLines
-from rocroller.hopper.ring import Ring, expect, wait
+from rocroller.hopper.ring import Ring
 from rocroller.hopper.tiling import StagedOperand
 from rocroller.hopper.tma import TmaTiles, gated
 from rocroller.hopper.weights import interleave

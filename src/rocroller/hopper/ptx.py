@@ -152,6 +152,15 @@ class Ptx:
             yield index
 
     @contextmanager
+    def forever(self, name: str) -> Iterator[None]:
+        """A loop that ends only when its threads return."""
+        self.place(top := self.label(name))
+        with self._scope():
+            self.emit('.pragma "nounroll"')
+            yield
+            self.emit("bra.uni", top)
+
+    @contextmanager
     def _scope(self) -> Iterator[None]:
         self._known, self._depth = self._known.new_child(), self._depth + 1
         yield

@@ -6,10 +6,11 @@ over twice as long as one of data, so loads leave out the rows whose sums nobody
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from rocroller import expr
-from rocroller.command import Node
+from rocroller.command import Node, Tensor
 from rocroller.compute.indices import Indices
 from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
@@ -19,7 +20,8 @@ from rocroller.hopper.tiling import Panels
 from rocroller.program.ir import Place, Window, gate_of
 from rocroller.program.runs import moved
 
-_LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_LOAD = LOAD.format(3)
 _STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
 _MAX_BOX_LINES = 256
 _STRIDE_LIMIT = 2**40
@@ -130,21 +132,28 @@ class TmaTiles:
 
 
 def _fields(plan: HopperPlan, window: Window, layout: Panels) -> tuple[Int, ...]:
-    """A map needs mapped memory even if no box touches it, and good strides even if none is used.
-
-    So an empty or absent tensor becomes one element of the output's memory.
-    """
     tensor, some_output = window.tensor, plan.dots.stores[0].window.tensor
     is_empty = expr.less(window.limit(plan.k) if plan.k in window.axes else tensor.address, 1)
-    address = expr.select(is_empty, some_output.address // 16 * 16, tensor.address)
     dimensions = [window.dimension(layout.inner), window.dimension(layout.outer), *window.points]
-    sizes = [tensor.size(dimensions[0]) // layout.packing, *map(tensor.size, dimensions[1:])]
+    return map_fields(tensor, dimensions, is_empty, some_output, layout.packing)
+
+
+def map_fields(
+    tensor: Tensor, dimensions: Sequence[str], is_empty: Int, output: Tensor, packing: int = 1
+) -> tuple[Int, ...]:
+    """All but the last of a TensorMap's fields. It has at least three dimensions.
+
+    A map needs mapped memory even if no box touches it, and good strides even if none is used. So
+    an empty or absent tensor becomes one element of an output's memory.
+    """
+    address = expr.select(is_empty, output.address // 16 * 16, tensor.address)
+    sizes = [tensor.size(dimensions[0]) // packing, *map(tensor.size, dimensions[1:])]
     extents = [expr.select(is_empty, 1, size) for size in sizes]
     strides = [
         expr.select(expr.less(1, extent), tensor.dtype.bytes_for(tensor.stride(dimension)), 16)
         for dimension, extent in zip(dimensions[1:], extents[1:], strict=True)
     ]
-    return (address, *extents, *strides) if window.points else (address, *extents, 1, *strides, 16)
+    return (address, *extents, *strides) if dimensions[2:] else (address, *extents, 1, *strides, 16)
 
 
 def gated(load: Node, indices: Indices, corner: Place) -> Place:
@@ -162,7 +171,10 @@ def await_stores(ptx: Ptx, pending: int) -> None:
 def predicates(maps: list[TensorMap]) -> list[Predicate]:
     found = [
         Predicate(
-            expr.less(expr.maximum(*tensor_map.fields[4:6]), _STRIDE_LIMIT),
+            expr.less(
+                functools.reduce(expr.maximum, tensor_map.described(tensor_map.fields)[2]),
+                _STRIDE_LIMIT,
+            ),
             f"the strides of {tensor_map.name} below 2^40 bytes",
         )
         for tensor_map in maps

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rocroller import expr
@@ -16,17 +16,73 @@ from rocroller.hopper.tiling import WARPGROUP
 _LAST_BARRIER = 15
 
 
-class Workgroup:
-    """The consumer warpgroups come first, and the producer last."""
+class Warpgroups:
+    """The consumers come first, and the producer last."""
 
-    def __init__(self, machine: PtxMachine, plan: HopperPlan) -> None:
-        ptx, thread = machine.ptx, machine.thread
-        self._ptx, self._plan = ptx, plan
+    def __init__(self, machine: PtxMachine) -> None:
+        ptx, thread, warps = machine.ptx, machine.thread, machine.threads // 32
+        self._ptx, self._consumers = ptx, warps // 4 - 1
         # A shuffle tells ptxas that all lanes agree, so it can use its uniform registers.
-        warp = ptx.index("shfl.sync.idx.b32", thread // 32, 0, 31, -1, high=plan.threads // 32 - 1)
+        warp = ptx.index("shfl.sync.idx.b32", thread // 32, 0, 31, -1, high=warps - 1)
         self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % 32
         self.thread = thread % WARPGROUP
         self.shared = machine.shared
+
+    @property
+    def is_producer(self) -> Int:
+        return expr.equal(self.warpgroup, self._consumers)
+
+    def specialise(
+        self, registers: tuple[int, int], produce: Callable[[], None], consume: Callable[[], None]
+    ) -> None:
+        """Sends each warpgroup its way. `registers` are a consumer's, and the producer's or 0."""
+        ptx, (of_consumer, of_producer) = self._ptx, registers
+        ptx.directives.append(".minnctapersm 1")  # lets ptxas spend all registers
+        ptx.comment("producer")
+        with ptx.when(self.is_producer):
+            if of_producer:
+                ptx.emit("setmaxnreg.dec.sync.aligned.u32", of_producer)
+            produce()
+            ptx.emit("ret")
+        ptx.comment("consumers")
+        if of_producer:
+            ptx.emit("setmaxnreg.inc.sync.aligned.u32", of_consumer)
+        consume()
+
+    @contextmanager
+    def leader(self) -> Iterator[None]:
+        """A block for one thread of the warpgroup, the same each time."""
+        with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
+            yield
+
+    def sync_warpgroup(self) -> None:
+        self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)
+
+    def sync_consumers(self, barrier: Int = 0, wait: bool = True) -> None:
+        instruction = "bar.sync" if wait else "bar.arrive"
+        self._ptx.emit(instruction, barrier + self._consumers + 1, self._consumers * WARPGROUP)
+
+    def is_last_to_arrive(self, counter: Callable[[], str], count: Int) -> Int:
+        """Publishes the warpgroup's stores, and bumps the counter at an address in global memory.
+
+        The leader's atomic, and the barrier after it, also acquire what the others have stored.
+        """
+        ptx = self._ptx
+        self.sync_warpgroup()
+        is_last = ptx.op("mov.pred", 0, kind="pred")
+        with self.leader():
+            earlier = ptx.op("atom.acq_rel.gpu.global.inc.u32", f"[{counter()}]", count - 1)
+            ptx.emit("setp.eq.u32", is_last, earlier, count - 1)
+        for_all = ptx.op("bar.red.or.pred", self.warpgroup + 1, WARPGROUP, is_last, kind="pred")
+        return ptx.index("selp.b32", 1, 0, for_all, high=1)
+
+
+class Workgroup(Warpgroups):
+    """Those of a loop of dots, with their place in the tile and in the cluster."""
+
+    def __init__(self, machine: PtxMachine, plan: HopperPlan) -> None:
+        super().__init__(machine)
+        ptx, self._plan = machine.ptx, plan
         self.rank: Int = 0
         if plan.cluster_size > 1:
             self.rank = ptx.index("mov.u32", "%cluster_ctarank", high=plan.cluster_size - 1)
@@ -35,10 +91,6 @@ class Workgroup:
         self.position = {
             a: self.rank // step % plan.cluster[a] for a, step in self.rank_step.items()
         }
-
-    @property
-    def is_producer(self) -> Int:
-        return expr.equal(self.warpgroup, self._plan.consumers)
 
     @property
     def index_in_tile(self) -> Int:
@@ -56,12 +108,6 @@ class Workgroup:
         step = self.rank_step[axis]
         return self.rank - self.position[axis] * step + position * step
 
-    @contextmanager
-    def leader(self) -> Iterator[None]:
-        """A block for one thread of the warpgroup, the same each time."""
-        with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
-            yield
-
     def mbarrier_address(self, consumer: Int) -> Int:
         """A consumer's own mbarrier, which counts bytes that are sent to it outside the ring."""
         plan = self._plan
@@ -74,18 +120,10 @@ class Workgroup:
         """Where the producer interleaves, each of its warps has one too, after the consumers'."""
         return self._ptx.at(self.mbarrier_address(self.warp + self._plan.consumers))
 
-    def sync_warpgroup(self) -> None:
-        self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)
-
     def sync_tile(self) -> None:
         """Among the consumers that work on one tile."""
         count = self._plan.tile_warpgroups
         self._ptx.emit("bar.sync", _LAST_BARRIER - self.warpgroup // count, count * WARPGROUP)
-
-    def sync_consumers(self, barrier: Int = 0, wait: bool = True) -> None:
-        consumers = self._plan.consumers
-        instruction = "bar.sync" if wait else "bar.arrive"
-        self._ptx.emit(instruction, barrier + consumers + 1, consumers * WARPGROUP)
 
     def sync_cluster(self) -> None:
         """Wait for every thread of the cluster that has not ended. It orders no memory."""

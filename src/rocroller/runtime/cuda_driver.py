@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rocroller.contract import Contract
@@ -17,7 +18,7 @@ try:
 except ImportError:
     raise Error("NVIDIA GPUs need cuda-bindings: pip install cuda-bindings") from None
 
-_MAP_BYTES, _MAP_FIELDS = 128, 7
+_MAP_BYTES = 128
 _LOG_BYTES = 4096
 
 
@@ -66,12 +67,11 @@ class CudaGpu(Gpu):
         self, function: _Function, grid: Dim3, arguments: bytes, map_fields: Sequence[int]
     ) -> Start:
         handle, contract, offsets = function
+        values = iter(map_fields)
         with self._current():
             maps = [
-                _encode(each.element_bytes, each.box[0], *map_fields[first : first + _MAP_FIELDS])
-                for first, each in zip(
-                    range(0, len(map_fields), _MAP_FIELDS), contract.tensor_maps, strict=True
-                )
+                _encode(each.element_bytes, *each.described((*islice(values, len(each.fields)),)))
+                for each in contract.tensor_maps
             ]
         block = ctypes.create_string_buffer(b"".join([*maps, arguments]))
         first = ctypes.addressof(block)
@@ -174,10 +174,15 @@ def _configuration(shape: tuple[Dim3, Dim3, int], stream: int) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _encode(element_bytes: int, width: int, address: int, *sizes: int) -> bytes:
+def _encode(
+    element_bytes: int,
+    address: int,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+) -> bytes:
     """A tensor map. Its swizzle is as wide as a line of its box."""
-    extents, strides, lines = sizes[:3], sizes[3:5], sizes[5]
-    span = width * element_bytes
+    span = box[0] * element_bytes
     swizzle = f"{span}B" if span > 16 else "NONE"
     encoded = _call(
         driver.cuTensorMapEncodeTiled,
@@ -186,7 +191,7 @@ def _encode(element_bytes: int, width: int, address: int, *sizes: int) -> bytes:
         address,
         [driver.cuuint64_t(extent) for extent in extents],
         [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(extent) for extent in (width, lines, 1)],
+        [driver.cuuint32_t(extent) for extent in box],
         [driver.cuuint32_t(1)] * len(extents),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),

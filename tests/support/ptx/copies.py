@@ -1,5 +1,7 @@
 """Asynchronous copies. A load poisons its destination at once, and lands as late as it can."""
 
+import math
+
 import numpy as np
 
 from support.ptx.barriers import mbarrier_at
@@ -15,19 +17,15 @@ _COMPLETES = "mbarrier::complete_tx::bytes"
 class TensorMap:
     """With the limits of cuTensorMapEncodeTiled. The swizzle is as wide as a line of the box."""
 
-    def __init__(self, element_bytes, width, address, *sizes):
-        self._element_bytes, self._address, self._span = (
-            element_bytes,
-            address,
-            width * element_bytes,
-        )
-        self._extents, self._strides = sizes[:3], (element_bytes, *sizes[3:5])
-        self._box = (width, sizes[5], 1)
+    def __init__(self, element_bytes, address, extents, strides, box):
+        self._element_bytes, self._address, self._box = element_bytes, address, box
+        self._extents, self._strides = extents, (element_bytes, *strides)
+        self._span = box[0] * element_bytes
         rules = {
             "elements of 1, 2, 4 or 8 bytes": element_bytes in (1, 2, 4, 8),
             "an address that is a multiple of 16": address and address % 16 == 0,
             "extents in 1..2^32": all(1 <= extent <= 2**32 for extent in self._extents),
-            "strides of 16n below 2^40": all(x % 16 == 0 and 0 <= x < 2**40 for x in sizes[3:5]),
+            "strides of 16n below 2^40": all(x % 16 == 0 and 0 <= x < 2**40 for x in strides),
             "a box of 1..256 each way": all(1 <= extent <= 256 for extent in self._box),
             "lines of 16, 32, 64 or 128 bytes": self._span in (16, 32, 64, 128),
         }
@@ -37,13 +35,14 @@ class TensorMap:
     def in_shared(self, shared, start):
         """The indices of a box's bytes, in rows of 16."""
         require(start % 128 == 0, "a box in shared memory is misaligned")
-        units = np.arange(start, start + self._box[1] * self._span, 16)
+        units = np.arange(start, start + math.prod(self._box[1:]) * self._span, 16)
         return shared.indices(swizzled(units, self._span), 16)
 
     def in_global(self, corner):
         """Which of a box's elements lie in the tensor, and their addresses."""
+        require(len(corner) == len(self._box), "a box has another rank than its map")
         require(corner[0] * self._element_bytes % 16 == 0, "a box in global memory is misaligned")
-        places = np.indices(self._box[::-1]).reshape(3, -1)[::-1].T + corner
+        places = np.indices(self._box[::-1]).reshape(len(corner), -1)[::-1].T + corner
         is_inside = ((places >= 0) & (places < self._extents)).all(1)
         return is_inside, self._address + places[is_inside] @ self._strides
 
@@ -112,7 +111,7 @@ def _send(warp, shared, indices, data, barrier_address):
 
 
 @instruction(
-    f"cp.async.bulk.tensor.3d.shared::cluster.global.{_COMPLETES}"
+    f"cp.async.bulk.tensor.[34]d.shared::cluster.global.{_COMPLETES}"
     "(.multicast::cluster)?(.L2::cache_hint)?"
 )
 def _load_box(warp, multicasts, has_hint, destination, box, barrier, *more):

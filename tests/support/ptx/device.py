@@ -14,7 +14,6 @@ from support.ptx.launch import Launch
 from support.ptx.memory import GlobalMemory
 from support.ptx.parsing import Kernel, require
 
-_MAP_FIELDS = 7
 _MOST_SHARED_BYTES = 227 * 1024
 
 
@@ -38,9 +37,9 @@ class SimulatedHopper(Gpu):
         kernel, contract = function
         require(tuple(grid[1:]) == (1, 1), "only a grid along x is simulated")
         values, end = [], 0
-        for i, each in enumerate(contract.tensor_maps):
-            fields = map_fields[i * _MAP_FIELDS :][:_MAP_FIELDS]
-            values.append(TensorMap(each.element_bytes, each.box[0], *fields))
+        for each in contract.tensor_maps:
+            fields, map_fields = map_fields[: len(each.fields)], map_fields[len(each.fields) :]
+            values.append(TensorMap(each.element_bytes, *each.described(fields)))
         for each in contract.arguments:
             end += -end % each.size + each.size
             values.append(arguments[end - each.size : end])

@@ -73,7 +73,7 @@ def _store_global(warp, count, name, address, sources):
     block[indices] = lane_bytes(warp, count, name, sources)
 
 
-@instruction("atom.acq_rel.gpu.global.inc.u32")
+@instruction("atom.(?:acq_rel|relaxed).gpu.global.inc.u32")
 def _increment(warp, result, address, limit):
     block, indices = _in_global(warp, address, 4)
     earlier = np.empty(indices.shape, np.uint8)

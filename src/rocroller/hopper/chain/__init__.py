@@ -1,0 +1,1 @@
+"""The pipeline for a loop of two chained dots."""
