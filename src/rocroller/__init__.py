@@ -10,6 +10,7 @@ kernels run on `rocroller.emulator`. Whatever a caller can get wrong raises an `
 
 from rocroller import settings, trace
 from rocroller import torch as _torch  # noqa: F401 (it registers itself)
+from rocroller.api.attention.calls import attention, paged_attention
 from rocroller.api.checkpoints import from_checkpoint
 from rocroller.api.compiling import compile
 from rocroller.api.foreign import ForeignKernel
@@ -92,6 +93,7 @@ __all__ = [
     "UnsupportedError",
     "Value",
     "__version__",
+    "attention",
     "bf6",
     "bf8",
     "bf8_fnuz",
@@ -128,6 +130,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "paged_attention",
     "precompile",
     "quantize",
     "random",

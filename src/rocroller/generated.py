@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.contract import Contract
 from rocroller.errors import Error
 from rocroller.solution import Solution
@@ -38,7 +38,7 @@ class Code(NamedTuple):
 class Generated:
     """A kernel as text and as what its driver loads."""
 
-    command: Command
+    command: AnyCommand
     solution: Solution
     arch: str
     backend: str  # "asm", "rocdl" or "ptx"

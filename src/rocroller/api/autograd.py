@@ -21,6 +21,7 @@ _has_warned = False
 call_operator: Any = None
 outside_graph: Any = None
 call_jitted: Any = None
+refuse_backward: Any = None
 
 
 def is_tracing() -> bool:
@@ -67,6 +68,16 @@ def before_launch(args: Sequence[Any], outs: Sequence[Any], workspace: Any = Non
     if outs or workspace is not None:
         for tensor in tensors_of((*outs, workspace)):
             torch.autograd.graph.increment_version(tensor)
+
+
+def with_no_backward(launch: Callable[[], Any], args: Sequence[Any], outs: Sequence[Any]) -> Any:
+    """The results of `launch`. A backward pass that reaches them raises."""
+    torch = sys.modules.get("torch")
+    if torch is None or not ((torch.is_grad_enabled() and _requires_grad(args)) or is_tracing()):
+        if outs:
+            before_launch((), outs)
+        return launch()
+    return refuse_backward(launch, tensors_of(args), outs)
 
 
 def check_outs(outs: Sequence[Any]) -> None:

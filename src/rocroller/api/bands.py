@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from rocroller.api.problem import Problem
+from rocroller.command import Attention
 from rocroller.layout import power_of_two_from
 from rocroller.target import lookup
 
@@ -30,6 +31,9 @@ def fine(m: int, arch: str) -> int:
 def typical_sizes(problem: Problem, arch: str, bands: Bands) -> dict[str, int]:
     """With no product the chooser has few answers, so only a reduction's rows are rounded."""
     sizes = dict(problem.sizes)
+    if isinstance(problem.command, Attention):  # whose keys grow by one at each step of decoding
+        long = [axis for axis in ("j" if problem.command.pages else "ij") if sizes[axis] > 128]
+        return sizes | {axis: _in_steps(sizes[axis], 8) for axis in long}
     if problem.command.products:
         return sizes | {"m": bands(sizes["m"], arch)}
     if problem.command.reductions:

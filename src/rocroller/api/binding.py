@@ -14,6 +14,7 @@ import numpy as np
 from rocroller import logs
 from rocroller.api import blocks
 from rocroller.api.arguments import Argument, Array, gathered_order, parts_of
+from rocroller.api.attention import tables
 from rocroller.api.language.terms import Cut
 from rocroller.api.signature import (
     Dim,
@@ -23,7 +24,7 @@ from rocroller.api.signature import (
     Use,
     is_depth,
 )
-from rocroller.command import Command, Scalar, Tensor
+from rocroller.command import AnyCommand, Attention, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
@@ -47,7 +48,7 @@ class Binding:
 
     def __init__(
         self,
-        command: Command,
+        command: AnyCommand,
         signature: Signature,
         arguments: Sequence[Argument],
         outs: Sequence[Array],
@@ -79,6 +80,8 @@ class Binding:
         for use, part in parts.items():
             if use.name:
                 self.views[use.name] = self._input(use, self._cut(use.name, part, use.cuts))
+        if isinstance(command, Attention) and not dry and not self.gpu:
+            tables.check(command, self.views, self.sizes)
         results = signature.new_results(command, self._extents)
         if outs and len(outs) != len(results):
             raise Error(f"out must be {len(results)} array(s), not {len(outs)}")
@@ -141,7 +144,8 @@ class Binding:
             raise Error(f"{label} is not shuffled as its example was; {way}")
         if part.k_dim is not None and not is_depth(self._data_dims(use)[part.k_dim]):
             raise Error(f"{label} must run along K; is a .T missing?")
-        if use.shares and not blocks.serves(use.shares, part.shares, parts["data"].view.shape):
+        shares = use.shares if use.part != "data" else ()
+        if shares and not blocks.serves(shares, part.shares, parts["data"].view.shape):
             raise Error(
                 f"{label} must be one for each block of {blocks.shown(use.shares)}, not of "
                 f"{blocks.shown(part.shares)}; compile a kernel for these arguments"

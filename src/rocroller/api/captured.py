@@ -58,16 +58,16 @@ def variables_of(function: FunctionType) -> Iterator[Variable]:
     code, namespace = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(name, functools.partial(_contents, cell))
-    for name in dict.fromkeys(_global_names(code)):
+    for name in dict.fromkeys(global_names(code)):
         if name in namespace:
             yield Variable(name, functools.partial(namespace.get, name, _UNSET))
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def _contents(cell: CellType) -> Any:

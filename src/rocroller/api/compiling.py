@@ -10,7 +10,7 @@ from rocroller import driver, trace
 from rocroller.api.defaults import checked_solution, choose_arch, choose_kernel, kernel_name
 from rocroller.api.kernel import Kernel, as_tuple
 from rocroller.api.problem import state
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.errors import Error
 from rocroller.runtime.devices import runs
 from rocroller.runtime.launcher import Launcher
@@ -18,7 +18,7 @@ from rocroller.solution import Solution
 
 
 def compile(
-    function: Callable[..., Any] | Command,
+    function: Callable[..., Any] | AnyCommand,
     /,
     *examples: Any,
     arch: str | None = None,

@@ -8,7 +8,7 @@ from typing import Any
 
 from rocroller.api.language.tracing import identifier
 from rocroller.api.problem import Problem
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.command.product import MX_TYPES
 from rocroller.errors import Error
 from rocroller.program.dots import lacks_mx
@@ -18,7 +18,7 @@ from rocroller.solution import Solution
 from rocroller.target import Target, check_fp8_encoding, lookup
 
 
-def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
+def choose_arch(command: AnyCommand, arch: str | None, gpu: Gpu | None) -> str:
     """`arch`, else the arrays' GPU, else the local one, else an emulated chip that fits."""
     types = {tensor.name: tensor.dtype for tensor in command.tensors}
     if arch is None:
@@ -34,7 +34,7 @@ def choose_arch(command: Command, arch: str | None, gpu: Gpu | None) -> str:
     return target.arch
 
 
-def _decoded_in_registers(command: Command, target: Target) -> set[str]:
+def _decoded_in_registers(command: AnyCommand, target: Target) -> set[str]:
     """Narrow weights, scales, and MX without an instruction. The back end checks those."""
     sides = [(product, side) for product in command.products for side in (product.a, product.b)]
     weights = {

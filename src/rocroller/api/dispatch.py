@@ -19,9 +19,9 @@ from rocroller.api.fast_path import FastPath, describe
 from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
 from rocroller.api.specs import Spec, is_number
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.errors import Error, OutOfRegistersError
-from rocroller.runtime.launcher import Launcher
+from rocroller.runtime.launcher import Launcher, for_any_launch
 from rocroller.solution import Solution
 
 _MAX_LAYOUTS = 4096
@@ -100,11 +100,14 @@ class Dispatcher:
 
 
 @functools.cache
-def _launcher(command: Command, solution: Solution, arch: str, name: str) -> Launcher | str:
+def _launcher(command: AnyCommand, solution: Solution, arch: str, name: str) -> Launcher | str:
     """Kept for good, so that each kernel is loaded on a device once.
 
     A lack of registers is kept too, as its message, since it takes a whole generation to find.
     """
+    if (general := for_any_launch(solution)) != solution and not command.axes:
+        shared = _launcher(command, general, arch, name)
+        return shared if isinstance(shared, str) else shared.launched_as(solution)
     try:
         return Launcher(driver.build(command, solution, arch, name))
     except OutOfRegistersError as refusal:

@@ -12,7 +12,7 @@ from rocroller.api.binding import Binding
 from rocroller.api.scaled import PARTS, Scaled
 from rocroller.api.signature import Signature
 from rocroller.api.source import FunctionSource, listed
-from rocroller.command import Command, Scalar
+from rocroller.command import AnyCommand, Scalar
 from rocroller.errors import Error
 from rocroller.runtime import arrays
 from rocroller.runtime.device import Start
@@ -89,7 +89,7 @@ class FastPath:
 
     def __init__(
         self,
-        command: Command,
+        command: AnyCommand,
         signature: Signature,
         arguments: Sequence[Any],
         outs: Sequence[Any],

@@ -19,7 +19,7 @@ from rocroller.api.foreign import ForeignKernel
 from rocroller.api.scaled import Scaled
 from rocroller.api.signature import Signature
 from rocroller.api.specs import Spec, is_array, whole_numbers
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.driver import saved
 from rocroller.errors import Error
 from rocroller.formats import malformed
@@ -54,7 +54,7 @@ class Kernel:
         self._fast_paths: dict[Any, FastPath] = {}
         self.name: str = contract.name
         self.arch: str = generated.arch
-        self.command: Command = generated.command
+        self.command: AnyCommand = generated.command
         self.solution: Solution = generated.solution
         self.assembly: str = generated.assembly
         self.code_object: bytes = generated.code_object

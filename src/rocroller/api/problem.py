@@ -7,24 +7,23 @@ from typing import Any, NamedTuple
 
 from rocroller import runtime, trace
 from rocroller.api.arguments import parts_of
+from rocroller.api.attention.to_attention import ToAttention
 from rocroller.api.binding import Binding
 from rocroller.api.kernel import output_parts
 from rocroller.api.language import tracing
 from rocroller.api.signature import Signature
 from rocroller.api.to_command import ToCommand
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error
 from rocroller.expr import INDEX_MAX
 from rocroller.kernels.addends import addends
 
-_TYPICAL_SIZES = {"b": 1, "m": 4096, "n": 4096, "k": 4096}
-
 
 class Problem(NamedTuple):
     """What to compute, and for which sizes and device its examples ask."""
 
-    command: Command
+    command: AnyCommand
     signature: Signature
     sizes: Mapping[str, int]
     gpu: runtime.Gpu | None
@@ -32,7 +31,7 @@ class Problem(NamedTuple):
 
 
 def state(
-    function: Callable[..., Any] | Command,
+    function: Callable[..., Any] | AnyCommand,
     examples: Sequence[Any],
     outs: Sequence[Any] = (),
     align: int | None = None,
@@ -43,12 +42,12 @@ def state(
     The examples have the `names`, or else those of the function's parameters.
     """
     written = output_parts(outs)
-    if isinstance(function, Command):
+    if isinstance(function, AnyCommand):
         command, signature = function, Signature.of_command(function)
         if align is not None:
             raise Error("a Command states the alignment of each Tensor; leave align out")
         if not examples and not outs:
-            return Problem(command, signature, _TYPICAL_SIZES, None, {})
+            return Problem(command, signature, command.usual_sizes, None, {})
         if len(examples) != len(signature.parameters):
             raise Error(f"give no examples, or one for each of {', '.join(signature.parameters)}")
         arguments = list(map(parts_of, examples, signature.parameters))
@@ -61,9 +60,12 @@ def state(
             traced = tracing.trace(function, names, arguments)
             views = [part.view for part in written]
             with tracing.refusing_at(function):
-                to_command = ToCommand(traced, names, arguments, views, align or ALIGNMENTS[0])
-                command, signature = to_command.finish()
-                addends(command)  # refuses a second K that no kernel can take
+                given = names, arguments, views, align or ALIGNMENTS[0]
+                if isinstance(traced, tracing.Traced):
+                    command, signature = ToCommand(traced, *given).finish()
+                    addends(command)  # refuses a second K that no kernel can take
+                else:
+                    command, signature = ToAttention(traced, *given).finish()
     binding = Binding(command, signature, arguments, written, dry=True)
     for axis, size in binding.sizes.items():
         if size > INDEX_MAX:

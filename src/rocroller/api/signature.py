@@ -3,6 +3,9 @@
 The dimensions of the frame, and then those along which tables are gathered, are numbered from 0.
 Each size of the Command, such as n or n2, is a *group* of them, slowest first. An array fits
 without a copy if its strides let each group be walked as one axis.
+
+A dimension that is never broadcast has a name in place of a number: a product's K, and each of
+attention's.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from rocroller.api.host_part import HostPart
 from rocroller.api.language.terms import Cut, K
 from rocroller.api.language.tracing import Piece, identifier
 from rocroller.api.results import ScaledResult
-from rocroller.command import SCALE_BLOCK, Command, Scalar, Tensor
+from rocroller.command import SCALE_BLOCK, AnyCommand, Scalar, Tensor
 from rocroller.command.tensor import TABLE, axis_of
 from rocroller.dtypes import DType, u8
 from rocroller.errors import Error
@@ -29,7 +32,7 @@ from rocroller.runtime.c_formulas import CFormulas
 from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
-Dim: TypeAlias = int | str | None  # a numbered dimension, K or SECOND_K, or None for a 1
+Dim: TypeAlias = int | str | None  # a numbered dimension, a named one, or None for a 1
 Extents: TypeAlias = Mapping[Dim, int]
 SECOND_K = "k2"
 
@@ -42,7 +45,7 @@ class Use(NamedTuple):
     part: str  # "data", or another of a Scaled's PARTS
     dims: tuple[Dim, ...] | None  # what each of the array's dimensions is; None for a number
     cuts: tuple[Cut | None, ...] = ()  # for each dimension, if it is a slice of the array
-    shares: Shares = ()  # for scales, zeros and a global scale
+    shares: Shares = ()  # for scales, zeros, a global scale and a table of pages
     ordered_by: int | None = None  # the parameter whose `order` it is gathered by, along K
 
     def extents(self, of_data: Extents) -> Extents:
@@ -52,8 +55,12 @@ class Use(NamedTuple):
         return {**of_data, **own}
 
     def shape(self, whole: Sequence[Any]) -> tuple[Any, ...]:
+        """The positions that it covers along each dimension."""
         cuts = self.cuts or (None,) * len(whole)
-        return tuple(cut.extent if cut else n for cut, n in zip(cuts, whole, strict=True))
+        shape = tuple(cut.extent if cut else n for cut, n in zip(cuts, whole, strict=True))
+        if self.part != "data" or not self.shares:
+            return shape
+        return tuple(n * (share or 1) for n, share in zip(shape, self.shares, strict=True))
 
 
 class NewArray(NamedTuple):
@@ -81,9 +88,10 @@ class Signature:
     pieces: tuple[Piece, ...] = ()  # where each output lies, unless each is a whole result
     fixed: tuple[tuple[int, int], ...] = ()  # the dimensions that slices set, with their extents
     scaled: tuple[ScaledResult, ...] = ()
+    orders: tuple[tuple[int, ...], ...] = ()  # of each result in memory, unless its axes say that
 
     @staticmethod
-    def of_command(command: Command) -> Signature:
+    def of_command(command: AnyCommand) -> Signature:
         """A parameter for each input, with one dimension per axis. Scales come with their data."""
         owners = {
             each: (side.tensor.name, part)
@@ -96,17 +104,18 @@ class Signature:
             raise Error(f"{both[0]} is read and written; name the two apart, and pass out=")
         inputs = [each for each in command.arguments if each not in written]
         names = tuple(each.name for each in inputs if each not in owners)
-        numbered = [name for name in command.sizes if axis_of(name) != K]
+        numbered = [name for name in command.sizes if axis_of(name) in (*command.axes, TABLE)]
         dims: dict[str, Dim] = {name: dim for dim, name in enumerate(numbered)}
-        dims |= {name: name for name in (K, *command.sizes) if axis_of(name) == K}
+        dims |= {name: name for name in (K, *command.sizes) if name not in numbered}
         uses = []
         for each in inputs:
             owner, part = owners.get(each, (each.name, "data"))
             use = Use(each.name, names.index(owner), part, None)
             if isinstance(each, Tensor):
                 use = use._replace(dims=tuple(dims[name] for name in each.sizes))
-                if each in owners:
-                    use = use._replace(shares=tuple(command.block(each, x) for x in each.axes))
+                shares = tuple(command.block(each, axis) for axis in each.axes)
+                if each in owners or math.prod(shares) > 1:
+                    use = use._replace(shares=shares)
             uses.append(use)
         groups = {axis: (dim,) for axis, dim in dims.items()}
         results = tuple(tuple(dims[name] for name in tensor.sizes) for tensor in written)
@@ -133,9 +142,9 @@ class Signature:
             )
             for codes, dtype, depth, is_swapped in data.get("scaled", ())
         )
-        return Signature(
-            parameters, uses, rank, groups, several, absent, host, results, pieces, fixed, scaled
-        )
+        orders = tuple(tuple(map(int, order)) for order in data.get("orders", ()))
+        of_results = results, pieces, fixed, scaled, orders
+        return Signature(parameters, uses, rank, groups, several, absent, host, *of_results)
 
     def result_dims(self, index: int) -> tuple[Dim, ...]:
         return self.results[index] if self.results else tuple(range(self.rank))
@@ -151,9 +160,10 @@ class Signature:
         cuts = self.piece(index).cuts or (None,) * len(dims)
         pairs = zip(dims, cuts, strict=True)
         shape = tuple(cut.length if cut else extents.get(dim, 1) for dim, cut in pairs)
-        return NewArray(shape, self.memory_order(dims, axes, unit), dtype)
+        order = list(self.orders[index]) if self.orders else self.memory_order(dims, axes, unit)
+        return NewArray(shape, order, dtype)
 
-    def new_results(self, command: Command, extents: Extents) -> list[NewArray]:
+    def new_results(self, command: AnyCommand, extents: Extents) -> list[NewArray]:
         return [
             self.result(i, x.sizes, x.unit, *self.as_stored(i, x.dtype, x.block, extents))
             for i, (x, _) in enumerate(command.outputs)
@@ -190,8 +200,8 @@ class Signature:
     def _rank_of(self, index: int) -> int:
         return sum(dim is not None for dim in self.result_dims(index))
 
-    def in_c(self, command: Command) -> CFormulas:
-        """The host's part, for a header whose caller gives only the sizes b, m, n and k."""
+    def in_c(self, command: AnyCommand) -> CFormulas:
+        """The host's part, for a header whose caller gives only the Command's sizes."""
         if self.pieces or self.fixed or any(use.cuts for use in self.uses):
             raise Error(
                 "a header cannot slice or concatenate; make each part an argument or result"
@@ -206,7 +216,7 @@ class Signature:
             formula("size", source=(use.parameter, index)): size_of[dim]
             for use in self.uses
             for index, dim in enumerate(use.dims or ())
-            if use.part == "data" and dim in size_of
+            if use.part == "data" and dim in size_of and not use.shares
         }
         formulas = self.host.scalars
         scalars = {
@@ -311,5 +321,5 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
 
 
 def is_depth(dim: Dim) -> bool:
-    """Whether a product sums over it."""
+    """Whether it is named, as those that a product sums over are."""
     return isinstance(dim, str)

@@ -154,7 +154,7 @@ class Variant:
             given = dict(leaves)
             for index, value in zip(others, values, strict=True):
                 is_number = self._leaves[index].kind == forms.NUMBER
-                given[index] = _TracedNumber(value, type(leaves[index])) if is_number else value
+                given[index] = TracedNumber(value, type(leaves[index])) if is_number else value
             in_order = [given[index] for index in sorted(given)]
             args, named = forms.assembled(self._form, in_order, self._objects)
             return self._function(*args, **named)
@@ -162,7 +162,7 @@ class Variant:
         return function, tuple(self._leaves[index].name for index in others)
 
 
-class _TracedNumber(Value):
+class TracedNumber(Value):
     """To the user's `isinstance` it is still an int or a float, or a branch would go astray."""
 
     def __init__(self, value: Value, kind: type) -> None:

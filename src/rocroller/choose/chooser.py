@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from importlib import import_module
 from typing import Any
 
 from rocroller.choose import direct, several
-from rocroller.command import Command
+from rocroller.command import AnyCommand, Attention
 from rocroller.errors import Error
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
@@ -17,17 +18,20 @@ _NO_PIPELINE = {"stages": 1, "prefetch": 0, "lds_prefetch": 0}
 
 
 def choose(
-    command: Command, arch: Target | str, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+    command: AnyCommand, arch: Target | str, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> Solution:
     target = lookup(arch)
     given = Solution.from_dict(fixed)
     fixed = {
         field.name: getattr(given, field.name) for field in fields(given) if field.name in fixed
     }
-    if missing := [a for a in command.sizes if a in "bmnk" and a not in sizes]:
+    needed = ("b", "h", "kv", "i", "j") if isinstance(command, Attention) else tuple("bmnk")
+    if missing := [a for a in command.sizes if a in needed and a not in sizes]:
         raise Error(
             f"choosing a Solution needs the size of {', '.join(missing)}; add it to `sizes`"
         )
+    if isinstance(command, Attention):
+        return shortlist(command, target, sizes, 1, fixed)[0]
     sizes = {axis: int(sizes.get(axis, 1)) for axis in "bmnk"}
     if command.products:
         return shortlist(command, target, sizes, 1, fixed)[0]
@@ -35,17 +39,19 @@ def choose(
 
 
 def shortlist(
-    command: Command,
+    command: AnyCommand,
     target: Target,
     sizes: Mapping[str, int],
     count: int,
     fixed: Mapping[str, Any] | None = None,
     most_results: float = math.inf,
 ) -> list[Solution]:
-    """The Solutions for products that the rule ranks highest, the best first.
+    """The Solutions for products or attention that the rule ranks highest, the best first.
 
     Their tiles have at most `most_results` elements, if there are any so small.
     """
+    if isinstance(command, Attention):
+        return _for_attention(command, target, sizes, fixed or {})[:count]
     if target.is_amd:
         from rocroller.choose.amd.gemm import check, ranked
     else:
@@ -56,7 +62,7 @@ def shortlist(
 
 def fallbacks(
     solution: Solution,
-    command: Command,
+    command: AnyCommand,
     target: Target,
     sizes: Mapping[str, int],
     fixed: Mapping[str, Any],
@@ -65,6 +71,9 @@ def fallbacks(
 
     A smaller tile takes fewer registers, less LDS and less code, and spans fewer rows.
     """
+    if isinstance(command, Attention):
+        yield from (x for x in _for_attention(command, target, sizes, fixed) if x != solution)
+        return
     if not command.products:
         if "tile" not in fixed:
             yield from direct.smaller(solution, command)
@@ -81,3 +90,14 @@ def fallbacks(
     plain = {name: value for name, value in _NO_PIPELINE.items() if name not in fixed}
     if target.is_amd and not solution.ping_pong:
         yield replace(solution, **plain)  # type: ignore[arg-type]
+
+
+def _for_attention(
+    command: Attention, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+) -> list[Solution]:
+    """The maker's candidates. Those that already have the `fixed` fields come first."""
+    maker = import_module(f"rocroller.choose.{'amd' if target.is_amd else 'hopper'}.attention")
+    whole = {name: max(int(sizes.get(name, n)), 1) for name, n in command.usual_sizes.items()}
+    found = maker.candidates(command, target, whole)
+    found = sorted(found, key=lambda each: replace(each, **fixed) != each)
+    return list(dict.fromkeys(replace(each, **fixed) for each in found))

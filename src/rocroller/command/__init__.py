@@ -1,5 +1,7 @@
 """What to compute, apart from how."""
 
+from typing import TypeAlias
+
 from rocroller.command.attention import Attention, Pages
 from rocroller.command.command import Command
 from rocroller.command.gemm import gemm
@@ -7,9 +9,12 @@ from rocroller.command.node import Node
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Scalar, Tensor
 
+AnyCommand: TypeAlias = Command | Attention
+
 __all__ = [
     "SCALE_BLOCK",
     "SHUFFLED_SCALES",
+    "AnyCommand",
     "Attention",
     "Blocking",
     "Command",

@@ -6,12 +6,14 @@ and `look_up`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any, ClassVar
 
 from rocroller import expr
+from rocroller.command import serialize
 from rocroller.command.node import Node, in_order, node
-from rocroller.command.tensor import Scalar, Tensor, size
+from rocroller.command.tensor import USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import f32, i32
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
@@ -87,6 +89,34 @@ class Attention:
     lse: Tensor | None = None
     pages: Pages | None = None
 
+    # What a Command may have, and attention has none of.
+    axes: ClassVar[tuple[str, ...]] = ()
+    product: ClassVar[None] = None
+    products: ClassVar[tuple[Any, ...]] = ()
+    operands: ClassVar[tuple[Any, ...]] = ()
+    reductions: ClassVar[tuple[Node, ...]] = ()
+    encoded: ClassVar[tuple[Tensor, ...]] = ()
+
+    def __str__(self) -> str:
+        return serialize.listing(self)
+
+    def to_yaml(self) -> str:
+        """As text that `Command.from_yaml` reads."""
+        return serialize.to_yaml(self)
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The fields that are set, with those of its Pages in place of `pages`."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        pages = own.pop("pages")
+        return {name: x for name, x in (own | (vars(pages) if pages else {})).items() if x}
+
+    @staticmethod
+    def of_stated(given: dict[str, Any]) -> Attention:
+        """The inverse of `stated`."""
+        paging = {x.name: given.pop(x.name) for x in fields(Pages) if x.name in given}
+        return Attention(**given, pages=Pages(**paging) if paging else None)
+
     @property
     def outputs(self) -> tuple[tuple[Tensor, None], ...]:
         """As a Command's, with no graph of their values."""
@@ -98,13 +128,17 @@ class Attention:
         roots = self.scale, self.mask, self.score, self.sinks, self.out_scale
         return in_order(root for root in roots if root)
 
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that its functions read."""
+        return tuple(dict.fromkeys(each.source for each in self.nodes if each.op == "gather"))
+
     @cached_property
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
         pages = self.pages
         tables = (pages.table, pages.lengths, pages.query_starts) if pages else ()
-        read = [each.source for each in self.nodes if each.op == "gather"]
         scalars = [each.source for each in self.nodes if each.op == "scalar"]
-        found = (self.q, self.k, self.v, *tables, *read, self.out, self.lse, *scalars)
+        found = (self.q, self.k, self.v, *tables, *self.inputs, self.out, self.lse, *scalars)
         return tuple(dict.fromkeys(each for each in found if each))
 
     @cached_property
@@ -115,6 +149,17 @@ class Attention:
     def sizes(self) -> tuple[str, ...]:
         """Those that a launch gives."""
         return tuple(dict.fromkeys(name for tensor in self.tensors for name in tensor.sizes))
+
+    @property
+    def usual_sizes(self) -> dict[str, int]:
+        """What it is tuned for and reported on, if nobody names any."""
+        sizes = {"b": 1, "h": 32, "kv": 8, "d": self.depths[0], "e": self.depths[1]}
+        if self.pages:
+            batch, slots = 32, self.pages.slots
+            entries = -(-USUAL_SIZE // slots)
+            sizes |= {"b": batch, "i": batch, "start": batch + 1, "j": entries * slots}
+            sizes |= {"slot": slots, "page": batch * entries}
+        return {name: sizes.get(name, USUAL_SIZE) for name in self.sizes}
 
     def block(self, tensor: Tensor, axis: str) -> int:
         """The positions along an axis that share one of the tensor's elements."""

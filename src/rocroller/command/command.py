@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from rocroller import expr, files
 from rocroller.command import serialize
+from rocroller.command.attention import Attention
 from rocroller.command.node import Node, in_order, index
 from rocroller.command.product import Operand, Product
-from rocroller.command.tensor import AXES, TABLE, Scalar, Tensor
+from rocroller.command.tensor import AXES, TABLE, USUAL_SIZE, Scalar, Tensor
 from rocroller.dtypes import i64
 from rocroller.errors import Error
 from rocroller.formats import malformed
@@ -62,11 +65,11 @@ class Command:
         return serialize.to_yaml(self)
 
     @staticmethod
-    def from_yaml(text: str) -> Command:
+    def from_yaml(text: str) -> Command | Attention:
         """The Command that `to_yaml` wrote."""
         data = files.parse_yaml(text, "the Command", serialize.MAX_YAML_BYTES)
         with malformed("the Command"):
-            return Command(serialize.outputs_from(data))
+            return from_data(data)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -139,6 +142,16 @@ class Command:
         own = (name for tensor in self.tensors for name in tensor.sizes)
         return tuple(dict.fromkeys([*self.axes, *own]))
 
+    @property
+    def usual_sizes(self) -> dict[str, int]:
+        """What it is tuned for and reported on, if nobody names any."""
+        return {name: 1 if name == "b" else USUAL_SIZE for name in self.sizes}
+
+    @property
+    def needs(self) -> dict[str, expr.Int]:
+        """What the sizes of a launch must be, whichever back end runs it."""
+        return {}
+
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
         return expr.ceil_div(tensor.size(axis), self.block(tensor, axis))
@@ -202,6 +215,14 @@ class Command:
                 raise Error("one kernel cannot both multiply matrices and gather; compile two")
             if each.op == "gather" and any(x.op == "reduce" for x in in_order(each.args)):
                 raise Error("a position cannot come from a reduction; compile two kernels")
+
+
+def from_data(data: Mapping[str, Any]) -> Command | Attention:
+    """The inverse of `serialize.to_data`."""
+    data = serialize.FORMAT.migrated(data, data["format"], "the Command")
+    if "attention" in data:
+        return Attention.of_stated(serialize.attention_from(data))
+    return Command(serialize.outputs_from(data))
 
 
 def _rank(tensor: Tensor) -> int:

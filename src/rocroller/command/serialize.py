@@ -14,58 +14,98 @@ from rocroller.command.expand import FUNCTIONS, call
 from rocroller.command.node import Node
 from rocroller.command.product import MX_BLOCK, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor, axis_of
+from rocroller.dtypes import bool_, f32, i32
 from rocroller.errors import Error
 from rocroller.formats import Format
 
 if TYPE_CHECKING:
-    from rocroller.command.command import Command
+    from rocroller.command import AnyCommand
 
 FORMAT = Format()
 MAX_YAML_BYTES = 2**20
 _MAX_BLOCK = 2**16
+_ATTENTION_TENSORS = ("q", "k", "v", "out", "lse", "table", "lengths", "query_starts")
+_ATTENTION_GRAPHS = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
+_ATTENTION_NUMBERS = {
+    "depths": lambda x: tuple(map(int, x)),
+    "causal": bool,
+    "window": int,
+    "slots": int,
+}
 
 
-def to_data(command: Command) -> dict[str, Any]:
+def to_data(command: AnyCommand) -> dict[str, Any]:
     """Lists, dicts, strings and ints. Each operation names its operands by their row."""
     rows = {each: row for row, each in enumerate(command.nodes)}
-    return {
+    data = {
         "format": FORMAT.version,
         "arguments": [_argument_data(argument) for argument in command.arguments],
         "operations": [_node_data(each, rows) for each in command.nodes],
-        "outputs": [{"name": out.name, "value": rows[value]} for out, value in command.outputs],
     }
+    if hasattr(command, "stated"):
+        return data | {"attention": {k: _field_data(x, rows) for k, x in command.stated.items()}}
+    return data | {"outputs": [{"name": x.name, "value": rows[y]} for x, y in command.outputs]}
 
 
 def outputs_from(data: Mapping[str, Any]) -> tuple[tuple[Tensor, Node], ...]:
-    """The inverse of `to_data`. Every operation is checked as if it were built in code."""
-    data = FORMAT.migrated(data, data["format"], "the Command")
-    arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
-    nodes: dict[int, Node] = {}
-    for row, entry in enumerate(data["operations"]):
-        nodes[row] = _node(entry, [nodes[arg] for arg in entry.get("of", ())], arguments)
+    """Of what `to_data` gives. Every operation is checked as if it were built in code."""
+    arguments, nodes = _graph(data, _node)
     return tuple((arguments[out["name"]], nodes[out["value"]]) for out in data["outputs"])
 
 
-def to_yaml(command: Command) -> str:
+def attention_from(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for an Attention, whose `stated` fields it gives."""
+    (arguments, nodes), stated = _graph(data, _attention_node), {}
+    for name, value in data["attention"].items():
+        if name in _ATTENTION_NUMBERS:
+            stated[name] = _ATTENTION_NUMBERS[name](value)
+        elif name in _ATTENTION_TENSORS and isinstance(arguments[value], Tensor):
+            stated[name] = arguments[value]
+        elif nodes[value].dtype is _ATTENTION_GRAPHS[name]:
+            stated[name] = nodes[value]
+        else:
+            raise ValueError(name)
+    return stated
+
+
+def to_yaml(command: AnyCommand) -> str:
     import yaml
 
     return yaml.safe_dump(to_data(command), default_flow_style=None, sort_keys=False, width=100)
 
 
-def listing(command: Command) -> str:
+def listing(command: AnyCommand) -> str:
     """One line for each operation and each output."""
     names = {each: f"%{row}" for row, each in enumerate(command.nodes)}
     lines = []
     for each, name in names.items():
         operands = [*_leaf_text(each), *(names[arg] for arg in each.args)]
-        lines.append(f"{name}: {each.dtype} = {each.op} {', '.join(operands)}")
+        lines.append(f"{name}: {each.dtype} = {each.op} {', '.join(operands)}".rstrip())
+    if hasattr(command, "stated"):
+        stated = [f"  {k} = {names.get(x) or _text(x)}" for k, x in command.stated.items()]
+        return "\n".join([*lines, "attention:", *stated])
     return "\n".join(lines + [f"{_text(out)} = {names[value]}" for out, value in command.outputs])
+
+
+def _graph(data: Mapping[str, Any], read: Any) -> tuple[dict[str, Any], dict[int, Node]]:
+    arguments = {entry["name"]: _argument(entry) for entry in data["arguments"]}
+    nodes: dict[int, Node] = {}
+    for row, entry in enumerate(data["operations"]):
+        nodes[row] = read(entry, [nodes[arg] for arg in entry.get("of", ())], arguments)
+    return arguments, nodes
+
+
+def _field_data(value: Any, rows: Mapping[Node, int]) -> Any:
+    if isinstance(value, Node):
+        return rows[value]
+    return list(value) if isinstance(value, tuple) else getattr(value, "name", value)
 
 
 def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:
     data: dict[str, Any] = {"name": argument.name, "type": argument.dtype.name}
     if isinstance(argument, Tensor):
-        axes = "".join(argument.axes) if argument.sizes == argument.axes else list(argument.sizes)
+        are_letters = all(len(name) == 1 for name in argument.sizes)
+        axes = "".join(argument.sizes) if are_letters else list(argument.sizes)
         data |= {"axes": axes, "unit": argument.unit, "align": argument.align}
         if argument.block != 1:
             data["block"] = argument.block
@@ -154,6 +194,19 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
         (value,) = args
         return getattr(node, op)(value, dtype)
     raise Error(f"the Command has an operation {op!r:.40} that is unknown or has a wrong source")
+
+
+def _attention_node(data: Mapping[str, Any], args: list[Node], arguments: Any) -> Node:
+    op, source = data["op"], data.get("source")
+    if op == "score":
+        return node.node(op, f32)
+    if op == "index" and source in ("b", "h", "kv", "i", "j"):
+        return node.node(op, i32, (), source)
+    if op == "gather" and [arg.dtype for arg in args] == [i32] * len(arguments[source].axes):
+        return node.node(op, arguments[source].dtype, tuple(args), arguments[source])
+    if op in ("index", "gather", "load", "product", "reduce", "reduce_blocks", "encode"):
+        raise ValueError(op)
+    return _node(data, args, arguments)
 
 
 def _leaf_text(each: Node) -> list[str]:

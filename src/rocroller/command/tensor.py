@@ -22,6 +22,7 @@ from rocroller.layout import Digit, Layout
 TABLE = "t"
 AXES = ("b", "m", "n", "k", TABLE)
 ALIGNMENTS = (16, 8, 4, 2, 1)
+USUAL_SIZE = 4096
 SCALE_BLOCK = 32  # elements along k that share one scale
 
 

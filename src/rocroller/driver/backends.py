@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from rocroller import trace
-from rocroller.command import Attention, Command
+from rocroller.command import AnyCommand
 from rocroller.command.tensor import check_name
 from rocroller.contract import Predicate
 from rocroller.errors import Error
@@ -18,7 +18,7 @@ _BACKENDS = {"asm": ("amd.asm", True), "rocdl": ("amd.rocdl", True), "ptx": ("ho
 
 
 def generate(
-    command: Command,
+    command: AnyCommand,
     solution: Solution,
     arch: Target | str,
     name: str = "kernel",
@@ -34,8 +34,7 @@ def generate(
     with trace.range("generate"):
         package = import_module(f"rocroller.{_BACKENDS[chosen][0]}")
         code = package.generate(program_for(command, solution.tile), solution, target, name)
-    if isinstance(command, Attention):
-        needs = (Predicate(holds, need) for need, holds in command.needs.items())
-        predicates = (*needs, *code.contract.predicates)
-        code = code._replace(contract=replace(code.contract, predicates=predicates))
+    needs = (Predicate(holds, need) for need, holds in command.needs.items())
+    predicates = (*needs, *code.contract.predicates)
+    code = code._replace(contract=replace(code.contract, predicates=predicates))
     return Generated(command, solution, target.arch, chosen, **code._asdict())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rocroller import logs, settings, trace
-from rocroller.command import Command, serialize
+from rocroller.command import AnyCommand, serialize
 from rocroller.driver import backends, cache, dumps
 from rocroller.errors import internal_checks
 from rocroller.generated import Generated
@@ -16,7 +16,7 @@ from rocroller.target import Target, lookup
 
 
 def build(
-    command: Command,
+    command: AnyCommand,
     solution: Solution,
     arch: Target | str,
     name: str = "kernel",

@@ -13,7 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rocroller import expr
-from rocroller.command import Command, serialize
+from rocroller.command import serialize
+from rocroller.command.command import from_data
 from rocroller.command.tensor import check_name
 from rocroller.contract import Argument, Contract, Predicate, TensorMap
 from rocroller.errors import Error
@@ -31,7 +32,7 @@ def _with_plain_signature(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-FORMAT = Format((_with_plain_signature,))
+FORMAT = Format((_with_plain_signature, dict))  # version 3 may hold an Attention
 _MAGIC = b"rocroller kernel"
 _FOOTER = struct.Struct(f"<QI{len(_MAGIC)}s")  # the code's length, a CRC-32 of all before, _MAGIC
 
@@ -79,7 +80,7 @@ def loads(data: bytes, origin: str = "the saved kernel") -> tuple[Generated, dic
         record = json.loads(body[length + 1 :])
         record = FORMAT.migrated(record, record["format"], origin)
         generated = Generated(
-            command=Command(serialize.outputs_from(record["command"])),
+            command=from_data(record["command"]),
             solution=Solution.from_dict(record["solution"]),
             arch=lookup(record["arch"]).arch,
             backend=str(record["backend"]),

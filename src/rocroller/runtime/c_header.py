@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from string import Template
 
 from rocroller import expr
-from rocroller.command import Command, Scalar, serialize
+from rocroller.command import AnyCommand, Scalar, serialize
 from rocroller.contract import COUNTER_BYTES, Contract
 from rocroller.errors import UnsupportedError
 from rocroller.generated import Generated
@@ -162,7 +162,7 @@ def c_header(generated: Generated, host: CFormulas | None = None) -> str:
     )
 
 
-def _fields(command: Command, prefix: str, host: CFormulas) -> tuple[list[str], dict[str, str]]:
+def _fields(command: AnyCommand, prefix: str, host: CFormulas) -> tuple[list[str], dict[str, str]]:
     """The argument struct's lines, and C for each symbol. Suffixes keep names off C's keywords."""
     axes = command.sizes
     lines = [f"int64_t {', '.join(axes)};"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from rocroller import logs, settings, trace
 from rocroller.choose.chooser import choose, fallbacks
-from rocroller.command import Command
+from rocroller.command import AnyCommand
 from rocroller.contract import shape_predicates
 from rocroller.errors import Error, InternalError, OutOfRegistersError
 from rocroller.runtime import tuning_table
@@ -23,7 +23,7 @@ _MAX_CHOICES = 4096
 _TRIES_OF_ONE_TILE = 2  # with its pipeline, and without
 
 
-def tuned(command: Command, target: Target, sizes: Mapping[str, int]) -> Iterator[Solution]:
+def tuned(command: AnyCommand, target: Target, sizes: Mapping[str, int]) -> Iterator[Solution]:
     """The tuning table's Solution for this very device, or else that for the whole chip."""
     whole = lookup(target.arch)
     if found := tuning_table.tuned(command, target, sizes):
@@ -37,7 +37,7 @@ def tuned(command: Command, target: Target, sizes: Mapping[str, int]) -> Iterato
 
 
 def chosen(
-    command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+    command: AnyCommand, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> Iterator[Solution]:
     """The chooser's Solution, then ever smaller ones. `fixed` fields are kept."""
     if scheduler := settings.get("scheduler"):
@@ -50,7 +50,7 @@ def chosen(
 
 
 @lru_cache(_MAX_CHOICES)
-def _first_choice(command: Command, target: Target, sizes: Any, fixed: Any) -> Solution:
+def _first_choice(command: AnyCommand, target: Target, sizes: Any, fixed: Any) -> Solution:
     return choose(command, target, dict(sizes), dict(fixed))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rocroller import trace
-from rocroller.command import Command, Scalar, Tensor
+from rocroller.command import AnyCommand, Scalar, Tensor
 from rocroller.command.tensor import AXES, axis_of
 from rocroller.contract import COUNTER_BYTES, Argument
 from rocroller.dtypes import u8
@@ -155,7 +155,7 @@ def common_gpu(views: Mapping[str, View]) -> Gpu | None:
 
 
 def symbol_values(
-    command: Command,
+    command: AnyCommand,
     sizes: Mapping[str, int],
     views: Mapping[str, View],
     scalars: Mapping[str, Any],
@@ -196,7 +196,7 @@ def _view(tensor: Tensor, array: np.ndarray | View) -> View:
 
 
 def _extents(
-    command: Command, views: Mapping[str, View], given: Mapping[str, int]
+    command: AnyCommand, views: Mapping[str, View], given: Mapping[str, int]
 ) -> dict[str, int]:
     """The sizes, each from `given` or else the least that the arrays allow."""
     room: dict[str, int] = {}

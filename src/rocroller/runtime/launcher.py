@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +16,15 @@ from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.runtime.device import Device, Dim3, Gpu, Start
 from rocroller.runtime.devices import runs
+from rocroller.solution import Solution
 
 _MAX_PREPARED = 512
+
+
+def for_any_launch(solution: Solution) -> Solution:
+    """One Solution for all that have the same code, and differ only in launch parameters."""
+    splits = solution.split_k if solution.split_in_cluster else min(solution.split_k, 2)
+    return replace(solution, split_k=splits, group_size=min(solution.group_size, 1))
 
 
 class Evaluated(NamedTuple):
@@ -38,6 +47,15 @@ class Launcher:
         self.varying += [f"{scalar.name}.bits" for scalar in scalars]
         self._functions: dict[Gpu, Any] = {}
         self._loading = threading.Lock()
+
+    def launched_as(self, solution: Solution) -> Launcher:
+        """The same loaded kernel, with the launch parameters of another Solution."""
+        own = {"splits": solution.split_k, "group_size": solution.group_size}
+        values = {name: own.get(name, x) for name, x in self.contract.launch_parameters.items()}
+        twin = copy.copy(self)
+        twin.contract = replace(self.contract, launch_parameters=values)
+        twin.generated = replace(self.generated, solution=solution, contract=twin.contract)
+        return twin
 
     @cached_property
     def _predicates(self) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocroller import settings
-from rocroller.command import Command, Operand, Tensor
+from rocroller.command import AnyCommand, Operand, Tensor
 from rocroller.command.product import MX_BLOCK
 from rocroller.dtypes import e8m0
 from rocroller.errors import Error
@@ -93,7 +93,7 @@ class TuningTable(Mapping[Key, Entry]):
             raise Error(f"the tuning table {self._place}, entry {number + 1}: {error}") from None
 
 
-def key_of(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Key:
+def key_of(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> Key:
     assert command.product
     product, output = command.product, command.outputs[0][0]
     a, b = (_as_traced(side, sizes) for side in (product.a, product.b))
@@ -118,7 +118,7 @@ def in_use() -> Mapping[Key, Entry]:
     return _read_once(place, status.st_mtime_ns, status.st_size)
 
 
-def tuned(command: Command, arch: Target | str, sizes: Mapping[str, int]) -> Solution | None:
+def tuned(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> Solution | None:
     """The table's Solution for this problem, in either storage order of the output."""
     table = in_use() if len(command.products) == 1 else {}
     if not table:

@@ -27,6 +27,12 @@ def _call_jitted(*args: Any) -> Any:
     return operators.call_jitted(*args)
 
 
+def _refuse_backward(*args: Any) -> Any:
+    from rocroller.torch import no_backward
+
+    return no_backward.call(*args)
+
+
 def _call_on_values(*args: Any) -> Any:
     from rocroller.torch import spelling
 
@@ -40,7 +46,7 @@ def _on_tensors() -> Any:
 
 
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
-autograd.call_jitted = _call_jitted
+autograd.call_jitted, autograd.refuse_backward = _call_jitted, _refuse_backward
 _value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
 
 if "torch" in sys.modules:  # so that an exported program finds its operators

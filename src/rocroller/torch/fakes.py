@@ -19,7 +19,7 @@ from rocroller.api.scaled import Scaled, elements_of
 from rocroller.api.signature import Dim, Signature
 from rocroller.api.specs import spec
 from rocroller.api.variant import Variant
-from rocroller.command import Command, Node
+from rocroller.command import AnyCommand, Node
 from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.runtime import formulas
@@ -28,7 +28,7 @@ _UNKNOWN_SIZE = 32  # stands in for a size that depends on data, and so has no v
 
 
 class Stated(NamedTuple):
-    command: Command
+    command: AnyCommand
     signature: Signature
     args: Sequence[Any]  # those that the kernel takes
 
@@ -59,7 +59,7 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
     return Stated(problem.command, signature, args)
 
 
-def results(command: Command, signature: Signature, args: Sequence[Any]) -> list[torch.Tensor]:
+def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> list[torch.Tensor]:
     # A module may hold tensors on another device, which its kernel does not read.
     read = [args[use.parameter] for use in signature.uses]
     device = autograd.tensors_of([*read, *args])[0].device
@@ -77,11 +77,12 @@ def scaled_results(signature: Signature, args: Sequence[Any]) -> list[tuple[Scal
 def _extents(signature: Signature, args: Sequence[Any]) -> Iterator[tuple[Dim, Any]]:
     """Each dimension's, as a Binding finds them, with no test that would give a symbol a value."""
     yield from signature.fixed
+    named = {dim for dims in signature.results for dim in dims if dim}
     for use in signature.uses:
         if use.dims and use.part == "data":
             shape = use.shape(_elements(args[use.parameter])[0])
             for dim, extent in zip(use.dims, shape, strict=False):
-                if isinstance(dim, int) and not _is_one(extent):
+                if (isinstance(dim, int) or dim in named) and not _is_one(extent):
                     yield dim, extent
 
 

@@ -20,6 +20,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear, quantize, results
+from rocroller.api.attention import calls as attention
 from rocroller.api.scaled import Scaled, let_torch_load
 from rocroller.api.specs import is_number
 from rocroller.command.node import CODE_TYPES
@@ -43,7 +44,7 @@ FORMAT = Format((_with_blocks,))
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
 # Each has `run` and `dispatcher`.
-_FAMILIES = {"matmul": gemm, "linear": linear, "quantize": quantize}
+_FAMILIES = {"matmul": gemm, "linear": linear, "quantize": quantize, "attention": attention}
 _MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = FORMAT.version
 _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
@@ -73,7 +74,7 @@ def call(
         if not isinstance(tensor, (FakeTensor, FunctionalTensor)):
             refuse_subclass(torch, tensor)
     if not torch.compiler.is_compiling():
-        _refuse_derivatives(tensors)
+        refuse_derivatives(tensors)
         if detach:
             autograd.before_launch(tensors, ())
             tensors = [tensor.detach() for tensor in tensors]
@@ -82,6 +83,8 @@ def call(
         return _regrouped(torch.ops.rocroller.call(text, stored, tensors, wholes, reals))
     if torch.is_grad_enabled():
         autograd.check_outs(outs)
+        if not detach:
+            refuse_out(tensors)
     flattened = (text, stored, [tensor.detach() for tensor in tensors], wholes, reals)
     if torch.compiler.is_compiling() or _follows_writes():
         torch.ops.rocroller.call_into(*flattened, list(outs))
@@ -115,7 +118,7 @@ def _follows_writes() -> bool:
     return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
 
 
-def _refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
+def refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
     """`torch.func` and forward mode would take a missing derivative for 0."""
     functorch = torch._C._functorch
     for tensor in tensors:
@@ -125,6 +128,15 @@ def _refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
             tensor
         ):
             raise Error(NO_BACKWARD)
+
+
+def refuse_out(tensors: Sequence[torch.Tensor]) -> None:
+    """An `out` has no history, through which a backward pass could come to be refused."""
+    if any([tensor.requires_grad for tensor in tensors]):  # noqa: C419 (for `torch.compile`)
+        raise Error(
+            "an input requires grad, and out= would hide that there is no backward pass; leave it "
+            "out, or call under torch.no_grad()"
+        )
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:

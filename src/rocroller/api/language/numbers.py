@@ -22,6 +22,10 @@ def parameter(tracer: TraceState, index: int, example: Any) -> Term:
     return _number(tracer, leaf, value, own_type)
 
 
+def constant(tracer: TraceState, value: float) -> Term:
+    return _number(tracer, literal(value), value, None)
+
+
 def size(tracer: TraceState, extent: Extent) -> Term:
     return _number(tracer, extent.formula, extent.example, None)
 

@@ -63,6 +63,9 @@ def apply(op: str, *operands: Any, at_least: DType = bool_) -> Term:
         dtype = bool_ if op in _BITWISE else i32
     if op in ("floor_divide", "remainder") and dtype.kind == "float":
         raise Error("// and % take integers; for floats, divide and convert with .astype")
+    if op in ("floor_divide", "remainder") and tracer_of(operands).for_scores:
+        x, divisor = operands  # by a constant it takes a few instructions, and else dozens
+        operands = x, numbers.fixed(divisor) if getattr(divisor, "formula", None) else divisor
     types = {x.dtype for x in operands if not numbers.on_host(x)}
     if op in _SIGN_MATTERS and u32 in types and any(type_.kind == "int" for type_ in types):
         raise Error("u32 and a signed integer have no common type; convert one with .astype")
@@ -206,6 +209,8 @@ def _compare(op: str, a: Any, b: Any) -> Term:
         wide = _array_types(operands) or {i32}
         dtype = wide.pop()
         on_host = [x for x in operands if numbers.on_host(x)]
+        if dtype is i32 and tracer_of(operands).for_scores:  # f64 is too slow for every score
+            on_host = [x for x in on_host if not (isinstance(x, Term) and x.dtype is i32)]
         if wide or any(isinstance(x, Term) or not fits(x, dtype) for x in on_host):
             dtype = f64
     nodes = [as_node(x, dtype) for x in operands]

@@ -25,7 +25,8 @@ from rocroller.runtime.formulas import Guard, formula, literal
 
 K, REDUCED = "k", "reduced"  # the places of dimensions that a product or a reduction has used up
 _NOT_THE_USERS = ("rocroller.", "numpy.", "torch.")
-_PLACED = ("argument", "gather", "matmul", "concatenate", "position", "random", "reduction")
+_PLACED: tuple[str, ...] = ("argument", "element", "gather", "matmul")
+_PLACED += ("concatenate", "position", "random", "reduction")
 
 
 class Cut(NamedTuple):
@@ -165,6 +166,8 @@ class TraceState:
     )  # whose values are floats, whatever the codes
     guards: dict[Node, str] = field(default_factory=dict)
     random_streams: int = 0
+    attention: Any = None  # the Request, once the function has attended
+    for_scores: bool = False  # while attention's mask or score function runs
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rocroller.api.arguments import Argument, Array
-from rocroller.api.language import numbers, operations, slices
+from rocroller.api.language import attended, numbers, operations, slices
 from rocroller.api.language.frames import Frame
 from rocroller.api.language.promotion import known_to_numpy
 from rocroller.api.language.quantized import Quantized
@@ -73,13 +73,14 @@ def parameter_names(function: Callable[..., Any], count: int) -> tuple[str, ...]
 
 def trace(
     function: Callable[..., Any], names: Sequence[str], examples: Sequence[Argument]
-) -> Traced:
+) -> Traced | attended.Request:
     arrays = [part for parts in examples for part in parts.values() if isinstance(part, Array)]
     has_doubles = any(part.view.dtype is f64 and part.view.shape for part in arrays)
     tracer = TraceState(names, f64 if has_doubles else f32)
-    values = [_value(index, parts, tracer) for index, parts in enumerate(examples)]
+    values = [parameter(index, parts, tracer) for index, parts in enumerate(examples)]
     with refusing_at(function):
-        return _finished(function(*values), tracer)
+        returned = function(*values)
+        return (attended.finished if tracer.attention else _finished)(returned, tracer)
 
 
 @contextlib.contextmanager
@@ -102,7 +103,7 @@ def refusing_at(function: Callable[..., Any]) -> Iterator[None]:
         raise Error(f"{_place(function, error)}{reason}; use rr's functions in a kernel") from error
 
 
-def _value(index: int, parts: Argument, tracer: TraceState) -> Value | None:
+def parameter(index: int, parts: Argument, tracer: TraceState) -> Value | None:
     if not parts:
         return None
     data = parts["data"]

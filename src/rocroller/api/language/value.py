@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api.language import numbers, operations, powers, product, views
+from rocroller.api.language import look_ups, numbers, operations, powers, product, views
 from rocroller.api.language.terms import Extent, Term, users_line
 from rocroller.api.specs import is_number, swapped
 from rocroller.command.expand import round_stochastically
@@ -39,7 +39,8 @@ class _Memory:
 def lifted(operation: Callable[..., Term], *operands: Any) -> Value:
     """An operation on Terms and numbers, for Values and numbers."""
     result = operation(*(x._term if isinstance(x, Value) else x for x in operands))
-    return Size(result) if numbers.is_size(result) else Value(result)
+    is_known = numbers.is_size(result) or (result.formula and result.tracer.for_scores)
+    return Size(result) if is_known else Value(result)
 
 
 def _unary(op: str) -> Callable[[Value], Value]:
@@ -103,6 +104,9 @@ class Value:
     def __getitem__(self, index: Any) -> Value:
         """Slices, new axes, or the rows that an array of integers names."""
         items = index if isinstance(index, tuple) else (index,)
+        if self._held.tracer.for_scores:
+            positions = [item._term if isinstance(item, Value) else item for item in items]
+            return Value(look_ups.indexed(self._term, positions))
         arrays = [isinstance(item, Value) and not item._held.formula for item in items]
         terms = [x._term if is_array else x for x, is_array in zip(items, arrays, strict=True)]
         return Value(views.indexed(self._term, tuple(terms)), None if any(arrays) else self._memory)
@@ -120,7 +124,10 @@ class Value:
         raise Error("a Value is not known while tracing; use rr.where, &, | and ~, not if or and")
 
     def _unknown(self, *args: Any, **options: Any) -> Any:
-        raise Error("a Value is not known while tracing; use rr's functions, not math's")
+        way = "use rr's functions, not math's"
+        if self._held.tracer.for_scores:
+            way += ", and subscript only arrays that are arguments"
+        raise Error(f"a Value is not known while tracing; {way}")
 
     __float__ = __int__ = __index__ = __iter__ = __array__ = _unknown
 

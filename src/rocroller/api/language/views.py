@@ -18,7 +18,9 @@ from rocroller.errors import Error
 
 def indexed(x: Term, index: Any) -> Term:
     """An item is a slice, a whole number, None, `...`, or once a Term of integers."""
-    items = _one_for_each_axis(list(index) if isinstance(index, tuple) else [index], x)
+    items = list(index) if isinstance(index, tuple) else [index]
+    _check_gathers(items := list(map(_checked, items)))
+    items = one_for_each_axis(items, x)
     old = iter(range(len(x.extents)))
     sources = [None if item is None else next(old) for item in items]
     for source, item in zip(sources, items, strict=True):
@@ -73,13 +75,18 @@ def positions(like: Term) -> Term:
     return operations.apply("minimum", counted, last)
 
 
-def _one_for_each_axis(items: list[Any], x: Term) -> list[Any]:
+def one_for_each_axis(items: list[Any], x: Term) -> list[Any]:
     """With whole numbers as ints, and slices in place of `...`."""
     items = list(map(_checked, items))
     dots = [at for at, item in enumerate(items) if item is ...]
     spare = len(x.extents) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or len(dots) > 1:
         raise Error(f"too many indices for the shape {x.shape}")
+    at = dots[0] if dots else len(items)
+    return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
+
+
+def _check_gathers(items: list[Any]) -> None:
     if arrays := [item for item in items if isinstance(item, Term)]:
         # NumPy moves the gathered axes to the front if anything stands between these. PyTorch not.
         picks = [at for at, item in enumerate(items) if isinstance(item, Term | int)]
@@ -87,8 +94,6 @@ def _one_for_each_axis(items: list[Any], x: Term) -> list[Any]:
             raise Error("a kernel gathers along one axis at a time; use np.take_along_axis")
         if picks[-1] - picks[0] >= len(picks):
             raise Error("index with the number and with the array in two steps, as x[0][:, ids]")
-    at = dots[0] if dots else len(items)
-    return [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
 
 
 def _checked(item: Any) -> Any:

@@ -19,7 +19,7 @@ __all__ = ["of_client", "of_foreign", "of_generated"]
 
 def of_generated(kernel: Generated, sizes: Mapping[str, int] | None, path: files.StrPath) -> None:
     """Models a launch on dense tensors of these sizes, or of usual ones."""
-    chosen = sizes or launches.usual_sizes(kernel.command)
+    chosen = sizes or kernel.command.usual_sizes
     files.write(path, page(Subject.of(kernel, chosen, lambda: launches.dense(kernel, chosen))))
 
 

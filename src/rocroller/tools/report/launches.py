@@ -9,16 +9,10 @@ from typing import Any
 import numpy as np
 
 from rocroller import expr, runtime
-from rocroller.command import Command, Tensor
+from rocroller.command import AnyCommand, Tensor
 from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.verify.inputs import MAX_BYTES
-
-USUAL_SIZE = 4096
-
-
-def usual_sizes(command: Command) -> dict[str, int]:
-    return {axis: 1 if axis == "b" else USUAL_SIZE for axis in command.sizes}
 
 
 def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:
@@ -30,7 +24,7 @@ def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:
     return runtime.bind(kernel, arguments, sizes, device=device)
 
 
-def _zeros(command: Command, tensor: Tensor, sizes: Mapping[str, int]) -> np.ndarray:
+def _zeros(command: AnyCommand, tensor: Tensor, sizes: Mapping[str, int]) -> np.ndarray:
     shape = expr.evaluator([command.extent(tensor, axis) for axis in tensor.axes])(sizes)
     extents, dtype = dict(zip(tensor.axes, shape, strict=True)), tensor.dtype
     if tensor.blocking:
