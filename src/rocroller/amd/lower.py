@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 
 from rocroller import expr, trace
 from rocroller.amd import passes
+from rocroller.amd.chain.items import ChainItems
+from rocroller.amd.chain.plan import plan_chain
 from rocroller.amd.fit import fit, threads
 from rocroller.amd.items import PipelinedItems
 from rocroller.amd.machine import WaveMachine
@@ -18,6 +20,7 @@ from rocroller.amd.wave import Wave
 from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, Predicate, shape_predicates
 from rocroller.errors import Error
+from rocroller.program.chains import chain_of
 from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
@@ -57,16 +60,21 @@ def lower(
     new_wave: Callable[[Target, tuple[int, int, int]], W],
 ) -> Lowered[W]:
     with trace.range("plan"):
-        planned = plan_of(program, solution, target)
+        chain = chain_of(program)
+        chained = plan_chain(chain, solution, target) if chain else None
+        planned = None if chained else plan_of(program, solution, target)
         stages = passes.run(planned) if planned else []
     with trace.range("lower"):
         count = threads(planned.geometry.dots if planned else None, solution, target)
         x, y, z = (*(solution.workgroup_size or [count]), 1, 1)[:3]
         wave = new_wave(target, (x, y, z))
         machine = WaveMachine(wave)
+        items: PipelinedItems | ChainItems | None = None
         if planned:
-            _, steps = stages[-1]
-            items = PipelinedItems(wave, machine, planned, steps)
+            items = PipelinedItems(wave, machine, planned, stages[-1][1])
+        elif chained:
+            items = ChainItems(wave, machine, chained)
+        if items:
             items.lower()
             work, lds_bytes, workspace_bytes = items.work, items.lds_bytes, items.workspace_bytes
             grid, needs = work.grid, work.predicates

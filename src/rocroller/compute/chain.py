@@ -7,7 +7,7 @@ scores. It hands over each trip's scores, and takes the weights.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from rocroller.command import Node
 from rocroller.command.node import in_order
@@ -19,7 +19,7 @@ from rocroller.compute.teams import Parts
 from rocroller.layout import LANE
 from rocroller.program.chains import Chain, Link
 from rocroller.program.ir import axes_of
-from rocroller.program.runs import runs_of
+from rocroller.program.runs import Run, runs_of
 
 _PARALLEL_TERMS = 2  # of a row's reduction in one thread, so that no step waits for the last
 
@@ -29,10 +29,15 @@ class ChainState:
 
     Every list of elements is in the order of `places_of`. `accumulator` has the back end's own
     registers, in which the second dot sums.
+
+    `has_max3` says that the back end's "fmax" and "fmin" take three operands too.
     """
 
-    def __init__(self, values: Evaluator, chain: Chain, accumulator: Elements) -> None:
+    def __init__(
+        self, values: Evaluator, chain: Chain, accumulator: Elements, has_max3: bool = False
+    ) -> None:
         self._values, self._chain, self._alu = values, chain, values.machine.alu
+        self._has_max3 = has_max3
         self._distances = lane_distances(values.layout.owned_by(LANE, [chain.loop.span.axis]))
         self.parts: Parts = [
             list(accumulator)
@@ -61,15 +66,40 @@ class ChainState:
         _define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
         roots = [link.fade, link.weights, *link.next.values()]
         own_sums = {link.next[state].args[2] for state in self._chain.sums}
-        for node in self._computed_once(trip, roots):
-            if node.op == "reduce":
-                _define(trip, [node], [self._reduced(trip, node, node not in own_sums)])
-            else:
-                _keep(trip, [node])
+        self._compute_once(trip, roots, own_sums)
         fade, weights, *following = (_elements(trip, root, like=root) for root in roots)
         for state, elements in zip(link.next, following, strict=True):
             self._assign(state, elements)
         return weights, fade
+
+    def weigh_by_runs(
+        self, trip: Evaluator, link: Link, scores: Elements, take: Callable[[Run, Elements], None]
+    ) -> Elements:
+        """The same for a back end that allocates registers as it goes. Each run of weights is
+        summed and handed to `take` as soon as it is made, so few are alive at once."""
+        _define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
+        whole = axes_of(link.weights)
+        own_sums = dict.fromkeys(link.next[state].args[2] for state in self._chain.sums)
+        sums = [each for each in own_sums if axes_of(each.args[0]) == whole]
+        roots = [link.weights, *(each.args[0] for each in sums)]
+        self._compute_once(trip, roots, own_sums)
+        totals: dict[tuple[object, ...], Elements] = {}
+        for run, (weights, *terms) in evaluated(trip, roots, runs_of(trip.layout, whole)):
+            for each, elements in zip(sums, terms, strict=True):
+                key = each, *(run.start[axis] for axis in axes_of(each))
+                add = functools.partial(self._alu.compute, "add", each.dtype)
+                for element in elements:
+                    totals[key] = add(totals[key], [element]) if key in totals else [element]
+            take(run, weights)
+        for each in sums:
+            rows = ([x[axis] for axis in axes_of(each)] for x in places_of(trip.layout, each))
+            _define(trip, [each], [[totals[each, *row][0] for row in rows]])
+        roots = [link.fade, *link.next.values()]
+        self._compute_once(trip, roots, own_sums)
+        fade, *following = (_elements(trip, root, like=root) for root in roots)
+        for state, elements in zip(link.next, following, strict=True):
+            self._assign(state, elements)
+        return fade
 
     def fade(self, factors: Elements) -> None:
         """Multiplies the accumulator by what `weigh` gave."""
@@ -107,12 +137,22 @@ class ChainState:
         found = in_order(roots, values.holds)
         return [x for x in found if x.args and x.dtype is x.dtype.wide and {*axes_of(x)} <= rows]
 
+    def _compute_once(
+        self, trip: Evaluator, roots: Sequence[Node], own_sums: Collection[Node]
+    ) -> None:
+        for node in self._computed_once(trip, roots):
+            if node.op != "reduce":
+                _keep(trip, [node])
+            elif not trip.holds(node):
+                _define(trip, [node], [self._reduced(trip, node, node not in own_sums)])
+
     def _computed_once(self, trip: Evaluator, roots: Sequence[Node]) -> list[Node]:
-        """Reductions, what they reduce, and what is common to a row or to a key."""
+        """Reductions, what they reduce, and what several of a thread's scores have in common."""
         nodes = in_order(roots, trip.holds)
         reduced = {node.args[0] for node in nodes if node.op == "reduce"}
-        whole = axes_of(self._chain.plain.scores)
-        return [x for x in nodes if x in reduced or (axes_of(x) and axes_of(x) != whole)]
+        held = trip.layout.held
+        whole = held(axes_of(self._chain.plain.scores))
+        return [x for x in nodes if x in reduced or (axes_of(x) and held(axes_of(x)) < whole)]
 
     def _reduced(self, trip: Evaluator, reduction: Node, among_lanes: bool) -> Elements:
         (value,), op, rows = reduction.args, reduction.source.op, axes_of(reduction)
@@ -125,9 +165,9 @@ class ChainState:
         combine = functools.partial(self._alu.compute, op, reduction.dtype)
         columns = [list(column) for column in zip(*terms.values(), strict=True)]
         ways = min(_PARALLEL_TERMS, len(columns))
-        totals = columns[:ways]
-        for number, column in enumerate(columns[ways:]):
-            totals[number % ways] = combine(totals[number % ways], column)
+        totals, step = columns[:ways], 2 if self._has_max3 and op in ("fmax", "fmin") else 1
+        for number, first in enumerate(range(ways, len(columns), step)):
+            totals[number % ways] = combine(totals[number % ways], *columns[first : first + step])
         total = functools.reduce(combine, totals)
         return self._among_lanes(op, reduction, total) if among_lanes else total
 

@@ -1,0 +1,217 @@
+"""A stream's way from memory to LDS.
+
+Each wave loads its own stretch of a tile, through a new buffer descriptor for each slab and trip.
+The descriptor has the 64-bit address, and ends where the stream or the page does. So what lies past
+those reads as zeros, and a trip that does not exist touches no memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
+
+from rocroller.amd.addressing import Addressing
+from rocroller.amd.caching import Caching
+from rocroller.amd.chain.geometry import ELEMENT_BYTES
+from rocroller.amd.chain.tiles import Access, StreamTile
+from rocroller.amd.dequantise import Dequantiser
+from rocroller.amd.geometry import ACCESS_BYTES
+from rocroller.amd.wave import (
+    OUT_OF_RANGE,
+    Buffer,
+    Field,
+    Registers,
+    Wave,
+    bytes_of,
+    masked,
+    words_for,
+)
+from rocroller.compute.indices import Indices
+from rocroller.dtypes import u32
+from rocroller.expr import Int, less, maximum, minimum, select
+from rocroller.program.chains import Trips
+
+Staged = dict[tuple[int, int], Registers]  # a lane's runs of columns, by their position and first
+
+
+class Source(NamedTuple):
+    """`length` positions of a slab from its `first`, which the buffer starts with."""
+
+    buffer: Buffer
+    first: Int
+    length: Int
+
+
+class StreamLoads:
+    """Turns must be aimed at in order, from 0, since each looks up the pages of the next."""
+
+    def __init__(
+        self, wave: Wave, tile: StreamTile, indices: Indices, trips: Trips, caching: Caching
+    ) -> None:
+        self._wave, self._tile, self._trips, self._caching = wave, tile, trips, caching
+        (window, across, paging), span = tile.stream, tile.geometry.chain.loop.span
+        self._addressing = addressing = Addressing(wave, window)
+        self._start, self._bytes = addressing.start(indices.bind), window.tensor.dtype.bits // 8
+        self._dimension, self._depth = window.dimension(span.axis), cast(int, across.limit)
+        self._strides = addressing.stride(span.axis), addressing.stride(across.axis)
+        self.predicate = addressing.within_reach({span.axis: tile.slab, across.axis: self._depth})
+        limit = indices.bind((paging.table if paging else window).limit(span.axis))
+        for each in (window, paging.table) if paging else (window,):
+            limit = select(indices.exists(each), limit, 0)
+        self._limit = wave.materialize(maximum(limit, 0))
+        self._slabs = range(0, tile.stretch, tile.slab)
+        if paging:
+            self._table = Addressing(wave, paging.table)
+            self._table_start = self._table.start(indices.bind)
+            self._page_count = indices.bind(window.tensor.size(paging.page_axis))
+            count = len(self._slabs) * (1 + tile.straddles)
+            self._pages = [wave.registers(1, "page") for _ in range(count)]
+            self._look_up(0)
+
+    def registers(self) -> Staged:
+        """For one tile on its way."""
+        tile, length = self._tile, self._tile.piece.columns
+        places = itertools.product(
+            (slab + at for slab in self._slabs for at in tile.loaders.offsets("position")),
+            tile.loaders.offsets("column")[::length],
+        )
+        name, words = f"{tile.stream.tensor.name} tile", words_for(length * self._bytes)
+        return {place: self._wave.registers(words, name) for place in places}
+
+    def aim(self, turn: Int) -> list[list[Source]]:
+        """For each slab, where this turn's positions lie."""
+        wave, paging, sources = self._wave, self._tile.stream.paging, []
+        pages = iter([wave.uniform(word) for word in self._pages] if paging else ())
+        for slab in self._stretches(turn):
+            sources.append([self._source(*part, next(pages, None)) for part in slab])
+        if paging:
+            self._look_up(turn + 1)
+        return sources
+
+    def fetch(self, sources: Sequence[Sequence[Source]], into: Staged) -> None:
+        wave, slab = self._wave, self._tile.slab
+        for (position, column), registers in into.items():
+            first, *others = sources[position // slab]
+            self._load(registers, first, position % slab, column)
+            for source in others:  # each lane has zeros from all of them but one
+                more, words = wave.registers(len(registers)), _words(registers)
+                self._load(more, source, position % slab, column)
+                wave.compute("or", u32, words, _words(more), into=words)
+
+    def write(self, staged: Staged, start: Int, region: Hashable) -> None:
+        """To the buffer in LDS that begins at `start`."""
+        wave, tile, piece = self._wave, self._tile, self._tile.piece
+        for position, column in staged:
+            if position % piece.positions:
+                continue
+            rows = (staged[position + i, column] for i in range(piece.positions))
+            lines = [self._elements(row) for row in rows]
+            if tile.is_written_transposed:
+                lines = [list(line) for line in zip(*lines, strict=True)]
+            first_line, byte = tile.in_lds(position, column)
+            for i, line in enumerate(lines):
+                access = Access(first_line + i, byte, tile.write_width)
+                own, constant = tile.address(tile.writer, wave.index, wave.lane, access)
+                data = self._widened([field for element in line for field in element])
+                wave.lds_write(data, own + start + constant, access.width, region)
+
+    def fetch_to_lds(
+        self, sources: Sequence[Sequence[Source]], start: Int, region: Hashable
+    ) -> None:
+        """Lanes fill LDS in their order, so each fetches what the swizzle puts in its place."""
+        wave, tile, panel = self._wave, self._tile, self._tile.panel
+        own_line, own_byte = tile.writer(wave.index, wave.lane)
+        own_position = tile.loaders.position("position", lane=wave.lane)
+        start = start + wave.index * (tile.stretch * panel.line_bytes)
+        for slab, (source,) in zip(self._slabs, sources, strict=True):
+            for position in tile.loaders.offsets("position"):
+                swizzled = panel.permute(own_line, own_byte) ^ panel.permute(slab + position, 0)
+                for first in range(0, tile.columns * ELEMENT_BYTES, panel.line_bytes):
+                    offset = (own_position + position) * self._strides[0] + swizzled + first
+                    offset = masked(offset, less(swizzled, self._depth * ELEMENT_BYTES - first))
+                    at = start + first * tile.positions + (slab + position) * panel.line_bytes
+                    wave.load_to_lds(at, source.buffer, offset, ACCESS_BYTES, region, self._caching)
+
+    def _stretches(self, turn: Int) -> list[list[tuple[Int, Int, Int]]]:
+        """For each slab and each page that it touches: the position, the first and the count."""
+        wave, tile, paging = self._wave, self._tile, self._tile.stream.paging
+        found: list[list[tuple[Int, Int, Int]]] = []
+        start = wave.materialize(self._trips.start(turn) + wave.index * tile.stretch)
+        limit = wave.materialize(select(less(turn, self._trips.count), self._limit, 0))
+        for position in (start + slab for slab in self._slabs):
+            count = minimum(maximum(limit - position, 0), tile.slab)
+            if not paging or not tile.straddles:
+                found.append([(position, 0, count)])
+                continue
+            early = minimum(count, maximum(paging.slots - position % paging.slots, 0))
+            found.append([(position, 0, early), (position + early, early, count - early)])
+        return found
+
+    def _look_up(self, turn: Int) -> None:
+        wave, paging = self._wave, self._tile.stream.paging
+        assert paging
+        dimension = paging.table.dimension(self._tile.geometry.chain.loop.span.axis)
+        parts = itertools.chain.from_iterable(self._stretches(turn))
+        for word, (position, _, count) in zip(self._pages, parts, strict=True):
+            entry = self._table.moved(self._table_start, dimension, position // paging.slots)
+            wave.load(word, wave.buffer(entry, select(count, 4, 0)), 0, 4)
+
+    def _source(self, position: Int, first: Int, count: Int, page: Int | None) -> Source:
+        start, paging = self._start, self._tile.stream.paging
+        if paging and page is not None:
+            count = select(less(-1, page), select(less(page, self._page_count), count, 0), 0)
+            start = self._addressing.moved(start, paging.page_axis, maximum(page, 0))
+            position = position % paging.slots
+        start = self._addressing.moved(start, self._dimension, position)
+        size: Int = OUT_OF_RANGE
+        if self._ends_by_size:
+            size = maximum(count - 1, 0) * self._strides[0] + self._depth * self._bytes
+        return Source(self._wave.buffer(start, select(count, size, 0)), first, count)
+
+    @property
+    def _ends_by_size(self) -> bool:
+        """Whether lanes need no mask for their positions. If a tensor's rows overlap, those past
+        the end may then read earlier ones in place of zeros, which is as harmless."""
+        return self._tile.is_contiguous and not self._tile.straddles
+
+    def _load(self, into: Registers, source: Source, position: int, column: int) -> None:
+        wave, tile = self._wave, self._tile
+        own_position, own_column = (
+            tile.loaders.position(axis, lane=wave.lane) for axis in tile.loaders.digits
+        )
+        row = own_position + position - source.first
+        tests = [less(own_column, self._depth - column)]
+        if not self._ends_by_size:
+            tests += [less(-1, row), less(row, source.length)]
+        if not tile.is_contiguous:  # so that the offsets are not invariants, with a register each
+            own_column = select(source.length, own_column, 0)
+        offset = maximum(row, 0) * self._strides[0] + own_column * self._strides[1]
+
+        def load(into: Registers, column: int, count: int) -> None:
+            at = masked(offset + column * self._strides[1], *tests)
+            wave.load(into, source.buffer, at, count * self._bytes, self._caching)
+
+        if tile.is_contiguous:
+            with wave.scope(tile.straddles):
+                load(into, column, tile.piece.columns)
+            return
+        words = [wave.registers(1) for _ in range(tile.piece.columns)]
+        for i, word in enumerate(words):
+            with wave.scope():
+                load(word, column + i, 1)
+        wave.gather([field for word in words for field in bytes_of(word, 0, self._bytes)], into)
+
+    def _elements(self, row: Registers) -> list[list[Field]]:
+        size = self._bytes
+        return [bytes_of(row, i * size, size) for i in range(self._tile.piece.columns)]
+
+    def _widened(self, bytes_: Sequence[Field]) -> Registers:
+        source, dtype = self._tile.stream.tensor.dtype, self._tile.geometry.chain.dtype
+        if source is dtype:
+            return self._wave.gather(bytes_)
+        return Dequantiser(self._wave).dequantised(bytes_, source, dtype, None, None)
+
+
+def _words(registers: Registers) -> list[Registers]:
+    return [registers[i] for i in range(len(registers))]
