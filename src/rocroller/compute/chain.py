@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import cast
 
 from rocroller.command import Node
-from rocroller.command.node import in_order
+from rocroller.command.node import COMPARISONS, in_order
+from rocroller.compute.arithmetic import operate
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element, Elements
 from rocroller.compute.merge import lane_distances, places_of
@@ -22,6 +24,7 @@ from rocroller.program.ir import axes_of
 from rocroller.program.runs import Run, runs_of
 
 _PARALLEL_TERMS = 2  # of a row's reduction in one thread, so that no step waits for the last
+_SMALL_CONSTANTS = 64  # those below it fit any instruction
 
 
 class ChainState:
@@ -82,6 +85,7 @@ class ChainState:
         own_sums = dict.fromkeys(link.next[state].args[2] for state in self._chain.sums)
         sums = [each for each in own_sums if axes_of(each.args[0]) == whole]
         roots = [link.weights, *(each.args[0] for each in sums)]
+        self._compare_positions(trip, roots)
         self._compute_once(trip, roots, own_sums)
         totals: dict[tuple[object, ...], Elements] = {}
         for run, (weights, *terms) in evaluated(trip, roots, runs_of(trip.layout, whole)):
@@ -136,6 +140,37 @@ class ChainState:
         rows = {span.axis for span in self._chain.rows}
         found = in_order(roots, values.holds)
         return [x for x in found if x.args and x.dtype is x.dtype.wide and {*axes_of(x)} <= rows]
+
+    def _compare_positions(self, trip: Evaluator, roots: Sequence[Node]) -> None:
+        """Where a position along the loop is compared with a row's number, that number is moved
+        instead. Each element then takes a small constant, and no arithmetic."""
+        span = self._chain.loop.span
+        for node in in_order(roots, trip.holds):
+            if node.op not in COMPARISONS or trip.holds(node):
+                continue
+            varying = [x for x in node.args if span.axis in axes_of(x)]
+            if len(varying) == 1 and varying[0].op == "iota" and varying[0].source == span:
+                _define(trip, [node], [self._compared(trip, node, node.args.index(varying[0]))])
+
+    def _compared(self, trip: Evaluator, comparison: Node, side: int) -> Elements:
+        alu, span, bound = self._alu, self._chain.loop.span, comparison.args[1 - side]
+        rows = [tuple(x[a] for a in axes_of(bound)) for x in places_of(trip.layout, bound)]
+        # No position is negative, so this changes no outcome, and nothing below can wrap.
+        bounds = _elements(trip, bound, like=bound)
+        bounds = alu.compute("maximum", bound.dtype, bounds, [2**32 - 1] * len(bounds))
+
+        @functools.cache
+        def moved(start: int) -> dict[tuple[object, ...], Element]:
+            first = [alu.value(trip.first_position(span) + start)] * len(bounds)
+            return dict(zip(rows, alu.compute("sub", bound.dtype, bounds, first), strict=True))
+
+        pairs = []
+        for place in places_of(trip.layout, comparison):
+            own = cast(int, place[span.axis])
+            row = tuple(place[axis] for axis in axes_of(bound))
+            pair = own % _SMALL_CONSTANTS, moved(own - own % _SMALL_CONSTANTS)[row]
+            pairs.append(pair[::-1] if side else pair)
+        return operate(alu, comparison, *zip(*pairs, strict=True))
 
     def _compute_once(
         self, trip: Evaluator, roots: Sequence[Node], own_sums: Collection[Node]

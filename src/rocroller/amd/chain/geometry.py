@@ -107,14 +107,14 @@ class ChainGeometry:
             across.axis: self._results(across.extent, run, self.column_waves),
             along.axis: self._results(along.extent, RUN, 1),
         }
-        rows: tuple[Digit, ...] = (
-            Digit(LANE, size),
-            Digit(REGISTER, self.row_tiles),
-            Digit(WAVE, self.row_waves, self.column_waves),
-        )
-        for span in chain.rows:
-            digits[span.axis], rows = Layout({"": rows}).divided("", span.extent)
-        return Layout(digits)
+        return Layout(digits | self.over_rows(Digit(LANE, size), Digit(REGISTER, self.row_tiles)))
+
+    def over_rows(self, *in_wave: Digit) -> dict[str, tuple[Digit, ...]]:
+        """The digits of the rows' axes, from those that number one wave's rows."""
+        digits, left = {}, (*in_wave, Digit(WAVE, self.row_waves, self.column_waves))
+        for span in self.chain.rows:
+            digits[span.axis], left = Layout({"": left}).divided("", span.extent)
+        return digits
 
     def register(self, place: Place, axis: str) -> tuple[int, int]:
         """The tile of rows that holds a lane's element, and its register along one more axis."""

@@ -8,18 +8,16 @@ from dataclasses import replace
 from rocroller import expr
 from rocroller.amd.chain.parts import SharedItems
 from rocroller.amd.chain.plan import ChainPlan
+from rocroller.amd.chain.results import store_results
 from rocroller.amd.chain.trips import ChainLoop
 from rocroller.amd.machine import WaveMachine
 from rocroller.amd.wave import Wave
 from rocroller.command.tensor import size
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import item_indices
-from rocroller.compute.stores import store_all
 from rocroller.expr import Int, ceil_div, less, maximum, select
-from rocroller.layout import WAVE
 from rocroller.program.chains import share_of
 from rocroller.program.ir import Place
-from rocroller.program.runs import runs_of
 from rocroller.program.work import WorkSchedule
 
 
@@ -68,7 +66,7 @@ class ChainItems:
 
     def _item(self, place: Place, tile: Int, part: Int) -> None:
         wave, plan, work = self._wave, self._plan, self.work
-        chain = plan.geometry.chain
+        chain, spare = plan.geometry.chain, plan.stream_bytes if plan.solution.store_lds else None
         with wave.section("prologue"):
             indices = item_indices(self._machine, chain.program, place)
             parts = work.peers(tile)[1] if work.shares_tiles else 1
@@ -80,12 +78,10 @@ class ChainItems:
             with wave.when(less(part, sharers) if work.shares_tiles else 1):
                 values = Evaluator(self._machine, plan.geometry.layout, indices)
                 loop = ChainLoop(wave, plan, values, trips)
-                self._machine.predicates += [loads.predicate for loads in loop.loads]
+                self._machine.predicates += loop.predicates
                 with wave.scope():
                     loop.prologue()
                 loop.run()
-                if work.loops:
-                    loop.drain()
                 wave.note("")
                 loop.state.finish_sums()
                 with (
@@ -94,13 +90,6 @@ class ChainItems:
                     else nullcontext(),
                     wave.section("epilogue"),
                 ):
-                    self._store(loop.state.results())
-
-    def _store(self, values: Evaluator) -> None:
-        """Of waves that hold copies of a value, the first stores it."""
-        wave, layout, chain = self._wave, values.layout, self._plan.geometry.chain
-        for store in chain.stores:
-            others = [axis for axis in layout.digits if axis not in store.window.axes]
-            copy = sum(wave.index // x.stride % x.radix for x in layout.owned_by(WAVE, others))
-            with wave.when(less(copy, 1)):
-                store_all(values, chain.program, [store], runs_of(layout, store.window.axes))
+                    store_results(wave, plan.geometry, loop.state.results(), spare)
+                if work.loops:
+                    loop.barrier()  # before the next item fills LDS

@@ -8,7 +8,7 @@ those reads as zeros, and a trip that does not exist touches no memory.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from rocroller.amd.addressing import Addressing
@@ -71,13 +71,9 @@ class StreamLoads:
 
     def registers(self) -> Staged:
         """For one tile on its way."""
-        tile, length = self._tile, self._tile.piece.columns
-        places = itertools.product(
-            (slab + at for slab in self._slabs for at in tile.loaders.offsets("position")),
-            tile.loaders.offsets("column")[::length],
-        )
-        name, words = f"{tile.stream.tensor.name} tile", words_for(length * self._bytes)
-        return {place: self._wave.registers(words, name) for place in places}
+        tile = self._tile
+        name, words = f"{tile.stream.tensor.name} tile", words_for(tile.piece.columns * self._bytes)
+        return {place: self._wave.registers(words, name) for place in tile.rows}
 
     def aim(self, turn: Int) -> list[list[Source]]:
         """For each slab, where this turn's positions lie."""
@@ -99,31 +95,25 @@ class StreamLoads:
                 self._load(more, source, position % slab, column)
                 wave.compute("or", u32, words, _words(more), into=words)
 
-    def write(self, staged: Staged, start: Int, region: Hashable) -> None:
-        """To the buffer in LDS that begins at `start`."""
-        wave, tile, piece = self._wave, self._tile, self._tile.piece
-        for position, column in staged:
-            if position % piece.positions:
-                continue
-            rows = (staged[position + i, column] for i in range(piece.positions))
-            lines = [self._elements(row) for row in rows]
-            if tile.is_written_transposed:
-                lines = [list(line) for line in zip(*lines, strict=True)]
-            first_line, byte = tile.in_lds(position, column)
-            for i, line in enumerate(lines):
-                access = Access(first_line + i, byte, tile.write_width)
-                own, constant = tile.address(tile.writer, wave.index, wave.lane, access)
-                data = self._widened([field for element in line for field in element])
-                wave.lds_write(data, own + start + constant, access.width, region)
+    def lines(self, staged: Staged) -> Iterator[tuple[Access, Registers]]:
+        """What a lane writes to LDS, in the dots' type."""
+        tile, height = self._tile, self._tile.piece.positions
+        writes = iter(tile.writes)
+        for position, column in (place for place in tile.rows if place[0] % height == 0):
+            rows = [self._elements(staged[position + i, column]) for i in range(height)]
+            for line in zip(*rows, strict=True) if tile.is_written_transposed else rows:
+                yield next(writes), self._widened([field for element in line for field in element])
 
     def fetch_to_lds(
         self, sources: Sequence[Sequence[Source]], start: Int, region: Hashable
     ) -> None:
-        """Lanes fill LDS in their order, so each fetches what the swizzle puts in its place."""
+        """Lanes fill LDS in their order, so each fetches what the swizzle puts in its place.
+
+        `start` is that of the wave's own stretch.
+        """
         wave, tile, panel = self._wave, self._tile, self._tile.panel
         own_line, own_byte = tile.writer(wave.index, wave.lane)
         own_position = tile.loaders.position("position", lane=wave.lane)
-        start = start + wave.index * (tile.stretch * panel.line_bytes)
         for slab, (source,) in zip(self._slabs, sources, strict=True):
             for position in tile.loaders.offsets("position"):
                 swizzled = panel.permute(own_line, own_byte) ^ panel.permute(slab + position, 0)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from rocroller.amd.asm.isa import LDS_OFFSET_LIMIT
 from rocroller.amd.chain.geometry import ChainGeometry
+from rocroller.amd.chain.results import can_regroup, regrouping_bytes
 from rocroller.amd.chain.tiles import LEAST_PAGE, StreamTile
 from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS, candidates
 from rocroller.amd.geometry import ACCESS_BYTES
@@ -18,7 +20,7 @@ from rocroller.target import MatrixInstruction, Target, check_fp8_encoding
 
 _FIELDS = {"tile", "waves", "instruction", "load_a", "load_b", "stages", "lds_prefetch"}
 _FIELDS |= {"ping_pong", "scheduler", "group_axis", "group_size", "xcds", "split_k"}
-_FIELDS |= {"persistent", "workgroups", "nontemporal_a", "nontemporal_b"}
+_FIELDS |= {"persistent", "workgroups", "nontemporal_a", "nontemporal_b", "store_lds"}
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,13 @@ class ChainPlan:
         return self.geometry.waves * self.geometry.target.wave_size
 
     @property
-    def lds_bytes(self) -> int:
+    def stream_bytes(self) -> int:
         return self.solution.stages * (self.keys.size + self.values.size)
+
+    @property
+    def lds_bytes(self) -> int:
+        regrouping = regrouping_bytes(self.geometry) if self.solution.store_lds else 0
+        return self.stream_bytes + regrouping
 
     @property
     def tile_registers(self) -> int:
@@ -64,6 +71,9 @@ def plan_chain(chain: Chain, solution: Solution, target: Target) -> ChainPlan:
     values = StreamTile(geometry, chain.values, True, solution.load_b == "direct")
     for tile in (keys, values):
         _check_stream(tile)
+    regroups = geometry.column_waves == 1 and any(can_regroup(geometry, x) for x in chain.stores)
+    if solution.store_lds and not regroups:
+        raise Error("store_lds needs results of 16 bits, and one wave across them; leave it out")
     plan = ChainPlan(solution, geometry, keys, values)
     if plan.lds_bytes > target.lds_bytes:
         raise Error(
@@ -167,3 +177,5 @@ def _check_stream(tile: StreamTile) -> None:
             )
     if not tile.pieces:
         raise Error(f"a wave has too little of {tensor.name} to load; use more keys in a tile")
+    if tile.size > LDS_OFFSET_LIMIT:
+        raise Error(f"a tile of {tensor.name} is over {LDS_OFFSET_LIMIT} bytes; use fewer keys")

@@ -167,11 +167,12 @@ class StreamTile:
         """The one that its dot's results have."""
         return (self.stream.across if self.is_summed else self.geometry.chain.loop.span).axis
 
-    @property
-    def steps(self) -> int:
-        """Fragments along its dot's k."""
+    @cached_property
+    def fragments(self) -> list[tuple[int, int]]:
+        """The step along k and the tile of results, for each of its dot's fragments in turn."""
         depth = self.positions if self.is_summed else self.stream.across.extent
-        return ceil_div(depth, self.geometry.step)
+        steps, tiles = ceil_div(depth, self.geometry.step), self.geometry.tiles(self.tile_axis)
+        return list(itertools.product(range(steps), range(tiles)))
 
     def fragment(self, step: int, tile: int) -> list[Access]:
         """The reads that fill one fragment, in order."""
@@ -181,6 +182,20 @@ class StreamTile:
         ks = range(step * geometry.step, step * geometry.step + geometry.run, length)
         places = (self.in_lds(k, start) if self.is_summed else self.in_lds(start, k) for k in ks)
         return [Access(*place, length * ELEMENT_BYTES) for place in places]
+
+    @cached_property
+    def rows(self) -> list[tuple[int, int]]:
+        """The position and the first column of each run of columns that a lane loads."""
+        slabs, loaders = range(0, self.stretch, self.slab), self.loaders
+        positions = [slab + at for slab in slabs for at in loaders.offsets("position")]
+        return list(itertools.product(positions, loaders.offsets("column")[:: self.piece.columns]))
+
+    @cached_property
+    def writes(self) -> list[Access]:
+        """A lane's, a piece at a time."""
+        corners = [self.in_lds(*at) for at in self.rows if at[0] % self.piece.positions == 0]
+        lines = range(self.piece.columns if self.is_written_transposed else 1)
+        return [Access(line + i, byte, self.write_width) for line, byte in corners for i in lines]
 
     @property
     def write_width(self) -> int:

@@ -15,11 +15,13 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from typing import Literal
+from typing import NamedTuple
 
 from rocroller import expr
+from rocroller.amd.caching import Caching
+from rocroller.amd.chain.buffers import StreamBuffers
 from rocroller.amd.chain.geometry import ELEMENT_BYTES, RUN
 from rocroller.amd.chain.loads import Source, Staged, StreamLoads
 from rocroller.amd.chain.plan import ChainPlan
@@ -40,31 +42,46 @@ from rocroller.program.runs import Run, runs_of
 
 Tiles = dict[tuple[int, int], Registers]  # by their number along an axis, and along the rows
 
-_KEYS, _VALUES = range(2)
-# Reads and writes are of different buffers, so only barriers order them.
-_REGIONS = [(stream, use) for stream in (_KEYS, _VALUES) for use in ("read", "written")]
+_FIRST_TILE = "the first tile"  # a region of LDS
 _HANDOVER_CYCLES = 96  # of products after a phase's barrier, which hide it and the next LDS reads
 
 
+class _Stream(NamedTuple):
+    """A trip fills LDS for the one `lead` turns later. `staged` then takes the next tile."""
+
+    tile: StreamTile
+    loads: StreamLoads
+    buffers: StreamBuffers
+    staged: Staged
+    lead: int
+
+    @property
+    def name(self) -> str:
+        return self.tile.stream.tensor.name
+
+
+class _Refill(NamedTuple):
+    """`start` is where loads that write LDS go."""
+
+    sources: list[list[Source]]
+    start: Int
+
+
 class ChainLoop:
+    """A trip's time runs from 0 to 1. The first dot has its first half, and the second the rest."""
+
     def __init__(self, wave: Wave, plan: ChainPlan, values: Evaluator, trips: Trips) -> None:
         self._wave, self._plan, self._values, self._trips = wave, plan, values, trips
         self._geometry = geometry = plan.geometry
-        self._tiles, solution = (plan.keys, plan.values), plan.solution
-        self._lag = int(solution.ping_pong)
-        streaming = solution.nontemporal_a, solution.nontemporal_b
-        self.loads = [
-            StreamLoads(wave, tile, values.indices, trips, "nontemporal" if nt else "plain")
-            for tile, nt in zip(self._tiles, streaming, strict=True)
-        ]
-        self._staged = [
-            {} if tile.is_direct else loads.registers()
-            for tile, loads in zip(self._tiles, self.loads, strict=True)
-        ]
-        self.accumulators = self._results(plan.values, "accumulators")
-        own = self._elements(self.accumulators, geometry.chain.accumulator, plan.values)
+        solution, self._lag = plan.solution, int(plan.solution.ping_pong)
+        self._first = self._stream(plan.keys, solution.nontemporal_a)
+        self._second = self._stream(plan.values, solution.nontemporal_b)
+        self._streams = self._second, self._first  # in the order in which their tiles are needed
+        self.predicates = [stream.loads.predicate for stream in self._streams]
+        self._accumulators = self._results(plan.values, "accumulators")
+        own = self._elements(self._accumulators, geometry.chain.accumulator, plan.values)
         self.state = ChainState(values, geometry.chain, own, has_max3=True)
-        count = min(solution.lds_prefetch, len(self._fragments(plan.keys)))
+        count = min(solution.lds_prefetch, len(plan.keys.fragments))
         self._early = [self._fragment_registers() for _ in range(count)]
         self._held: Tiles = {}
 
@@ -75,29 +92,32 @@ class ChainLoop:
         held, depth = chain.plain.scores.args[1], chain.keys.across.axis
         runs = runs_of(self._values.layout, axes_of(held))
         is_aligned = chain.held.access_length(depth) >= RUN  # or else it loads a part at a time
-        ahead = [(_KEYS, 0), (_VALUES, 0), (_KEYS, 1)][: 1 + 2 * self._lag]
+        for run in runs if is_aligned else ():
+            self._values.load(held, run)
         waiting = []
-        for number, (stream, turn) in enumerate(ahead):
-            loads = self.loads[stream]
-            if self._tiles[stream].is_direct:
-                self._refill(stream, turn, loads.aim(turn))
-            else:
-                waiting.append((stream, turn, staged := loads.registers()))
-                loads.fetch(loads.aim(turn), staged)
-            for run in runs if number == 0 and is_aligned else ():
-                self._values.load(held, run)
-        for stream in (_VALUES, _KEYS):
-            if staged := self._staged[stream]:
-                self.loads[stream].fetch(self.loads[stream].aim(self._lead(stream)), staged)
+        for stream, turn in [(self._first, 0), (self._second, 0), (self._first, 1)]:
+            if turn < stream.lead:
+                is_first = stream is self._first and turn == 0
+                region = _FIRST_TILE if is_first else None
+                staged = stream.staged and stream.loads.registers()
+                self._fetch(stream, self._aim(stream, turn), staged, region)
+                waiting += [(stream, turn, staged)] if staged else []
+        for stream in self._streams:
+            if stream.staged:
+                self._fetch(stream, self._aim(stream, stream.lead), stream.staged)
         self.state.keep_invariants()
         self.state.clear()
         for stream, turn, staged in waiting:
-            self.loads[stream].write(staged, self._start(stream, turn), (stream, "written"))
+            stream.buffers.write(stream.loads.lines(staged), turn)
+        self._first.buffers.follow(read=0, written=self._first.lead - 1)
+        self._second.buffers.follow(read=-1, written=self._second.lead - 1)
         for run, (elements,) in evaluated(self._values, [held], runs):
             rows, register = self._geometry.register(run.start, depth)
             self._held[register // run.length, rows] = packed(wave, held.dtype, elements)
-        wave.barrier(_REGIONS)
-        self._read_early(0)
+        # Later tiles that load straight to LDS have until the first trip's barrier.
+        staged_regions = (x.buffers.regions[1] for x in self._streams if x.staged)
+        wave.barrier([_FIRST_TILE, *staged_regions])
+        self._read_early()
 
     def run(self) -> None:
         wave, chain, trips = self._wave, self._geometry.chain, self._trips
@@ -111,123 +131,115 @@ class ChainLoop:
                 wave.leave_unless(less(turn, stop))
         self._stagger(late=False)
 
-    def drain(self) -> None:
-        """After this, LDS can take another item."""
-        self._wave.barrier(_REGIONS)
+    def barrier(self) -> None:
+        self._wave.barrier([x for stream in self._streams for x in stream.buffers.regions])
+
+    def _stream(self, tile: StreamTile, is_nontemporal: bool) -> _Stream:
+        wave, plan = self._wave, self._plan
+        caching: Caching = "nontemporal" if is_nontemporal else "plain"
+        loads = StreamLoads(wave, tile, self._values.indices, self._trips, caching)
+        first, apart = plan.keys.size if tile.is_summed else 0, plan.keys.size + plan.values.size
+        buffers = StreamBuffers(wave, tile, first, apart, plan.solution.stages)
+        staged = {} if tile.is_direct else loads.registers()
+        return _Stream(tile, loads, buffers, staged, self._lag + (0 if tile.is_summed else 1))
 
     def _trip(self, turn: Int, link: Link) -> None:
-        wave, plan, chain = self._wave, self._plan, self._geometry.chain
+        wave, axis = self._wave, self._geometry.chain.loop.span.axis
         phase = wave.high_priority if self._lag else nullcontext
-        scores = self._results(plan.keys, "scores")
+        scores = self._results(self._plan.keys, "scores")
         with phase():
-            self._dot(_KEYS, turn, self._held, scores, self._early)
+            wave.note("find the tiles")
+            wave.deadline(0, 0.005)
+            refills = [self._aim(x, turn + x.lead + bool(x.staged)) for x in self._streams]
+            trip = self._values.inner({axis: wave.materialize(self._trips.start(turn))})
+            self._dot(self._first, self._held, scores, self._early)
         wave.note("weigh")
         wave.deadline(0.5)
-        if plan.solution.stages == 1:
-            wave.barrier(_REGIONS)
-        aimed = {
-            stream: self.loads[stream].aim(turn + self._lead(stream) + bool(self._staged[stream]))
-            for stream in (_VALUES, _KEYS)
-        }
-        if not self._lag:
-            for stream, sources in aimed.items():
-                self._refill(stream, turn + self._lead(stream), sources)
-        trip = self._values.inner({chain.loop.span.axis: wave.materialize(self._trips.start(turn))})
-        operands: Tiles = {}
+        if self._plan.solution.stages == 1:
+            self.barrier()
+        for stream, refill in zip(self._streams, refills, strict=True):
+            stream.buffers.flip(turn)
+            if not self._lag:
+                stream.buffers.write(stream.loads.lines(stream.staged))
+                self._fetch(stream, refill, stream.staged)
+        weights = self._weigh(trip, link, scores)
+        lines = [
+            [*x.loads.lines(x.staged)] if self._lag and x.staged else [] for x in self._streams
+        ]
+        self.barrier()
+        places = self._plan.values.fragments[: self._plan.solution.lds_prefetch]
+        read = [self._second.buffers.read(self._fragment_registers(), *at) for at in places]
+        with phase():
+            if self._lag:
+                wave.note("load the tiles")
+                wave.deadline(0.52, 0.01)
+                for stream, refill, its in zip(self._streams, refills, lines, strict=True):
+                    stream.buffers.write(its)
+                    self._fetch(stream, refill, stream.staged)
+            self._dot(self._second, weights, self._accumulators, read)
+            self._read_early()
+
+    def _aim(self, stream: _Stream, turn: Int) -> _Refill:
+        wave, tile = self._wave, stream.tile
+        start: Int = 0
+        if tile.is_direct:
+            own = wave.index * (tile.stretch * tile.panel.line_bytes)
+            start = wave.materialize(stream.buffers.start(turn) + own)
+        return _Refill(stream.loads.aim(turn), start)
+
+    def _fetch(
+        self, stream: _Stream, refill: _Refill, into: Staged, region: Hashable = None
+    ) -> None:
+        if stream.tile.is_direct:
+            stream.loads.fetch_to_lds(*refill, region or stream.buffers.regions[1])
+        else:
+            stream.loads.fetch(refill.sources, into)
+
+    def _weigh(self, trip: Evaluator, link: Link, scores: Tiles) -> Tiles:
+        """Fades the accumulator, and gives the second dot's B for each of its steps."""
+        geometry, operands = self._geometry, Tiles()
 
         def take(run: Run, weights: Elements) -> None:
-            rows, register = self._geometry.register(run.start, chain.loop.span.axis)
-            operands[register // RUN, rows] = self._operand(weights)
+            rows, register = geometry.register(run.start, geometry.chain.loop.span.axis)
+            own = packed(self._wave, geometry.chain.dtype, weights)
+            operands[register // RUN, rows] = own if geometry.run == RUN else self._whole(own)
 
-        own = self._elements(scores, link.scores, plan.keys)
+        own = self._elements(scores, link.scores, self._plan.keys)
         self.state.fade(self.state.weigh_by_runs(trip, link, own, take))
-        wave.barrier(_REGIONS)
-        with phase():
-            for number, (stream, sources) in enumerate(aimed.items() if self._lag else ()):
-                wave.note(f"load {self._tiles[stream].stream.tensor.name}")
-                wave.deadline(0.52 + 0.2 * number, 0.008)
-                self._refill(stream, turn + self._lead(stream), sources)
-            self._dot(_VALUES, turn, operands, self.accumulators)
-            self._read_early(turn + 1)
-
-    def _lead(self, stream: int) -> int:
-        """A trip fills LDS for the one so many turns later."""
-        return self._lag + (stream == _KEYS)
-
-    def _refill(self, stream: int, turn: Int, sources: Sequence[Sequence[Source]]) -> None:
-        """Puts a turn's tile in LDS. If that goes through registers, `sources` are the next's."""
-        loads, start, region = self.loads[stream], self._start(stream, turn), (stream, "written")
-        staged: Staged = self._staged[stream]
-        if not staged:
-            loads.fetch_to_lds(sources, start, region)
-            return
-        loads.write(staged, start, region)
-        loads.fetch(sources, staged)
+        return operands
 
     def _dot(
-        self,
-        stream: int,
-        turn: Int,
-        operands: Tiles,
-        results: Tiles,
-        read: Sequence[Registers] = (),
+        self, stream: _Stream, operands: Tiles, results: Tiles, read: Sequence[Registers]
     ) -> None:
-        """Reads stay `lds_prefetch` fragments ahead of the products. The first dot takes the first
-        half of a trip's time, and the second the rest."""
-        wave, geometry, tile = self._wave, self._geometry, self._tiles[stream]
-        fragments, ready = self._fragments(tile), deque(read)
-        reader = self._reader(stream, turn)
-        unread = iter(fragments[len(read) :])
-        products = geometry.row_tiles * geometry.run // geometry.lane_k
-        pace = 0.5 / (len(fragments) * products)
-        times: Iterator[float] = (stream / 2 + pace * n for n in itertools.count())
-        wave.note(f"{tile.stream.tensor.name} product")
-        wave.deadline(stream / 2)
-        for number, (step, line) in enumerate(fragments):
-            wave.deadline(stream / 2 + pace * number * products)
+        """Reads stay `lds_prefetch` fragments ahead of the products."""
+        wave, geometry, tile = self._wave, self._geometry, stream.tile
+        ready, unread = deque(read), iter(tile.fragments[len(read) :])
+        words = geometry.lane_k * ELEMENT_BYTES // 4
+        parts = [slice(i, i + words) for i in range(0, geometry.run * ELEMENT_BYTES // 4, words)]
+        pace = 0.5 / (len(tile.fragments) * len(parts) * geometry.row_tiles)
+        time = 0.5 if tile.is_summed else 0
+        wave.note(f"multiply by {stream.name}")
+        for step, line in tile.fragments:
+            wave.deadline(time - pace / 2)
             while len(ready) <= self._plan.solution.lds_prefetch and (place := next(unread, None)):
-                ready.append(reader(self._fragment_registers(), *place))
-            fragment, words = ready.popleft(), geometry.lane_k * ELEMENT_BYTES // 4
-            for first, rows in itertools.product(
-                range(0, len(fragment), words), range(geometry.row_tiles)
-            ):
-                part, into = slice(first, first + words), results[line, rows]
-                is_first = stream == _KEYS and step == first == 0
-                addend: Registers | Literal[0] = 0 if is_first else into
-                wave.deadline(next(times))
-                factors = fragment[part], operands[step, rows][part]
-                wave.multiply(geometry.instruction, into, factors, addend, None)
-        if stream == _KEYS and self._lag:
-            wave.deadline(0.5 - pace * _HANDOVER_CYCLES / geometry.instruction.cycles)
-            wave.barrier(_REGIONS)
+                ready.append(stream.buffers.read(self._fragment_registers(), *place))
+            fragment = ready.popleft()
+            for part, rows in itertools.product(parts, range(geometry.row_tiles)):
+                into, factors = results[line, rows], (fragment[part], operands[step, rows][part])
+                is_first = not tile.is_summed and step == part.start == 0
+                wave.deadline(time)
+                wave.multiply(geometry.instruction, into, factors, 0 if is_first else into, None)
+                time += pace
+        if self._lag and not tile.is_summed:
+            wave.deadline(time - pace * _HANDOVER_CYCLES / geometry.instruction.cycles)
+            self.barrier()
 
-    def _read_early(self, turn: Int) -> None:
-        """The first fragments of a turn's keys."""
-        reader, count = self._reader(_KEYS, turn), len(self._fragments(self._plan.values))
-        for number, (into, place) in enumerate(
-            zip(self._early, self._fragments(self._plan.keys), strict=False)
-        ):
-            self._wave.deadline(1 - 0.5 * (len(self._early) - number) / count)
-            reader(into, *place)
-
-    def _reader(self, stream: int, turn: Int) -> Callable[[Registers, int, int], Registers]:
-        wave, tile, start = self._wave, self._tiles[stream], self._start(stream, turn)
-        bits = 8 * ELEMENT_BYTES if tile.is_read_transposed else 0
-
-        def read(into: Registers, step: int, line: int) -> Registers:
-            for i, access in enumerate(tile.fragment(step, line)):
-                own, constant = tile.address(tile.reader, wave.index, wave.lane, access)
-                part = into[i * access.width // 4 : (i + 1) * access.width // 4]
-                wave.lds_read(part, own + start + constant, access.width, (stream, "read"), bits)
-            return into
-
-        return read
-
-    def _start(self, stream: int, turn: Int) -> Int:
-        """Of a turn's buffer in LDS."""
-        stages = self._plan.solution.stages
-        first = stages * self._plan.keys.size if stream == _VALUES else 0
-        return self._wave.materialize(first + turn % stages * self._tiles[stream].size)
+    def _read_early(self) -> None:
+        """The next trip's first fragments."""
+        pace = 0.5 / len(self._plan.values.fragments)
+        self._wave.deadline(1 - pace * (len(self._early) + 0.5), pace)
+        for into, place in zip(self._early, self._plan.keys.fragments, strict=False):
+            self._first.buffers.read(into, *place)
 
     def _stagger(self, late: bool) -> None:
         """One more barrier puts half of the waves a phase behind, or back in step."""
@@ -235,11 +247,6 @@ class ChainLoop:
             half, wave = self._geometry.waves // 2, self._wave
             with wave.when(less(half - 1, wave.index) if late else less(wave.index, half)):
                 wave.barrier([])
-
-    def _fragments(self, tile: StreamTile) -> list[tuple[int, int]]:
-        """The step along k and the tile of results, for each of a dot's fragments in turn."""
-        lines = range(self._geometry.tiles(tile.tile_axis))
-        return list(itertools.product(range(tile.steps), lines))
 
     def _fragment_registers(self) -> Registers:
         return self._wave.registers(self._geometry.run * ELEMENT_BYTES // 4, "fragment")
@@ -257,11 +264,6 @@ class ChainLoop:
             line, word = divmod(register, geometry.result_words)
             elements.append(unpacked(f32, results[line, rows])[word])
         return elements
-
-    def _operand(self, weights: Elements) -> Registers:
-        """A run of weights, as the B of one step."""
-        own = packed(self._wave, self._geometry.chain.dtype, weights)
-        return own if len(weights) == self._geometry.run else self._whole(own)
 
     def _whole(self, half: Registers) -> Registers:
         """Where both groups of lanes must give all of an operand, each takes the other's half."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rocroller.amd.asm.isa import FILE_REGISTERS
 from rocroller.amd.chain.plan import ChainPlan, plan_chain
+from rocroller.amd.chain.results import regrouping_bytes
 from rocroller.choose.fitting import first_that_fit
 from rocroller.command import Attention
 from rocroller.errors import Error
@@ -22,6 +23,9 @@ _MOST_CANDIDATES = 6
 _SPARE_REGISTERS = 40  # for addresses and arithmetic
 _LEAST_ROWS = 16
 _MOST_SPLITS = 128
+_LARGE_MERGE_CYCLES = (
+    10_000  # of a wave's products, that take as long as to merge tiles of 256 rows
+)
 _ONE_PAIR_EACH = 2**20  # workgroups, so that hardware deals out the pairs of a persistent kernel
 
 
@@ -79,6 +83,7 @@ def _designs(command: Attention, target: Target, shape: _Shape) -> Iterator[Solu
         for keys in (128, 64, 32):
             for path in ("direct", "lds"):
                 more = {"load_a": path, "load_b": path, "stages": 2, "ping_pong": True}
+                more |= {"lds_prefetch": 6 if keys == 128 else 4}
                 yield design(8 * wave_rows, keys, (8, 1), **more)
     if rows > 2 * _LEAST_ROWS:
         for waves in (8, 4, 2):
@@ -97,11 +102,26 @@ def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
     queries, _, heads = solution.tile
     tiles, blocks = ceil_div(shape.group, heads), ceil_div(shape.queries, queries)
     items = shape.key_heads * tiles * blocks
-    keys = min(shape.keys, command.window or shape.keys)
-    splits = min(target.compute_units // items, keys // LEAST_SHARE, _MOST_SPLITS)
-    if splits > 1:
+    if tiles * blocks > 1:
+        solution = replace(solution, xcds=target.xcds if target.xcds > 1 else 0, group_size=tiles)
+    if (splits := _splits(plan, items, min(shape.keys, command.window or shape.keys))) > 1:
         return replace(solution, split_k=splits)
-    solution = replace(solution, xcds=target.xcds if target.xcds > 1 else 0, group_size=tiles)
-    if command.causal and not command.pages and blocks > 1:
-        return replace(solution, persistent=True, workgroups=_ONE_PAIR_EACH)
-    return solution
+    is_triangle = command.causal and not command.pages and not command.window and blocks > 1
+    if is_triangle and items > target.compute_units:
+        solution = replace(solution, persistent=True, workgroups=_ONE_PAIR_EACH)
+        items = shape.key_heads * tiles * ceil_div(blocks, 2)
+    # Only with memory's bandwidth to spare does the number of lines set the time of the stores.
+    has_spare = solution.ping_pong and items < target.compute_units
+    fits = plan.lds_bytes + regrouping_bytes(plan.geometry) <= target.lds_bytes
+    return replace(solution, store_lds=has_spare and fits)
+
+
+def _splits(plan: ChainPlan, items: int, keys: int) -> int:
+    geometry = plan.geometry
+    splits = min(geometry.target.compute_units // items, keys // LEAST_SHARE, _MOST_SPLITS)
+    if splits < 2 or not plan.solution.ping_pong:
+        return splits
+    products = (len(plan.keys.fragments) + len(plan.values.fragments)) * geometry.run
+    cycles = products // geometry.lane_k * geometry.instruction.cycles
+    saved = (keys - keys // splits) // plan.keys.positions * cycles
+    return splits if saved >= _LARGE_MERGE_CYCLES else 1
