@@ -70,6 +70,10 @@ def global_names(code: CodeType) -> Iterator[str]:
             yield from global_names(constant)
 
 
+def is_set(cell: CellType) -> bool:
+    return _contents(cell) is not _UNSET
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents

@@ -16,6 +16,7 @@ from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import Spec, is_array, view_of, whole_numbers
+from rocroller.command import Attention
 from rocroller.errors import Error
 from rocroller.runtime import tuning_table
 
@@ -30,6 +31,8 @@ def kernels_for_rows(
     example = dispatcher.state(args, ())
     if m is None:
         return [_loaded(dispatcher.kernel_of(example), example)]
+    if isinstance(example.command, Attention):
+        raise Error("attention has no one number of rows; leave m out, and precompile each shape")
     sizes, varying = sizes_in(m), _dims_with_rows(example)
     kernels: dict[Any, Kernel] = {}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rocroller.choose import direct, several
 from rocroller.command import AnyCommand, Attention
-from rocroller.errors import Error
+from rocroller.errors import Error, UnsupportedError
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
 
@@ -98,6 +98,9 @@ def _for_attention(
     """The maker's candidates. Those that already have the `fixed` fields come first."""
     maker = import_module(f"rocroller.choose.{'amd' if target.is_amd else 'hopper'}.attention")
     whole = {name: max(int(sizes.get(name, n)), 1) for name, n in command.usual_sizes.items()}
-    found = maker.candidates(command, target, whole)
+    if not (found := maker.candidates(command, target, whole)):
+        raise UnsupportedError(
+            f"no attention kernel fits {target.name}; use smaller heads or pages"
+        )
     found = sorted(found, key=lambda each: replace(each, **fixed) != each)
     return list(dict.fromkeys(replace(each, **fixed) for each in found))

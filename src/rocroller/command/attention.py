@@ -18,6 +18,7 @@ from rocroller.dtypes import f32, i32
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
 POSITIONS = ("b", "h", "kv", "i", "j")
+MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16  # of a head's size, and of a page's
 
 
 def position(axis: str) -> Node:

@@ -50,6 +50,7 @@ class CFormulas(NamedTuple):
         leaves = {leaf: ("int64_t", f"args->{axis}") for leaf, axis in self.axes.items()}
         leaves |= {leaf: (type_, f"args->{field}") for leaf, (type_, field) in self.fields.items()}
         lines, variables = formulas.in_c([root], leaves)
+        lines += [] if formulas.inputs([root]) else ["(void)args;"]
         lines.append(f"const {c_type} value = ({c_type}){variables[root]};")
         lines.append(f"return {prefix}_bits(&value, sizeof value);")
         body = "".join(f"    {line}\n" for line in lines)

@@ -17,9 +17,10 @@ from rocroller.api.source import FunctionSource, listed
 from rocroller.api.specs import is_number
 from rocroller.command import Node, node
 from rocroller.dtypes import f32
+from rocroller.errors import Error
 from rocroller.runtime import formulas
 
-_MAX_KINDS, _MAX_RECENT = 1024, 16
+_MAX_KINDS, _MAX_RECENT = 1024, 128
 _known: dict[Any, tuple[Closures, ...]] = {}  # by the functions' code, the newest first
 
 
@@ -47,7 +48,7 @@ def opened(mask: Any, score: Any) -> tuple[Closures, tuple[Any, ...]]:
         try:
             if (arguments := each.read(mask, score)) is not None:
                 return each, arguments
-        except (AttributeError, LookupError, TypeError, ValueError):  # what it read is gone
+        except (AttributeError, LookupError, TypeError, ValueError, Error):  # what it read is gone
             continue
     new, arguments = _traced(mask, score)
     if len(_known) >= _MAX_KINDS:
@@ -70,17 +71,26 @@ def _traced(mask: Any, score: Any) -> tuple[Closures, tuple[Any, ...]]:
             graphs.append(functions.graph_of(role, stand_in, tracer))
     nodes = node.in_order(filter(None, graphs))
     placements = [each.source[0] for each in nodes if each.op in ("argument", "element")]
-    needed = {leaf.source[0] for leaf in formulas.inputs(tracer.guards)}
-    for index in sorted(needed | {x.parameter for x in placements if any(x.cuts)}):
-        variable, data = reader.variables[index], reader.arguments[index]["data"]
-        if is_number(data):  # as text, since -0.0 equals 0.0, and NaN equals nothing
-            reader.fixed(repr(data), f"repr({variable})")
-        else:
-            reader.fixed(data.view.shape, f"{variable}.shape")
+    for index in sorted({each.parameter for each in placements if any(each.cuts)}):
+        reader.fixed(reader.arguments[index]["data"].view.shape, f"{reader.variables[index]}.shape")
+    if tracer.guards:  # Python has asked for the value of a number or a size
+        tests = node.in_order(tracer.guards)
+        holds = functools.partial(_all_hold, tests, tuple(tracer.guards))
+        values = (
+            f"{source.constant(leaf)}: {reader.variables[leaf.source[0]]}"
+            + (f".shape[{leaf.source[1]}]" if leaf.op == "size" else "")
+            for leaf in formulas.inputs(tests)
+        )
+        source.require(f"{source.constant(holds)}({{{listed(values)}}})")
     read = source.returning(f"({listed(reader.variables.values())})")
     found = [parts["data"] for parts in reader.arguments.values()]
     arguments = tuple(x if is_number(x) else x.array for x in found)
     return Closures(tuple(graphs), tuple(names), read), arguments
+
+
+def _all_hold(nodes: list[Node], tests: tuple[Node, ...], inputs: dict[Node, Any]) -> bool:
+    values = formulas.evaluate(nodes, lambda leaf: formulas.as_python(inputs[leaf]))
+    return all(values[test] for test in tests)
 
 
 def _as_value(graph: Node, tracer: TraceState, *positions: Value) -> Value:

@@ -31,9 +31,11 @@ _PLAIN = (type(None), type(...), bool, np.bool_, str, bytes, enum.Enum, np.dtype
 
 
 class Reader:
-    """Attributes:
-    variables: The variable of `source` that holds each argument, by its index.
-    arguments: Its value in this call.
+    """Makes the stand-ins of one trace, and writes `source`.
+
+    Attributes:
+        variables: The variable of `source` that holds each argument, by its index.
+        arguments: Its value in this call.
     """
 
     def __init__(self, source: FunctionSource, tracer: TraceState, names: list[str]) -> None:
@@ -165,7 +167,7 @@ def _with_stand_ins(stand_in: Any) -> FunctionType:
     reader.fixed(code, f"{variable}.__code__")
     cells = list(function.__closure__ or ())
     for index, name in enumerate(code.co_freevars):
-        if name != "__class__":  # which super() reads
+        if name != "__class__" and captured.is_set(cells[index]):  # super() reads that one
             expression = f"{variable}.__closure__[{index}].cell_contents"
             cells[index] = CellType(reader.opened(cells[index].cell_contents, expression, name))
     namespace = dict(function.__globals__)

@@ -17,7 +17,7 @@ from rocroller.api.language.terms import Placement
 from rocroller.api.language.tracing import identifier
 from rocroller.api.signature import NewArray, Signature, Use
 from rocroller.command import Attention, Node, Pages, Scalar, Tensor, node
-from rocroller.command.attention import look_up
+from rocroller.command.attention import look_up, position
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.dtypes import DType, f32
 from rocroller.errors import Error
@@ -140,19 +140,20 @@ class ToAttention:
         if any(isinstance(place, int) for place in places):
             raise Error(f"mask and score need a position along each axis of {label}")
         read = [place for place in places if isinstance(place, At)]
-        if shared := [place.axis for place in read if place.axis]:
+        if any(place.axis for place in read):
             read.sort(key=lambda place: -place.argument)
+        at = [positions[place.argument] for place in read]
         key = placement.parameter, placement.cuts, tuple(x and (x.axis,) for x in places)
         if key not in self._tables:
             name = self._fresh(identifier(label, "table"))
             own: Mapping[Any, str] = {
-                at: at.axis or f"{name}_{ascii_lowercase[dim]}" for dim, at in enumerate(read)
+                x: x.axis or f"{name}_{ascii_lowercase[dim]}" for dim, x in enumerate(read)
             }
             dims, view = tuple(map(own.get, places)), self._view(placement)
             self._uses.append(Use(name, placement.parameter, "data", dims, placement.cuts))
-            is_wide = "j" in shared
+            is_wide = at[-2:] == [position("i"), position("j")]  # it has an element for each score
             self._tables[key] = self._tensor(name, dtype, (*own.values(),), view, dims, is_wide)
-        return look_up(self._tables[key], *(positions[place.argument] for place in read))
+        return look_up(self._tables[key], *at)
 
     def _scalar_name(self, number: Node) -> str:
         formula = number.source.formula

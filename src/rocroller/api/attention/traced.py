@@ -15,12 +15,11 @@ from rocroller.api.language.terms import Term, TraceState, tracer_of
 from rocroller.api.language.value import Value
 from rocroller.api.specs import is_array, is_number
 from rocroller.command import Node, node
-from rocroller.command.attention import SCORE
+from rocroller.command.attention import DEPTH_STEP, MAX_DEPTH, MIN_SLOTS, SCORE
 from rocroller.dtypes import FP8_TYPES, bf16, bool_, f16, f32, i32
 from rocroller.errors import Error
 from rocroller.runtime import formulas
 
-MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16
 _NO_WINDOW = 2**30  # no sequence is so long
 _PLAIN_SCALES = 1e-30, 1e30
 # The axes of each operand. The table has an entry for each page's worth of j.

@@ -245,7 +245,20 @@ def _transpose(x: Value, *order: Any, dim0: Any = None, dim1: Any = None) -> Val
     return x.swapaxes(*pair)
 
 
+def _new_scalar(value: int) -> Callable[..., Value]:
+    """FlexAttention's `and_masks` and `or_masks` start from one."""
+
+    def method(x: Value, size: Any, *, dtype: Any = None) -> Value:
+        if x.ndim or size not in ((), []):
+            raise Error("a kernel makes no new array; use ones_like or zeros_like")
+        return derived.full_like(x, value, dtype=dtype)
+
+    return method
+
+
 _METHODS = OF_TENSORS | {
+    "new_zeros": _new_scalar(0),
+    "new_ones": _new_scalar(1),
     "var": _of_either_library("var"),
     "std": _of_either_library("std"),
     "transpose": _transpose,
