@@ -7,6 +7,7 @@ from typing import Any
 from rocroller.api import autograd
 from rocroller.api.language import eager as _eager
 from rocroller.api.language import value as _value
+from rocroller.torch import registering
 
 
 def _call_operator(*args: Any, **options: Any) -> Sequence[Any]:
@@ -48,6 +49,7 @@ def _on_tensors() -> Any:
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
 autograd.call_jitted, autograd.refuse_backward = _call_jitted, _refuse_backward
 _value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
+registering.start()
 
 if "torch" in sys.modules:  # so that an exported program finds its operators
     from rocroller.torch import operators  # noqa: F401
