@@ -16,6 +16,7 @@ import yaml
 
 from rocroller import files, logs, runtime
 from rocroller.cli.main import FAILED, script
+from rocroller.cli.perf_attention import attention
 from rocroller.errors import Error
 from rocroller.target import lookup
 from rocroller.tools.perf import (
@@ -241,6 +242,9 @@ def codegen_(
         _write(
             path, yaml.safe_dump(result, sort_keys=False, explicit_start=True, explicit_end=True)
         )
+
+
+perf.add_command(attention)
 
 
 @perf.command("optimize_weights", hidden=True, context_settings={"ignore_unknown_options": True})

@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from rocroller import logs
-from rocroller.client import arguments, flag_readers
+from rocroller.client import arguments, attention, flag_readers
 from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
 from rocroller.errors import Error
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes, workers
-from rocroller.tune.emit import emit
+from rocroller.tune.emit import Winner, emit
 from rocroller.tune.gemm import Gemm
 from rocroller.tune.search import Found, Search
 from rocroller.tune.store import TuningStore
@@ -28,6 +28,13 @@ _LIST_SUFFIXES = (".csv", ".log", ".txt", ".yaml", ".yml")
 @click.option("--shape", "sizes", multiple=True, metavar="MxNxK", help="A shape; may be repeated.")
 @click.option(
     "--shapes", "lists", multiple=True, metavar="FILE", help="A list of shapes, or a log."
+)
+@click.option(
+    "--attention",
+    "attentions",
+    multiple=True,
+    metavar="NAME=VALUE,...",
+    help=f"An attention shape, from {', '.join(attention.FLAGS)}; may be repeated.",
 )
 @click.option("-o", "--table", type=Path, help="The table to add to; else the one in use.")
 @click.option(
@@ -48,6 +55,7 @@ _LIST_SUFFIXES = (".csv", ".log", ".txt", ".yaml", ".yml")
 def tune(
     sizes: tuple[str, ...],
     lists: tuple[str, ...],
+    attentions: tuple[str, ...],
     table: Path | None,
     budget: int,
     jobs: int | None,
@@ -57,7 +65,7 @@ def tune(
     skip_refused: bool,
     words: tuple[str, ...],
 ) -> None:
-    """Search for the fastest Solution of each shape, and keep it for rr.matmul and the client.
+    """Search for the fastest Solution of each shape, and keep it for the library and the client.
 
     A FILE is a CSV, or what hipBLASLt, rocBLAS, PyTorch's TunableOp or AITER logs or lists.
 
@@ -66,7 +74,9 @@ def tune(
     where it was when it is started again.
     """
     refuse = _leave_out if skip_refused else shapes.stop
-    listed = _searches(_shapes(sizes, lists, words, refuse), refuse)
+    if folder and attentions:
+        raise click.UsageError("--emit writes only GEMMs; export attention with Kernel.export_c.")
+    listed = _searches(_shapes(sizes, lists, attentions, words, refuse), refuse)
     searches: dict[tuning_table.Key, Search] = {}
     for search in listed:
         searches.setdefault(search.key, search)
@@ -104,13 +114,19 @@ def tune(
         logs.notice(f"set ROCROLLER_TUNING_TABLE={store.path} to use it")
     if folder:
         entries = store.entries()
-        winners = [workers.Job(s.gemm, entries[s.key].solution) for s in listed]
+        winners = [
+            Winner(s.shape, entries[s.key].solution) for s in listed if isinstance(s.shape, Gemm)
+        ]
         click.echo(f"Wrote: {emit(folder, winners)}")
 
 
 def _shapes(
-    sizes: tuple[str, ...], lists: tuple[str, ...], words: tuple[str, ...], refuse: shapes.Refusal
-) -> list[Gemm]:
+    sizes: tuple[str, ...],
+    lists: tuple[str, ...],
+    attentions: tuple[str, ...],
+    words: tuple[str, ...],
+    refuse: shapes.Refusal,
+) -> list[workers.Shape]:
     named = [
         word
         for word in words
@@ -129,21 +145,28 @@ def _shapes(
         raise click.UsageError(f"--shape takes {wanted}.") from None
     if parsed.given.keys() & set("MNK"):
         listed.append({})
-    if not (listed or lists or named):
+    if not (listed or lists or named or attentions):
         raise click.UsageError("Give a shape: --shape 4096x4096x4096, or a CSV file.")
+    if not (listed or lists or named) and (unused := parsed.given.keys() - {"arch"}):
+        raise click.UsageError(f"--{min(unused)} is for GEMMs; give all but --arch in --attention.")
+    chip = {"arch": parsed.given.get("arch") or ""}
+    others = [
+        attention.AttentionShape.of(chip | attention.parsed(text, "--attention"))
+        for text in attentions
+    ]
     from_flags = [shapes.stated(parsed.given | shape) for shape in listed]
     from_files = [g for path in (*lists, *named) for g in shapes.read(path, parsed.given, refuse)]
     # Emitted kernels are numbered in this order.
-    return [*from_flags[: len(sizes)], *from_files, *from_flags[len(sizes) :]]
+    return [*from_flags[: len(sizes)], *from_files, *from_flags[len(sizes) :], *others]
 
 
-def _searches(gemms: list[Gemm], refuse: shapes.Refusal) -> list[Search]:
+def _searches(listed: list[workers.Shape], refuse: shapes.Refusal) -> list[Search]:
     found = []
-    for gemm in gemms:
+    for shape in listed:
         try:
-            found.append(Search(gemm))
+            found.append(Search(shape))
         except Error as error:
-            refuse(gemm.origin, error)
+            refuse(shape.origin, error)
     if not found:
         raise Error("every shape was left out, so there is nothing to tune")
     return found
@@ -156,7 +179,8 @@ def _leave_out(origin: str, error: Error) -> None:
 def _line(search: Search, found: Found) -> str:
     solution, microseconds, timing = found.entry
     gain = found.chooser_microseconds / microseconds
-    without = " without its epilogue" if search.gemm.epilogue.labels else ""
+    has_epilogue = isinstance(search.shape, Gemm) and search.shape.epilogue.labels
+    without = " without its epilogue" if has_epilogue else ""
     return (
         f"{search}: {microseconds:.4g} us ({timing}){without}, {gain:.2f} x the chooser's speed, "
         f"checked, of {found.tried} tried: {solution}"

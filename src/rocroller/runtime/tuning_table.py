@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rocroller import settings
-from rocroller.command import AnyCommand, Operand, Tensor
+from rocroller.command import AnyCommand, Attention, Operand, Tensor
+from rocroller.command.attention import SCORE
 from rocroller.command.product import MX_BLOCK
 from rocroller.dtypes import e8m0
 from rocroller.errors import Error
@@ -24,7 +25,10 @@ from rocroller.target import Target, lookup, part_name
 
 
 class Key(NamedTuple):
-    """What decides a GEMM's best Solution. An epilogue is no part of it."""
+    """What decides a GEMM's best Solution. An epilogue is no part of it.
+
+    Attention is keyed as its product of queries and keys, with the rest in the words of those.
+    """
 
     chip: str
     a: str
@@ -94,6 +98,8 @@ class TuningTable(Mapping[Key, Entry]):
 
 
 def key_of(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> Key:
+    if isinstance(command, Attention):
+        return _attention_key(command, part_name(arch), sizes)
     assert command.product
     product, output = command.product, command.outputs[0][0]
     a, b = (_as_traced(side, sizes) for side in (product.a, product.b))
@@ -120,13 +126,13 @@ def in_use() -> Mapping[Key, Entry]:
 
 def tuned(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> Solution | None:
     """The table's Solution for this problem, in either storage order of the output."""
-    table = in_use() if len(command.products) == 1 else {}
+    table = in_use() if len(command.products) == 1 or isinstance(command, Attention) else {}
     if not table:
         return None
     key = key_of(command, arch, sizes)
     if key in table:
         return table[key].solution
-    if not lookup(arch).is_amd:  # Hopper's tiles are not symmetric
+    if not (command.products and lookup(arch).is_amd):  # no other tiles are symmetric
         return None
     if key.transposed() in table:
         return _transposed(table[key.transposed()].solution)
@@ -163,6 +169,22 @@ def _entry(data: Row) -> tuple[Key, Entry]:
         raise Error(f"{odd[0]!r:.40} is not a name that the tuner writes; tune that shape again")
     key = Key._make([*words[:-1], *(int(data[name]) for name in sizes)])
     return key, Entry(Solution.from_dict(data["solution"]), float(data["microseconds"]), words[-1])
+
+
+def _attention_key(command: Attention, chip: str, sizes: Mapping[str, int]) -> Key:
+    pages, (depth, value_depth) = command.pages, command.depths
+    traits = {
+        "causal": command.causal,
+        f"window {command.window}": command.window,
+        f"pages of {pages and pages.slots}": pages,
+        "query starts": pages and pages.query_starts,
+        "masked": command.mask,
+        "scored": command.score not in (None, SCORE),
+    }
+    queries = f"attention, {sizes['h']} heads of {command.q.dtype}"
+    keys = [f"{sizes['kv']} heads of {command.k.dtype}", *(x for x in traits if traits[x])]
+    kinds = queries, ", ".join(keys), "f32", f"{value_depth} of {command.out.dtype}", "n"
+    return Key(chip, *kinds, sizes["b"], sizes["i"], sizes["j"], depth)
 
 
 def _as_traced(operand: Operand, sizes: Mapping[str, int]) -> Operand:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from string import Template
+from typing import NamedTuple
 
 from rocroller import driver, files, logs
 from rocroller.choose.chooser import shortlist
@@ -17,7 +18,6 @@ from rocroller.generated import Generated
 from rocroller.runtime import c_header
 from rocroller.solution import Solution
 from rocroller.tune.gemm import Gemm
-from rocroller.tune.workers import Job
 
 HEADER = "rocroller_gemm.h"
 _RUNNERS_UP = 8
@@ -91,11 +91,16 @@ static inline double rocroller_ratio(int64_t size, double tuned) {
 """
 
 
-def emit(folder: Path, jobs: Iterable[Job]) -> Path:
+class Winner(NamedTuple):
+    gemm: Gemm
+    solution: Solution
+
+
+def emit(folder: Path, winners: Iterable[Winner]) -> Path:
     """Shapes of one chip, types, layout and epilogue are a family, with one entry point."""
-    families: dict[tuple[str, Command], list[Job]] = defaultdict(list)
-    for job in jobs:
-        families[job.gemm.target.arch, job.gemm.resized(0).command()].append(job)
+    families: dict[tuple[str, Command], list[Winner]] = defaultdict(list)
+    for winner in winners:
+        families[winner.gemm.target.arch, winner.gemm.resized(0).command()].append(winner)
     contents: dict[str, str | bytes] = {}
     parts, names = [_OPENING], Counter[str]()
     for members in families.values():
@@ -124,11 +129,11 @@ def _name(gemm: Gemm) -> str:
 class _Family:
     """Its kernels are numbered as they are first needed. The one for any size comes last."""
 
-    def __init__(self, name: str, members: Sequence[Job]) -> None:
+    def __init__(self, name: str, members: Sequence[Winner]) -> None:
         self._name, self._first = name, members[0].gemm
         self.kernels: list[Generated] = []
         self._numbers: dict[tuple[Command, Solution], int] = {}
-        shapes = [(*job.gemm.sizes.values(), self._tuned(job)) for job in members]
+        shapes = [(*winner.gemm.sizes.values(), self._tuned(winner)) for winner in members]
         self._shapes = list(dict.fromkeys(shapes))
         unaligned, target = self._first.resized(1).command(), self._first.target
         general = Solution.choose(unaligned, target, _MIDDLING_SIZES, **_ONE_PASS)
@@ -158,12 +163,12 @@ class _Family:
             ),
         )
 
-    def _tuned(self, job: Job) -> int:
+    def _tuned(self, winner: Winner) -> int:
         """An entry is for any epilogue and alignment, and these may need more registers."""
-        number = self._first_that_fits(job.gemm.command(), job.solution, job.gemm.sizes)
-        if self._numbers.get((job.gemm.command(), job.solution)) != number:
+        number = self._first_that_fits(winner.gemm.command(), winner.solution, winner.gemm.sizes)
+        if self._numbers.get((winner.gemm.command(), winner.solution)) != number:
             logs.notice(
-                f"the tuned Solution does not fit {job.gemm} as listed; the chooser's is used"
+                f"the tuned Solution does not fit {winner.gemm} as listed; the chooser's is used"
             )
         return number
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from rocroller import command as commands
 from rocroller import runtime
 from rocroller.client import describe, problem
-from rocroller.client.options import Options
+from rocroller.client.options import DEFAULTS, Options
 from rocroller.command import Command, Tensor
+from rocroller.generated import Generated
 from rocroller.target import Target
 from rocroller.tune.epilogue import Fusion
-from rocroller.verify import TrialInputs
+from rocroller.verify import Trial, TrialInputs
 
 _NO_LEADING = dict.fromkeys(("lda", "ldb", "ldc", "ldd"))
 
@@ -49,6 +50,25 @@ class Gemm:
     def inputs(self, launch_parameters: dict[str, int]) -> TrialInputs:
         stated = problem.problem(self.options, launch_parameters)
         return replace(stated, batch_strides=self.batch_strides)
+
+    @property
+    def rotating_bytes(self) -> int:
+        return self.options["rotating_buff_size"]
+
+    def check_sizes(self) -> None:
+        self.inputs({}).storage(self.plain_command())
+
+    def trial(self, kernel: Generated, device: runtime.Device) -> Trial:
+        return Trial(kernel, self.inputs(problem.launch_parameters(self.options, kernel)), device)
+
+    def for_checking(self, is_emulated: bool) -> Gemm:
+        """With matrices that do not overlap, and factors that cannot hide a wrong product.
+
+        It keeps its sizes either way, since an emulated Trial takes a sample.
+        """
+        beta = DEFAULTS["beta"] if self.options["beta"] else 0.0
+        options = self.options | {"alpha": DEFAULTS["alpha"], "beta": beta}
+        return replace(self, options=options, batch_strides={})
 
     def resized(self, size: int) -> Gemm:
         """With dense matrices, and `size` for each of M, N and K."""

@@ -8,15 +8,14 @@ from concurrent.futures import Executor, as_completed
 from typing import NamedTuple
 
 from rocroller import logs, runtime
-from rocroller.choose.chooser import shortlist
+from rocroller.choose.chooser import choose, shortlist
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
 from rocroller.tune import workers
-from rocroller.tune.gemm import Gemm
 from rocroller.tune.space import neighbours
 from rocroller.tune.store import TuningStore
-from rocroller.tune.workers import Job
+from rocroller.tune.workers import Job, Shape
 
 
 class Found(NamedTuple):
@@ -26,23 +25,23 @@ class Found(NamedTuple):
 
 
 class Search:
-    """Times the GEMM without its epilogue, since an entry serves every epilogue."""
+    """Times a GEMM without its epilogue, since an entry serves every epilogue."""
 
-    def __init__(self, gemm: Gemm) -> None:
-        self.gemm, self._target, self._sizes = gemm, gemm.target, gemm.sizes
-        self._command = gemm.plain_command()
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self._target, self._sizes = shape, shape.target, shape.sizes
+        self._command = shape.plain_command()
         self._gpu = runtime.local_gpu(self._target.arch)
         if not self._gpu and not self._target.is_amd:
             raise Error(f"there is no model of {self._target.name}; tune it on that GPU")
         if not all(self._sizes.values()):
             raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
-        gemm.inputs({}).storage(self._command)  # or each candidate would be built to find it out
+        shape.check_sizes()  # or each candidate would be built to find it out
         self.timing = "measured" if self._gpu else "modelled"
         self.key = key_of(self._command, self._target, self._sizes)
-        self._chosen = Solution.choose(self._command, self._target, self._sizes)
+        self._chosen = choose(self._command, self._target, self._sizes, {})
 
     def __str__(self) -> str:
-        return str(self.gemm)
+        return str(self.shape)
 
     def run(
         self, pool: Executor, store: TuningStore, budget: int, step: Callable[[], None]
@@ -65,7 +64,7 @@ class Search:
     def _try(self, solutions: Iterable[Solution], budget: int) -> bool:
         """Whether any was new."""
         new = [s for s in dict.fromkeys(solutions) if s not in self._times]
-        jobs = [Job(self.gemm, s) for s in new[: max(budget - len(self._times), 0)]]
+        jobs = [Job(self.shape, s) for s in new[: max(budget - len(self._times), 0)]]
         futures = {self._pool.submit(workers.attempt, job, not self._gpu): job for job in jobs}
         for future in as_completed(futures):
             job, outcome = futures[future], future.result()
@@ -82,7 +81,7 @@ class Search:
 
     def _first_correct(self, solutions: list[Solution]) -> Solution:
         for solution in (s for s in solutions if math.isfinite(self._times[s])):
-            job = Job(self.gemm, solution)
+            job = Job(self.shape, solution)
             verdict = (
                 workers.checked(job, self._gpu)
                 if self._gpu
@@ -91,7 +90,7 @@ class Search:
             if verdict.correct:
                 return solution
             logs.notice(f"{solution} gives a wrong result, and is left out: {verdict.example}")
-        reason = workers.attempt(Job(self.gemm, self._chosen), modelled=False)
+        reason = workers.attempt(Job(self.shape, self._chosen), modelled=False)
         raise Error(
             f"no kernel works for {self}: {reason if isinstance(reason, str) else 'all are wrong'}"
         )

@@ -11,12 +11,10 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from rocroller import driver, emulator, runtime
-from rocroller.client import problem
-from rocroller.client.options import DEFAULTS
+from rocroller.client.attention import AttentionShape
 from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
 from rocroller.generated import Generated
@@ -24,7 +22,9 @@ from rocroller.runtime import Device, Gpu
 from rocroller.solution import Solution
 from rocroller.tune.gemm import Gemm
 from rocroller.verify import Trial, Verdict
+from rocroller.verify.attention import AttentionTrial
 
+Shape: TypeAlias = Gemm | AttentionShape
 CONNECT_SECONDS = 10
 WARMUP, ROUNDS, BATCH = 3, 5, 20  # a round is one timing, of a batch of queued launches
 
@@ -32,16 +32,15 @@ WARMUP, ROUNDS, BATCH = 3, 5, 20  # a round is one timing, of a batch of queued 
 class Job(NamedTuple):
     """A candidate for a shape, as plain data that any worker can take."""
 
-    gemm: Gemm
+    shape: Shape
     solution: Solution
 
     def kernel(self) -> Generated:
-        command, arch = self.gemm.plain_command(), self.gemm.target.arch
+        command, arch = self.shape.plain_command(), self.shape.target.arch
         return driver.build(command, self.solution, arch, "candidate", cached=False)
 
-    def trial(self, kernel: Generated, device: Device | None = None) -> Trial:
-        inputs = self.gemm.inputs(problem.launch_parameters(self.gemm.options, kernel))
-        return Trial(kernel, inputs, device or runtime.emulator_for(kernel.arch))
+    def trial(self, kernel: Generated, device: Device | None = None) -> Trial | AttentionTrial:
+        return self.shape.trial(kernel, device or runtime.emulator_for(kernel.arch))
 
 
 def attempt(job: Job, modelled: bool) -> float | bytes | str:
@@ -57,7 +56,7 @@ def attempt(job: Job, modelled: bool) -> float | bytes | str:
     if not modelled:
         return saved.dumps(kernel)
     return emulator.estimate(
-        kernel.code_object, launch.grid, launch.block, launch.args
+        kernel.code_object, launch.grid, launch.block, launch.args, dynamic_lds=launch.dynamic_lds
     ).microseconds
 
 
@@ -65,16 +64,12 @@ def measured(job: Job, kernel: bytes, gpu: Gpu) -> float:
     """Microseconds for one launch, in the median round."""
     trial = job.trial(saved.loads(kernel)[0], gpu)
     trial.fill()
-    rotating_bytes = job.gemm.options["rotating_buff_size"]
+    rotating_bytes = job.shape.rotating_bytes
     return statistics.median(trial.measure(WARMUP, ROUNDS, 1, rotating_bytes, BATCH)) * 1e6
 
 
 def checked(job: Job, gpu: Gpu | None = None) -> Verdict:
-    """On matrices that do not overlap, and with factors that cannot hide a wrong product."""
-    gemm = job.gemm
-    beta = DEFAULTS["beta"] if gemm.options["beta"] else 0.0
-    options = gemm.options | {"alpha": DEFAULTS["alpha"], "beta": beta}
-    telling = job._replace(gemm=replace(gemm, options=options, batch_strides={}))
+    telling = job._replace(shape=job.shape.for_checking(not gpu))
     trial = telling.trial(job.kernel(), gpu)
     trial.fill()
     trial.run()

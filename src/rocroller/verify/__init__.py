@@ -1,4 +1,4 @@
-"""Runs a generated GEMM on made-up inputs, and checks every element that it computed."""
+"""Runs a generated GEMM or attention on made-up inputs, and checks what it computed."""
 
 from rocroller.verify.accuracy import Verdict
 from rocroller.verify.inputs import Fill

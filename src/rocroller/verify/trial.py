@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -22,13 +22,13 @@ from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Device, Gpu, Launch
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
+from rocroller.verify import timing
 from rocroller.verify.accuracy import Verdict, judge
 from rocroller.verify.inputs import Fill, Storage
 from rocroller.verify.sampling import Sample, sample
 
 SEEDS = {"A": 31416, "B": 31417, "C": 31415}
 BLOCK_ROWS = 1536  # of A or B, when all of D is checked; a multiple of every pre-shuffled block
-MAX_COPIES = 64
 UNLIKELY_INTEGER = -12345
 
 Block = tuple[int, range, range]  # a batch, rows of D and columns of D
@@ -109,31 +109,11 @@ class Trial:
     def measure(
         self, warmup: int, outer: int, inner: int, rotating_bytes: int = 0, batch: int = 1
     ) -> list[float]:
-        """Seconds for one launch on a GPU, `inner` times in each of `outer` rounds.
-
-        Each figure is the mean of `batch` launches that are queued between one pair of events,
-        which spreads the host's latency over them. Launches take turns on copies of the tensors
-        that add up to `rotating_bytes`, so that the caches do not hold them.
-        """
-        gpu, arrays = self.device, {name: its.array for name, its in self._storage.items()}
-        assert isinstance(gpu, Gpu)
-        copy_bytes = max(sum(array.nbytes for array in arrays.values()), 1)
-        copies = [
-            {name: runtime.upload(gpu, array) for name, array in arrays.items()}
-            for _ in range(min(rotating_bytes // copy_bytes + 1, MAX_COPIES))
-        ]
-        launches = itertools.cycle([self._bind(views) for views in copies])
-
-        def queue(count: int) -> None:
-            for launch in itertools.islice(launches, count):
-                launch.run()
-
-        seconds = []
-        for _ in range(outer):
-            queue(warmup)
-            seconds += [gpu.time(partial(queue, batch), 0) / batch for _ in range(inner)]
-        runtime.download(copies[0][self._output.name], arrays[self._output.name])
-        return seconds
+        """Seconds for one launch on a GPU, as `timing.measure` gives them."""
+        assert isinstance(self.device, Gpu)
+        arrays = {name: its.array for name, its in self._storage.items()}
+        launches = self.device, arrays, self._bind, self._output.name
+        return timing.measure(*launches, warmup, outer, inner, rotating_bytes, batch)
 
     def verdict(self) -> Verdict:
         scalars, product, verdict = self.problem.scalars, self._product, Verdict()

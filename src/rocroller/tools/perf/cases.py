@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rocroller.client import attention
 from rocroller.client import flag_readers as read
 from rocroller.client import options as table
 from rocroller.client.describe import input_types
@@ -25,13 +26,15 @@ _CODEGEN = {
     "numWarmUp": ("num_warmup", read.whole(0, 1000)),
     "numRuns": ("num_runs", read.whole(1, 1000)),
 }
-_TITLES = {"gemm": "GEMM", "codegen": "CodeGen", "guidepost": "Guidepost"}
-_ORDER = {name: at for at, name in enumerate([*OPTIONS, *_CODEGEN])}
+_TITLES = {"gemm": "GEMM", "codegen": "CodeGen", "guidepost": "Guidepost", "attention": "Attention"}
+_ORDER = {
+    name: at for at, name in enumerate(dict.fromkeys([*OPTIONS, *_CODEGEN, *attention.FLAGS]))
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`kind` is gemm, codegen or guidepost. `foreign` says how to launch a guidepost's kernel."""
+    """`kind` is gemm, attention, codegen or guidepost. `foreign` says how to launch the last."""
 
     kind: str
     flags: Mapping[str, Any]
@@ -55,18 +58,23 @@ class Case:
         """The arguments of the `rocroller` command that runs it."""
         if self.kind == "codegen":
             return ["perf", "codegen", *(f"--{_CODEGEN[k][0]}={v}" for k, v in self.flags.items())]
-        return ["gemm", *(f"--{key}={_spelled(value)}" for key, value in self.flags.items())]
+        command = ["perf", "attention"] if self.kind == "attention" else ["gemm"]
+        return [*command, *(f"--{key}={_spelled(value)}" for key, value in self.flags.items())]
 
     @property
     def problem(self) -> str:
         if self.kind == "codegen":
             return f"codegen {self.flags.get('instructions', 'simple_mi')}"
+        if self.kind == "attention":
+            return str(attention.AttentionShape.of(self.flags))
         options = {**DEFAULTS, **self.flags}
         return input_types(options) + " {trans_A}{trans_B} {M}x{N}x{K}".format(**options)
 
 
 def checked(kind: str, flags: Mapping[Any, Any], origin: str) -> dict[str, Any]:
     """Flags in any spelling that the client takes, as plain values under their own names."""
+    if kind == "attention":
+        return attention.checked(flags, origin)
     found: dict[str, Any] = {}
     for key, value in flags.items():
         option = table.find(str(key))

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from rocroller import files, runtime
 from rocroller.client import arguments, kernels, problem
+from rocroller.client.attention import AttentionShape
 from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.target import lookup
 from rocroller.tools import flame, html, report
-from rocroller.tools.perf import codegen
+from rocroller.tools.perf import attention, codegen
 from rocroller.tools.perf.cases import Case
 from rocroller.verify import Trial
 
@@ -32,6 +33,8 @@ def profile(case: Case, folder: Path) -> list[str]:
     if case.kind == "codegen":
         work = case.flags.get("instructions", "simple_mi"), case.flags.get("instCount", 40_000)
         return [_write_flame(case, flame.of(lambda: codegen.assembly(*work)), folder)]
+    if case.kind == "attention":
+        return _of_attention(case, folder)
     recipe = kernels.recipe(arguments.parse(case.words[1:]).given)
     arch = recipe.options["arch"]
     if lookup(arch).is_amd and runtime.local_gpu(arch) and (profiler := _profiler()):
@@ -44,6 +47,15 @@ def profile(case: Case, folder: Path) -> list[str]:
         report.of_client(kernel, recipe.options, folder / "report.html")
         lines = [*counters, *lines, f"Wrote {folder / 'report.html'}"]
     return lines
+
+
+def _of_attention(case: Case, folder: Path) -> list[str]:
+    shape = AttentionShape.of(case.flags)
+    if shape.target.is_amd and runtime.local_gpu(shape.target.arch) and (profiler := _profiler()):
+        return [_under(profiler, case, folder)]
+    report.of_generated(attention.generate(shape), shape.sizes, folder / "report.html")
+    graph = flame.of(lambda: attention.generate(shape))
+    return [_write_flame(case, graph, folder), f"Wrote {folder / 'report.html'}"]
 
 
 def _profiler() -> list[str] | None:

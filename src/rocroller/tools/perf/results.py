@@ -24,7 +24,7 @@ FORMAT = Format()
 MEASURED, MODELLED = "measured", "modelled"
 OK, WRONG, FAILED, SKIPPED = "ok", "wrong", "failed", "skipped"
 SUMMARY = "results.csv"  # the last file that a run writes
-_CASE_FILE = re.compile(r"(gemm|codegen|guidepost)-\d+\.(yaml|json)")
+_CASE_FILE = re.compile(r"(gemm|attention|codegen|guidepost)-\d+\.(yaml|json)")
 
 
 class Times(NamedTuple):
@@ -141,6 +141,8 @@ def _client_result(path: Path, kind: str) -> tuple[dict[str, Any], Mapping[str, 
     document = files.parse_yaml(text, path)
     if kind == "codegen":
         stated = {key: document[key] for key in ("instCount", "instructions")}
+    elif kind == "attention":
+        stated = document["problem"]
     else:
         options = DEFAULTS | documents.parse(text, str(path)) | {"arch": None}
         groups = table.in_groups(options, PROBLEM, TYPES, TUNING)

@@ -83,6 +83,8 @@ def _guidepost(case: Case, stem: Path) -> dict[str, Any]:
 def _in_worker(case: Case, stem: Path, source: Checkout, launch: bool) -> dict[str, Any]:
     if case.kind == "codegen":
         generate = [*case.words, "--num_warmup=0", "--num_runs=1"]
+    elif case.kind == "attention":
+        generate = [*case.words, "--generate"]
     else:
         generate = [*case.words, "generate", "--visualize=False"]
     words = [*case.words, f"--yaml={stem}.yaml"] if launch else generate

@@ -98,8 +98,8 @@ class _Book:
         where = f"{self._origin}, suite {suite!r:.60}"
         entry = _mapping({"from": entry} if isinstance(entry, str) else entry, where, "a case")
         kind = str(entry.get("kind", "gemm")).lower()
-        if kind not in ("gemm", "codegen"):
-            raise Error(f"{where}: kind cannot be {kind!r:.60}; give gemm or codegen")
+        if kind not in ("gemm", "attention", "codegen"):
+            raise Error(f"{where}: kind cannot be {kind!r:.60}; give gemm, attention or codegen")
         sources = [self.cases(str(name), depth) for name in _listed(entry.get("from", []))]
         variants = [_mapping(each, where, "each") for each in _listed(entry.get("each", {}))]
         shared = {key: value for key, value in entry.items() if key not in _STRUCTURE}

@@ -1,6 +1,6 @@
 # A suite is a list of entries. An entry is another suite's name, or flags of the GEMM client, with:
 #   from: suites whose cases it starts from      each: variants of it, as further flags
-#   name: a label                                kind: gemm, or codegen for the stress test
+#   name: a label                                kind: gemm, attention, or codegen for the stress test
 #   guidepost: a foreign kernel to run beside each of its cases
 # A list of values is swept. A name that starts with _ is only a part of other suites.
 format: 1
@@ -41,6 +41,14 @@ suites:
        type_B: fp8, scaleType_B: float, scaleBlock_B: 1x128}
     - {from: _layer, type_A: uint4, scaleType_A: bf16, scaleBlock_A: 1x128, zeroType_A: uint8}
     - {from: _layer, type_A: fp4, scale_A: Separate}
+  attention:
+    - {kind: attention, batch: 4, keys: 4096, each: [{}, {causal: true}, {causal: true, softcap: 50},
+                                                     {causal: true, head_size: 64}]}
+    - {kind: attention, kv_heads: 8, causal: true, each: [{keys: 16384}, {batch: 16, keys: 1024}]}
+    - {kind: attention, batch: 2, heads: 16, keys: 8192, head_size: 256, causal: true}
+    - {kind: attention, kv_heads: 8, page_size: 16,
+       each: [{keys: 32768}, {batch: 32, keys: 4096}, {batch: 128, keys: 1024},
+              {batch: 32, keys: 4096, fp8_cache: true}]}
   _layer:
     - {M: 8192, N: [16, 2048], K: 8192, trans_A: T, beta: 0, type_B: bf16, type_C: bf16, type_D: bf16}
 

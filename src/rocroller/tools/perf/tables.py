@@ -112,6 +112,8 @@ def gemm_frame(runs: Sequence[PerfRun]) -> str:
         for change in changes:
             if change.metric == "kernel" and change.gain is not None:
                 assert change.result and change.after
+                if change.result.case.kind == "attention":  # it has none of these columns
+                    continue
                 options = {**DEFAULTS, **change.result.settled.flags}
                 generation = generations.get(change.label, Change("", "", ""))
                 pairs = (change.before, change.after, generation.before, generation.after)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rocroller import expr, runtime
-from rocroller.command import AnyCommand, Tensor
+from rocroller.command import AnyCommand, Attention, Tensor
 from rocroller.errors import Error
 from rocroller.generated import Generated
+from rocroller.verify.attention import full_tables
 from rocroller.verify.inputs import MAX_BYTES
 
 
@@ -20,6 +21,8 @@ def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:
     command = kernel.command
     arguments: dict[str, Any] = {each.name: 1 for each in command.arguments}
     arguments |= {tensor.name: _zeros(command, tensor, sizes) for tensor in command.tensors}
+    if isinstance(command, Attention):
+        arguments |= full_tables(command, sizes)
     device = runtime.emulator_for(kernel.arch)
     return runtime.bind(kernel, arguments, sizes, device=device)
 
