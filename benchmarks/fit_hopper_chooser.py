@@ -40,10 +40,12 @@ TARGET = lookup("sm_90a")
 
 KINDS = ("bf16", "fp8", "fused")  # as in hopper.py
 QUANTISED_KINDS, QUANTISED_DRAWS = ("block_fp8", "int4", "mxfp4"), 4
-OTHER_DRAWS = 2  # of f32 and of an odd K
+OTHER_DRAWS = {"f32": 2, "odd_k": 5}
 M_BANDS = ((2, 16), (17, 64), (65, 256), (257, 1024), (1025, 4096), (4097, 16384))
 DRAWS = 7  # of each kind in each band
-RIVALS = 10  # the most that are timed for each problem
+MORE_BF16 = 100  # with over 64 rows, where a tile's fit to the chip counts most
+MORE_BANDS = (*M_BANDS[2:], M_BANDS[3])
+HOT_RIVALS, COOL_RIVALS = 10, 18  # the most that are timed for each problem
 SCATTERS, JITTER = 24, 0.4  # sets of rates that pick rivals, and the deviation of their logarithms
 
 # A product of this many operations, and this many for each element loaded, reaches the power limit.
@@ -67,6 +69,7 @@ START = Rates(
     memory_small=0.5,
     blend=11,
     step=58,
+    short_ring=1.02,
     promotion=57,
     promoted_column=3.5,
     code=0.03,
@@ -81,6 +84,8 @@ START = Rates(
     fma=1.15,
     fma_read=2.5,
     lone_fma=1.2,
+    padding=5000,
+    padded_line=0.16,
     first_line=6.5,
     cluster=110,
     late_cluster=760,
@@ -105,7 +110,7 @@ SEARCH = chooser_fit.Search(START, most={"neighbour": 1, "pair_parts": 2}, prior
 OtherRates = namedtuple(
     "OtherRates",
     "code interleaved_code few_warps code_wait interleaved_line code_step scaled_step column_scale "
-    "realign_slowdown fma fma_read lone_fma",
+    "realign_slowdown padding padded_line fma fma_read lone_fma",
 )
 OTHER_START = OtherRates(*(getattr(START, name) for name in OtherRates._fields))
 OTHER_SEARCH = chooser_fit.Search(OTHER_START, most={"code_wait": 1}, prior_weight=0.1)
@@ -126,11 +131,14 @@ class Problem(NamedTuple):
         return {"b": 1, "m": self.m, "n": self.n, "k": self.k}
 
     @property
-    def turn_seconds(self):
+    def is_hot(self):
         operations = 2 * self.m * self.n * self.k
         intensity = operations / ((self.m + self.n) * self.k)
-        is_hot = operations > HOT_OPERATIONS and intensity > HOT_INTENSITY
-        return HOT_TURN_SECONDS[self.use] if is_hot else COOL_TURN_SECONDS
+        return operations > HOT_OPERATIONS and intensity > HOT_INTENSITY
+
+    @property
+    def turn_seconds(self):
+        return HOT_TURN_SECONDS[self.use] if self.is_hot else COOL_TURN_SECONDS
 
     @property
     def is_quantised(self):
@@ -191,8 +199,9 @@ def quantised_problems():
 def fit_problems():
     """Those with an odd K are in bf16."""
     plain = [drawn(index) for index in range(DRAWS * len(KINDS) * len(M_BANDS))]
+    plain += [drawn(1000 + index, ["bf16"], MORE_BANDS) for index in range(MORE_BF16)]
     bands = M_BANDS[:-1]
-    others = [drawn(i, ("f32", "odd_k"), bands) for i in range(OTHER_DRAWS * 2 * len(bands))]
+    others = [drawn(i, [x], bands) for x, n in OTHER_DRAWS.items() for i in range(n * len(bands))]
     return [p._replace(k=p.k + 1) if p.kind == "odd_k" else p for p in others] + plain
 
 
@@ -211,9 +220,14 @@ def rivals(problem):
     """
     rng = random.Random(str(problem))
     votes = Counter(pick(problem, SEARCH.scattered(rng, JITTER)) for _ in range(SCATTERS))
-    first, *runners_up = ranked(problem, START, RIVALS)
-    scattered = [solution for solution, _ in votes.most_common(RIVALS - 3)]
-    return list(dict.fromkeys([pick(problem, FITTED), first, *scattered, *runners_up]))[:RIVALS]
+    count = HOT_RIVALS if problem.is_hot else COOL_RIVALS
+    best = ranked(problem, START, 4 * count)
+    scattered = [solution for solution, _ in votes.most_common(count // 2)]
+    designs = {}
+    for each in best:
+        designs.setdefault((each.tile, each.split_k, each.pad_a, each.pad_b), each)
+    found = [pick(problem, FITTED), *best[:2], *scattered, *designs.values(), *best]
+    return list(dict.fromkeys(found))[:count]
 
 
 def built(problem, solution):

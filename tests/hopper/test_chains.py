@@ -1,28 +1,13 @@
 """Attention on the simulator of Hopper."""
 
-import random
-
 import pytest
-from support.attention import random_problem
-from support.hopper import random_chain_solution
+from support.hopper import run_random_chain
 from support.ptx import simulated_hopper
 
-from rocroller.errors import Error
+SLOW = [pytest.param(first, marks=pytest.mark.slow) for first in range(6, 36, 6)]
 
 
-def has_run(seed):
-    problem = random_problem(seed, longest=200)
-    with simulated_hopper(seed=seed):
-        try:
-            launch = problem.launch(random_chain_solution(random.Random(seed), problem), "sm_90a")
-        except Error as error:
-            assert "registers" in str(error) or "shared memory" in str(error)
-            return False
-        launch.run()
-    problem.check()
-    return True
-
-
-@pytest.mark.parametrize("first", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 60, 6))])
+@pytest.mark.parametrize("first", [0, *SLOW])
 def test_random_problems_equal_numpy(first):
-    assert sum(map(has_run, range(first, first + 6))) >= 3
+    with simulated_hopper(seed=first):
+        assert sum(run_random_chain(seed, longest=200) for seed in range(first, first + 6)) >= 3

@@ -67,10 +67,15 @@ def test_variant(name):
         pytest.param("unaligned_transposed", (70, 134, 138), marks=slow),
         pytest.param("unaligned_bytes", (35, 51, 523), marks=slow),
         pytest.param("unaligned_float", (19, 37, 71), marks=slow),
+        ("padded", (67, 35, 331)),
+        pytest.param("one_padded_split", (131, 35, 267), marks=slow),
+        pytest.param("padded_transposed", (70, 134, 138), marks=slow),
+        pytest.param("padded_bytes", (35, 51, 523), marks=slow),
     ],
 )
 def test_lines_that_start_anywhere(name, shape):
-    assert "cp.async.cg" in VARIANTS[name].compile().assembly
+    way = "pad the operands" if "padded" in name else "cp.async.cg"
+    assert way in VARIANTS[name].compile().assembly
     check_variant(name, shape)
 
 

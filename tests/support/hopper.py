@@ -1,11 +1,13 @@
 """The variants of Hopper kernels. CI assembles each, and the `gpu` tests run each."""
 
+import random
 from typing import NamedTuple
 
 import numpy as np
 
 import rocroller as rr
 from rocroller.command.reference import cast
+from support.attention import random_problem
 
 
 class Variant(NamedTuple):
@@ -111,6 +113,10 @@ VARIANTS = {
     "unaligned_without_room": Variant(
         tiled(128, 128, 64, (2, 1), stages=7, store_lds=False), align=2
     ),
+    "padded": Variant(LARGE | {"pad_a": True, "pad_b": True, "workgroups": 4}, align=2),
+    "one_padded_split": Variant(SQUARE | {"pad_a": True, "split_k": 3}, align=2, batch=(2,)),
+    "padded_transposed": Variant(SQUARE | {"pad_b": True}, rr.f16, transposed="xw", align=4),
+    "padded_bytes": Variant(BYTES | {"pad_a": True, "pad_b": True}, rr.fp8, fused=False, align=1),
     "workgroup_in_3d": Variant(SQUARE | {"workgroup_size": (32, 4, 3)}),
 }
 
@@ -192,7 +198,11 @@ def random_chain_solution(pick, problem):
     consumers, heads = pick.choice([1, 2, 2, 3]), pick.choice([1, 1, 2, 4])
     keys = pick.choice([16, 48, 64, 128] if max(problem.depths) <= 128 else [16, 32, 64])
     interleave = pick.random() < 0.7
-    schedules = [{}, {"split_k": 3}, {"persistent": True, "workgroups": 2, "group_size": 2}]
+    schedules = [
+        {},
+        {"split_k": 3, "workgroups": pick.choice([0, 2])},
+        {"persistent": True, "workgroups": 2, "group_size": 2},
+    ]
     return rr.Solution(
         (64 * consumers // heads, keys, heads),
         (consumers, 1),
@@ -202,3 +212,20 @@ def random_chain_solution(pick, problem):
         load_a=pick.choice(["lds", "registers"]),
         **pick.choice(schedules),
     )
+
+
+def run_random_chain(seed, longest, launches=1):
+    """Whether it ran, on the card or the simulator. If so, it was right each time."""
+    problem, results = random_problem(seed, longest), set()
+    try:
+        launch = problem.launch(random_chain_solution(random.Random(seed), problem), "sm_90a")
+    except rr.Error as error:
+        assert "registers" in str(error) or "shared memory" in str(error)
+        return False
+    for _ in range(launches):
+        problem.arrays["out"][...] = np.nan
+        launch.run()
+        results.add(problem.arrays["out"].tobytes())
+    problem.check()
+    assert len(results) == 1
+    return True

@@ -22,7 +22,7 @@ MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
 MAX_LANE_RESULTS = 256
 LEAST_DEQUANTISED = 8  # adjacent codes of one lane, so that they are whole bytes
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
-_HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next")
+_HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next", "pad_a", "pad_b")
 _FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
 _FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k"}
 

@@ -19,6 +19,7 @@ from rocroller.hopper.checks import (
 )
 from rocroller.hopper.cluster_team import ClusterTeam
 from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.padding import with_padding
 from rocroller.hopper.pipeline import write_pipeline
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
@@ -39,7 +40,7 @@ def generate(program: Program, solution: Solution, target: Target, name: str) ->
     if chain:
         contract = write_chain(ptx, ChainPlan(chain, solution, target))
     elif dots:
-        contract = write_pipeline(ptx, HopperPlan(dots, solution, target))
+        contract = write_pipeline(ptx, HopperPlan(with_padding(dots, solution), solution, target))
     else:
         contract = _write_direct(ptx, program, solution, target)
     contract = replace(contract, predicates=(*shape_predicates(program), *contract.predicates))

@@ -160,7 +160,8 @@ class GlobalAccess:
         own = {d: position // self._window.block(d) for d, position in own.items()}
         own |= {row.dimension: row.position for row in rows}
         parts = {d: expr.split_constant((self._points | own)[d]) for d in tensor.axes}
-        address = self._ptx.argument(tensor.address, "pointer", tensor.name, tensor.name)
+        owner = "workspace" if "workspace.address" in expr.symbols(tensor.address) else tensor.name
+        address = self._ptx.argument(tensor.address, "pointer", tensor.name, owner)
         for dimension, (base, _) in parts.items():
             address = self._moved(address, dimension, base)
         for dimension, (_, offset) in parts.items():

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from rocroller import expr
 from rocroller.compute.evaluate import Evaluator
-from rocroller.contract import COUNTER_BYTES
+from rocroller.contract import COUNTER_BYTES, WORKSPACE_ADDRESS
 from rocroller.expr import Int
 from rocroller.hopper import mbarriers
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.padding import copies_of
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import WARPGROUP
@@ -73,9 +75,15 @@ def finish_in_cluster(
 
 def workspace_bytes(plan: HopperPlan, schedule: ClusterSchedule) -> Int:
     if not schedule.shares_tiles:
-        return 0
+        return _first_slot(plan) if copies_of(plan.dots) else 0
     slot_bytes = plan.cluster_size * plan.tile_warpgroups * WARPGROUP * plan.accumulators * 4
-    return schedule.slot_count * slot_bytes + COUNTER_BYTES
+    return schedule.slot_count * slot_bytes + _first_slot(plan)
+
+
+def _first_slot(plan: HopperPlan) -> Int:
+    """After the counters, and any padded operands."""
+    ends: list[Int] = [COUNTER_BYTES, *(copy.end for copy in copies_of(plan.dots))]
+    return functools.reduce(expr.maximum, ends)
 
 
 class WarpgroupSums:
@@ -91,7 +99,9 @@ class WarpgroupSums:
         _store(self._ptx, "st.global.cg", self._slot(slot), self._sums)
 
     def arrive(self, counter: Int, count: Int) -> Int:
-        return self._group.is_last_to_arrive(lambda: self._in_workspace(counter, 4, 0), count)
+        return self._group.is_last_to_arrive(
+            lambda: self._entry(counter, 4, self._machine.workspace(0)), count
+        )
 
     def clear(self) -> None:
         for total in self._sums:
@@ -104,14 +114,16 @@ class WarpgroupSums:
             _add(self._machine, self._plan, self._sums, part)
 
     def _slot(self, slot: Int) -> str:
-        start = self._group.thread * 16 + COUNTER_BYTES
-        return self._in_workspace(slot, self.words // 4 * _QUAD_BYTES, start)
+        ptx, address = self._ptx, WORKSPACE_ADDRESS + _first_slot(self._plan)
+        first = ptx.argument(address, "pointer", "sums", "workspace")
+        start = ptx.op("mad.wide.u32", self._group.thread, 16, first, kind="b64")
+        return self._entry(slot, self.words // 4 * _QUAD_BYTES, start)
 
-    def _in_workspace(self, index: Int, size: int, start: Int) -> str:
+    def _entry(self, index: Int, size: int, start: str) -> str:
         """Each index has an entry of `size` bytes for every consumer of a cluster's tile."""
         ptx, plan, group = self._ptx, self._plan, self._group
         own = (index * plan.cluster_size + group.rank) * plan.tile_warpgroups + group.index_in_tile
-        return ptx.op("mad.wide.u32", own, size, self._machine.workspace(start), kind="b64")
+        return ptx.op("mad.wide.u32", own, size, start, kind="b64")
 
 
 def _store(ptx: Ptx, instruction: str, address: str, sums: Sequence[str], *more: str) -> None:

@@ -10,7 +10,7 @@ from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.compute.opening import start_from
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
 from rocroller.dtypes import f32
-from rocroller.hopper import partial_sums, tma
+from rocroller.hopper import padding, partial_sums, tma
 from rocroller.hopper.checks import block_of, check_plan
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.machine import PtxMachine
@@ -40,6 +40,11 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
         for owner in range(plan.consumers + (4 if plan.interleaves else 0)):
             initialize_barrier(ptx, group.mbarrier_address(owner), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
+    predicates = [*schedule.predicates]
+    if copies := padding.copies_of(plan.dots):
+        machine.await_earlier_kernels(plan.solution)
+        grid, units = schedule.grid * plan.cluster_size, plan.target.compute_units
+        predicates += padding.write_copies(machine, copies, grid, units)
     group.sync_cluster()
     group.specialise(
         plan.registers,
@@ -49,9 +54,10 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
 
     if plan.cluster_size > 1:
         ptx.in_clusters_of(plan.cluster_size)
-    predicates = [*schedule.predicates, *tma.predicates(ptx.tensor_maps)]
+    predicates += tma.predicates(ptx.tensor_maps)
     if schedule.shares_tiles:
-        most = COUNTER_BYTES // (4 * plan.cluster_size * plan.tile_warpgroups)
+        counters = COUNTER_BYTES // 4 - (padding.COUNTERS if copies else 0)
+        most = counters // (plan.cluster_size * plan.tile_warpgroups)
         predicates.append(
             Predicate(expr.at_most(schedule.counter_count, most), f"{most} workgroups at most")
         )

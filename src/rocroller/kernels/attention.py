@@ -18,6 +18,7 @@ from rocroller.command.expand import expand
 from rocroller.command.tensor import size
 from rocroller.dtypes import f32
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
+from rocroller.kernels.scores import cheapened, is_capped
 from rocroller.program import build
 from rocroller.program.build import Builder, Tile, apply, dot, full, iota, load, reduce, where
 from rocroller.program.ir import Program, Span, Window
@@ -48,9 +49,8 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
     at: dict[str, Any] = {"b": b, "kv": kv, "h": h, "i": i, "d": d, "e": e}
     aligned = iota(i) + shift
     positions = {**at, "i": aligned} if command.pages else at
-    query, scale = load(_window(command.q, at)), _value(command.scale, positions)
-    # A plain score is scaled in the fma before its exponential, and so is its maximum, to base 2.
-    gain, unit = (None, _LOG2_E) if command.score else (scale * _LOG2_E, 1)
+    query, gain = load(_window(command.q, at)), _gain(command, positions)
+    score, unit = command.score and cheapened(command.score, command.scale), 1 if gain else _LOG2_E
 
     def relative(x: Tile, top: Tile) -> Tile:
         return apply("exp2", x - top if gain else (x - top) * unit)
@@ -62,8 +62,8 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
             keys |= {"page": page, "slot": j % pages.slots}
         k, v = (load(_window(each, keys)).astype(dtype) for each in (command.k, command.v))
         s = dot(query, k, d, full(0, f32))
-        if command.score:
-            s = _value(command.score, {**positions, "j": j}, s * scale)
+        if score:
+            s = _value(score, {**positions, "j": j}, s)
         if command.mask:
             s = where(_value(command.mask, {**positions, "j": j}), s, -math.inf)
         if j.edge:
@@ -98,6 +98,16 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
             _window(command.lse, at), apply("fma", top, unit / _LOG2_E, apply("log", total))
         )
     return program.finish()
+
+
+def _gain(command: Attention, positions: dict[str, Any]) -> Tile | None:
+    """What takes scores to base 2 in the fma before their exponential, after their maximum.
+
+    A function's scores may be so large that this overflows, unless they are capped.
+    """
+    if not command.score:
+        return _value(command.scale, positions) * _LOG2_E
+    return full(_LOG2_E, f32) if is_capped(command.score) else None
 
 
 def _rows(program: Builder, command: Attention, tile_i: int, tile_h: int) -> _Rows:

@@ -8,6 +8,7 @@ An *opening* loop may come first, with other operands of the same kinds and the 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -114,11 +115,11 @@ class DotLoop:
 
     def dequantised(self, dtype: DType) -> DotLoop:
         """The same, with every factor made `dtype` first. That type must hold them exactly."""
-        dots = tuple(
-            Dot((a._replace(dequantised=dtype), b._replace(dequantised=dtype)), accumulator)
-            for (a, b), accumulator in self.dots
-        )
-        first = self.opening and self.opening._replace(dots=self.opening.dots.dequantised(dtype))
+        return self.with_factors(lambda factor: factor._replace(dequantised=dtype))
+
+    def with_factors(self, new: Callable[[Factor], Factor]) -> DotLoop:
+        dots = tuple(Dot((new(a), new(b)), accumulator) for (a, b), accumulator in self.dots)
+        first = self.opening and self.opening._replace(dots=self.opening.dots.with_factors(new))
         return replace(self, dots=dots, opening=first)
 
     @property

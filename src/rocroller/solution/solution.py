@@ -76,6 +76,8 @@ class Solution:
         cluster: On Hopper, workgroups along m and n that share their loads.
         split_in_cluster: On Hopper, `split_k` joins the cluster and sums through shared memory.
         launch_next: On Hopper, let the stream's next kernel set itself up while this one runs.
+        pad_a: On Hopper, first copy an A that is not aligned to the workspace, where it is.
+            Likewise B.
         workgroup_size: The launch's workgroup, in one to three dimensions. It must hold `waves`.
         nontemporal_a: On AMD, tell the caches not to keep A, which suits a large operand that is
             read once. Likewise B.
@@ -115,6 +117,8 @@ class Solution:
     nontemporal_a: bool = False
     nontemporal_b: bool = False
     prefetch_vectors: bool = False
+    pad_a: bool = False
+    pad_b: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -124,7 +124,7 @@ def _await_phase(warp, result, address, parity):
     warp.write(result, ALL)
 
 
-@instruction("fence.proxy.async.shared::cta")
+@instruction("fence.proxy.async(?:.shared::cta)?")
 def _fence_proxy(warp):
     warp.workgroup.shared.fence(warp.index)
 
@@ -140,6 +140,6 @@ def _set_registers(warp, count):
     require(count in range(24, 257, 8), "a count of registers is a multiple of 8 in 24..256")
 
 
-@instruction("fence.mbarrier_init.release.cluster|griddepcontrol.launch_dependents")
+@instruction("fence.proxy.async.global|fence.mbarrier_init.release.cluster|griddepcontrol.launch_dependents")
 def _no_effect(warp):
     pass

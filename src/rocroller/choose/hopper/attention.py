@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from rocroller.command import Attention
 from rocroller.errors import Error
@@ -12,59 +13,94 @@ from rocroller.expr import ceil_div
 from rocroller.hopper.chain.plan import ChainPlan
 from rocroller.hopper.tiling import ROWS
 from rocroller.kernels import program_for
-from rocroller.layout import largest_power_of_two, power_of_two_from
+from rocroller.layout import power_of_two_from
 from rocroller.program.chains import LEAST_SHARE, chain_of
 from rocroller.solution import Solution
 from rocroller.target import Target
 
+_KEYS = (128, 96, 80, 64, 32, 16)  # in a trip; the most that fit are best
 _KEPT_BYTES = 24 * 2**20  # of keys and values that a band of heads may hold in L2
-_MOST_SPLITS = 64
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MOST_ROUNDS = 5  # of parts. Each costs some time, even where a sequence is too short to need it
+
+
+class _Shape(NamedTuple):
+    sequences: int
+    kv_heads: int
+    group: int
+    queries: int  # of a usual sequence
+    longest: int  # the most that one may have
+    keys: int  # that a query may see
+
+    def head_tiles(self, solution: Solution) -> int:
+        return ceil_div(self.group, solution.tile[2])
+
+    def tiles(self, solution: Solution) -> int:
+        blocks = ceil_div(self.queries, solution.tile[0])
+        return max(self.sequences * self.kv_heads * self.head_tiles(solution) * blocks, 1)
 
 
 def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> list[Solution]:
-    """The best first."""
-    found = []
-    for solution in _designs(command, sizes):
-        chain = chain_of(program_for(command, solution.tile))
-        assert chain
-        for stages in (3, 2):
-            with suppress(Error):
-                fitted = _scheduled(replace(solution, stages=stages), command, target, sizes)
-                ChainPlan(chain, fitted, target).check()
-                found.append(fitted)
-                break
-    return found
-
-
-def _queries(command: Attention, sizes: Mapping[str, int]) -> int:
-    """Of a usual sequence."""
-    return ceil_div(sizes["i"], max(sizes["b"], 1)) if command.pages else sizes["i"]
-
-
-def _group(sizes: Mapping[str, int]) -> int:
-    return max(sizes["h"] // max(sizes["kv"], 1), 1)
-
-
-def _designs(command: Attention, sizes: Mapping[str, int]) -> Iterator[Solution]:
-    group, queries = _group(sizes), _queries(command, sizes)
-    heads = min(power_of_two_from(group), ROWS)
-    if queries * heads <= ROWS:
-        for keys in (128, 64):
-            yield Solution((ROWS // heads, keys, heads), (1, 1), interleave=True)
-        return
-    heads = heads if queries < ROWS else largest_power_of_two(group, 1)
-    for keys in (128, 80, 64):
-        yield Solution((2 * ROWS // heads, keys, heads), (2, 1), interleave=True, ping_pong=True)
-
-
-def _scheduled(
-    solution: Solution, command: Attention, target: Target, sizes: Mapping[str, int]
-) -> Solution:
-    (rows, _, heads), group = solution.tile, _group(sizes)
-    tiles = ceil_div(group, heads)
-    items = max(sizes["b"] * sizes["kv"] * tiles * ceil_div(_queries(command, sizes), rows), 1)
-    keys = min(sizes["j"], command.window or sizes["j"])
-    splits = min(target.compute_units // items, keys // LEAST_SHARE, _MOST_SPLITS)
+    """The best first. Each design comes with the longest trip that fits it."""
+    sequences, keys = sizes["b"], min(sizes["j"], command.window or sizes["j"])
+    queries = ceil_div(sizes["i"], max(sequences, 1)) if command.pages else sizes["i"]
+    longest = sizes["i"] - sequences + 1 if command.pages else queries
+    group = max(sizes["h"] // max(sizes["kv"], 1), 1)
+    shape = _Shape(sequences, sizes["kv"], group, queries, longest, keys)
     head_bytes = max(sizes["j"] * command.k.dtype.bytes_for(sum(command.depths)), 1)
-    band = min(max(_KEPT_BYTES // head_bytes, 1) * tiles, 2**20)
-    return replace(solution, group_size=band, split_k=max(splits, 1), persistent=splits < 2)
+    found = []
+    for design in _designs(command, shape, target):
+        band = max(_KEPT_BYTES // head_bytes, 1) * shape.head_tiles(design)
+        splits = _splits(command, shape, design, target)
+        order = replace(design, group_size=min(band, 2**20), split_k=splits, persistent=splits == 1)
+        for count in (count for count in _KEYS if count <= design.tile[1]):
+            solution = replace(order, tile=(design.tile[0], count, design.tile[2]))
+            with suppress(Error):
+                chain = chain_of(program_for(command, solution.tile))
+                assert chain
+                ChainPlan(chain, solution, target).check()
+                found.append(solution)
+                break
+    return list(dict.fromkeys(found))
+
+
+def _designs(command: Attention, shape: _Shape, target: Target) -> Iterator[Solution]:
+    """Heads share a tile where queries are few, or where pages may hold a batch of decodes."""
+    shares = command.pages or shape.queries < 2 * ROWS
+    heads = min(power_of_two_from(shape.group), ROWS) if shares else 1
+    if shape.queries * heads > 4 * ROWS:  # no row is then left idle for it
+        heads = min(heads, shape.group & -shape.group)
+
+    def design(consumers: int, load_a: str = "lds", keys: int = _KEYS[0]) -> Solution:
+        tile, takes_turns = (consumers * ROWS // heads, keys, heads), consumers > 1
+        fields = {"stages": 2, "interleave": True, "ping_pong": takes_turns, "load_a": load_a}
+        return Solution.from_dict({"tile": tile, "waves": (consumers, 1), **fields})
+
+    # Under a causal mask, long tiles end last unless short ones can fill in beside them.
+    enough = target.compute_units // (1 if command.causal and not command.pages else 2)
+    if shape.longest * heads <= ROWS or shape.tiles(design(2)) <= enough:
+        yield design(1)
+    depth, is_plain = max(command.depths), not (command.score or command.mask)
+    # Small heads are bound by their exponentials, which a third warpgroup helps to overlap.
+    if depth <= 64 and is_plain and not command.pages and shape.queries >= 8 * 3 * ROWS:
+        yield design(3)
+    if 64 < depth <= 128 and is_plain:
+        yield design(2, "registers")
+    yield from (design(2), design(3), design(1), design(2, keys=64), design(1, keys=64))
+
+
+def _splits(command: Attention, shape: _Shape, solution: Solution, target: Target) -> int:
+    tiles, units = shape.tiles(solution), target.compute_units
+    rows = min(shape.queries, solution.tile[0]) * solution.tile[2]
+
+    def keys_in_a_row(splits: int) -> float:
+        """That the last workgroup goes through. A merge counts as a trip, and more for each row."""
+        rounds, rest = divmod(tiles * splits, units)
+        last = max(rest / units, 0.6 if rounds else 1) if rest else 0  # few get more bandwidth each
+        uneven = 0.25 if command.pages and shape.sequences > 1 else 0
+        merge = _KEYS[0] + 16 * min(rows, ROWS) if splits > 1 else 0
+        return (rounds + last + uneven) * (shape.keys / splits + merge)
+
+    most = max(min(shape.keys // LEAST_SHARE, _MOST_ROUNDS * units // tiles), 1)
+    options = (*_SPLITS, min(max(units // tiles, 1), _SPLITS[-1]))
+    return min((splits for splits in options if splits <= most), key=keys_in_a_row)

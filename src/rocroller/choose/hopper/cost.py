@@ -19,6 +19,7 @@ from rocroller.command import Command
 from rocroller.command.node import in_order
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_types
+from rocroller.hopper.padding import can_pad, with_padding
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan, wide_chunk
 from rocroller.hopper.tiling import MOST_INTERLEAVED, ROWS, WARPGROUP, room_for_sums
 from rocroller.kernels import program_for
@@ -29,6 +30,7 @@ from rocroller.target import Target
 
 LINE_BYTES = 128
 RING_STAGES = 4  # the fewest that are left to the ring when an epilogue's inputs get buffers
+_STORE_BYTES = 2**15  # that the buffers for stores usually take beside the ring
 
 # The share of the multiprocessors that clusters of each size can use. A cluster stays inside one
 # GPC, so each GPC leaves a remainder. On one H100 the driver gives sizes 3 to 8 these of its 132
@@ -58,6 +60,12 @@ class Candidate(NamedTuple):
     split_in_cluster: bool
     ping_pong: bool
     group_axis: str
+    pad_a: bool = False
+    pad_b: bool = False
+
+    @property
+    def pads(self) -> tuple[bool, bool]:
+        return self.pad_a, self.pad_b
 
     @property
     def cluster_size(self) -> int:
@@ -88,7 +96,8 @@ class GemmShape(NamedTuple):
     k: int
     element_bytes: int
     promotes: bool
-    copies: bool
+    copied: tuple[bool, ...]  # for each side, whether threads must bring its operand
+    paddable: tuple[bool, ...]  # and whether TMA could bring a padded copy
     realigns: bool  # all that it copies
     operations: int  # for each element of the output
     input_bytes: int  # likewise, of the matrices that the epilogue reads
@@ -105,7 +114,10 @@ class GemmShape(NamedTuple):
         operations = sum(1 for node in in_order(roots_of(plan.dots.stores)) if node.args)
         input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
-        loop = plan.dtype.bits // 8, plan.promotes, plan.copies, plan.only_misaligned
+        sides = [[x for x in plan.all_operands if x.axis == a and not x.by_tma] for a in plan.axes]
+        copied = tuple(map(bool, sides))
+        paddable = tuple({can_pad(x.factor, plan.k) for x in side} == {True} for side in sides)
+        loop = plan.dtype.bits // 8, plan.promotes, copied, paddable, plan.only_misaligned
         chip = target.compute_units, target.l2_bytes, target.lds_bytes
         shape = GemmShape(b, m, n, k, *loop, operations, input_bytes, *chip)
         if plan.dots.types.scaled_depth:
@@ -115,6 +127,22 @@ class GemmShape(NamedTuple):
             return shape
         bits = plan.staged_dots[0].rows.window.tensor.dtype.bits
         return shape._replace(weights=plan.axes.index(plan.row_axis), code_bits=bits)
+
+    @property
+    def copies(self) -> bool:
+        return any(self.copied)
+
+    def padded(self, pads: tuple[bool, bool]) -> GemmShape:
+        """What the main loop meets."""
+        if not any(pads):
+            return self
+        return self._replace(
+            copied=tuple(x and not y for x, y in zip(self.copied, pads, strict=True))
+        )
+
+    def padded_lines(self, pads: tuple[bool, bool]) -> float:
+        rows = self.m * pads[0] + self.n * pads[1]
+        return self.b * rows * self.k * self.element_bytes / LINE_BYTES
 
     def lines(self, along_m: float, along_n: float) -> float:
         """What so many rows of each operand take, in rows of those that are multiplied."""
@@ -149,7 +177,7 @@ class GemmShape(NamedTuple):
         return max(int(self.compute_units * USABLE.get(cluster_size, _USABLE_OTHERWISE)), 1)
 
     def cycles(self, candidate: Candidate, rates: Rates) -> float:
-        return _Cost(self, candidate, rates).total()
+        return _Cost(self.padded(candidate.pads), candidate, rates).total()
 
 
 class _Cost:
@@ -172,7 +200,12 @@ class _Cost:
         self.rows, self.columns = candidate.warpgroup_tile(problem.weights)
 
     def total(self) -> float:
-        return self._start() + self._all_rounds()
+        return self._padding() + self._start() + self._all_rounds()
+
+    def _padding(self) -> float:
+        if not (lines := self.problem.padded_lines(self.candidate.pads)):
+            return 0
+        return self.rates.padding + lines * self.rates.padded_line / min(self.busy * self.rounds, 1)
 
     def _start(self) -> float:
         rates = self.rates
@@ -204,9 +237,10 @@ class _Cost:
             multiplying, shared_memory = self._by_fma_units(multiplying)
         arriving = self.incoming * rates.incoming_line
         if problem.copies:
-            arriving = arriving * (
-                rates.realign_slowdown if problem.realigns else rates.copy_slowdown
-            )
+            edges = min(candidate.tile[0], problem.m), min(candidate.tile[1], problem.n)
+            copied = problem.lines(*(x * y for x, y in zip(edges, problem.copied, strict=True)))
+            slowdown = rates.realign_slowdown if problem.realigns else rates.copy_slowdown
+            arriving = arriving + copied * rates.incoming_line * (slowdown - 1)
         issuing = rates.step / self.step_lines
         if problem.promotes:
             promotion = rates.promotion + width * rates.promoted_column
@@ -218,6 +252,9 @@ class _Cost:
 
         limits = multiplying, shared_memory, arriving, issuing, from_l2, self._from_memory()
         slowest = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
+        stage_bytes = problem.lines(*candidate.tile[:2]) * self.step_lines * LINE_BYTES
+        if RING_STAGES * stage_bytes + _STORE_BYTES > problem.shared_bytes:
+            slowest = slowest * rates.short_ring
         if problem.scaled_rows:  # the warpgroups share their schedulers, so this is not hidden
             steps, scales = candidate.warpgroups / self.step_lines, self._column_scales(width)
             slowest = slowest + steps * rates.scaled_step + wgmmas * scales * rates.column_scale
@@ -330,4 +367,4 @@ def plan_of(command: Command, solution: Solution, target: Target) -> HopperPlan:
     dots = dot_loop_on(target, program)
     assert dots
     check_types(program, dots, target)
-    return HopperPlan(dots, solution, target)
+    return HopperPlan(with_padding(dots, solution), solution, target)

@@ -40,6 +40,10 @@ _GEOMETRIES: tuple[tuple[int, int, bool, tuple[int, ...]], ...] = (
 _FOR_CODES = ((192, 3, False, _NARROW[:4]), (256, 4, False, _NARROW[:5]))
 # The FMA units need no 64 rows, and read least where a warpgroup's part is long and narrow.
 _FOR_F32 = ((256, 2, False, _NARROW[:4]), (64, 2, False, (128, 256)), (96, 2, False, (128, 256)))
+_WIDEST = {64: 256, 128: 256, 192: 192, 256: 192}  # by rows, for 16-bit operands
+# A cluster's size, the splits of K and the rounds, that a tile's width may be cut to fit.
+_FILLINGS = ((4, 1, 1), (1, 2, 1), *((1, 1, rounds) for rounds in range(1, 9)))
+_MOST_PADDED_BYTES = 500 * 2**20
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
 _MAX_STAGES = 12
@@ -80,11 +84,25 @@ def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
     kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
     if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
         kept.setdefault("split_k", 1)
-    found = list(_candidates(problem, prune=not kept))
+    found = [
+        each._replace(pad_a=pads[0], pad_b=pads[1]) if any(pads) else each
+        for pads in _paddings(problem, kept)
+        for each in _candidates(problem.padded(pads), prune=not kept)
+    ]
     for name, value in kept.items():  # candidates that were made for a value suit it best
         matching = [each for each in found if getattr(each, name) == value]
         found = matching or [each._replace(**{name: value}) for each in found]
     return list(dict.fromkeys(found))
+
+
+def _paddings(problem: GemmShape, kept: Mapping[str, Any]) -> Iterator[tuple[bool, bool]]:
+    """None, the smaller operand, or both. A stream keeps its workspace, so that stays modest."""
+    (a, b), is_a_smaller = problem.paddable, problem.m <= problem.n
+    for pads in dict.fromkeys(
+        [(False, False), (a and is_a_smaller, b and not is_a_smaller), (a, b)]
+    ):
+        if problem.padded_lines(pads) * LINE_BYTES <= _MOST_PADDED_BYTES:
+            yield kept.get("pad_a", pads[0]), kept.get("pad_b", pads[1])
 
 
 def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
@@ -94,7 +112,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
     if problem.element_bytes == 4:
         geometries = (*geometries, *_FOR_F32)
     for (rows, warpgroups, ping_pong, widths), turn in product(geometries, turns):
-        for columns in widths:
+        for columns in sorted({*widths, *_filling_widths(problem, rows, turn, ping_pong)}):
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
             if prune and _is_hopeless(problem, m, n):
                 continue
@@ -108,6 +126,17 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
                 axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
                 shape = (m, n, depth), (waves[0], waves[1])
                 yield Candidate(*shape, cluster, split_k, inside, ping_pong, axis)
+
+
+def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -> Iterator[int]:
+    """The narrowest tiles that need only so many rounds, where the rounds are few."""
+    if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
+        return
+    down, across = (problem.m, problem.n)[::turn]
+    for size, splits, rounds in _FILLINGS:
+        count = problem.resident(size) // splits * rounds // (problem.b * ceil_div(down, rows))
+        if count and (width := ceil_div(across, 8 * count) * 8) <= _WIDEST[rows]:
+            yield width
 
 
 def _is_hopeless(problem: GemmShape, m: int, n: int) -> bool:

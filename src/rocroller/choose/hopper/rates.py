@@ -30,6 +30,7 @@ class Rates(NamedTuple):
     # The main loop
     blend: float  # the norm by which limits combine: the higher, the closer to a maximum
     step: float  # for the barriers of one stage
+    short_ring: float  # how much slower it is with under four stages
     promotion: float  # of one wgmma's fp8 sums to f32
     promoted_column: float  # and for each of its columns
 
@@ -49,6 +50,8 @@ class Rates(NamedTuple):
     column_scale: float  # for each that a thread applies along a wgmma's columns
 
     # The launch
+    padding: float  # for the workgroups to meet after they have padded an operand
+    padded_line: float  # for the whole chip
     first_line: float  # before the ring is full
     cluster: float  # for each doubling of its size
     late_cluster: float  # likewise, when it cannot be launched early

@@ -29,7 +29,6 @@ from rocroller.hopper.workgroup import Warpgroups
 from rocroller.layout import REGISTER
 from rocroller.program.chains import Link
 
-KNOBS: dict = {}
 _FIRST_TURN_BARRIER = 8
 _FRAGMENT_WORDS = 4  # of wgmma's first operand
 
@@ -52,7 +51,7 @@ class Consumer:
             with ptx.when(expr.equal(self._group.warpgroup, plan.consumers - 1)):
                 self._pass_turn()
         with items.until_done():
-            if plan.solution.persistent:
+            if plan.draws_items:
                 stage = self._next(self._rings.held)
                 loaded = ptx.op("ld.shared.b32", items.number_address(stage))
                 number = ptx.index("shfl.sync.idx.b32", loaded, 0, 31, -1)
@@ -91,14 +90,15 @@ class Consumer:
             self._release_held(held)
         with ptx.when(expr.less(0, item.trips.count)):
             keys = self._next(rings.keys)
-            with self._own_turn(KNOBS.get("first_turn", True)):
+            with self._own_turn():
                 self._start_scores(held, keys)
             self._await(0, rings.keys, keys)
             weights, _ = self._weigh(item, 0, self._chain.edge, values, state)
             self._take(state, weights, None)
             for link, turn in self._trips(item, 1):
                 keys = self._next(rings.keys)
-                early = self._next(rings.values) if KNOBS.get("early_v") or rings.values.staged.is_narrow else None
+                # Widening is shared work, which cannot be done in one warpgroup's turn.
+                early = self._next(rings.values) if rings.values.staged.is_narrow else None
                 with self._own_turn():
                     self._start_scores(held, keys)
                     stage = self._start_sums(early)
@@ -108,7 +108,7 @@ class Consumer:
                 self._take(state, weights, fade)
             self._release_held(held)
             stage = self._next(rings.values)
-            with self._own_turn(KNOBS.get("last_turn", True)):
+            with self._own_turn():
                 self._start_sums(stage)
             self._await(0, rings.values, stage)
 
@@ -135,12 +135,7 @@ class Consumer:
         words = arithmetic.pack(ptx, in_order, self._chain.dtype)
         for register, word in zip(self._weights, words, strict=True):
             ptx.emit("mov.b32", register, word)
-        if fade and KNOBS.get("lazy"):
-            tests = [ptx.op("setp.neu.f32", x, "0f3F800000", kind="pred") for x in fade]
-            either = ptx.op("or.pred", *tests, kind="pred")
-            with ptx.when(ptx.op("vote.sync.any.pred", either, -1, kind="pred")):
-                state.fade(fade)
-        elif fade:
+        if fade:
             state.fade(fade)
 
     def _start_scores(self, held: Int, stage: Int) -> Int:
@@ -219,25 +214,26 @@ class Consumer:
         """Each 16 bytes become 32, in place. All the consumers share the work."""
         machine, ptx, staged = self._machine, self._ptx, ring.staged
         layout, axis, dtype = staged.layout, staged.across.axis, staged.window.tensor.dtype
-        # A quarter of a warp takes one piece of each of 8 lines, which lie in different banks.
-        own = {LINE: machine.thread % LINE_THREADS, axis: 0}
         pieces, threads = staged.across.extent // PIECE, self._plan.consumers * WARPGROUP
-        count = layout.lines * pieces
-        for first in range(0, count, threads):
+        count, loaded = layout.lines * pieces // LINE_THREADS, []
+        for first in range(0, layout.lines * pieces, threads):
+            # A quarter of a warp takes one piece of each of 8 lines, which lie in different banks.
             number = (machine.thread % threads + first) // LINE_THREADS
-            place = {LINE: own[LINE] + number // pieces * 8, axis: number % pieces * PIECE}
-            address, words = ring.start(stage) + layout.swizzled(place), self._registers(4)
-            with machine.when(expr.less(number, count // LINE_THREADS)):
-                ptx.emit("ld.shared.v4.b32", vector(words), ptx.at(address))
-                wide = widened(machine, self._plan, staged, arithmetic.unpack(words, dtype, PIECE))
-                ptx.emit("st.shared.v4.b32", ptx.at(address), vector(wide[:4]))
-                ptx.emit("st.shared.v4.b32", ptx.at(address ^ PIECE), vector(wide[4:]))
+            line = machine.thread % LINE_THREADS + number // pieces * LINE_THREADS
+            at = ring.start(stage) + layout.swizzled({LINE: line, axis: number % pieces * PIECE})
+            words, exists = [ptx.op("mov.b32", 0) for _ in range(4)], expr.less(number, count)
+            ptx.emit("ld.shared.v4.b32", vector(words), ptx.at(at), when=exists)
+            loaded.append((at, words, exists))
+        for at, words, exists in loaded:
+            wide = widened(machine, self._plan, staged, arithmetic.unpack(words, dtype, PIECE))
+            ptx.emit("st.shared.v4.b32", ptx.at(at), vector(wide[:4]), when=exists)
+            ptx.emit("st.shared.v4.b32", ptx.at(at ^ PIECE), vector(wide[4:]), when=exists)
         ptx.emit("fence.proxy.async.shared::cta")
         self._group.sync_consumers()
 
     @contextmanager
-    def _own_turn(self, is_taken: bool = True) -> Iterator[None]:
-        is_taken = is_taken and self._plan.solution.ping_pong
+    def _own_turn(self) -> Iterator[None]:
+        is_taken = self._plan.solution.ping_pong
         if is_taken:
             self._ptx.emit("bar.sync", self._group.warpgroup + _FIRST_TURN_BARRIER, 2 * WARPGROUP)
         yield

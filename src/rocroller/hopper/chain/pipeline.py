@@ -32,7 +32,7 @@ def write_chain(ptx: Ptx, plan: ChainPlan) -> Contract:
     group.specialise(plan.registers, producer.run, Consumer(machine, plan, group, rings, items).run)
 
     predicates = [Predicate(expr.less(items.count, 2**30), "under 2^30 tiles")]
-    workspace_bytes: expr.Int = COUNTER_BYTES if plan.solution.persistent else 0
+    workspace_bytes: expr.Int = COUNTER_BYTES if plan.draws_items else 0
     if items.parts != 1:
         workspace_bytes = items.count * slot_bytes(plan) + COUNTER_BYTES
         most = ITEM_COUNTER // (4 * plan.consumers)

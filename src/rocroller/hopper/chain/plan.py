@@ -72,6 +72,11 @@ class ChainPlan:
         return (self.consumers + 1) * WARPGROUP
 
     @property
+    def draws_items(self) -> bool:
+        """Whether workgroups are persistent. Those of a split are, since many parts are short."""
+        return self.solution.persistent or self.solution.split_k > 1
+
+    @property
     def holds_in_registers(self) -> bool:
         return self.solution.load_a == "registers"
 
@@ -89,7 +94,7 @@ class ChainPlan:
         chain, start = self.chain, self.values.end
         layout = _panels(chain.keys.across, self.consumers * ROWS)
         is_roomy = start + 2 * layout.size < self.target.lds_bytes
-        stages = 2 if is_roomy and self.solution.persistent and not self.holds_in_registers else 1
+        stages = 2 if is_roomy and self.draws_items and not self.holds_in_registers else 1
         return Staged(chain.held, chain.rows, chain.keys.across, None, layout, stages, start)
 
     @property
@@ -151,6 +156,8 @@ class ChainPlan:
             raise Error(f"a trip cannot take {keys} keys; use a multiple of 16 up to 256")
         if solution.load_a == "direct":
             raise Error(f"load_a='direct' has no meaning on {name}; use 'lds' or 'registers'")
+        if solution.workgroups and not self.draws_items:
+            raise Error("workgroups needs persistent or split_k; set one, or leave it out")
         if solution.ping_pong and (self.consumers == 1 or not solution.interleave):
             raise Error("ping_pong needs interleave and two or three warpgroups; leave it out")
         if solution.interleave and solution.stages < 2:

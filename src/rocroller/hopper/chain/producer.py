@@ -45,12 +45,12 @@ class Producer:
             number = machine.variable(machine.workgroup)
             with self._items.until_done():
                 stage = rings.held.next_empty()
-                if plan.solution.persistent:
+                if plan.draws_items:
                     self._announce(number, stage)
                 item = self._items.item(number)
                 self._fill(rings.held, item.indices, stage)
                 self._stream(item)
-                if plan.solution.persistent:
+                if plan.draws_items:
                     with nullcontext() if plan.by_tma else self._group.leader():
                         machine.assign(number, self._items.draw())
             self._finish()

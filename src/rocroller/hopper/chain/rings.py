@@ -77,7 +77,7 @@ class Items:
         self.launch_parameters = dict(self._work.launch_parameters)
         if solution.split_k > 1:
             self.launch_parameters["splits"] = solution.split_k
-        if solution.persistent:
+        if plan.draws_items:
             self.launch_parameters["workgroups"] = solution.workgroups or units
             most = expr.maximum(expr.symbol("workgroups"), 1)
             self.grid = machine.host("workgroups", expr.minimum(most, self.count))
@@ -105,7 +105,7 @@ class Items:
     @contextmanager
     def until_done(self) -> Iterator[None]:
         """A block that a persistent workgroup repeats, until its threads return."""
-        if not self._plan.solution.persistent:
+        if not self._plan.draws_items:
             yield
             return
         with self._machine.ptx.forever("item"):
