@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rocroller.errors import Error
 
 if TYPE_CHECKING:
-    from rocroller.command import Command
+    from rocroller.command import AnyCommand
     from rocroller.target import Target
 
 LOAD_PATHS = ("lds", "direct", "registers")
@@ -134,9 +134,12 @@ class Solution:
 
     @staticmethod
     def choose(
-        command: Command, arch: Target | str, sizes: Mapping[str, int], **fixed: Any
+        command: AnyCommand, arch: Target | str, sizes: Mapping[str, int], **fixed: Any
     ) -> Solution:
-        """The fastest Solution, by rule, for `sizes` (b, m, n, k). `fixed` fields are kept."""
+        """The fastest Solution, by rule, for `sizes`. `fixed` fields are kept.
+
+        The sizes are b, m, n and k; for attention b, h, kv, i and j.
+        """
         from rocroller.choose.chooser import choose
 
         return choose(command, arch, sizes, fixed)

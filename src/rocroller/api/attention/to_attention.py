@@ -10,7 +10,7 @@ from typing import Any
 
 from rocroller.api.arguments import Argument, cut_view
 from rocroller.api.host_part import HostPart, kind_of
-from rocroller.api.language.attended import Request
+from rocroller.api.language.attended import AttentionCall
 from rocroller.api.language.look_ups import At
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import Placement
@@ -33,7 +33,7 @@ class ToAttention:
 
     def __init__(
         self,
-        request: Request,
+        request: AttentionCall,
         names: tuple[str, ...],
         examples: Sequence[Argument],
         outs: Sequence[View],
@@ -98,9 +98,8 @@ class ToAttention:
         view = self._view(self._request.arrays[0][0].node.source[0])
         steps = zip(use.dims or (), view.strides, strict=True)
         strides = {axes.index(x): abs(stride) for x, stride in steps if x in axes and stride}
-        for place, dim in zip(
-            sorted(strides), sorted(sorted(strides), key=lambda x: -strides[x]), strict=True
-        ):
+        moving = sorted(strides)  # one that is broadcast or added keeps its place
+        for place, dim in zip(moving, sorted(moving, key=lambda x: -strides[x]), strict=True):
             order[place] = dim
         return tuple(order)
 

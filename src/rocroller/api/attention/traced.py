@@ -10,7 +10,7 @@ import numpy as np
 
 from rocroller.api.attention import functions
 from rocroller.api.language import look_ups, numbers
-from rocroller.api.language.attended import Attended, Request
+from rocroller.api.language.attended import Attended, AttentionCall
 from rocroller.api.language.terms import Term, TraceState, tracer_of
 from rocroller.api.language.value import Value
 from rocroller.api.specs import is_array, is_number
@@ -102,7 +102,7 @@ def attend(given: Operands, chosen: Options, mask: Any = None, score: Any = None
     if given.sinks is not None:
         graphs["sinks"] = _per_head(given.sinks, "sinks", "h", sizes, tracer)
     placed = [(term, layouts[name]) for name, term in arrays.items()]
-    tracer.attention = Request(placed, sizes, chosen.causal, chosen.window, graphs)
+    tracer.attention = AttentionCall(placed, sizes, chosen.causal, chosen.window, graphs)
     q, v = placed[0][0], placed[2][0]
     rows = layouts["q"][:-1]
     out = Attended(tracer, q.dtype, (*q.extents[:-1], v.extents[-1]), (*rows, "e"))

@@ -15,7 +15,7 @@ from rocroller.runtime.formulas import Guard
 _NOTHING_ELSE = "a kernel that attends does nothing else; return its result, or that and the lse"
 
 
-class Request(NamedTuple):
+class AttentionCall(NamedTuple):
     """One call of attention.
 
     Attributes:
@@ -53,7 +53,7 @@ class Attended(Value):
         return Attended(held.tracer, held.dtype, extents, axes)  # type: ignore[arg-type]
 
 
-def finished(returned: Any, tracer: TraceState) -> Request:
+def finished(returned: Any, tracer: TraceState) -> AttentionCall:
     several = isinstance(returned, tuple | list)
     values = tuple(returned) if several else (returned,)
     if not all(isinstance(x, Attended) and x._held.tracer is tracer for x in values):

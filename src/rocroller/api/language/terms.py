@@ -166,7 +166,7 @@ class TraceState:
     )  # whose values are floats, whatever the codes
     guards: dict[Node, str] = field(default_factory=dict)
     random_streams: int = 0
-    attention: Any = None  # the Request, once the function has attended
+    attention: Any = None  # the AttentionCall, once the function has attended
     for_scores: bool = False  # while attention's mask or score function runs
 
 

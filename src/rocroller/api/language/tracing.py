@@ -73,7 +73,7 @@ def parameter_names(function: Callable[..., Any], count: int) -> tuple[str, ...]
 
 def trace(
     function: Callable[..., Any], names: Sequence[str], examples: Sequence[Argument]
-) -> Traced | attended.Request:
+) -> Traced | attended.AttentionCall:
     arrays = [part for parts in examples for part in parts.values() if isinstance(part, Array)]
     has_doubles = any(part.view.dtype is f64 and part.view.shape for part in arrays)
     tracer = TraceState(names, f64 if has_doubles else f32)
