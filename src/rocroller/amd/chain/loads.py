@@ -29,7 +29,7 @@ from rocroller.amd.wave import (
 )
 from rocroller.compute.indices import Indices
 from rocroller.dtypes import u32
-from rocroller.expr import Int, less, maximum, minimum, select
+from rocroller.expr import INDEX_MAX, Int, less, maximum, minimum, select
 from rocroller.program.chains import Trips
 
 Staged = dict[tuple[int, int], Registers]  # a lane's runs of columns, by their position and first
@@ -55,15 +55,19 @@ class StreamLoads:
         self._start, self._bytes = addressing.start(indices.bind), window.tensor.dtype.bits // 8
         self._dimension, self._depth = window.dimension(span.axis), cast(int, across.limit)
         self._strides = addressing.stride(span.axis), addressing.stride(across.axis)
-        self.predicate = addressing.within_reach({span.axis: tile.slab, across.axis: self._depth})
+        reach = {span.axis: tile.slab, across.axis: self._depth}
+        self.predicates = [addressing.within_reach(reach)]
         limit = indices.bind((paging.table if paging else window).limit(span.axis))
         for each in (window, paging.table) if paging else (window,):
             limit = select(indices.exists(each), limit, 0)
         self._limit = wave.materialize(maximum(limit, 0))
         self._slabs = range(0, tile.stretch, tile.slab)
         if paging:
-            self._table = Addressing(wave, paging.table)
-            self._table_start = self._table.start(indices.bind)
+            table = Addressing(wave, paging.table)
+            self.predicates.append(table.within_reach({span.axis: INDEX_MAX}))
+            self._entry_bytes = table.stride(span.axis)
+            size = maximum(self._limit - 1, 0) // paging.slots * self._entry_bytes + 4
+            self._table = wave.buffer(table.start(indices.bind), select(self._limit, size, 0))
             self._page_count = indices.bind(window.tensor.size(paging.page_axis))
             count = len(self._slabs) * (1 + tile.straddles)
             self._pages = [wave.registers(1, "page") for _ in range(count)]
@@ -79,8 +83,11 @@ class StreamLoads:
         """For each slab, where this turn's positions lie."""
         wave, paging, sources = self._wave, self._tile.stream.paging, []
         pages = iter([wave.uniform(word) for word in self._pages] if paging else ())
-        for slab in self._stretches(turn):
-            sources.append([self._source(*part, next(pages, None)) for part in slab])
+        start = self._first_position(turn)
+        left = select(less(turn, self._trips.count), self._limit, 0) - start
+        for slab in self._slabs:
+            parts = self._parts(start + slab, minimum(maximum(left - slab, 0), self._tile.slab))
+            sources.append([self._source(*part, next(pages, None)) for part in parts])
         if paging:
             self._look_up(turn + 1)
         return sources
@@ -123,36 +130,38 @@ class StreamLoads:
                     at = start + first * tile.positions + (slab + position) * panel.line_bytes
                     wave.load_to_lds(at, source.buffer, offset, ACCESS_BYTES, region, self._caching)
 
-    def _stretches(self, turn: Int) -> list[list[tuple[Int, Int, Int]]]:
-        """For each slab and each page that it touches: the position, the first and the count."""
-        wave, tile, paging = self._wave, self._tile, self._tile.stream.paging
-        found: list[list[tuple[Int, Int, Int]]] = []
-        start = wave.materialize(self._trips.start(turn) + wave.index * tile.stretch)
-        limit = wave.materialize(select(less(turn, self._trips.count), self._limit, 0))
-        for position in (start + slab for slab in self._slabs):
-            count = minimum(maximum(limit - position, 0), tile.slab)
-            if not paging or not tile.straddles:
-                found.append([(position, 0, count)])
-                continue
-            early = minimum(count, maximum(paging.slots - position % paging.slots, 0))
-            found.append([(position, 0, early), (position + early, early, count - early)])
-        return found
+    def _first_position(self, turn: Int) -> Int:
+        return self._wave.materialize(
+            self._trips.start(turn) + self._wave.index * self._tile.stretch
+        )
+
+    def _parts(self, position: Int, count: Int) -> list[tuple[Int, Int, Int]]:
+        """For each page that a slab may touch: where its part starts in the page and in the slab,
+        and its length."""
+        tile, paging = self._tile, self._tile.stream.paging
+        if not paging:
+            return [(position, 0, count)]
+        if not tile.straddles:
+            return [(0 if tile.slab == paging.slots else position % paging.slots, 0, count)]
+        slot = position % paging.slots
+        early = minimum(count, maximum(paging.slots - slot, 0))
+        return [(slot, 0, early), (0, early, maximum(count - early, 0))]
 
     def _look_up(self, turn: Int) -> None:
-        wave, paging = self._wave, self._tile.stream.paging
+        wave, tile, paging = self._wave, self._tile, self._tile.stream.paging
         assert paging
-        dimension = paging.table.dimension(self._tile.geometry.chain.loop.span.axis)
-        parts = itertools.chain.from_iterable(self._stretches(turn))
-        for word, (position, _, count) in zip(self._pages, parts, strict=True):
-            entry = self._table.moved(self._table_start, dimension, position // paging.slots)
-            wave.load(word, wave.buffer(entry, select(count, 4, 0)), 0, 4)
+        start, words = self._first_position(turn), iter(self._pages)
+        for slab, following in itertools.product(self._slabs, range(1 + tile.straddles)):
+            entry = (start + slab) // paging.slots + following
+            if tile.stretch % paging.slots == 0 and not tile.straddles:
+                entry = start // paging.slots + slab // paging.slots
+            wave.load(next(words), self._table, entry * self._entry_bytes, 4)
 
     def _source(self, position: Int, first: Int, count: Int, page: Int | None) -> Source:
         start, paging = self._start, self._tile.stream.paging
         if paging and page is not None:
             count = select(less(-1, page), select(less(page, self._page_count), count, 0), 0)
             start = self._addressing.moved(start, paging.page_axis, maximum(page, 0))
-            position = position % paging.slots
         start = self._addressing.moved(start, self._dimension, position)
         size: Int = OUT_OF_RANGE
         if self._ends_by_size:

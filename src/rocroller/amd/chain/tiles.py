@@ -174,6 +174,12 @@ class StreamTile:
         steps, tiles = ceil_div(depth, self.geometry.step), self.geometry.tiles(self.tile_axis)
         return list(itertools.product(range(steps), range(tiles)))
 
+    @property
+    def products(self) -> int:
+        """A wave's matrix instructions in its dot."""
+        geometry = self.geometry
+        return len(self.fragments) * geometry.row_tiles * geometry.run // geometry.lane_k
+
     def fragment(self, step: int, tile: int) -> list[Access]:
         """The reads that fill one fragment, in order."""
         geometry = self.geometry

@@ -16,7 +16,6 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from rocroller import expr
@@ -43,6 +42,7 @@ from rocroller.program.runs import Run, runs_of
 Tiles = dict[tuple[int, int], Registers]  # by their number along an axis, and along the rows
 
 _FIRST_TILE = "the first tile"  # a region of LDS
+_SCALAR_PACE, _LOAD_PACE = 0.005, 0.01  # of a trip's time, from one instruction to the next
 _HANDOVER_CYCLES = 96  # of products after a phase's barrier, which hide it and the next LDS reads
 
 
@@ -77,7 +77,7 @@ class ChainLoop:
         self._first = self._stream(plan.keys, solution.nontemporal_a)
         self._second = self._stream(plan.values, solution.nontemporal_b)
         self._streams = self._second, self._first  # in the order in which their tiles are needed
-        self.predicates = [stream.loads.predicate for stream in self._streams]
+        self.predicates = [each for stream in self._streams for each in stream.loads.predicates]
         self._accumulators = self._results(plan.values, "accumulators")
         own = self._elements(self._accumulators, geometry.chain.accumulator, plan.values)
         self.state = ChainState(values, geometry.chain, own, has_max3=True)
@@ -126,7 +126,7 @@ class ChainLoop:
         for link, stop in ((chain.edge, trips.edge), (chain.plain, trips.count)):
             with wave.when(less(turn, stop)), wave.loop(hot=True):
                 now = wave.materialize(expr.maximum(turn, 0))
-                self._trip(now, link)
+                (self._ping_pong_trip if self._lag else self._plain_trip)(now, link)
                 wave.assign(turn, now + 1)
                 wave.leave_unless(less(turn, stop))
         self._stagger(late=False)
@@ -143,41 +143,64 @@ class ChainLoop:
         staged = {} if tile.is_direct else loads.registers()
         return _Stream(tile, loads, buffers, staged, self._lag + (0 if tile.is_summed else 1))
 
-    def _trip(self, turn: Int, link: Link) -> None:
-        wave, axis = self._wave, self._geometry.chain.loop.span.axis
-        phase = wave.high_priority if self._lag else nullcontext
-        scores = self._results(self._plan.keys, "scores")
-        with phase():
-            wave.note("find the tiles")
-            wave.deadline(0, 0.005)
-            refills = [self._aim(x, turn + x.lead + bool(x.staged)) for x in self._streams]
-            trip = self._values.inner({axis: wave.materialize(self._trips.start(turn))})
-            self._dot(self._first, self._held, scores, self._early)
+    def _plain_trip(self, turn: Int, link: Link) -> None:
+        wave = self._wave
+        scores = self._first_dot()
         wave.note("weigh")
         wave.deadline(0.5)
         if self._plan.solution.stages == 1:
             self.barrier()
-        for stream, refill in zip(self._streams, refills, strict=True):
+        for stream in self._streams:
             stream.buffers.flip(turn)
-            if not self._lag:
-                stream.buffers.write(stream.loads.lines(stream.staged))
-                self._fetch(stream, refill, stream.staged)
+            stream.buffers.write(stream.loads.lines(stream.staged))
+            self._fetch(stream, self._aim(stream, turn + stream.lead + 1), stream.staged)
+        weights = self._weigh(self._at(turn), link, scores)
+        self._second_dot(weights, self._handover())
+
+    def _ping_pong_trip(self, turn: Int, link: Link) -> None:
+        """Scalar arithmetic goes among the products, and vector arithmetic never does."""
+        wave, streams = self._wave, self._streams
+        with wave.high_priority():
+            wave.note("find the tiles")
+            wave.deadline(0, _SCALAR_PACE)
+            refills = [self._aim(x, turn + x.lead + bool(x.staged)) for x in streams]
+            trip = self._at(turn)
+            scores = self._first_dot()
+            cycles = self._geometry.instruction.cycles * self._plan.keys.products
+            wave.deadline(0.5 - 0.5 * _HANDOVER_CYCLES / cycles)
+            self.barrier()
+        wave.note("weigh")
+        for stream in streams:
+            stream.buffers.flip(turn)
         weights = self._weigh(trip, link, scores)
-        lines = [
-            [*x.loads.lines(x.staged)] if self._lag and x.staged else [] for x in self._streams
-        ]
+        lines = [[*x.loads.lines(x.staged)] if x.staged else [] for x in streams]
+        read = self._handover()
+        with wave.high_priority():
+            wave.note("load the tiles")
+            wave.deadline(0.5 + 2 * _LOAD_PACE, _LOAD_PACE)
+            for stream, refill, its in zip(streams, refills, lines, strict=True):
+                stream.buffers.write(its)
+                self._fetch(stream, refill, stream.staged)
+            self._second_dot(weights, read)
+
+    def _at(self, turn: Int) -> Evaluator:
+        start = self._wave.materialize(self._trips.start(turn))
+        return self._values.inner({self._geometry.chain.loop.span.axis: start})
+
+    def _first_dot(self) -> Tiles:
+        scores = self._results(self._plan.keys, "scores")
+        self._dot(self._first, self._held, scores, self._early)
+        return scores
+
+    def _handover(self) -> list[Registers]:
+        """Waits for the second dot's tile, and starts to read it."""
         self.barrier()
         places = self._plan.values.fragments[: self._plan.solution.lds_prefetch]
-        read = [self._second.buffers.read(self._fragment_registers(), *at) for at in places]
-        with phase():
-            if self._lag:
-                wave.note("load the tiles")
-                wave.deadline(0.52, 0.01)
-                for stream, refill, its in zip(self._streams, refills, lines, strict=True):
-                    stream.buffers.write(its)
-                    self._fetch(stream, refill, stream.staged)
-            self._dot(self._second, weights, self._accumulators, read)
-            self._read_early()
+        return [self._second.buffers.read(self._fragment_registers(), *at) for at in places]
+
+    def _second_dot(self, weights: Tiles, read: Sequence[Registers]) -> None:
+        self._dot(self._second, weights, self._accumulators, read)
+        self._read_early()
 
     def _aim(self, stream: _Stream, turn: Int) -> _Refill:
         wave, tile = self._wave, stream.tile
@@ -216,7 +239,7 @@ class ChainLoop:
         ready, unread = deque(read), iter(tile.fragments[len(read) :])
         words = geometry.lane_k * ELEMENT_BYTES // 4
         parts = [slice(i, i + words) for i in range(0, geometry.run * ELEMENT_BYTES // 4, words)]
-        pace = 0.5 / (len(tile.fragments) * len(parts) * geometry.row_tiles)
+        pace = 0.5 / tile.products
         time = 0.5 if tile.is_summed else 0
         wave.note(f"multiply by {stream.name}")
         for step, line in tile.fragments:
@@ -230,9 +253,6 @@ class ChainLoop:
                 wave.deadline(time)
                 wave.multiply(geometry.instruction, into, factors, 0 if is_first else into, None)
                 time += pace
-        if self._lag and not tile.is_summed:
-            wave.deadline(time - pace * _HANDOVER_CYCLES / geometry.instruction.cycles)
-            self.barrier()
 
     def _read_early(self) -> None:
         """The next trip's first fragments."""

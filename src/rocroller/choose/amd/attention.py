@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from rocroller.amd.chain.plan import ChainPlan, plan_chain
 from rocroller.amd.chain.results import regrouping_bytes
 from rocroller.choose.fitting import first_that_fit
 from rocroller.command import Attention
+from rocroller.command.node import in_order
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.kernels import program_for
@@ -20,13 +21,48 @@ from rocroller.solution import Solution
 from rocroller.target import Target
 
 _MOST_CANDIDATES = 6
-_SPARE_REGISTERS = 40  # for addresses and arithmetic
+_SPARE_REGISTERS = 40  # for addresses and the softmax
 _LEAST_ROWS = 16
 _MOST_SPLITS = 128
-_LARGE_MERGE_CYCLES = (
-    10_000  # of a wave's products, that take as long as to merge tiles of 256 rows
+_MOST_ROUNDS = 8  # workgroups for each compute unit, with splits, which bounds the workspace
+_LONG_SHARE = 1024  # keys that are worth a second workgroup on each compute unit
+_LONGEST_SHARE = (
+    16384  # keys of a decoding sequence, which may be far longer than the batch's others
 )
+_LARGE_MERGE_CYCLES = 10_000  # of a wave's products, that take as long as to merge 256 rows
 _ONE_PAIR_EACH = 2**20  # workgroups, so that hardware deals out the pairs of a persistent kernel
+
+
+class _Design(NamedTuple):
+    rows: int
+    keys: int
+    waves: tuple[int, int]
+    lds_prefetch: int
+    path: str = "lds"
+    ping_pong: bool = False
+
+
+# For chips whose SIMDs hold two such waves, and multiply beside their vector arithmetic.
+_PING_PONG = (
+    _Design(256, 128, (8, 1), 6, "direct", ping_pong=True),
+    _Design(256, 128, (8, 1), 3, ping_pong=True),
+    _Design(256, 64, (8, 1), 4, ping_pong=True),
+)
+# With few rows, more waves share the loads, and each takes a part of V's columns.
+_PLAIN = (
+    _Design(128, 64, (8, 1), 3),
+    _Design(128, 32, (8, 1), 3),
+    _Design(128, 16, (8, 1), 1),
+    _Design(64, 64, (4, 2), 3),
+    _Design(64, 32, (4, 2), 1),
+    _Design(64, 32, (4, 4), 1),
+    _Design(32, 64, (2, 2), 3),
+    _Design(32, 32, (2, 2), 3),
+    _Design(16, 64, (1, 4), 3),
+    _Design(16, 32, (1, 4), 3),
+    _Design(16, 32, (1, 8), 0),
+    _Design(16, 16, (1, 8), 0),
+)
 
 
 class _Shape(NamedTuple):
@@ -39,62 +75,53 @@ class _Shape(NamedTuple):
 
 
 def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> list[Solution]:
-    """The best first. Later ones need fewer registers."""
+    """The best first. Later ones need fewer registers, and the last the fewest."""
     batch, kv = max(sizes["b"], 1), max(sizes["kv"], 1)
     queries = max(ceil_div(sizes["i"], batch) if command.pages else sizes["i"], 1)
     shape = _Shape(batch * kv, max(sizes["h"] // kv, 1), queries, max(sizes["j"], 1))
+    rows = max(power_of_two_from(queries * power_of_two_from(shape.group)), _LEAST_ROWS)
+    offered = (*_PING_PONG, *_PLAIN) if target.accumulators == "unified" else _PLAIN
+    designs = [design for design in offered if design.rows <= rows]
 
-    def complete(design: Solution) -> Solution:
-        plan = _plan(command, design, target)
-        if plan.tile_registers + _SPARE_REGISTERS > _registers(plan):
+    def complete(design: _Design) -> Solution:
+        solution = _solution(design, shape)
+        chain = chain_of(program_for(command, solution.tile))
+        assert chain
+        plan = plan_chain(chain, solution, target)
+        if design not in _PLAIN[-2:] and not _has_registers(plan, command):
             raise Error(f"heads of {command.depths} leave {target.name} too few registers")
-        solution = _scheduled(plan, command, shape)
-        plan_chain(plan.geometry.chain, solution, target)
-        return solution
+        return plan_chain(chain, _scheduled(plan, command, shape), target).solution
 
-    designs = dict.fromkeys(_designs(command, target, shape))
-    found = first_that_fit(designs, complete, len(designs))
-    return [*found[: _MOST_CANDIDATES - 1], *found[_MOST_CANDIDATES - 1 :][-1:]]
+    best = first_that_fit(designs, complete, _MOST_CANDIDATES - 1)
+    return list(dict.fromkeys([*best, *first_that_fit(designs[::-1], complete, 1)]))
 
 
-def _plan(command: Attention, solution: Solution, target: Target) -> ChainPlan:
-    chain = chain_of(program_for(command, solution.tile))
-    assert chain
-    return plan_chain(chain, solution, target)
+def _solution(design: _Design, shape: _Shape) -> Solution:
+    """Rows go to heads before queries, which keeps the edge of a causal mask narrow."""
+    heads = min(power_of_two_from(shape.group), design.rows)
+    if shape.queries * heads > design.rows:
+        heads = largest_power_of_two(shape.group, design.rows)
+    return Solution(
+        (design.rows // heads, design.keys, heads),
+        design.waves,
+        load_a=design.path,
+        load_b=design.path,
+        stages=2 if design.ping_pong else 1,
+        lds_prefetch=design.lds_prefetch,
+        ping_pong=design.ping_pong,
+    )
 
 
-def _registers(plan: ChainPlan) -> int:
-    return min(plan.geometry.target.register_budget(plan.threads), FILE_REGISTERS)
-
-
-def _designs(command: Attention, target: Target, shape: _Shape) -> Iterator[Solution]:
-    is_cdna = target.wave_size == 64
-    wave_rows = 32 if is_cdna else 16
-    rows = power_of_two_from(shape.queries * power_of_two_from(shape.group))
-
-    def design(rows: int, keys: int, waves: tuple[int, int], **more: object) -> Solution:
-        heads = min(power_of_two_from(shape.group), rows)
-        if shape.queries * heads > rows:
-            heads = largest_power_of_two(shape.group, rows // _LEAST_ROWS)
-        fields = {"tile": (rows // heads, keys, heads), "waves": waves, "lds_prefetch": 3}
-        return Solution.from_dict(fields | more)
-
-    if rows >= 8 * wave_rows and target.accumulators == "unified":
-        for keys in (128, 64, 32):
-            for path in ("direct", "lds"):
-                more = {"load_a": path, "load_b": path, "stages": 2, "ping_pong": True}
-                more |= {"lds_prefetch": 6 if keys == 128 else 4}
-                yield design(8 * wave_rows, keys, (8, 1), **more)
-    if rows > 2 * _LEAST_ROWS:
-        for waves in (8, 4, 2):
-            if waves * wave_rows <= rows and (waves < 8 or not is_cdna):
-                yield from (design(waves * wave_rows, keys, (waves, 1)) for keys in (64, 32))
-        yield design(4 * _LEAST_ROWS, 32, (4, 1))
-        yield design(4 * _LEAST_ROWS, 32, (4, 2), lds_prefetch=1)
-    columns = largest_power_of_two(0, min(ceil_div(command.depths[1], 32), 4))
-    for keys in (64, 32):
-        yield design(min(max(rows, _LEAST_ROWS), 2 * _LEAST_ROWS), keys, (1, columns))
-    yield design(_LEAST_ROWS, 32 if is_cdna else 16, (1, 8), lds_prefetch=0)
+def _has_registers(plan: ChainPlan, command: Attention) -> bool:
+    """A guess, which spares a kernel that is generated only to be refused."""
+    geometry = plan.geometry
+    scores = geometry.row_tiles * geometry.layout.held([geometry.chain.loop.span.axis])
+    # What a function loads for each score is on its way while the scores are alive.
+    reads_arrays = any(
+        node.op == "gather" for node in in_order(filter(None, (command.mask, command.score)))
+    )
+    needed = plan.tile_registers + _SPARE_REGISTERS + (scores // 2 if reads_arrays else 0)
+    return needed <= min(geometry.target.register_budget(plan.threads), FILE_REGISTERS)
 
 
 def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
@@ -104,8 +131,15 @@ def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
     items = shape.key_heads * tiles * blocks
     if tiles * blocks > 1:
         solution = replace(solution, xcds=target.xcds if target.xcds > 1 else 0, group_size=tiles)
-    if (splits := _splits(plan, items, min(shape.keys, command.window or shape.keys))) > 1:
-        return replace(solution, split_k=splits)
+    else:
+        solution = replace(solution, nontemporal_a=True, nontemporal_b=True)
+    keys = min(shape.keys, command.window or shape.keys)
+    splits = _large_splits(plan, items, keys) if solution.ping_pong else _splits(plan, items, keys)
+    if command.pages and blocks == 1 and plan.geometry.waves < 8:
+        most = _MOST_ROUNDS * target.compute_units // items
+        splits = max(splits, min(keys // _LONGEST_SHARE, most))
+    if splits > 1:
+        return replace(solution, split_k=min(splits, _MOST_SPLITS))
     is_triangle = command.causal and not command.pages and not command.window and blocks > 1
     if is_triangle and items > target.compute_units:
         solution = replace(solution, persistent=True, workgroups=_ONE_PAIR_EACH)
@@ -117,11 +151,14 @@ def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
 
 
 def _splits(plan: ChainPlan, items: int, keys: int) -> int:
-    geometry = plan.geometry
-    splits = min(geometry.target.compute_units // items, keys // LEAST_SHARE, _MOST_SPLITS)
-    if splits < 2 or not plan.solution.ping_pong:
-        return splits
-    products = (len(plan.keys.fragments) + len(plan.values.fragments)) * geometry.run
-    cycles = products // geometry.lane_k * geometry.instruction.cycles
+    """Two small workgroups on a compute unit keep its loads in flight, but leave more to merge."""
+    units = plan.geometry.target.compute_units
+    twice = min(2 * units // items, keys // _LONG_SHARE) if plan.geometry.waves < 8 else 0
+    return max(min(units // items, keys // LEAST_SHARE), twice)
+
+
+def _large_splits(plan: ChainPlan, items: int, keys: int) -> int:
+    geometry, splits = plan.geometry, max(_splits(plan, items, keys), 1)
+    cycles = (plan.keys.products + plan.values.products) * geometry.instruction.cycles
     saved = (keys - keys // splits) // plan.keys.positions * cycles
     return splits if saved >= _LARGE_MERGE_CYCLES else 1
