@@ -137,6 +137,18 @@ def test_numbers_of_closures_globals_and_defaults_need_no_new_kernel(generated, 
     assert not generated
 
 
+def test_a_small_soft_cap_takes_a_shorter_tanh_and_a_large_one_stays_exact():
+    def capped(q, k, v, cap):
+        return rr.attention(q, k, v, score=lambda s, b, h, i, j: cap * rr.tanh(s / cap))
+
+    small, large = (rr.compile(capped, *operands(), cap) for cap in (50.0, 1e7))
+    assert len(small.assembly) < len(large.assembly)
+    with pytest.raises(rr.Error, match="soft cap .* at most 128"):
+        small(*operands(), 1e7)
+    for cap in (128.0, 1e7, -3.0):
+        check(*operands(), score=lambda s, b, h, i, j, cap=cap: cap * np.tanh(s / cap))
+
+
 @pytest.mark.slow
 def test_python_may_branch_on_what_a_function_reads():
     def scorer(cap, table):

@@ -206,7 +206,7 @@ def random_chain_solution(pick, problem):
     return rr.Solution(
         (64 * consumers // heads, keys, heads),
         (consumers, 1),
-        stages=pick.randint(1 + interleave, 3),
+        stages=pick.randint(1 + interleave, 4 if keys < 128 else 3),
         interleave=interleave,
         ping_pong=interleave and consumers > 1 and pick.random() < 0.7,
         load_a=pick.choice(["lds", "registers"]),

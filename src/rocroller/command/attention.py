@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 from rocroller import expr
 from rocroller.command import serialize
-from rocroller.command.node import Node, in_order, node
+from rocroller.command.node import Node, apply, constant, in_order, node
 from rocroller.command.tensor import USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import f32, i32
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
+LARGEST_CAP = 128  # of a soft cap that a kernel may compute the short way
 POSITIONS = ("b", "h", "kv", "i", "j")
 MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16  # of a head's size, and of a page's
 
@@ -27,6 +28,12 @@ def position(axis: str) -> Node:
     With pages, a query counts from its sequence's first key, as the keys do.
     """
     return node("index", i32, (), axis)
+
+
+def small_cap(cap: Node) -> Node:
+    """An f32 whose size is at most LARGEST_CAP, in a form from which a kernel can tell that."""
+    low, high = (constant(limit, f32) for limit in (-LARGEST_CAP, LARGEST_CAP))
+    return apply("minimum", apply("maximum", cap, low), high)
 
 
 def look_up(tensor: Tensor, *positions: Node) -> Node:

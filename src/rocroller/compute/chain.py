@@ -16,7 +16,7 @@ from rocroller.compute.arithmetic import operate
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element, Elements
 from rocroller.compute.merge import lane_distances, places_of
-from rocroller.compute.streaming import evaluated
+from rocroller.compute.streaming import evaluated, start_loads
 from rocroller.compute.teams import Parts
 from rocroller.layout import LANE
 from rocroller.program.chains import Chain, Link
@@ -61,25 +61,19 @@ class ChainState:
             if with_accumulator or state is not self._chain.accumulator:
                 self._assign(state, _elements(self._values, init, like=state))
 
-    def weigh(self, trip: Evaluator, link: Link, scores: Elements) -> tuple[Elements, Elements]:
-        """Takes the rows' states one trip on, and gives its weights and its fade.
-
-        `trip` is an inner Evaluator that knows where the trip starts.
-        """
-        _define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
-        roots = [link.fade, link.weights, *link.next.values()]
-        own_sums = {link.next[state].args[2] for state in self._chain.sums}
-        self._compute_once(trip, roots, own_sums)
-        fade, weights, *following = (_elements(trip, root, like=root) for root in roots)
-        for state, elements in zip(link.next, following, strict=True):
-            self._assign(state, elements)
-        return weights, fade
+    def start_loads(self, trip: Evaluator, link: Link, scores: Elements) -> None:
+        """Of what the weights need from memory. The scores need not be there yet."""
+        _define(trip, [link.scores], [scores])
+        start_loads(trip, [link.weights])
 
     def weigh_by_runs(
         self, trip: Evaluator, link: Link, scores: Elements, take: Callable[[Run, Elements], None]
     ) -> Elements:
-        """The same for a back end that allocates registers as it goes. Each run of weights is
-        summed and handed to `take` as soon as it is made, so few are alive at once."""
+        """Takes the rows' states one trip on, and gives its fade.
+
+        `trip` is an inner Evaluator that knows where the trip starts. Each run of weights is summed
+        and handed to `take` as soon as it is made, so few are alive at once.
+        """
         _define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
         whole = axes_of(link.weights)
         own_sums = dict.fromkeys(link.next[state].args[2] for state in self._chain.sums)

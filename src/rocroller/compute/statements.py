@@ -15,7 +15,7 @@ from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.machine import Machine
 from rocroller.compute.merge import Merger, places_of, within_thread
 from rocroller.compute.stores import store_all
-from rocroller.compute.streaming import evaluated, loaded_words, words_in_flight
+from rocroller.compute.streaming import evaluated, start_loads
 from rocroller.compute.teams import Parts, Team, WorkspaceTeam
 from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
@@ -100,22 +100,13 @@ class _Statements:
         values = Evaluator(self._machine, self._layout, indices)
         stores = [each for each in statements if isinstance(each, Store)]
         invariants = [value for loop in self._program.loops for value in loop.invariants]
-        self._start_loads(values, [*invariants, *roots_of(stores)])
+        start_loads(values, [*invariants, *roots_of(stores)])
         for is_loop, group in itertools.groupby(statements, lambda each: isinstance(each, Loop)):
             if is_loop:
                 for loop in group:
                     self._loop(values, loop)  # type: ignore[arg-type]
             else:
                 self._store(values, list(group), None)  # type: ignore[arg-type]
-
-    def _start_loads(self, values: Evaluator, roots: Sequence[Node]) -> None:
-        """Puts each load under `roots` on its way now, as far as registers allow."""
-        room = words_in_flight(values)
-        for load in values.recipe(roots).loads:
-            runs = runs_of(self._layout, axes_of(load))
-            room -= len(runs) * loaded_words(load, runs[0])
-            for run in runs if room >= 0 else ():
-                values.load(load, run)
 
     def _store(self, values: Evaluator, stores: Sequence[Store], loop: Loop | None) -> None:
         self._reduce(values, roots_of(list(stores)), loop)
@@ -198,7 +189,7 @@ class _Statements:
 
     def _trip(self, values: Evaluator, loop: Loop, trip: Trip, state: Parts) -> None:
         self._define(values, loop.state, state)
-        self._start_loads(values, trip.roots)
+        start_loads(values, trip.roots)
         self._store(values, trip.stores, loop)
         self._reduce(values, trip.next, loop)
         self._assign(loop, state, self._evaluate(values, trip.next, loop.state))

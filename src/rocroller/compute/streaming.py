@@ -13,7 +13,8 @@ from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WOR
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element
 from rocroller.expr import ceil_div
-from rocroller.program.runs import Run
+from rocroller.program.ir import axes_of
+from rocroller.program.runs import Run, runs_of
 
 Prepare: TypeAlias = Callable[[Run], None] | None  # defines a run's elements just before their use
 
@@ -44,17 +45,27 @@ def loaded_ahead(
     words = sum(loaded_words(load, run) for load in recipe.loads for run in batches[0])
     lead = max(words_in_flight(values) // max(words, 1), 1)
 
-    def start_loads(batches: Sequence[Sequence[Run]]) -> None:
+    def load(batches: Sequence[Sequence[Run]]) -> None:
         for run in (run for batch in batches for run in batch):
             for load in recipe.loads:
                 values.load(load, run)
 
-    start_loads(batches[:lead])
+    load(batches[:lead])
     for number, batch in enumerate(batches):
         for run in batch if prepare else ():
             prepare(run)  # type: ignore[misc]
         yield batch
-        start_loads(batches[number + lead : number + lead + 1])
+        load(batches[number + lead : number + lead + 1])
+
+
+def start_loads(values: Evaluator, roots: Sequence[Node]) -> None:
+    """Puts each load under `roots` on its way now, as far as registers allow."""
+    room = words_in_flight(values)
+    for load in values.recipe(roots).loads:
+        runs = runs_of(values.layout, axes_of(load))
+        room -= len(runs) * loaded_words(load, runs[0])
+        for run in runs if room >= 0 else ():
+            values.load(load, run)
 
 
 def words_in_flight(values: Evaluator) -> int:

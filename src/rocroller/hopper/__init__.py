@@ -9,7 +9,7 @@ from rocroller.compute.statements import lower_direct
 from rocroller.contract import Contract, shape_predicates
 from rocroller.generated import Code
 from rocroller.hopper.chain.pipeline import write_chain
-from rocroller.hopper.chain.plan import ChainPlan
+from rocroller.hopper.chain.plan import HopperChainPlan
 from rocroller.hopper.checks import (
     FIELDS_WITHOUT_DOTS,
     block_of,
@@ -38,7 +38,7 @@ def generate(program: Program, solution: Solution, target: Target, name: str) ->
     dots = None if chain else dot_loop_on(target, program)
     check_types(program, dots, target)
     if chain:
-        contract = write_chain(ptx, ChainPlan(chain, solution, target))
+        contract = write_chain(ptx, HopperChainPlan(chain, solution, target))
     elif dots:
         contract = write_pipeline(ptx, HopperPlan(with_padding(dots, solution), solution, target))
     else:

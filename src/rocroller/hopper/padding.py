@@ -27,6 +27,7 @@ from rocroller.solution import Solution
 
 COUNTERS = 2  # the workspace's last
 _CLAIMED, _FINISHED = COUNTER_BYTES - 8, COUNTER_BYTES - 4
+_INCREMENT = "atom.relaxed.gpu.global.inc.u32"
 _LINE_STEP = 128  # bytes, so that no box straddles a cache line
 _PATCH_LINES, _PATCH_ELEMENTS = 8, 8  # that each lane of a warp has on their way at once
 
@@ -106,24 +107,27 @@ def write_copies(
     slices = machine.host("slices", expr.maximum(expr.minimum(grid, compute_units), 1))
     last = machine.host("last_claim", slices + grid - 1)
     ptx.comment("pad the operands")
+    claim, bound = ptx.op("mov.b32", 0), ptx.operand(last)
+    claimed, finished = map(machine.in_workspace, (_CLAIMED, _FINISHED))
+    ptx.emit(_INCREMENT, claim, claimed, bound, when=is_first)
     ptx.place(again := ptx.label("claim"))
-    claim = ptx.op("mov.b32", 0)
-    counter = machine.in_workspace(_CLAIMED)
-    ptx.emit("atom.relaxed.gpu.global.inc.u32", claim, counter, last, when=is_first)
     ptx.emit("st.shared.b32", ptx.at(machine.shared), claim, when=is_first)
     machine.barrier()
     own = ptx.index("ld.shared.b32", ptx.at(machine.shared))
-    finish = "red.release.gpu.global.inc.u32", machine.in_workspace(_FINISHED), ptx.operand(last)
     with ptx.when(expr.less(own, slices)):
+        # Small operands go to different warps, so that their loads are on their way together.
+        warp, warps = machine.wave * slices + own, slices * (machine.threads // WARP)
         for copy in copies:
-            _copy_slice(machine, copy, own, slices)
+            _copy_patches(machine, copy, machine.materialize(warp), warps)
+            warp = (warp + (warps - _patches(copy)[-1] % warps)) % warps
+        ptx.emit(_INCREMENT, claim, claimed, bound, when=is_first)
         ptx.emit("fence.proxy.async.global")
         machine.barrier()
-        ptx.emit(*finish, when=is_first)
+        ptx.emit("red.release.gpu.global.inc.u32", finished, bound, when=is_first)
         ptx.emit("bra.uni", again)
     with ptx.when(expr.less(machine.wave, 1)):
         machine.await_arrivals(_FINISHED, slices)
-        ptx.emit(*finish, when=is_first)
+        ptx.emit(_INCREMENT, claim, finished, bound, when=is_first)
     machine.barrier()
     ptx.emit("fence.proxy.async")
     return [Predicate(expr.less(_patches(x)[-1], 2**30), f"a smaller {x.name}") for x in copies]
@@ -136,13 +140,12 @@ def _patches(copy: Padded) -> list[Int]:
     return list(itertools.accumulate(map(ceil_div, sizes, extents), operator.mul))
 
 
-def _copy_slice(machine: PtxMachine, copy: Padded, own: Int, slices: Int) -> None:
+def _copy_patches(machine: PtxMachine, copy: Padded, first: Int, step: Int) -> None:
     """Warps take patches in turn. Lanes load single elements, and store whole words."""
     assert copy.source and copy.unit
     ptx, along, (across, *batch) = machine.ptx, copy.unit, copy.outer_axes
     in_line, in_matrix, *_ = counts = _patches(copy)
-    warps, per_word = machine.threads // WARP, 32 // copy.dtype.bits
-    first, step = own * warps + machine.wave, slices * warps
+    per_word = 32 // copy.dtype.bits
     with ptx.loop("patch", expr.maximum(counts[-1] + step - 1 - first, 0) // step) as turn:
         patch = machine.materialize(first + turn * step)
         column = patch % in_line * (WARP * _PATCH_ELEMENTS) + machine.lane * per_word

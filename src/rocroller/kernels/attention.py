@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,10 +63,12 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
             keys |= {"page": page, "slot": j % pages.slots}
         k, v = (load(_window(each, keys)).astype(dtype) for each in (command.k, command.v))
         s = dot(query, k, d, full(0, f32))
+        # An array can be read in wide pieces up to its own end. What is past the loop's is masked.
+        of_scores = {**positions, "j": replace(j, limit=size("j"))}
         if score:
-            s = _value(score, {**positions, "j": j}, s)
+            s = _value(score, of_scores, s)
         if command.mask:
-            s = where(_value(command.mask, {**positions, "j": j}), s, -math.inf)
+            s = where(_value(command.mask, of_scores), s, -math.inf)
         if j.edge:
             s = _within_reach(command, s, j, aligned)
         largest = reduce("fmax", s, j)

@@ -9,11 +9,9 @@ from __future__ import annotations
 import math
 
 from rocroller.command import Node, node
-from rocroller.command.attention import SCORE, position
+from rocroller.command.attention import LARGEST_CAP, SCORE, position, small_cap
 from rocroller.command.shorthand import add, fma, known, mul, op
-
-_LARGEST_CAP = 128  # under which the short tanh moves a score by less than 2^-14
-_SAFE_FACTORS = 2.0**-20, 2.0**20  # constants whose product with a scale stays a normal float
+from rocroller.dtypes import f32
 
 
 def cheapened(score: Node, scale: Node) -> Node:
@@ -28,36 +26,40 @@ def cheapened(score: Node, scale: Node) -> Node:
 
 
 def is_capped(score: Node) -> bool:
-    """Whether it is a small constant times a tanh."""
+    """Whether it is a small number times a tanh."""
     return _cap_and_argument(score) is not None
 
 
 def _with_short_caps(score: Node) -> Node:
-    """Only where nothing that follows would enlarge the error."""
+    """That moves a score by under 2^-14, so it is done only where nothing enlarges the error."""
     if found := _cap_and_argument(score):
         cap, x = found
-        return fma(op("rcp", add(op("exp2", mul(x, 2 * math.log2(math.e))), 1)), -2 * cap, cap)
+        return fma(op("rcp", add(op("exp2", mul(x, 2 * math.log2(math.e))), 1)), mul(cap, -2), cap)
     if score.op not in ("add", "sub", "select"):
         return score
     return node.node(score.op, score.dtype, tuple(map(_with_short_caps, score.args)))
 
 
-def _cap_and_argument(score: Node) -> tuple[float, Node] | None:
-    for factor, tanh in (score.args, score.args[::-1]) if score.op == "mul" else ():
-        cap = known(factor)
-        if tanh.op == "tanh" and cap is not None and abs(cap) <= _LARGEST_CAP:
+def _cap_and_argument(score: Node) -> tuple[Node, Node] | None:
+    for cap, tanh in (score.args, score.args[::-1]) if score.op == "mul" else ():
+        if tanh.op == "tanh" and _is_small(cap):
             return cap, tanh.args[0]
     return None
 
 
+def _is_small(cap: Node) -> bool:
+    if (value := known(cap)) is not None:
+        return abs(value) <= LARGEST_CAP
+    return any(cap is small_cap(x) for inner in cap.args for x in inner.args if x.dtype is f32)
+
+
 def _gathered(value: Node) -> Node:
-    """(x * shared) * constant, or over a constant, as x * (shared * constant)."""
-    if value.op not in ("mul", "div") or value.dtype is not SCORE.dtype:
-        return value
-    for product, constant in (value.args, value.args[::-1])[: 2 if value.op == "mul" else 1]:
-        factor = known(constant) or 0
-        if product.op == "mul" and _SAFE_FACTORS[0] <= abs(factor) <= _SAFE_FACTORS[1]:
-            x, shared = product.args
-            if {SCORE, position("j")}.isdisjoint(node.in_order([shared])):
-                return mul(x, mul(shared, factor if value.op == "mul" else 1 / factor))
+    """(x * a) * b as x * (a * b), where a and b are the same for all of a row's scores."""
+    for product, b in (value.args, value.args[::-1]) if value.op == "mul" else ():
+        if product.op == "mul" and value.dtype is f32 and _are_shared(product.args[1], b):
+            return mul(product.args[0], mul(product.args[1], b))
     return value
+
+
+def _are_shared(*factors: Node) -> bool:
+    return {SCORE, position("j")}.isdisjoint(node.in_order(factors))

@@ -140,6 +140,8 @@ def _set_registers(warp, count):
     require(count in range(24, 257, 8), "a count of registers is a multiple of 8 in 24..256")
 
 
-@instruction("fence.proxy.async.global|fence.mbarrier_init.release.cluster|griddepcontrol.launch_dependents")
+@instruction(
+    "fence.proxy.async.global|fence.mbarrier_init.release.cluster|griddepcontrol.launch_dependents"
+)
 def _no_effect(warp):
     pass

@@ -180,6 +180,18 @@ def _await_copies(warp):
     _land(warp, [*warp.copies])
 
 
+@instruction("cp.async.commit_group")
+def _commit_copies(warp):
+    earlier = [*warp.copies]
+    warp.copy_groups.open.append(lambda: _land(warp, earlier))
+    warp.copy_groups.commit()
+
+
+@instruction("cp.async.wait_group")
+def _await_copy_groups(warp, pending):
+    return warp.copy_groups.retire(warp.launch, pending)
+
+
 def _land(warp, copies):
     for land in copies:
         if land in warp.copies:

@@ -49,7 +49,7 @@ class Warp:
         self.has_awaited_earlier_kernels = False
         self.poll_has_changed = self.cluster_round = None
         self.products, self.stores = AsyncGroups(), AsyncGroups()
-        self.copies = []  # of cp.async
+        self.copies, self.copy_groups = [], AsyncGroups()  # of cp.async
         self.in_flight, self.fenced = set(), None  # wgmma's registers, and all at its last fence
 
     def __str__(self):

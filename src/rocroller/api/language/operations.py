@@ -14,6 +14,7 @@ from rocroller.api.language import numbers
 from rocroller.api.language.promotion import common_type, known_to_numpy, number_type, numpy_type
 from rocroller.api.language.terms import Draw, Term, broadcast, tracer_of, users_line
 from rocroller.command import Node, node
+from rocroller.command.attention import LARGEST_CAP, small_cap
 from rocroller.command.expand import FUNCTIONS, call
 from rocroller.dtypes import DType, bool_, f16, f32, f64, i32, i64, u32
 from rocroller.errors import Error
@@ -70,9 +71,22 @@ def apply(op: str, *operands: Any, at_least: DType = bool_) -> Term:
     if op in _SIGN_MATTERS and u32 in types and any(type_.kind == "int" for type_ in types):
         raise Error("u32 and a signed integer have no common type; convert one with .astype")
     result = made(_RECIPES.get(op) or partial(call, op), op, dtype, operands)
+    if op == "mul" and dtype is f32 and result.tracer.for_scores:
+        return _as_soft_cap(result, *operands) or _as_soft_cap(result, *operands[::-1]) or result
     if op == "not" and dtype.kind == "uint":  # a narrow type has no upper bits to set
         return replace(result, node=node.convert(result.node, dtype))
     return result
+
+
+def _as_soft_cap(product: Term, cap: Any, tanh: Any) -> Term | None:
+    """A number times a tanh is far cheaper if the number is small, so calls must keep it so."""
+    if not getattr(cap, "formula", None) or not isinstance(tanh, Term) or tanh.node.op != "tanh":
+        return None
+    if not abs(cap.example) <= LARGEST_CAP:
+        return None
+    need = f"the soft cap at {users_line()} to be at most {LARGEST_CAP}, as it was for the examples"
+    product.tracer.guards.setdefault(formulas.within(cap.formula, -LARGEST_CAP, LARGEST_CAP), need)
+    return replace(product, node=node.apply("mul", small_cap(as_node(cap, f32)), tanh.node))
 
 
 def where(condition: Any, a: Any, b: Any) -> Term:

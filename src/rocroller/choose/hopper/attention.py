@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from rocroller.command import Attention
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
-from rocroller.hopper.chain.plan import ChainPlan
+from rocroller.hopper.chain.plan import HopperChainPlan
 from rocroller.hopper.tiling import ROWS
 from rocroller.kernels import program_for
 from rocroller.layout import power_of_two_from
@@ -58,7 +59,7 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
             with suppress(Error):
                 chain = chain_of(program_for(command, solution.tile))
                 assert chain
-                ChainPlan(chain, solution, target).check()
+                HopperChainPlan(chain, solution, target).check()
                 found.append(solution)
                 break
     return list(dict.fromkeys(found))
@@ -71,9 +72,12 @@ def _designs(command: Attention, shape: _Shape, target: Target) -> Iterator[Solu
     if shape.queries * heads > 4 * ROWS:  # no row is then left idle for it
         heads = min(heads, shape.group & -shape.group)
 
+    # An fp8 cache is widened in its stages, so more of them must be on their way.
+    stages = 2 if command.k.dtype is command.q.dtype else 6 if shape.longest * heads <= ROWS else 4
+
     def design(consumers: int, load_a: str = "lds", keys: int = _KEYS[0]) -> Solution:
         tile, takes_turns = (consumers * ROWS // heads, keys, heads), consumers > 1
-        fields = {"stages": 2, "interleave": True, "ping_pong": takes_turns, "load_a": load_a}
+        fields = {"stages": stages, "interleave": True, "ping_pong": takes_turns, "load_a": load_a}
         return Solution.from_dict({"tile": tile, "waves": (consumers, 1), **fields})
 
     # Under a causal mask, long tiles end last unless short ones can fill in beside them.
@@ -81,8 +85,10 @@ def _designs(command: Attention, shape: _Shape, target: Target) -> Iterator[Solu
     if shape.longest * heads <= ROWS or shape.tiles(design(2)) <= enough:
         yield design(1)
     depth, is_plain = max(command.depths), not (command.score or command.mask)
-    # Small heads are bound by their exponentials, which a third warpgroup helps to overlap.
-    if depth <= 64 and is_plain and not command.pages and shape.queries >= 8 * 3 * ROWS:
+    # A third warpgroup overlaps more exponentials, but its longer tile wastes more at an edge.
+    has_edges = command.causal or command.window
+    least_tiles = 8 if depth <= 64 else 16 if depth <= 128 and not has_edges else math.inf
+    if is_plain and not command.pages and shape.queries >= least_tiles * 3 * ROWS:
         yield design(3)
     if 64 < depth <= 128 and is_plain:
         yield design(2, "registers")

@@ -122,8 +122,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
                 fitting = largest_power_of_two(0, _MOST_STAGE_ELEMENTS // columns)
                 depth = min(8 * LINE_BYTES // problem.code_bits, max(fitting, CODES_DEPTH))
             for cluster, split_k, inside in _schedules(problem, (m, n), ping_pong, prune):
-                # Neighbours share the operand of which each asks for more.
-                axis = "m" if m / cluster[1] <= n / cluster[0] else "n"
+                axis = _group_axis(problem, (m, n), cluster)
                 shape = (m, n, depth), (waves[0], waves[1])
                 yield Candidate(*shape, cluster, split_k, inside, ping_pong, axis)
 
@@ -137,6 +136,16 @@ def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -
         count = problem.resident(size) // splits * rounds // (problem.b * ceil_div(down, rows))
         if count and (width := ceil_div(across, 8 * count) * 8) <= _WIDEST[rows]:
             yield width
+
+
+def _group_axis(problem: GemmShape, tile: tuple[int, int], cluster: tuple[int, int]) -> str:
+    """Neighbours share the operand of which each asks for more. But where one operand is far the
+    larger and no cluster shares it, they share that, so that it goes to one half of L2 only."""
+    sizes = problem.m, problem.n
+    short = sizes.index(min(sizes))
+    if tile[short] < sizes[short] <= 4 * tile[short] <= max(sizes) // 4 and cluster[short] == 1:
+        return "mn"[short]
+    return "m" if tile[0] / cluster[1] <= tile[1] / cluster[0] else "n"
 
 
 def _is_hopeless(problem: GemmShape, m: int, n: int) -> bool:

@@ -7,7 +7,7 @@ that the tensor cores work for one while the others compute.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rocroller import expr
@@ -18,24 +18,29 @@ from rocroller.compute.machine import Elements
 from rocroller.compute.merge import places_of
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic, wgmma
-from rocroller.hopper.chain.plan import DEPTH, LINE, ChainPlan
-from rocroller.hopper.chain.producer import LINE_THREADS, widened
+from rocroller.hopper.chain.plan import DEPTH, LINE, HopperChainPlan
 from rocroller.hopper.chain.results import Results
 from rocroller.hopper.chain.rings import ChainItem, Items, Rings, TileRing
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.ptx import vector
-from rocroller.hopper.tiling import PIECE, ROWS, WARPGROUP
+from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.hopper.workgroup import Warpgroups
 from rocroller.layout import REGISTER
 from rocroller.program.chains import Link
+from rocroller.program.runs import Run
 
 _FIRST_TURN_BARRIER = 8
 _FRAGMENT_WORDS = 4  # of wgmma's first operand
 
 
-class Consumer:
+class ChainConsumer:
     def __init__(
-        self, machine: PtxMachine, plan: ChainPlan, group: Warpgroups, rings: Rings, items: Items
+        self,
+        machine: PtxMachine,
+        plan: HopperChainPlan,
+        group: Warpgroups,
+        rings: Rings,
+        items: Items,
     ) -> None:
         self._machine, self._ptx, self._plan, self._group = machine, machine.ptx, plan, group
         self._rings, self._items, self._chain = rings, items, plan.chain
@@ -47,18 +52,19 @@ class Consumer:
     def run(self) -> None:
         machine, ptx, plan, items = self._machine, self._ptx, self._plan, self._items
         machine.await_earlier_kernels(plan.solution)
+        machine.registers = plan.registers[0]
         if plan.solution.ping_pong:
             with ptx.when(expr.equal(self._group.warpgroup, plan.consumers - 1)):
                 self._pass_turn()
         with items.until_done():
             if plan.draws_items:
-                stage = self._next(self._rings.held)
+                stage = self._rings.held.next_full()
                 loaded = ptx.op("ld.shared.b32", items.number_address(stage))
                 number = ptx.index("shfl.sync.idx.b32", loaded, 0, 31, -1)
                 ptx.emit("ret", when=expr.at_most(items.count, number))
                 item = items.item(number)
             else:
-                item, stage = items.item(machine.workgroup), self._next(self._rings.held)
+                item, stage = items.item(machine.workgroup), self._rings.held.next_full()
             self._work(item, stage)
 
     def _work(self, item: ChainItem, held: Int) -> None:
@@ -73,11 +79,11 @@ class Consumer:
             self._interleaved(item, held, values, state)
         else:
             for link, turn in self._trips(item, 0):
-                keys = self._start_scores(held, self._next(self._rings.keys))
+                weigh = self._weigher(item, turn, link, values, state)
+                keys = self._start_scores(held, self._rings.keys.next_full())
                 self._await(0, self._rings.keys, keys)
-                weights, fade = self._weigh(item, turn, link, values, state)
-                self._take(state, weights, fade)
-                self._await(0, self._rings.values, self._start_sums())
+                self._take(state, *weigh())
+                self._await(0, self._rings.values, self._start_sums(self._rings.values.next_full()))
             self._release_held(held)
         state.finish_sums()
         Results(machine, plan, self._group, self._items, item).store(state)
@@ -89,25 +95,25 @@ class Consumer:
         with ptx.when(expr.less(item.trips.count, 1)):
             self._release_held(held)
         with ptx.when(expr.less(0, item.trips.count)):
-            keys = self._next(rings.keys)
+            weigh = self._weigher(item, 0, self._chain.edge, values, state)
+            keys = rings.keys.next_full()
             with self._own_turn():
                 self._start_scores(held, keys)
             self._await(0, rings.keys, keys)
-            weights, _ = self._weigh(item, 0, self._chain.edge, values, state)
+            weights, _ = weigh()
             self._take(state, weights, None)
             for link, turn in self._trips(item, 1):
-                keys = self._next(rings.keys)
-                # Widening is shared work, which cannot be done in one warpgroup's turn.
-                early = self._next(rings.values) if rings.values.staged.is_narrow else None
+                weigh = self._weigher(item, turn, link, values, state)
+                keys = rings.keys.next_full()
                 with self._own_turn():
                     self._start_scores(held, keys)
-                    stage = self._start_sums(early)
+                    stage = self._start_sums(rings.values.next_full())
                 self._await(1, rings.keys, keys)
-                weights, fade = self._weigh(item, turn, link, values, state)
+                weights, fade = weigh()
                 self._await(0, rings.values, stage)
                 self._take(state, weights, fade)
             self._release_held(held)
-            stage = self._next(rings.values)
+            stage = rings.values.next_full()
             with self._own_turn():
                 self._start_sums(stage)
             self._await(0, rings.values, stage)
@@ -121,18 +127,25 @@ class Consumer:
         with ptx.loop("plain", trips.count - edge) as turn:
             yield self._chain.plain, turn + edge
 
-    def _weigh(
+    def _weigher(
         self, item: ChainItem, turn: Int, link: Link, values: Evaluator, state: ChainState
-    ) -> tuple[Elements, Elements]:
+    ) -> Callable[[], tuple[Elements, Elements]]:
+        """Starts a trip's loads. Gives what computes its weights and its fade from its scores."""
         trip = values.inner({self._chain.loop.span.axis: item.trips.start(turn)})
-        return state.weigh(trip, link, self._by_places(link.scores, self._scores))
+        scores, layout = self._by_places(link.scores, self._scores), self._plan.layout
+        state.start_loads(trip, link, scores)
+        weights = [*self._scores]
+
+        def take(run: Run, elements: Elements) -> None:
+            for place, element in zip(run.places(), elements, strict=True):
+                weights[layout.number(REGISTER, **place)] = element
+
+        return lambda: (weights, state.weigh_by_runs(trip, link, scores, take))
 
     def _take(self, state: ChainState, weights: Elements, fade: Elements | None) -> None:
         """Readies the second dot's registers. Scores lie just as its first operand wants them."""
         ptx = self._ptx
-        numbers = self._by_places(self._chain.plain.scores, range(len(weights)))
-        in_order = [weight for _, weight in sorted(zip(numbers, weights, strict=True))]
-        words = arithmetic.pack(ptx, in_order, self._chain.dtype)
+        words = arithmetic.pack(ptx, weights, self._chain.dtype)
         for register, word in zip(self._weights, words, strict=True):
             ptx.emit("mov.b32", register, word)
         if fade:
@@ -151,9 +164,8 @@ class Consumer:
                 wgmma.multiply(self._ptx, self._scores, rows, keys, keeps=depth > 0)
         return stage
 
-    def _start_sums(self, stage: Int | None = None) -> Int:
+    def _start_sums(self, stage: Int) -> Int:
         ring = self._rings.values
-        stage = self._next(ring) if stage is None else stage
         with self._group_of_products():
             for key in range(0, ring.staged.layout.lines, DEPTH):
                 values = self._matrix(ring, stage, LINE, {LINE: key, ring.staged.across.axis: 0})
@@ -202,34 +214,6 @@ class Consumer:
     def _release_held(self, stage: Int) -> None:
         if not self._plan.holds_in_registers:
             self._rings.held.release(stage)
-
-    def _next(self, ring: TileRing) -> Int:
-        """The ring's next stage, once wgmma can read it."""
-        stage = ring.next_full()
-        if ring.staged.is_narrow and ring.staged.is_aligned:
-            self._widen(ring, stage)
-        return stage
-
-    def _widen(self, ring: TileRing, stage: Int) -> None:
-        """Each 16 bytes become 32, in place. All the consumers share the work."""
-        machine, ptx, staged = self._machine, self._ptx, ring.staged
-        layout, axis, dtype = staged.layout, staged.across.axis, staged.window.tensor.dtype
-        pieces, threads = staged.across.extent // PIECE, self._plan.consumers * WARPGROUP
-        count, loaded = layout.lines * pieces // LINE_THREADS, []
-        for first in range(0, layout.lines * pieces, threads):
-            # A quarter of a warp takes one piece of each of 8 lines, which lie in different banks.
-            number = (machine.thread % threads + first) // LINE_THREADS
-            line = machine.thread % LINE_THREADS + number // pieces * LINE_THREADS
-            at = ring.start(stage) + layout.swizzled({LINE: line, axis: number % pieces * PIECE})
-            words, exists = [ptx.op("mov.b32", 0) for _ in range(4)], expr.less(number, count)
-            ptx.emit("ld.shared.v4.b32", vector(words), ptx.at(at), when=exists)
-            loaded.append((at, words, exists))
-        for at, words, exists in loaded:
-            wide = widened(machine, self._plan, staged, arithmetic.unpack(words, dtype, PIECE))
-            ptx.emit("st.shared.v4.b32", ptx.at(at), vector(wide[:4]), when=exists)
-            ptx.emit("st.shared.v4.b32", ptx.at(at ^ PIECE), vector(wide[4:]), when=exists)
-        ptx.emit("fence.proxy.async.shared::cta")
-        self._group.sync_consumers()
 
     @contextmanager
     def _own_turn(self) -> Iterator[None]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from rocroller.dtypes import bf16, f16
+from rocroller.dtypes import DType, bf16, f16
 from rocroller.errors import Error, OutOfRegistersError, UnsupportedError
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_fields
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.mbarriers import STAGE_BARRIER_BYTES
-from rocroller.hopper.tiling import PIECE, REGISTERS, ROWS, WARPGROUP, Panels
+from rocroller.hopper.tiling import PIECE, ROWS, WARPGROUP, Panels
 from rocroller.layout import WAVE, Digit, Layout
 from rocroller.program.chains import Chain, Paging
 from rocroller.program.ir import Span, Window
@@ -24,7 +24,8 @@ LINE = "line"  # the axis along a staged tile's lines
 LINE_BYTES = 128
 DEPTH = 16  # of one wgmma
 _MOST_COLUMNS = 256
-_MOST_CONSUMERS = 3
+_REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32)}  # by the consumers
+_REGISTERS_BESIDE_COPIES = {1: (255, 0), 2: (224, 56), 3: (152, 56)}
 _SPARE_REGISTERS = 24
 _FIELDS = {"tile", "waves", "stages", "ping_pong", "interleave", "load_a", "launch_next"}
 _FIELDS |= {"group_axis", "group_size", "persistent", "workgroups", "split_k"}
@@ -37,6 +38,7 @@ class Staged(NamedTuple):
     lines: tuple[Span, ...]
     across: Span
     paging: Paging | None
+    dtype: DType  # in the stage
     layout: Panels
     stages: int
     start: int
@@ -56,7 +58,7 @@ class Staged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ChainPlan:
+class HopperChainPlan:
     """Each consumer warpgroup has 64 of the tile's rows. All share the keys and the values."""
 
     chain: Chain
@@ -95,7 +97,8 @@ class ChainPlan:
         layout = _panels(chain.keys.across, self.consumers * ROWS)
         is_roomy = start + 2 * layout.size < self.target.lds_bytes
         stages = 2 if is_roomy and self.draws_items and not self.holds_in_registers else 1
-        return Staged(chain.held, chain.rows, chain.keys.across, None, layout, stages, start)
+        across = chain.keys.across
+        return Staged(chain.held, chain.rows, across, None, chain.dtype, layout, stages, start)
 
     @property
     def staged(self) -> tuple[Staged, Staged, Staged]:
@@ -105,6 +108,19 @@ class ChainPlan:
     def by_tma(self) -> bool:
         """Otherwise all the producer's threads copy."""
         return all(x.is_aligned and not x.paging and not x.is_narrow for x in self.staged)
+
+    @cached_property
+    def pages_by_tma(self) -> bool:
+        """A box must start where the swizzle does, so it has a multiple of 8 lines."""
+        paging, streams = self.keys.paging, self.staged[1:]
+        are_plain = all(x.is_aligned and not x.is_narrow and x.paging for x in streams)
+        return are_plain and paging is not None and paging.slots % 8 == 0
+
+    @cached_property
+    def widens(self) -> bool:
+        """Whether the streams are copied as they are stored, and widened in their stages."""
+        are_narrow = all(x.is_aligned and x.is_narrow for x in self.staged[1:])
+        return are_narrow and self.solution.stages > 2
 
     def barriers_start(self, staged: Staged) -> int:
         earlier = sum(each.stages for each in self.staged if each.start < staged.start)
@@ -122,7 +138,7 @@ class ChainPlan:
     @property
     def registers(self) -> tuple[int, int]:
         """For each thread of a consumer, and of the producer."""
-        return (240, 24) if self.consumers == 2 and self.by_tma else REGISTERS[self.consumers]
+        return (_REGISTERS if self.by_tma else _REGISTERS_BESIDE_COPIES)[self.consumers]
 
     @cached_property
     def layout(self) -> Layout:
@@ -144,7 +160,7 @@ class ChainPlan:
         check_fields(solution, _FIELDS, f"for chained products on {name}")
         if chain.dtype not in (f16, bf16):
             raise UnsupportedError(f"{name} chains products of f16 or bf16, not of {chain.dtype}")
-        if solution.waves[1] != 1 or self.consumers > _MOST_CONSUMERS:
+        if solution.waves[1] != 1 or self.consumers not in _REGISTERS:
             raise Error(f"waves cannot be {solution.waves} here; use (1, 1), (2, 1) or (3, 1)")
         rows, keys = [span.extent for span in chain.rows], chain.loop.span.extent
         if math.prod(rows) != self.consumers * ROWS or ROWS % math.prod(rows[:-1]):
@@ -182,7 +198,8 @@ class ChainPlan:
 
     def _stream(self, window: Window, across: Span, paging: Paging | None, start: int) -> Staged:
         span, stages = self.chain.loop.span, self.solution.stages
-        return Staged(window, (span,), across, paging, _panels(across, span.extent), stages, start)
+        layout = _panels(across, span.extent)
+        return Staged(window, (span,), across, paging, self.chain.dtype, layout, stages, start)
 
 
 def _panels(across: Span, lines: int) -> Panels:

@@ -1,41 +1,53 @@
-"""The warpgroup that fills a chain's rings: one thread by TMA, or else all by their own copies."""
+"""The warpgroup that fills a chain's rings.
+
+One thread does it all by TMA where it can. Otherwise each thread copies its share, and signals the
+stage. Pages that lie wholly before the loop's limit still come by TMA, since no slot in them needs
+to be cleared.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from rocroller import expr
 from rocroller.compute.indices import Indices
 from rocroller.contract import TensorMap
-from rocroller.dtypes import f32
 from rocroller.expr import Int
-from rocroller.hopper import arithmetic, tma
-from rocroller.hopper.chain.plan import LINE, LINE_BYTES, ChainPlan, Staged
+from rocroller.hopper import tma
+from rocroller.hopper.chain.copies import Copies, page_of
+from rocroller.hopper.chain.plan import HopperChainPlan, Staged
 from rocroller.hopper.chain.rings import ChainItem, Items, Rings, TileRing
 from rocroller.hopper.machine import PtxMachine
-from rocroller.hopper.mbarriers import arrive
-from rocroller.hopper.memory import GlobalAccess
+from rocroller.hopper.mbarriers import arrive, expect
 from rocroller.hopper.ptx import vector
-from rocroller.hopper.tiling import PIECE, WARPGROUP
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.workgroup import Warpgroups
-from rocroller.program.ir import Window
-from rocroller.program.runs import Run
 
-LINE_THREADS = LINE_BYTES // PIECE  # that copy adjacent pieces of one line
-_LINES_AT_ONCE = WARPGROUP // LINE_THREADS
-_PIECE_ELEMENTS = PIECE // 2
+_WARPS = 4
 
 
-class Producer:
+class ChainProducer:
     def __init__(
-        self, machine: PtxMachine, plan: ChainPlan, group: Warpgroups, rings: Rings, items: Items
+        self,
+        machine: PtxMachine,
+        plan: HopperChainPlan,
+        group: Warpgroups,
+        rings: Rings,
+        items: Items,
     ) -> None:
         self._machine, self._ptx, self._plan, self._group = machine, machine.ptx, plan, group
         self._rings, self._items = rings, items
+        self._streams = rings.keys, rings.values
+        # The same rings, at the place where stages are widened and handed over.
+        self._behind = [
+            TileRing(machine, plan, group, ring.staged) for ring in self._streams if plan.widens
+        ]
 
     def prefetch_maps(self) -> None:
-        for staged in self._plan.staged if self._plan.by_tma else ():
+        plan = self._plan
+        for staged in plan.staged if plan.by_tma else plan.staged[1:] if plan.pages_by_tma else ():
             self._ptx.emit("prefetch.tensormap", f"[{self._map(staged)}]")
 
     def run(self) -> None:
@@ -73,30 +85,46 @@ class Producer:
             self._ptx.emit("cp.async.wait_all")
 
     def _stream(self, item: ChainItem) -> None:
-        machine, axis = self._machine, self._plan.chain.loop.span.axis
-        with self._ptx.loop("load", item.trips.count) as turn:
-            indices = item.indices.inner({axis: machine.materialize(item.trips.start(turn))})
-            # Page numbers are on their way while the thread waits for a stage.
-            pages = self._pages(self._plan.keys, indices)
-            for ring in self._rings[1:]:
+        ptx, plan, trips = self._ptx, self._plan, item.trips
+        if plan.widens:
+            self._stream_and_widen(item)
+            return
+        with ptx.loop("load", trips.edge if plan.pages_by_tma else trips.count) as turn:
+            indices = self._trip(item, turn)
+            pages = self._pages(indices)
+            for ring in self._streams:
                 self._fill(ring, indices, ring.next_empty(), pages)
+        if plan.pages_by_tma:
+            with ptx.loop("pages", trips.plain) as turn:
+                self._load_pages(self._trip(item, turn + trips.edge))
 
-    def _pages(self, staged: Staged, indices: Indices) -> Sequence[Int]:
-        """The page of each line that the thread copies, if it keeps them all."""
-        if not staged.paging or not all(x.is_aligned for x in self._plan.staged[1:]):
-            return ()
-        steps = range(staged.layout.lines // _LINES_AT_ONCE)
-        return [self._page(staged, indices, self._line(step)) for step in steps]
+    def _stream_and_widen(self, item: ChainItem) -> None:
+        """The consumers hold two trips' stages, and the others are on their way."""
+        ptx, machine, lag = self._ptx, self._machine, self._plan.solution.stages - 2
+        with ptx.repeat("load", item.trips.count + lag) as turn:
+            indices = self._trip(item, turn)
+            pages = self._pages(indices)
+            with ptx.when(expr.at_most(lag, turn)):
+                ptx.emit("cp.async.wait_group", lag - 1)
+                for ring in self._behind:
+                    stage = ring.next_stage()
+                    Copies(machine, ring.staged).widen(ring.start(stage))
+                    ptx.emit("fence.proxy.async.shared::cta")
+                    arrive(ptx, ring.full(stage))
+            with ptx.when(expr.less(turn, item.trips.count)):
+                for ring in self._streams:
+                    Copies(machine, ring.staged).start(
+                        indices, ring.start(ring.next_empty()), pages
+                    )
+            ptx.emit("cp.async.commit_group")
 
-    def _page(self, staged: Staged, indices: Indices, line: Int) -> Int:
-        assert staged.paging
-        table, (span,) = staged.paging.table, staged.lines
-        position = indices.bind(span.start) + line
-        (dimension,) = table.spans
-        points = {axis: indices.bind(point) for axis, point in table.points.items()}
-        entry = _with_points(table, points | {dimension: position // staged.paging.slots})
-        exists = expr.less(position, indices.bind(span.limit))
-        return self._machine.load_index(entry, lambda x: x, exists)
+    def _trip(self, item: ChainItem, turn: Int) -> Indices:
+        start = self._machine.materialize(item.trips.start(turn))
+        return item.indices.inner({self._plan.chain.loop.span.axis: start})
+
+    def _pages(self, indices: Indices) -> Sequence[Int]:
+        """They are on their way while the thread waits for a stage."""
+        return Copies(self._machine, self._plan.keys).pages(indices)
 
     def _fill(
         self, ring: TileRing, indices: Indices, stage: Int, pages: Sequence[Int] = ()
@@ -104,23 +132,38 @@ class Producer:
         ptx, staged, start = self._ptx, ring.staged, ring.start(stage)
         if self._plan.by_tma:
             ring.expect(stage, staged.layout.size)
-            self._load_boxes(staged, indices, start, ring.full(stage))
+            corner = [*(span.start for span in staged.lines), *staged.window.points.values()]
+            self._load_boxes(staged, [*map(indices.bind, corner)], start, ring.full(stage))
             return
-        steps = staged.layout.lines // _LINES_AT_ONCE
-        if staged.is_aligned:
-            for step in range(steps):
-                self._copy_line(staged, indices, start, step, pages[step] if pages else None)
+        if staged.is_aligned and not staged.is_narrow:
+            Copies(self._machine, staged).start(indices, start, pages)
             ptx.emit("cp.async.mbarrier.arrive.shared::cta.b64", ring.full(stage))
         else:
-            with ptx.repeat("line", steps) as turn:
-                self._copy_line(staged, indices, start, turn, None)
+            Copies(self._machine, staged, as_stored=False).move(indices, start)
             ptx.emit("fence.proxy.async.shared::cta")
         arrive(ptx, ring.full(stage))
 
-    def _load_boxes(self, staged: Staged, indices: Indices, start: Int, barrier: str) -> None:
+    def _load_pages(self, indices: Indices) -> None:
+        """The warps take the tile's boxes in turn. TMA gives zeros for a page that is not there."""
+        ptx, group, keys = self._ptx, self._group, self._plan.keys
+        assert keys.paging
+        (height,), (span,) = _box(keys), keys.lines
+        lines = [(group.warp + n) * height for n in range(0, span.extent // height, _WARPS)]
+        pages = [page_of(self._machine, keys, indices, line) for line in lines]
+        for ring in self._streams:
+            stage, staged = ring.next_empty(), ring.staged
+            points = [*map(indices.bind, staged.window.points.values())]
+            for line, page in zip(lines, pages, strict=True):
+                slot = (indices.bind(span.start) + line) % keys.paging.slots
+                with self._machine.when(expr.less(line, span.extent)), ptx.one_lane():
+                    start = ring.start(stage) + line * staged.layout.span
+                    self._load_boxes(staged, [slot, *points, page], start, ring.full(stage))
+            expect(ptx, ring.full(stage), expr.select(group.thread, 0, staged.layout.size))
+
+    def _load_boxes(self, staged: Staged, corner: Sequence[Int], start: Int, barrier: str) -> None:
+        """One for each panel. `corner` has a position for each of the map's other dimensions."""
         ptx, layout = self._ptx, staged.layout
-        corner = [*(span.start for span in staged.lines), *staged.window.points.values()]
-        outer = [ptx.operand(indices.bind(x)) for x in corner]
+        outer = [*map(ptx.operand, corner)]
         for panel in range(layout.panels):
             box = f"[{self._map(staged)}, {vector([str(panel * layout.width), *outer])}]"
             destination = ptx.at(start + panel * layout.lines * layout.span)
@@ -129,65 +172,13 @@ class Producer:
     def _map(self, staged: Staged) -> str:
         window, tensor = staged.window, staged.window.tensor
         dimensions = [window.dimension(span.axis) for span in (staged.across, *staged.lines)]
+        dimensions += [*window.points, *window.gathered]
         output, is_empty = self._plan.chain.stores[0].window.tensor, expr.less(tensor.address, 1)
-        fields = tma.map_fields(tensor, [*dimensions, *window.points], is_empty, output)
-        box = (staged.layout.width, *(span.extent for span in staged.lines))
-        return self._ptx.tensor_map(TensorMap(tensor.name, 2, box, (*fields, box[1])))
-
-    def _line(self, step: Int) -> Int:
-        return self._group.thread // LINE_THREADS + step * _LINES_AT_ONCE
-
-    def _copy_line(
-        self, staged: Staged, indices: Indices, start: Int, step: Int, page: Int | None
-    ) -> None:
-        """An aligned line's bytes go as they are. Narrow ones leave room to be widened."""
-        ptx, across, layout = self._ptx, staged.across, staged.layout
-        length = PIECE * 8 // staged.window.tensor.dtype.bits
-        length = length if staged.is_aligned else _PIECE_ELEMENTS
-        own = {LINE: self._line(0), across.axis: self._group.thread % LINE_THREADS * length}
-        source = self._source(staged, indices, self._line(step), page, own[across.axis])
-        first = start + layout.swizzled(own) + step * (_LINES_AT_ONCE * layout.span)
-        for column in range(0, across.extent, LINE_THREADS * length):
-            run = Run({across.axis: column}, across.axis, length)
-            destination = ptx.at(first + layout.offset({LINE: 0, across.axis: column}))
-            is_used = expr.less(own[across.axis], across.extent - column)
-            if staged.is_aligned:
-                source.start_copy(run, destination, is_used, cache="cg")
-            else:
-                words = widened(self._machine, self._plan, staged, source.load(run))
-                ptx.emit("st.shared.v4.b32", destination, vector(words), when=is_used)
-
-    def _source(
-        self, staged: Staged, indices: Indices, line: Int, page: Int | None, column: Int
-    ) -> GlobalAccess:
-        """A line of the tile, which is zeros where its row or its page does not exist."""
-        window, paging, bind = staged.window, staged.paging, indices.bind
-        points = {axis: bind(point) for axis, point in window.points.items()}
-        tests, rest = [], line
-        for span in staged.lines:
-            offset = rest if span is staged.lines[-1] else rest % span.extent
-            position, rest = bind(span.start) + offset, rest // span.extent
-            points[window.dimension(span.axis)] = position
-            tests.append(expr.less(position, bind(span.limit)))
-        if paging:
-            page = self._page(staged, indices, line) if page is None else page
-            points |= {paging.page_axis: page, paging.slot_axis: position % paging.slots}
-            tests += [expr.less(-1, page), expr.less(page, window.tensor.size(paging.page_axis))]
-        first = {staged.across.axis: column}
-        return GlobalAccess(self._ptx, _with_points(window, points), first, lambda x: x, tests)
+        fields, box = tma.map_fields(tensor, dimensions, is_empty, output), _box(staged)
+        tensor_map = TensorMap(tensor.name, 2, (staged.layout.width, *box), (*fields, box[0]))
+        return self._ptx.tensor_map(tensor_map)
 
 
-def widened(
-    machine: PtxMachine, plan: ChainPlan, staged: Staged, elements: Sequence[object]
-) -> list[str]:
-    """The words that hold a tensor's elements in the dots' type."""
-    alu, dtype = machine.alu, plan.chain.dtype
-    if staged.is_narrow:
-        assert staged.window.tensor.dtype.wide is f32
-        elements = alu.narrow(dtype, alu.widen(staged.window.tensor.dtype, elements))
-    return arithmetic.pack(machine.ptx, elements, dtype)
-
-
-def _with_points(window: Window, points: dict[str, Int]) -> Window:
-    own = zip(window.tensor.axes, window.subscripts, strict=True)
-    return Window(window.tensor, tuple(points.get(axis, x) for axis, x in own))
+def _box(staged: Staged) -> list[int]:
+    """Along the axes of its lines. None lies in two pages."""
+    return [math.gcd(x.extent, staged.paging.slots if staged.paging else 0) for x in staged.lines]

@@ -19,7 +19,7 @@ from rocroller.compute.teams import Parts
 from rocroller.contract import COUNTER_BYTES
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic, memory
-from rocroller.hopper.chain.plan import ChainPlan
+from rocroller.hopper.chain.plan import HopperChainPlan
 from rocroller.hopper.chain.rings import ChainItem, Items
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.ptx import vector
@@ -34,23 +34,28 @@ _QUAD = 4  # lanes that share a row
 _WIDE = 8  # 16-bit elements in the widest store
 
 
-def lane_columns(plan: ChainPlan) -> int:
+def lane_columns(plan: HopperChainPlan) -> int:
     """Of the accumulator, for each lane of a warp that merges a row."""
     return power_of_two_from(expr.ceil_div(plan.values.across.extent, WARP))
 
 
-def row_words(plan: ChainPlan) -> int:
+def row_words(plan: HopperChainPlan) -> int:
     """In the workspace: a row of the accumulator, then the row's other states."""
     return WARP * lane_columns(plan) + expr.ceil_div(len(plan.chain.loop.state) - 1, 4) * 4
 
 
-def slot_bytes(plan: ChainPlan) -> int:
+def slot_bytes(plan: HopperChainPlan) -> int:
     return plan.consumers * ROWS * row_words(plan) * 4
 
 
 class Results:
     def __init__(
-        self, machine: PtxMachine, plan: ChainPlan, group: Warpgroups, items: Items, item: ChainItem
+        self,
+        machine: PtxMachine,
+        plan: HopperChainPlan,
+        group: Warpgroups,
+        items: Items,
+        item: ChainItem,
     ) -> None:
         self._machine, self._ptx, self._plan, self._group = machine, machine.ptx, plan, group
         self._items, self._item, self._chain = items, item, plan.chain

@@ -11,7 +11,7 @@ from rocroller import expr
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.contract import COUNTER_BYTES
 from rocroller.expr import Int
-from rocroller.hopper.chain.plan import ChainPlan, Staged
+from rocroller.hopper.chain.plan import HopperChainPlan, Staged
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.mbarriers import Stages, arrive, wait
 from rocroller.hopper.tiling import WARPGROUP
@@ -24,7 +24,7 @@ ITEM_COUNTER = COUNTER_BYTES - 4  # the workspace's last. Those before it count 
 
 class TileRing(Stages):
     def __init__(
-        self, machine: PtxMachine, plan: ChainPlan, group: Warpgroups, staged: Staged
+        self, machine: PtxMachine, plan: HopperChainPlan, group: Warpgroups, staged: Staged
     ) -> None:
         super().__init__(machine.ptx, staged.stages, group.shared + plan.barriers_start(staged))
         self.staged, self._plan, self._group = staged, plan, group
@@ -34,6 +34,10 @@ class TileRing(Stages):
 
     def start(self, stage: Int) -> Int:
         return self._group.shared + stage * self.staged.layout.size + self.staged.start
+
+    def next_stage(self) -> Int:
+        """Without waiting for it."""
+        return self._advance()[0]
 
     def next_empty(self) -> Int:
         stage, parity = self._advance()
@@ -64,7 +68,7 @@ class Items:
     """A persistent workgroup starts with the item of its own number, and draws the next from a
     counter. Items differ in length, and this keeps all workgroups busy until the end."""
 
-    def __init__(self, machine: PtxMachine, plan: ChainPlan) -> None:
+    def __init__(self, machine: PtxMachine, plan: HopperChainPlan) -> None:
         self._machine, self._plan = machine, plan
         solution, program, units = plan.solution, plan.chain.program, plan.target.compute_units
         self.parts: Int = 1

@@ -1,0 +1,123 @@
+"""A tile's way to a stage by the producer's threads, with zeros for all that does not exist.
+
+Eight threads share a line. An aligned line's bytes go as they are, past the registers. If they are
+narrower than the dots' type, each 16 leave room for 32, and their thread widens them later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rocroller import expr
+from rocroller.compute.indices import Indices
+from rocroller.compute.machine import Elements
+from rocroller.expr import Int
+from rocroller.hopper import arithmetic
+from rocroller.hopper.chain.plan import LINE, LINE_BYTES, Staged
+from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.memory import GlobalAccess
+from rocroller.hopper.ptx import vector
+from rocroller.hopper.tiling import PIECE, WARPGROUP
+from rocroller.program.ir import Window
+from rocroller.program.runs import Run
+
+_LINE_THREADS = LINE_BYTES // PIECE
+_LINES_AT_ONCE = WARPGROUP // _LINE_THREADS
+_WIDENED_AT_ONCE = 4  # pieces, for which even a producer beside two consumers has registers
+
+
+def page_of(machine: PtxMachine, staged: Staged, indices: Indices, line: Int) -> Int:
+    """The page that holds a line of a trip's tile."""
+    assert staged.paging
+    table, (span,) = staged.paging.table, staged.lines
+    position = indices.bind(span.start) + line
+    (dimension,) = table.spans
+    points = {axis: indices.bind(point) for axis, point in table.points.items()}
+    entry = _with_points(table, points | {dimension: position // staged.paging.slots})
+    return machine.load_index(entry, lambda x: x, expr.less(position, indices.bind(span.limit)))
+
+
+class Copies:
+    """`as_stored` is for all but `move`, whose pieces are as wide as the dots' type."""
+
+    def __init__(self, machine: PtxMachine, staged: Staged, as_stored: bool = True) -> None:
+        self._machine, self._ptx, self._staged = machine, machine.ptx, staged
+        self._steps, thread = staged.layout.lines // _LINES_AT_ONCE, machine.thread % WARPGROUP
+        self._length = PIECE * 8 // (staged.window.tensor.dtype if as_stored else staged.dtype).bits
+        self._line, self._column = thread // _LINE_THREADS, thread % _LINE_THREADS * self._length
+
+    def pages(self, indices: Indices) -> list[Int]:
+        """Those of the thread's lines, if it can have them all on their way at once."""
+        steps = range(self._steps if self._staged.paging and self._staged.is_aligned else 0)
+        lines = (self._line + step * _LINES_AT_ONCE for step in steps)
+        return [page_of(self._machine, self._staged, indices, line) for line in lines]
+
+    def start(self, indices: Indices, stage: Int, pages: Sequence[Int] = ()) -> None:
+        """Starts the copies of an aligned tile, to the stage at this address."""
+        for step in range(self._steps):
+            source = self._source(indices, step, pages[step] if pages else None)
+            for run, address, is_used in self._pieces(stage, step):
+                source.start_copy(run, self._ptx.at(address), is_used, cache="cg")
+
+    def move(self, indices: Indices, stage: Int) -> None:
+        """Takes any other tile there through the registers."""
+        with self._ptx.repeat("line", self._steps) as step:
+            source = self._source(indices, step, None)
+            for run, address, is_used in self._pieces(stage, step):
+                self._store(self._words(source.load(run)), address, is_used)
+
+    def widen(self, stage: Int) -> None:
+        """What `start` has brought, once it has landed."""
+        ptx, dtype = self._ptx, self._staged.window.tensor.dtype
+        pieces = [piece for step in range(self._steps) for piece in self._pieces(stage, step)]
+        for first in range(0, len(pieces), _WIDENED_AT_ONCE):
+            some = pieces[first : first + _WIDENED_AT_ONCE]
+            loaded = [[ptx.op("mov.b32", 0) for _ in range(4)] for _ in some]
+            for (_, address, is_used), words in zip(some, loaded, strict=True):
+                ptx.emit("ld.shared.v4.b32", vector(words), ptx.at(address), when=is_used)
+            for (_, address, is_used), words in zip(some, loaded, strict=True):
+                wide = self._words(arithmetic.unpack(words, dtype, PIECE))
+                own, offset = expr.split_constant(address)
+                self._store(wide[:4], address, is_used)
+                self._store(wide[4:], (own ^ PIECE) + offset, is_used)
+
+    def _pieces(self, stage: Int, step: Int) -> Iterator[tuple[Run, Int, Int]]:
+        """The thread's of one line: where in the source, where in the stage, and whether at all."""
+        across, layout = self._staged.across, self._staged.layout
+        first = stage + layout.swizzled({LINE: self._line, across.axis: self._column})
+        first += step * (_LINES_AT_ONCE * layout.span)
+        for column in range(0, across.extent, _LINE_THREADS * self._length):
+            address = first + layout.offset({LINE: 0, across.axis: column})
+            is_used = expr.less(self._column, across.extent - column)
+            yield Run({across.axis: column}, across.axis, self._length), address, is_used
+
+    def _words(self, elements: Elements) -> list[str]:
+        alu, staged = self._machine.alu, self._staged
+        if staged.is_narrow:
+            elements = alu.narrow(staged.dtype, alu.widen(staged.window.tensor.dtype, elements))
+        return arithmetic.pack(self._ptx, elements, staged.dtype)
+
+    def _store(self, words: Sequence[str], address: Int, when: Int) -> None:
+        self._ptx.emit("st.shared.v4.b32", self._ptx.at(address), vector(words), when=when)
+
+    def _source(self, indices: Indices, step: Int, page: Int | None) -> GlobalAccess:
+        staged, bind, line = self._staged, indices.bind, self._line + step * _LINES_AT_ONCE
+        window, paging = staged.window, staged.paging
+        points = {axis: bind(point) for axis, point in window.points.items()}
+        tests, rest = [], line
+        for span in staged.lines:
+            offset = rest if span is staged.lines[-1] else rest % span.extent
+            position, rest = bind(span.start) + offset, rest // span.extent
+            points[window.dimension(span.axis)] = position
+            tests.append(expr.less(position, bind(span.limit)))
+        if paging:
+            page = page_of(self._machine, staged, indices, line) if page is None else page
+            points |= {paging.page_axis: page, paging.slot_axis: position % paging.slots}
+            tests += [expr.less(-1, page), expr.less(page, window.tensor.size(paging.page_axis))]
+        first = {staged.across.axis: self._column}
+        return GlobalAccess(self._ptx, _with_points(window, points), first, lambda x: x, tests)
+
+
+def _with_points(window: Window, points: dict[str, Int]) -> Window:
+    own = zip(window.tensor.axes, window.subscripts, strict=True)
+    return Window(window.tensor, tuple(points.get(axis, x) for axis, x in own))
