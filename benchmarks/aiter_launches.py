@@ -22,10 +22,10 @@ from rocroller.emulator.timing.measurements import Measurement, TimedLaunch, sta
 
 BLOCK = 256
 _ATTENTION_SPEEDS = "op_tests/cpp/mha/README.md"
-_ATTENTION = (  # in the order of that table's columns
-    ("gfx942", 304, "MI300/fwd_hd128_bf16{}_rtna.co"),
-    ("gfx950", 256, "fwd_hd128_bf16{}.co"),
-)
+_ATTENTION = {  # in the order of that table's columns
+    "gfx942": (304, "MI300/fwd_hd128_bf16{}_rtna.co"),
+    "gfx950": (256, "fwd_hd128_bf16{}.co"),
+}
 _HEAD_SIZE, _TILE_QUERIES = 128, 256
 _FOLDERS = {
     "bf16": "bf16gemm",
@@ -86,15 +86,19 @@ def attention(checkout):
         batch, heads, kv_heads, length, keys, size, causal = map(int, cells[:7])
         if (keys, size) != (length, _HEAD_SIZE):
             continue
-        for (arch, cus, name), teraflops in zip(_ATTENTION, cells[7:], strict=True):
-            path = checkout / "hsa" / arch / "fmha_v3_fwd" / name.format("_causal" * causal)
-            grid = length // _TILE_QUERIES // (1 + causal), heads, batch
-            args = _slots(_attention_fields(batch, heads, kv_heads, length))
+        for (arch, (cus, _)), teraflops in zip(_ATTENTION.items(), cells[7:], strict=True):
             us = 4e-6 * batch * heads * length**2 * size / (1 + causal) / float(teraflops)
-            timed = TimedLaunch(_binary(path)[0], grid, (2 * BLOCK,), args)
+            timed = attention_launch(checkout / "hsa", arch, batch, heads, kv_heads, length, causal)
             yield Measurement(
                 arch, cus, "assembly", "attention", (batch, heads, length), us, (timed,)
             )
+
+
+def attention_launch(hsa, arch, batch, heads, kv_heads, length, causal):
+    path = hsa / arch / "fmha_v3_fwd" / _ATTENTION[arch][1].format("_causal" * causal)
+    grid = length // _TILE_QUERIES // (1 + causal), heads, batch
+    args = _slots(_attention_fields(batch, heads, kv_heads, length))
+    return TimedLaunch(_binary(path)[0], grid, (2 * BLOCK,), args)
 
 
 def _attention_fields(batch, heads, kv_heads, length):

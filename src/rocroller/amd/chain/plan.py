@@ -71,9 +71,8 @@ def plan_chain(chain: Chain, solution: Solution, target: Target) -> ChainPlan:
     values = StreamTile(geometry, chain.values, True, solution.load_b == "direct")
     for tile in (keys, values):
         _check_stream(tile)
-    regroups = geometry.column_waves == 1 and any(can_regroup(geometry, x) for x in chain.stores)
-    if solution.store_lds and not regroups:
-        raise Error("store_lds needs results of 16 bits, and one wave across them; leave it out")
+    if solution.store_lds and not any(can_regroup(geometry, x) for x in chain.stores):
+        raise Error("store_lds needs wide results of 16 bits, and one wave across; leave it out")
     plan = ChainPlan(solution, geometry, keys, values)
     if plan.lds_bytes > target.lds_bytes:
         raise Error(

@@ -18,8 +18,11 @@ from rocroller.program.runs import Run, runs_of
 
 
 def can_regroup(geometry: ChainGeometry, store: Store) -> bool:
+    """Whether a store is of 16-bit results, whose panels are whole accesses of a wave."""
     is_whole = set(store.window.axes) == set(axes_of(geometry.chain.accumulator))
-    return is_whole and store.value.dtype.bits == 8 * ELEMENT_BYTES
+    panel = geometry.rows // geometry.row_waves * _panel_columns(geometry)
+    fills_wave = geometry.column_waves == 1 and panel % (RUN * geometry.target.wave_size) == 0
+    return is_whole and fills_wave and store.value.dtype.bits == 8 * ELEMENT_BYTES
 
 
 def regrouping_bytes(geometry: ChainGeometry) -> int:
