@@ -153,3 +153,18 @@ def test_quantised_product(assemble, name, m):
     case = Gemm("sm_90a", (m, 7168, 4096), a, b, "bf16", output_unit="n", scales=scales)
     solution = rr.Solution.choose(case.command(), case.arch, case.extents)
     assert faults(assemble(gemms.generate(replace(case, solution=solution)).assembly)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [32, 64, 80, 96, 128, 192, 256])
+@pytest.mark.parametrize("kind", ["causal", "not causal", "decode", "chunked", "fp8"])
+def test_chosen_attention(assemble, depth, kind):
+    dense, tokens = rr.spec((8, 16, 4608, depth), rr.bf16), 4096 if kind == "chunked" else 8
+    cache = rr.spec((999, 16, 8, depth), rr.fp8 if kind == "fp8" else rr.bf16)
+    tables = [rr.spec(shape, rr.i32) for shape in ((8, 512), 8, 9)]
+    if "causal" in kind:
+        function, args = lambda q: rr.attention(q, q, q, kind == "causal"), [dense]
+    else:
+        function = lambda q, x, table, n, starts: rr.paged_attention(q, x, x, table, n, starts)  # noqa: E731
+        args = [rr.spec((tokens, 32, depth), rr.bf16), cache, *tables]
+    assert faults(assemble(rr.compile(function, *args, arch="sm_90a").assembly)) == []

@@ -229,3 +229,11 @@ def run_random_chain(seed, longest, launches=1):
     problem.check()
     assert len(results) == 1
     return True
+
+
+def check_every_code_of_a_cache(cache, dtype):
+    """A query that sees one key gets its value, NaN and infinity too."""
+    v = np.tile(np.arange(256, dtype=np.uint8).view(cache.numpy), (1, 16, 1, 1))
+    q, tables = np.zeros((1, 1, 16), dtype.numpy), (np.int32([[0]]), np.int32([1]))
+    out = rr.paged_attention(q, np.zeros_like(v[..., :16]), v, *tables, arch="sm_90a")
+    np.testing.assert_array_equal(out[0, 0].astype(float), v[0, 0, 0].astype(float))

@@ -18,6 +18,7 @@ from rocroller.compute.machine import Element, Elements
 from rocroller.compute.merge import lane_distances, places_of
 from rocroller.compute.streaming import evaluated, start_loads
 from rocroller.compute.teams import Parts
+from rocroller.expr import Int
 from rocroller.layout import LANE
 from rocroller.program.chains import Chain, Link
 from rocroller.program.ir import axes_of
@@ -65,6 +66,21 @@ class ChainState:
         """Of what the weights need from memory. The scores need not be there yet."""
         _define(trip, [link.scores], [scores])
         start_loads(trip, [link.weights])
+
+    def mask(self, trip: Evaluator, is_edge: Int) -> None:
+        """After `start_loads`, lets the plain link serve for an edge trip too."""
+        (old, new), machine = self._chain.masked, trip.machine
+        self._compute_once(trip, [old], ())
+        own = _elements(trip, old, like=old)
+        if old is not self._chain.plain.scores:
+            own = self._alu.compute(
+                "copy", old.dtype, own, into=machine.variables(old.dtype, len(own))
+            )
+        _define(trip, [old], [own])
+        with machine.when(is_edge):
+            edge = trip.inner()
+            self._compare_positions(edge, [new])
+            self._alu.compute("copy", old.dtype, _elements(edge, new, like=new), into=own)
 
     def weigh_by_runs(
         self, trip: Evaluator, link: Link, scores: Elements, take: Callable[[Run, Elements], None]

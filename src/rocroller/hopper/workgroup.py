@@ -22,11 +22,14 @@ class Warpgroups:
     def __init__(self, machine: PtxMachine) -> None:
         ptx, thread, warps = machine.ptx, machine.thread, machine.threads // 32
         self._ptx, self._consumers = ptx, warps // 4 - 1
-        # A shuffle tells ptxas that all lanes agree, so it can use its uniform registers.
-        warp = ptx.index("shfl.sync.idx.b32", thread // 32, 0, 31, -1, high=warps - 1)
+        warp = self.common(thread // 32)
         self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % 32
         self.thread = thread % WARPGROUP
         self.shared = machine.shared
+
+    def common(self, x: Int) -> Int:
+        """A shuffle tells ptxas that all lanes agree, so it can use its uniform registers."""
+        return self._ptx.index("shfl.sync.idx.b32", x, 0, 31, -1, high=expr.bounds(x)[1])
 
     @property
     def is_producer(self) -> Int:

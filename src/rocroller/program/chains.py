@@ -18,7 +18,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rocroller.command import Node, Tensor
-from rocroller.command.node import in_order
+from rocroller.command.node import in_order, rebuild
+from rocroller.command.node import node as make_node
 from rocroller.dtypes import DType, f32
 from rocroller.errors import UnsupportedError
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
@@ -79,6 +80,18 @@ class Chain:
     @property
     def stores(self) -> list[Store]:
         return self.program.stores
+
+    @cached_property
+    def masked(self) -> tuple[Node, Node]:
+        """A value of the plain trip, and all that the edge trip has in its place."""
+        roots = [[x.weights, x.fade, *x.next.values()] for x in (self.plain, self.edge)]
+        old, new = (next(x.args[0] for x in in_order(its) if x.op == "reduce") for its in roots)
+
+        def swapped(each: Node, args: tuple[Node, ...]) -> Node:
+            return new if each is old else make_node(each.op, each.dtype, args, each.source)
+
+        _need(rebuild(roots[0], swapped) == roots[1], "an edge trip that masks what it reduces")
+        return old, new
 
     @cached_property
     def sums(self) -> list[Node]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +22,8 @@ _KEYS = (128, 96, 80, 64, 32, 16)  # in a trip; the most that fit are best
 _KEPT_BYTES = 24 * 2**20  # of keys and values that a band of heads may hold in L2
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_ROUNDS = 5  # of parts. Each costs some time, even where a sequence is too short to need it
+# By head size, the rows that three warpgroups do while two do one, as measured on full rounds.
+_SPEED_OF_THREE = {64: 1.2, 96: 1.1, 128: 0.95}
 
 
 class _Shape(NamedTuple):
@@ -85,14 +86,26 @@ def _designs(command: Attention, shape: _Shape, target: Target) -> Iterator[Solu
     if shape.longest * heads <= ROWS or shape.tiles(design(2)) <= enough:
         yield design(1)
     depth, is_plain = max(command.depths), not (command.score or command.mask)
-    # A third warpgroup overlaps more exponentials, but its longer tile wastes more at an edge.
-    has_edges = command.causal or command.window
-    least_tiles = 8 if depth <= 64 else 16 if depth <= 128 and not has_edges else math.inf
-    if is_plain and not command.pages and shape.queries >= least_tiles * 3 * ROWS:
+    if (
+        is_plain
+        and not command.pages
+        and _suits_three(command, shape, design(2), design(3), target)
+    ):
         yield design(3)
-    if 64 < depth <= 128 and is_plain:
+    if 96 < depth <= 128 and is_plain:
         yield design(2, "registers")
     yield from (design(2), design(3), design(1), design(2, keys=64), design(1, keys=64))
+
+
+def _suits_three(
+    command: Attention, shape: _Shape, two: Solution, three: Solution, target: Target
+) -> bool:
+    """A third warpgroup overlaps more exponentials, but its longer tile wastes more at an edge."""
+    speed = next((x for depth, x in _SPEED_OF_THREE.items() if max(command.depths) <= depth), 0)
+    rounds = [ceil_div(shape.tiles(each), target.compute_units) for each in (two, three)]
+    if command.causal or command.window:
+        return speed > 1.1 and shape.keys >= 4096
+    return 3 * rounds[1] < 2 * rounds[0] * speed
 
 
 def _splits(command: Attention, shape: _Shape, solution: Solution, target: Target) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from rocroller import expr
 from rocroller.command import Node
@@ -26,7 +27,6 @@ from rocroller.hopper.ptx import vector
 from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.hopper.workgroup import Warpgroups
 from rocroller.layout import REGISTER
-from rocroller.program.chains import Link
 from rocroller.program.runs import Run
 
 _FIRST_TURN_BARRIER = 8
@@ -59,8 +59,7 @@ class ChainConsumer:
         with items.until_done():
             if plan.draws_items:
                 stage = self._rings.held.next_full()
-                loaded = ptx.op("ld.shared.b32", items.number_address(stage))
-                number = ptx.index("shfl.sync.idx.b32", loaded, 0, 31, -1)
+                number = self._group.common(ptx.index("ld.shared.b32", items.number_address(stage)))
                 ptx.emit("ret", when=expr.at_most(items.count, number))
                 item = items.item(number)
             else:
@@ -78,12 +77,11 @@ class ChainConsumer:
         if plan.solution.interleave:
             self._interleaved(item, held, values, state)
         else:
-            for link, turn in self._trips(item, 0):
-                weigh = self._weigher(item, turn, link, values, state)
-                keys = self._start_scores(held, self._rings.keys.next_full())
-                self._await(0, self._rings.keys, keys)
+            with self._ptx.loop("trip", item.trips.count) as turn:
+                weigh, rings = self._weigher(item, turn, values, state), self._rings
+                self._await(0, rings.keys, self._start_scores(held, rings.keys.next_full()))
                 self._take(state, *weigh())
-                self._await(0, self._rings.values, self._start_sums(self._rings.values.next_full()))
+                self._await(0, rings.values, self._start_sums(rings.values.next_full()))
             self._release_held(held)
         state.finish_sums()
         Results(machine, plan, self._group, self._items, item).store(state)
@@ -92,45 +90,38 @@ class ChainConsumer:
         self, item: ChainItem, held: Int, values: Evaluator, state: ChainState
     ) -> None:
         ptx, rings = self._ptx, self._rings
-        with ptx.when(expr.less(item.trips.count, 1)):
-            self._release_held(held)
+        with ptx.loop("trip", item.trips.count) as turn:
+            weigh, keys = self._weigher(item, turn, values, state), rings.keys.next_full()
+            # Both ways wait before they join, or ptxas could not tell what is still in flight.
+            ways = (partial(self._start_dots, held, keys, follows) for follows in (True, False))
+            (word,) = ptx.either(ptx.predicate(expr.less(0, turn)), *ways)
+            stage = expr.symbol(word, rings.values.staged.stages)
+            weights, fade = weigh()
+            ptx.emit("wgmma.wait_group.sync.aligned", 0)
+            rings.values.release(stage, expr.less(0, turn))
+            self._take(state, weights, fade)
+        self._release_held(held)
         with ptx.when(expr.less(0, item.trips.count)):
-            weigh = self._weigher(item, 0, self._chain.edge, values, state)
-            keys = rings.keys.next_full()
-            with self._own_turn():
-                self._start_scores(held, keys)
-            self._await(0, rings.keys, keys)
-            weights, _ = weigh()
-            self._take(state, weights, None)
-            for link, turn in self._trips(item, 1):
-                weigh = self._weigher(item, turn, link, values, state)
-                keys = rings.keys.next_full()
-                with self._own_turn():
-                    self._start_scores(held, keys)
-                    stage = self._start_sums(rings.values.next_full())
-                self._await(1, rings.keys, keys)
-                weights, fade = weigh()
-                self._await(0, rings.values, stage)
-                self._take(state, weights, fade)
-            self._release_held(held)
             stage = rings.values.next_full()
             with self._own_turn():
                 self._start_sums(stage)
             self._await(0, rings.values, stage)
 
-    def _trips(self, item: ChainItem, first: int) -> Iterator[tuple[Link, Int]]:
-        """A loop's body for the edge trips from the turn `first` on, and one for the plain."""
-        ptx, trips = self._ptx, item.trips
-        edge = self._machine.materialize(expr.maximum(trips.edge, first))
-        with ptx.loop("edge", edge - first) as turn:
-            yield self._chain.edge, turn + first
-        with ptx.loop("plain", trips.count - edge) as turn:
-            yield self._chain.plain, turn + edge
+    def _start_dots(self, held: Int, keys: Int, follows_a_trip: bool) -> list[str]:
+        """Returns once the scores are there. Gives the stage of the values that are then in use."""
+        stage: Int = 0
+        with self._own_turn():
+            self._start_scores(held, keys)
+            if follows_a_trip:
+                stage = self._start_sums(self._rings.values.next_full())
+        self._await(int(follows_a_trip), self._rings.keys, keys)
+        return [self._ptx.operand(stage)]
 
     def _weigher(
-        self, item: ChainItem, turn: Int, link: Link, values: Evaluator, state: ChainState
+        self, item: ChainItem, turn: Int, values: Evaluator, state: ChainState
     ) -> Callable[[], tuple[Elements, Elements]]:
         """Starts a trip's loads. Gives what computes its weights and its fade from its scores."""
+        link = self._chain.plain
         trip = values.inner({self._chain.loop.span.axis: item.trips.start(turn)})
         scores, layout = self._by_places(link.scores, self._scores), self._plan.layout
         state.start_loads(trip, link, scores)
@@ -140,7 +131,11 @@ class ChainConsumer:
             for place, element in zip(run.places(), elements, strict=True):
                 weights[layout.number(REGISTER, **place)] = element
 
-        return lambda: (weights, state.weigh_by_runs(trip, link, scores, take))
+        def weigh() -> tuple[Elements, Elements]:
+            state.mask(trip, expr.less(turn, item.trips.edge))
+            return weights, state.weigh_by_runs(trip, link, scores, take)
+
+        return weigh
 
     def _take(self, state: ChainState, weights: Elements, fade: Elements | None) -> None:
         """Readies the second dot's registers. Scores lie just as its first operand wants them."""

@@ -14,6 +14,7 @@ from rocroller.compute.machine import Elements
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic
 from rocroller.hopper.chain.plan import LINE, LINE_BYTES, Staged
+from rocroller.hopper.dequantise import widened
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import vector
@@ -76,7 +77,7 @@ class Copies:
             for (_, address, is_used), words in zip(some, loaded, strict=True):
                 ptx.emit("ld.shared.v4.b32", vector(words), ptx.at(address), when=is_used)
             for (_, address, is_used), words in zip(some, loaded, strict=True):
-                wide = self._words(arithmetic.unpack(words, dtype, PIECE))
+                wide = widened(ptx, dtype, self._staged.dtype, words)
                 own, offset = expr.split_constant(address)
                 self._store(wide[:4], address, is_used)
                 self._store(wide[4:], (own ^ PIECE) + offset, is_used)

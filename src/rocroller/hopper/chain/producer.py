@@ -91,7 +91,7 @@ class ChainProducer:
             return
         with ptx.loop("load", trips.edge if plan.pages_by_tma else trips.count) as turn:
             indices = self._trip(item, turn)
-            pages = self._pages(indices)
+            pages = () if plan.pages_by_tma and plan.consumers > 1 else self._pages(indices)
             for ring in self._streams:
                 self._fill(ring, indices, ring.next_empty(), pages)
         if plan.pages_by_tma:

@@ -44,8 +44,8 @@ class TileRing(Stages):
         wait(self._ptx, self.empty(stage), parity ^ 1)
         return stage
 
-    def release(self, stage: Int) -> None:
-        arrive(self._ptx, self.empty(stage), expr.less(self._group.lane, 1))
+    def release(self, stage: Int, when: Int = 1) -> None:
+        arrive(self._ptx, self.empty(stage), self._ptx.all_of(expr.less(self._group.lane, 1), when))
 
 
 class Rings(NamedTuple):
