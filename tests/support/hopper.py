@@ -209,7 +209,7 @@ def random_chain_solution(pick, problem):
         stages=pick.randint(1 + interleave, 4 if keys < 128 else 3),
         interleave=interleave,
         ping_pong=interleave and consumers > 1 and pick.random() < 0.7,
-        load_a=pick.choice(["lds", "registers"]),
+        load_a=pick.choice(["lds", "registers" if interleave else "lds"]),
         **pick.choice(schedules),
     )
 

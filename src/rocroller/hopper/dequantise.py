@@ -7,7 +7,6 @@ Each is `(code - zero) * scale`, rounded to f32 and then to 16 bits. Where every
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -26,7 +25,6 @@ _BOTH_HALVES = 0x00010001
 _SIGNS = 0x8000 * _BOTH_HALVES
 _EXACT_IN = {f16: (f16, fp8, u8, i8), bf16: (bf16, fp8, e8m0, u8, i8)}
 _SMALL_ZEROS = {u4: (u8, i8), i4: (i8,)}  # whose difference from a code has at most 8 bits
-_SIGN_EXTENDED_PAIRS = 0x9180, 0xB3A2  # for prmt: a word's low two bytes, and its high two
 # lop3's tables for (a & b) ^ c, (a & b) | c, a & b & c, and b ? a : c
 _AND_THEN_XOR, _AND_THEN_OR, _AND_ALL, _SELECT = 0x6A, 0xEA, 0x80, 0xE2
 
@@ -65,25 +63,6 @@ def values_of(ptx: Ptx, factor: Factor, pair: Pair, has_small_scale: bool = Fals
         unit = _constant(ptx, minifloats.unit_in(dtype, fp4), dtype)
         unscaled = ptx.op(multiply, _tiny_floats(ptx, dtype, pair), unit)
     return ptx.op(multiply, unscaled, _twice(ptx, scale, dtype)) if scale else unscaled
-
-
-def widened(ptx: Ptx, source: DType, dtype: DType, words: Sequence[str]) -> list[str]:
-    """Words of four 8-bit floats, as twice as many of a 16-bit type, which holds them exactly."""
-    alu = PtxAlu(ptx)
-    if (source, dtype) != (fp8, bf16):
-        codes = arithmetic.unpack(words, source, 4 * len(words))
-        return arithmetic.pack(ptx, alu.narrow(dtype, alu.widen(source, codes)), dtype)
-    # Conversions run at an eighth of the speed of these. A NaN's fields would read as 480, which
-    # alone overflows in the second product, and so gives a NaN again.
-    unit, probe, zero = (
-        _constant(ptx, x, bf16) for x in (minifloats.unit_in(bf16, fp8), 7.3e35, 0)
-    )
-    results = []
-    for word, selectors in itertools.product(words, _SIGN_EXTENDED_PAIRS):
-        fields = ptx.op("shl.b32", ptx.op("prmt.b32", word, word, selectors), 4)
-        value = ptx.op("mul.rn.bf16x2", ptx.op("and.b32", fields, 0x87F0 * _BOTH_HALVES), unit)
-        results.append(ptx.op("fma.rn.bf16x2", ptx.op("mul.rn.bf16x2", value, probe), zero, value))
-    return results
 
 
 def gains_by_small_scales(factor: Factor) -> bool:

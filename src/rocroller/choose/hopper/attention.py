@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller.command import Attention
+from rocroller.command.attention import position
+from rocroller.command.node import in_order
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.hopper.chain.plan import HopperChainPlan
@@ -92,9 +94,14 @@ def _designs(command: Attention, shape: _Shape, target: Target) -> Iterator[Solu
         and _suits_three(command, shape, design(2), design(3), target)
     ):
         yield design(3)
-    if 96 < depth <= 128 and is_plain:
+    if 96 < depth <= 128 and not _reads_for_each_key(command):
         yield design(2, "registers")
     yield from (design(2), design(3), design(1), design(2, keys=64), design(1, keys=64))
+
+
+def _reads_for_each_key(command: Attention) -> bool:
+    """Such loads want the registers that the queries would take."""
+    return position("j") in in_order(x for x in command.nodes if x.op == "gather")
 
 
 def _suits_three(

@@ -27,6 +27,7 @@ from rocroller.hopper.ptx import vector
 from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.hopper.workgroup import Warpgroups
 from rocroller.layout import REGISTER
+from rocroller.program.chains import Link
 from rocroller.program.runs import Run
 
 _FIRST_TURN_BARRIER = 8
@@ -78,7 +79,7 @@ class ChainConsumer:
             self._interleaved(item, held, values, state)
         else:
             with self._ptx.loop("trip", item.trips.count) as turn:
-                weigh, rings = self._weigher(item, turn, values, state), self._rings
+                weigh, rings = self._weigher(item, turn, None, values, state), self._rings
                 self._await(0, rings.keys, self._start_scores(held, rings.keys.next_full()))
                 self._take(state, *weigh())
                 self._await(0, rings.values, self._start_sums(rings.values.next_full()))
@@ -90,16 +91,24 @@ class ChainConsumer:
         self, item: ChainItem, held: Int, values: Evaluator, state: ChainState
     ) -> None:
         ptx, rings = self._ptx, self._rings
-        with ptx.loop("trip", item.trips.count) as turn:
-            weigh, keys = self._weigher(item, turn, values, state), rings.keys.next_full()
+
+        def trip(turn: Int, link: Link | None, follows: Int) -> None:
+            weigh, keys = self._weigher(item, turn, link, values, state), rings.keys.next_full()
             # Both ways wait before they join, or ptxas could not tell what is still in flight.
-            ways = (partial(self._start_dots, held, keys, follows) for follows in (True, False))
-            (word,) = ptx.either(ptx.predicate(expr.less(0, turn)), *ways)
-            stage = expr.symbol(word, rings.values.staged.stages)
+            later, first = (partial(self._start_dots, held, keys, x) for x in (True, False))
+            (word,) = later() if follows == 1 else ptx.either(ptx.predicate(follows), later, first)
             weights, fade = weigh()
             ptx.emit("wgmma.wait_group.sync.aligned", 0)
-            rings.values.release(stage, expr.less(0, turn))
+            rings.values.release(expr.symbol(word, rings.values.staged.stages), follows)
             self._take(state, weights, fade)
+
+        count, is_split = item.trips.count, self._plan.has_plain_loop
+        early = expr.minimum(expr.maximum(item.trips.edge, 1), count) if is_split else count
+        with ptx.loop("trip", early) as turn:
+            trip(turn, self._chain.edge if is_split else None, expr.less(0, turn))
+        if is_split:
+            with ptx.loop("plain", count - early) as turn:
+                trip(turn + early, self._chain.plain, 1)
         self._release_held(held)
         with ptx.when(expr.less(0, item.trips.count)):
             stage = rings.values.next_full()
@@ -118,10 +127,13 @@ class ChainConsumer:
         return [self._ptx.operand(stage)]
 
     def _weigher(
-        self, item: ChainItem, turn: Int, values: Evaluator, state: ChainState
+        self, item: ChainItem, turn: Int, given: Link | None, values: Evaluator, state: ChainState
     ) -> Callable[[], tuple[Elements, Elements]]:
-        """Starts a trip's loads. Gives what computes its weights and its fade from its scores."""
-        link = self._chain.plain
+        """Starts a trip's loads. Gives what computes its weights and its fade from its scores.
+
+        Unless a link is given, the code serves both kinds of trip.
+        """
+        link = given or self._chain.plain
         trip = values.inner({self._chain.loop.span.axis: item.trips.start(turn)})
         scores, layout = self._by_places(link.scores, self._scores), self._plan.layout
         state.start_loads(trip, link, scores)
@@ -132,7 +144,8 @@ class ChainConsumer:
                 weights[layout.number(REGISTER, **place)] = element
 
         def weigh() -> tuple[Elements, Elements]:
-            state.mask(trip, expr.less(turn, item.trips.edge))
+            if not given:
+                state.mask(trip, expr.less(turn, item.trips.edge))
             return weights, state.weigh_by_runs(trip, link, scores, take)
 
         return weigh

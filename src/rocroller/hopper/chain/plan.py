@@ -78,6 +78,12 @@ class HopperChainPlan:
         """Whether workgroups are persistent. Those of a split are, since many parts are short."""
         return self.solution.persistent or self.solution.split_k > 1
 
+    @cached_property
+    def has_plain_loop(self) -> bool:
+        """A loop with no branch is a few percent faster, but ptxas then has a second trip to
+        compile. So only a trip that does nothing to its scores before their maximum gets one."""
+        return self.chain.masked[0] is self.chain.plain.scores
+
     @property
     def holds_in_registers(self) -> bool:
         return self.solution.load_a == "registers"
@@ -176,6 +182,10 @@ class HopperChainPlan:
             raise Error("workgroups needs persistent or split_k; set one, or leave it out")
         if solution.ping_pong and (self.consumers == 1 or not solution.interleave):
             raise Error("ping_pong needs interleave and two or three warpgroups; leave it out")
+        if self.holds_in_registers and not solution.interleave:
+            # Unless both dots are in flight together, ptxas 13.0 may put the second's operand in
+            # the registers that hold the first's, and every later trip is then wrong.
+            raise Error("load_a='registers' needs interleave here; set it, or use 'lds'")
         if solution.interleave and solution.stages < 2:
             raise Error("interleave uses two stages at once; set stages to 2 or more")
         self._check_room()

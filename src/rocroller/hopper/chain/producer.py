@@ -139,7 +139,7 @@ class ChainProducer:
             Copies(self._machine, staged).start(indices, start, pages)
             ptx.emit("cp.async.mbarrier.arrive.shared::cta.b64", ring.full(stage))
         else:
-            Copies(self._machine, staged, as_stored=False).move(indices, start)
+            Copies(self._machine, staged).move(indices, start)
             ptx.emit("fence.proxy.async.shared::cta")
         arrive(ptx, ring.full(stage))
 
