@@ -11,7 +11,7 @@ from support.waves import needs_mlir
 from rocroller import Solution, emulator, runtime
 from rocroller.choose.amd.attention import candidates
 from rocroller.driver import backends
-from rocroller.dtypes import bf8, bf8_fnuz, bf16, fp8, fp8_fnuz
+from rocroller.dtypes import bf8, bf8_fnuz, bf16, f16, fp8, fp8_fnuz
 from rocroller.errors import Error, InternalError, OutOfRegistersError
 from rocroller.target import lookup
 
@@ -23,9 +23,10 @@ DECODE = Solution((8, 64, 2), (1, 4), lds_prefetch=3)
 slow = pytest.mark.slow
 
 
-def chosen(problem, arch, backend=None):
-    """The launch of the first candidate that has the registers."""
-    *others, last = candidates(problem.command, lookup(arch), problem.sizes)
+def chosen(problem, arch, backend=None, times=1):
+    """The first candidate that has the registers, for so many times the problem's heads."""
+    sizes = problem.sizes | {axis: times * problem.sizes[axis] for axis in ("h", "kv")}
+    *others, last = candidates(problem.command, lookup(arch), sizes)
     for solution in others:
         try:
             return problem.launch(solution, arch, backend)
@@ -98,7 +99,7 @@ def run_random_solution(seed):
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(x, marks=slow) for x in range(6, 42))])
 def test_a_random_problem_is_right_with_the_chosen_solution(seed):
     problem = random_problem(seed, fp8_type=FP8_KINDS[seed // len(CHIPS) % 4])
-    chosen(problem, CHIPS[seed % len(CHIPS)]).run()
+    chosen(problem, CHIPS[seed % len(CHIPS)], times=random.Random(seed).choice([1, 500])).run()
     problem.check()
 
 
@@ -112,7 +113,7 @@ def test_random_solutions_are_right_or_refused():
 @pytest.mark.parametrize(("arch", "slots"), [("gfx942", 16), ("gfx950", 0), ("gfx1100", 0)])
 def test_the_mlir_back_end_takes_a_chain(arch, slots):
     problem = Problem(queries=(1 if slots else 140,), keys=(600,), slots=slots, causal=True)
-    chosen(problem, arch, "rocdl").run()
+    chosen(problem, arch, "rocdl", times=1 if slots else 500).run()
     problem.check()
 
 
@@ -213,6 +214,15 @@ def test_any_number_of_splits_is_right_and_repeats_its_bits():
             results.append(problem.arrays["out"].tobytes())
         problem.check()
         assert results[0] == results[1]
+
+
+def test_small_f16_weights_count_on_a_chip_that_flushes_denormals():
+    problem = Problem(queries=(1,), keys=(1000,), dtype=f16)
+    q, k, v = (problem.arrays[name] for name in "qkv")
+    q[...], k[...], v[...] = 1, 0, 1
+    k[0, 0, 999], v[0, 0, 999] = 1.25, 0  # in the first trip; the others weigh exp(-10) each
+    problem.launch(DECODE, "gfx90a").run()
+    np.testing.assert_allclose(problem.arrays["out"].astype(float), problem.expected()[0], 2e-3)
 
 
 def test_a_nan_in_a_seen_key_reaches_its_rows():

@@ -8,6 +8,7 @@ from that product, the weights, is multiplied by a second stream and added to an
 
 Its edge trip must give no weight to what lies past the loop's limit, and take every trip that
 reaches there. So no back end masks a reduction, though each must read zeros for such values.
+The accumulator starts from zero, and weights are narrowed from an f32 that is under 4.
 """
 
 from __future__ import annotations

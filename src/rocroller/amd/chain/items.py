@@ -91,5 +91,3 @@ class ChainItems:
                     wave.section("epilogue"),
                 ):
                     store_results(wave, plan.geometry, loop.state.results(), spare)
-                if work.loops:
-                    loop.barrier()  # before the next item fills LDS

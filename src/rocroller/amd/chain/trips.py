@@ -22,6 +22,7 @@ from rocroller import expr
 from rocroller.amd.caching import Caching
 from rocroller.amd.chain.buffers import StreamBuffers
 from rocroller.amd.chain.geometry import ELEMENT_BYTES, RUN
+from rocroller.amd.chain.lifting import lifted, lower_again
 from rocroller.amd.chain.loads import Source, Staged, StreamLoads
 from rocroller.amd.chain.plan import ChainPlan
 from rocroller.amd.chain.tiles import StreamTile
@@ -94,6 +95,8 @@ class ChainLoop:
         is_aligned = chain.held.access_length(depth) >= RUN  # or else it loads a part at a time
         for run in runs if is_aligned else ():
             self._values.load(held, run)
+        if self._plan.solution.persistent:
+            self._barrier()  # the last item is done with LDS
         waiting = []
         for stream, turn in [(self._first, 0), (self._second, 0), (self._first, 1)]:
             if turn < stream.lead:
@@ -126,12 +129,15 @@ class ChainLoop:
         for link, stop in ((chain.edge, trips.edge), (chain.plain, trips.count)):
             with wave.when(less(turn, stop)), wave.loop(hot=True):
                 now = wave.materialize(expr.maximum(turn, 0))
-                (self._ping_pong_trip if self._lag else self._plain_trip)(now, link)
+                (self._ping_pong_trip if self._lag else self._plain_trip)(
+                    now, lifted(self._geometry, link)
+                )
                 wave.assign(turn, now + 1)
                 wave.leave_unless(less(turn, stop))
         self._stagger(late=False)
+        lower_again(wave, self._geometry, self._accumulators.values())
 
-    def barrier(self) -> None:
+    def _barrier(self) -> None:
         self._wave.barrier([x for stream in self._streams for x in stream.buffers.regions])
 
     def _stream(self, tile: StreamTile, is_nontemporal: bool) -> _Stream:
@@ -149,7 +155,7 @@ class ChainLoop:
         wave.note("weigh")
         wave.deadline(0.5)
         if self._plan.solution.stages == 1:
-            self.barrier()
+            self._barrier()
         for stream in self._streams:
             stream.buffers.flip(turn)
             stream.buffers.write(stream.loads.lines(stream.staged))
@@ -168,7 +174,7 @@ class ChainLoop:
             scores = self._first_dot()
             cycles = self._geometry.instruction.cycles * self._plan.keys.products
             wave.deadline(0.5 - 0.5 * _HANDOVER_CYCLES / cycles)
-            self.barrier()
+            self._barrier()
         wave.note("weigh")
         for stream in streams:
             stream.buffers.flip(turn)
@@ -194,7 +200,7 @@ class ChainLoop:
 
     def _handover(self) -> list[Registers]:
         """Waits for the second dot's tile, and starts to read it."""
-        self.barrier()
+        self._barrier()
         places = self._plan.values.fragments[: self._plan.solution.lds_prefetch]
         return [self._second.buffers.read(self._fragment_registers(), *at) for at in places]
 

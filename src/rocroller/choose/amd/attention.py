@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller.amd.asm.isa import FILE_REGISTERS
 from rocroller.amd.chain.plan import ChainPlan, plan_chain
-from rocroller.amd.chain.results import regrouping_bytes
 from rocroller.choose.fitting import first_that_fit
 from rocroller.command import Attention
 from rocroller.command.node import in_order
@@ -25,11 +25,12 @@ _SPARE_REGISTERS = 40  # for addresses and the softmax
 _LEAST_ROWS = 16
 _MOST_SPLITS = 128
 _MOST_ROUNDS = 8  # workgroups for each compute unit, with splits, which bounds the workspace
-_LONG_SHARE = 1024  # keys that are worth a second workgroup on each compute unit
-_LONGEST_SHARE = (
-    16384  # keys of a decoding sequence, which may be far longer than the batch's others
-)
-_LARGE_MERGE_CYCLES = 10_000  # of a wave's products, that take as long as to merge 256 rows
+_LONG_SHARE = 64  # keys for each bit of their type, that are worth two workgroups on a compute unit
+_LONGEST_SHARE = 16384  # keys, since one sequence may be far longer than the rest of its batch
+_SHORT = 1024  # keys for which smaller tiles fill a chip better than splits do
+# In cycles of a wave's products, and rounded from the timing model: what it takes to merge one part
+# of 256 rows, and for one to pass through memory.
+_MERGE_CYCLES, _TRAFFIC_CYCLES = 2200, 24
 _ONE_PAIR_EACH = 2**20  # workgroups, so that hardware deals out the pairs of a persistent kernel
 
 
@@ -80,7 +81,11 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
     queries = max(ceil_div(sizes["i"], batch) if command.pages else sizes["i"], 1)
     shape = _Shape(batch * kv, max(sizes["h"] // kv, 1), queries, max(sizes["j"], 1))
     rows = max(power_of_two_from(queries * power_of_two_from(shape.group)), _LEAST_ROWS)
-    offered = (*_PING_PONG, *_PLAIN) if target.accumulators == "unified" else _PLAIN
+    all_rows = shape.key_heads * shape.group * queries
+    is_small = shape.keys <= _SHORT and all_rows <= _PLAIN[0].rows * target.compute_units
+    offered = (
+        (*_PING_PONG, *_PLAIN) if target.accumulators == "unified" and not is_small else _PLAIN
+    )
     designs = [design for design in offered if design.rows <= rows]
 
     def complete(design: _Design) -> Solution:
@@ -144,21 +149,29 @@ def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
     if is_triangle and items > target.compute_units:
         solution = replace(solution, persistent=True, workgroups=_ONE_PAIR_EACH)
         items = shape.key_heads * tiles * ceil_div(blocks, 2)
-    # Only with memory's bandwidth to spare does the number of lines set the time of the stores.
-    has_spare = solution.ping_pong and items < target.compute_units
-    fits = plan.lds_bytes + regrouping_bytes(plan.geometry) <= target.lds_bytes
-    return replace(solution, store_lds=has_spare and fits)
+    # Only a round that leaves memory's bandwidth to spare gains by storing whole lines.
+    has_spare = solution.ping_pong and items % target.compute_units > 0
+    with suppress(Error):
+        regrouping = replace(solution, store_lds=has_spare)
+        solution = plan_chain(plan.geometry.chain, regrouping, target).solution
+    return solution
 
 
 def _splits(plan: ChainPlan, items: int, keys: int) -> int:
     """Two small workgroups on a compute unit keep its loads in flight, but leave more to merge."""
     units = plan.geometry.target.compute_units
-    twice = min(2 * units // items, keys // _LONG_SHARE) if plan.geometry.waves < 8 else 0
+    share = _LONG_SHARE * plan.keys.stream.tensor.dtype.bits
+    twice = min(2 * units // items, keys // share) if plan.geometry.waves < 8 else 0
     return max(min(units // items, keys // LEAST_SHARE), twice)
 
 
 def _large_splits(plan: ChainPlan, items: int, keys: int) -> int:
-    geometry, splits = plan.geometry, max(_splits(plan, items, keys), 1)
-    cycles = (plan.keys.products + plan.values.products) * geometry.instruction.cycles
-    saved = (keys - keys // splits) // plan.keys.positions * cycles
-    return splits if saved >= _LARGE_MERGE_CYCLES else 1
+    """The parts of a tile of 256 rows are so large that a split may cost more than it saves."""
+    trip = (plan.keys.products + plan.values.products) * plan.geometry.instruction.cycles
+    trips = ceil_div(keys, plan.keys.positions)
+
+    def cycles(splits: int) -> int:
+        merge = splits * (_MERGE_CYCLES + items * _TRAFFIC_CYCLES) if splits > 1 else 0
+        return ceil_div(trips, splits) * trip + merge
+
+    return min(range(1, max(_splits(plan, items, keys), 1) + 1), key=cycles)
