@@ -82,6 +82,30 @@ def test_functions(options):
     check(*operands(batch=2), **options)
 
 
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda s, b, h, i, j: j - i,
+        slow(lambda s, b, h, i, j: 0.5),
+        slow(lambda s, b, h, i, j: SLOPES[h]),
+    ],
+)
+def test_a_score_function_need_not_read_the_score(score):
+    q, k, v = operands()
+    found = rr.attention(q, k, v, causal=True, score=score, return_lse=True)
+    assert_close(found, expected(q, k, v, causal=True, score=lambda s, *at: 0 * s + score(s, *at)))
+
+
+def test_a_subscript_cannot_depend_on_the_score():
+    with pytest.raises(rr.Error, match="subscript cannot depend on s"):
+        rr.attention(*operands(), score=lambda s, b, h, i, j: SLOPES[(s > 0).astype(np.int32)])
+
+
+def test_an_array_as_the_window_is_refused_in_one_line():
+    with pytest.raises(rr.Error, match=r"^window cannot be an array of shape \(2, 2\); .*$"):
+        rr.attention(*operands(), window=np.ones((2, 2)))
+
+
 def test_a_position_outside_a_captured_array_reads_0():
     q, k, v = operands()
     short, padded = BIAS[0, 0, 0, :5], np.pad(BIAS[0, 0, 0, :5], (0, 16))
@@ -143,7 +167,7 @@ def test_a_small_soft_cap_takes_a_shorter_tanh_and_a_large_one_stays_exact():
 
     small, large = (rr.compile(capped, *operands(), cap) for cap in (50.0, 1e7))
     assert len(small.assembly) < len(large.assembly)
-    with pytest.raises(rr.Error, match="soft cap .* at most 128"):
+    with pytest.raises(rr.Error, match=r"soft cap .* at most 128"):
         small(*operands(), 1e7)
     for cap in (128.0, 1e7, -3.0):
         check(*operands(), score=lambda s, b, h, i, j, cap=cap: cap * np.tanh(s / cap))

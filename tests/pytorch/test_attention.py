@@ -42,7 +42,7 @@ def test_masks_broadcast_as_pytorchs(device):
 
 
 def test_mods_of_flex_attention(device):
-    from torch.nn.attention.flex_attention import and_masks, create_mask
+    from torch.nn.attention.flex_attention import and_masks, create_mask, noop_mask
 
     q, k, v = operands(device)
     document = torch.tensor([0] * 5 + [1] * 7, device=device)
@@ -54,7 +54,7 @@ def test_mods_of_flex_attention(device):
         slope = torch.exp2(-((h + 1) * 8.0 / 4))
         return 2 * torch.tanh(score / 2) + (kv_idx - q_idx) * slope
 
-    mask = and_masks(same_document, lambda b, h, i, j: i >= j)
+    mask = and_masks(same_document, noop_mask, lambda b, h, i, j: i >= j)
     h, i, j = torch.meshgrid(*(torch.arange(n, device=device) for n in (4, 12, 12)), indexing="ij")
     for _ in range(2):
         s = score(q.double() @ k.double().repeat_interleave(2, 1).mT * 32**-0.5, 0, h, i, j)
@@ -168,3 +168,14 @@ def test_export_and_vmap(device):
     assert_close(torch.export.export(Layer(), args).module()(*args), exact(*args, is_causal=True))
     both = torch.vmap(lambda q: Layer()(q, k, v))(torch.stack([q, -q]))
     assert_close(both[1], exact(-q, k, v, is_causal=True))
+
+
+def test_vmap_refuses_a_call_with_a_function(device):
+    q, k, v = operands(device)
+    with pytest.raises(rr.Error, match="inside vmap"):
+        torch.vmap(lambda q: rr.attention(q, k, v, mask=lambda b, h, i, j: i > j))(q[None])
+
+
+def test_a_tensor_that_a_function_makes_is_refused_with_the_way_out(device):
+    with pytest.raises(rr.Error, match="or a Python number"):
+        rr.attention(*operands(device), score=lambda s, b, h, i, j: s.maximum(torch.tensor(0.0)))

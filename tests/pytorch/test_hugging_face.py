@@ -109,6 +109,15 @@ def test_a_soft_cap_and_a_window_compile_with_no_break(device):
         assert_close(found, eager(**inputs).logits)
 
 
+def test_its_attention_runs_under_vmap(device):
+    attend = transformers.AttentionInterface()["rocroller"]
+    batched = torch.vmap(lambda x: attend(None, x, x, x, None)[0])
+    x = torch.randn(2, 1, 2, 9, 16, device=device).half()
+    assert torch.equal(batched(x)[1], attend(None, x[1], x[1], x[1], None)[0])
+    with pytest.raises(rr.Error, match="no backward pass"):
+        batched(x.requires_grad_())
+
+
 def test_a_position_bias(device):
     config = transformers.T5Config(
         vocab_size=64, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=4

@@ -9,16 +9,19 @@ import torch
 
 from rocroller.api import autograd
 from rocroller.errors import Error
-from rocroller.torch.operators import NO_BACKWARD, refuse_derivatives, refuse_out
+from rocroller.torch.operators import NO_BACKWARD, refuse_derivatives, refuse_out, unbatched
 
 
 def call(launch: Callable[[], Any], tensors: Sequence[torch.Tensor], outs: Sequence[Any]) -> Any:
     refuse_derivatives(tensors)
-    if not outs:
+    if outs:
+        if torch.is_grad_enabled():
+            refuse_out(tensors)
+        autograd.before_launch((), outs)
+    elif not torch._C._are_functorch_transforms_active():  # which `_Launch` has no rules for
         return _Launch.apply(launch, *tensors)
-    if torch.is_grad_enabled():
-        refuse_out(tensors)
-    autograd.before_launch((), outs)
+    elif torch.is_grad_enabled() and any(unbatched(tensor).requires_grad for tensor in tensors):
+        raise Error(NO_BACKWARD)
     return launch()
 
 

@@ -121,13 +121,18 @@ def _follows_writes() -> bool:
 def refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
     """`torch.func` and forward mode would take a missing derivative for 0."""
     functorch = torch._C._functorch
-    for tensor in tensors:
-        while functorch.is_batchedtensor(tensor):
-            tensor = functorch.get_unwrapped(tensor)
+    for tensor in map(unbatched, tensors):
         if (functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad) or _has_tangent(
             tensor
         ):
             raise Error(NO_BACKWARD)
+
+
+def unbatched(tensor: torch.Tensor) -> torch.Tensor:
+    """What `torch.vmap` has wrapped, which alone knows whether it requires grad."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def refuse_out(tensors: Sequence[torch.Tensor]) -> None:

@@ -41,7 +41,8 @@ def graph_of(role: str, function: Callable[..., Any], tracer: TraceState) -> Nod
     )
     if is_bool != (role == "mask"):
         raise Error("mask must return a bool, and score a number; are they swapped?")
-    return node.rebuild([operations.as_node(result, bool_ if is_bool else f32)], _cheaper)[0]
+    graph = node.rebuild([operations.as_node(result, bool_ if is_bool else f32)], _cheaper)[0]
+    return graph if is_bool else _as_score(graph)
 
 
 def check(role: str, function: Any) -> None:
@@ -62,6 +63,17 @@ def _for_scores(tracer: TraceState) -> Iterator[None]:
         yield
     finally:
         tracer.for_scores = False
+
+
+def _as_score(graph: Node) -> Node:
+    """A kernel starts a function's loads before it has the scores, and always computes those."""
+    nodes = node.in_order([graph])
+    if SCORE in node.in_order(x for each in nodes if each.op == "element" for x in each.args):
+        raise Error("a subscript cannot depend on s; use b, h, i and j, or choose with rr.where")
+    if SCORE in nodes:
+        return graph
+    never = node.apply("lt", position("j"), node.constant(0, i32))
+    return node.select(never, SCORE, graph)
 
 
 def _cheaper(each: Node, args: tuple[Node, ...]) -> Node:

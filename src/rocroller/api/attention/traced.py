@@ -121,9 +121,10 @@ def _window(window: Any) -> int:
             return keys if keys < _NO_WINDOW else 0
     except (TypeError, Error):
         pass
+    shown = f"an array of shape {tuple(window.shape)}" if is_array(window) else f"{window!r:.40}"
     raise Error(
-        f"window cannot be {window!r:.40}; give None, or 1 or more keys, as a number that is "
-        "known when the kernel is compiled"
+        f"window cannot be {shown}; give None, or 1 or more keys, as a number that is known when "
+        "the kernel is compiled"
     )
 
 

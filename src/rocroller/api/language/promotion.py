@@ -36,7 +36,8 @@ def number_type(number: Any) -> DType:
     if is_number(number):
         return i32 if isinstance(number, Integral) else f32
     kind = type(number).__name__
-    raise Error(f"a kernel cannot use a {kind} from outside its function; make it an argument")
+    way = "an argument" if getattr(number, "ndim", 1) else "an argument, or a Python number"
+    raise Error(f"a kernel cannot use a {kind} from outside its function; make it {way}")
 
 
 def known_to_numpy(dtype: DType) -> np.dtype:

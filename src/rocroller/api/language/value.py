@@ -149,6 +149,8 @@ class Value:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "device" and self._held.tracer.for_scores:
+            return None  # which FlexAttention's functions only pass on, as in `new_ones`
         return self._method(name)
 
     @property
