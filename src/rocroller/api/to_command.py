@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from rocroller.api.host_part import HostPart, kind_of
 from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import K, Placement, RowBlocks, Rows
-from rocroller.api.language.tracing import Traced, identifier
+from rocroller.api.language.tracing import Traced, identifier, unused_name
 from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, is_depth
 from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
@@ -357,9 +356,7 @@ class ToCommand:
         return name
 
     def _fresh(self, base: str) -> str:
-        taken = {"workspace", *self._formulas, *(use.name for use in self._uses)}
-        names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
-        return next(name for name in names if name not in taken)
+        return unused_name(base, {"workspace", *self._formulas, *(use.name for use in self._uses)})
 
     def _input(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rocroller.errors import Error
@@ -19,6 +20,7 @@ from rocroller.runtime.arrays import refuse_subclass
 from rocroller.target import lookup
 from rocroller.torch import operators
 from rocroller.torch.modules import ScaledModule
+from rocroller.torch.no_backward import NoBackward
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The names under which a parent does not just call a linear layer, and what it does instead.
@@ -26,18 +28,6 @@ _BYPASSING = {
     "base_layer": "an adapter such as LoRA would add its term after the activation",
     "out_proj": "MultiheadAttention multiplies by the weight itself, and would skip the activation",
 }
-
-
-class _Forward(torch.autograd.Function):
-    """Makes a backward pass fail, where it would silently skip the layer."""
-
-    @staticmethod
-    def forward(ctx: Any, layer: Linear, *args: Any) -> Any:
-        return linear.run(args, (), layer.activation, layer.arch)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise Error(operators.NO_BACKWARD)
 
 
 class Linear(ScaledModule, torch.nn.Linear):
@@ -101,7 +91,8 @@ class Linear(ScaledModule, torch.nn.Linear):
         if autograd.is_watched(args):
             return operators.call(("linear", self.activation, self.arch), args)[0]
         if torch.is_grad_enabled():
-            return _Forward.apply(self, *args)
+            launch = partial(linear.run, args, (), self.activation, self.arch)
+            return NoBackward.apply(launch, *args)
         return linear.run(args, (), self.activation, self.arch)
 
     def extra_repr(self) -> str:

@@ -18,16 +18,18 @@ def call(launch: Callable[[], Any], tensors: Sequence[torch.Tensor], outs: Seque
         if torch.is_grad_enabled():
             refuse_out(tensors)
         autograd.before_launch((), outs)
-    elif not torch._C._are_functorch_transforms_active():  # which `_Launch` has no rules for
-        return _Launch.apply(launch, *tensors)
+    elif not torch._C._are_functorch_transforms_active():  # which `NoBackward` has no rules for
+        return NoBackward.apply(launch, *tensors)
     elif torch.is_grad_enabled() and any(unbatched(tensor).requires_grad for tensor in tensors):
         raise Error(NO_BACKWARD)
     return launch()
 
 
-class _Launch(torch.autograd.Function):
+class NoBackward(torch.autograd.Function):
+    """Makes a backward pass fail, where it would silently skip the launch."""
+
     @staticmethod
-    def forward(ctx: Any, launch: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, launch: Callable[[], Any], *inputs: Any) -> Any:
         return launch()
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
@@ -14,7 +13,7 @@ from rocroller.api.language.attended import AttentionCall
 from rocroller.api.language.look_ups import At
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import Placement
-from rocroller.api.language.tracing import identifier
+from rocroller.api.language.tracing import identifier, unused_name
 from rocroller.api.signature import NewArray, Signature, Use
 from rocroller.command import Attention, Node, Pages, Scalar, Tensor, node
 from rocroller.command.attention import look_up, position
@@ -165,6 +164,5 @@ class ToAttention:
         return name
 
     def _fresh(self, base: str) -> str:
-        names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
-        self._taken.add(name := next(name for name in names if name not in self._taken))
+        self._taken.add(name := unused_name(base, self._taken))
         return name

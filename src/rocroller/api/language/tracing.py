@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rocroller.api.arguments import Argument, Array
@@ -54,6 +55,12 @@ def identifier(text: str, fallback: str) -> str:
     """`text` as a name that assembly, PTX and C all allow."""
     name = re.sub(r"\W", "_", text, flags=re.ASCII).strip("_")[:200]
     return name if name[:1].isalpha() else fallback
+
+
+def unused_name(base: str, taken: Container[str]) -> str:
+    """`base`, or else the first of `base_2`, `base_3` and so on that is not taken."""
+    names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def parameter_names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
