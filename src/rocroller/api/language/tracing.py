@@ -57,7 +57,7 @@ def identifier(text: str, fallback: str) -> str:
     return name if name[:1].isalpha() else fallback
 
 
-def unused_name(base: str, taken: Container[str]) -> str:
+def unused_name(base: str, taken: Container[str | None]) -> str:
     """`base`, or else the first of `base_2`, `base_3` and so on that is not taken."""
     names = itertools.chain([base], (f"{base}_{count}" for count in itertools.count(2)))
     return next(name for name in names if name not in taken)
