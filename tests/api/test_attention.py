@@ -257,6 +257,24 @@ def test_nan_in_unused_slots_of_a_page():
     assert (rr.paged_attention(q, k, v, table, lengths, return_lse=True)[0] == 12.5).all()
 
 
+@pytest.mark.parametrize("slots", [16, slow(17)])
+def test_nan_in_a_page_that_the_window_has_left(slots):
+    q, k, v, table, lengths, _ = paged([1], [slots + 20], slots=slots)
+    wanted = expected_of_pages(q, k, v, table, lengths, window=17)
+    k[table[0, 0]] = v[table[0, 0]] = np.nan
+    assert_close(rr.paged_attention(q, k, v, table, lengths, window=17, return_lse=True), wanted)
+
+
+@pytest.mark.slow
+def test_a_mask_whose_heads_lie_a_gib_apart():
+    q, k, v = operands(heads=8, kv_heads=1)
+    shape = (*q.shape[:3], k.shape[2])
+    far = np.zeros(2**33, np.uint8)  # untouched, so it takes no memory
+    mask = np.ndarray(shape, bool, far, 0, (0, 2**30, shape[3], 1))
+    mask[...] = NUMBERS.random(shape) < 0.7
+    check(q, k, v, mask=mask)
+
+
 def test_a_page_that_starts_past_4_gib():
     q, k, v, _, lengths, _ = paged([1], [16], seed=1)
     k, v, step = (

@@ -154,7 +154,9 @@ def _reach(command: Attention, i: Span, length: Int, shift: Int, tile_j: int) ->
         reach["stop"] = minimum(length, latest + ahead)
         reach["plain_until"] = minimum(length, earliest + ahead)
     if command.window:
-        reach["first"] = maximum(earliest + 1 - command.window, 0) // tile_j * tile_j
+        # A page that the window has left may hold anything, so the loop must not start in it.
+        step = math.gcd(tile_j, command.pages.slots) if command.pages else tile_j
+        reach["first"] = maximum(earliest + 1 - command.window, 0) // step * step
         reach["plain_from"] = latest + 1 - command.window
     return reach
 

@@ -88,8 +88,8 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
     )
     designs = [design for design in offered if design.rows <= rows]
 
-    def complete(design: _Design) -> Solution:
-        solution = _solution(design, shape)
+    def complete(design: _Design, group: int = shape.group) -> Solution:
+        solution = _solution(design, shape._replace(group=group))
         chain = chain_of(program_for(command, solution.tile))
         assert chain
         plan = plan_chain(chain, solution, target)
@@ -98,6 +98,8 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
         return plan_chain(chain, _scheduled(plan, command, shape), target).solution
 
     best = first_that_fit(designs, complete, _MOST_CANDIDATES - 1)
+    if shape.group > 1 and command.inputs:  # a mask's heads may lie too far apart for one tile
+        best = [*best, *first_that_fit(designs, lambda design: complete(design, 1), 1)]
     return list(dict.fromkeys([*best, *first_that_fit(designs[::-1], complete, 1)]))
 
 
