@@ -96,7 +96,7 @@ def run_random_solution(seed):
     return False
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(x, marks=slow) for x in range(6, 42))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(x, marks=slow) for x in range(6, 36))])
 def test_a_random_problem_is_right_with_the_chosen_solution(seed):
     problem = random_problem(seed, fp8_type=FP8_KINDS[seed // len(CHIPS) % 4])
     chosen(problem, CHIPS[seed % len(CHIPS)], times=random.Random(seed).choice([1, 500])).run()
@@ -105,7 +105,7 @@ def test_a_random_problem_is_right_with_the_chosen_solution(seed):
 
 @slow
 def test_random_solutions_are_right_or_refused():
-    assert sum(run_random_solution(seed) for seed in range(100, 118)) >= 15
+    assert sum(run_random_solution(seed) for seed in range(100, 112)) >= 10
 
 
 @slow

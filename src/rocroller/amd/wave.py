@@ -23,6 +23,7 @@ from rocroller.target import MatrixInstruction, Target
 
 OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
 IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
+LDS_OFFSET_LIMIT = 1 << 16  # of an LDS access's offset field
 MAX_INSTRUCTIONS = 200_000
 
 
@@ -136,6 +137,10 @@ class Wave(ABC):
 
     def order_lanes(self) -> None:  # noqa: B027 (hardware keeps a wave's LDS accesses in order)
         """Keeps LDS accesses before this ahead of those after it, for all lanes of the wave."""
+
+    def settle_lds(self) -> None:  # noqa: B027 (our own barriers wait for what they guard)
+        """Ends the LDS accesses that a barrier early in a loop's next trip must guard. LLVM drops
+        that barrier's wait, since none is under way on the first trip."""
 
     # Integers and addresses
 

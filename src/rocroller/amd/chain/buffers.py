@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rocroller.amd.chain.geometry import ELEMENT_BYTES
-from rocroller.amd.chain.tiles import Access, Origin, StreamTile
+from rocroller.amd.chain.tiles import Origin, PanelAccess, StreamTile
 from rocroller.amd.wave import Registers, Wave
 from rocroller.dtypes import u32
 from rocroller.expr import Int, select
 
 
-class Region(NamedTuple):
+class BufferUse(NamedTuple):
     """Reads and writes are of different buffers, so only barriers order them."""
 
     tensor: str
@@ -30,7 +30,9 @@ class StreamBuffers:
     def __init__(self, wave: Wave, tile: StreamTile, first: int, apart: int, stages: int) -> None:
         self._wave, self._tile = wave, tile
         self._first, self._apart, self._stages = first, apart, stages
-        self.regions = [Region(tile.stream.tensor.name, tile.is_summed, x) for x in (False, True)]
+        self.regions = [
+            BufferUse(tile.stream.tensor.name, tile.is_summed, x) for x in (False, True)
+        ]
         self._followed: dict[tuple[Origin, Int], tuple[Registers, int]] = {}
 
     def start(self, turn: Int) -> Int:
@@ -67,16 +69,16 @@ class StreamBuffers:
             self._wave.lds_read(part, address, access.width, self.regions[0], bits)
         return into
 
-    def write(self, lines: Iterable[tuple[Access, Registers]], turn: int = 0) -> None:
+    def write(self, lines: Iterable[tuple[PanelAccess, Registers]], turn: int = 0) -> None:
         """The turn counts only before `follow`."""
         for access, data in lines:
             address = self._address(self._tile.writer, access, turn)
             self._wave.lds_write(data, address, access.width, self.regions[1])
 
-    def _own(self, origin: Origin, access: Access) -> tuple[Int, int]:
+    def _own(self, origin: Origin, access: PanelAccess) -> tuple[Int, int]:
         return self._tile.address(origin, self._wave.index, self._wave.lane, access)
 
-    def _address(self, origin: Origin, access: Access, turn: int) -> Int:
+    def _address(self, origin: Origin, access: PanelAccess, turn: int) -> Int:
         own, constant = self._own(origin, access)
         if not self._followed:
             return own + self.start(turn) + constant

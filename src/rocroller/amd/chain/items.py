@@ -82,6 +82,8 @@ class ChainItems:
                 with wave.scope():
                     loop.prologue()
                 loop.run()
+                if work.loops:
+                    wave.settle_lds()
                 wave.note("")
                 loop.state.finish_sums()
                 with (

@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.caching import Caching
 from rocroller.amd.chain.geometry import ELEMENT_BYTES
-from rocroller.amd.chain.tiles import Access, StreamTile
+from rocroller.amd.chain.tiles import PanelAccess, StreamTile
 from rocroller.amd.dequantise import Dequantiser
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.wave import (
@@ -35,7 +35,7 @@ from rocroller.program.chains import Trips
 Staged = dict[tuple[int, int], Registers]  # a lane's runs of columns, by their position and first
 
 
-class Source(NamedTuple):
+class SlabSource(NamedTuple):
     """`length` positions of a slab from its `first`, which the buffer starts with."""
 
     buffer: Buffer
@@ -79,7 +79,7 @@ class StreamLoads:
         name, words = f"{tile.stream.tensor.name} tile", words_for(tile.piece.columns * self._bytes)
         return {place: self._wave.registers(words, name) for place in tile.rows}
 
-    def aim(self, turn: Int) -> list[list[Source]]:
+    def aim(self, turn: Int) -> list[list[SlabSource]]:
         """For each slab, where this turn's positions lie."""
         wave, paging, sources = self._wave, self._tile.stream.paging, []
         pages = iter([wave.uniform(word) for word in self._pages] if paging else ())
@@ -92,7 +92,7 @@ class StreamLoads:
             self._look_up(turn + 1)
         return sources
 
-    def fetch(self, sources: Sequence[Sequence[Source]], into: Staged) -> None:
+    def fetch(self, sources: Sequence[Sequence[SlabSource]], into: Staged) -> None:
         wave, slab = self._wave, self._tile.slab
         for (position, column), registers in into.items():
             first, *others = sources[position // slab]
@@ -102,7 +102,7 @@ class StreamLoads:
                 self._load(more, source, position % slab, column)
                 wave.compute("or", u32, words, _words(more), into=words)
 
-    def lines(self, staged: Staged) -> Iterator[tuple[Access, Registers]]:
+    def lines(self, staged: Staged) -> Iterator[tuple[PanelAccess, Registers]]:
         """What a lane writes to LDS, in the dots' type."""
         tile, height = self._tile, self._tile.piece.positions
         writes = iter(tile.writes)
@@ -112,7 +112,7 @@ class StreamLoads:
                 yield next(writes), self._widened([field for element in line for field in element])
 
     def fetch_to_lds(
-        self, sources: Sequence[Sequence[Source]], start: Int, region: Hashable
+        self, sources: Sequence[Sequence[SlabSource]], start: Int, region: Hashable
     ) -> None:
         """Lanes fill LDS in their order, so each fetches what the swizzle puts in its place.
 
@@ -157,7 +157,7 @@ class StreamLoads:
                 entry = start // paging.slots + slab // paging.slots
             wave.load(next(words), self._table, entry * self._entry_bytes, 4)
 
-    def _source(self, position: Int, first: Int, count: Int, page: Int | None) -> Source:
+    def _source(self, position: Int, first: Int, count: Int, page: Int | None) -> SlabSource:
         start, paging = self._start, self._tile.stream.paging
         if paging and page is not None:
             count = select(less(-1, page), select(less(page, self._page_count), count, 0), 0)
@@ -166,7 +166,7 @@ class StreamLoads:
         size: Int = OUT_OF_RANGE
         if self._ends_by_size:
             size = maximum(count - 1, 0) * self._strides[0] + self._depth * self._bytes
-        return Source(self._wave.buffer(start, select(count, size, 0)), first, count)
+        return SlabSource(self._wave.buffer(start, select(count, size, 0)), first, count)
 
     @property
     def _ends_by_size(self) -> bool:
@@ -174,7 +174,7 @@ class StreamLoads:
         the end may then read earlier ones in place of zeros, which is as harmless."""
         return self._tile.is_contiguous and not self._tile.straddles
 
-    def _load(self, into: Registers, source: Source, position: int, column: int) -> None:
+    def _load(self, into: Registers, source: SlabSource, position: int, column: int) -> None:
         wave, tile = self._wave, self._tile
         own_position, own_column = (
             tile.loaders.position(axis, lane=wave.lane) for axis in tile.loaders.digits

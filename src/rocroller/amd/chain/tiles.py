@@ -29,7 +29,7 @@ _TRANSPOSED_RUN = transposed_run(8 * ELEMENT_BYTES)
 Origin = Callable[[Any, Any], tuple[Any, Any]]  # a wave's lane's first line and byte
 
 
-class Piece(NamedTuple):
+class LanePiece(NamedTuple):
     """The adjacent positions and columns that a lane loads together, and the lanes along each."""
 
     positions: int
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
         return self.columns * self.column_lanes
 
 
-class Access(NamedTuple):
+class PanelAccess(NamedTuple):
     """`width` bytes of LDS, this far from the lane's own line and byte."""
 
     line: int
@@ -99,22 +99,22 @@ class StreamTile:
         return self.positions * self.columns * ELEMENT_BYTES
 
     @cached_property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[LanePiece]:
         """Those that a slab can be cut in."""
         lanes, found = self.geometry.target.wave_size, []
         heights = (2, 4, 8) if self.is_written_transposed else (1,)
         for positions, columns, across in itertools.product(heights, (2, 4, 8), (2, 4, 8, 16, 32)):
-            piece = Piece(positions, columns, lanes // across, across)
+            piece = LanePiece(positions, columns, lanes // across, across)
             is_one_panel = columns == RUN and piece.wave_columns * ELEMENT_BYTES <= PANEL_BYTES
             if positions * piece.position_lanes <= self.slab:
                 found += [piece] if is_one_panel or not self.is_direct else []
         return found
 
     @cached_property
-    def piece(self) -> Piece:
+    def piece(self) -> LanePiece:
         """The one with the least padding, then with whole cache lines and the fewest accesses."""
 
-        def cost(piece: Piece) -> tuple[float, ...]:
+        def cost(piece: LanePiece) -> tuple[float, ...]:
             line = min(piece.wave_columns * self.stream.tensor.dtype.bits // 8, PANEL_BYTES)
             writes = piece.positions if self.is_written_transposed else piece.columns
             accesses = 1 / piece.columns + 1 / writes
@@ -180,14 +180,14 @@ class StreamTile:
         geometry = self.geometry
         return len(self.fragments) * geometry.row_tiles * geometry.run // geometry.lane_k
 
-    def fragment(self, step: int, tile: int) -> list[Access]:
+    def fragment(self, step: int, tile: int) -> list[PanelAccess]:
         """The reads that fill one fragment, in order."""
         geometry = self.geometry
         start = geometry.tile_start(self.tile_axis, tile)
         length = _TRANSPOSED_RUN if self.is_read_transposed else RUN
         ks = range(step * geometry.step, step * geometry.step + geometry.run, length)
         places = (self.in_lds(k, start) if self.is_summed else self.in_lds(start, k) for k in ks)
-        return [Access(*place, length * ELEMENT_BYTES) for place in places]
+        return [PanelAccess(*place, length * ELEMENT_BYTES) for place in places]
 
     @cached_property
     def rows(self) -> list[tuple[int, int]]:
@@ -197,11 +197,13 @@ class StreamTile:
         return list(itertools.product(positions, loaders.offsets("column")[:: self.piece.columns]))
 
     @cached_property
-    def writes(self) -> list[Access]:
+    def writes(self) -> list[PanelAccess]:
         """A lane's, a piece at a time."""
         corners = [self.in_lds(*at) for at in self.rows if at[0] % self.piece.positions == 0]
         lines = range(self.piece.columns if self.is_written_transposed else 1)
-        return [Access(line + i, byte, self.write_width) for line, byte in corners for i in lines]
+        return [
+            PanelAccess(line + i, byte, self.write_width) for line, byte in corners for i in lines
+        ]
 
     @property
     def write_width(self) -> int:
@@ -223,7 +225,7 @@ class StreamTile:
         line, byte = np.concatenate([np.tile(x, most // x.shape[-1]) for x in places], axis=1)
         return plain.without_conflicts(line, byte % plain.line_bytes, target.lds_banks)
 
-    def address(self, origin: Origin, wave: Int, lane: Int, access: Access) -> tuple[Int, int]:
+    def address(self, origin: Origin, wave: Int, lane: Int, access: PanelAccess) -> tuple[Int, int]:
         """A lane's part, which many accesses share, and a constant.
 
         Those of the origin and of the access have no bit in common, and the swizzle is linear.
@@ -254,6 +256,6 @@ class StreamTile:
         paging, first = self.stream.paging, self.geometry.chain.loop.first
         return math.gcd(self.stretch, paging.slots, divisor(first)) if paging else self.stretch
 
-    def _padded(self, piece: Piece) -> int:
+    def _padded(self, piece: LanePiece) -> int:
         needed = self.geometry.layout.extent(self.stream.across.axis)
         return ceil_div(needed, piece.wave_columns) * piece.wave_columns

@@ -23,7 +23,7 @@ from rocroller.amd.caching import Caching
 from rocroller.amd.chain.buffers import StreamBuffers
 from rocroller.amd.chain.geometry import ELEMENT_BYTES, RUN
 from rocroller.amd.chain.lifting import lifted, lower_again
-from rocroller.amd.chain.loads import Source, Staged, StreamLoads
+from rocroller.amd.chain.loads import SlabSource, Staged, StreamLoads
 from rocroller.amd.chain.plan import ChainPlan
 from rocroller.amd.chain.tiles import StreamTile
 from rocroller.amd.packing import packed, unpacked
@@ -64,7 +64,7 @@ class _Stream(NamedTuple):
 class _Refill(NamedTuple):
     """`start` is where loads that write LDS go."""
 
-    sources: list[list[Source]]
+    sources: list[list[SlabSource]]
     start: Int
 
 

@@ -152,6 +152,9 @@ class RocdlWave(Wave):
         self._f.do('llvm.fence syncscope("wavefront") acq_rel')
         self._f.do("rocdl.wave.barrier")
 
+    def settle_lds(self) -> None:
+        self._f.do('llvm.fence syncscope("workgroup") release')
+
     def materialize(self, value: Int) -> Int:
         if isinstance(value, int):
             return value
