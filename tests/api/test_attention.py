@@ -543,3 +543,11 @@ def test_the_report_and_the_estimate_follow_the_lengths(tmp_path):
         kernel.report(tmp_path / name, *given)
         page = (tmp_path / name).read_text()
         assert "TFLOP/s" in page and "lengths[b]" in page and "cannot be modelled" not in page
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_a_split_that_is_asked_for_takes_the_place_of_persistent_workgroups(arch):
+    q = rr.spec((4, 32, 4096, 64), rr.bf16)
+    options = {"arch": arch, "solution": {"split_k": 2}}
+    kernel = rr.compile(lambda q: rr.attention(q, q, q, causal=True), q, **options)
+    assert (kernel.solution.split_k, kernel.solution.persistent) == (2, False)

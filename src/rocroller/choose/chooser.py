@@ -102,5 +102,7 @@ def _for_attention(
         raise UnsupportedError(
             f"no attention kernel fits {target.name}; use smaller heads or pages"
         )
+    if fixed.get("split_k", 1) > 1 or fixed.get("persistent"):  # a Solution has only one of them
+        fixed = {"split_k": 1, "persistent": False, **fixed}
     found = sorted(found, key=lambda each: replace(each, **fixed) != each)
     return list(dict.fromkeys(replace(each, **fixed) for each in found))

@@ -82,7 +82,7 @@ class ChainState:
             self._compare_positions(edge, [new])
             self._alu.compute("copy", old.dtype, _elements(edge, new, like=new), into=own)
 
-    def weigh_by_runs(
+    def weigh(
         self, trip: Evaluator, link: Link, scores: Elements, take: Callable[[Run, Elements], None]
     ) -> Elements:
         """Takes the rows' states one trip on, and gives its fade.

@@ -114,6 +114,13 @@ class Trips:
     def edge(self) -> Int:
         return self.count - self.plain
 
+    def computed(self, materialize: Callable[[Int], Int]) -> Trips:
+        """With its numbers worked out here, and not again in each trip."""
+        first, count, early, plain = map(
+            materialize, (self.first, self.count, self.early, self.plain)
+        )
+        return Trips(first, count, early, plain, self.extent)
+
     def start(self, turn: Int) -> Int:
         """Where along the loop's axis the trip starts that runs in this turn."""
         late = select(less(turn, self.edge), turn + self.plain, turn - self.edge + self.early)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 from rocroller import expr
 from rocroller.amd.chain.parts import SharedItems
@@ -72,9 +71,7 @@ class ChainItems:
             parts = work.peers(tile)[1] if work.shares_tiles else 1
             trips, sharers = share_of(chain.loop, indices.bind, part, parts)
             sharers = wave.materialize(sharers)
-            numbers = trips.first, trips.count, trips.early, trips.plain
-            first, count, early, plain = map(wave.materialize, numbers)
-            trips = replace(trips, first=first, count=count, early=early, plain=plain)
+            trips = trips.computed(wave.materialize)
             with wave.when(less(part, sharers) if work.shares_tiles else 1):
                 values = Evaluator(self._machine, plan.geometry.layout, indices)
                 loop = ChainLoop(wave, plan, values, trips)

@@ -234,7 +234,7 @@ class ChainLoop:
             operands[register // RUN, rows] = own if geometry.run == RUN else self._whole(own)
 
         own = self._elements(scores, link.scores, self._plan.keys)
-        self.state.fade(self.state.weigh_by_runs(trip, link, own, take))
+        self.state.fade(self.state.weigh(trip, link, own, take))
         return operands
 
     def _dot(

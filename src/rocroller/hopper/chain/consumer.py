@@ -146,7 +146,7 @@ class ChainConsumer:
         def weigh() -> tuple[Elements, Elements]:
             if not given:
                 state.mask(trip, expr.less(turn, item.trips.edge))
-            return weights, state.weigh_by_runs(trip, link, scores, take)
+            return weights, state.weigh(trip, link, scores, take)
 
         return weigh
 

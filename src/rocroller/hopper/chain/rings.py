@@ -91,11 +91,7 @@ class Items:
         tile, part = map(machine.materialize, (number // self.parts, number % self.parts))
         indices = item_indices(machine, chain.program, self._work.coordinates(tile))
         trips, sharers = share_of(chain.loop, indices.bind, part, self.parts)
-        first, count, early, plain = map(
-            machine.materialize, (trips.first, trips.count, trips.early, trips.plain)
-        )
-        trips = Trips(first, count, early, plain, trips.extent)
-        return ChainItem(tile, part, sharers, trips, indices)
+        return ChainItem(tile, part, sharers, trips.computed(machine.materialize), indices)
 
     def draw(self) -> Int:
         """Each item draws once, so the counter is back at 0 when the last has."""
