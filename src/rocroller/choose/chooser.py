@@ -103,6 +103,6 @@ def _for_attention(
             f"no attention kernel fits {target.name}; use smaller heads or pages"
         )
     if fixed.get("split_k", 1) > 1 or fixed.get("persistent"):  # a Solution has only one of them
-        fixed = {"split_k": 1, "persistent": False, **fixed}
+        fixed = {"split_k": 1, "persistent": False, "workgroups": 0, **fixed}
     found = sorted(found, key=lambda each: replace(each, **fixed) != each)
     return list(dict.fromkeys(replace(each, **fixed) for each in found))
