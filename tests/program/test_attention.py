@@ -7,7 +7,14 @@ import pytest
 from support.attention import Problem, random_problem
 
 from rocroller import expr
+from rocroller.command import node
+from rocroller.command.attention import SCORE
+from rocroller.command.expand import call, expand
+from rocroller.command.reference import operate
+from rocroller.command.shorthand import mul
+from rocroller.dtypes import f32
 from rocroller.kernels import program_for
+from rocroller.kernels.scores import cheapened
 from rocroller.program.chains import chain_of, share_of
 from rocroller.program.listing import listing
 
@@ -48,3 +55,23 @@ def test_the_shares_of_a_loop_take_each_trip_once_and_edge_trips_first(parts, wi
     distance = np.arange(1468, 1500)[:, None] - np.arange(1536)
     seen = ((distance >= 0) & (distance < (window or 2000))).reshape(32, -1, 64)
     assert taken == {64 * n: seen[:, n].all() for n in range(24) if seen[:, n].any()}
+
+
+def _in_f32(root, scores):
+    values = {SCORE: scores}
+    with np.errstate(over="ignore"):
+        for each in node.in_order(expand([root])):
+            if each not in values:
+                values[each] = np.float32(operate(each, *(values[arg] for arg in each.args)))
+    return values[expand([root])[0]]
+
+
+@pytest.mark.parametrize(("cap", "gain"), [(128, 1), (-30, 1), (1e6, 1), (1, 1e6)])
+def test_a_soft_cap_moves_a_score_by_little_and_is_shortened_only_where_that_holds(cap, gain):
+    score = mul(cap, call("tanh", mul(SCORE, 1 / (cap * gain))))
+    score = score if gain == 1 else mul(score, gain)
+    cheap = cheapened(score, node.constant(0.125, f32))
+    assert any(x.op == "tanh" for x in node.in_order([cheap])) == (cap * gain > 128)
+    products = np.float32(np.linspace(-900, 900, 10_001))
+    exact = cap * gain * np.tanh(products.astype(float) / (8 * cap * gain))
+    np.testing.assert_allclose(_in_f32(cheap, products), exact, 0, 2.0**-14)
