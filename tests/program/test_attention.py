@@ -59,7 +59,7 @@ def test_the_shares_of_a_loop_take_each_trip_once_and_edge_trips_first(parts, wi
 
 def _in_f32(root, scores):
     values = {SCORE: scores}
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         for each in node.in_order(expand([root])):
             if each not in values:
                 values[each] = np.float32(operate(each, *(values[arg] for arg in each.args)))
