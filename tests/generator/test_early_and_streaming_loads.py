@@ -55,15 +55,17 @@ def test_only_the_named_operand_has_the_hint(path, chip, backend):
         {},
         {"load_a": "registers", "load_b": "registers", "waves": (1, 1), "k_waves": 2},
         {"stream_k": "Standard", "workgroups": 3, "stages": 2, "prefetch": 1},
+        {"persistent": True, "overlap_tiles": True, "workgroups": 3, "deferred_stores": 1},
     ],
-    ids=["plain", "waves along k", "stream-K"],
+    ids=["plain", "waves along k", "stream-K", "overlapping tiles"],
 )
 def test_prefetched_vectors_give_the_same_results(fields, chip, backend):
     solution = rr.Solution(tile=(32, 32, 64), prefetch_vectors=True, **fields)
     kernel = rr.compile(layer, X, W, *VECTORS, arch=chip, backend=backend, solution=solution)
     np.testing.assert_array_equal(run(kernel, X, W, *VECTORS), layer(X, W, *VECTORS))
     if backend == "asm":
-        assert "buffer_load" not in kernel.assembly.partition("---- epilogue")[2]
+        epilogue = kernel.assembly.partition("---- epilogue")[2]
+        assert "buffer_load" not in epilogue.partition("buffer_store")[0]
 
 
 def test_vectors_cannot_be_prefetched_for_another_layout():

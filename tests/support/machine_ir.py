@@ -27,7 +27,7 @@ _RENAMES = (
     (r"_NC_U32", "_U32"),
     (r"_NUM_F32", "_F32"),
     (r"^S_LOAD_B32", "S_LOAD_DWORD"),
-    (r"^S_LOAD_B64", "S_LOAD_DWORDX2"),
+    *((f"^S_LOAD_B{32 * words}", f"S_LOAD_DWORDX{words}") for words in (2, 4, 8, 16)),
     (r"^(DS_(READ|WRITE)_[BU]\d+)$", r"\1_gfx9"),
 )
 _GFX12_RENAMES = ((r"^(V_(ADD|MUL)_F64)", r"\1_pseudo"), (r"^V_CVT_F32_[BF][FP]8", r"\g<0>_OP_SEL"))

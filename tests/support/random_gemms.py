@@ -178,6 +178,8 @@ def _solution(pick, target, instruction):
         "workgroups": pick.choice([1, 3, 4, 7, 40]),
         **schedule,
         **{f"nontemporal_{side}": pick.random() < 0.3 for side in "ab"},
+        "stagger": pick.choice([1, 1, 2, 3]),
+        "deferred_stores": pick.choice([0, 1, 3, 64]) if "overlap_tiles" in schedule else 0,
     }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from rocroller.amd.geometry import ACCESS_BYTES, Geometry, store_length
 from rocroller.amd.multiply import Accumulators
 from rocroller.amd.packing import packed, unpacked
@@ -12,7 +14,9 @@ from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices
 from rocroller.compute.machine import Element, Machine
 from rocroller.compute.stores import store_all
+from rocroller.expr import ceil_div
 from rocroller.layout import LANE, REGISTER, Digit, SharedLayout, largest_power_of_two
+from rocroller.program.ir import Window
 from rocroller.program.layouts import dealt
 from rocroller.program.runs import Run, runs_of
 
@@ -43,17 +47,37 @@ def load_vectors(values: Evaluator, geometry: Geometry) -> None:
                 values.load(load, run)
 
 
-def store_in_place(values: Evaluator, geometry: Geometry, accumulators: Accumulators) -> None:
-    """Each lane stores the results where the matrix instructions left them."""
+def store_in_place(
+    values: Evaluator,
+    geometry: Geometry,
+    accumulators: Accumulators,
+    deferred: int = 0,
+    defer: Callable[[], None] = lambda: None,
+) -> None:
+    """Each lane stores the results where the matrix instructions left them.
+
+    `defer` is called before the last runs, which have about `deferred` stores.
+    """
     dots, layout = geometry.dots, geometry.accumulator_layout
     results = _Results(geometry, accumulators)
 
+    runs = runs_of(layout, dots.axes, store_length(dots))
+    per_run = sum(_accesses(store.window, runs[0]) for store in dots.stores)
+    first_deferred = runs[-max(deferred // per_run, 1) :][0] if deferred else None
+
     def define(run: Run) -> None:
+        if run is first_deferred:
+            defer()
         for number, result in enumerate(dots.results):
             values.define(result, run.places(), results.take(number, run))
 
-    runs = runs_of(layout, dots.axes, store_length(dots))
     store_all(values, dots.program, dots.stores, runs, define)
+
+
+def _accesses(window: Window, run: Run) -> int:
+    if window.contiguous != run.axis:
+        return run.length
+    return ceil_div(run.length * window.tensor.dtype.bits, 8 * ACCESS_BYTES)
 
 
 class Regrouping:

@@ -45,8 +45,10 @@ def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Targ
             "overlapping tiles needs persistent tiles or stream-K, and an epilogue that leaves LDS "
             "alone; use no store through LDS and no waves along k"
         )
-    if solution.prefetch_vectors and (solution.overlap_tiles or solution.store_lds):
-        raise Error("prefetch_vectors conflicts with overlap_tiles and store_lds; keep one of them")
+    if solution.prefetch_vectors and solution.store_lds:
+        raise Error("prefetch_vectors conflicts with store_lds; keep one of them")
+    if solution.deferred_stores and not solution.overlap_tiles:
+        raise Error("deferred_stores are made during the next tile; set overlap_tiles too")
     if solution.overlap_tiles and dots.opening:
         raise Error("products of two depths cannot overlap their tiles; leave overlap_tiles out")
     if solution.k_waves > 1 and dots.opening and not dots.opening.only_scales:

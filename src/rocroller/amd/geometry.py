@@ -35,8 +35,8 @@ class WaveSplit:
 
     A wave has `repeats` adjacent tiles of the instruction's size, whose rows may take turns.
     `order` gives the lowest digits of a position, each taken from the row's or the tile's number.
-    With (("row", 4), ("tile", 2)), tile 0 has the positions 0-3, 8-11, 16-19 and so on, and tile 1
-    those between. A lane that holds four results of each then holds eight adjacent ones.
+    With the digits ("row", 4) and ("tile", 2), tile 0 has the positions 0-3, 8-11, 16-19 and so on,
+    and tile 1 those between. A lane that holds four results of each then holds eight adjacent ones.
     """
 
     axis: str
@@ -44,7 +44,7 @@ class WaveSplit:
     waves: int
     repeats: int
     instruction_size: int
-    order: tuple[tuple[str, int], ...] = ()
+    order: tuple[Digit, ...] = ()
 
     @property
     def wave_extent(self) -> int:
@@ -57,12 +57,10 @@ class WaveSplit:
     @cached_property
     def layout(self) -> Layout:
         """Of one wave's part, by "tile" and "row"."""
-        digits, used = [], {"row": 1, "tile": 1}
-        for owner, radix in self.order:
-            digits.append(Digit(owner, radix, used[owner]))
-            used[owner] *= radix
+        digits = [*self.order]
         for owner, count in (("row", self.instruction_size), ("tile", self.repeats)):
-            digits.append(Digit(owner, count // used[owner], used[owner]))
+            used = math.prod(digit.radix for digit in self.order if digit.owner == owner)
+            digits.append(Digit(owner, count // used, used))
         return Layout({self.axis: tuple(digits)})
 
     def position(self, tile: int, row: Any) -> Any:
@@ -227,6 +225,8 @@ def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
         most = min(REGROUP_ROWS // size, target.lds_bytes // tile_bytes)
         regroup_tiles = largest_power_of_two(repeats[row_side], most)
 
+    result_rows = instruction.result_layout(target.wave_size).digits["row"]
+
     def split(side: int) -> WaveSplit:
         tiles = regroup_tiles if side == row_side and regroup_tiles else repeats[side]
         store_run = store_length(dots) if side == row_side and solution.wide_stores else 1
@@ -234,7 +234,7 @@ def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
         orders = {
             ()
             if reads_transposed(target, factor, k, path)
-            else _row_order(factor, k, instruction, tiles, store_run)
+            else _row_order(factor, k, result_rows, tiles, store_run)
             for factor in dots.factors(side)
         }
         order = orders.pop() if len(orders) == 1 else ()  # the plain order suits every operand
@@ -306,19 +306,28 @@ def store_length(dots: DotLoop) -> int:
 
 
 def _row_order(
-    factor: Factor, depth_axis: str, instruction: MatrixInstruction, tiles: int, store_run: int
-) -> tuple[tuple[str, int], ...]:
-    """The order of a wave's rows that gives the widest reads of them, or else the widest stores."""
-    window, scale, run = factor.window, factor.scale, instruction.row_run
+    factor: Factor, depth_axis: str, results: Sequence[Digit], tiles: int, store_run: int
+) -> tuple[Digit, ...]:
+    """The order of a wave's rows that gives the widest reads of them, or else the widest stores.
+
+    `results` spells the rows of one matrix instruction's result.
+    """
+    window, scale = factor.window, factor.scale
     if window.contiguous != depth_axis:  # one access then serves several tiles
-        return (
-            ("tile", largest_power_of_two(tiles, ACCESS_BYTES * 8 // window.tensor.dtype.bits)),
-        )
+        most = ACCESS_BYTES * 8 // window.tensor.dtype.bits
+        return (Digit("tile", largest_power_of_two(tiles, most)),)
+    run, groups, runs = (digit.radix for digit in results)
     pack = largest_power_of_two(tiles, store_run // run)
+    are_shuffled = isinstance(scale, Window) and scale.tensor.blocking == SHUFFLED_SCALES
+    if run == 1 and pack < store_run and not are_shuffled:  # the lanes take turns row by row
+        own = largest_power_of_two(runs, store_run)
+        pack = largest_power_of_two(tiles, store_run // own)
+        return Digit("row", own, groups), Digit("tile", pack), Digit("row", groups)
     if pack == 1:
         return ()
-    order = (("row", run), ("tile", pack))
-    if not (isinstance(scale, Window) and scale.tensor.blocking == SHUFFLED_SCALES):
+    order = Digit("row", run), Digit("tile", pack)
+    if not are_shuffled:
         return order
     # A dword of shuffled scales serves rows 16 apart, which must stay one lane's.
-    return (*order, ("row", 16 // (run * pack)), ("tile", 2)) if tiles % (2 * pack) == 0 else ()
+    apart = Digit("row", 16 // (run * pack), run), Digit("tile", 2, pack)
+    return (*order, *apart) if tiles % (2 * pack) == 0 else ()

@@ -4,6 +4,8 @@ An item's last K tile is taken first. It alone can be ragged, so it alone needs 
 out of the loop. The other tiles are whole, and are read through a buffer that slides along k. Rows
 past the edge need no mask: what they bring reaches only results that are not stored. What lies
 past the end along k would reach all results, so it is skipped, or cleared once it is loaded.
+
+With a stagger, the first whole tiles are skipped, and the buffer returns to them after the others.
 """
 
 from __future__ import annotations
@@ -17,8 +19,9 @@ from typing import NamedTuple
 from rocroller import expr
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.fit import KEPT_OFFSETS
+from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.operands import OperandTile
-from rocroller.amd.wave import Buffer, Registers, Value, Wave, bytes_of, masked, words_for
+from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, bytes_of, masked, words_for
 from rocroller.compute.machine import Bind
 from rocroller.contract import Predicate
 from rocroller.dtypes import u32
@@ -38,6 +41,15 @@ class TileRequest(NamedTuple):
     wanted: Int = 1
 
 
+class _Unfinished(NamedTuple):
+    """A load of the ragged tile. `narrow` has its bytes, if they are not yet `into` their place."""
+
+    request: TileRequest
+    into: Registers
+    narrow: list[Field]
+    then: Callable[[], None]
+
+
 class GlobalLoads:
     def __init__(
         self,
@@ -46,6 +58,7 @@ class GlobalLoads:
         item: Item,
         bind: Bind,
         accesses: int,
+        skipped: Int,
     ) -> None:
         self._wave, self._operand = wave, operand
         window, split, k = operand.window, operand.split, operand.geometry.dots.depth_axis
@@ -55,6 +68,7 @@ class GlobalLoads:
         self._loop_stride = self._stride
         if accesses > KEPT_OFFSETS and operand.lines > 1:
             self._loop_stride = wave.variable(self._stride)
+        self.keeps_offsets = accesses <= KEPT_OFFSETS and operand.tensor.align == ACCESS_BYTES
         self.predicates = [addressing.within_reach({line_axis: operand.lines}, operand.line_bytes)]
         self.predicates += self._tail_predicates(addressing)
 
@@ -67,10 +81,11 @@ class GlobalLoads:
         self._lines_left, self._bits_left = operand.cover(rows, k_left)
 
         self._addressing, self._bind, self._item, self._rows = addressing, bind, item, rows
-        self._k_left, self._last = k_left, last
+        self._k_left, self._last, self._skipped = k_left, last, skipped
         # For scales that serve several K tiles: how many of those the sliding buffer has passed.
-        self._age = wave.variable(item.k_first % operand.lifetime) if operand.lifetime > 1 else 0
-        self._unfinished: deque[Callable[[], None]] = deque()
+        age = (item.k_first + skipped) % operand.lifetime
+        self._age = wave.variable(age) if operand.lifetime > 1 else 0
+        self._unfinished: deque[_Unfinished] = deque()
         self._step = operand.line_bytes if operand.k_in_line else operand.lines * self._stride
 
     def open(self, exists: Int, more: Int) -> None:
@@ -83,8 +98,13 @@ class GlobalLoads:
         is_exact = operand.k_in_line or operand.widest_access < 4
         line_bytes = ceil_div(bits, 8) if is_exact else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
-        start = wave.offset(self._start_of_k, self._item.k_first // operand.lifetime, self._step)
-        self._whole = wave.buffer(start, self._window(exists, more))
+        self._whole = wave.buffer(self._whole_tile(self._skipped), self._window(exists, more))
+        if self._skipped != 0:
+            self._home = wave.buffer(self._whole_tile(0), 0)
+
+    def _whole_tile(self, number: Int) -> Value:
+        index = (self._item.k_first + number) // self._operand.lifetime
+        return self._wave.offset(self._start_of_k, index, self._step)
 
     @cached_property
     def _start_of_k(self) -> Value:
@@ -135,22 +155,24 @@ class GlobalLoads:
                 wave.load(part, *place, piece, self._operand.caching)
             narrow += [] if in_place else bytes_of(part, 0, piece)
 
-        def finish() -> None:
-            if narrow:
-                wave.gather(narrow, into)
-            if self._operand.brings_padding:
-                self._clear_past_end(request, into)
-            then()
-
         if ragged:
-            self._unfinished.append(finish)
+            self._unfinished.append(_Unfinished(request, into, narrow, then))
             self.flush(NARROW_LOADS_IN_FLIGHT // max(len(narrow) // piece, 1))
 
     def flush(self, keep: int = 0) -> None:
         """Puts the bytes of narrow loads in place. That waits for them, so it is put off."""
-        with self._wave.scope():
-            while len(self._unfinished) > keep:
-                self._unfinished.popleft()()
+        wave, operand = self._wave, self._operand
+        loads = [self._unfinished.popleft() for _ in range(len(self._unfinished) - keep)]
+        with wave.scope():
+            for load in loads:
+                if load.narrow:
+                    wave.gather(load.narrow, load.into)
+            if loads and operand.brings_padding:
+                with wave.when(less(self._k_left, operand.depth)):
+                    for load in loads:
+                        self._clear_past_end(load.request, load.into)
+            for load in loads:
+                load.then()
 
     def advance(self, tiles: int, exists: Int, more: Int) -> None:
         """Slides on by some K tiles. If there is none there, the buffer is left empty."""
@@ -159,6 +181,16 @@ class GlobalLoads:
             self._wave.assign(age, select(less(age, lifetime - 1), age + 1, 0))
             step = select(less(0, age), 0, step)
         self._wave.advance(self._whole, step, self._window(exists, more))
+
+    def return_to_skipped(self, tiles_left: Int) -> None:
+        """If so many tiles are left as were skipped."""
+        if self._skipped == 0:
+            return
+        wave, lifetime = self._wave, self._operand.lifetime
+        is_time = expr.equal(tiles_left, self._skipped)
+        wave.return_to(self._whole, self._home, is_time)
+        if lifetime > 1:
+            wave.assign(self._age, select(is_time, self._item.k_first % lifetime, self._age))
 
     def _window(self, exists: Int, more: Int) -> Int:
         return select(exists, self._whole_bytes + more * self._step, 0)
@@ -169,7 +201,7 @@ class GlobalLoads:
         for i in range(len(words)):
             first = (request.byte + 4 * i) * 8
             mask = sum(self._kept(first, at, field) for at in range(0, 32, field))
-            wave.set(words[i], wave.compute("and", u32, [words[i]], [wave.value(mask)]))
+            wave.compute("and", u32, [words[i]], [wave.value(mask)], into=[words[i]])
 
     def _kept(self, word: Int, at: int, count: int) -> Int:
         """Of `count` bits of one row from bit `at` of a word, a mask of those before its end."""

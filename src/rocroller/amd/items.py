@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rocroller.amd import passes
+from rocroller.amd.deferred_stores import DeferredStores
 from rocroller.amd.epilogue import Regrouping, load_vectors, store_in_place
 from rocroller.amd.machine import WaveMachine
 from rocroller.amd.main_loop import MainLoop, clear, new_accumulators
@@ -48,6 +49,7 @@ class PipelinedItems:
         self._sums = WaveSums(wave, plan.geometry, self._accumulators)
         self._opening = plan.opening and (plan.opening, passes.run(plan.opening)[-1][1])
         self.lds_bytes = max(steps.lds_bytes, self._opening[1].lds_bytes if self._opening else 0)
+        self._deferred: DeferredStores | None = None
         self.workspace_bytes: Int = 0
         if self.work.shares_tiles:
             self.workspace_bytes, counters_fit = self._sums.workspace(self.work)
@@ -63,7 +65,10 @@ class PipelinedItems:
             count = wave.materialize(self.work.item_count(self._worker))
         index = wave.variable(0)
         if self._steps.first_loads is not None:
-            clear(wave, self._accumulators)
+            for registers in self._accumulators.values():
+                wave.carry(registers)
+        if self._plan.solution.deferred_stores:
+            self._deferred = DeferredStores(wave)
         with wave.loop():
             if self._steps.first_loads is None:
                 wave.leave_unless(less(index, count))
@@ -91,16 +96,23 @@ class PipelinedItems:
 
     def _overlapped_item(self, index: Int, count: Int, first_loads: Sequence[Step]) -> None:
         """There is one more of these than there are items, to end the last."""
-        wave = self._wave
+        wave, prefetches = self._wave, self._plan.solution.prefetch_vectors
         with wave.section("prologue"):
+            before = self._turn(index - 1)
+            if prefetches:  # ahead of the first loads, which take much longer
+                with wave.when(less(0, index)):
+                    load_vectors(before.values, self._plan.geometry)
             main_loop = self._main_loop(self._turn(index))
-            with wave.when(less(index, count)):
+            with (wave.usually if prefetches else wave.when)(less(index, count)):
                 main_loop.prologue(first_loads)
-            with wave.when(less(0, index)), wave.section("the tile before"):
-                self._end(self._turn(index - 1))
-            wave.leave_unless(less(index, count))
-            self._run(main_loop, self._steps)
-        self._barriers(self._steps.after_loop)
+            with wave.usually(less(0, index)), wave.section("the tile before"):
+                self._end(before)
+            with wave.when(less(index, count)):
+                self._run(main_loop, self._steps)
+                self._barriers(self._steps.after_loop)
+        if self._deferred:
+            self._deferred.issue_rest()
+        wave.leave_unless(less(index, count))
 
     def _turn(self, index: Int) -> _Turn:
         item = Item(*map(self._wave.materialize, self.work.item(self._worker, index)))
@@ -129,7 +141,7 @@ class PipelinedItems:
 
     def _run(self, main_loop: MainLoop, steps: Steps) -> None:
         main_loop.prologue(steps.prologue)
-        main_loop.loop(steps.loop)
+        main_loop.loop(steps, self._deferred)
         self._machine.predicates += main_loop.predicates
 
     def _barriers(self, steps: Sequence[Step]) -> None:
@@ -152,13 +164,15 @@ class PipelinedItems:
                     case Action.STORE:
                         self._store(turn)
                         merged.close()
-                    case Action.CLEAR:
-                        clear(wave, self._accumulators)
 
     def _store(self, turn: _Turn) -> None:
         geometry, indices = self._plan.geometry, turn.indices
         with self._wave.section("epilogue"):
             if geometry.regroup_tiles:
                 Regrouping(self._wave, geometry, self._accumulators).store(self._machine, indices)
+            elif self._deferred:
+                with self._deferred.collected(self._machine) as start:
+                    count = self._plan.solution.deferred_stores
+                    store_in_place(turn.values, geometry, self._accumulators, count, start)
             else:
                 store_in_place(turn.values, geometry, self._accumulators)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from typing import TypeAlias
 
 from rocroller import expr
 from rocroller.amd.addressing import Addressing
+from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.packing import packed, unpacked
 from rocroller.amd.steps import SCRATCH
 from rocroller.amd.wave import OUT_OF_RANGE, Buffer, Wave, masked, words_for
@@ -19,14 +22,17 @@ from rocroller.layout import Layout
 from rocroller.program.ir import Window
 from rocroller.program.runs import Run
 
+Deferred: TypeAlias = list[Callable[[], None]]  # each issues one store
 KEPT_MASKS = 8  # with more accesses along the fast axis, their masks are recomputed at each use
 
 
 class WaveMachine:
-    """`predicates` collects what its accesses need of a launch."""
+    """`predicates` collects what its accesses need of a launch, and `deferred`, while it is set,
+    the stores to tensors."""
 
     def __init__(self, wave: Wave) -> None:
         self._wave, self.predicates = wave, list[Predicate]()
+        self.deferred: Deferred | None = None
         self.alu: Alu = wave
         self.threads, self.wave_size = math.prod(wave.block), wave.target.wave_size
         self.registers = wave.target.register_budget(self.threads)
@@ -135,17 +141,20 @@ class _BufferAccess:
             self._start = wave.offset(self._start, first, stride)
             self._own = self._own + in_wave * stride
             self._left[axis] = bind(window.limit(axis)) - first - in_wave
+            if axis == self._fast:  # the same from the wave's first, and its furthest lane's first
+                self._wave_left = bind(window.limit(axis)) - first
+                self._last_lane = expr.bounds(in_wave)[1]
             last = layout.offsets(axis)[-1] if axis == self._fast else 0
             reach[axis] = expr.bounds(in_wave)[1] + last + 1
         machine.predicates.append(addressing.within_reach(reach))
-        self._reach, self._predicates = reach, machine.predicates
+        self._reach, self._machine = reach, machine
         self._line: tuple[list[Int], Buffer] | None = None
 
     def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         dtype, elements = self._window.tensor.dtype, []
         if not all(row.is_common for row in rows):
-            self._predicates.append(self._addressing.gathers_within_reach(self._reach))
-        for access, buffer, offset in self._accesses(run, rows):
+            self._machine.predicates.append(self._addressing.gathers_within_reach(self._reach))
+        for access, buffer, offset in self._accesses(run, self._aligned(run), rows):
             width = dtype.bytes_for(access.length)
             into = self._wave.registers(words_for(width))
             self._wave.load(into, buffer, offset, width)
@@ -153,16 +162,46 @@ class _BufferAccess:
         return elements
 
     def store(self, run: Run, elements: Elements) -> None:
+        """ROCm allows unaligned accesses, so only a line's end has to be stored in small ones."""
+        window, fast = self._window, self._fast
+        aligned = self._aligned(run)
+        widest = min(ACCESS_BYTES * 8 // window.tensor.dtype.bits, run.length)
+        if fast is None or fast != window.contiguous or aligned == widest:
+            self._store(run, elements, aligned, self._machine.deferred)
+            return
+        self._store(run, elements, widest, self._machine.deferred)
+        left = self._wave_left - run.start[fast]
+        ends_here = expr.select(less(0, left), less(left, self._last_lane + run.length), 0)
+        with self._wave.when(ends_here):
+            self._store(run, elements, aligned)
+
+    def _store(
+        self, run: Run, elements: Elements, length: int, deferred: Deferred | None = None
+    ) -> None:
         dtype = self._window.tensor.dtype
-        for i, (access, buffer, offset) in enumerate(self._accesses(run)):
+        for i, (access, buffer, offset) in enumerate(self._accesses(run, length)):
             data = packed(self._wave, dtype, elements[i * access.length : (i + 1) * access.length])
-            self._wave.store(data, buffer, offset, dtype.bytes_for(access.length))
+            store = data, buffer, offset, dtype.bytes_for(access.length)
+            if deferred is None:
+                self._wave.store(*store)
+            else:
+                deferred.append(self._wave.deferred_store(*store))
+
+    def _aligned(self, run: Run) -> int:
+        """The elements of a run that lie all inside the tensor, or all outside."""
+        return min(self._window.access_length(self._fast), run.length) if self._fast else run.length
 
     def _accesses(
-        self, run: Run, rows: Sequence[Gathered] = ()
+        self, run: Run, length: int, rows: Sequence[Gathered] = ()
     ) -> Iterator[tuple[Run, Buffer, Int]]:
+        """One that is `length` long is dropped unless it is wholly inside."""
         wave, fast, own = self._wave, self._fast, self._own
-        buffer = self._buffer(run, [row for row in rows if row.is_common])
+        line = run
+        if self._machine.deferred is not None:  # one buffer then serves all, to hold few SGPRs
+            line = run._replace(start={**run.start, **dict.fromkeys(self._slow, 0)})
+            own = sum((run.start[axis] * self._strides[axis] for axis in self._slow), own)
+            self._machine.predicates.append(self._all_within_reach)
+        buffer = self._buffer(line, [row for row in rows if row.is_common])
         in_line = [self._wanted, *(less(run.start[a], self._left[a]) for a in self._slow)]
         for row in rows:
             in_line.append(row.exists)
@@ -171,7 +210,7 @@ class _BufferAccess:
         if fast is None:
             yield run, buffer, masked(own, *in_line)
             return
-        length = min(self._window.access_length(fast), run.length)
+        last = length - self._aligned(run)
         recomputes = len(self._layout.offsets(fast)) // length > KEPT_MASKS
         if recomputes:
             for shared in (masked(own, *in_line), self._left[fast]):
@@ -179,8 +218,13 @@ class _BufferAccess:
         for access in run.cut(length):
             offset = own + access.start[fast] * self._strides[fast]
             with wave.scope(recomputes):
-                inside = less(access.start[fast], self._left[fast])
+                inside = less(access.start[fast] + last, self._left[fast])
                 yield access, buffer, masked(offset, *in_line, inside)
+
+    @cached_property
+    def _all_within_reach(self) -> Predicate:
+        slow = {axis: self._reach[axis] + self._layout.offsets(axis)[-1] for axis in self._slow}
+        return self._addressing.within_reach(self._reach | slow)
 
     def _buffer(self, run: Run, rows: Sequence[Gathered]) -> Buffer:
         wave = self._wave

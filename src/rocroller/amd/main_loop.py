@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from rocroller.amd.deferred_stores import DeferredStores
 from rocroller.amd.geometry import Geometry
 from rocroller.amd.multiply import Accumulators, ResultTile, WaveMultiplier
 from rocroller.amd.operand_steps import OperandSteps
@@ -14,7 +15,7 @@ from rocroller.amd.steps import FROM_MEMORY, Action, Step, Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.machine import Bind
 from rocroller.contract import Predicate
-from rocroller.expr import less
+from rocroller.expr import Int, less, maximum
 from rocroller.program.work import Item
 
 
@@ -31,11 +32,13 @@ class MainLoop:
         self._wave, self._plan, self._accumulators = wave, plan, accumulators
         geometry = self._geometry = plan.geometry
         wave.expect(plan.unroll * plan.least_tile_length)
+        skipped = wave.materialize(_skipped_tiles(plan, item))
         self._operands = {
-            name: OperandSteps(wave, buffering, steps.lds.get(name, ()), item, bind)
+            name: OperandSteps(wave, buffering, steps.lds.get(name, ()), item, bind, skipped)
             for name, buffering in plan.bufferings.items()
         }
         self._tiles_left = wave.variable(item.k_count)
+        self._last_tile = plan.unroll if steps.first_trip else plan.unroll - 1  # of the body
         self._multiplier = WaveMultiplier(wave, geometry, self._operands, accumulators)
 
     @property
@@ -46,22 +49,28 @@ class MainLoop:
         for step in steps:
             self._step(step, is_ragged=step.tile == 0)
 
-    def loop(self, steps: Sequence[Step]) -> None:
-        wave = self._wave
+    def loop(self, steps: Steps, deferred: DeferredStores | None = None) -> None:
+        wave, unroll = self._wave, self._plan.unroll
         wave.note("main loop")
         self._flush()
-        self._stagger(late=True)
+        self._shift_turns(late=True)
         with wave.loop(hot=True):
-            tile_start = wave.length
-            for step in steps:
-                self._step(step, is_ragged=False)
-                if step.action is Action.NEXT:
-                    if step.tile:  # the first also makes the loop's invariants
-                        wave.expect(
-                            (wave.length - tile_start) * (self._plan.unroll - step.tile - 1)
-                        )
-                    tile_start = wave.length
-        self._stagger(late=False)
+            if steps.first_trip:
+                self._trip(steps.first_trip)
+                wave.repeat_from_here()
+            length = len(steps.loop) // unroll
+            for number in range(unroll):
+                start = wave.length
+                if deferred:
+                    deferred.issue_next(number, unroll)
+                self._trip(steps.loop[number * length : (number + 1) * length])
+                if number:  # the first also makes the loop's invariants
+                    wave.expect((wave.length - start) * (unroll - number - 1))
+        self._shift_turns(late=False)
+
+    def _trip(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._step(step, is_ragged=False)
 
     def _step(self, step: Step, is_ragged: bool) -> None:
         wave, tile = self._wave, step.tile or 0
@@ -73,24 +82,25 @@ class MainLoop:
             case Action.BARRIER:
                 self._flush()
                 wave.barrier([self._operands[name].region(its) for name, its in step.guards])
-            case Action.MULTIPLY:
+            case Action.MULTIPLY | Action.FIRST_MULTIPLY:
                 assert step.time
+                is_first = step.action is Action.FIRST_MULTIPLY
                 with wave.high_priority() if self._plan.solution.ping_pong else nullcontext():
-                    self._multiplier.multiply(tile, step.part or 0, step.time)
+                    self._multiplier.multiply(tile, step.part or 0, step.time, is_first)
             case Action.NEXT:
                 self._next(tile + 1)
             case _:
                 operand = self._operands[step.operand]
-                with wave.scope(is_ragged and step.action is not Action.LDS_READ):
+                with wave.scope(is_ragged and not operand.keeps_offsets(step)):
                     operand.lower(step, tile, is_ragged)
                 if step.action in FROM_MEMORY:
-                    operand.pass_tile(tile, is_ragged, self._tiles_left)
+                    operand.pass_tile(tile, is_ragged, self._tiles_left, self._plan.unroll)
 
     def _flush(self) -> None:
         for operand in self._operands.values():
             operand.loads.flush()
 
-    def _stagger(self, late: bool) -> None:
+    def _shift_turns(self, late: bool) -> None:
         """In ping-pong, one more barrier puts half of the waves a turn behind, or back in step."""
         if self._plan.solution.ping_pong:
             half, wave = self._geometry.waves // 2, self._wave
@@ -99,10 +109,18 @@ class MainLoop:
 
     def _next(self, done: int) -> None:
         self._wave.deadline(1 - 2 * self._geometry.instruction.cycles / self._geometry.tile_cycles)
-        if done == self._plan.unroll:
-            self._wave.assign(self._tiles_left, self._tiles_left - done)
-            done = 0
+        if done == self._last_tile + 1:
+            self._wave.assign(self._tiles_left, self._tiles_left - self._plan.unroll)
+            done -= self._plan.unroll
         self._wave.leave_unless(less(done, self._tiles_left))
+
+
+def _skipped_tiles(plan: AmdPlan, item: Item) -> Int:
+    """The whole K tiles that a stagger leaves for last. Those before them fill some loop bodies."""
+    if plan.solution.stagger == 1:
+        return 0
+    bodies = item.tile % plan.solution.stagger + 1
+    return maximum(item.k_count - 1 - bodies * plan.unroll, 0)
 
 
 def new_accumulators(wave: Wave, geometry: Geometry) -> Accumulators:

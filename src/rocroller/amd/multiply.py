@@ -79,10 +79,12 @@ class WaveMultiplier:
         )
         self._dequantiser = Dequantiser(wave, self._is_thin)
         self._tile = self._phase = 0
+        self._started: set[ResultTile] = set()
         self._dequantising = 0  # instructions that the last fragment took
         self._ready: dict[tuple[Factor, int, int], Registers] = {}
 
-    def multiply(self, tile: int, phase: int, time: Interval) -> None:
+    def multiply(self, tile: int, phase: int, time: Interval, is_first: bool) -> None:
+        """In the K tile that `is_first`, an accumulator is not read until it has been written."""
         wave, geometry = self._wave, self._geometry
         self._tile, self._phase, self._ready = tile, phase, {}
         if phase == 0 or not self._scales_stay:
@@ -98,8 +100,11 @@ class WaveMultiplier:
             wave.deadline(time.start + i * pace)
             result = ResultTile(geometry.dots.dots[product.dot].accumulator, *product[2:])
             total = self._accumulators[result]
+            is_unset = is_first and result not in self._started
             if not geometry.sum_steps:
-                wave.multiply(geometry.instruction, total, (a, b), total, self._mx_scales(product))
+                scales = self._mx_scales(product)
+                wave.multiply(geometry.instruction, total, (a, b), 0 if is_unset else total, scales)
+                self._started.add(result)
                 continue
             addend = sums.pop(result, None)
             into = addend or wave.registers(len(total))
@@ -108,7 +113,8 @@ class WaveMultiplier:
                 sums[result] = into
             else:
                 wave.deadline(time.start + (i + SCALING_LAG) * pace)
-                self._add_scaled(total, into, product)
+                self._add_scaled(total, into, product, is_unset)
+                self._started.add(result)
 
     @property
     def _scales_stay(self) -> bool:
@@ -172,7 +178,9 @@ class WaveMultiplier:
         assert a and b
         return a.place, b.place
 
-    def _add_scaled(self, total: Registers, sums: Registers, product: _Product) -> None:
+    def _add_scaled(
+        self, total: Registers, sums: Registers, product: _Product, is_unset: bool
+    ) -> None:
         wave = self._wave
         of_rows, (of_column,) = self._scales(product)
         factors = [self._dequantiser.product(of_row, of_column) for of_row in of_rows]
@@ -180,7 +188,9 @@ class WaveMultiplier:
         if (summed_in := self._geometry.instruction.accumulator) is not f32:
             terms = wave.convert(summed_in, f32, terms)
         factors *= len(totals) // len(factors)
-        wave.compute("fma", f32, terms, factors, totals, into=totals)
+        wave.compute(
+            "fma", f32, terms, factors, [0] * len(totals) if is_unset else totals, into=totals
+        )
 
     def _side(
         self, split: WaveSplit, factor: Factor, operands: Mapping[str, OperandSteps]

@@ -56,12 +56,13 @@ class OperandSteps:
         buffers: tuple[int, ...],
         item: Item,
         bind: Bind,
+        skipped: Int,
     ) -> None:
         self._wave, self._buffering, self._buffers = wave, buffering, buffers
         self.operand: OperandTile = buffering.operand
         lines = {access.line for part in buffering.parts for access in part.accesses}
         accesses = self.operand.pieces if self.operand.in_lds else len(lines)
-        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses)
+        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses, skipped)
         self._origin = lane_origin(self.operand, wave.index, wave.lane)
         words = max(part.words for part in buffering.parts)
         self._ring = [
@@ -78,6 +79,10 @@ class OperandSteps:
         """Whether a K tile's fragments all have registers at the same time."""
         return len(self._buffering.parts) == 1
 
+    def keeps_offsets(self, step: Step) -> bool:
+        """Whether a step for the ragged tile has the loop's offsets, so that they serve both."""
+        return step.action is Action.LDS_READ or self.loads.keeps_offsets
+
     def region(self, tile: int) -> tuple[str, int]:
         return self.operand.name, tile % len(self._buffers)
 
@@ -91,14 +96,16 @@ class OperandSteps:
         }
         methods[step.action](step, tile, ragged)
 
-    def pass_tile(self, tile: int, ragged: bool, tiles_left: Int) -> None:
-        """Points the loads at what is loaded next."""
+    def pass_tile(self, tile: int, ragged: bool, tiles_left: Int, unroll: int) -> None:
+        """Points the loads at what is loaded next. A stagger ends after whole unrolled bodies."""
         batch = self._buffering.batch
         if ragged or self._starts_batch(tile):
             following = 1 if ragged else tile + batch
             more = expr.minimum(tiles_left - (following + 1), batch - 1) if batch > 1 else 0
             step = self.loads.open if ragged else partial(self.loads.advance, batch)
             step(expr.less(following, tiles_left), more)
+            if not ragged and (following - 1) % unroll == 0:
+                self.loads.return_to_skipped(tiles_left - following)
 
     def fragment(self, tile: int, phase: int, fragment: Fragment) -> list[Field]:
         """Where the bytes of a fragment are during a phase."""

@@ -59,15 +59,23 @@ def remove_dead(steps: Steps, plan: AmdPlan) -> Steps:
 
 
 def overlap_items(steps: Steps, plan: AmdPlan) -> Steps:
-    """Start each item's first loads, and store the item before it while they are under way."""
+    """Start each item's first loads, and store the item before it while they are under way.
+
+    No wait is then left to hide a clearing in, so a copy of the first trip starts the sums.
+    """
     if not plan.solution.overlap_tiles:
         return steps
     clear = [step.action for step in steps.prologue].index(Action.CLEAR)
+    first_trip = (
+        replace(step, action=Action.FIRST_MULTIPLY) if step.action is Action.MULTIPLY else step
+        for step in steps.loop
+    )
     return replace(
         steps,
         first_loads=steps.prologue[:clear],
-        ending=(*steps.ending, steps.prologue[clear]),
         prologue=steps.prologue[clear + 1 :],
+        first_trip=tuple(step.shifted(0, "_first") for step in first_trip),
+        loop=tuple(step.shifted(1, "") for step in steps.loop),
     )
 
 

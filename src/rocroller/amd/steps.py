@@ -18,6 +18,7 @@ class Action(StrEnum):
     LOAD_FRAGMENTS = auto()  # all of them, straight from memory
     CLEAR = auto()  # zeroes the accumulators
     MULTIPLY = auto()  # the matrix instructions of one phase
+    FIRST_MULTIPLY = auto()  # the same, where each sum's first one adds to a zero C
     BARRIER = auto()  # hands the LDS buffers that it guards from one wave to another
     NEXT = auto()  # ends a K tile, and leaves the loop after the last
     MERGE_WAVES = auto()  # adds the sums of waves that shared K; only one of them goes on
@@ -80,7 +81,7 @@ class Steps:
     """Those of one item. `lds` gives the byte offset of each operand's buffers, once placed.
 
     If there are `first_loads`, items overlap: the ending of the item before runs after those, while
-    they are under way.
+    they are under way. A `first_trip` then starts the sums, and the loop goes on from K tile 1.
     """
 
     prologue: tuple[Step, ...]
@@ -89,6 +90,7 @@ class Steps:
     after_loop: tuple[Step, ...] = ()
     after_ending: tuple[Step, ...] = ()
     first_loads: tuple[Step, ...] | None = None
+    first_trip: tuple[Step, ...] = ()
     lds: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lds_bytes: int = 0
 
@@ -100,8 +102,9 @@ class Steps:
 
     def sections(self) -> dict[str, tuple[Step, ...]]:
         """In the order that they run."""
-        own = {"prologue": self.prologue, "loop": self.loop}
         if self.first_loads is None:
-            return own | {"ending": (*self.after_loop, *self.ending, *self.after_ending)}
+            ending = (*self.after_loop, *self.ending, *self.after_ending)
+            return {"prologue": self.prologue, "loop": self.loop, "ending": ending}
         before = {"first loads": self.first_loads, "ending of the item before": self.ending}
+        own = {"prologue": self.prologue, "first trip": self.first_trip, "loop": self.loop}
         return before | own | ({"after the loop": self.after_loop} if self.after_loop else {})

@@ -8,7 +8,7 @@ from `registers` may be written; what the other operations return may be shared.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Literal, NamedTuple, Protocol
@@ -112,11 +112,19 @@ class Wave(ABC):
         """Repeats until `leave_unless`. A hot one is scheduled, and its invariants move out."""
 
     @abstractmethod
+    def repeat_from_here(self) -> None:
+        """What the loop has so far runs only once."""
+
+    @abstractmethod
     def leave_unless(self, test: Int) -> None: ...
 
     @abstractmethod
     def when(self, test: Int) -> AbstractContextManager[None]:
         """Runs only if `test`, which is common to the wave."""
+
+    def usually(self, test: Int) -> AbstractContextManager[None]:
+        """A `when` whose accesses should hold up no later wait for an earlier load."""
+        return self.when(test)
 
     @abstractmethod
     def high_priority(self) -> AbstractContextManager[None]:
@@ -185,10 +193,17 @@ class Wave(ABC):
     def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
         """Slides a buffer `step` bytes on, and resizes it."""
 
+    @abstractmethod
+    def return_to(self, buffer: Buffer, home: Buffer, test: Int) -> None:
+        """Slides a buffer to where another starts if `test`, with no branch."""
+
     # Memory. `width` is in bytes; under 4, it is the low end of a word.
 
     @abstractmethod
     def registers(self, words: int, name: str = "") -> Registers: ...
+
+    def carry(self, registers: Registers) -> None:  # noqa: B027 (LLVM finds this out itself)
+        """Lets a loop's trip read what only the trip before it has written."""
 
     @abstractmethod
     def load(
@@ -200,6 +215,13 @@ class Wave(ABC):
     def store(
         self, data: Registers, buffer: Buffer, offset: Int, width: int, coherent: bool = False
     ) -> None: ...
+
+    @abstractmethod
+    def deferred_store(
+        self, data: Registers, buffer: Buffer, offset: Int, width: int
+    ) -> Callable[[], None]:
+        """Prepares a store of `data` as it is now. The result issues it, even outside the present
+        `when`, provided that has run."""
 
     @abstractmethod
     def load_to_lds(

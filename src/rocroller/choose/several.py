@@ -47,7 +47,7 @@ def ranked(
         most_results * a * b,
     )
     if len(main) < len(command.products):  # what an opening loop rules out, or may
-        joint = [replace(solution, overlap_tiles=False) for solution in joint]
+        joint = [replace(solution, overlap_tiles=False, deferred_stores=0) for solution in joint]
         joint += [replace(solution, k_waves=1) for solution in joint]
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
 

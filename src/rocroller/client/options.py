@@ -247,6 +247,7 @@ _TUNING = (
     switch("nonTemporalA", False, "tell the caches not to keep A"),
     switch("nonTemporalB", False, "tell the caches not to keep B"),
     switch("prefetchVectors", False, "load a fused bias or scale vector before the loop"),
+    Option("stagger", _SMALL, 1, "places along K at which adjacent tiles start"),
     Option("scheduler", read.one_of(*SCHEDULERS), "Priority", " ".join(SCHEDULERS)),
     Option(
         "streamK",
@@ -261,6 +262,7 @@ _TUNING = (
     Option("splitK", read.whole(1, 1024), 1, "workgroups that share each tile"),
     switch("persistent", False, "each workgroup loops over tiles"),
     switch("overlapTiles", False, "and starts its next tile's loads before it stores"),
+    Option("deferredStores", read.whole(0, 64), 0, "and makes so many stores during the next tile"),
     switch("splitInCluster", False, "on Hopper, split-K sums through the cluster's memory"),
     Option("cluster", read.numbers("MxN", 1, 2), (1, 1), "on Hopper, workgroups that share loads"),
     *Option(

@@ -33,6 +33,8 @@ _SAME = {  # Solution field -> the option that is just another name for it
     "nontemporal_a": "nonTemporalA",
     "nontemporal_b": "nonTemporalB",
     "prefetch_vectors": "prefetchVectors",
+    "deferred_stores": "deferredStores",
+    "stagger": "stagger",
     "store_lds": "storeLDS_D",
     "scheduler": "scheduler",
     "split_k": "splitK",

@@ -32,6 +32,8 @@ _RANGES = {
     "xcds": (0, 64),
     "split_k": (1, 1024),
     "workgroups": (0, 2**20),
+    "deferred_stores": (0, 64),
+    "stagger": (1, 64),
 }
 _SHAPES = {  # lengths, and the largest entry
     "tile": ((3,), 2**22),
@@ -80,6 +82,10 @@ class Solution:
         nontemporal_a: On AMD, tell the caches not to keep A, which suits a large operand that is
             read once. Likewise B.
         prefetch_vectors: On AMD, load a bias, or scales of rows or columns, before the loop.
+        deferred_stores: On AMD, with `overlap_tiles`, so many of a lane's stores wait in
+            registers, and are made during the next tile's products.
+        stagger: On AMD, adjacent tiles start at so many different places along K, which spreads
+            their loads over the memory's channels.
     """
 
     tile: tuple[int, int, int] = (64, 64, 64)
@@ -115,6 +121,8 @@ class Solution:
     nontemporal_a: bool = False
     nontemporal_b: bool = False
     prefetch_vectors: bool = False
+    deferred_stores: int = 0
+    stagger: int = 1
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -55,7 +55,8 @@ class Search:
         self._try(shortlist(self._command, self._target, self._sizes, max(budget // 2, 1)), budget)
         for _ in range(budget):  # once the best has no new neighbours, those of the next best
             usable = sorted((s for s in times if math.isfinite(times[s])), key=times.__getitem__)
-            if not any(self._try(neighbours(s, self._target), budget) for s in usable[:2]):
+            steps = (neighbours(s, self._target, self._gpu is not None) for s in usable[:2])
+            if not any(self._try(each, budget) for each in steps):
                 break
         winner = self._first_correct(sorted(times, key=times.__getitem__))
         entry = Entry(winner, round(times[winner], 3), self.timing)

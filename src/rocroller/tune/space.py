@@ -10,10 +10,14 @@ from rocroller.errors import Error
 from rocroller.solution import Solution
 from rocroller.target import Target
 
+_STAGGERS = (1, 8, 32)
 
-def neighbours(solution: Solution, target: Target) -> Iterator[Solution]:
+
+def neighbours(solution: Solution, target: Target, is_measured: bool = False) -> Iterator[Solution]:
     """Each differs in one choice. Many will not fit, which generating them tells."""
-    for change in _changes(solution, target):
+    # The timing model has no memory channels, so it cannot judge a stagger.
+    unmodelled = [{"stagger": n} for n in _STAGGERS] if is_measured and target.is_amd else []
+    for change in (*unmodelled, *_changes(solution, target)):
         try:
             yield replace(solution, **change)
         except Error:
@@ -29,6 +33,7 @@ def _changes(solution: Solution, target: Target) -> Iterator[dict[str, Any]]:
     )
     yield {"group_axis": "n" if solution.group_axis == "m" else "m"}
     plain = {"split_k": 1, "stream_k": "None", "persistent": False, "overlap_tiles": False}
+    plain |= {"deferred_stores": 0}
     splits = solution.split_k
     yield from (plain | {"split_k": count} for count in (splits + 1, splits - 1, 2 * splits))
     if not target.is_amd:
@@ -37,8 +42,10 @@ def _changes(solution: Solution, target: Target) -> Iterator[dict[str, Any]]:
     yield from ({"prefetch": solution.prefetch + step} for step in (1, -1))
     if "lds" in (solution.load_scale_a, solution.load_scale_b):
         yield from ({"scale_tiles": n} for n in (2 * solution.scale_tiles, 1))
-    overlap = {"overlap_tiles": solution.k_waves == 1, "prefetch_vectors": False}
+    overlap = {"overlap_tiles": solution.k_waves == 1, "deferred_stores": solution.deferred_stores}
     yield from (plain | overlap | mode for mode in ({"persistent": True}, {"stream_k": "TwoTile"}))
+    if solution.overlap_tiles:
+        yield from ({"deferred_stores": solution.deferred_stores + step} for step in (4, -4))
     yield {"xcds": 0 if solution.xcds else target.xcds}
     yield {"waves": solution.waves[::-1]}
     yield from ({"k_waves": count} for count in (2 * solution.k_waves, solution.k_waves // 2))

@@ -39,7 +39,7 @@ def allocate(code: list[Inst]) -> Allocation:
     in_loop = []
     for var, (start, end) in intervals.items():
         var.place = var.fixed
-        is_resident, is_in_loop = var.fixed is not None, False
+        is_resident, is_in_loop = var.carried, False
         for top, bottom in hot_loops:
             is_resident |= start < top and bottom <= end
             is_in_loop |= start < bottom and top < end
@@ -70,7 +70,7 @@ def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval
             if register.file:
                 var = register.var
                 if var not in last:
-                    first[var] = at if var.fixed is None else -1
+                    first[var] = -1 if var.carried else at
                 last[var] = at
         if inst.kind not in FLOW:
             continue

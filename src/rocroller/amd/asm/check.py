@@ -170,7 +170,7 @@ def _held(its: Iterable[Reg]) -> _Holds:
 def _misreads(code: list[Inst]) -> Faults:
     """Finds a use before its definition and, once allocated, two live values in one register."""
     graph = flow.blocks(code)
-    given = _held(r for inst in code for r in inst.uses if r.var.fixed is not None)
+    given = _held(r for inst in code for r in inst.uses if r.var.carried)
     for at, views in sorted(_views_at_entries(graph, given).items()):
         holds = dict(views[None] or {})
         for inst in graph[at].code:

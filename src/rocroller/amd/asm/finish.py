@@ -8,7 +8,8 @@ from typing import NamedTuple
 from rocroller import settings, toolchain, trace
 from rocroller.amd.asm import check, text
 from rocroller.amd.asm.accumulators import agpr_choices, move_to_agprs
-from rocroller.amd.asm.allocate import allocate
+from rocroller.amd.asm.allocate import Allocation, allocate
+from rocroller.amd.asm.arguments import loaded_at_start
 from rocroller.amd.asm.branches import within_reach, without_overtaking
 from rocroller.amd.asm.constants import near_their_uses
 from rocroller.amd.asm.hazards import insert_wait_states
@@ -44,6 +45,9 @@ def finish(
     target, isa, threads = wave.target, wave.builder.isa, math.prod(wave.block)
     checking = settings.get("enforce_graph_constraints")
     selected = [*wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
+    offsets = text.argument_offsets(contract)
+    for argument, place in wave.indices.offsets.items():
+        place.offset = offsets[argument]
     for in_agprs in agpr_choices(selected, target, threads):
         with trace.range("accumulators"):
             selected = move_to_agprs(selected, in_agprs, target)
@@ -54,10 +58,7 @@ def finish(
         if checking:
             check.same_meaning(selected, scheduled, "scheduling")
         with trace.range("allocate"):
-            allocation = allocate(scheduled)
-            if allocation.used["s"] > target.scalar_registers:
-                scheduled = near_their_uses(scheduled)
-                allocation = allocate(scheduled)
+            scheduled, allocation = _allocated(scheduled, target)
         if not (shortage := _shortage(allocation.used, target, threads)):
             break
     else:
@@ -74,14 +75,21 @@ def finish(
     if checking:
         check.branches(code, "the last pass")
     with trace.range("text"):
-        offsets = text.argument_offsets(contract)
-        for argument, place in wave.indices.offsets.items():
-            place.offset = offsets[argument]
         assembly = text.assembly(code, allocation, contract, target, lds_bytes, about)
     with trace.range("assemble"):
         code_object = toolchain.assemble_generated(assembly, target.arch)
     held = holdings(scheduled, code) if settings.get("kernel_analysis") else ()
     return AsmCode(assembly, code_object, held)
+
+
+def _allocated(code: list[Inst], target: Target) -> tuple[list[Inst], Allocation]:
+    """Each form of the code holds fewer SGPRs than the one before, and is a little slower."""
+    for form in (loaded_at_start, list, near_their_uses):
+        formed = form(code)
+        allocation = allocate(formed)
+        if allocation.used["s"] <= target.scalar_registers:
+            break
+    return formed, allocation
 
 
 def _shortage(used: dict[str, int], target: Target, threads: int) -> str:

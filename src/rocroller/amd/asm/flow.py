@@ -44,6 +44,18 @@ def in_hot_loops(code: list[Inst]) -> Iterator[Inst]:
             yield inst
 
 
+def on_every_path(code: list[Inst], kinds: frozenset[Kind]) -> int:
+    """The instructions of these kinds that no branch of the code passes over."""
+    count, targets = 0, set[str]()
+    for inst in code:
+        if inst.kind is Kind.BRANCH:
+            targets.add(inst.detail)
+        elif inst.kind is Kind.LABEL:
+            targets.discard(inst.op)
+        count += inst.kind in kinds and not targets
+    return count
+
+
 def rewrite(
     code: list[Inst], transfer: Callable[[list[Inst], State[K]], tuple[list[Inst], State[K]]]
 ) -> list[Inst]:

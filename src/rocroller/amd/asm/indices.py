@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rocroller import expr
+from rocroller.amd.asm.arguments import argument_load
 from rocroller.amd.asm.builder import InstBuilder, Operand
-from rocroller.amd.asm.mir import Inst, Kind, Reg, new
+from rocroller.amd.asm.mir import Kind, Reg, new
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 
@@ -81,8 +82,7 @@ class IndexSelector:
         def load() -> Reg:
             into, block = new("s", argument.size // 4, argument.name), self._argument_block
             offset = self.offsets.setdefault(argument.name, ArgumentOffset(argument))
-            op = "s_load_dword" if argument.size == 4 else "s_load_dwordx2"
-            self._builder.emit(Inst(Kind.SMEM, op, (into, block, offset), (into,), (block,)))
+            self._builder.emit(argument_load(into, block, offset))
             return into
 
         return self._builder.once_in_section(argument.name, load)

@@ -24,11 +24,13 @@ class Var:
 
     The file "" stands for other state that orders instructions, such as SCC or a buffer in LDS.
     `born` is the `moment` from which its value exists, unless it is `mutable`. A `shared` one is
-    remembered by the builder, and so must be written only once.
+    remembered by the builder, and so must be written only once. A `carried` one holds its
+    registers from the kernel's start, since it is read where not every path has written it.
     """
 
     __slots__ = (
         "born",
+        "carried",
         "file",
         "first_id",
         "fixed",
@@ -45,6 +47,7 @@ class Var:
         self.file, self.size, self.name, self.fixed = file, size, name, fixed
         self.place = fixed
         self.mutable = self.shared = self.is_lds = False
+        self.carried = fixed is not None
         self.first_id = self.born = next(_ids)
         self.slices: dict[tuple[int, int], Reg] = {}
 

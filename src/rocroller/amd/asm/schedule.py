@@ -96,6 +96,8 @@ class _Scheduler:
                     return True
                 if source.kind is Kind.VALU and self.is_matrix[i]:
                     return True
+                if source.kind is inst.kind is Kind.BARRIER:  # a signal, and its wait
+                    return True
                 if M0 in source.defs and earlier == recent[-1]:
                     return True
         return False

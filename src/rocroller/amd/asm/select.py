@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, cast
 
 from rocroller import expr
-from rocroller.amd.asm import isa
+from rocroller.amd.asm import flow, isa
 from rocroller.amd.asm.arithmetic import AsmAlu, Into, Vector
 from rocroller.amd.asm.builder import InstBuilder, Operand, Scope
 from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.lanes import Lanes
-from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, SCC, Inst, Kind, Reg, Tag, branch, new
+from rocroller.amd.asm.mir import (
+    BARRIER_ORDER,
+    EXEC,
+    M0,
+    SCC,
+    Inst,
+    Kind,
+    Reg,
+    Tag,
+    Var,
+    branch,
+    new,
+)
 from rocroller.amd.caching import CACHE_CONTROLS, Caching
 from rocroller.amd.wave import IMMEDIATE_LIMIT, Buffer, Field, Registers, Value, Wave
 from rocroller.contract import Argument
@@ -45,6 +57,8 @@ class AmdWave(Wave):
         self._regions: dict[Hashable, Reg] = {}
         self._labels = itertools.count()
         self._exits: list[str] = []
+        self._tops: list[str] = []
+        self._writable: set[Var] = set()
 
     @property
     def length(self) -> int:
@@ -65,15 +79,20 @@ class AmdWave(Wave):
         if hot:
             builder.emit(Inst(Kind.COMMENT, "main loop", detail=True))
         self._exits.append(f"{top}_end")
+        self._tops.append(top)
         with builder.scope(Scope(before=before)):
             self._label(top)
             yield
-        last = builder.last()
+        last, top = builder.last(), self._tops.pop()
         if last and last.kind is Kind.BRANCH:
             last.op, last.operands, last.detail = "s_cbranch_scc1", (top,), top
         else:
             builder.emit(branch("s_branch", top))
         self._label(self._exits.pop())
+
+    def repeat_from_here(self) -> None:
+        self._tops[-1] += "_again"
+        self._label(self._tops[-1])
 
     def leave_unless(self, test: Int) -> None:
         self._skip_unless(test, self._exits[-1])
@@ -85,6 +104,28 @@ class AmdWave(Wave):
         with self.scope():
             yield
         self._label(label)
+
+    @contextmanager
+    def usually(self, test: Int) -> Iterator[None]:
+        """A counted wait must suit the path with the fewest accesses. So where loads and stores
+        share a counter, the other path makes up the number with stores that are dropped."""
+        builder, number = self.builder, next(self._labels)
+        otherwise, end = f".Lelse{number}", f".Lskip{number}"
+        self._skip_unless(test, otherwise)
+        start = builder.length
+        with self.scope():
+            yield
+        counted = self._isa.counters[0].kinds
+        accesses = flow.on_every_path(builder.instructions()[start - builder.length :], counted)
+        if accesses and Kind.STORE in counted:
+            builder.emit(branch("s_branch", end))
+            self._label(otherwise)
+            nowhere, lanes = self.buffer(builder.copy("s", 0, 2), 0), self.value(self.thread)
+            for _ in range(accesses):
+                self.store(cast(Reg, lanes), nowhere, self.thread, 1)
+            self._label(end)
+        else:
+            self._label(otherwise)
 
     @contextmanager
     def high_priority(self) -> Iterator[None]:
@@ -157,13 +198,23 @@ class AmdWave(Wave):
         self.builder.salu("s_addc_u32", words[1], words[1], 0)
         self.indices.into(words[2], size)
 
+    def return_to(self, buffer: Buffer, home: Buffer, test: Int) -> None:
+        self.indices.test(test)
+        for word, homes in ((_words(buffer)[i], _words(home)[i]) for i in (0, 1)):
+            self.builder.salu("s_cselect_b32", word, homes, word)
+
     def registers(self, words: int, name: str = "") -> Reg:
         if words > isa.FILE_REGISTERS:  # no need to finish the kernel to know that it cannot fit
             raise OutOfRegistersError(
                 f"the {name} alone need {words} VGPRs, and {self.target.name} has "
                 f"{isa.FILE_REGISTERS}; use a smaller tile, or load through LDS"
             )
-        return new("v", words, name)
+        registers = new("v", words, name)
+        self._writable.add(registers.var)
+        return registers
+
+    def carry(self, registers: Registers) -> None:
+        cast(Reg, registers).var.carried = True
 
     def load(
         self, into: Registers, buffer: Buffer, offset: Int, width: int, caching: Caching = "plain"
@@ -184,6 +235,19 @@ class AmdWave(Wave):
         operands = (*uses, self._isa.no_offset)
         self.builder.emit(Inst(Kind.STORE, op, operands, (), uses, f"offen {suffix}", sent))
 
+    def deferred_store(
+        self, data: Registers, buffer: Buffer, offset: Int, width: int
+    ) -> Callable[[], None]:
+        sent = self.builder.in_vgpr(cast(Reg, data))
+        if sent.var in self._writable:
+            sent = self.builder.copy("v", sent)
+        sent.var.name = "deferred results"
+        lanes, _ = self._address(offset, IMMEDIATE_LIMIT)
+        for registers in (sent, lanes, _words(buffer)):
+            self.carry(registers)
+        place = self.per_lane(lanes) + _immediate(offset, IMMEDIATE_LIMIT)
+        return lambda: self.store(sent, buffer, place, width)
+
     def load_to_lds(
         self,
         address: Int,
@@ -193,9 +257,9 @@ class AmdWave(Wave):
         region: Hashable,
         caching: Caching = "plain",
     ) -> None:
-        lanes, _ = self._address(offset, 1)  # an immediate would move the LDS address too
         base, constant = expr.split_constant(address)
         self.builder.salu("s_add_u32", M0, self.indices.get(base), constant)
+        lanes, _ = self._address(offset, 1)  # an immediate would move the LDS address too
         op, operands = isa.BUFFER_LOADS[width], (lanes, _words(buffer), self._isa.no_offset)
         defs, uses = (self._region(region),), (lanes, _words(buffer), M0)
         suffix = " ".join(filter(None, ("offen", self._controls.load(caching).modifiers, "lds")))
@@ -350,7 +414,7 @@ class AmdWave(Wave):
     def _address(self, address: Int, limit: int) -> tuple[Reg, str]:
         """A register, and the immediate that its field can hold: LLVM would truncate more."""
         base, constant = expr.split_constant(address)
-        immediate = constant % limit if constant > 0 else 0
+        immediate = _immediate(address, limit)
         lanes = self.builder.in_vgpr(self.indices.get(base + (constant - immediate)))
         return lanes, f"offset:{immediate}" if immediate else ""
 
@@ -363,6 +427,10 @@ class AmdWave(Wave):
         picks = [4 * sources.index(cast(Reg, word)) + byte for word, byte in bytes_]
         selector = int.from_bytes(bytes(picks).ljust(4, bytes([_ZERO_BYTE])), "little")
         return self.builder.valu("v_perm_b32", into, sources[-1], sources[0], selector)
+
+
+def _immediate(address: Int, limit: int) -> int:
+    return max(expr.split_constant(address)[1], 0) % limit
 
 
 def _words(buffer: Buffer) -> Reg:

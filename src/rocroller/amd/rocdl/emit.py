@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +59,7 @@ class RocdlWave(Wave):
         self._controls = CACHE_CONTROLS[target.family]
         self._known: ChainMap[Expr, str] = ChainMap()
         self._exits: list[str] = []
+        self._tops: list[str] = []
         self._operations = 0  # arithmetic and matrix instructions: only LLVM knows the rest
         self._at_loop_top = False  # of a hot loop: nothing has read or filled LDS yet
         self._top_barrier: int | None = None
@@ -112,13 +113,19 @@ class RocdlWave(Wave):
     @contextmanager
     def loop(self, hot: bool = False) -> Iterator[None]:
         top = self._f.label()
+        self._tops.append(top)
         self._exits.append(self._f.label())
         self._jump(top, top)
         self._at_loop_top = hot
         with self._scope():
             yield
         self._at_loop_top, self._top_barrier = False, None
-        self._jump(top, self._exits.pop())
+        self._jump(self._tops.pop(), self._exits.pop())
+
+    def repeat_from_here(self) -> None:
+        top = self._tops[-1] = self._f.label()
+        self._jump(top, top)
+        self._at_loop_top, self._top_barrier = True, None
 
     def leave_unless(self, test: Int) -> None:
         self._continue_if(test, self._exits[-1])
@@ -194,6 +201,12 @@ class RocdlWave(Wave):
         own = cast(_Buffer, buffer)
         self._point(own, self.offset(self._address(own), 1, step), self._index(size))
 
+    def return_to(self, buffer: Buffer, home: Buffer, test: Int) -> None:
+        f, own = self._f, cast(_Buffer, buffer)
+        choices = f"{self._address(cast(_Buffer, home))}, {self._address(own)}"
+        address = f.let(f"llvm.select {self._holds(test)}, {choices} : i1, i64")
+        self._point(own, address, f.fetch(own.size, "i32"))
+
     def registers(self, words: int, name: str = "") -> Cells:
         return Cells(self._f.slot(f"!llvm.array<{words} x i32>"), range(words))
 
@@ -211,6 +224,13 @@ class RocdlWave(Wave):
         operands = f"{self._sent(data, width)}, {self._in_buffer(buffer, offset)}"
         control = self._controls.store(coherent).bits
         self._f.do(f"rocdl.raw.ptr.buffer.store {operands}, {control} : {_bytes(width)}")
+
+    def deferred_store(
+        self, data: Registers, buffer: Buffer, offset: Int, width: int
+    ) -> Callable[[], None]:
+        held = self.registers(len(data))
+        self.set(held, [data[i] for i in range(len(data))])
+        return partial(self.store, held, buffer, self.variable(offset), width)
 
     def load_to_lds(
         self,
