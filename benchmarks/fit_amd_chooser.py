@@ -1,6 +1,6 @@
 """Fits the constants of the AMD chooser's estimate to the timing model. Nothing is measured.
 
-    python benchmarks/fit_amd_chooser.py collect [--problems 144] [--jobs 2]
+    python benchmarks/fit_amd_chooser.py collect [--problems 270] [--jobs 2]
     python benchmarks/fit_amd_chooser.py fit [--write] [--jobs 2]
 
 `collect` goes on from where it stopped. When the timing model or the kernels have changed, give it
@@ -10,6 +10,7 @@
 import argparse
 import math
 import random
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -27,7 +28,16 @@ from rocroller.choose.amd.gemm import ranked_by
 from rocroller.choose.amd.request import Request
 from rocroller.choose.amd.resources import resources_of
 from rocroller.choose.amd.schedules import schedules_of
-from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Command, Operand, Tensor, gemm, node
+from rocroller.command import (
+    SCALE_BLOCK,
+    SHUFFLED_SCALES,
+    Blocking,
+    Command,
+    Operand,
+    Tensor,
+    gemm,
+    node,
+)
 from rocroller.errors import Error, InternalError
 from rocroller.target import lookup
 from rocroller.tune import workers
@@ -42,6 +52,7 @@ KINDS = [
     for epilogue in ("none", "blas")
     for inputs, scales in (("bf16", ""), ("fp8", ""), ("fp4", "plain"), ("fp4", "shuffled"))
 ]
+KINDS += [("fp8", "", "vectors", "", "B"), ("fp4", "shuffled", "none", "", "B")]
 TRANSPOSED_KINDS = [
     ("bf16", "", "none", "B"),
     ("bf16", "", "blas", "B"),
@@ -69,12 +80,18 @@ START = Constants(
     round_trip=1.2,
     queueing=0.2,
     store_bytes=8,
-    overlapped_stores=0.9,
+    store_line=3,
+    hiding_trips=0.5,
+    deferred_port=0.5,
+    refetched=0.5,
+    pair_loads=1.2,
     issue=4,
     arithmetic_stall=1,
     code_fetch=5,
     barrier=100,
     barrier_stall=200,
+    second_barrier=0.3,
+    lds_exposed=0.03,
     setup=10,
     filling=0.3,
     epilogue=60,
@@ -94,7 +111,7 @@ SEARCH = chooser_fit.Search(
     START,
     most=dict.fromkeys(["memory_efficiency", "streaming_efficiency", "write_efficiency"], 1)
     | {"shared_hits": 0.4, "lagging_hits": 0.5}
-    | {"overlapped_stores": 1, "exposed": 1, "throttle_onset": 0.9},
+    | {"deferred_port": 1, "refetched": 1, "exposed": 1, "throttle_onset": 0.9},
     prior_weight=0.1,
 )
 
@@ -102,11 +119,12 @@ SEARCH = chooser_fit.Search(
 class Problem(NamedTuple):
     inputs: str
     scales: str  # "", "plain", "shuffled", or "groups" with zero points
-    epilogue: str  # "none", or "blas" for alpha·A·B + beta·C with beta = 0
+    epilogue: str  # "none", "blas" for alpha·A·B + beta·C with beta = 0, or "vectors" of scales
     m: int
     n: int
     k: int
     transposed: str  # the operands in which k is not contiguous
+    shuffled: str = ""  # and those that are pre-shuffled
 
     @property
     def sizes(self):
@@ -117,7 +135,11 @@ class Problem(NamedTuple):
         c, d = (Tensor(name, dtypes.bf16, ("m", "n"), "n") for name in "CD")
         if self.epilogue == "blas":
             return gemm(a, b, c, d)
-        return Command(((d, node.convert(node.product(a, b), d.dtype)),))
+        result = node.product(a, b)
+        for axis in "mn" if self.epilogue == "vectors" else "":
+            scales = Tensor(f"scale_{axis}", dtypes.f32, (axis,), axis, 4 if axis == "m" else 16)
+            result = node.apply("mul", result, node.load(scales))
+        return Command(((d, node.convert(result, d.dtype)),))
 
     def request(self):
         return Request(self.command(), TARGET, self.sizes, {})
@@ -125,6 +147,8 @@ class Problem(NamedTuple):
     def _operand(self, name, axis):
         contiguous = axis if name in self.transposed else "k"
         data = Tensor(name, dtypes.dtype(self.inputs), (axis, "k"), contiguous)
+        if name in self.shuffled:
+            data = replace(data, blocking=Blocking.tiles(16, 128 // data.dtype.bits))
         if self.scales == "groups" and name == "A":
             return Operand(Tensor(name, dtypes.bf16, data.axes, contiguous))
         if self.scales == "groups":
@@ -141,13 +165,13 @@ def drawn(index, kinds):
     """Every kind comes in every band of M in turn. N and K are log-uniform from 512 to 16,384."""
     rng = random.Random(index)
     band, kind = divmod(index, len(kinds))
-    inputs, scales, epilogue, transposed = kinds[kind]
+    inputs, scales, epilogue, transposed, *shuffled = kinds[kind]
     low, high = M_BANDS[band % len(M_BANDS)]
     m = round(2 ** rng.uniform(math.log2(low), math.log2(high)))
     n, k = (256 * round(2 ** rng.uniform(1, 6)) for _ in "nk")
     if "A" in transposed:
         m += -m % 16  # so that its lines are aligned
-    return Problem(inputs, scales, epilogue, m, n, k, transposed)
+    return Problem(inputs, scales, epilogue, m, n, k, transposed, *shuffled)
 
 
 def problems(count):
@@ -193,6 +217,8 @@ def modelled_us(problem, solution):
 
 
 def _untouched(command, tensor, sizes):
+    if len(tensor.axes) == 1:
+        return np.empty(sizes[tensor.unit], tensor.dtype.numpy)
     rows, length = (sizes[axis] // command.block(tensor, axis) for axis in tensor.axes)
     if tensor.unit == tensor.axes[0]:
         return np.empty((rows, length), tensor.dtype.numpy, order="F")
@@ -217,6 +243,11 @@ def collect(path, count, afresh, pool):
             print(f"{index + 1} of {count}: {problem}", flush=True)
 
 
+def _pair_skips_lds(solution):
+    paths = zip((solution.load_b, solution.load_a), solution.waves, strict=True)
+    return int(("registers", 2) in paths)
+
+
 def candidates_for(problem, solutions):
     """The chooser's rows for Solutions that it made."""
     request = problem.request()
@@ -224,7 +255,8 @@ def candidates_for(problem, solutions):
         (*s.tile[:2], *s.waves, s.k_waves, s.tile[2], s.stages, s.prefetch, s.lds_prefetch)
         for s in solutions
     ]
-    designs = Designs(*np.array(rows).T, instruction=request.instructions[0])
+    skips = [_pair_skips_lds(solution) for solution in solutions]
+    designs = Designs(*np.array(rows).T, np.array(skips), instruction=request.instructions[0])
     resources = resources_of(request, designs)
     schedules = schedules_of(request, designs, resources, np.array([s.split_k for s in solutions]))
     candidates = Candidates(request, designs, resources, schedules)
@@ -264,7 +296,7 @@ def main():
     parser.add_argument("step", choices=["collect", "fit"])
     parser.add_argument("--times", type=Path, default=TIMES, help="the CSV of modelled times")
     parser.add_argument("--jobs", type=int, default=1, help="processes that run the timing model")
-    parser.add_argument("--problems", type=int, default=144, help="how many to collect")
+    parser.add_argument("--problems", type=int, default=270, help="how many to collect")
     parser.add_argument("--afresh", action="store_true", help="collect every time again")
     parser.add_argument("--write", action="store_true", help="store the fitted constants")
     options = parser.parse_args()

@@ -17,7 +17,7 @@ CHIPS = [
     if rr.target.lookup(chip).instructions
 ]
 OVERLAPPING = {"persistent": True, "overlap_tiles": True, "workgroups": 2}
-PIPELINE = {"tile": (96, 64, 32), "waves": (1, 2), "stages": 2, "prefetch": 1, "lds_prefetch": 1}
+PIPELINE = {"tile": (96, 128, 16), "stages": 2, "prefetch": 1}
 
 
 def stores(text):
@@ -43,7 +43,7 @@ def test_more_arguments_than_sgprs_are_loaded_where_they_are_used():
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_overlapping_tiles_start_from_a_zero_c(chip):
-    case = Gemm(chip, (130, 70, 100), solution=PIPELINE | OVERLAPPING)
+    case = Gemm(chip, (200, 70, 50), solution=PIPELINE | OVERLAPPING)
     kernel = gemms.generate(case)
     gemms.check(case, kernel)
     assert len(re.findall(r"(v_mov_b32|v_accvgpr_write_b32) \w+, 0\n", kernel.assembly)) < 16
@@ -63,10 +63,10 @@ def test_deferred_stores_are_all_made_however_short_the_loop(output, chip, backe
         return (x @ w.T).astype(getattr(rr, output))
 
     solution = rr.Solution(**PIPELINE, **OVERLAPPING, deferred_stores=6, wide_stores=True)
-    shapes = whole_numbers(130, 8), whole_numbers(72, 8)
+    shapes = whole_numbers(200, 8), whole_numbers(136, 8)
     kernel = rr.compile(product, *shapes, arch=chip, backend=backend, solution=solution)
-    for k in (8, 96, 200):
-        x, w = whole_numbers(130, k), whole_numbers(72, k)
+    for k in (8, 48, 104):
+        x, w = whole_numbers(200, k), whole_numbers(136, k)
         expected = x.astype(np.float32) @ w.astype(np.float32).T
         np.testing.assert_array_equal(run(kernel, x, w), expected.astype(getattr(rr, output).numpy))
     if backend == "asm":
@@ -76,7 +76,16 @@ def test_deferred_stores_are_all_made_however_short_the_loop(output, chip, backe
 
 def test_deferred_stores_of_shared_tiles():
     schedule = {"stream_k": "TwoTile", "overlap_tiles": True, "workgroups": 4, "deferred_stores": 4}
-    gemms.check(Gemm("gfx942", (190, 130, 200), solution=PIPELINE | schedule))
+    gemms.check(Gemm("gfx942", (200, 260, 72), solution=PIPELINE | schedule))
+
+
+def test_deferred_results_take_spare_agprs():
+    fields = {"tile": (192, 256, 64), "waves": (2, 2), "prefetch": 2, "lds_prefetch": 1}
+    fields |= OVERLAPPING | {"workgroups": 1, "wide_stores": True, "deferred_stores": 12}
+    case = Gemm("gfx950", (200, 256, 200), d="f16", beta=0, solution=fields)
+    kernel = gemms.generate(case)
+    assert "buffer_store_dwordx4 a[" in kernel.assembly
+    gemms.check(case, kernel)
 
 
 def test_stores_are_deferred_only_to_a_next_tile():
@@ -93,7 +102,7 @@ def test_lines_of_odd_length_are_stored_widely_up_to_their_ends(chip, backend):
 
     kernel = gemms.generate(case(77), backend)
     assert {"dwordx4", "b128"} & set(stores(kernel.assembly))
-    for n in (1, 7, 31, 32, 33, 63, 77):
+    for n in (1, 7, 31, 32, 33, 63, 65, 141):
         gemms.check(case(n), kernel)
 
 

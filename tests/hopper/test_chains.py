@@ -23,6 +23,8 @@ def has_run(seed):
     return True
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 60, 6))])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 60, 6))]
+)
 def test_random_problems_equal_numpy(first):
     assert sum(map(has_run, range(first, first + 6))) >= 3

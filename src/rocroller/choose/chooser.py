@@ -78,6 +78,8 @@ def fallbacks(
         if "tile" not in fixed:
             yield from direct.smaller(solution, command)
         return
+    if solution.deferred_stores and "deferred_stores" not in fixed:
+        yield (solution := replace(solution, deferred_stores=0))
     while "tile" not in fixed:
         half = math.prod(solution.tile[:2]) // 2
         try:

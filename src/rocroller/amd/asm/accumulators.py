@@ -43,6 +43,9 @@ def agpr_choices(code: list[Inst], target: Target, threads: int) -> Iterator[set
         yield set()
     if free:
         yield free
+    stored = (r for inst in hot if inst.kind is Kind.STORE for r in inst.uses if r.file != "s")
+    if deferred := {r.var for r in stored if r.var.carried and r.var.fixed is None}:
+        yield (free := free | deferred)
     if accumulators & touched:  # these take the room that the operands would have had
         yield free | {r.var for inst in products for r in inst.operands[1:3]} - touched
 
@@ -92,7 +95,7 @@ class _Rewriter:
         if inst.kind is Kind.MATRIX:
             return inst.operands[4:]  # the scales
         if self._memory_reaches and isinstance(inst.detail, Reg):
-            return ()
+            return tuple(r for r in inst.uses if r is not inst.detail)
         return inst.uses + inst.defs
 
     def _as_one_move(self, inst: Inst) -> Inst | None:

@@ -44,13 +44,13 @@ def finish(
     """`about` heads the text. `subject` and `remedy` word the refusal if registers run out."""
     target, isa, threads = wave.target, wave.builder.isa, math.prod(wave.block)
     checking = settings.get("enforce_graph_constraints")
-    selected = [*wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
+    in_vgprs = [*wave.builder.instructions(), Inst(Kind.SALU, "s_endpgm")]
     offsets = text.argument_offsets(contract)
     for argument, place in wave.indices.offsets.items():
         place.offset = offsets[argument]
-    for in_agprs in agpr_choices(selected, target, threads):
+    for in_agprs in agpr_choices(in_vgprs, target, threads):
         with trace.range("accumulators"):
-            selected = move_to_agprs(selected, in_agprs, target)
+            selected = move_to_agprs(in_vgprs, in_agprs, target)
         if checking:
             check.registers(selected, target, "selection")
         with trace.range("schedule"):

@@ -80,10 +80,11 @@ class Candidates(Columns):
     def _has_room_for_vectors(self, row: int) -> bool:
         """Whether there are any, and they cost no workgroup its place on a compute unit."""
         request, designs, resources = self.request, self.designs, self.resources
-        fixed = request.fixed
-        if self.schedules.overlaps[row] or fixed.get("overlap_tiles") or fixed.get("store_lds"):
+        if request.must_overlap or request.fixed.get("store_lds"):
             return False
         words = vector_registers(request, designs)[row]
+        if self.schedules.overlaps[row]:  # they are then loaded after the loop
+            return bool(0 < words <= _MOST_VECTOR_REGISTERS)
         budget = request.target.register_budget(int(designs.waves[row]) * request.target.wave_size)
         share = budget / self.schedules.concurrent[row] - resources.registers[row]
         return bool(0 < words <= min(resources.spare[row], share, _MOST_VECTOR_REGISTERS))
@@ -92,12 +93,12 @@ class Candidates(Columns):
         request, schedules, target = self.request, self.schedules, self.request.target
         shares_operands = min(schedules.tiles_m[row], schedules.tiles_n[row]) > 1
         group = swizzle_group(target, self.designs, schedules, row)
-        overlaps = bool(schedules.overlaps[row])
-        needs_loop = bool(request.fixed.get("overlap_tiles")) and not request.must_loop
+        overlaps = bool(schedules.overlaps[row] or request.must_overlap)
         return {
             "group_size": group if shares_operands and group < schedules.tiles_m[row] else 0,
             "xcds": target.xcds if shares_operands and target.xcds > 1 else 0,
             "split_k": int(schedules.split_k[row]),
-            "persistent": overlaps or needs_loop,
+            "persistent": overlaps and not request.must_loop,
             "overlap_tiles": overlaps,
+            "deferred_stores": int(schedules.deferred_stores[row]),
         }

@@ -26,7 +26,11 @@ class Constants(NamedTuple):
     round_trip: float  # latencies from asking for a K tile to using it
     queueing: float  # and the share of the tile's own transfer that adds to those
     store_bytes: float  # a cycle, from one compute unit
-    overlapped_stores: float  # the share of their time that the next tile's loads do not hide
+    store_line: float  # of its port to L2, for each line that a store touches
+    hiding_trips: float  # for each LDS buffer, the next tile's trips that run while stores leave
+    deferred_port: float  # the share that shows of the port's time for deferred stores
+    refetched: float  # the share of further loads from a line of scales that miss a crowded L1
+    pair_loads: float  # L1's time where pairs of waves load alike, against its least
 
     # Instructions
     issue: float  # of one instruction, with its share of the waits and addressing not counted
@@ -34,6 +38,8 @@ class Constants(NamedTuple):
     code_fetch: float  # of each instruction, the first time it runs
     barrier: float  # for which a K tile's barrier idles the matrix pipe
     barrier_stall: float  # and for which it stops a wave from issuing
+    second_barrier: float  # the share of those that a second one adds
+    lds_exposed: float  # the share that shows of the lesser of LDS's time and the products'
     setup: float  # instructions before the loop, for each operand and for the output
     filling: float  # the share of a K tile's accesses that each buffer adds to the prologue
     epilogue: float  # instructions after the loop, whatever the tile

@@ -20,7 +20,7 @@ from rocroller.choose.amd.request import LINE_BYTES, Request
 from rocroller.target import MatrixInstruction
 from rocroller.target.record import WORKGROUP_SIMDS
 
-EXTENTS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 512)
+EXTENTS = (*range(16, 257, 16), 288, 320, 352, 384, 448, 512)
 # Waves along m, n and k.
 WAVES = (
     (2, 2, 1),
@@ -38,6 +38,7 @@ ROW_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
 # LDS buffers, K tiles in registers, and early reads from LDS.
 PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
 
+_GRIDS_OF_FOUR = ((2, 2), (1, 4), (4, 1))
 _TINY_TILE = 2**10  # results, which one wave can make alone
 _MOST_PARTIAL_SUMS = 2**15  # of all waves along k, which share K only where the tile is small
 _LEAST_WEIGHT_ROWS = 32
@@ -71,6 +72,15 @@ class Divisions(Tiles):
     def waves_along(self, axis: str) -> Column:
         return self.waves_m if axis == "m" else self.waves_n
 
+    def sharing(self, axis: str) -> Column:
+        """The waves that need each element of the operand along an axis."""
+        return self.waves_n if axis == "m" else self.waves_m
+
+    def is_pairs(self, axis: str) -> Column:
+        """Whether two waves share that operand, and the other has more reason to be in LDS."""
+        other = self.waves_along(axis)
+        return (self.sharing(axis) == 2) & ((other > 2) | (other == 2) & (axis == "n"))
+
     @property
     def waves(self) -> Column:
         return self.waves_m * self.waves_n * self.k_waves
@@ -87,6 +97,7 @@ class Designs(Divisions):
     stages: Column
     prefetch: Column
     lds_prefetch: Column
+    pair_skips_lds: Column  # 1 if an operand that two waves share is loaded by both
     instruction: MatrixInstruction
 
 
@@ -98,6 +109,8 @@ def every_tile(request: Request) -> Tiles:
     if request.types.scaled_depth:  # vector instructions add to them, and do not reach AGPRs
         words = words * 2
     keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
+    divides = [(tiles.m % (16 * m) == 0) & (tiles.n % (16 * n) == 0) for m, n in _GRIDS_OF_FOUR]
+    keep &= np.any(divides, axis=0) | (tiles.area <= _MOST_PARTIAL_SUMS // 4)
     keep &= tiles.n % request.command.longest_block == 0
     for operand in request.operands:
         keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
@@ -127,6 +140,7 @@ def ideal_designs(request: Request, tiles: Tiles) -> Designs:
         stages=two,
         prefetch=two,
         lds_prefetch=one,
+        pair_skips_lds=0 * one,
         instruction=request.instructions[0],
     )
 
@@ -137,9 +151,10 @@ def designs_for(request: Request, tiles: Tiles) -> Designs:
     if "tile" not in request.fixed:
         shapes = shapes.take(_is_promising(request, shapes))
     instruction, shapes = _with_instruction(request, shapes)
-    columns = _crossed(_rows(shapes), _pipelines(request))
-    m, n, waves_m, waves_n, k_waves, k, stages, prefetch, lds_prefetch = columns
-    return Designs(m, n, waves_m, waves_n, k_waves, k, stages, prefetch, lds_prefetch, instruction)
+    columns = _crossed(_rows(shapes), _pipelines(request), (0, 1))
+    designs = Designs(*columns, instruction=instruction)  # type: ignore[misc]
+    may_skip = [designs.is_pairs(x.axis) for x in request.operands if request.may_skip_lds(x)]
+    return designs.take(np.any([designs.pair_skips_lds == 0, *may_skip], axis=0))
 
 
 def _rows(record: Tiles) -> np.ndarray:
@@ -164,7 +179,7 @@ def _wave_grids(request: Request) -> list[tuple[int, ...]]:
         count = max(math.prod(fixed["workgroup_size"]) // (request.target.wave_size * k_waves), 1)
         return [(rows, count // rows, k_waves) for rows in range(1, count + 1) if count % rows == 0]
     grids: list[tuple[int, ...]] = list(WAVES)
-    if "k_waves" in fixed or fixed.get("overlap_tiles"):
+    if "k_waves" in fixed or request.must_overlap:
         grids = list(dict.fromkeys((m, n, k_waves) for m, n, _ in WAVES))
     return [grid for grid in grids if math.prod(grid) == 8 or not fixed.get("ping_pong")] or grids
 

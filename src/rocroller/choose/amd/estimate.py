@@ -14,14 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rocroller.amd.deferred_stores import STORES_PER_TRIP
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.columns import Column
 from rocroller.choose.amd.constants import Constants
 from rocroller.choose.amd.request import LINE_BYTES, OperandPath, Request
-from rocroller.choose.amd.resources import VGPRS
+from rocroller.choose.amd.resources import VGPRS, store_run
 from rocroller.choose.amd.schedules import compute_units
 
 _L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up of 16 rows' lines
+_L1_LINES = 256
 _MATRIX_READ_CYCLES = 8  # at most, for which a matrix instruction holds up vector ones
 _CLOCK_ITERATIONS = 3
 
@@ -51,7 +53,7 @@ def cycles(candidates: Candidates, c: Constants) -> Column:
     instructions = _instructions(candidates, c)
     k_tile = _k_tile(candidates, instructions, latency, c)
     ends = schedules.rounds * _prologue_and_epilogue(candidates, instructions, c)
-    stores = schedules.rounds * _between_tiles(candidates, latency, c)
+    stores = _between_tiles(candidates, k_tile, latency, c)
     summing = _sum_of_splits(candidates, instructions, c)
     streaming = _streaming(candidates, c)
 
@@ -87,6 +89,7 @@ def _instructions(candidates: Candidates, c: Constants) -> _Instructions:
     partial_sum = c.partial_setup + resources.accumulators * (1 + 1 / 4 + 2 * moves)
 
     unrolled = np.minimum(candidates.schedules.k_tiles, np.maximum(buffers, resources.scale_tiles))
+    unrolled = unrolled + candidates.schedules.overlaps  # which has a copy of the first trip
     ends = prologue + epilogue
     return _Instructions(multiplies, k_tile, ends, partial_sum, code=ends + unrolled * k_tile)
 
@@ -98,9 +101,12 @@ def _k_tile(
     concurrent, uses_lds = candidates.schedules.concurrent, resources.lds_traffic > 0
 
     matrix = instructions.multiplies * designs.instruction.cycles * designs.waves_per_simd
-    pipe = matrix + _where(uses_lds, c.barrier) / concurrent
+    # A buffer that is filled as soon as it is free needs a barrier of its own for that.
+    is_direct = any(x.path == "direct" for x in request.operands)
+    barriers = _where(uses_lds, 1 + _where(designs.stages <= 1 + is_direct, c.second_barrier))
+    pipe = matrix + barriers * c.barrier / concurrent
     issue = c.issue * instructions.k_tile + c.arithmetic_stall * resources.arithmetic
-    issue = (issue + _where(uses_lds, c.barrier_stall)) / concurrent
+    issue = (issue + barriers * c.barrier_stall) / concurrent
     lds = resources.lds_traffic / (4 * request.target.lds_banks)
     vector = resources.arithmetic * designs.waves_per_simd
     # A CDNA wave takes four cycles of its 16 lanes. RDNA multiplies matrices on those same lanes.
@@ -109,13 +115,20 @@ def _k_tile(
         pipe = np.maximum(pipe, 4 * vector + reading)
     else:
         pipe = pipe + vector
-    busiest = np.maximum(np.maximum(pipe, issue), lds)
+    busiest = np.maximum(pipe, issue)
+    busiest = np.maximum(busiest, lds) + c.lds_exposed * np.minimum(busiest, lds)
+    l1 = _L1_CYCLES * resources.loads * designs.waves
     if request.dequantises:  # small loads of scales, and rows past the edge, can then rival these
-        busiest = _overlapped(busiest, _L1_CYCLES * resources.loads * designs.waves, c)
+        busiest = _overlapped(busiest, l1, c)
+    else:
+        busiest = np.maximum(busiest, _where(designs.pair_skips_lds > 0, c.pair_loads * l1))
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 
     # Loads are limited by the bytes that may be in flight, and by the K tiles that are.
-    waits = (_fetched_bytes(candidates, x) * _waiting(candidates, x, c) for x in request.operands)
+    waits = (
+        _fetched_bytes(candidates, x) * (_waiting(candidates, x, c) + _refetched(candidates, x, c))
+        for x in request.operands
+    )
     transfer = reduce(np.add, waits) * (latency / c.bytes_in_flight)
     round_trip = c.round_trip * latency + c.queueing * transfer
     tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
@@ -133,6 +146,18 @@ def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
         fetched_rows = np.maximum(rows, min(rows_in_line, candidates.request.sizes[operand.axis]))
         return fetched_rows * row_bytes
     return rows * np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
+
+
+def _refetched(candidates: Candidates, operand: OperandPath, c: Constants) -> Column | float:
+    """How often more a line of plain scales comes from L2, if it has left L1 between the several
+    loads that want a part of it."""
+    if not operand.is_scale or operand.transposed or operand.tensor.blocking:
+        return 0
+    designs, schedules = candidates.designs, candidates.schedules
+    touches = designs.sharing(operand.axis) * np.ceil(designs.k * (operand.bits / 128))
+    lines = (designs.m + designs.n) * schedules.concurrent
+    misses = (lines >= _L1_LINES) & ~candidates.resources.in_lds.get(operand.field, np.True_)
+    return _where(misses, c.refetched * (touches - 1))
 
 
 def _waiting(candidates: Candidates, operand: OperandPath, c: Constants) -> Column:
@@ -153,12 +178,23 @@ def _prologue_and_epilogue(
     return c.issue * instructions.ends * crowding / np.sqrt(candidates.schedules.concurrent)
 
 
-def _between_tiles(candidates: Candidates, latency: float, c: Constants) -> Column:
-    """Storing one tile, starting the next workgroup, and waiting for its first loads."""
-    schedules, results = candidates.schedules, _inside(candidates, "m") * _inside(candidates, "n")
-    stores = results * _output_bytes(candidates.request) / c.store_bytes
+def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Constants) -> Column:
+    """Storing each tile, starting the next workgroup, and waiting for its first loads."""
+    request, designs, schedules = candidates.request, candidates.designs, candidates.schedules
+    results, run = _inside(candidates, "m") * _inside(candidates, "n"), store_run(request, designs)
+    lanes_in_line = request.target.wave_size // designs.instruction.size
+    port = c.store_line * results / (run * lanes_in_line)
+    stores = _overlapped(results * _output_bytes(request) / c.store_bytes, port, c)
     restart = (latency + c.workgroup_start) / schedules.concurrent
-    return np.where(schedules.overlaps, c.overlapped_stores * stores, stores + restart)
+
+    # The K tiles that are loaded ahead of the stores are multiplied while those leave.
+    threads = designs.waves * request.target.wave_size
+    trips = np.minimum(schedules.deferred_stores, STORES_PER_TRIP * schedules.k_tiles)
+    deferred = np.minimum(trips * run * threads / designs.area, 1)
+    hidden = c.hiding_trips * np.minimum(designs.stages, schedules.k_tiles) * k_tile.compute
+    exposed = np.maximum(stores * (1 - deferred) - hidden, 0) + c.deferred_port * deferred * port
+    overlapping = stores + (schedules.rounds - 1) * exposed
+    return np.where(schedules.overlaps, overlapping, schedules.rounds * (stores + restart))
 
 
 def _sum_of_splits(candidates: Candidates, instructions: _Instructions, c: Constants) -> Column:

@@ -68,6 +68,17 @@ class Request:
     def bytes_of(self, operand: OperandPath) -> float:
         return self.sizes["b"] * self.sizes[operand.axis] * self.sizes["k"] * operand.bits / 8
 
+    def may_skip_lds(self, operand: OperandPath) -> bool:
+        """Whether it is for the chooser to say if each wave loads the operand's fragments."""
+        # Beside narrow weights a lane needs a long run, so each load would touch many cache lines.
+        is_scattered = self.dequantises and not operand.dequantising
+        is_bound = operand.field in self.fixed or operand.transposed or is_scattered
+        return not (is_bound or operand.is_scale)
+
+    @property
+    def must_overlap(self) -> bool:
+        return bool(self.fixed.get("overlap_tiles") or self.fixed.get("deferred_stores"))
+
     @property
     def must_loop(self) -> bool:
         """Whether the caller has asked for workgroups that loop over tiles."""

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.amd.fit import KEPT_OFFSETS
-from rocroller.amd.geometry import deepest_phase
+from rocroller.amd.geometry import ACCESS_BYTES, deepest_phase
 from rocroller.amd.multiply import SCALING_LAG
 from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import OperandPath, Request
-from rocroller.command import Command
 from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WORD
 
 VGPRS = 256
@@ -22,6 +21,7 @@ _SPARE_REGISTERS = 14
 _SMALL_TILE = 2**14  # results
 _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
+_DEFERRED_SHARE, _MOST_DEFERRED = 0.75, 32  # the rest leave during the first K tiles anyway
 _LDS_OFFSET_REACH = 2**16
 _LDS_ALIGNMENT = 256
 
@@ -35,6 +35,7 @@ class Resources(Columns):
     lds: Column  # bytes
     resident: Column  # workgroups that fit on a compute unit; 0 if the design does not fit
     can_overlap: Column  # whether the next tile's loads have registers during the epilogue
+    deferred_stores: Column  # of a lane, that have registers during the next tile's loop
     spare: Column  # registers of a lane that the loop leaves free
     in_lds: dict[str, Column]  # whether the operand passes through LDS
     batch: dict[str, Column]  # its K tiles that are fetched at once
@@ -88,7 +89,7 @@ def resources_of(request: Request, designs: Designs) -> Resources:
 
     budget = target.register_budget(layout.threads)
     carried, narrow = total("carried"), total("narrow")
-    epilogue = _epilogue_registers(request.command, budget, accumulators)
+    epilogue = _epilogue_registers(request, designs, budget, accumulators)
     # Fragments that several lanes hold are too long for the holes that narrow loads leave.
     holes = narrow / 2 if layout.copies > 1 else 0
     loop = carried + np.maximum(total("fragments") + holes, narrow)
@@ -104,6 +105,8 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         room = np.minimum(VGPRS, budget) - accumulators + np.where(has_agprs, in_agprs, 0)
     resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
     overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
+    idle = room - np.maximum(vgprs, overlapping)
+    idle_agprs = budget - room - accumulators if target.accumulators == "unified" else 0 * idle
 
     return Resources(
         accumulators=accumulators,
@@ -111,6 +114,7 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         lds=lds,
         resident=np.where(vgprs <= room, resident, 0),
         can_overlap=(overlapping <= room) & (designs.k_waves == 1),
+        deferred_stores=_deferrable(request, designs, accumulators, idle, idle_agprs),
         spare=room - (_SPARE_REGISTERS + loop),
         in_lds={operand.field: use.in_lds for operand, use in uses.items()},
         batch={operand.field: use.batch for operand, use in uses.items()},
@@ -132,6 +136,7 @@ def ideal_resources(request: Request, designs: Designs) -> Resources:
         lds=zeros,
         resident=np.where(is_small, 2, 1),
         can_overlap=np.full_like(is_small, True),
+        deferred_stores=np.floor(designs.area / (2 * layout.threads * store_run(request, designs))),
         spare=zeros,
         in_lds={},
         batch={
@@ -153,6 +158,30 @@ def vector_registers(request: Request, designs: Designs) -> Column:
     vectors = [x for x in request.command.inputs if not {"m", "n"} <= set(x.axes)]
     along = (words[axis] for x in vectors for axis in x.axes if axis in words)
     return sum(along, np.zeros(len(designs.m)))
+
+
+def store_run(request: Request, designs: Designs) -> Column:
+    """The results that a lane stores at once, as `amd/geometry.py` orders them."""
+    axis, run = request.command.fast_axis, designs.instruction.row_run
+    own = [operand for operand in request.operands if operand.axis == axis]
+    are_shuffled = any(operand.is_scale and operand.tensor.blocking for operand in own)
+    tiles = _repeats(designs, axis) / (2 if are_shuffled else 1)
+    run = run if run > 1 else _lane_results(request, designs)
+    most = 8 * ACCESS_BYTES // request.command.outputs[0][0].dtype.bits
+    packs = np.where(_divides(4, tiles), 4, np.where(_divides(2, tiles), 2, 1))
+    return np.minimum(run * packs.astype(np.float32), most)
+
+
+def _deferrable(
+    request: Request, designs: Designs, accumulators: Column, vgprs: Column, agprs: Column
+) -> Column:
+    """The stores whose data and offsets fit so many registers of either file."""
+    outputs, run = request.command.outputs, store_run(request, designs)
+    if len(outputs) > 1 or request.command.encoded or request.command.longest_block > 1:
+        return np.zeros_like(run)
+    words = np.ceil(run * (outputs[0][0].dtype.bits / 32))
+    fitting = np.where(vgprs > 0, np.maximum(vgprs, agprs), 0) // (words + 1)
+    return np.minimum(np.minimum(fitting, _DEFERRED_SHARE * accumulators // run), _MOST_DEFERRED)
 
 
 def _spread_along_weights(request: Request, designs: Designs) -> Designs:
@@ -192,10 +221,15 @@ def _temporaries(request: Request, designs: Designs) -> Column | int:
     return sum(_DEQUANTISING + _PER_WEIGHT_TILE * _repeats(designs, x.axis) for x in weights)
 
 
-def _epilogue_registers(command: Command, budget: Column, accumulators: Column) -> Column:
+def _epilogue_registers(
+    request: Request, designs: Designs, budget: Column, accumulators: Column
+) -> Column:
     """Loads on their way, values being computed, and addresses. A small tile needs fewer."""
-    loads = min(sum(node.op == "load" for node in command.nodes), 2)
-    loaded = loads * np.minimum(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
+    command = request.command
+    loads = [node for node in command.nodes if node.op == "load"]
+    loaded = min(len(loads), 2) * np.minimum(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
+    if all(len({"m", "n"} & set(node.source.axes)) < 2 and not node.args for node in loads):
+        loaded = np.minimum(loaded, vector_registers(request, designs))
     computed = min(8 * len(command.nodes), 72)
     return np.minimum(loaded + computed + 16, 8 * accumulators + 32)
 
@@ -238,6 +272,8 @@ def _use(
     loads = 2 * layout.k_steps if operand.transposed else repeats
     if _is_block_scale(request, operand):
         loads = words if operand.transposed else np.minimum(words, 4 * repeats)
+    elif operand.is_scale and operand.tensor.blocking:
+        loads = np.minimum(loads, words)
 
     offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS) + 2
     reading = np.where(in_lds, _reading(request, layout, operand, repeats, words), 0)
@@ -300,13 +336,12 @@ def _batch(request: Request, designs: Designs, operand: OperandPath) -> Column:
 
 
 def _in_lds(request: Request, designs: Designs, operand: OperandPath, batch: Column) -> Column:
-    shared = designs.waves_along("n" if operand.axis == "m" else "m") > 1
+    shared = designs.sharing(operand.axis) > 1
     if operand.field in request.fixed:
         return np.full_like(shared, operand.path != "registers")
     if not operand.is_scale:
-        # Beside narrow weights a lane needs a long run, so each load would touch many cache lines.
-        is_scattered = request.dequantises and not operand.dequantising
-        return shared | operand.transposed | is_scattered
+        skips = ~shared | (designs.pair_skips_lds > 0) & designs.is_pairs(operand.axis)
+        return ~(skips & request.may_skip_lds(operand))
     if request.fixed.get("scale_tiles", 1) > 1:
         return batch > 1
     # Few scales are not worth a buffer and its waits.

@@ -15,6 +15,7 @@ from rocroller.target import Target
 from rocroller.target.record import WORKGROUP_SIMDS
 
 SPLITS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16])
+_LONGEST_DEFERRING = 128  # K tiles, past which a branch in each costs what deferred stores gain
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Schedules(Columns):
     rounds: Column  # workgroups that the busiest compute unit runs
     concurrent: Column  # of those, how many run at once
     overlaps: Column  # whether a workgroup stays, to load a tile while it stores the last
+    deferred_stores: Column  # of a lane
 
 
 def compute_units(target: Target) -> int:
@@ -41,7 +43,7 @@ def useful_splits(request: Request, designs: Designs) -> tuple[Column, Column]:
 
     K is split only to fill the chip: by powers of two, and more finely as that nears.
     """
-    is_settled = "split_k" in request.fixed or request.must_loop
+    is_settled = "split_k" in request.fixed or request.must_loop or request.must_overlap
     splits = np.array([request.fixed.get("split_k", 1)]) if is_settled else SPLITS
     tiles_m, tiles_n, k_tiles = _tile_counts(request, designs)
     is_power_of_two = splits & (splits - 1) == 0
@@ -67,6 +69,7 @@ def schedules_of(
     may_overlap = not is_stated and not fixed.get("store_lds")
     # Where several are resident, one's loads already overlap another's stores.
     one_after_another = (resources.resident == 1) & (workgroups > target.compute_units)
+    overlaps = one_after_another & (split_k == 1) & resources.can_overlap & may_overlap
     return Schedules(
         tiles_m=tiles_m,
         tiles_n=tiles_n,
@@ -75,7 +78,8 @@ def schedules_of(
         k_tiles=np.ceil(k_tiles / split_k),
         rounds=rounds,
         concurrent=np.minimum(np.maximum(resources.resident, 1), rounds),
-        overlaps=one_after_another & (split_k == 1) & resources.can_overlap & may_overlap,
+        overlaps=overlaps,
+        deferred_stores=resources.deferred_stores * (overlaps & (k_tiles <= _LONGEST_DEFERRING)),
     )
 
 

@@ -98,7 +98,11 @@ class Consumer:
             self._take(state, weights, None)
             for link, turn in self._trips(item, 1):
                 keys = self._next(rings.keys)
-                early = self._next(rings.values) if KNOBS.get("early_v") or rings.values.staged.is_narrow else None
+                early = (
+                    self._next(rings.values)
+                    if KNOBS.get("early_v") or rings.values.staged.is_narrow
+                    else None
+                )
                 with self._own_turn():
                     self._start_scores(held, keys)
                     stage = self._start_sums(early)
