@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rocroller import expr
@@ -116,7 +116,7 @@ class OperandSteps:
 
     def _global_load(self, step: Step, tile: int, ragged: bool) -> None:
         if self._buffering.batch == 1 or ragged:
-            loads = [*zip(self._chunks(), self._staged(tile), strict=True)]
+            loads = [*zip(self._chunks, self._staged(tile), strict=True)]
         else:
             loads = self._batch() if self._starts_batch(tile) else []
         for request, into in paced(self._wave, step, loads):
@@ -130,11 +130,11 @@ class OperandSteps:
     def _load_to_lds(self, step: Step, tile: int, ragged: bool) -> None:
         wave, chunk = self._wave, self.operand.chunk
         if ragged and not self.loads.loads_ragged_whole(chunk):
-            for piece, request in enumerate(self._chunks()):
+            for piece, request in enumerate(self._chunks):
                 data = wave.registers(words_for(chunk))
                 self.loads.load(request, data, ragged, partial(self._write, data, tile, piece))
             return
-        for piece, request in paced(wave, step, [*enumerate(self._chunks())]):
+        for piece, request in paced(wave, step, [*enumerate(self._chunks)]):
             address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
             place = self.loads.locate(request, ragged)
             wave.load_to_lds(address, *place, chunk, self.region(tile), self.operand.caching)
@@ -182,10 +182,11 @@ class OperandSteps:
                 request._replace(byte=request.byte + at // chunk * line, width=width),
                 block[at // 4 : (at + width) // 4],
             )
-            for request, block in zip(self._chunks(), self._staging[0], strict=True)
+            for request, block in zip(self._chunks, self._staging[0], strict=True)
             for at in range(0, size * chunk, width)
         ]
 
+    @cached_property
     def _chunks(self) -> list[TileRequest]:
         operand, thread = self.operand, self._wave.thread
         return [

@@ -29,6 +29,7 @@ _WHOLE_TRIP, _END_OF_TRIP = Interval(0, 1), Interval(1, 1)
 class _Turn(IntEnum):
     """The order of steps that start at one time: that in which their data flows."""
 
+    LOAD_BEFORE_WAITING = auto()
     READ_THIS_TILE = auto()
     MULTIPLY = auto()
     LOAD_FOR_THIS_WRITE = auto()
@@ -88,6 +89,8 @@ class _Timetable:
 
     def _load_fragments(self, buffering: Buffering) -> _Timing:
         """With one set of registers, they are free only when the trip's last product is done."""
+        if buffering.fragment_sets > 1 and not self._in_lds:  # thin tiles, which wait for memory
+            return _Timing(buffering.parts_ahead, Interval(0, 0), _Turn.LOAD_BEFORE_WAITING)
         time = _END_OF_TRIP if buffering.fragment_sets == 1 else self._spread(0, 0.5)
         return _Timing(buffering.parts_ahead, time, _Turn.LOAD_FRAGMENTS)
 

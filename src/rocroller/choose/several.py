@@ -47,7 +47,7 @@ def ranked(
         most_results * a * b,
     )
     if len(main) < len(command.products):  # what an opening loop rules out, or may
-        joint = [replace(solution, overlap_tiles=False, deferred_stores=0) for solution in joint]
+        joint = [_without_overlap(solution) for solution in joint]
         joint += [replace(solution, k_waves=1) for solution in joint]
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
 
@@ -65,6 +65,12 @@ def ranked(
             "found no tile for products whose operands have different formats; compile a kernel "
             "for each"
         ) from None
+
+
+def _without_overlap(solution: Solution) -> Solution:
+    if not solution.overlap_tiles:
+        return solution
+    return replace(solution, overlap_tiles=False, deferred_stores=0, prefetch_vectors=False)
 
 
 def _formats(product: Product) -> tuple[object, ...]:

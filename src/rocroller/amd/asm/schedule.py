@@ -65,6 +65,8 @@ class _Scheduler:
         self.shadow = max(slots, 2 * (len(block) - len(matrix)) // max(len(matrix), 1), 1)
         self.pace = 1 / max(len(matrix), 1)
         self.since_matrix = self.shadow  # the branch has used up the last one
+        if matrix and block[0].kind is Kind.LOAD:  # loads that lead a trip keep their lead
+            self.since_matrix -= block.index(matrix[0])
         self.random = random.Random(settings.get("random_seed") or 0)
 
     def run(self, rule: Callable[[_Scheduler, int], _Key]) -> list[Inst]:

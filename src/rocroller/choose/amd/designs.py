@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rocroller.amd.fit import (
     LEAST_DEQUANTISED,
@@ -161,7 +162,7 @@ def _rows(record: Tiles) -> np.ndarray:
     return np.column_stack(list(vars(record).values()))
 
 
-def _crossed(*lists: ArrayLike) -> list[Column]:
+def _crossed(*lists: Sequence[Any] | np.ndarray) -> list[Column]:
     """The columns of every way to take a row from each list. A row is a number, or several."""
     tables = [np.atleast_2d(np.array(rows, np.int64).T) for rows in lists]
     picks = np.indices([table.shape[1] for table in tables]).reshape(len(tables), -1)
