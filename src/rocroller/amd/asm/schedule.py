@@ -18,7 +18,9 @@ from rocroller.amd.asm.mir import FLOW, M0, Inst, Kind
 ISSUE_CYCLES = 4
 _BOUNDARIES = FLOW | {Kind.COMMENT, Kind.PRIORITY}
 _SLOW = (Kind.LOAD, Kind.LDS)
-_MATRIX, _LOAD_TO_LDS = Kind.MATRIX, Kind.LOAD_TO_LDS  # naming an Enum's member is slow
+_FROM_MEMORY = (Kind.LOAD, Kind.LOAD_TO_LDS)
+# Naming an Enum's member is slow.
+_MATRIX, _LOAD_TO_LDS, _BARRIER = Kind.MATRIX, Kind.LOAD_TO_LDS, Kind.BARRIER
 
 _Key = tuple[float, ...]
 
@@ -59,6 +61,7 @@ class _Scheduler:
             for earlier in self.needs[i]:
                 if self.deadline[earlier] > self.deadline[i]:
                     self.deadline[earlier] = self.deadline[i]
+        self._keep_loads_before_barriers()
         matrix = [inst for inst in block if inst.kind is _MATRIX]
         # One slot of each shadow is kept for a wait, unless the others would then not fit.
         slots = matrix[0].detail.cycles // ISSUE_CYCLES - 2 if matrix else 0
@@ -68,6 +71,15 @@ class _Scheduler:
         if matrix and block[0].kind is Kind.LOAD:  # loads that lead a trip keep their lead
             self.since_matrix -= block.index(matrix[0])
         self.random = random.Random(settings.get("random_seed") or 0)
+
+    def _keep_loads_before_barriers(self) -> None:
+        """A barrier waits for memory, so the loads that are due before it must be on their way."""
+        loads: list[int] = []
+        for i, inst in enumerate(self.block):
+            if inst.kind in _FROM_MEMORY:
+                loads.append(i)
+            elif inst.kind is _BARRIER:
+                self.needs[i].update(x for x in loads if self.deadline[x] <= self.deadline[i])
 
     def run(self, rule: Callable[[_Scheduler, int], _Key]) -> list[Inst]:
         unmet = [len(needs) for needs in self.needs]
@@ -98,7 +110,7 @@ class _Scheduler:
                     return True
                 if source.kind is Kind.VALU and self.is_matrix[i]:
                     return True
-                if source.kind is inst.kind is Kind.BARRIER:  # a signal, and its wait
+                if source.kind is inst.kind is _BARRIER:  # a signal, and its wait
                     return True
                 if M0 in source.defs and earlier == recent[-1]:
                     return True
