@@ -21,14 +21,15 @@ class Constants(NamedTuple):
     streaming_efficiency: float  # that nontemporal ones do
     write_efficiency: float  # and that stores do
     bytes_in_flight: float  # of one compute unit's loads
+    port_bytes: float  # a cycle, from L2 to one compute unit
     shared_hits: float  # the share of the latency that a line saves if other tiles want it too
     lagging_hits: float  # and more, on a compute unit that has more workgroups than others
+    lagging_onset: float  # how quickly that sets in, as the share of idle places grows
     round_trip: float  # latencies from asking for a K tile to using it
     queueing: float  # and the share of the tile's own transfer that adds to those
-    store_bytes: float  # a cycle, from one compute unit
-    store_line: float  # of its port to L2, for each line that a store touches
+    reissue: float  # and the share of a trip's instructions
+    store_line: float  # of a compute unit's port to L2, for each line that a store touches
     hiding_trips: float  # for each LDS buffer, the next tile's trips that run while stores leave
-    deferred_port: float  # the share that shows of the port's time for deferred stores
     refetched: float  # the share of further loads from a line of scales that miss a crowded L1
     pair_loads: float  # L1's time where pairs of waves load alike, against its least
 
@@ -55,9 +56,14 @@ class Constants(NamedTuple):
     # The whole launch
     launch: float
     workgroup_start: float
-    exposed: float  # the share that shows of the lesser of two things that should overlap
+    drift: float  # the share of their gaps that a compute unit's workgroups fill for each other
+    ends_hidden: float  # the power of their number by which they shorten prologue and epilogue
+    ramp: float  # K tiles of each loop in which loads and products do not overlap
+    exposed: float  # the share that shows of the lesser of loads and products, which should overlap
+    latency_exposed: float  # the same for the loads' latency and their transfer
+    memory_exposed: float  # and for the loop and memory's bandwidth
     throttle: float  # how much longer a cycle is when every matrix pipe is busy
-    throttle_onset: float  # the matrix load at which the clock starts to fall
+    fp4_power: float  # of a busy matrix pipe with 4-bit inputs, against wider ones
 
 
 FITTED = Constants(**json.loads(FITTED_FILE.read_text()))

@@ -55,16 +55,26 @@ def cycles(candidates: Candidates, c: Constants) -> Column:
     ends = schedules.rounds * _prologue_and_epilogue(candidates, instructions, c)
     stores = _between_tiles(candidates, k_tile, latency, c)
     summing = _sum_of_splits(candidates, instructions, c)
-    streaming = _streaming(candidates, c)
+    reading, writing = _reading(candidates, c), _writing(request, _result_bytes(request), c)
 
     trips = schedules.rounds * schedules.k_tiles
     mean_trips = schedules.k_tiles * schedules.workgroups / compute_units(request.target)
-    matrix = mean_trips * k_tile.matrix
+    power = c.fp4_power if request.widest_bits == 4 else 1
+    matrix = mean_trips * k_tile.matrix * power
+    # Workgroups that share a compute unit fall out of step after a round, and fill their gaps.
+    later_rounds = 1 - schedules.concurrent / schedules.rounds
+    filled = _where(schedules.concurrent > 1, c.drift * later_rounds)
     slowdown = np.ones_like(trips)
     for _ in range(_CLOCK_ITERATIONS):  # a slower clock raises the matrix load that slows it
-        loop = trips * (_overlapped(k_tile.compute * slowdown, k_tile.loads, c) + k_tile.stall)
-        total = _overlapped(loop + stores, streaming, c) + ends * slowdown + summing + c.launch
-        slowdown = _slowdown(matrix * slowdown / total, c)
+        compute = k_tile.compute * slowdown
+        trip = _overlapped(compute, k_tile.loads, c.exposed / schedules.concurrent)
+        loop = trips * (trip + k_tile.stall)
+        # The first K tile's loads have no products beside them, nor the last one's products loads.
+        ramps = c.ramp * schedules.rounds * np.minimum(compute, k_tile.loads)
+        in_turn = _overlapped(loop, reading, c.memory_exposed) + stores + ramps + ends * slowdown
+        at_once = np.maximum(loop + schedules.rounds * _port(candidates, c), reading + writing)
+        total = at_once + (1 - filled) * np.maximum(in_turn - at_once, 0) + summing + c.launch
+        slowdown = 1 + c.throttle * np.minimum(matrix * slowdown / total, power)
     first_loads = _where(schedules.overlaps, latency)  # which no earlier tile's stores hide
     return total + first_loads + c.code_fetch * instructions.code
 
@@ -119,7 +129,7 @@ def _k_tile(
     busiest = np.maximum(busiest, lds) + c.lds_exposed * np.minimum(busiest, lds)
     l1 = _L1_CYCLES * resources.loads * designs.waves
     if request.dequantises:  # small loads of scales, and rows past the edge, can then rival these
-        busiest = _overlapped(busiest, l1, c)
+        busiest = _overlapped(busiest, l1, c.exposed)
     else:
         busiest = np.maximum(busiest, _where(designs.pair_skips_lds > 0, c.pair_loads * l1))
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
@@ -130,9 +140,11 @@ def _k_tile(
         for x in request.operands
     )
     transfer = reduce(np.add, waits) * (latency / c.bytes_in_flight)
-    round_trip = c.round_trip * latency + c.queueing * transfer
+    round_trip = c.round_trip * latency + c.queueing * transfer + c.reissue * compute * concurrent
     tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
-    loads = _overlapped(transfer, round_trip / tiles_in_flight, c)
+    loads = _overlapped(transfer, round_trip / tiles_in_flight, c.latency_exposed)
+    fetched = reduce(np.add, (_fetched_bytes(candidates, x) for x in request.operands))
+    compute = np.maximum(compute, fetched / c.port_bytes)
     return _KTile(matrix, compute, loads, stall=_where(resources.in_flight < 1, latency + transfer))
 
 
@@ -143,7 +155,10 @@ def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
         return rows * row_bytes
     if operand.transposed:  # a line runs over rows, and wraps to the next k if there are few
         rows_in_line = 8 * LINE_BYTES / operand.tensor.dtype.bits
-        fetched_rows = np.maximum(rows, min(rows_in_line, candidates.request.sizes[operand.axis]))
+        tile, lines = candidates.designs.extent(operand.axis), rows / rows_in_line
+        straddles = tile / rows_in_line != np.floor(tile / rows_in_line)
+        lines = np.where(straddles & (tile * 2 > rows_in_line), lines + 0.75, np.maximum(lines, 1))
+        fetched_rows = np.minimum(lines * rows_in_line, candidates.request.sizes[operand.axis])
         return fetched_rows * row_bytes
     return rows * np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
 
@@ -165,7 +180,7 @@ def _waiting(candidates: Candidates, operand: OperandPath, c: Constants) -> Colu
     want too may be in L2 already, and surely are for a compute unit with more than its share."""
     schedules = candidates.schedules
     evenness = schedules.workgroups / (schedules.rounds * compute_units(candidates.request.target))
-    lags = _where(schedules.concurrent > 1, np.minimum(4 * (1 - evenness), 1))
+    lags = _where(schedules.concurrent > 1, np.minimum(c.lagging_onset * (1 - evenness), 1))
     saved = c.shared_hits + lags * c.lagging_hits
     return 1 - saved * (1 - 1 / candidates.sharers(operand))
 
@@ -175,16 +190,14 @@ def _prologue_and_epilogue(
 ) -> Column:
     """Their issue time for one tile, of which other workgroups hide a part."""
     crowding = 1 + c.second_wave * (candidates.designs.waves_per_simd - 1)
-    return c.issue * instructions.ends * crowding / np.sqrt(candidates.schedules.concurrent)
+    return c.issue * instructions.ends * crowding / candidates.schedules.concurrent**c.ends_hidden
 
 
 def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Constants) -> Column:
     """Storing each tile, starting the next workgroup, and waiting for its first loads."""
     request, designs, schedules = candidates.request, candidates.designs, candidates.schedules
-    results, run = _inside(candidates, "m") * _inside(candidates, "n"), store_run(request, designs)
-    lanes_in_line = request.target.wave_size // designs.instruction.size
-    port = c.store_line * results / (run * lanes_in_line)
-    stores = _overlapped(results * _output_bytes(request) / c.store_bytes, port, c)
+    port, run = _port(candidates, c), store_run(request, designs)
+    stores = np.maximum(_writing(request, _result_bytes(request), c) / schedules.rounds, port)
     restart = (latency + c.workgroup_start) / schedules.concurrent
 
     # The K tiles that are loaded ahead of the stores are multiplied while those leave.
@@ -192,29 +205,44 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
     trips = np.minimum(schedules.deferred_stores, STORES_PER_TRIP * schedules.k_tiles)
     deferred = np.minimum(trips * run * threads / designs.area, 1)
     hidden = c.hiding_trips * np.minimum(designs.stages, schedules.k_tiles) * k_tile.compute
-    exposed = np.maximum(stores * (1 - deferred) - hidden, 0) + c.deferred_port * deferred * port
+    exposed = np.maximum(stores * (1 - deferred) - hidden, 0) + deferred * port
     overlapping = stores + (schedules.rounds - 1) * exposed
     return np.where(schedules.overlaps, overlapping, schedules.rounds * (stores + restart))
+
+
+def _port(candidates: Candidates, c: Constants) -> Column:
+    """The time that one tile's stores take of a compute unit's port to L2."""
+    request, designs = candidates.request, candidates.designs
+    in_line = store_run(request, designs) * (request.target.wave_size // designs.instruction.size)
+    return c.store_line * _inside(candidates, "m") * _inside(candidates, "n") / in_line
 
 
 def _sum_of_splits(candidates: Candidates, instructions: _Instructions, c: Constants) -> Column:
     """Each workgroup stores its part, and the last to arrive adds them all."""
     split_k, part = candidates.schedules.split_k, _partial_bytes(candidates)
+    writing = _writing(candidates.request, part * candidates.schedules.workgroups, c)
+    storing = writing + part / c.partial_store_bytes
     adding = part / c.partial_load_bytes + c.issue * instructions.partial_sum
-    return _where(split_k > 1, c.handover + part / c.partial_store_bytes + split_k * adding)
+    return _where(split_k > 1, c.handover + storing + split_k * adding)
 
 
-def _streaming(candidates: Candidates, c: Constants) -> Column:
-    """The time to move every byte through memory once."""
-    request, target = candidates.request, candidates.request.target
+def _reading(candidates: Candidates, c: Constants) -> Column:
+    """The time to read every operand from memory once."""
+    request = candidates.request
     streamed = reduce(
         np.add, (_where(candidates.streams(x), request.bytes_of(x)) for x in request.operands)
     )
     kept = sum(map(request.bytes_of, request.operands)) - streamed
-    written = _result_bytes(request) + _partial_bytes(candidates) * candidates.schedules.workgroups
-    at_peak = kept / c.memory_efficiency + streamed / c.streaming_efficiency
-    at_peak = at_peak + written / c.write_efficiency
-    return at_peak / (target.memory_gb_per_s * 1000 / target.clock_mhz)
+    return (kept / c.memory_efficiency + streamed / c.streaming_efficiency) / _peak(request)
+
+
+def _writing(request: Request, size: Column | float, c: Constants) -> Column | float:
+    return size / (c.write_efficiency * _peak(request))
+
+
+def _peak(request: Request) -> float:
+    """Memory's bytes in a cycle."""
+    return request.target.memory_gb_per_s * 1000 / request.target.clock_mhz
 
 
 def _latency(request: Request, c: Constants) -> float:
@@ -222,16 +250,10 @@ def _latency(request: Request, c: Constants) -> float:
     return c.cache_latency + missing * (c.memory_latency - c.cache_latency)
 
 
-def _slowdown(matrix_load: Column, c: Constants) -> Column:
-    """The peak clock over the clock at this load."""
-    excess = np.maximum(np.minimum(matrix_load, 1) - c.throttle_onset, 0)
-    return 1 + c.throttle * excess / (1 - c.throttle_onset)
-
-
-def _overlapped(a: Column, b: Column, c: Constants) -> Column:
+def _overlapped(a: Column, b: Column, exposed: Column | float) -> Column:
     """Two things at once take the longer one's time, and more as they near each other."""
     low, high = np.minimum(a, b), np.maximum(a, b)
-    return high + c.exposed * low * low / high
+    return high + exposed * low * low / high
 
 
 def _inside(candidates: Candidates, axis: str) -> Column:
