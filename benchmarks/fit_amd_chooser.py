@@ -168,13 +168,13 @@ class Problem(NamedTuple):
 
 
 def drawn(index, kinds):
-    """Every kind comes in every band of M in turn. N and K are log-uniform from 512 to 16,384."""
+    """Every kind comes in every band of M in turn. N and K are log-uniform from 512 up."""
     rng = random.Random(index)
     band, kind = divmod(index, len(kinds))
     inputs, scales, epilogue, transposed, *shuffled = kinds[kind]
     low, high = M_BANDS[band % len(M_BANDS)]
     m = round(2 ** rng.uniform(math.log2(low), math.log2(high)))
-    n, k = (256 * round(2 ** rng.uniform(1, 6)) for _ in "nk")
+    n, k = (256 * round(2 ** rng.uniform(1, most)) for most in (7, 6))  # to 32,768 and 16,384
     if "A" in transposed:
         m += -m % 16  # so that its lines are aligned
     return Problem(inputs, scales, epilogue, m, n, k, transposed, *shuffled)

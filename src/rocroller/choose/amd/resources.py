@@ -18,6 +18,7 @@ from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WOR
 
 VGPRS = 256
 _SPARE_REGISTERS = 14
+_SPARE_IF_ALIGNED = 10  # of those, what only unaligned operands take
 _SMALL_TILE = 2**14  # results
 _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
@@ -105,7 +106,7 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         room = np.minimum(VGPRS, budget) - accumulators + np.where(has_agprs, in_agprs, 0)
     resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
     overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
-    idle = room - np.maximum(vgprs, overlapping)
+    idle = room - np.maximum(vgprs, overlapping) + np.where(narrow > 0, 0, _SPARE_IF_ALIGNED)
     idle_agprs = budget - room - accumulators if target.accumulators == "unified" else 0 * idle
 
     return Resources(
@@ -275,7 +276,8 @@ def _use(
     elif operand.is_scale and operand.tensor.blocking:
         loads = np.minimum(loads, words)
 
-    offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS) + 2
+    offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS)
+    offsets = offsets + (0 if operand.is_scale and operand.tensor.blocking else 2)
     reading = np.where(in_lds, _reading(request, layout, operand, repeats, words), 0)
     is_narrow = operand.tensor.align < 4 and not operand.tensor.blocking
     buffers = designs.stages * np.ceil(buffer_bytes / _LDS_ALIGNMENT) * _LDS_ALIGNMENT
