@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rocroller.errors import Error
 
 if TYPE_CHECKING:
-    from rocroller.command import Command
+    from rocroller.command import AnyCommand
     from rocroller.target import Target
 
 LOAD_PATHS = ("lds", "direct", "registers")
@@ -78,6 +78,8 @@ class Solution:
         cluster: On Hopper, workgroups along m and n that share their loads.
         split_in_cluster: On Hopper, `split_k` joins the cluster and sums through shared memory.
         launch_next: On Hopper, let the stream's next kernel set itself up while this one runs.
+        pad_a: On Hopper, first copy an A that is not aligned to the workspace, where it is.
+            Likewise B.
         workgroup_size: The launch's workgroup, in one to three dimensions. It must hold `waves`.
         nontemporal_a: On AMD, tell the caches not to keep A, which suits a large operand that is
             read once. Likewise B.
@@ -123,6 +125,8 @@ class Solution:
     prefetch_vectors: bool = False
     deferred_stores: int = 0
     stagger: int = 1
+    pad_a: bool = False
+    pad_b: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -138,9 +142,12 @@ class Solution:
 
     @staticmethod
     def choose(
-        command: Command, arch: Target | str, sizes: Mapping[str, int], **fixed: Any
+        command: AnyCommand, arch: Target | str, sizes: Mapping[str, int], **fixed: Any
     ) -> Solution:
-        """The fastest Solution, by rule, for `sizes` (b, m, n, k). `fixed` fields are kept."""
+        """The fastest Solution, by rule, for `sizes`. `fixed` fields are kept.
+
+        The sizes are b, m, n and k; for attention b, h, kv, i and j.
+        """
         from rocroller.choose.chooser import choose
 
         return choose(command, arch, sizes, fixed)

@@ -10,14 +10,14 @@ from typing import Any
 
 from rocroller.api.arguments import Argument, cut_view
 from rocroller.api.host_part import HostPart, kind_of
-from rocroller.api.language.attended import Request
+from rocroller.api.language.attended import AttentionCall
 from rocroller.api.language.look_ups import At
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import Placement
 from rocroller.api.language.tracing import identifier
 from rocroller.api.signature import NewArray, Signature, Use
 from rocroller.command import Attention, Node, Pages, Scalar, Tensor, node
-from rocroller.command.attention import look_up
+from rocroller.command.attention import look_up, position
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.dtypes import DType, f32
 from rocroller.errors import Error
@@ -33,7 +33,7 @@ class ToAttention:
 
     def __init__(
         self,
-        request: Request,
+        request: AttentionCall,
         names: tuple[str, ...],
         examples: Sequence[Argument],
         outs: Sequence[View],
@@ -98,9 +98,8 @@ class ToAttention:
         view = self._view(self._request.arrays[0][0].node.source[0])
         steps = zip(use.dims or (), view.strides, strict=True)
         strides = {axes.index(x): abs(stride) for x, stride in steps if x in axes and stride}
-        for place, dim in zip(
-            sorted(strides), sorted(sorted(strides), key=lambda x: -strides[x]), strict=True
-        ):
+        moving = sorted(strides)  # one that is broadcast or added keeps its place
+        for place, dim in zip(moving, sorted(moving, key=lambda x: -strides[x]), strict=True):
             order[place] = dim
         return tuple(order)
 
@@ -140,19 +139,20 @@ class ToAttention:
         if any(isinstance(place, int) for place in places):
             raise Error(f"mask and score need a position along each axis of {label}")
         read = [place for place in places if isinstance(place, At)]
-        if shared := [place.axis for place in read if place.axis]:
+        if any(place.axis for place in read):
             read.sort(key=lambda place: -place.argument)
+        at = [positions[place.argument] for place in read]
         key = placement.parameter, placement.cuts, tuple(x and (x.axis,) for x in places)
         if key not in self._tables:
             name = self._fresh(identifier(label, "table"))
             own: Mapping[Any, str] = {
-                at: at.axis or f"{name}_{ascii_lowercase[dim]}" for dim, at in enumerate(read)
+                x: x.axis or f"{name}_{ascii_lowercase[dim]}" for dim, x in enumerate(read)
             }
             dims, view = tuple(map(own.get, places)), self._view(placement)
             self._uses.append(Use(name, placement.parameter, "data", dims, placement.cuts))
-            is_wide = "j" in shared
+            is_wide = at[-2:] == [position("i"), position("j")]  # it has an element for each score
             self._tables[key] = self._tensor(name, dtype, (*own.values(),), view, dims, is_wide)
-        return look_up(self._tables[key], *(positions[place.argument] for place in read))
+        return look_up(self._tables[key], *at)
 
     def _scalar_name(self, number: Node) -> str:
         formula = number.source.formula

@@ -10,17 +10,16 @@ import numpy as np
 
 from rocroller.api.attention import functions
 from rocroller.api.language import look_ups, numbers
-from rocroller.api.language.attended import Attended, Request
+from rocroller.api.language.attended import Attended, AttentionCall
 from rocroller.api.language.terms import Term, TraceState, tracer_of
 from rocroller.api.language.value import Value
 from rocroller.api.specs import is_array, is_number
 from rocroller.command import Node, node
-from rocroller.command.attention import SCORE
+from rocroller.command.attention import DEPTH_STEP, MAX_DEPTH, MIN_SLOTS, SCORE
 from rocroller.dtypes import FP8_TYPES, bf16, bool_, f16, f32, i32
 from rocroller.errors import Error
 from rocroller.runtime import formulas
 
-MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16
 _NO_WINDOW = 2**30  # no sequence is so long
 _PLAIN_SCALES = 1e-30, 1e30
 # The axes of each operand. The table has an entry for each page's worth of j.
@@ -103,7 +102,7 @@ def attend(given: Operands, chosen: Options, mask: Any = None, score: Any = None
     if given.sinks is not None:
         graphs["sinks"] = _per_head(given.sinks, "sinks", "h", sizes, tracer)
     placed = [(term, layouts[name]) for name, term in arrays.items()]
-    tracer.attention = Request(placed, sizes, chosen.causal, chosen.window, graphs)
+    tracer.attention = AttentionCall(placed, sizes, chosen.causal, chosen.window, graphs)
     q, v = placed[0][0], placed[2][0]
     rows = layouts["q"][:-1]
     out = Attended(tracer, q.dtype, (*q.extents[:-1], v.extents[-1]), (*rows, "e"))

@@ -11,7 +11,7 @@ from rocroller import expr
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.contract import COUNTER_BYTES
 from rocroller.expr import Int
-from rocroller.hopper.chain.plan import ChainPlan, Staged
+from rocroller.hopper.chain.plan import HopperChainPlan, Staged
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.mbarriers import Stages, arrive, wait
 from rocroller.hopper.tiling import WARPGROUP
@@ -24,7 +24,7 @@ ITEM_COUNTER = COUNTER_BYTES - 4  # the workspace's last. Those before it count 
 
 class TileRing(Stages):
     def __init__(
-        self, machine: PtxMachine, plan: ChainPlan, group: Warpgroups, staged: Staged
+        self, machine: PtxMachine, plan: HopperChainPlan, group: Warpgroups, staged: Staged
     ) -> None:
         super().__init__(machine.ptx, staged.stages, group.shared + plan.barriers_start(staged))
         self.staged, self._plan, self._group = staged, plan, group
@@ -34,6 +34,10 @@ class TileRing(Stages):
 
     def start(self, stage: Int) -> Int:
         return self._group.shared + stage * self.staged.layout.size + self.staged.start
+
+    def next_stage(self) -> Int:
+        """Without waiting for it."""
+        return self._advance()[0]
 
     def next_empty(self) -> Int:
         stage, parity = self._advance()
@@ -64,7 +68,7 @@ class Items:
     """A persistent workgroup starts with the item of its own number, and draws the next from a
     counter. Items differ in length, and this keeps all workgroups busy until the end."""
 
-    def __init__(self, machine: PtxMachine, plan: ChainPlan) -> None:
+    def __init__(self, machine: PtxMachine, plan: HopperChainPlan) -> None:
         self._machine, self._plan = machine, plan
         solution, program, units = plan.solution, plan.chain.program, plan.target.compute_units
         self.parts: Int = 1
@@ -77,7 +81,7 @@ class Items:
         self.launch_parameters = dict(self._work.launch_parameters)
         if solution.split_k > 1:
             self.launch_parameters["splits"] = solution.split_k
-        if solution.persistent:
+        if plan.draws_items:
             self.launch_parameters["workgroups"] = solution.workgroups or units
             most = expr.maximum(expr.symbol("workgroups"), 1)
             self.grid = machine.host("workgroups", expr.minimum(most, self.count))
@@ -105,7 +109,7 @@ class Items:
     @contextmanager
     def until_done(self) -> Iterator[None]:
         """A block that a persistent workgroup repeats, until its threads return."""
-        if not self._plan.solution.persistent:
+        if not self._plan.draws_items:
             yield
             return
         with self._machine.ptx.forever("item"):
