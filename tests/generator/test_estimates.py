@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from support import gemms
 from support.gemms import Gemm
 from support.random_gemms import AMD_ARCHS, random_gemm
 
@@ -66,3 +67,29 @@ def test_the_stored_constants_are_the_fit_of_the_stored_times(monkeypatch):
     script = runpy.run_path(str(benchmarks / "fit_amd_chooser.py"))
     constants = script["fitted"](script["read_times"](script["TIMES"]))
     assert constants._asdict() == pytest.approx(FITTED._asdict(), rel=0.01)  # the third figure
+
+
+def test_the_chooser_defers_stores_where_tiles_overlap_and_k_is_not_long():
+    def chosen(k):
+        case = Gemm("gfx950", (16384, 16384, k), "fp8", d="bf16")
+        return Solution.choose(case.command(), case.arch, case.extents, tile=(256, 128, 128))
+
+    assert chosen(2048).overlap_tiles and chosen(65536).overlap_tiles
+    assert chosen(2048).deferred_stores > chosen(65536).deferred_stores == 0
+
+
+def test_an_operand_that_two_waves_share_may_skip_lds():
+    """Both would not fit gfx942's LDS twice."""
+    case = Gemm("gfx942", (4096, 4096, 4096), "bf16", d="bf16")
+    fixed = {"tile": (192, 192, 64), "waves": (2, 2), "stages": 2}
+    solution = Solution.choose(case.command(), case.arch, case.extents, **fixed)
+    assert (solution.load_a, solution.load_b) == ("lds", "registers")
+    gemms.check(Gemm("gfx942", (200, 200, 200), "bf16", d="bf16", solution=solution))
+
+
+def test_gfx12_gets_two_lds_buffers_and_work_inside_its_barrier():
+    case = Gemm("gfx1201", (4096, 4096, 4096), "bf16", d="bf16")
+    solution = Solution.choose(case.command(), case.arch, case.extents)
+    assert solution.stages >= 2
+    loop = backends.generate(case.command(), solution, case.arch).assembly.partition("k_loop")[2]
+    assert "v_wmma" in loop.partition("s_barrier_signal")[2].partition("s_barrier_wait")[0]

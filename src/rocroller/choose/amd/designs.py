@@ -103,7 +103,7 @@ class Designs(Divisions):
 
 
 def every_tile(request: Request) -> Tiles:
-    """Those whose results a wave on each SIMD can hold, and that take whole shuffled blocks."""
+    """Those that a wave on each SIMD can share and hold, and that take whole shuffled blocks."""
     tile = request.fixed.get("tile")
     tiles = Tiles(*(_crossed(tile[:1], tile[1:2]) if tile else _crossed(EXTENTS, EXTENTS)))
     words = tiles.area * request.instructions[0].accumulator.bits // 32
@@ -111,7 +111,7 @@ def every_tile(request: Request) -> Tiles:
         words = words * 2
     keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
     divides = [(tiles.m % (16 * m) == 0) & (tiles.n % (16 * n) == 0) for m, n in _GRIDS_OF_FOUR]
-    keep &= np.any(divides, axis=0) | (tiles.area <= _MOST_PARTIAL_SUMS // 4)
+    keep &= np.any(divides, axis=0) | (tiles.area <= _MOST_PARTIAL_SUMS // 4)  # or along k
     keep &= tiles.n % request.command.longest_block == 0
     for operand in request.operands:
         keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
@@ -152,8 +152,8 @@ def designs_for(request: Request, tiles: Tiles) -> Designs:
     if "tile" not in request.fixed:
         shapes = shapes.take(_is_promising(request, shapes))
     instruction, shapes = _with_instruction(request, shapes)
-    columns = _crossed(_rows(shapes), _pipelines(request), (0, 1))
-    designs = Designs(*columns, instruction=instruction)  # type: ignore[misc]
+    columns: list[Any] = _crossed(_rows(shapes), _pipelines(request), (0, 1))
+    designs = Designs(*[*columns, instruction])
     may_skip = [designs.is_pairs(x.axis) for x in request.operands if request.may_skip_lds(x)]
     return designs.take(np.any([designs.pair_skips_lds == 0, *may_skip], axis=0))
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.amd.deferred_stores import STORES_PER_TRIP
+from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.columns import Column
 from rocroller.choose.amd.constants import Constants
@@ -24,6 +25,7 @@ from rocroller.choose.amd.schedules import compute_units
 
 _L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up of 16 rows' lines
 _L1_LINES = 256
+_STRADDLED = 0.75  # more lines that a run touches, on average, if it is not whole ones
 _MATRIX_READ_CYCLES = 8  # at most, for which a matrix instruction holds up vector ones
 _CLOCK_ITERATIONS = 3
 
@@ -42,7 +44,7 @@ class _KTile(NamedTuple):
     """The cycles of one trip of the main loop."""
 
     matrix: Column  # for which the matrix pipe works
-    compute: Column  # if the data were always there
+    compute: Column  # if the data were always in L2
     loads: Column  # that its loads take, beside the computing
     stall: Column  # that they add to it, where nothing is prefetched
 
@@ -135,16 +137,16 @@ def _k_tile(
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 
     # Loads are limited by the bytes that may be in flight, and by the K tiles that are.
+    fetched = {x: _fetched_bytes(candidates, x) for x in request.operands}
     waits = (
-        _fetched_bytes(candidates, x) * (_waiting(candidates, x, c) + _refetched(candidates, x, c))
-        for x in request.operands
+        size * (_waiting(candidates, x, c) + _refetched(candidates, x, c))
+        for x, size in fetched.items()
     )
     transfer = reduce(np.add, waits) * (latency / c.bytes_in_flight)
     round_trip = c.round_trip * latency + c.queueing * transfer + c.reissue * compute * concurrent
     tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
     loads = _overlapped(transfer, round_trip / tiles_in_flight, c.latency_exposed)
-    fetched = reduce(np.add, (_fetched_bytes(candidates, x) for x in request.operands))
-    compute = np.maximum(compute, fetched / c.port_bytes)
+    compute = np.maximum(compute, reduce(np.add, fetched.values()) / c.port_bytes)
     return _KTile(matrix, compute, loads, stall=_where(resources.in_flight < 1, latency + transfer))
 
 
@@ -157,7 +159,7 @@ def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
         rows_in_line = 8 * LINE_BYTES / operand.tensor.dtype.bits
         tile, lines = candidates.designs.extent(operand.axis), rows / rows_in_line
         straddles = tile / rows_in_line != np.floor(tile / rows_in_line)
-        lines = np.where(straddles & (tile * 2 > rows_in_line), lines + 0.75, np.maximum(lines, 1))
+        lines = np.where(straddles & (tile * 2 > rows_in_line), lines + _STRADDLED, np.maximum(lines, 1))
         fetched_rows = np.minimum(lines * rows_in_line, candidates.request.sizes[operand.axis])
         return fetched_rows * row_bytes
     return rows * np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
@@ -169,7 +171,7 @@ def _refetched(candidates: Candidates, operand: OperandPath, c: Constants) -> Co
     if not operand.is_scale or operand.transposed or operand.tensor.blocking:
         return 0
     designs, schedules = candidates.designs, candidates.schedules
-    touches = designs.sharing(operand.axis) * np.ceil(designs.k * (operand.bits / 128))
+    touches = designs.sharing(operand.axis) * np.ceil(designs.k * (operand.bits / (8 * ACCESS_BYTES)))
     lines = (designs.m + designs.n) * schedules.concurrent
     misses = (lines >= _L1_LINES) & ~candidates.resources.in_lds.get(operand.field, np.True_)
     return _where(misses, c.refetched * (touches - 1))
@@ -202,8 +204,8 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
 
     # The K tiles that are loaded ahead of the stores are multiplied while those leave.
     threads = designs.waves * request.target.wave_size
-    trips = np.minimum(schedules.deferred_stores, STORES_PER_TRIP * schedules.k_tiles)
-    deferred = np.minimum(trips * run * threads / designs.area, 1)
+    in_loop = np.minimum(schedules.deferred_stores, STORES_PER_TRIP * schedules.k_tiles)
+    deferred = np.minimum(in_loop * run * threads / designs.area, 1)
     hidden = c.hiding_trips * np.minimum(designs.stages, schedules.k_tiles) * k_tile.compute
     exposed = np.maximum(stores * (1 - deferred) - hidden, 0) + deferred * port
     overlapping = stores + (schedules.rounds - 1) * exposed
