@@ -69,7 +69,7 @@ def cycles(candidates: Candidates, c: Constants) -> Column:
     slowdown = np.ones_like(trips)
     for _ in range(_CLOCK_ITERATIONS):  # a slower clock raises the matrix load that slows it
         compute = k_tile.compute * slowdown
-        trip = _overlapped(compute, k_tile.loads, c.exposed / schedules.concurrent)
+        trip = _overlapped(compute, k_tile.loads, c.exposed / schedules.together)
         loop = trips * (trip + k_tile.stall)
         # The first K tile's loads have no products beside them, nor the last one's products loads.
         ramps = c.ramp * schedules.rounds * np.minimum(compute, k_tile.loads)
@@ -110,7 +110,7 @@ def _k_tile(
     candidates: Candidates, instructions: _Instructions, latency: float, c: Constants
 ) -> _KTile:
     request, designs, resources = candidates.request, candidates.designs, candidates.resources
-    concurrent, uses_lds = candidates.schedules.concurrent, resources.lds_traffic > 0
+    concurrent, uses_lds = candidates.schedules.together, resources.lds_traffic > 0
 
     matrix = instructions.multiplies * designs.instruction.cycles * designs.waves_per_simd
     # A buffer that is filled as soon as it is free needs a barrier of its own for that.
@@ -192,7 +192,7 @@ def _prologue_and_epilogue(
 ) -> Column:
     """Their issue time for one tile, of which other workgroups hide a part."""
     crowding = 1 + c.second_wave * (candidates.designs.waves_per_simd - 1)
-    return c.issue * instructions.ends * crowding / candidates.schedules.concurrent**c.ends_hidden
+    return c.issue * instructions.ends * crowding / candidates.schedules.together**c.ends_hidden
 
 
 def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Constants) -> Column:
@@ -200,7 +200,7 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
     request, designs, schedules = candidates.request, candidates.designs, candidates.schedules
     port, run = _port(candidates, c), store_run(request, designs)
     stores = np.maximum(_writing(request, _result_bytes(request), c) / schedules.rounds, port)
-    restart = (latency + c.workgroup_start) / schedules.concurrent
+    restart = (latency + c.workgroup_start) / schedules.together
 
     # The K tiles that are loaded ahead of the stores are multiplied while those leave.
     threads = designs.waves * request.target.wave_size

@@ -32,6 +32,11 @@ class Schedules(Columns):
     overlaps: Column  # whether a workgroup stays, to load a tile while it stores the last
     deferred_stores: Column  # of a lane
 
+    @property
+    def together(self) -> Column:
+        """How many run at once on average, since the last few may lack company."""
+        return self.rounds / np.ceil(self.rounds / self.concurrent)
+
 
 def compute_units(target: Target) -> int:
     """A pair of RDNA's counts as one, since a workgroup spreads over both."""
