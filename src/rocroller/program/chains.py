@@ -8,6 +8,7 @@ from that product, the weights, is multiplied by a second stream and added to an
 
 Its edge trip must give no weight to what lies past the loop's limit, and take every trip that
 reaches there. So no back end masks a reduction, though each must read zeros for such values.
+The accumulator starts from zero, and weights are narrowed from an f32 that is under 4.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rocroller.command import Node, Tensor
-from rocroller.command.node import in_order
+from rocroller.command.node import in_order, rebuild
+from rocroller.command.node import node as make_node
 from rocroller.dtypes import DType, f32
 from rocroller.errors import UnsupportedError
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
@@ -79,6 +81,18 @@ class Chain:
     @property
     def stores(self) -> list[Store]:
         return self.program.stores
+
+    @cached_property
+    def masked(self) -> tuple[Node, Node]:
+        """A value of the plain trip, and all that the edge trip has in its place."""
+        roots = [[x.weights, x.fade, *x.next.values()] for x in (self.plain, self.edge)]
+        old, new = (next(x.args[0] for x in in_order(its) if x.op == "reduce") for its in roots)
+
+        def swapped(each: Node, args: tuple[Node, ...]) -> Node:
+            return new if each is old else make_node(each.op, each.dtype, args, each.source)
+
+        _need(rebuild(roots[0], swapped) == roots[1], "an edge trip that masks what it reduces")
+        return old, new
 
     @cached_property
     def sums(self) -> list[Node]:

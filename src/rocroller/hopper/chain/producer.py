@@ -91,7 +91,7 @@ class ChainProducer:
             return
         with ptx.loop("load", trips.edge if plan.pages_by_tma else trips.count) as turn:
             indices = self._trip(item, turn)
-            pages = self._pages(indices)
+            pages = () if plan.pages_by_tma and plan.consumers > 1 else self._pages(indices)
             for ring in self._streams:
                 self._fill(ring, indices, ring.next_empty(), pages)
         if plan.pages_by_tma:
@@ -139,7 +139,7 @@ class ChainProducer:
             Copies(self._machine, staged).start(indices, start, pages)
             ptx.emit("cp.async.mbarrier.arrive.shared::cta.b64", ring.full(stage))
         else:
-            Copies(self._machine, staged, as_stored=False).move(indices, start)
+            Copies(self._machine, staged).move(indices, start)
             ptx.emit("fence.proxy.async.shared::cta")
         arrive(ptx, ring.full(stage))
 
