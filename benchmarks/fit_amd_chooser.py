@@ -85,7 +85,6 @@ START = Constants(
     store_line=3,
     hiding_trips=0.3,
     refetched=0.3,
-    pair_loads=1,
     issue=3.5,
     arithmetic_stall=1,
     code_fetch=3,

@@ -72,8 +72,9 @@ def test_the_stored_constants_are_the_fit_of_the_stored_times(monkeypatch):
 def test_the_chooser_defers_stores_where_tiles_overlap_and_k_is_not_long():
     def chosen(k):
         case = Gemm("gfx950", (16384, 16384, k), "fp8", d="bf16")
-        return Solution.choose(case.command(), case.arch, case.extents, tile=(256, 128, 128))
+        return Solution.choose(case.command(), case.arch, case.extents, **fixed)
 
+    fixed = {"tile": (256, 128, 128), "waves": (4, 2), "stages": 3}
     assert chosen(2048).overlap_tiles and chosen(65536).overlap_tiles
     assert chosen(2048).deferred_stores > chosen(65536).deferred_stores == 0
 

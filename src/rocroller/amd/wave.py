@@ -23,6 +23,7 @@ from rocroller.target import MatrixInstruction, Target
 
 OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
 IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
+LDS_OFFSET_LIMIT = 1 << 16  # and of an LDS access's
 MAX_INSTRUCTIONS = 200_000
 
 

@@ -116,5 +116,4 @@ BUFFER_STORES = {
 LDS_READS = {w: f"ds_read_{'u' if w < 4 else 'b'}{8 * w}" for w in BUFFER_LOADS}
 LDS_WRITES = {w: f"ds_write_b{8 * w}" for w in BUFFER_LOADS}
 FILE_REGISTERS = 256
-LDS_OFFSET_LIMIT = 1 << 16
 SET_LANES = {32: ("s_mov_b32", "exec_lo"), 64: ("s_mov_b64", "exec")}  # by wave size

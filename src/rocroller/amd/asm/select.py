@@ -28,7 +28,15 @@ from rocroller.amd.asm.mir import (
     new,
 )
 from rocroller.amd.caching import CACHE_CONTROLS, Caching
-from rocroller.amd.wave import IMMEDIATE_LIMIT, Buffer, Field, Registers, Value, Wave
+from rocroller.amd.wave import (
+    IMMEDIATE_LIMIT,
+    LDS_OFFSET_LIMIT,
+    Buffer,
+    Field,
+    Registers,
+    Value,
+    Wave,
+)
 from rocroller.contract import Argument
 from rocroller.dtypes import DType, u32
 from rocroller.errors import OutOfRegistersError
@@ -268,13 +276,13 @@ class AmdWave(Wave):
     def lds_read(
         self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
-        lanes, suffix = self._address(address, isa.LDS_OFFSET_LIMIT)
+        lanes, suffix = self._address(address, LDS_OFFSET_LIMIT)
         op = isa.LDS_READS[width] + (f"_tr_b{transpose_bits}" if transpose_bits else "")
         data, uses = cast(Reg, into), (lanes, self._region(region))
         self.builder.emit(Inst(Kind.LDS, op, (data, lanes), (data,), uses, suffix, data))
 
     def lds_write(self, data: Registers, address: Int, width: int, region: Hashable) -> None:
-        lanes, suffix = self._address(address, isa.LDS_OFFSET_LIMIT)
+        lanes, suffix = self._address(address, LDS_OFFSET_LIMIT)
         sent = self.builder.in_vgpr(cast(Reg, data))
         op, uses, defs = isa.LDS_WRITES[width], (lanes, sent), (self._region(region),)
         self.builder.emit(Inst(Kind.LDS, op, uses, defs, uses, suffix, sent))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from rocroller.amd.asm.isa import LDS_OFFSET_LIMIT
 from rocroller.amd.chain.geometry import ChainGeometry
 from rocroller.amd.chain.results import can_regroup, regrouping_bytes
 from rocroller.amd.chain.tiles import LEAST_PAGE, StreamTile
 from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS, candidates
 from rocroller.amd.geometry import ACCESS_BYTES
+from rocroller.amd.wave import LDS_OFFSET_LIMIT
 from rocroller.command.product import ProductTypes
 from rocroller.dtypes import FP8_TYPES, bf16, f16, f32
 from rocroller.errors import Error, UnsupportedError

@@ -31,7 +31,6 @@ class Constants(NamedTuple):
     store_line: float  # of a compute unit's port to L2, for each line that a store touches
     hiding_trips: float  # for each LDS buffer, the next tile's trips that run while stores leave
     refetched: float  # the share of further loads from a line of scales that miss a crowded L1
-    pair_loads: float  # L1's time where pairs of waves load alike, against its least
 
     # Instructions
     issue: float  # of one instruction, with its share of the waits and addressing not counted

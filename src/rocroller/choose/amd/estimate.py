@@ -130,10 +130,9 @@ def _k_tile(
     busiest = np.maximum(pipe, issue)
     busiest = np.maximum(busiest, lds) + c.lds_exposed * np.minimum(busiest, lds)
     l1 = _L1_CYCLES * resources.loads * designs.waves
-    if request.dequantises:  # small loads of scales, and rows past the edge, can then rival these
-        busiest = _overlapped(busiest, l1, c.exposed)
-    else:
-        busiest = np.maximum(busiest, _where(designs.pair_skips_lds > 0, c.pair_loads * l1))
+    # Loads can rival these if pairs of waves repeat them, or beside the small ones of scales.
+    rivals = (designs.pair_skips_lds > 0) | request.dequantises
+    busiest = _overlapped(busiest, _where(rivals, l1), c.exposed)
     compute = busiest + _where(designs.lds_prefetch == 0, lds)
 
     # Loads are limited by the bytes that may be in flight, and by the K tiles that are.
@@ -159,7 +158,9 @@ def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
         rows_in_line = 8 * LINE_BYTES / operand.tensor.dtype.bits
         tile, lines = candidates.designs.extent(operand.axis), rows / rows_in_line
         straddles = tile / rows_in_line != np.floor(tile / rows_in_line)
-        lines = np.where(straddles & (tile * 2 > rows_in_line), lines + _STRADDLED, np.maximum(lines, 1))
+        lines = np.where(
+            straddles & (tile * 2 > rows_in_line), lines + _STRADDLED, np.maximum(lines, 1)
+        )
         fetched_rows = np.minimum(lines * rows_in_line, candidates.request.sizes[operand.axis])
         return fetched_rows * row_bytes
     return rows * np.maximum(row_bytes, LINE_BYTES / candidates.resources.batch[operand.field])
@@ -171,7 +172,9 @@ def _refetched(candidates: Candidates, operand: OperandPath, c: Constants) -> Co
     if not operand.is_scale or operand.transposed or operand.tensor.blocking:
         return 0
     designs, schedules = candidates.designs, candidates.schedules
-    touches = designs.sharing(operand.axis) * np.ceil(designs.k * (operand.bits / (8 * ACCESS_BYTES)))
+    touches = designs.sharing(operand.axis) * np.ceil(
+        designs.k * (operand.bits / (8 * ACCESS_BYTES))
+    )
     lines = (designs.m + designs.n) * schedules.concurrent
     misses = (lines >= _L1_LINES) & ~candidates.resources.in_lds.get(operand.field, np.True_)
     return _where(misses, c.refetched * (touches - 1))

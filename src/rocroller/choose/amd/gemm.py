@@ -82,6 +82,11 @@ def _usable(request: Request, designs: Designs, resources: Resources) -> Column:
         registers = resources.registers * designs.waves_per_simd
         nearest = np.lexsort((registers, resources.lds > request.target.lds_bytes))[0]
         return np.arange(len(fits)) == nearest
+    # The timing model lets other workgroups hide a single buffer's second barrier almost wholly.
+    # Nothing measured on RDNA4 bears that out, so there two buffers come first.
+    double_buffered = fits & ((designs.stages > 1) | (resources.lds_traffic == 0))
+    if request.target.family == "rdna4" and (double_buffered & (resources.lds_traffic > 0)).any():
+        fits = double_buffered
     as_asked = fits & (resources.scale_tiles == request.fixed.get("scale_tiles", 0))
     return as_asked if as_asked.any() else fits
 

@@ -11,6 +11,7 @@ import numpy as np
 from rocroller.amd.fit import KEPT_OFFSETS
 from rocroller.amd.geometry import ACCESS_BYTES, deepest_phase
 from rocroller.amd.multiply import SCALING_LAG
+from rocroller.amd.wave import LDS_OFFSET_LIMIT
 from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import OperandPath, Request
@@ -23,7 +24,6 @@ _SMALL_TILE = 2**14  # results
 _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
 _DEFERRED_SHARE, _MOST_DEFERRED = 0.75, 32  # the rest leave during the first K tiles anyway
-_LDS_OFFSET_REACH = 2**16
 _LDS_ALIGNMENT = 256
 
 
@@ -385,7 +385,7 @@ def _reading(
         held = held * np.minimum(layout.k_steps, 2)
     lds_transposes = operand.transposed and operand.bits in target.transposing_read_bits
     addresses = repeats + 4 if lds_transposes else layout.reads
-    return held + (2 * addresses if target.lds_bytes > _LDS_OFFSET_REACH else addresses)
+    return held + (2 * addresses if target.lds_bytes > LDS_OFFSET_LIMIT else addresses)
 
 
 def _transposing(layout: _Fragments, operand: OperandPath, words: Column) -> Column | int:
