@@ -1,6 +1,6 @@
 """Fits the constants of the AMD chooser's estimate to the timing model. Nothing is measured.
 
-    python benchmarks/fit_amd_chooser.py collect [--problems 270] [--jobs 2]
+    python benchmarks/fit_amd_chooser.py collect [--problems 300] [--jobs 2]
     python benchmarks/fit_amd_chooser.py fit [--write] [--jobs 2]
 
 `collect` goes on from where it stopped. When the timing model or the kernels have changed, give it
@@ -60,6 +60,7 @@ TRANSPOSED_KINDS = [
     ("fp8", "", "blas", "B"),
 ]
 WEIGHT_KINDS = [("u4", "groups", "none", "")]  # beside bf16
+MX_WEIGHT_KINDS = [("fp4", "weights", "none", "")]
 GROUP = 128
 M_BANDS = ((1, 16), (17, 64), (65, 256), (257, 1024), (1025, 4096), (4097, 16384))
 DESIGNS = 10  # the most that are timed for each problem
@@ -84,7 +85,8 @@ START = Constants(
     reissue=0.5,
     store_line=3,
     hiding_trips=0.3,
-    refetched=0.3,
+    refetched=0.8,
+    refetched_scales=0.3,
     issue=3.5,
     arithmetic_stall=1,
     code_fetch=3,
@@ -108,6 +110,7 @@ START = Constants(
     ramp=1,
     exposed=0.1,
     latency_exposed=0.15,
+    port_exposed=0.05,
     memory_exposed=0.05,
     throttle=0.6,
     fp4_power=1.2,
@@ -123,7 +126,7 @@ SEARCH = chooser_fit.Search(
 
 class Problem(NamedTuple):
     inputs: str
-    scales: str  # "", "plain", "shuffled", or "groups" with zero points
+    scales: str  # "", "plain", "shuffled"; beside bf16, "weights" or "groups" with zero points
     epilogue: str  # "none", "blas" for alpha·A·B + beta·C with beta = 0, or "vectors" of scales
     m: int
     n: int
@@ -154,7 +157,7 @@ class Problem(NamedTuple):
         data = Tensor(name, dtypes.dtype(self.inputs), (axis, "k"), contiguous)
         if name in self.shuffled:
             data = replace(data, blocking=Blocking.tiles(16, 128 // data.dtype.bits))
-        if self.scales == "groups" and name == "A":
+        if self.scales in ("groups", "weights") and name == "A":
             return Operand(Tensor(name, dtypes.bf16, data.axes, contiguous))
         if self.scales == "groups":
             scales = Tensor("scale_B", dtypes.bf16, data.axes, axis)
@@ -180,10 +183,8 @@ def drawn(index, kinds):
 
 
 def problems(count):
-    """A sixth have transposed operands, and a sixth int4 weights."""
-    sixth = count // 6
-    shares = (KINDS, count - 2 * sixth), (TRANSPOSED_KINDS, sixth), (WEIGHT_KINDS, sixth)
-    return [drawn(index, kinds) for kinds, share in shares for index in range(share)]
+    shares = (KINDS, 60), (TRANSPOSED_KINDS, 15), (WEIGHT_KINDS, 15), (MX_WEIGHT_KINDS, 10)
+    return [drawn(i, kinds) for kinds, percent in shares for i in range(count * percent // 100)]
 
 
 def pick(problem, constants):
@@ -301,7 +302,7 @@ def main():
     parser.add_argument("step", choices=["collect", "fit"])
     parser.add_argument("--times", type=Path, default=TIMES, help="the CSV of modelled times")
     parser.add_argument("--jobs", type=int, default=1, help="processes that run the timing model")
-    parser.add_argument("--problems", type=int, default=270, help="how many to collect")
+    parser.add_argument("--problems", type=int, default=300, help="how many to collect")
     parser.add_argument("--afresh", action="store_true", help="collect every time again")
     parser.add_argument("--write", action="store_true", help="store the fitted constants")
     options = parser.parse_args()

@@ -30,7 +30,8 @@ class Constants(NamedTuple):
     reissue: float  # and the share of a trip's instructions
     store_line: float  # of a compute unit's port to L2, for each line that a store touches
     hiding_trips: float  # for each LDS buffer, the next tile's trips that run while stores leave
-    refetched: float  # the share of further loads from a line of scales that miss a crowded L1
+    refetched: float  # the share of further loads from a line that miss a crowded L1
+    refetched_scales: float  # the same for plain scales
 
     # Instructions
     issue: float  # of one instruction, with its share of the waits and addressing not counted
@@ -60,6 +61,7 @@ class Constants(NamedTuple):
     ramp: float  # K tiles of each loop in which loads and products do not overlap
     exposed: float  # the share that shows of the lesser of loads and products, which should overlap
     latency_exposed: float  # the same for the loads' latency and their transfer
+    port_exposed: float  # for the products and L2's port
     memory_exposed: float  # and for the loop and memory's bandwidth
     throttle: float  # how much longer a cycle is when every matrix pipe is busy
     fp4_power: float  # of a busy matrix pipe with 4-bit inputs, against wider ones

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.amd.deferred_stores import STORES_PER_TRIP
+from rocroller.amd.fit import lane_groups
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.columns import Column
@@ -145,7 +146,8 @@ def _k_tile(
     round_trip = c.round_trip * latency + c.queueing * transfer + c.reissue * compute * concurrent
     tiles_in_flight = np.maximum(resources.in_flight, 1) * concurrent
     loads = _overlapped(transfer, round_trip / tiles_in_flight, c.latency_exposed)
-    compute = np.maximum(compute, reduce(np.add, fetched.values()) / c.port_bytes)
+    port = reduce(np.add, fetched.values()) / c.port_bytes
+    compute = _overlapped(compute, port, c.port_exposed)
     return _KTile(matrix, compute, loads, stall=_where(resources.in_flight < 1, latency + transfer))
 
 
@@ -167,17 +169,22 @@ def _fetched_bytes(candidates: Candidates, operand: OperandPath) -> Column:
 
 
 def _refetched(candidates: Candidates, operand: OperandPath, c: Constants) -> Column | float:
-    """How often more a line of plain scales comes from L2, if it has left L1 between the several
-    loads that want a part of it."""
-    if not operand.is_scale or operand.transposed or operand.tensor.blocking:
+    """How often more a line comes from L2, if several loads of fragments each want a part of it,
+    and it leaves L1 between them."""
+    if operand.transposed or operand.tensor.blocking:
         return 0
-    designs, schedules = candidates.designs, candidates.schedules
-    touches = designs.sharing(operand.axis) * np.ceil(
-        designs.k * (operand.bits / (8 * ACCESS_BYTES))
-    )
-    lines = (designs.m + designs.n) * schedules.concurrent
-    misses = (lines >= _L1_LINES) & ~candidates.resources.in_lds.get(operand.field, np.True_)
-    return _where(misses, c.refetched * (touches - 1))
+    designs, target = candidates.designs, candidates.request.target
+    if operand.is_scale:
+        per_row = np.ceil(designs.k * (operand.bits / (8 * ACCESS_BYTES)))
+        again = c.refetched_scales * (designs.sharing(operand.axis) * per_row - 1)
+        lines = designs.m + designs.n + 1
+    else:
+        per_line = LINE_BYTES / (ACCESS_BYTES * lane_groups(designs.instruction, target))
+        again, lines = c.refetched * (per_line - 1), designs.instruction.size * designs.waves
+    # Older chips have half the L1, and on RDNA up to twice as many workgroups share it.
+    room = _L1_LINES if target.family in ("cdna3", "cdna4") else _L1_LINES / 2
+    in_lds = candidates.resources.in_lds.get(operand.field, np.True_)
+    return _where((lines * candidates.schedules.concurrent > room) & ~in_lds, again)
 
 
 def _waiting(candidates: Candidates, operand: OperandPath, c: Constants) -> Column:
@@ -258,7 +265,7 @@ def _latency(request: Request, c: Constants) -> float:
 def _overlapped(a: Column, b: Column, exposed: Column | float) -> Column:
     """Two things at once take the longer one's time, and more as they near each other."""
     low, high = np.minimum(a, b), np.maximum(a, b)
-    return high + exposed * low * low / high
+    return high + exposed * high * np.square(np.square(low / high))
 
 
 def _inside(candidates: Candidates, axis: str) -> Column:
