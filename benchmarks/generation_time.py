@@ -57,7 +57,7 @@ def main():
                 peer = output("triton_peer.py", *flags.split(), "--out", f"{folder}/peer.co")
                 theirs.append(peer["compile_seconds"]["cpu"])
             own, peer = statistics.median(ours), statistics.median(theirs)
-            print(f"| {name} | {own:.2f} | {peer:.2f} | {own / peer:.2f} |", flush=True)
+            print(f"| {name} | {own:.3f} | {peer:.2f} | {own / peer:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

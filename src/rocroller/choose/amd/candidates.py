@@ -17,7 +17,7 @@ from rocroller.solution.solution import Solution
 _MOST_VECTOR_REGISTERS = 48
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Candidates(Columns):
     """Each row is one kernel for the request."""
 

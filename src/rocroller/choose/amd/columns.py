@@ -13,7 +13,8 @@ Column: TypeAlias = np.ndarray  # an entry for each row
 class Columns:
     """The base of a frozen dataclass whose fields are Columns, or records or dicts of them.
 
-    A field of any other type holds for all rows.
+    A field of any other type holds for all rows. Such records are not compared or printed, and
+    leaving those methods out shortens the import.
     """
 
     def take(self, rows: np.ndarray) -> Self:

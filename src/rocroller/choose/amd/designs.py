@@ -46,7 +46,7 @@ _LEAST_WEIGHT_ROWS = 32
 _MOST_K_TILE_BYTES = 96 * 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tiles(Columns):
     """The block of the output that a workgroup makes."""
 
@@ -61,7 +61,7 @@ class Tiles(Columns):
         return self.m * self.n
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Divisions(Tiles):
     """A tile, its grid of waves, and the depth of one K tile."""
 
@@ -91,7 +91,7 @@ class Divisions(Tiles):
         return np.ceil(self.waves / WORKGROUP_SIMDS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Designs(Divisions):
     """A shape and its pipeline, under the names that a Solution gives them."""
 

@@ -27,7 +27,7 @@ _DEFERRED_SHARE, _MOST_DEFERRED = 0.75, 32  # the rest leave during the first K 
 _LDS_ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Resources(Columns):
     """What each design takes of a compute unit. The dicts' keys are the operands' fields."""
 

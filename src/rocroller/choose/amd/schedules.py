@@ -18,7 +18,7 @@ SPLITS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16])
 _LONGEST_DEFERRING = 128  # K tiles, past which a branch in each costs what deferred stores gain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Schedules(Columns):
     """The launch of each design, on one problem."""
 
