@@ -82,6 +82,30 @@ def test_functions(options):
     check(*operands(batch=2), **options)
 
 
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda s, b, h, i, j: j - i,
+        slow(lambda s, b, h, i, j: 0.5),
+        slow(lambda s, b, h, i, j: SLOPES[h]),
+    ],
+)
+def test_a_score_function_need_not_read_the_score(score):
+    q, k, v = operands()
+    found = rr.attention(q, k, v, causal=True, score=score, return_lse=True)
+    assert_close(found, expected(q, k, v, causal=True, score=lambda s, *at: 0 * s + score(s, *at)))
+
+
+def test_a_subscript_cannot_depend_on_the_score():
+    with pytest.raises(rr.Error, match="subscript cannot depend on s"):
+        rr.attention(*operands(), score=lambda s, b, h, i, j: SLOPES[(s > 0).astype(np.int32)])
+
+
+def test_an_array_as_the_window_is_refused_in_one_line():
+    with pytest.raises(rr.Error, match=r"^window cannot be an array of shape \(2, 2\); .*$"):
+        rr.attention(*operands(), window=np.ones((2, 2)))
+
+
 def test_a_position_outside_a_captured_array_reads_0():
     q, k, v = operands()
     short, padded = BIAS[0, 0, 0, :5], np.pad(BIAS[0, 0, 0, :5], (0, 16))
@@ -143,7 +167,7 @@ def test_a_small_soft_cap_takes_a_shorter_tanh_and_a_large_one_stays_exact():
 
     small, large = (rr.compile(capped, *operands(), cap) for cap in (50.0, 1e7))
     assert len(small.assembly) < len(large.assembly)
-    with pytest.raises(rr.Error, match="soft cap .* at most 128"):
+    with pytest.raises(rr.Error, match=r"soft cap .* at most 128"):
         small(*operands(), 1e7)
     for cap in (128.0, 1e7, -3.0):
         check(*operands(), score=lambda s, b, h, i, j, cap=cap: cap * np.tanh(s / cap))
@@ -231,6 +255,24 @@ def test_nan_in_unused_slots_of_a_page():
     j = np.arange(26)
     q[...], v[table[0, j // 16], j % 16] = 0, j[:, None, None]
     assert (rr.paged_attention(q, k, v, table, lengths, return_lse=True)[0] == 12.5).all()
+
+
+@pytest.mark.parametrize("slots", [16, slow(17)])
+def test_nan_in_a_page_that_the_window_has_left(slots):
+    q, k, v, table, lengths, _ = paged([1], [slots + 20], slots=slots)
+    wanted = expected_of_pages(q, k, v, table, lengths, window=17)
+    k[table[0, 0]] = v[table[0, 0]] = np.nan
+    assert_close(rr.paged_attention(q, k, v, table, lengths, window=17, return_lse=True), wanted)
+
+
+@pytest.mark.slow
+def test_a_mask_whose_heads_lie_a_gib_apart():
+    q, k, v = operands(heads=8, kv_heads=1)
+    shape = (*q.shape[:3], k.shape[2])
+    far = np.zeros(2**33, np.uint8)  # untouched, so it takes no memory
+    mask = np.ndarray(shape, bool, far, 0, (0, 2**30, shape[3], 1))
+    mask[...] = NUMBERS.random(shape) < 0.7
+    check(q, k, v, mask=mask)
 
 
 def test_a_page_that_starts_past_4_gib():
