@@ -239,7 +239,8 @@ def test_a_fused_epilogue_leaves_the_main_loop_as_it_was(chip, dtype, tmp_path):
     figures = []
     for kernel in (plain, fused):
         kernel.save(tmp_path / "k.co")
-        figures.append(loop_stats(tmp_path / "k.co") | {"total_instructions": None, "vgprs": None})
+        of_whole_kernel = dict.fromkeys(["total_instructions", "vgprs", "sgprs"])
+        figures.append(loop_stats(tmp_path / "k.co") | of_whole_kernel)
     assert figures[0] == figures[1] and figures[0]["loop_instructions"] > 100
 
 

@@ -61,7 +61,7 @@ class Constants(NamedTuple):
     ramp: float  # K tiles of each loop in which loads and products do not overlap
     exposed: float  # the share that shows of the lesser of loads and products, which should overlap
     latency_exposed: float  # the same for the loads' latency and their transfer
-    port_exposed: float  # for the products and L2's port
+    port_exposed: float  # for L2's port, and the products or the writing
     memory_exposed: float  # and for the loop and memory's bandwidth
     throttle: float  # how much longer a cycle is when every matrix pipe is busy
     fp4_power: float  # of a busy matrix pipe with 4-bit inputs, against wider ones

@@ -209,7 +209,8 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
     """Storing each tile, starting the next workgroup, and waiting for its first loads."""
     request, designs, schedules = candidates.request, candidates.designs, candidates.schedules
     port, run = _port(candidates, c), store_run(request, designs)
-    stores = np.maximum(_writing(request, _result_bytes(request), c) / schedules.rounds, port)
+    writing = _writing(request, _result_bytes(request), c) / schedules.rounds
+    stores = _overlapped(writing, port, c.port_exposed)
     restart = (latency + c.workgroup_start) / schedules.together
 
     # The K tiles that are loaded ahead of the stores are multiplied while those leave.
