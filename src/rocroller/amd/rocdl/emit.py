@@ -152,6 +152,9 @@ class RocdlWave(Wave):
 
     def barrier(self, regions: Sequence[Hashable]) -> None:
         if self._at_loop_top and self._top_barrier is None:
+            # LLVM drops the barrier's own wait if no LDS write is under way on the first trip.
+            wait = "s_wait_dscnt 0" if self.target.family == "rdna4" else "s_waitcnt lgkmcnt(0)"
+            self._f.do(f'llvm.inline_asm has_side_effects "{wait}", "~{{memory}}" : () -> ()')
             self._top_barrier = self._f.position()
         self._f.do("rocdl.barrier")
 
