@@ -152,8 +152,8 @@ def designs_for(request: Request, tiles: Tiles) -> Designs:
     if "tile" not in request.fixed:
         shapes = shapes.take(_is_promising(request, shapes))
     instruction, shapes = _with_instruction(request, shapes)
-    columns: list[Any] = _crossed(_rows(shapes), _pipelines(request), (0, 1))
-    designs = Designs(*[*columns, instruction])
+    fields: list[Any] = [*_crossed(_rows(shapes), _pipelines(request), (0, 1)), instruction]
+    designs = Designs(*fields)
     may_skip = [designs.is_pairs(x.axis) for x in request.operands if request.may_skip_lds(x)]
     return designs.take(np.any([designs.pair_skips_lds == 0, *may_skip], axis=0))
 
