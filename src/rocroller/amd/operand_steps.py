@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rocroller import expr
@@ -56,12 +56,13 @@ class OperandSteps:
         buffers: tuple[int, ...],
         item: Item,
         bind: Bind,
+        skipped: Int,
     ) -> None:
         self._wave, self._buffering, self._buffers = wave, buffering, buffers
         self.operand: OperandTile = buffering.operand
         lines = {access.line for part in buffering.parts for access in part.accesses}
         accesses = self.operand.pieces if self.operand.in_lds else len(lines)
-        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses)
+        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses, skipped)
         self._origin = lane_origin(self.operand, wave.index, wave.lane)
         words = max(part.words for part in buffering.parts)
         self._ring = [
@@ -78,6 +79,10 @@ class OperandSteps:
         """Whether a K tile's fragments all have registers at the same time."""
         return len(self._buffering.parts) == 1
 
+    def keeps_offsets(self, step: Step) -> bool:
+        """Whether a step for the ragged tile has the loop's offsets, so that they serve both."""
+        return step.action is Action.LDS_READ or self.loads.keeps_offsets
+
     def region(self, tile: int) -> tuple[str, int]:
         return self.operand.name, tile % len(self._buffers)
 
@@ -91,14 +96,16 @@ class OperandSteps:
         }
         methods[step.action](step, tile, ragged)
 
-    def pass_tile(self, tile: int, ragged: bool, tiles_left: Int) -> None:
-        """Points the loads at what is loaded next."""
+    def pass_tile(self, tile: int, ragged: bool, tiles_left: Int, unroll: int) -> None:
+        """Points the loads at what is loaded next. A stagger ends after whole unrolled bodies."""
         batch = self._buffering.batch
         if ragged or self._starts_batch(tile):
             following = 1 if ragged else tile + batch
             more = expr.minimum(tiles_left - (following + 1), batch - 1) if batch > 1 else 0
             step = self.loads.open if ragged else partial(self.loads.advance, batch)
             step(expr.less(following, tiles_left), more)
+            if not ragged and (following - 1) % unroll == 0:
+                self.loads.return_to_skipped(tiles_left - following)
 
     def fragment(self, tile: int, phase: int, fragment: Fragment) -> list[Field]:
         """Where the bytes of a fragment are during a phase."""
@@ -109,7 +116,7 @@ class OperandSteps:
 
     def _global_load(self, step: Step, tile: int, ragged: bool) -> None:
         if self._buffering.batch == 1 or ragged:
-            loads = [*zip(self._chunks(), self._staged(tile), strict=True)]
+            loads = [*zip(self._chunks, self._staged(tile), strict=True)]
         else:
             loads = self._batch() if self._starts_batch(tile) else []
         for request, into in paced(self._wave, step, loads):
@@ -123,11 +130,11 @@ class OperandSteps:
     def _load_to_lds(self, step: Step, tile: int, ragged: bool) -> None:
         wave, chunk = self._wave, self.operand.chunk
         if ragged and not self.loads.loads_ragged_whole(chunk):
-            for piece, request in enumerate(self._chunks()):
+            for piece, request in enumerate(self._chunks):
                 data = wave.registers(words_for(chunk))
                 self.loads.load(request, data, ragged, partial(self._write, data, tile, piece))
             return
-        for piece, request in paced(wave, step, [*enumerate(self._chunks())]):
+        for piece, request in paced(wave, step, [*enumerate(self._chunks)]):
             address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
             place = self.loads.locate(request, ragged)
             wave.load_to_lds(address, *place, chunk, self.region(tile), self.operand.caching)
@@ -175,10 +182,11 @@ class OperandSteps:
                 request._replace(byte=request.byte + at // chunk * line, width=width),
                 block[at // 4 : (at + width) // 4],
             )
-            for request, block in zip(self._chunks(), self._staging[0], strict=True)
+            for request, block in zip(self._chunks, self._staging[0], strict=True)
             for at in range(0, size * chunk, width)
         ]
 
+    @cached_property
     def _chunks(self) -> list[TileRequest]:
         operand, thread = self.operand, self._wave.thread
         return [

@@ -21,12 +21,17 @@ class Constants(NamedTuple):
     streaming_efficiency: float  # that nontemporal ones do
     write_efficiency: float  # and that stores do
     bytes_in_flight: float  # of one compute unit's loads
+    port_bytes: float  # a cycle, from L2 to one compute unit
     shared_hits: float  # the share of the latency that a line saves if other tiles want it too
     lagging_hits: float  # and more, on a compute unit that has more workgroups than others
+    lagging_onset: float  # how quickly that sets in, as the share of idle places grows
     round_trip: float  # latencies from asking for a K tile to using it
     queueing: float  # and the share of the tile's own transfer that adds to those
-    store_bytes: float  # a cycle, from one compute unit
-    overlapped_stores: float  # the share of their time that the next tile's loads do not hide
+    reissue: float  # and the share of a trip's instructions
+    store_line: float  # of a compute unit's port to L2, for each line that a store touches
+    hiding_trips: float  # for each LDS buffer, the next tile's trips that run while stores leave
+    refetched: float  # the share of further loads from a line that miss a crowded L1
+    refetched_scales: float  # the same for plain scales
 
     # Instructions
     issue: float  # of one instruction, with its share of the waits and addressing not counted
@@ -34,6 +39,8 @@ class Constants(NamedTuple):
     code_fetch: float  # of each instruction, the first time it runs
     barrier: float  # for which a K tile's barrier idles the matrix pipe
     barrier_stall: float  # and for which it stops a wave from issuing
+    second_barrier: float  # the share of those that a second one adds
+    lds_exposed: float  # the share that shows of the lesser of LDS's time and the products'
     setup: float  # instructions before the loop, for each operand and for the output
     filling: float  # the share of a K tile's accesses that each buffer adds to the prologue
     epilogue: float  # instructions after the loop, whatever the tile
@@ -49,9 +56,15 @@ class Constants(NamedTuple):
     # The whole launch
     launch: float
     workgroup_start: float
-    exposed: float  # the share that shows of the lesser of two things that should overlap
+    drift: float  # the share of their gaps that a compute unit's workgroups fill for each other
+    ends_hidden: float  # the power of their number by which they shorten prologue and epilogue
+    ramp: float  # K tiles of each loop in which loads and products do not overlap
+    exposed: float  # the share that shows of the lesser of loads and products, which should overlap
+    latency_exposed: float  # the same for the loads' latency and their transfer
+    port_exposed: float  # for L2's port, and the products or the writing
+    memory_exposed: float  # and for the loop and memory's bandwidth
     throttle: float  # how much longer a cycle is when every matrix pipe is busy
-    throttle_onset: float  # the matrix load at which the clock starts to fall
+    fp4_power: float  # of a busy matrix pipe with 4-bit inputs, against wider ones
 
 
 FITTED = Constants(**json.loads(FITTED_FILE.read_text()))
