@@ -46,6 +46,7 @@ class Variant(NamedTuple):
 
 def tiled(m, n, k, waves, cluster=(1, 1), **fields):
     base = {"split_k": 1, "ping_pong": False, "split_in_cluster": False}
+    base |= {"pad_a": False, "pad_b": False}
     return base | {"tile": (m, n, k), "waves": waves, "cluster": cluster, **fields}
 
 

@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.command import Attention, Node, Tensor, node
-from rocroller.command.attention import SCORE
-from rocroller.command.expand import expand
+from rocroller.command import Attention, Tensor
 from rocroller.command.tensor import size
 from rocroller.dtypes import f32
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
-from rocroller.kernels.scores import cheapened, is_capped
+from rocroller.kernels.scores import cheapened, is_capped, value_at
 from rocroller.program import build
 from rocroller.program.build import Builder, Tile, apply, dot, full, iota, load, reduce, where
 from rocroller.program.ir import Program, Span, Window
@@ -66,9 +64,9 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
         # An array can be read in wide pieces up to its own end. What is past the loop's is masked.
         of_scores = {**positions, "j": replace(j, limit=size("j"))}
         if score:
-            s = _value(score, of_scores, s)
+            s = value_at(score, of_scores, s)
         if command.mask:
-            s = where(_value(command.mask, of_scores), s, -math.inf)
+            s = where(value_at(command.mask, of_scores), s, -math.inf)
         if j.edge:
             s = _within_reach(command, s, j, aligned)
         largest = reduce("fmax", s, j)
@@ -86,9 +84,9 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
     init = full(_LOWEST, f32, h, i), full(0, f32, h, i), full(0, f32, h, i, e)
     reach = _reach(command, i, length, shift, tile_j)
     top, total, o = program.loop(step, init, "j", tile_j, merge=merge, **reach)
-    factor = _value(command.out_scale, positions) if command.out_scale else None
+    factor = value_at(command.out_scale, positions) if command.out_scale else None
     if command.sinks:
-        sink = _value(command.sinks, positions) * (_LOG2_E / unit)
+        sink = value_at(command.sinks, positions) * (_LOG2_E / unit)
         new = apply("fmax", top, sink)
         fade = relative(top, new)
         top, total = new, apply("fma", total, fade, relative(sink, new))
@@ -109,7 +107,7 @@ def _gain(command: Attention, positions: dict[str, Any]) -> Tile | None:
     A function's scores may be so large that this overflows, unless they are capped.
     """
     if not command.score:
-        return _value(command.scale, positions) * _LOG2_E
+        return value_at(command.scale, positions) * _LOG2_E
     return full(_LOG2_E, f32) if is_capped(command.score) else None
 
 
@@ -171,30 +169,3 @@ def _within_reach(command: Attention, s: Tile, j: Span, aligned: Tile) -> Tile:
 
 def _window(tensor: Tensor, at: dict[str, Any]) -> Window:
     return build.window(tensor, *(at[axis] for axis in tensor.axes))
-
-
-def _value(root: Node, positions: dict[str, Any], score: Tile | None = None) -> Tile:
-    """One of the command's functions, for a tile."""
-
-    def translated(old: Node, args: tuple[Node, ...]) -> Node:
-        if old is SCORE and score:
-            return score.node
-        if old.op == "index":
-            at = positions[old.source]
-            if isinstance(at, Tile):
-                return at.node
-            return (iota(at) if isinstance(at, Span) else build.integer(at)).node
-        if old.op == "gather":
-            return load(build.window(old.source, *_subscripts(args))).node
-        return node.node(old.op, old.dtype, args, old.source)
-
-    return Tile(node.rebuild(expand([root]), translated)[0])
-
-
-def _subscripts(positions: Sequence[Node]) -> list[Any]:
-    """Spans and points where that is what they are, since those need no address for each lane."""
-    found: list[Any] = []
-    for each in positions:
-        is_plain = each.op == "integer" or (each.op == "iota" and each.source not in found)
-        found.append(each.source if is_plain else each)
-    return found

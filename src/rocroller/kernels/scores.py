@@ -1,4 +1,4 @@
-"""A score function, rewritten to cost less for each score.
+"""Attention's functions of positions and scores, as values of a tile.
 
 A score goes into an exponential, so only its absolute error counts. That allows a shorter tanh
 under a soft cap, and lets factors that a whole row shares be multiplied together first.
@@ -7,11 +7,35 @@ under a soft cap, and lets factors that a whole row shares be multiplied togethe
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from rocroller.command import Node, node
 from rocroller.command.attention import LARGEST_CAP, SCORE, position, small_cap
+from rocroller.command.expand import expand
 from rocroller.command.shorthand import add, fma, known, mul, op
 from rocroller.dtypes import f32
+from rocroller.program import build
+from rocroller.program.build import Tile, iota, load
+from rocroller.program.ir import Span
+
+
+def value_at(root: Node, positions: dict[str, Any], score: Tile | None = None) -> Tile:
+    """`positions` has a Span, a point or a Tile for each axis."""
+
+    def translated(old: Node, args: tuple[Node, ...]) -> Node:
+        if old is SCORE and score:
+            return score.node
+        if old.op == "index":
+            at = positions[old.source]
+            if isinstance(at, Tile):
+                return at.node
+            return (iota(at) if isinstance(at, Span) else build.integer(at)).node
+        if old.op == "gather":
+            return load(build.window(old.source, *_subscripts(args))).node
+        return node.node(old.op, old.dtype, args, old.source)
+
+    return Tile(node.rebuild(expand([root]), translated)[0])
 
 
 def cheapened(score: Node, scale: Node) -> Node:
@@ -28,6 +52,15 @@ def cheapened(score: Node, scale: Node) -> Node:
 def is_capped(score: Node) -> bool:
     """Whether it is a small number times a tanh."""
     return _cap_and_argument(score) is not None
+
+
+def _subscripts(positions: Sequence[Node]) -> list[Any]:
+    """Spans and points where that is what they are, since those need no address for each lane."""
+    found: list[Any] = []
+    for each in positions:
+        is_plain = each.op == "integer" or (each.op == "iota" and each.source not in found)
+        found.append(each.source if is_plain else each)
+    return found
 
 
 def _with_short_caps(score: Node) -> Node:
