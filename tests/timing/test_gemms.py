@@ -38,6 +38,18 @@ def test_every_schedule_does_the_products_work(schedule):
 
 
 @pytest.mark.slow
+def test_short_loops_of_streamed_tiles_do_not_pass_for_the_loop_over_tiles():
+    m, n, k = 8192, 201088, 2880
+    x, w = (np.empty((rows, k), rr.bf16.numpy) for rows in (m, n))
+    fields = {"tile": (256, 256, 64), "stream_k": "TwoTile", "overlap_tiles": False}
+    kernel = rr.compile(lambda x, w: x @ w.T, x, w, arch="gfx950", solution=fields)
+    launch = kernel.bind(x, w)
+    result = emulator.estimate(kernel.code_object, launch.grid, launch.block, launch.args)
+    cycles = 1000 * result.breakdown["matrix"] * result.clock_ghz
+    assert cycles * 256 * 4096 == pytest.approx(2 * m * n * k, rel=0.04)
+
+
+@pytest.mark.slow
 def test_a_loop_over_tiles_that_branches_back_twice_is_skipped_once():
     m, n, k = 540544, 7552, 1024
     x, w = (

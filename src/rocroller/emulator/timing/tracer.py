@@ -196,14 +196,17 @@ class Tracer:
             )
         )
         self._traced[head] += 1
+        # Trips of an inner loop on both sides of this point would pass for trips of this one.
+        inner_loops = [at for at in self._traced if head < at < plan.block.end]
+        for at in inner_loops:
+            self._trips[at].clear()
         del trips[: -loops.TRIPS_SEEN]
         if len(trips) < loops.TRIPS_SEEN:
             return
         # A loop that searches a table may seem to count, but each entry can end it.
         if self._last_search > trips[0].visits and self._traced[head] < _LONGEST_SEARCH:
             return
-        is_outer = any(head < at < plan.block.end for at in self._traced)
-        counts = loops.skippable(trips, self._traced[head], is_outer)
+        counts = loops.skippable(trips, self._traced[head], is_outer=bool(inner_loops))
         if counts.any():
             loops.skip(trips, counts, r)
             self._instructions += counts * (self._instructions - trips[-2].instructions)
