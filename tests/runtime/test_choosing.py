@@ -8,11 +8,14 @@ import pytest
 from support.client import gemm
 
 import rocroller as rr
-from rocroller import runtime
+from rocroller import driver, runtime
 from rocroller.api import gemm as library
 from rocroller.choose.chooser import fallbacks
 from rocroller.client import arguments, kernels
+from rocroller.errors import OutOfRegistersError
 from rocroller.runtime import devices, hip, tuning_table
+from rocroller.runtime.choosing import first_usable
+from rocroller.runtime.launcher import Launcher
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.target import lookup
 from rocroller.tune.gemm import Gemm
@@ -115,7 +118,7 @@ def test_no_entry_stops_a_call(tabulate, unusable, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_heavy_epilogue_gets_a_smaller_tile():
     def heavy(x, w, r):
-        terms = [(x @ w.T).astype(rr.f64) * (i + 2) + r for i in range(90)]
+        terms = [(x @ w.T).astype(rr.f64) * (i + 2) + r for i in range(110)]
         total = sum(terms)
         return sum(term * total for term in terms)
 
@@ -123,6 +126,22 @@ def test_a_heavy_epilogue_gets_a_smaller_tile():
     kernel = rr.compile(heavy, x, x, x, arch="gfx950")
     first = rr.Solution.choose(kernel.command, "gfx950", dict.fromkeys("mnk", 4096))
     assert math.prod(kernel.solution.tile[:2]) < math.prod(first.tile[:2])
+
+
+def test_two_solutions_that_lack_the_same_registers_do_not_end_the_search():
+    x = bf16(256, 256)
+    fitting = rr.compile(project, x, x, arch="gfx942")
+    large = rr.Solution(tile=(256, 256, 64))
+
+    def build(solution):
+        if solution is large:
+            raise OutOfRegistersError("the tile needs 275 VGPRs")
+        return Launcher(driver.build(fitting.command, solution, "gfx942"))
+
+    views = {x.name: None for x in fitting.command.tensors}
+    request = lookup("gfx942"), dict.fromkeys("mnk", 256), views
+    found = first_usable([large, large, fitting.solution], build, *request)
+    assert found.generated.solution == fitting.solution
 
 
 def test_far_rows_get_a_tile_that_reaches_them():

@@ -73,8 +73,9 @@ def first_usable(
         except InternalError:
             raise
         except Error as error:
-            if errors and str(error) == str(errors[-1]):  # so the Solution is not the cause
-                break
+            is_repeated = errors and str(error) == str(errors[-1])
+            if is_repeated and not isinstance(error, OutOfRegistersError):
+                break  # since the Solution is not the cause
             errors.append(error)
             logs.write("verbose", f"{solution} is passed over: {error}")
             continue

@@ -106,6 +106,9 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         room = np.minimum(VGPRS, budget) - accumulators + np.where(has_agprs, in_agprs, 0)
     resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
     overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
+    if request.types.scaled_depth and target.accumulators == "unified":
+        # The epilogue has no fragments to move, so the room that they leave is of no use to it.
+        overlapping = overlapping + np.where(has_agprs, in_agprs, 0)
     idle = room - np.maximum(vgprs, overlapping) + np.where(narrow > 0, 0, _SPARE_IF_ALIGNED)
     idle_agprs = budget - room - accumulators if target.accumulators == "unified" else 0 * idle
 

@@ -21,7 +21,7 @@ from rocroller.command import Command
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_plan, check_shape
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
-from rocroller.hopper.tiling import CODES_DEPTH
+from rocroller.hopper.tiling import CODES_DEPTH, ROWS
 from rocroller.layout import largest_power_of_two
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
@@ -88,6 +88,7 @@ def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
         each._replace(pad_a=pads[0], pad_b=pads[1]) if any(pads) else each
         for pads in _paddings(problem, kept)
         for each in _candidates(problem.padded(pads), prune=not kept)
+        if not any(pads) or _suits_padding(each, problem)
     ]
     for name, value in kept.items():  # candidates that were made for a value suit it best
         matching = [each for each in found if getattr(each, name) == value]
@@ -103,6 +104,13 @@ def _paddings(problem: GemmShape, kept: Mapping[str, Any]) -> Iterator[tuple[boo
     ):
         if problem.padded_lines(pads) * LINE_BYTES <= _MOST_PADDED_BYTES:
             yield kept.get("pad_a", pads[0]), kept.get("pad_b", pads[1])
+
+
+def _suits_padding(candidate: Candidate, problem: GemmShape) -> bool:
+    """With ping-pong, ptxas would serialise wgmma. And an epilogue's inputs may be misaligned too,
+    which takes the registers of the largest tiles."""
+    is_large = candidate.area > candidate.warpgroups * ROWS * 256
+    return not candidate.ping_pong and not (is_large and problem.input_bytes)
 
 
 def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
