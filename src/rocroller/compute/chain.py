@@ -14,6 +14,7 @@ from rocroller.command import Node
 from rocroller.command.node import COMPARISONS, in_order
 from rocroller.compute.arithmetic import operate
 from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.held import define, elements_of, keep
 from rocroller.compute.machine import Element, Elements
 from rocroller.compute.merge import lane_distances, places_of
 from rocroller.compute.streaming import evaluated, start_loads
@@ -55,32 +56,31 @@ class ChainState:
         """Computes, before the loop, what its trips share."""
         chain = self._chain
         wanted = [x for x in chain.loop.invariants if x is not chain.plain.scores.args[1]]
-        _keep(self._values, [node for node in wanted if node.op != "constant"])
+        keep(self._values, [node for node in wanted if node.op != "constant"])
 
-    def clear(self, with_accumulator: bool = True) -> None:
+    def clear(self) -> None:
         for state, init in zip(self._chain.loop.state, self._chain.loop.init, strict=True):
-            if with_accumulator or state is not self._chain.accumulator:
-                self._assign(state, _elements(self._values, init, like=state))
+            self._assign(state, elements_of(self._values, init, like=state))
 
     def start_loads(self, trip: Evaluator, link: Link, scores: Elements) -> None:
         """Of what the weights need from memory. The scores need not be there yet."""
-        _define(trip, [link.scores], [scores])
+        define(trip, [link.scores], [scores])
         start_loads(trip, [link.weights])
 
     def mask(self, trip: Evaluator, is_edge: Int) -> None:
         """After `start_loads`, lets the plain link serve for an edge trip too."""
         (old, new), machine = self._chain.masked, trip.machine
         self._compute_once(trip, [old], ())
-        own = _elements(trip, old, like=old)
+        own = elements_of(trip, old, like=old)
         if old is not self._chain.plain.scores:
             own = self._alu.compute(
                 "copy", old.dtype, own, into=machine.variables(old.dtype, len(own))
             )
-        _define(trip, [old], [own])
+        define(trip, [old], [own])
         with machine.when(is_edge):
             edge = trip.inner()
             self._compare_positions(edge, [new])
-            self._alu.compute("copy", old.dtype, _elements(edge, new, like=new), into=own)
+            self._alu.compute("copy", old.dtype, elements_of(edge, new, like=new), into=own)
 
     def weigh(
         self, trip: Evaluator, link: Link, scores: Elements, take: Callable[[Run, Elements], None]
@@ -90,7 +90,7 @@ class ChainState:
         `trip` is an inner Evaluator that knows where the trip starts. Each run of weights is summed
         and handed to `take` as soon as it is made, so few are alive at once.
         """
-        _define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
+        define(trip, [link.scores, *link.next], [scores, *(self._by_state[x] for x in link.next)])
         whole = axes_of(link.weights)
         own_sums = dict.fromkeys(link.next[state].args[2] for state in self._chain.sums)
         sums = [each for each in own_sums if axes_of(each.args[0]) == whole]
@@ -107,10 +107,10 @@ class ChainState:
             take(run, weights)
         for each in sums:
             rows = ([x[axis] for axis in axes_of(each)] for x in places_of(trip.layout, each))
-            _define(trip, [each], [[totals[each, *row][0] for row in rows]])
+            define(trip, [each], [[totals[each, *row][0] for row in rows]])
         roots = [link.fade, *link.next.values()]
         self._compute_once(trip, roots, own_sums)
-        fade, *following = (_elements(trip, root, like=root) for root in roots)
+        fade, *following = (elements_of(trip, root, like=root) for root in roots)
         for state, elements in zip(link.next, following, strict=True):
             self._assign(state, elements)
         return fade
@@ -133,16 +133,16 @@ class ChainState:
     def merge(self, other: Parts) -> None:
         """Takes in the finished state of another part of the loop."""
         loop, values = self._chain.loop, self._values.inner()
-        _define(values, [*loop.carried("left"), *loop.carried("right")], [*self.parts, *other])
-        _keep(values, self._of_rows(values, loop.merge))
+        define(values, [*loop.carried("left"), *loop.carried("right")], [*self.parts, *other])
+        keep(values, self._of_rows(values, loop.merge))
         for state, root in zip(loop.state, loop.merge, strict=True):
-            self._assign(state, _elements(values, root, like=state))
+            self._assign(state, elements_of(values, root, like=state))
 
     def results(self) -> Evaluator:
         """What the Program's stores are evaluated with."""
         values = self._values.inner()
-        _define(values, self._chain.loop.carried("result"), self.parts)
-        _keep(values, self._of_rows(values, [store.value for store in self._chain.stores]))
+        define(values, self._chain.loop.carried("result"), self.parts)
+        keep(values, self._of_rows(values, [store.value for store in self._chain.stores]))
         return values
 
     def _of_rows(self, values: Evaluator, roots: Sequence[Node]) -> list[Node]:
@@ -160,13 +160,13 @@ class ChainState:
                 continue
             varying = [x for x in node.args if span.axis in axes_of(x)]
             if len(varying) == 1 and varying[0].op == "iota" and varying[0].source == span:
-                _define(trip, [node], [self._compared(trip, node, node.args.index(varying[0]))])
+                define(trip, [node], [self._compared(trip, node, node.args.index(varying[0]))])
 
     def _compared(self, trip: Evaluator, comparison: Node, side: int) -> Elements:
         alu, span, bound = self._alu, self._chain.loop.span, comparison.args[1 - side]
         rows = [tuple(x[a] for a in axes_of(bound)) for x in places_of(trip.layout, bound)]
         # No position is negative, so this changes no outcome, and nothing below can wrap.
-        bounds = _elements(trip, bound, like=bound)
+        bounds = elements_of(trip, bound, like=bound)
         bounds = alu.compute("maximum", bound.dtype, bounds, [2**32 - 1] * len(bounds))
 
         @functools.cache
@@ -187,9 +187,9 @@ class ChainState:
     ) -> None:
         for node in self._computed_once(trip, roots):
             if node.op != "reduce":
-                _keep(trip, [node])
+                keep(trip, [node])
             elif not trip.holds(node):
-                _define(trip, [node], [self._reduced(trip, node, node not in own_sums)])
+                define(trip, [node], [self._reduced(trip, node, node not in own_sums)])
 
     def _computed_once(self, trip: Evaluator, roots: Sequence[Node]) -> list[Node]:
         """Reductions, what they reduce, and what several of a thread's scores have in common."""
@@ -204,7 +204,7 @@ class ChainState:
         terms: dict[tuple[object, ...], list[Element]] = {
             tuple(place[a] for a in rows): [] for place in places_of(trip.layout, reduction)
         }
-        elements = _elements(trip, value, like=value)
+        elements = elements_of(trip, value, like=value)
         for place, element in zip(places_of(trip.layout, value), elements, strict=True):
             terms[tuple(place[a] for a in rows)].append(element)
         combine = functools.partial(self._alu.compute, op, reduction.dtype)
@@ -224,22 +224,3 @@ class ChainState:
 
     def _assign(self, state: Node, elements: Elements) -> None:
         self._alu.compute("copy", state.dtype, elements, into=self._by_state[state])
-
-
-def _elements(values: Evaluator, root: Node, like: Node) -> list[Element]:
-    runs = runs_of(values.layout, axes_of(like))
-    return [x for _, (some,) in evaluated(values, [root], runs) for x in some]
-
-
-def _define(values: Evaluator, nodes: Sequence[Node], parts: Sequence[Elements]) -> None:
-    for node, elements in zip(nodes, parts, strict=True):
-        values.define(node, places_of(values.layout, node), elements)
-
-
-def _keep(values: Evaluator, nodes: Sequence[Node]) -> None:
-    for node in nodes:
-        if node.op == "load":
-            for run in runs_of(values.layout, axes_of(node)):
-                values.load(node, run)
-        elif not values.holds(node):
-            _define(values, [node], [_elements(values, node, like=node)])

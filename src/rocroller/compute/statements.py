@@ -11,11 +11,12 @@ from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.node import in_order
 from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.held import define, elements_of, keep
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.machine import Machine
-from rocroller.compute.merge import Merger, places_of, within_thread
+from rocroller.compute.merge import Merger, within_thread
 from rocroller.compute.stores import store_all
-from rocroller.compute.streaming import evaluated, start_loads
+from rocroller.compute.streaming import start_loads
 from rocroller.compute.teams import Parts, Team, WorkspaceTeam
 from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
@@ -131,7 +132,7 @@ class _Statements:
             parts = within_thread(values, alike, self._program.alignment(span))
             if not (loop and loop.merge and span.axis == loop.span.axis):
                 parts = self._whole(alike, parts, is_repeated=self._repeats or loop is not None)
-            self._define(values, alike, parts)
+            define(values, alike, parts)
 
     def _whole(self, reductions: Sequence[Node], parts: Parts, is_repeated: bool) -> Parts:
         def merge(left: Parts, right: Parts) -> Parts:
@@ -157,12 +158,8 @@ class _Statements:
         self._keep(values, [node for node in found if is_shared(node)])
 
     def _keep(self, values: Evaluator, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node.op == "load":
-                for run in runs_of(self._layout, axes_of(node)):
-                    values.load(node, run)
-            elif node.args and not values.holds(node):
-                self._define(values, [node], self._evaluate(values, [node], [node]))
+        """Other leaves are cheaper to make again."""
+        keep(values, [node for node in nodes if node.args or node.op == "load"])
 
     def _loop(self, values: Evaluator, loop: Loop) -> None:
         """One with a merge is split among the threads that share its axis: each runs it on its own
@@ -185,10 +182,10 @@ class _Statements:
                     self._trip(values.inner({loop.span.axis: start}), loop, trip, state)
             if loop.merge:
                 self._assign(loop, state, self._merged(values.inner(), loop, state))
-        self._define(values, loop.carried("result"), state)
+        define(values, loop.carried("result"), state)
 
     def _trip(self, values: Evaluator, loop: Loop, trip: Trip, state: Parts) -> None:
-        self._define(values, loop.state, state)
+        define(values, loop.state, state)
         start_loads(values, trip.roots)
         self._store(values, trip.stores, loop)
         self._reduce(values, trip.next, loop)
@@ -196,8 +193,8 @@ class _Statements:
 
     def _merged(self, values: Evaluator, loop: Loop, state: Parts) -> Parts:
         def merge(left: Parts, right: Parts) -> Parts:
-            self._define(values, loop.carried("left"), left)
-            self._define(values, loop.carried("right"), right)
+            define(values, loop.carried("left"), left)
+            define(values, loop.carried("right"), right)
             return self._evaluate(values, loop.merge, loop.state)
 
         types = [each.dtype for each in loop.state]
@@ -207,16 +204,7 @@ class _Statements:
         return [node for node in in_order(loop.merge) if node.op in ("load", "reduce")]
 
     def _evaluate(self, values: Evaluator, roots: Sequence[Node], like: Sequence[Node]) -> Parts:
-        """All of the thread's elements of each root, over the axes of another value."""
-        parts = []
-        for root, model in zip(roots, like, strict=True):
-            runs = runs_of(self._layout, axes_of(model))
-            parts.append([x for _, (some,) in evaluated(values, [root], runs) for x in some])
-        return parts
-
-    def _define(self, values: Evaluator, nodes: Sequence[Node], parts: Parts) -> None:
-        for node, elements in zip(nodes, parts, strict=True):
-            values.define(node, places_of(self._layout, node), elements)
+        return [elements_of(values, root, model) for root, model in zip(roots, like, strict=True)]
 
     def _assign(self, loop: Loop, state: Parts, parts: Parts) -> None:
         compute, variables = self._machine.alu.compute, {x for part in state for x in part}

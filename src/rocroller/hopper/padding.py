@@ -72,9 +72,10 @@ def can_pad(factor: Factor, depth_axis: str) -> bool:
     return lies_right and has_tensor_map(replace(window, tensor=replace(tensor, align=PIECE)))
 
 
-def with_padding(dots: DotLoop, solution: Solution, start: Int = COUNTER_BYTES) -> DotLoop:
+def with_padding(dots: DotLoop, solution: Solution) -> DotLoop:
     """The loop, reading copies of the operands that the Solution pads."""
     loops = [dots, dots.opening.dots] if dots.opening else [dots]
+    start: Int = COUNTER_BYTES
     copies: dict[Tensor, Padded] = {}
     changes: dict[Factor, Factor] = {}
     for side, field in enumerate(("pad_a", "pad_b")):

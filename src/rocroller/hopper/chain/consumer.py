@@ -150,14 +150,13 @@ class ChainConsumer:
 
         return weigh
 
-    def _take(self, state: ChainState, weights: Elements, fade: Elements | None) -> None:
+    def _take(self, state: ChainState, weights: Elements, fade: Elements) -> None:
         """Readies the second dot's registers. Scores lie just as its first operand wants them."""
         ptx = self._ptx
         words = arithmetic.pack(ptx, weights, self._chain.dtype)
         for register, word in zip(self._weights, words, strict=True):
             ptx.emit("mov.b32", register, word)
-        if fade:
-            state.fade(fade)
+        state.fade(fade)
 
     def _start_scores(self, held: Int, stage: Int) -> Int:
         plan, axis = self._plan, self._plan.held.across.axis
