@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from rocroller import expr
 from rocroller.command import Tensor
-from rocroller.command.tensor import TABLE, axis_of, size
+from rocroller.command.tensor import GATHERED_ROWS, TABLE, axis_of, size
 from rocroller.expr import Int
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ def shape_predicates(shapes: Shapes, starts: Mapping[Tensor, int] | None = None)
     predicates += [
         Predicate(expr.at_most(size(name), size(axis)), f"{name} no larger than {axis}")
         for name in shapes.sizes
-        if (axis := axis_of(name)) not in (name, "k", TABLE)
+        if (axis := axis_of(name)) not in (name, "k", TABLE) and name != GATHERED_ROWS
     ]
     for tensor in shapes.tensors:
         predicates.append(_lines_start_on(shapes, tensor, (starts or {}).get(tensor, tensor.align)))

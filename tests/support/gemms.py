@@ -103,20 +103,17 @@ def check(case, kernel=None, seed=0, gpu=None, **options):
     """Runs the case on `gpu`, or else with every sanitizer on. Returns the emulator's report."""
     kernel = kernel or generate(case)
     command, random = kernel.command, np.random.default_rng(seed)
-    values = {"alpha": 2.0, "beta": case.beta}
+    values, most = {"alpha": 2.0, "beta": case.beta}, 1 if case.accumulator else 3
     for argument in command.arguments:
         if argument.name not in values:
-            values[argument.name] = _elements(argument, command, case, random)
+            values[argument.name] = random_elements(argument, command, case.extents, random, most)
     expected = reference(command, values, case.extents)["D"]
     arrays, blocks = dict(values), {}
     for tensor in command.tensors:
         name, fill = tensor.name, GUARD if tensor.name == "D" else case.poison
         arrays[name], blocks[name] = guarded(tensor, values[name], case.pad, fill)
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
-    if gpu:
-        report = _run_on(gpu, kernel, arrays, blocks, case.extents)
-    else:
-        report = runtime.bind(kernel, arrays, case.extents, **options).run()
+    report = run(kernel, arrays, blocks, case.extents, gpu, **options)
     np.testing.assert_array_equal(arrays["D"].astype(float), expected.astype(float))
     arrays["D"][...] = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[0]
     assert (blocks["D"] == GUARD).all(), "bytes around D were written"
@@ -139,15 +136,19 @@ def check_unless_refused(cases, backend=None):
     return ran
 
 
-def _run_on(gpu, kernel, arrays, blocks, extents):
-    """Whole blocks go there and back, so that a stray store shows."""
+def run(kernel, arrays, blocks, extents, gpu=None, **options):
+    """On a GPU, whole blocks go there and back, so that a stray store shows."""
+    if not gpu:
+        return runtime.bind(kernel, arrays, extents, **options).run()
     copies, views = {name: runtime.upload(gpu, block) for name, block in blocks.items()}, {}
     for name, copy in copies.items():
         view = host_view(arrays[name])
         address = copy.address + view.address - blocks[name].ctypes.data
         views[name] = view._replace(address=address, gpu=gpu, owner=copy.owner)
     runtime.bind(kernel, arrays | views, extents).run()
-    runtime.download(copies["D"], blocks["D"])
+    for tensor, _ in kernel.command.outputs:
+        runtime.download(copies[tensor.name], blocks[tensor.name])
+    return None
 
 
 def guarded(tensor, elements, pad, fill=GUARD):
@@ -179,13 +180,15 @@ def _padding(tensor, elements):
     )
 
 
-def _elements(argument, command, case, random):
+def random_elements(argument, command, extents, random, most=3):
     if isinstance(argument, Scalar):
         return 2.0 ** random.integers(-1, 2)
-    shape = [-(-case.extents[axis] // command.block(argument, axis)) for axis in argument.axes]
+    shape = [
+        -(-extents[size] // command.block(argument, axis))
+        for axis, size in zip(argument.axes, argument.sizes, strict=True)
+    ]
     if argument.name.startswith("scale"):
         return (2.0 ** random.integers(-1, 2, shape)).astype(argument.dtype.numpy)
-    most = 1 if case.accumulator else 3
     least = 0 if argument.dtype.kind == "uint" else -most
     return (
         random.integers(least, least + 2 * most + 1, shape)

@@ -109,6 +109,12 @@ class GlobalLoads:
     @cached_property
     def _start_of_k(self) -> Value:
         operand, start = self._operand, self._addressing.start(self._bind)
+        if (
+            expr.divisor(self._first_row) == 1
+            and operand.geometry.dots.program.groups
+            and operand.split.axis == "m"
+        ):
+            return self._wave.offset(start, self._first_row, self._addressing.stride("m"))
         tile = self._first_row // max(operand.split.extent, operand.block[0])
         if operand.k_in_line:
             return self._wave.offset(start, tile * operand.lines, self._stride)

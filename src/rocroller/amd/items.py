@@ -18,11 +18,12 @@ from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import Action, Step, Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.evaluate import Evaluator
+from rocroller.compute.groups import work_of
 from rocroller.compute.indices import Indices, item_indices
 from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.compute.opening import start_from
 from rocroller.expr import Int, less, maximum
-from rocroller.program.work import Item, WorkSchedule
+from rocroller.program.work import Item
 
 
 class _Turn(NamedTuple):
@@ -37,13 +38,11 @@ class PipelinedItems:
     def __init__(self, wave: Wave, machine: WaveMachine, plan: AmdPlan, steps: Steps) -> None:
         self._wave, self._machine, self._plan, self._steps = wave, machine, plan, steps
         dots = plan.geometry.dots
-        self.work = WorkSchedule(
-            plan.solution,
-            dots.program.items,
-            dots.loop.trip_count,
-            wave.target.compute_units,
-            wave.host,
+        program, units = dots.program, wave.target.compute_units
+        self.work = work_of(
+            machine, program, plan.solution, program.items, dots.loop.trip_count, units
         )
+        self.work.begin()
         self._worker = self.work.worker(wave.workgroup)
         self._accumulators = new_accumulators(wave, plan.geometry)
         self._sums = WaveSums(wave, plan.geometry, self._accumulators)
@@ -58,7 +57,12 @@ class PipelinedItems:
     def lower(self) -> None:
         wave = self._wave
         if not self.work.loops:
-            self._item(0)
+            with (
+                self._machine.when(self.work.item_count(self._worker))
+                if self._plan.geometry.dots.program.groups
+                else ExitStack()
+            ):
+                self._item(0)
             return
         with wave.section("count the work"):
             self._worker = wave.materialize(self._worker)
@@ -117,7 +121,11 @@ class PipelinedItems:
     def _turn(self, index: Int) -> _Turn:
         item = Item(*map(self._wave.materialize, self.work.item(self._worker, index)))
         machine, geometry = self._machine, self._plan.geometry
-        indices = item_indices(machine, geometry.dots.program, self.work.coordinates(item.tile))
+        if geometry.dots.program.groups:
+            item, place = self.work.placed(item)
+            indices = Indices(machine, place)
+        else:
+            indices = item_indices(machine, geometry.dots.program, self.work.coordinates(item.tile))
         return _Turn(item, indices, Evaluator(machine, geometry.accumulator_layout, indices))
 
     def _main_loop(self, turn: _Turn) -> MainLoop:

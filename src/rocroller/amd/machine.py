@@ -152,8 +152,6 @@ class _BufferAccess:
 
     def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         dtype, elements = self._window.tensor.dtype, []
-        if not all(row.is_common for row in rows):
-            self._machine.predicates.append(self._addressing.gathers_within_reach(self._reach))
         for access, buffer, offset in self._accesses(run, self._aligned(run), rows):
             width = dtype.bytes_for(access.length)
             into = self._wave.registers(words_for(width))
@@ -161,25 +159,30 @@ class _BufferAccess:
             elements += unpacked(dtype, into, access.length)
         return elements
 
-    def store(self, run: Run, elements: Elements) -> None:
+    def store(self, run: Run, elements: Elements, rows: Sequence[Gathered] = ()) -> None:
         """ROCm allows unaligned accesses, so only a line's end has to be stored in small ones."""
         window, fast = self._window, self._fast
         aligned = self._aligned(run)
         widest = min(ACCESS_BYTES * 8 // window.tensor.dtype.bits, run.length)
         if fast is None or fast != window.contiguous or aligned == widest:
-            self._store(run, elements, aligned, self._machine.deferred)
+            self._store(run, elements, rows, aligned, self._machine.deferred)
             return
-        self._store(run, elements, widest, self._machine.deferred)
+        self._store(run, elements, rows, widest, self._machine.deferred)
         left = self._wave_left - run.start[fast]
         ends_here = expr.select(less(0, left), less(left, self._last_lane + run.length), 0)
         with self._wave.when(ends_here):
-            self._store(run, elements, aligned)
+            self._store(run, elements, rows, aligned)
 
     def _store(
-        self, run: Run, elements: Elements, length: int, deferred: Deferred | None = None
+        self,
+        run: Run,
+        elements: Elements,
+        rows: Sequence[Gathered],
+        length: int,
+        deferred: Deferred | None = None,
     ) -> None:
         dtype = self._window.tensor.dtype
-        for i, (access, buffer, offset) in enumerate(self._accesses(run, length)):
+        for i, (access, buffer, offset) in enumerate(self._accesses(run, length, rows)):
             data = packed(self._wave, dtype, elements[i * access.length : (i + 1) * access.length])
             store = data, buffer, offset, dtype.bytes_for(access.length)
             if deferred is None:
@@ -207,6 +210,7 @@ class _BufferAccess:
             in_line.append(row.exists)
             if not row.is_common:
                 own = own + self._addressing.lane_offset(row.dimension, row.position)
+                self._machine.predicates.append(self._addressing.gathers_within_reach(self._reach))
         if fast is None:
             yield run, buffer, masked(own, *in_line)
             return

@@ -9,12 +9,17 @@ from importlib import import_module
 from typing import Any
 
 from rocroller.choose import direct, several
-from rocroller.command import AnyCommand, Attention
+from rocroller.command import AnyCommand, Attention, Command, Sorting
 from rocroller.errors import Error, UnsupportedError
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
 
 _NO_PIPELINE = {"stages": 1, "prefetch": 0, "lds_prefetch": 0}
+# The families that have a short list of candidates: its module, and the sizes that it needs.
+_LISTED: dict[type, tuple[str, tuple[str, ...]]] = {
+    Attention: ("{maker}.attention", ("b", "h", "kv", "i", "j")),
+    Sorting: ("sorting", ()),
+}
 
 
 def choose(
@@ -25,12 +30,12 @@ def choose(
     fixed = {
         field.name: getattr(given, field.name) for field in fields(given) if field.name in fixed
     }
-    needed = ("b", "h", "kv", "i", "j") if isinstance(command, Attention) else tuple("bmnk")
+    needed = tuple("bmnk") if isinstance(command, Command) else _LISTED[type(command)][1]
     if missing := [a for a in command.sizes if a in needed and a not in sizes]:
         raise Error(
             f"choosing a Solution needs the size of {', '.join(missing)}; add it to `sizes`"
         )
-    if isinstance(command, Attention):
+    if not isinstance(command, Command):
         return shortlist(command, target, sizes, 1, fixed)[0]
     sizes = {axis: int(sizes.get(axis, 1)) for axis in "bmnk"}
     if command.products:
@@ -50,8 +55,8 @@ def shortlist(
 
     Their tiles have at most `most_results` elements, if there are any so small.
     """
-    if isinstance(command, Attention):
-        return _for_attention(command, target, sizes, fixed or {})[:count]
+    if not isinstance(command, Command):
+        return _listed(command, target, sizes, fixed or {})[:count]
     if target.is_amd:
         from rocroller.choose.amd.gemm import check, ranked
     else:
@@ -71,8 +76,8 @@ def fallbacks(
 
     A smaller tile takes fewer registers, less LDS and less code, and spans fewer rows.
     """
-    if isinstance(command, Attention):
-        yield from (x for x in _for_attention(command, target, sizes, fixed) if x != solution)
+    if not isinstance(command, Command):
+        yield from (x for x in _listed(command, target, sizes, fixed) if x != solution)
         return
     if not command.products:
         if "tile" not in fixed:
@@ -94,13 +99,14 @@ def fallbacks(
         yield replace(solution, **plain)  # type: ignore[arg-type]
 
 
-def _for_attention(
-    command: Attention, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+def _listed(
+    command: Attention | Sorting, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
 ) -> list[Solution]:
-    """The maker's candidates. Those that already have the `fixed` fields come first."""
-    maker = import_module(f"rocroller.choose.{'amd' if target.is_amd else 'hopper'}.attention")
+    """The family's candidates. Those that already have the `fixed` fields come first."""
+    name = _LISTED[type(command)][0].format(maker="amd" if target.is_amd else "hopper")
+    module = import_module(f"rocroller.choose.{name}")
     whole = {name: max(int(sizes.get(name, n)), 1) for name, n in command.usual_sizes.items()}
-    if not (found := maker.candidates(command, target, whole)):
+    if not (found := module.candidates(command, target, whole)):
         raise UnsupportedError(
             f"no attention kernel fits {target.name}; use smaller heads or pages"
         )

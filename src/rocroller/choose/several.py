@@ -114,4 +114,6 @@ def _with_one_product(command: Command, side_by_side: int) -> Command:
         replace(x, block=x.block * side_by_side) if x.block > 1 else x for x, _ in command.outputs
     ]
     values = [value for _, value in command.outputs]
-    return Command(tuple(zip(tensors, node.rebuild(values, with_first), strict=True)))
+    return Command(
+        tuple(zip(tensors, node.rebuild(values, with_first), strict=True)), command.groups
+    )

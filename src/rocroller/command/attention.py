@@ -100,10 +100,12 @@ class Attention:
     # What a Command may have, and attention has none of.
     axes: ClassVar[tuple[str, ...]] = ()
     product: ClassVar[None] = None
+    groups: ClassVar[None] = None
     products: ClassVar[tuple[Any, ...]] = ()
     operands: ClassVar[tuple[Any, ...]] = ()
     reductions: ClassVar[tuple[Node, ...]] = ()
     encoded: ClassVar[tuple[Tensor, ...]] = ()
+    kind: ClassVar[str] = "attention"
 
     def __str__(self) -> str:
         return serialize.listing(self)

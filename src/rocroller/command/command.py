@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from rocroller import expr, files
 from rocroller.command import serialize
 from rocroller.command.attention import Attention
+from rocroller.command.groups import Groups
 from rocroller.command.node import Node, in_order, index
 from rocroller.command.product import Operand, Product
-from rocroller.command.tensor import AXES, TABLE, USUAL_SIZE, Scalar, Tensor
+from rocroller.command.sorting import Sorting
+from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, USUAL_SIZE, Scalar, Tensor
 from rocroller.dtypes import i64
 from rocroller.errors import Error
 from rocroller.formats import malformed
 
 _READS = ("load", "gather")
+_USUAL_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,12 @@ class Command:
     """Outputs, each with the value of its elements.
 
     Matrix products or reductions along n may feed them, but not both. Reductions over blocks of n
-    may follow either.
+    may follow either. With `groups`, each range of a product's rows meets a matrix of its own.
     """
 
     outputs: tuple[tuple[Tensor, Node], ...]
+    groups: Groups | None = None
+    kind: ClassVar[str] = "command"
 
     def __post_init__(self) -> None:
         if not self.outputs:
@@ -54,6 +59,8 @@ class Command:
         for product in self.products:
             product.check()
         self._check_tables()
+        if self.groups:
+            self.groups.check(self.products, self.elementwise)
         if self.products:
             self._check_depths()
 
@@ -65,7 +72,7 @@ class Command:
         return serialize.to_yaml(self)
 
     @staticmethod
-    def from_yaml(text: str) -> Command | Attention:
+    def from_yaml(text: str) -> Command | Attention | Sorting:
         """The Command that `to_yaml` wrote."""
         data = files.parse_yaml(text, "the Command", serialize.MAX_YAML_BYTES)
         with malformed("the Command"):
@@ -74,7 +81,8 @@ class Command:
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node, after its arguments."""
-        return in_order(value for _, value in self.outputs)
+        rows = [self.groups.rows] if self.groups and self.groups.rows else []
+        return in_order([*rows, *(value for _, value in self.outputs)])
 
     @cached_property
     def products(self) -> tuple[Product, ...]:
@@ -122,7 +130,8 @@ class Command:
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
         operands = [part for side in self.operands for part in side.arguments]
         scalars = [node.source for node in self.nodes if node.op == "scalar"]
-        return tuple(dict.fromkeys([*operands, *self.elementwise, *scalars]))
+        ends = [self.groups.ends] if self.groups else []
+        return tuple(dict.fromkeys([*operands, *ends, *self.elementwise, *scalars]))
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -130,11 +139,14 @@ class Command:
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
-        """Those of b, m and n that any tensor has. An output has them all, unless n is reduced."""
+        """Those of b, m and n that any tensor has. An output has them all, unless n is reduced.
+
+        Where b counts groups, it is not one of them.
+        """
         found = {axis for tensor in self.tensors for axis in tensor.axes}
         if self.reductions and index("n") in self.nodes:  # a row may be gathered and nothing else
             found.add("n")
-        return tuple(axis for axis in "bmn" if axis in found)
+        return tuple(axis for axis in ("mn" if self.groups else "bmn") if axis in found)
 
     @property
     def sizes(self) -> tuple[str, ...]:
@@ -145,7 +157,8 @@ class Command:
     @property
     def usual_sizes(self) -> dict[str, int]:
         """What it is tuned for and reported on, if nobody names any."""
-        return {name: 1 if name == "b" else USUAL_SIZE for name in self.sizes}
+        batch = _USUAL_GROUPS if self.groups else 1
+        return {name: batch if name == "b" else USUAL_SIZE for name in self.sizes}
 
     @property
     def needs(self) -> dict[str, expr.Int]:
@@ -200,7 +213,8 @@ class Command:
 
     def _check_depths(self) -> None:
         depths = {product.depth for product in self.products}
-        if "k" not in depths or len(depths) > 2 or {*self.sizes} != {*self.axes, *depths}:
+        sizes = {*self.sizes} - ({"b", GATHERED_ROWS} if self.groups else set())
+        if "k" not in depths or len(depths) > 2 or sizes != {*self.axes, *depths}:
             raise Error("beside b, m, n and k, a kernel with a product has only a second k")
         for product in self.products:
             parts = [x for side in (product.a, product.b) for x in side.arguments]
@@ -217,12 +231,14 @@ class Command:
                 raise Error("a position cannot come from a reduction; compile two kernels")
 
 
-def from_data(data: Mapping[str, Any]) -> Command | Attention:
+def from_data(data: Mapping[str, Any]) -> Command | Attention | Sorting:
     """The inverse of `serialize.to_data`."""
     data = serialize.FORMAT.migrated(data, data["format"], "the Command")
     if "attention" in data:
         return Attention.of_stated(serialize.attention_from(data))
-    return Command(serialize.outputs_from(data))
+    if "sorting" in data:
+        return Sorting(**serialize.sorting_from(data))
+    return Command(*serialize.outputs_from(data))
 
 
 def _rank(tensor: Tensor) -> int:

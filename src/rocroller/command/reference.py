@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, expand
+from rocroller.command.groups import Groups
 from rocroller.command.node import Node, identity, in_order
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import TABLE, Scalar, Tensor, axis_of
@@ -86,7 +87,6 @@ def reference(
     `sizes` gives any extent that no input has. Each operation is done in float64 and rounded to its
     type; without `rounded`, floats stay float64 to the end.
     """
-    roots = expand((value for _, value in command.outputs), FUNCTIONS.keys() - _OPERATIONS.keys())
     extents = {
         name: extent
         for tensor in command.tensors
@@ -95,17 +95,13 @@ def reference(
         if command.block(tensor, axis_of(name)) == 1
     } | dict(sizes or {})
     evaluation = _Evaluation(command.axes, extents, values)
-    results: dict[Node, np.ndarray] = {}
-    with np.errstate(all="ignore"):
-        for node in in_order(roots):
-            result = evaluation.of(node, *(results[arg] for arg in node.args))
-            if rounded or node.dtype.kind != "float":
-                result = cast(result, node.dtype)
-            results[node] = result
+    if command.groups:
+        evaluation = _GroupedEvaluation(command.groups, command.axes, extents, values)
+    results = evaluation.of_graphs((value for _, value in command.outputs), rounded)
     outputs = {}
-    for (out, _), root in zip(command.outputs, roots, strict=True):
+    for (out, _), result in zip(command.outputs, results, strict=True):
         shape = [extents[axis] if axis in out.axes else 1 for axis in command.axes]
-        whole = np.broadcast_to(results[root], shape).reshape(shape[: len(out.axes)])
+        whole = np.broadcast_to(result, shape).reshape(shape[: len(out.axes)])
         own = tuple(slice(0, extents[x], command.block(out, axis_of(x))) for x in out.sizes)
         outputs[out.name] = np.array(whole[own])
     return outputs
@@ -204,7 +200,18 @@ class _Evaluation:
     ) -> None:
         self.axes, self.extents, self.values = axes, extents, values
 
-    def of(self, node: Node, *args: np.ndarray) -> np.ndarray:
+    def of_graphs(self, graphs: Iterable[Node], rounded: bool) -> list[np.ndarray]:
+        roots = expand(graphs, FUNCTIONS.keys() - _OPERATIONS.keys())
+        results: dict[Node, np.ndarray] = {}
+        with np.errstate(all="ignore"):
+            for node in in_order(roots):
+                result = self._of(node, *(results[arg] for arg in node.args))
+                if rounded or node.dtype.kind != "float":
+                    result = cast(result, node.dtype)
+                results[node] = result
+        return [results[root] for root in roots]
+
+    def _of(self, node: Node, *args: np.ndarray) -> np.ndarray:
         if node.op == "load":
             if args and args[0] == 0:
                 return np.zeros((), node.dtype.numpy)
@@ -228,8 +235,11 @@ class _Evaluation:
 
     def _product(self, product: Product) -> np.ndarray:
         a, b = (multiplied_values(product, side, self.values) for side in (product.a, product.b))
-        sums = a @ np.swapaxes(b, -1, -2)
+        sums = self._sums(a, np.swapaxes(b, -1, -2))
         return sums if product.dtype.kind == "float" else sums.astype(np.int64)
+
+    def _sums(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray(a @ b)
 
     def _gathered(self, table: Tensor, positions: np.ndarray) -> np.ndarray:
         rows = self._padded(table)
@@ -257,3 +267,32 @@ class _Evaluation:
         return np.asarray(array)[
             tuple(slice(None) if a in axes else None for a in self.axes) or ...
         ]
+
+
+class _GroupedEvaluation(_Evaluation):
+    """The ends must not fall. Rows after the last group are given, whether it fills them or not."""
+
+    def __init__(self, groups: Groups, *others: Any) -> None:
+        super().__init__(*others)
+        self._groups, rows = groups, np.arange(self.extents["m"])
+        self._owners = np.searchsorted(self.values[groups.ends.name], rows, "right")
+
+    def _sums(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if self._groups.rows:
+            (positions,) = self.of_graphs([self._groups.rows], True)
+            a = _taken(a, np.broadcast_to(positions, (len(self._owners), 1))[:, 0])
+        sums = np.zeros((len(a), b.shape[-1]))
+        for group in np.unique(self._owners[self._owners < len(b)]):
+            sums[self._owners == group] = a[self._owners == group] @ b[group]
+        return sums
+
+    def _spread(self, array: Any, axes: tuple[str, ...]) -> np.ndarray:
+        if "b" in axes:
+            array, axes = _taken(np.asarray(array), self._owners), ("m", *axes[1:])
+        return super()._spread(array, axes)
+
+
+def _taken(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """With zeros for those that it lacks."""
+    padded = np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)])
+    return padded[np.where((rows >= 0) & (rows < len(array)), rows, len(array))]

@@ -11,6 +11,7 @@ import numpy as np
 from rocroller import dtypes
 from rocroller.command import node
 from rocroller.command.expand import FUNCTIONS, call
+from rocroller.command.groups import Groups
 from rocroller.command.node import Node
 from rocroller.command.product import MX_BLOCK, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor, axis_of
@@ -43,14 +44,26 @@ def to_data(command: AnyCommand) -> dict[str, Any]:
         "operations": [_node_data(each, rows) for each in command.nodes],
     }
     if hasattr(command, "stated"):
-        return data | {"attention": {k: _field_data(x, rows) for k, x in command.stated.items()}}
+        return data | {command.kind: {k: _field_data(x, rows) for k, x in command.stated.items()}}
+    if command.groups:
+        data["groups"] = {k: _field_data(x, rows) for k, x in vars(command.groups).items()}
     return data | {"outputs": [{"name": x.name, "value": rows[y]} for x, y in command.outputs]}
 
 
-def outputs_from(data: Mapping[str, Any]) -> tuple[tuple[Tensor, Node], ...]:
-    """Of what `to_data` gives. Every operation is checked as if it were built in code."""
+def outputs_from(data: Mapping[str, Any]) -> tuple[tuple[tuple[Tensor, Node], ...], Groups | None]:
+    """Those of what `to_data` gives, and its groups. Each operation is checked as it is built."""
     arguments, nodes = _graph(data, _node)
-    return tuple((arguments[out["name"]], nodes[out["value"]]) for out in data["outputs"])
+    outputs = tuple((arguments[out["name"]], nodes[out["value"]]) for out in data["outputs"])
+    if not (groups := data.get("groups")):
+        return outputs, None
+    rows = None if groups["rows"] is None else nodes[groups["rows"]]
+    return outputs, Groups(arguments[groups["ends"]], rows, bool(groups["fills"]))
+
+
+def sorting_from(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Sorting."""
+    arguments, _ = _graph(data, _node)
+    return {k: int(x) if k == "choices" else arguments[x] for k, x in data["sorting"].items()}
 
 
 def attention_from(data: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +96,11 @@ def listing(command: AnyCommand) -> str:
         lines.append(f"{name}: {each.dtype} = {each.op} {', '.join(operands)}".rstrip())
     if hasattr(command, "stated"):
         stated = [f"  {k} = {names.get(x) or _text(x)}" for k, x in command.stated.items()]
-        return "\n".join([*lines, "attention:", *stated])
+        return "\n".join([*lines, f"{command.kind}:", *stated])
+    if groups := command.groups:
+        rows = f", with the rows {names[groups.rows]}" if groups.rows else ""
+        rest = "" if groups.fills else "; later rows are not written"
+        lines.append(f"groups of m end at {_text(groups.ends)}{rows}{rest}")
     return "\n".join(lines + [f"{_text(out)} = {names[value]}" for out, value in command.outputs])
 
 

@@ -23,6 +23,7 @@ TABLE = "t"
 AXES = ("b", "m", "n", "k", TABLE)
 ALIGNMENTS = (16, 8, 4, 2, 1)
 USUAL_SIZE = 4096
+GATHERED_ROWS = "m0"  # the size along m of an operand whose rows are gathered
 SCALE_BLOCK = 32  # elements along k that share one scale
 
 

@@ -28,7 +28,7 @@ from rocroller.compute.machine import (
 from rocroller.contract import Argument
 from rocroller.dtypes import bool_, u32
 from rocroller.errors import UnsupportedError
-from rocroller.expr import Int, bounds, select
+from rocroller.expr import Int, bounds, less, select
 from rocroller.layout import Layout
 from rocroller.program.ir import Place, Span, Window, axes_of, gate_of
 from rocroller.program.runs import Run
@@ -108,7 +108,8 @@ class Evaluator:
         """A window of blocks takes a run of one element, at a block's start. One of a type that
         the chip lacks takes codes."""
         if window.gathers:
-            raise UnsupportedError(f"no back end can scatter the elements of {window.tensor.name}")
+            self._scatter(window, run, elements)
+            return
         if window not in self._writers:
             self._writers[window] = self._writer(window, run)
         stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
@@ -173,6 +174,18 @@ class Evaluator:
                 self._gathered[key] = self.indices.gathered(window, dimension, element, self.layout)
             rows.append(self._gathered[key])
         return rows
+
+    def _scatter(self, window: Window, run: Run, elements: Elements) -> None:
+        """Past the limit of their own spans, positions lead nowhere."""
+        wanted = self.indices.is_first_holder(self.layout, window.axes)
+        access = self._access(window, None, wanted, self.layout)
+        stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
+        for place, element in zip(run.places(), stored, strict=True):
+            first, *others = self._rows(window, place)
+            for span in window.masks:
+                left = self.indices.bind(span.limit) - self.first_position(span)
+                first = first._replace(exists=select(less(place[span.axis], left), first.exists, 0))
+            access.store(Run(place), [element], [first, *others])
 
     def _reader(self, load: Node) -> WindowAccess:
         if load not in self._readers:

@@ -66,6 +66,8 @@ class WindowAccess(Writer, Protocol):
     def load(self, run: Run, rows: Sequence[Gathered] = ()) -> list[Element]:
         """`rows` has one for each of the window's gathers, which hold for the whole run."""
 
+    def store(self, run: Run, elements: Elements, rows: Sequence[Gathered] = ()) -> None: ...
+
 
 class Machine(Protocol):
     """One kernel under construction, as each of its threads runs it."""

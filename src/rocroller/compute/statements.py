@@ -49,7 +49,8 @@ def lower_direct(
     if size > 1:
         _check_split(program, size)
         solution = replace(solution, split_k=1, persistent=team is None)
-    work = WorkSchedule(solution, program.items, 1, target.compute_units, machine.host, size)
+    units = target.compute_units
+    work = WorkSchedule(solution, program.items, 1, units, machine.host, size, program.ends)
     in_workspace = WorkspaceTeam(machine, size, work) if size > 1 and not team else None
     team = team or in_workspace
     lowering = _Statements(machine, program, size, team, repeats=work.loops)

@@ -132,14 +132,13 @@ class GlobalAccess:
 
         return ptx.once(("aligned", register, offset), split)
 
-    def store(self, run: Run, elements: Elements) -> None:
+    def store(self, run: Run, elements: Elements, rows: Sequence[Gathered] = ()) -> None:
         for i, access in enumerate(accesses(self._window, run)):
             own = elements[i * access.length : (i + 1) * access.length]
             words = arithmetic.pack(self._ptx, own, self._dtype)
             instruction = f"st.global{shape(access.length * self._dtype.bits, words)}"
-            self._ptx.emit(
-                instruction, self._address(access), vector(words), when=self._mask(access)
-            )
+            address, exists = self._address(access, rows), self._mask(access, rows)
+            self._ptx.emit(instruction, address, vector(words), when=exists)
 
     def _mask(self, access: Run, rows: Sequence[Gathered] = ()) -> Operand:
         gathered = (row.exists for row in rows)

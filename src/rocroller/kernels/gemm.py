@@ -1,6 +1,7 @@
 """Matrix products over one k, and any function of them and of other tensors.
 
-Products over a second k come first, in a loop of their own.
+Products over a second k come first, in a loop of their own. Groups of rows change only where a
+tile lies, and so which matrix it meets.
 """
 
 from __future__ import annotations
@@ -19,10 +20,14 @@ def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
     """Equal loads are one value, so an operand that several products share is read once."""
     program = Builder()
     tile = items(program, command, m=tile_m, n=tile_n)
+    of_operands = dict(tile)
+    if command.groups and command.groups.rows:
+        (rows,) = values_at([command.groups.rows], tile, {})
+        of_operands["m"] = tile["m"].through(rows.node)
 
     def sums_of(products: Sequence[Node], may_split: bool) -> dict[Node, Tile]:
         def step(k: Span, *accumulators: Tile) -> list[Tile]:
-            at = {**tile, "k": k}
+            at = {**of_operands, "k": k}
             return [
                 _multiply(product.source, at, accumulator)
                 for product, accumulator in zip(products, accumulators, strict=True)

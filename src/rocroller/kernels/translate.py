@@ -17,6 +17,8 @@ Subscripts = Mapping[str, Any]  # for each of the Command's axes, a Span or a po
 
 def items(program: Builder, command: Command, **extents: int) -> dict[str, Any]:
     """An item is one entry of the batch, and a tile along those of these axes that there are."""
+    if command.groups:
+        return dict(zip("bmn", program.grouped_items(command.groups, **extents), strict=True))
     own = {axis: extents.get(axis) for axis in command.axes if axis in ("b", *extents)}
     return dict(zip(own, program.items(None, **own), strict=True))
 

@@ -19,13 +19,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocroller import expr
-from rocroller.command import Node, Scalar, Tensor, node
+from rocroller.command import Groups, Node, Scalar, Tensor, node
 from rocroller.command.expand import call, expand
 from rocroller.command.tensor import size
-from rocroller.dtypes import DType, e8m0, i32
+from rocroller.dtypes import DType, e8m0, i32, i64
 from rocroller.expr import Expr, Int
 from rocroller.program.check import check
 from rocroller.program.ir import (
+    GROUP,
+    GROUP_END,
     Carried,
     FromMemory,
     Holder,
@@ -119,6 +121,21 @@ def where(test: Tile, a: Any, b: Any) -> Tile:
     return Tile(node.select(test.node, *_nodes((a, b))))
 
 
+def saturated(index: Tile) -> Tile:
+    """An i32 or an i64 as the nearest i32."""
+    if index.dtype is not i64:
+        return index
+    low, high = map(Tile, node.words(index.node))
+    sign = apply("shr", high, 31)
+    fits = apply("eq", high, apply("shr", low, 31))
+    return where(fits, low, apply("xor", sign, expr.INDEX_MAX))
+
+
+def clamped(index: Tile, most: Int) -> Tile:
+    """The same, from 0 to `most`."""
+    return apply("minimum", apply("maximum", saturated(index), 0), most)
+
+
 def dot(
     a: Tile, b: Tile, span: Span, addend: Tile, scales: Sequence[Tile | None] = (None, None)
 ) -> Tile:
@@ -157,6 +174,7 @@ class Builder:
     def __init__(self) -> None:
         self._items: dict[str, int | None] = {}
         self._ends: dict[str, Int] = {}
+        self._groups: Groups | None = None
         self._statements: list[Statement] = []
 
     def items(self, limits: Mapping[str, Int] | None = None, **extents: int | None) -> list[Any]:
@@ -168,6 +186,16 @@ class Builder:
             else start(axis)
             for axis, extent in extents.items()
         ]
+
+    def items_until(self, ends: Mapping[str, Int], **extents: int) -> list[Span]:
+        """In place of `items`, along axes that end where the host says."""
+        self._items, self._ends = dict(extents), dict(ends)
+        return [Span(a, extent, start(a, extent), ends[a]) for a, extent in extents.items()]
+
+    def grouped_items(self, groups: Groups, m: int, n: int) -> tuple[Int, Span, Span]:
+        """In place of `items`: the present item's group and its spans. That of m is the group's."""
+        self._groups, (_, columns) = groups, self.items(m=m, n=n)
+        return start(GROUP), Span("m", m, start("m"), start(GROUP_END)), columns
 
     def numbered_items(self, **counts: Int) -> list[Int]:
         """In place of `items`: the present item's number along axes that no tensor has."""
@@ -212,7 +240,7 @@ class Builder:
         return [*map(Tile, loop.carried("result"))]
 
     def finish(self) -> Program:
-        program = Program(self._items, tuple(self._statements), self._ends)
+        program = Program(self._items, tuple(self._statements), self._ends, self._groups)
         check(program)
         return program
 

@@ -11,6 +11,8 @@ from rocroller.dtypes import bool_, i32
 from rocroller.errors import InternalError
 from rocroller.expr import Int
 from rocroller.program.ir import (
+    GROUP,
+    GROUP_END,
     Carried,
     FromMemory,
     Loop,
@@ -39,6 +41,7 @@ def check(program: Program) -> None:
         if not _is_typed(node):
             _require(False, f"{node} cannot take {node.args}")
     known: set[object] = {Start(axis) for axis in program.items}
+    known |= {Start(GROUP), Start(GROUP_END)} if program.groups else set()
     apart = [axis for axis in program.items if program.ends.get(axis) != 1]
     for statement in program.statements:
         if isinstance(statement, Loop):

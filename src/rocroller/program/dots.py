@@ -18,7 +18,18 @@ from rocroller.command.node import constant, in_order
 from rocroller.command.product import MX_BLOCK, MX_TYPES, ProductTypes
 from rocroller.dtypes import DType, bf16, e8m0
 from rocroller.errors import UnsupportedError
-from rocroller.program.ir import Loop, Program, Store, Window, axes_of, roots_of, start
+from rocroller.program.ir import (
+    GROUP,
+    GROUP_END,
+    Loop,
+    Program,
+    Store,
+    Window,
+    axes_of,
+    gate_of,
+    roots_of,
+    start,
+)
 from rocroller.target import Target
 
 
@@ -44,6 +55,11 @@ class Factor(NamedTuple):
         """By their roles. The small ones come first."""
         roles = {"scale": self.scale, "zero": self.zero, "data": self.window}
         return {role: x for role, x in roles.items() if isinstance(x, Window)}
+
+    @property
+    def rows(self) -> Node | None:
+        """If they are gathered: where it, its scales and its zero points have each."""
+        return next(iter(self.window.gathers), None)
 
     @property
     def block(self) -> tuple[int, int]:
@@ -130,7 +146,9 @@ class DotLoop:
     @cached_property
     def epilogue_windows(self) -> list[Window]:
         """Those that are stored, and those that are loaded after the loop."""
-        return [each for each in self.program.windows if self.depth_axis not in each.axes]
+        loaded = (node.source for node in in_order(roots_of(self.stores)) if node.op == "load")
+        own = {*loaded, *(store.window for store in self.stores)}
+        return [each for each in self.program.windows if each in own]
 
     @cached_property
     def results(self) -> tuple[Node, ...]:
@@ -254,7 +272,7 @@ def _factor(data: Node, scale: Node | None) -> Factor:
         data, scale = map(_unconverted, data.args)
     if dtype and data.op == "sub":
         data, zero = map(_unconverted, data.args)
-    _need(data.op == "load" and not data.args, "operands that are plain loads")
+    _need(data.op == "load" and not gate_of(data), "operands that are plain loads")
     _need(data.source.contiguous is not None, "operands that are contiguous along an axis")
     _need(not dtype or data.dtype.bits <= 8, "conversions only of narrow operands")
     if scale and scale.op == "constant":
@@ -268,11 +286,12 @@ def _factor(data: Node, scale: Node | None) -> Factor:
 
 
 def _is_plain(window: Window) -> bool:
-    """Whether it is the item's own part of a tensor, whole and in place."""
-    is_own = all(point is start(axis) for axis, point in window.points.items())
-    is_whole = all(span.limit is window.tensor.size(axis) for axis, span in window.spans.items())
-    is_moved = any(span.is_moved for span in window.spans.values())
-    return is_own and is_whole and not is_moved and not window.gathers
+    """Whether it is the item's own part of a tensor: all of it, or all that its group has."""
+    spans, size = window.spans, window.tensor.size
+    is_own = all(point in (start(axis), start(GROUP)) for axis, point in window.points.items())
+    is_whole = all(span.limit in (size(axis), start(GROUP_END)) for axis, span in spans.items())
+    is_moved = any(span.is_moved for span in spans.values())
+    return is_own and is_whole and not is_moved and window.gathered.keys() <= spans.keys()
 
 
 def _merges_by_adding(loop: Loop) -> bool:

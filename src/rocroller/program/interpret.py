@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from rocroller.command.node import identity, in_order
 from rocroller.command.reference import cast, operate, reduced, reduced_in_blocks
 from rocroller.expr import Expr, Int
 from rocroller.program.ir import (
+    GROUP,
+    GROUP_END,
     Blocks,
     FromMemory,
     Holder,
@@ -25,6 +27,7 @@ from rocroller.program.ir import (
     Span,
     Start,
     Store,
+    Through,
     Trip,
     Window,
     gate_of,
@@ -44,11 +47,24 @@ def interpret(
     """
     counts = expr.evaluator(program.ends.values())(sizes)
     ends = {**sizes, **dict(zip(program.ends, counts, strict=True))}
-    starts = [range(0, ends[axis], extent or 1) for axis, extent in program.items.items()]
+    starts = {axis: range(0, ends[axis], extent or 1) for axis, extent in program.items.items()}
     with np.errstate(all="ignore"):
-        for corner in itertools.product(*starts):
-            place = dict(zip(program.items, corner, strict=True))
-            _Item(program, arguments, sizes, place, parts).run()
+        for own in _groups(program, arguments, sizes) if program.groups else [{}]:
+            for corner in itertools.product(*(starts | own).values()):
+                place = dict(zip(starts | own, corner, strict=True))
+                _Item(program, arguments, sizes, place, parts).run()
+
+
+def _groups(
+    program: Program, arguments: Mapping[str, Any], sizes: Mapping[str, int]
+) -> Iterator[dict[str, range]]:
+    """Where the items of each group start."""
+    assert program.groups
+    ends = np.clip(arguments[program.groups.ends.name], 0, sizes["m"]).tolist()
+    edges = [0, *ends, *[sizes["m"]] * program.groups.fills]
+    for group, (first, end) in enumerate(itertools.pairwise(edges)):
+        rows = range(first, end, program.extents["m"])
+        yield {"m": rows, GROUP: range(group, group + 1), GROUP_END: range(end, end + 1)}
 
 
 class _Item:
@@ -97,6 +113,7 @@ class _Item:
             (trip, self._number(first) + number)
             for trip, first, count in loop.stretches()
             for number in range(self._number(count))
+            if GROUP not in self._starts or self._starts[GROUP] < self._sizes["b"]
         ]
         parts = self._parts if loop.merge else 1
         return functools.reduce(merge, (run(trips[part::parts]) for part in range(parts)))
@@ -163,6 +180,8 @@ class _Item:
             x, block = subscript if isinstance(subscript, Blocks) else (subscript, 1)
             if isinstance(x, Span):
                 position = self._positions(x) // block
+            elif isinstance(x, Through):
+                position = values[x.positions]
             elif isinstance(x, InBlocks):
                 position = self._positions(x.span) % x.block
             else:

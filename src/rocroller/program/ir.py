@@ -29,7 +29,7 @@ from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from rocroller import expr
-from rocroller.command import Node, Tensor
+from rocroller.command import Groups, Node, Tensor
 from rocroller.command.node import in_order
 from rocroller.command.node import node as make_node
 from rocroller.command.tensor import size
@@ -38,6 +38,7 @@ from rocroller.errors import Error
 from rocroller.expr import Int
 
 Place: TypeAlias = Mapping[str, Int]  # a position along each axis
+GROUP, GROUP_END = "group", "group_end"  # what the item of a Program with groups also has
 
 
 class Start(NamedTuple):
@@ -95,6 +96,9 @@ class Span:
         """The same elements, where a tensor has them at another position: in a page, say."""
         return replace(self, start=start, limit=self.limit - self.start + start)
 
+    def through(self, positions: Node) -> Through:
+        return Through(self, positions)
+
     def __floordiv__(self, block: int) -> Blocks:
         return Blocks(self, block)
 
@@ -117,8 +121,16 @@ class InBlocks:
     block: int
 
 
+@dataclass(frozen=True)
+class Through:
+    """A span, of a tensor that has its elements at these positions: gathered rows of an operand."""
+
+    span: Span
+    positions: Node
+
+
 # A point, a span, or an integer value that gives each element's position (a gather or a scatter).
-Subscript: TypeAlias = Int | Span | Blocks | InBlocks | Node
+Subscript: TypeAlias = Int | Span | Blocks | InBlocks | Through | Node
 
 
 @dataclass(frozen=True)
@@ -139,7 +151,7 @@ class Window:
     @cached_property
     def spans(self) -> dict[str, Span]:
         """By the tensor's own axis, which need not have the span's name."""
-        found = ((a, x.span if isinstance(x, Blocks | InBlocks) else x) for a, x in self._by_axis())
+        found = ((axis, getattr(x, "span", x)) for axis, x in self._by_axis())
         return {axis: x for axis, x in found if isinstance(x, Span)}
 
     @cached_property
@@ -148,7 +160,8 @@ class Window:
 
     @cached_property
     def gathered(self) -> dict[str, Node]:
-        return {axis: x for axis, x in self._by_axis() if isinstance(x, Node)}
+        found = ((a, x.positions if isinstance(x, Through) else x) for a, x in self._by_axis())
+        return {axis: x for axis, x in found if isinstance(x, Node)}
 
     @cached_property
     def gathers(self) -> tuple[Node, ...]:
@@ -217,6 +230,8 @@ class Window:
         """Along an axis of the value, the position at which its span or the tensor ends."""
         dimension = self.dimension(axis)
         limit, end = self.spans[dimension].limit, self.tensor.size(dimension)
+        if dimension in self.gathered:
+            return limit
         return end if self.reaches_end(dimension) else expr.minimum(limit, end)
 
     def reaches_end(self, dimension: str) -> bool:
@@ -344,11 +359,16 @@ class Program:
     `items` gives a tile's extent along each axis that items are dealt along, the slowest first,
     or None where an item has a single position. They end at the axis's size, unless `ends` has a
     number that the host computes.
+
+    With `groups`, tiles along m are cut from each group's rows. An item then also has its GROUP and
+    that group's end. If the rows after the last are filled, they are one more group, in which no
+    loop takes a trip.
     """
 
     items: Mapping[str, int | None]
     statements: tuple[Statement, ...]
     ends: Mapping[str, Int] = field(default_factory=dict)
+    groups: Groups | None = None
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -377,6 +397,7 @@ class Program:
         integers += [x for loop in self.loops for x in loop.integers]
         names = sorted(set().union(*map(symbols_of, set(integers))), key=str)
         found += [name.window for name in names if isinstance(name, FromMemory | Holder)]
+        found += [Window(self.groups.ends, (start(GROUP),))] if self.groups else []
         return list(dict.fromkeys(found))
 
     @cached_property

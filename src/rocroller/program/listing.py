@@ -11,6 +11,8 @@ from rocroller.command.node import in_order
 from rocroller.command.reference import operate
 from rocroller.expr import Int
 from rocroller.program.ir import (
+    GROUP,
+    GROUP_END,
     Blocks,
     Carried,
     FromMemory,
@@ -22,6 +24,7 @@ from rocroller.program.ir import (
     Span,
     Start,
     Store,
+    Through,
     Trip,
     Window,
     axes_of,
@@ -57,7 +60,8 @@ class Listing:
     def items(self) -> str:
         tiles = [f"{a} by {extent}" if extent else a for a, extent in self._program.items.items()]
         numbered = [f"{a} below {self._integer(end)}" for a, end in self._program.ends.items()]
-        return f"for each {', '.join(numbered or tiles) or 'launch'}:"
+        groups = [f"group of {self._program.groups.ends.name}"] if self._program.groups else []
+        return f"for each {', '.join([*groups, *(numbered or tiles)]) or 'launch'}:"
 
     def name(self, node: Node) -> str:
         if node.op == "constant":
@@ -133,6 +137,8 @@ class Listing:
             return f"{self._subscript(x.span)} // {x.block}"
         if isinstance(x, InBlocks):
             return f"{self._subscript(x.span)} % {x.block}"
+        if isinstance(x, Through):
+            return self.name(x.positions)
         if isinstance(x, Span):
             return f"{x.axis} at {self._integer(x.start)}" if x.is_moved else x.axis
         return self.name(x) if isinstance(x, Node) else self._integer(x)
@@ -146,7 +152,9 @@ class Listing:
         if isinstance(name, Holder):
             return f"holder({name.starts.name}, {self._integer(name.number)})"
         if isinstance(name, Start):
-            is_point = not self._program.items.get(name.axis, 1) or name.axis in self._program.ends
+            extent = self._program.items.get(name.axis, 0)
+            is_numbered = extent == 1 and name.axis in self._program.ends
+            is_point = extent is None or is_numbered or name.axis in (GROUP, GROUP_END)
             return name.axis if is_point else f"{name.axis}.start"
         return f"size({name})"
 

@@ -19,6 +19,7 @@ from rocroller import expr
 from rocroller.command.tensor import size
 from rocroller.contract import Predicate
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
+from rocroller.program.ir import Place
 from rocroller.solution.solution import Solution, loops_over_tiles, shares_tiles
 
 Host = Callable[[str, Int], Int]
@@ -48,7 +49,7 @@ class WorkSchedule:
         together: int = 1,
         ends: Mapping[str, Int] | None = None,
     ) -> None:
-        self._solution, self._host = solution, host
+        self._solution, self._host, self._extents = solution, host, items
         self.launch_parameters: dict[str, int] = {}
         ends = {axis: size(axis) for axis in items} | dict(ends or {})
         self._counts = {axis: ceil_div(ends[axis], extent or 1) for axis, extent in items.items()}
@@ -83,13 +84,14 @@ class WorkSchedule:
         steps = tiles * (self._span if self.shares_tiles else 1)
         self.predicates = [Predicate(less(steps, 2**30), "under 2^30 tiles and shared K steps")]
 
+    def begin(self) -> None:
+        """Reads what the schedule needs from memory. Whole waves call it, before all else here."""
+
     def worker(self, workgroup: Int) -> Int:
-        """A workgroup's place in the schedule. Hardware deals workgroups to the XCDs in turn."""
-        xcds = self._solution.xcds
-        if xcds < 2:
+        """A workgroup's place in the schedule."""
+        if self._solution.xcds < 2:
             return workgroup
-        grid, xcd = self._host("workgroups", self.grid), workgroup % xcds
-        place = xcd * (grid // xcds) + minimum(xcd, grid % xcds) + workgroup // xcds
+        place = self._by_xcds(workgroup, self._host("workgroups", self.grid))
         if self._solution.split_k == 1:
             return place
         # Splits of one tile share nothing, so an XCD gets the same split of adjacent tiles.
@@ -161,6 +163,11 @@ class WorkSchedule:
         """Which counter counts the arrivals at a shared tile."""
         return self.peers(tile)[0] if self.loops else tile
 
+    def placed(self, item: Item) -> tuple[Item, Place]:
+        """The item as it is to be run, and where it starts along each axis."""
+        tiles = self.coordinates(item.tile)
+        return item, {axis: at * (self._extents[axis] or 1) for axis, at in tiles.items()}
+
     def coordinates(self, tile: Int) -> dict[str, Int]:
         """A tile's position along each axis of the items, in tiles."""
         place: dict[str, Int] = {}
@@ -176,6 +183,12 @@ class WorkSchedule:
         else:
             place[slow], place[fast] = self._divide(tile, f"tiles_{fast}", self._counts[fast])
         return place
+
+    def _by_xcds(self, workgroup: Int, count: Int) -> Int:
+        """Of `count` workgroups, which the hardware deals to the XCDs in turn."""
+        xcds = self._solution.xcds
+        xcd = workgroup % xcds
+        return xcd * (count // xcds) + minimum(xcd, count % xcds) + workgroup // xcds
 
     def _in_groups(self, tile: Int, fast: str, slow: str) -> tuple[Int, Int]:
         width = minimum(self._group_size, self._counts[fast])
