@@ -14,7 +14,7 @@ from rocroller.command.groups import Groups
 from rocroller.command.node import Node, in_order, index
 from rocroller.command.product import Operand, Product
 from rocroller.command.sorting import Sorting
-from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, USUAL_SIZE, Scalar, Tensor
+from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import i64
 from rocroller.errors import Error
 from rocroller.formats import malformed
@@ -163,7 +163,7 @@ class Command:
     @property
     def needs(self) -> dict[str, expr.Int]:
         """What the sizes of a launch must be, whichever back end runs it."""
-        return {}
+        return {"at least one group": expr.less(0, size("b"))} if self.groups else {}
 
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""

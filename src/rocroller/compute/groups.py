@@ -136,9 +136,9 @@ class GroupedWork(WorkSchedule):
             }
             if not self._groups.fills:
                 return item, place
-            # The rows after the last group take one trip past the end of K, which loads nothing.
+            # The rows after the last group take one trip well past K's end, which loads nothing.
             exists = less(block.group, self._host("b", size("b")))
-            first = select(exists, item.k_first, self._host("trips", self._trips))
+            first = select(exists, item.k_first, self._host("past_k", self._trips + 1))
             trips = first, select(exists, item.k_count, 1)
             return Item(item.tile, *map(machine.materialize, trips)), place
 

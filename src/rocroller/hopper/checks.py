@@ -143,7 +143,7 @@ def _check_schedule(plan: HopperPlan) -> None:
         raise Error("ping_pong alternates between a workgroup's tiles; set persistent too")
     for operand in plan.operands.values():
         if operand.multicast > 1 and (
-            plan.copies or operand.layout.lines % (8 * operand.multicast)
+            plan.copies or not operand.by_tma or operand.layout.lines % (8 * operand.multicast)
         ):
             raise Error(
                 f"cluster={solution.cluster} cannot share {operand.window.tensor.name}; that needs "

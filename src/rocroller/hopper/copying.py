@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rocroller import expr
+from rocroller.compute.machine import Gathered
 from rocroller.dtypes import f32, i32
 from rocroller.expr import Int
 from rocroller.hopper import memory
 from rocroller.hopper.arithmetic import Packed, pack
 from rocroller.hopper.dequantise import dequantised
+from rocroller.hopper.gathering import GatheredRows
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Operand, Ptx, vector
@@ -34,6 +36,7 @@ class _Piece(NamedTuple):
 
     reader: memory.GlobalAccess
     run: Run
+    rows: list[Gathered]
     destination: str
     exists: Operand
 
@@ -51,14 +54,26 @@ class Copier:
     """For the K step of an item that starts at `k`."""
 
     def __init__(
-        self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, item: WorkgroupItem, k: Int
+        self,
+        machine: PtxMachine,
+        plan: HopperPlan,
+        group: Workgroup,
+        item: WorkgroupItem,
+        k: Int,
+        rows: GatheredRows | None,
     ) -> None:
         self._machine, self._ptx, self._plan, self._group = machine, machine.ptx, plan, group
         self._corner, self._bind = {**item.corner, plan.k: k}, item.indices.bind
+        self._rows = rows
+        self._fillers = (group.thread, WARPGROUP) if plan.copies else (group.lane, WARP)
 
-    def operand(self, operand: StagedOperand, start: Int) -> None:
-        fill = self._dequantise if operand.factor.dequantised else self._copy
-        fill(operand, start)
+    def operand(self, operand: StagedOperand, stage: Int) -> None:
+        if self._rows and operand in self._plan.gathered_operands:
+            self._rows.start_copies(operand, *self._fillers, self._corner[self._plan.k], stage)
+        elif operand.factor.dequantised:
+            self._dequantise(operand, stage + operand.start)
+        else:
+            self._copy(operand, stage + operand.start)
 
     def tables(self, start: Int) -> None:
         """Pieces that are too small for `cp.async` pass through registers, many at a time."""
@@ -67,20 +82,21 @@ class Copier:
             bits = table.piece * table.window.tensor.dtype.bits
             for piece in self._pieces(table, start + table.start):
                 if bits >= 8 * memory.ASYNC_COPY_BYTES:
-                    piece.reader.start_copy(piece.run, piece.destination, piece.exists)
+                    piece.reader.start_copy(
+                        piece.run, piece.destination, piece.exists, rows=piece.rows
+                    )
                 else:
                     small.append((piece, bits))
         count = max(self._plan.registers[1] - _OTHER_REGISTERS, _FEWEST_SMALL_PIECES)
         for first in range(0, len(small), count):
             batch = small[first : first + count]
-            loaded = [piece.reader.load_words(piece.run) for piece, _ in batch]
+            loaded = [piece.reader.load_words(piece.run, piece.rows) for piece, _ in batch]
             for words, (piece, bits) in zip(loaded, batch, strict=True):
                 ptx.emit(f"st.shared.u{bits}", piece.destination, *words, when=piece.exists)
 
     def _pieces(self, table: ScaleTable, start: Int) -> list[_Piece]:
-        ptx, plan, group = self._ptx, self._plan, self._group
+        ptx, plan, (thread, threads) = self._ptx, self._plan, self._fillers
         inner, outer = table.inner, table.outer
-        thread, threads = (group.thread, WARPGROUP) if plan.copies else (group.lane, WARP)
         width = min(power_of_two_from(table.counts[inner] // table.piece), threads)
         steps = {inner: table.piece * table.granules[inner], outer: table.granules[outer]}
         own = {inner: thread % width * steps[inner], outer: thread // width * steps[outer]}
@@ -90,6 +106,7 @@ class Copier:
             _Piece(
                 reader,
                 Run(place, inner, table.piece),
+                self._gathered(table.window, moved(own, place)),
                 ptx.at(start + table.offset(own) + table.offset(place)),
                 in_tile,
             )
@@ -114,7 +131,7 @@ class Copier:
         batch = _REGISTERS_IN_FLIGHT // max(bits // 32, 1)
         for first in range(0, len(places), batch):
             loaded = [
-                (place, reader.load_words(Run(place, along, count)))
+                (place, reader.load_words(Run(place, along, count), self._gathered(window, place)))
                 for place in places[first : first + batch]
             ]
             for place, words in loaded:
@@ -131,19 +148,21 @@ class Copier:
         runs = plan.tile[axis] * per_row
         memories = {role: self._reader(window, {}) for role, window in factor.windows.items()}
 
-        def loaded(role: str, place: Place) -> Loaded | None:
+        def loaded(role: str, place: Place, rows: list[Gathered]) -> Loaded | None:
             if role not in memories:
                 return whole_scale(ptx, factor) if role == "scale" else None
-            return Loaded(factor.windows[role].tensor.dtype, *memories[role].load(Run(place)))
+            return Loaded(factor.windows[role].tensor.dtype, *memories[role].load(Run(place), rows))
 
         def load(run: Int) -> tuple[Place, list[Packed], Loaded | None, Loaded | None]:
             place = {axis: run // per_row, plan.k: run % per_row * _RUN}
-            data = memories["data"]
+            data, rows = memories["data"], self._gathered(factor.window, place)
             is_packed = source.bits < 8
             codes = (
-                data.load_packed(place, _RUN) if is_packed else data.load(Run(place, plan.k, _RUN))
+                data.load_packed(place, _RUN, rows)
+                if is_packed
+                else data.load(Run(place, plan.k, _RUN), rows)
             )
-            return place, codes, loaded("scale", place), loaded("zero", place)
+            return place, codes, loaded("scale", place, rows), loaded("zero", place, rows)
 
         with ptx.repeat("dequantise", expr.ceil_div(runs, WARPGROUP * _RUNS_IN_FLIGHT)) as turn:
             first = turn * (WARPGROUP * _RUNS_IN_FLIGHT) + self._group.thread
@@ -159,6 +178,10 @@ class Copier:
                 address = ptx.at(start + operand.layout.swizzled(place))
                 in_tile = expr.less(place[axis], plan.tile[axis])
                 ptx.emit("st.shared.v4.u32", address, vector(words), when=in_tile)
+
+    def _gathered(self, window: Window, place: Place) -> list[Gathered]:
+        """Where a window has the row of a place in the tile, if it is gathered."""
+        return [self._rows.at(place[axis]) for axis in window.gathered] if self._rows else []
 
     def _reader(self, window: Window, own: Place) -> memory.GlobalAccess:
         return memory.GlobalAccess(self._ptx, window, moved(self._corner, own), self._bind, [])

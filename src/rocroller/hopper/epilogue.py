@@ -11,7 +11,6 @@ from contextlib import nullcontext
 
 from rocroller import expr
 from rocroller.command import Node
-from rocroller.command.tensor import size
 from rocroller.compute.arithmetic import for_memory
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import Indices
@@ -26,7 +25,7 @@ from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.tiling import ROWS
 from rocroller.hopper.vectors import Vectors
-from rocroller.hopper.work import WorkgroupItem
+from rocroller.hopper.work import WorkgroupItem, end_of
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import REGISTER, WAVE, Digit, Layout
 from rocroller.program.ir import Place, Window
@@ -95,7 +94,7 @@ class Epilogue:
                     self._ring.release_after_reads(stage)
                     stage = None
             # The branch also keeps ptxas from starting on every chunk at once, and spilling.
-            inside = (expr.less(chunk_corner[axis], size(axis)) for axis in plan.axes)
+            inside = (expr.less(chunk_corner[a], end_of(a, corner)) for a in plan.axes)
             with ptx.when(ptx.all_of(*inside)) if chunk else nullcontext():
                 own = sums[chunk * count : (chunk + 1) * count]
                 self.finish_chunk(values.inner(), chunk_corner, own)

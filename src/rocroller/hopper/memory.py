@@ -66,15 +66,15 @@ class GlobalAccess:
         ptx.emit(instruction, vector(words), address, when=self._mask(access, rows))
         return words
 
-    def load_packed(self, start: Place, count: int) -> list[Packed]:
+    def load_packed(self, start: Place, count: int, rows: Sequence[Gathered] = ()) -> list[Packed]:
         """Elements under a byte, from a multiple of 8 in a line. Bytes past its end read 0."""
         ptx, bits, axis = self._ptx, self._dtype.bits, str(self._window.contiguous)
         size = self._dtype.bytes_for(count)
         width = math.gcd(size, self._tensor.align, 4)
         first = self._first[axis] + start[axis]
-        line, _ = self._pointer(Run({**start, axis: 0 - self._first[axis]}))
+        line, _ = self._pointer(Run({**start, axis: 0 - self._first[axis]}), rows)
         address = ptx.op("mad.wide.s32", first // 8, bits, line, kind="b64")
-        inside = self._mask(Run(start))
+        inside = self._mask(Run(start), rows)
         pieces = []
         for at in range(0, size, width):
             pieces.append(piece := ptx.op("mov.b32", 0))
@@ -88,11 +88,18 @@ class GlobalAccess:
             elements.append(Packed(word, shift))
         return elements
 
-    def start_copy(self, access: Run, destination: str, when: Operand, cache: str = "ca") -> None:
+    def start_copy(
+        self,
+        access: Run,
+        destination: str,
+        when: Operand,
+        cache: str = "ca",
+        rows: Sequence[Gathered] = (),
+    ) -> None:
         """To shared memory, past the registers. It takes at least ASYNC_COPY_BYTES."""
         ptx, size = self._ptx, access.length * self._dtype.bits // 8
-        gives_zeros = ptx.op("not.pred", ptx.predicate(self._mask(access)), kind="pred")
-        operands = destination, self._address(access), size, gives_zeros
+        gives_zeros = ptx.op("not.pred", ptx.predicate(self._mask(access, rows)), kind="pred")
+        operands = destination, self._address(access, rows), size, gives_zeros
         ptx.emit(f"cp.async.{cache}.shared.global", *operands, when=when)
 
     def misalignment(self) -> Int:

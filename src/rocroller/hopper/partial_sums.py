@@ -16,10 +16,10 @@ from rocroller.hopper.padding import copies_of
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import WARPGROUP
-from rocroller.hopper.work import ClusterSchedule
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.work import WorkSchedule
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
 SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
@@ -73,11 +73,11 @@ def finish_in_cluster(
         epilogue.finish_chunk(inner, chunk_corner, totals)
 
 
-def workspace_bytes(plan: HopperPlan, schedule: ClusterSchedule) -> Int:
-    if not schedule.shares_tiles:
+def workspace_bytes(plan: HopperPlan, work: WorkSchedule) -> Int:
+    if not work.shares_tiles:
         return _first_slot(plan) if copies_of(plan.dots) else 0
     slot_bytes = plan.cluster_size * plan.tile_warpgroups * WARPGROUP * plan.accumulators * 4
-    return schedule.slot_count * slot_bytes + _first_slot(plan)
+    return work.slot_count * slot_bytes + _first_slot(plan)
 
 
 def _first_slot(plan: HopperPlan) -> Int:

@@ -10,7 +10,7 @@ from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.compute.opening import start_from
 from rocroller.contract import COUNTER_BYTES, Contract, Predicate
 from rocroller.dtypes import f32
-from rocroller.hopper import padding, partial_sums, tma
+from rocroller.hopper import gathering, padding, partial_sums, tma
 from rocroller.hopper.checks import block_of, check_plan
 from rocroller.hopper.epilogue import Epilogue
 from rocroller.hopper.machine import PtxMachine
@@ -40,10 +40,11 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
         for owner in range(plan.consumers + (4 if plan.interleaves else 0)):
             initialize_barrier(ptx, group.mbarrier_address(owner), 1)
         ptx.emit("fence.mbarrier_init.release.cluster")
-    predicates = [*schedule.predicates]
+    work = schedule.work
+    predicates = [*work.predicates, *gathering.predicates(plan)]
     if copies := padding.copies_of(plan.dots):
         machine.await_earlier_kernels(plan.solution)
-        grid, units = schedule.grid * plan.cluster_size, plan.target.compute_units
+        grid, units = work.grid * plan.cluster_size, plan.target.compute_units
         predicates += padding.write_copies(machine, copies, grid, units)
     group.sync_cluster()
     group.specialise(
@@ -55,19 +56,19 @@ def write_pipeline(ptx: Ptx, plan: HopperPlan) -> Contract:
     if plan.cluster_size > 1:
         ptx.in_clusters_of(plan.cluster_size)
     predicates += tma.predicates(ptx.tensor_maps)
-    if schedule.shares_tiles:
+    if work.shares_tiles:
         counters = COUNTER_BYTES // 4 - (padding.COUNTERS if copies else 0)
         most = counters // (plan.cluster_size * plan.tile_warpgroups)
         predicates.append(
-            Predicate(expr.at_most(schedule.counter_count, most), f"{most} workgroups at most")
+            Predicate(expr.at_most(work.counter_count, most), f"{most} workgroups at most")
         )
     return ptx.contract(
-        schedule.grid * plan.cluster_size,
+        work.grid * plan.cluster_size,
         block,
         predicates,
-        workspace_bytes=partial_sums.workspace_bytes(plan, schedule),
+        workspace_bytes=partial_sums.workspace_bytes(plan, work),
         dynamic_lds=plan.shared_bytes,
-        launch_parameters=schedule.launch_parameters,
+        launch_parameters=work.launch_parameters,
     )
 
 
@@ -114,7 +115,7 @@ class _Consumer:
     def _work(self, item: WorkgroupItem, turn: expr.Int | None = None) -> None:
         machine, plan, group, epilogue = self._machine, self._plan, self._group, self._epilogue
         corner = moved(item.corner, group.corner(group.index_in_tile))
-        in_cluster, in_memory = plan.cluster_splits > 1, self._schedule.shares_tiles
+        in_cluster, in_memory = plan.cluster_splits > 1, self._schedule.work.shares_tiles
         values, vectors = epilogue.prepare(item.indices, corner)
 
         def before_last_wait() -> None:
@@ -129,7 +130,7 @@ class _Consumer:
             partial_sums.finish_in_cluster(machine, plan, group, epilogue, values, corner, sums)
             return
         own, schedule = partial_sums.WarpgroupSums(machine, plan, group, sums), self._schedule
-        shared = machine, schedule, schedule.cluster, item.of_cluster, own
+        shared = machine, schedule.work, schedule.cluster, item.of_cluster, own
         with with_whole_sums(*shared) if in_memory else nullcontext():
             if plan.quantises:
                 epilogue.quantise_tile(item, sums)

@@ -148,7 +148,7 @@ class HopperPlan(Tiling):
             return 2 * extents[self.row_axis] // ROWS if self.row_axis in window.axes else 1
         if window in self._matrices or self.cluster_splits > 1 or tensor.dtype.bits > 32:
             return math.inf
-        is_packed = tensor.align == 16 and tensor.dtype.bits < 32
+        is_packed = tensor.align == 16 and tensor.dtype.bits < 32 and not window.ragged
         return math.ceil(extents[self.column_axis] / WARP_COLUMNS) * (1 if is_packed else 2)
 
     @property
@@ -224,7 +224,7 @@ class HopperPlan(Tiling):
 
     @property
     def uses_cp_async(self) -> bool:
-        return bool(self.scale_tables) or self.realigns
+        return bool(self.scale_tables or self.gathered_operands) or self.realigns
 
     @property
     def stores_operands(self) -> bool:
@@ -236,9 +236,8 @@ class HopperPlan(Tiling):
         """For each consumer thread and each producer thread; 0 for an even share."""
         if self.copies and self.stores_operands:
             return even_registers(self.threads), 0
-        starts_copies = self.copies or self.warps_take_turns
         held = self.loop_registers if self.dtype is f32 else self.accumulators
-        return shared_out_registers(self.consumers, held, starts_copies)
+        return shared_out_registers(self.consumers, held, self.has_busy_producer)
 
     @property
     def _spills_bytes(self) -> int:

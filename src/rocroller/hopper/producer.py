@@ -9,6 +9,7 @@ from rocroller import expr
 from rocroller.command import Node
 from rocroller.expr import Int
 from rocroller.hopper.copying import Copier
+from rocroller.hopper.gathering import GatheredRows
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.mbarriers import expect, wait
 from rocroller.hopper.plan import HopperPlan
@@ -26,7 +27,7 @@ _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 
 
 class Producer:
-    """One thread drives TMA. Others work only to copy scales, or an operand that TMA cannot."""
+    """One thread drives TMA. Others work only to find groups, and to copy what TMA cannot."""
 
     def __init__(self, machine: PtxMachine, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._machine, self._plan, self._group, self._ring = machine, plan, group, ring
@@ -39,10 +40,13 @@ class Producer:
             tiles.prefetch_maps()
 
     def run(self, schedule: ClusterSchedule) -> None:
-        plan = self._plan
-        with nullcontext() if plan.copies or plan.warps_take_turns else self._group.leader():
+        plan, ptx = self._plan, self._ptx
+        is_alone = not (plan.copies or plan.warps_take_turns)
+        warp_searches = is_alone and plan.dots.program.groups  # for the group of each item
+        threads = self._group.first_warp if warp_searches else self._group.leader
+        with threads() if is_alone else nullcontext():
             self._machine.await_earlier_kernels(plan.solution)
-            with schedule.items() as item:
+            with schedule.items() as item, ptx.one_lane() if warp_searches else nullcontext():
                 if plan.opening_operands:
                     with self._machine.when(expr.less(0, item.opening_steps)):
                         self._fill(item, plan.opening_operands, 0, item.opening_steps)
@@ -72,7 +76,8 @@ class Producer:
         span = window.spans[window.dimension(plan.k)]
         tiles = {each: self._tiles[each] for each in operands if each.by_tma}
         loaders = {each: its.loader(item.corner, self._ranks(each)) for each, its in tiles.items()}
-        early = [x for x in tiles if plan.interleaves and x.axis == plan.column_axis]
+        early = [x for x in operands if plan.interleaves and x.axis == plan.column_axis]
+        rows = GatheredRows(self._machine, plan, item, window) if window.gathers else None
         sizes = {each: its.operand_bytes(item.corner) for each, its in tiles.items()}
         incoming = ptx.operand(sum(size for each, size in sizes.items() if each not in early))
         # The map of an empty K has one element, which the one step must pass over.
@@ -80,20 +85,23 @@ class Producer:
         with ptx.repeat("load", steps) as step, ring.next_empty() as stage:
             k, start = first + step * span.extent, ring.start(stage)
             with self._driver():
-                for operand in early:
-                    loaders[operand](k, start + operand.start, self._group.warp_mbarrier())
-                for operand in (each for each in tiles if each not in early):
-                    loaders[operand](k, start + operand.start, ring.full(stage))
-            copier = Copier(self._machine, plan, self._group, item, k)
+                for operand in sorted(tiles, key=lambda each: each not in early):
+                    barrier = self._group.warp_mbarrier() if operand in early else ring.full(stage)
+                    loaders[operand](k, start + operand.start, barrier)
+            copier = Copier(self._machine, plan, self._group, item, k, rows)
+            for operand in plan.gathered_operands:
+                copier.operand(operand, start)
+            if early and rows:
+                ptx.emit("cp.async.commit_group")
             copier.tables(ring.tables(stage))
-            for operand in (each for each in operands if not each.by_tma):
+            for operand in (x for x in operands if not (x.by_tma or x in plan.gathered_operands)):
                 if plan.realigns and operand.is_misaligned:
                     lines = MisalignedLines(ptx, plan, ring, item, operand)
                     lines.start_copies(self._group.thread, stage, k)
                 else:
-                    copier.operand(operand, start + operand.start)
+                    copier.operand(operand, start)
             if early:
-                self._interleave(early, sum(sizes[each] for each in early), start)
+                self._interleave(early, sum(sizes.get(each, 0) for each in early), start)
             ring.hand_over(stage)
             with self._driver():
                 if plan.uses_tma:
@@ -102,12 +110,17 @@ class Producer:
                     self._prefetch(item, steps - step)
 
     def _interleave(self, operands: Sequence[StagedOperand], size: Int, start: Int) -> None:
-        """The activations have signalled the warp's own mbarrier, and not the stage's."""
-        ptx, mbarrier = self._ptx, self._group.warp_mbarrier()
-        with self._driver():
-            expect(ptx, mbarrier, size)
-        wait(ptx, mbarrier, self._parity)
-        self._machine.assign(self._parity, self._parity ^ 1)
+        """Activations that TMA brings have signalled the warp's mbarrier, and not the stage's."""
+        ptx = self._ptx
+        if self._plan.gathered_operands:
+            ptx.emit("cp.async.wait_group", 0)
+            ptx.emit("bar.warp.sync", -1)
+        if any(operand.by_tma for operand in operands):
+            mbarrier = self._group.warp_mbarrier()
+            with self._driver():
+                expect(ptx, mbarrier, size)
+            wait(ptx, mbarrier, self._parity)
+            self._machine.assign(self._parity, self._parity ^ 1)
         for operand in operands:
             interleave(ptx, self._plan, self._group.lane, operand, start + operand.start)
 

@@ -40,7 +40,11 @@ class ScaleTable(NamedTuple):
     ) -> ScaleTable:
         counts = {axis: tile[axis] // granule for axis, granule in granules.items()}
         (rows, k), along, piece = granules, window.contiguous, 1
-        if along and granules[along] == window.block(window.dimension(along)):
+        if (
+            along
+            and along != window.ragged
+            and granules[along] == window.block(window.dimension(along))
+        ):
             piece = math.gcd(counts[along], window.tensor.align * 8 // window.tensor.dtype.bits)
         inner, outer = (k, rows) if along == k and piece > 1 else (rows, k)
         return ScaleTable(window, granules, counts, inner, outer, piece, start)

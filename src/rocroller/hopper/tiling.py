@@ -95,7 +95,7 @@ class StagedOperand(NamedTuple):
     def is_misaligned(self) -> bool:
         """Whether its lines are as the stage wants them, but for where they start."""
         is_plain = not self.by_tma and not self.factor.dequantised
-        return is_plain and self.window.contiguous == self.layout.inner
+        return is_plain and self.window.contiguous == self.layout.inner and not self.factor.rows
 
 
 class StagedDot(NamedTuple):
@@ -341,7 +341,13 @@ class Tiling:
     @cached_property
     def copies(self) -> bool:
         """Whether the producer's threads must move an operand, because TMA cannot."""
-        return not all(map(self._by_tma, (*self.dots.all_factors, *self._opening_factors)))
+        factors = *self.dots.all_factors, *self._opening_factors
+        return not all(self._by_tma(each) or is_gathered_whole(each) for each in factors)
+
+    @cached_property
+    def gathered_operands(self) -> list[StagedOperand]:
+        """Those that threads bring too, but by asynchronous copies, as quickly as TMA would."""
+        return [each for each in self.operands.values() if is_gathered_whole(each.factor)]
 
     @property
     def accumulators(self) -> int:
@@ -390,7 +396,8 @@ class Tiling:
     @cached_property
     def only_misaligned(self) -> bool:
         """Whether nothing else keeps any operand from TMA."""
-        return all(each.by_tma or each.is_misaligned for each in self.all_operands)
+        others = (each for each in self.all_operands if each not in self.gathered_operands)
+        return all(each.by_tma or each.is_misaligned for each in others)
 
     @property
     def spill_bytes(self) -> int:
@@ -403,7 +410,13 @@ class Tiling:
     def warps_take_turns(self) -> bool:
         """Whether each of the producer's warps fills its own stages, so that one that waits for
         its loads holds nobody up."""
-        return self.interleaves or (bool(self.scale_tables) and not self.copies)
+        starts_copies = bool(self.scale_tables) or any(map(is_gathered_whole, self.dots.factors(0)))
+        return self.interleaves or (starts_copies and not self.copies)
+
+    @property
+    def has_busy_producer(self) -> bool:
+        """Whether it needs more registers than driving TMA takes."""
+        return self.copies or self.warps_take_turns or bool(self.dots.program.groups)
 
     def read_length(self, table: ScaleTable) -> int:
         """The adjacent entries that a consumer thread needs, and reads at once."""
@@ -428,7 +441,7 @@ class Tiling:
         """The most that the loop may take."""
         if self.copies:
             return even_registers(self.threads) - _SPARE_REGISTERS - _COPY_REGISTERS
-        return room_for_sums(self.consumers, self.accumulators, self.warps_take_turns)
+        return room_for_sums(self.consumers, self.accumulators, self.has_busy_producer)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -449,8 +462,13 @@ class Tiling:
 
 def has_tensor_map(window: Window) -> bool:
     """Whether TMA can move its tiles. Our maps have two axes of the tile, and one of the batch."""
-    is_aligned = window.tensor.align == 16 and window.contiguous is not None
-    return is_aligned and len(window.axes) == 2 and len(window.points) <= 1
+    is_aligned = window.tensor.align == 16 and window.contiguous not in (None, window.ragged)
+    return is_aligned and len(window.axes) == 2 and len(window.points) <= 1 and not window.gathers
+
+
+def is_gathered_whole(factor: Factor) -> bool:
+    """Whether its rows are gathered, and their aligned pieces can go to a stage as they are."""
+    return bool(factor.rows) and factor.window.tensor.align == PIECE and not factor.dequantised
 
 
 def even_registers(threads: int) -> int:

@@ -2,6 +2,11 @@
 
 It fills what lies outside a tensor with zeros and drops stores there. But a line of zeros takes it
 over twice as long as one of data, so loads leave out the rows whose sums nobody will store.
+
+It knows only a tensor's own edge, but a group of rows may end anywhere. So a *ragged* map has three
+dimensions for the rows. The first has _FAR positions, and a box is placed so that the group ends
+where they do. The second moves that end to the group's. The third takes the _FAR rows off again, by
+a stride with which the 64 bits of the address wrap round.
 """
 
 from __future__ import annotations
@@ -17,12 +22,13 @@ from rocroller.expr import Int
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import Panels
-from rocroller.program.ir import Place, Window, gate_of
+from rocroller.program.ir import GROUP_END, Place, Window, gate_of
 from rocroller.program.runs import moved
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_LOAD = LOAD.format(3)
-_STORE = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+_STORE = "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group"
+_PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global"
+_FAR = 2**30
 _MAX_BOX_LINES = 256
 _STRIDE_LIMIT = 2**40
 
@@ -41,6 +47,7 @@ class TmaTiles:
     ) -> None:
         self._ptx, self._window, self._layout, self._k = ptx, window, layout, plan.k
         self._fields = _fields(plan, window, layout)
+        self._rank = len(self._fields) // 2
         lines = layout.lines // parts
         self._box_lines = next(n for n in range(_MAX_BOX_LINES, 0, -8) if lines % n == 0)
         self._first_lines = [part * lines + line for line in range(0, lines, self._box_lines)]
@@ -52,9 +59,7 @@ class TmaTiles:
     def prefetch(self, corner: Place) -> None:
         """Bring a tile into L2."""
         for place, _ in self._boxes(corner):
-            self._ptx.emit(
-                "cp.async.bulk.prefetch.tensor.3d.L2.global", self._box(self._map(), place)
-            )
+            self._ptx.emit(_PREFETCH.format(self._rank), self._box(self._map(), place))
 
     def load(self, corner: Place, start: Int, barrier: str) -> None:
         """A tile that nobody else reads, so L2 need not keep it."""
@@ -62,7 +67,7 @@ class TmaTiles:
         policy = ptx.op("createpolicy.fractional.L2::evict_first.b64", kind="b64")
         for place, offset in self._boxes(corner):
             operands = ptx.at(start + offset), self._box(self._map(), place), barrier, policy
-            ptx.emit(f"{_LOAD}.L2::cache_hint", *operands)
+            ptx.emit(f"{LOAD.format(self._rank)}.L2::cache_hint", *operands)
 
     def loader(self, corner: Place, ranks: Int | None) -> Callable[[Int, Int, str], None]:
         """Prepares to load an operand's rows that exist, given k, an address and a barrier.
@@ -70,7 +75,7 @@ class TmaTiles:
         `ranks` is a mask of the cluster's workgroups that get them.
         """
         ptx, boxes = self._ptx, []
-        instruction = _LOAD if ranks is None else f"{_LOAD}.multicast::cluster"
+        instruction = LOAD.format(self._rank) + ("" if ranks is None else ".multicast::cluster")
         mask = [] if ranks is None else [ptx.op("cvt.u16.u32", ranks, kind="b16")]
         for place, offset in self._boxes({**corner, self._k: 0}):
             left, tensor_map = self._rows_left(place), self._map()
@@ -89,6 +94,8 @@ class TmaTiles:
     def operand_bytes(self, corner: Place) -> Int:
         """What a `loader` brings, all parts together."""
         layout, left = self._layout, expr.maximum(self._rows_left(corner), 0)
+        if self._window.ragged:
+            left = expr.ceil_div(left, self._box_lines) * self._box_lines
         if layout.inner == self._k:
             return expr.minimum(left, layout.lines) * (layout.panels * layout.span)
         panels = expr.minimum(expr.ceil_div(left, layout.width), layout.panels)
@@ -96,12 +103,16 @@ class TmaTiles:
 
     def store(self, corner: Place, start: Int) -> None:
         for place, offset in self._boxes(corner):
-            self._ptx.emit(_STORE, self._box(self._map(), place), self._ptx.at(start + offset))
+            self._ptx.emit(
+                _STORE.format(self._rank),
+                self._box(self._map(), place),
+                self._ptx.at(start + offset),
+            )
         self._ptx.emit("cp.async.bulk.commit_group")
 
     def _rows_left(self, place: Place) -> Int:
         (axis,) = {*self._window.axes} - {self._k}
-        return self._window.limit(axis) - place[axis]
+        return _limit(self._window, axis, place) - place[axis]
 
     def _map(self, lines: Int | None = None) -> str:
         box = (self._layout.width // self._layout.packing, self._box_lines)
@@ -111,7 +122,7 @@ class TmaTiles:
 
     def _edge_map(self) -> str:
         """For an operand's last box, which has fewer lines if its lines are rows."""
-        if self._layout.inner != self._k:
+        if self._layout.inner != self._k or self._window.ragged:
             return self._map()
         rows = self._window.limit(self._layout.outer)
         return self._map((rows + self._box_lines - 1) % self._box_lines + 1)
@@ -125,9 +136,12 @@ class TmaTiles:
                 yield moved(corner, within), layout.offset(within)
 
     def _box(self, tensor_map: str, place: Place) -> str:
-        batch = [place[axis] for axis in self._window.points] or [0]
-        layout = self._layout
-        indices = place[layout.inner] // layout.packing, place[layout.outer], *batch
+        layout, points = self._layout, self._window.points.values()
+        batch = [place[name.axis] for point in points for name in expr.symbols(point)] or [0]
+        outer = [place[layout.outer], *batch]
+        if self._window.ragged:
+            outer = [place[layout.outer] - place[GROUP_END] + _FAR, place[GROUP_END], _FAR]
+        indices = place[layout.inner] // layout.packing, *outer
         return f"[{tensor_map}, {vector(map(self._ptx.operand, indices))}]"
 
 
@@ -135,7 +149,15 @@ def _fields(plan: HopperPlan, window: Window, layout: Panels) -> tuple[Int, ...]
     tensor, some_output = window.tensor, plan.dots.stores[0].window.tensor
     is_empty = expr.less(window.limit(plan.k) if plan.k in window.axes else tensor.address, 1)
     dimensions = [window.dimension(layout.inner), window.dimension(layout.outer), *window.points]
-    return map_fields(tensor, dimensions, is_empty, some_output, layout.packing)
+    fields = map_fields(tensor, dimensions, is_empty, some_output, layout.packing)
+    if not window.ragged:
+        return fields
+    address, width, rows, _, stride, _ = fields
+    return address, width, _FAR, rows + 1, _FAR + 1, stride, stride, 2**64 // _FAR - stride
+
+
+def _limit(window: Window, axis: str, place: Place) -> Int:
+    return place[GROUP_END] if axis == window.ragged else window.limit(axis)
 
 
 def map_fields(
@@ -160,7 +182,7 @@ def gated(load: Node, indices: Indices, corner: Place) -> Place:
     """Where to fetch a matrix's tile. One that must not be read is fetched past the last row."""
     window, axis = load.source, load.source.axes[0]
     is_read = indices.exists(window, gate_of(load))
-    return {**corner, axis: expr.select(is_read, corner[axis], window.limit(axis))}
+    return {**corner, axis: expr.select(is_read, corner[axis], _limit(window, axis, corner))}
 
 
 def await_stores(ptx: Ptx, pending: int) -> None:
@@ -179,4 +201,11 @@ def predicates(maps: list[TensorMap]) -> list[Predicate]:
         )
         for tensor_map in maps
     ]
+    for each in maps:
+        _, extents, strides, _ = each.described(each.fields)
+        if extents[1] == _FAR:
+            fits = expr.at_most(extents[2], _FAR) * expr.less(strides[0], 2**64 // _FAR)
+            found.append(
+                Predicate(fits, f"{each.name} to have under 2^30 rows, under 16 GiB apart")
+            )
     return list(dict.fromkeys(found))

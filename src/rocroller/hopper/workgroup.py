@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rocroller import expr
 from rocroller.expr import Int
@@ -55,8 +55,11 @@ class Warpgroups:
     @contextmanager
     def leader(self) -> Iterator[None]:
         """A block for one thread of the warpgroup, the same each time."""
-        with self._ptx.when(expr.equal(self.warp, 0)), self._ptx.one_lane():
+        with self.first_warp(), self._ptx.one_lane():
             yield
+
+    def first_warp(self) -> AbstractContextManager[None]:
+        return self._ptx.when(expr.equal(self.warp, 0))
 
     def sync_warpgroup(self) -> None:
         self._ptx.emit("bar.sync", self.warpgroup + 1, WARPGROUP)

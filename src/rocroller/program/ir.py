@@ -190,6 +190,11 @@ class Window:
         span = self.spans.get(self.tensor.unit or "")
         return span.axis if span else None
 
+    @cached_property
+    def ragged(self) -> str | None:
+        """The one along which it has only a group's part, which may start and end anywhere."""
+        return next((x.axis for x in self.spans.values() if x.limit is start(GROUP_END)), None)
+
     @property
     def is_elementwise(self) -> bool:
         """Whether each position has an element of whole bytes to itself."""

@@ -79,7 +79,7 @@ def _prefetch_map(warp, address):
     _tensor_map(warp, address)
 
 
-@instruction("cp.async.bulk.prefetch.tensor.3d.L2.global")
+@instruction("cp.async.bulk.prefetch.tensor.[34]d.L2.global")
 def _prefetch(warp, box):
     tensor_map, corner = _box(warp, box)
     tensor_map.in_global(corner)
@@ -198,7 +198,7 @@ def _land(warp, copies):
             land()
 
 
-@instruction("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group")
+@instruction("cp.async.bulk.tensor.[34]d.global.shared::cta.bulk_group")
 def _store_box(warp, box, source):
     tensor_map, corner = _box(warp, box)
     require(min(corner) >= 0, "a stored box starts at a negative coordinate")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rocroller.choose.groups import GroupSizes
 from rocroller.choose.hopper.rates import Rates
 from rocroller.command import Command
 from rocroller.command.node import in_order
@@ -90,6 +91,8 @@ class Candidate(NamedTuple):
 
 
 class GemmShape(NamedTuple):
+    """With groups, b counts those that are expected to have rows, and m is their mean."""
+
     b: int
     m: int
     n: int
@@ -107,6 +110,8 @@ class GemmShape(NamedTuple):
     weights: int | None = None  # the side whose codes the consumers can dequantise
     code_bits: int = 0
     scaled_rows: tuple[int, ...] = ()  # that share a scale on each side, if sums take block scales
+    groups: GroupSizes | None = None
+    gathers: bool = False  # by asynchronous copies
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
@@ -114,12 +119,17 @@ class GemmShape(NamedTuple):
         operations = sum(1 for node in in_order(roots_of(plan.dots.stores)) if node.args)
         input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
-        sides = [[x for x in plan.all_operands if x.axis == a and not x.by_tma] for a in plan.axes]
+        slow = [x for x in plan.all_operands if not (x.by_tma or x in plan.gathered_operands)]
+        sides = [[x for x in slow if x.axis == axis] for axis in plan.axes]
         copied = tuple(map(bool, sides))
         paddable = tuple({can_pad(x.factor, plan.k) for x in side} == {True} for side in sides)
         loop = plan.dtype.bits // 8, plan.promotes, copied, paddable, plan.only_misaligned
         chip = target.compute_units, target.l2_bytes, target.lds_bytes
         shape = GemmShape(b, m, n, k, *loop, operations, input_bytes, *chip)
+        if command.groups:
+            groups, gathers = GroupSizes(b, m), bool(plan.gathered_operands)
+            used = round(groups.used)
+            shape = shape._replace(b=used, m=ceil_div(m, used), groups=groups, gathers=gathers)
         if plan.dots.types.scaled_depth:
             blocks = (min(x.block[0] for x in plan.dots.factors(side)) for side in (0, 1))
             return shape._replace(scaled_rows=tuple(blocks))
@@ -131,6 +141,12 @@ class GemmShape(NamedTuple):
     @property
     def copies(self) -> bool:
         return any(self.copied)
+
+    def tiles(self, tile: tuple[int, ...], cluster: tuple[int, int]) -> tuple[float, int]:
+        """Along m and n in each of b, with those that only fill up a cluster."""
+        height, width = tile[0] * cluster[0], tile[1] * cluster[1]
+        down = self.groups.blocks(height) / self.b if self.groups else ceil_div(self.m, height)
+        return down * cluster[0], ceil_div(self.n, width) * cluster[1]
 
     def padded(self, pads: tuple[bool, bool]) -> GemmShape:
         """What the main loop meets."""
@@ -185,13 +201,10 @@ class _Cost:
 
     def __init__(self, problem: GemmShape, candidate: Candidate, rates: Rates) -> None:
         self.problem, self.candidate, self.rates = problem, candidate, rates
-        (m, n, depth), (across_m, across_n) = candidate.tile, candidate.cluster
-        self.tiles = (
-            ceil_div(problem.m, m * across_m) * across_m,
-            ceil_div(problem.n, n * across_n) * across_n,
-        )
+        m, n, depth = candidate.tile
+        self.tiles = problem.tiles(candidate.tile, candidate.cluster)
         workgroups = problem.b * math.prod(self.tiles) * candidate.split_k
-        self.rounds = ceil_div(workgroups, problem.resident(candidate.cluster_size))
+        self.rounds = math.ceil(workgroups / problem.resident(candidate.cluster_size))
         self.busy = workgroups / (self.rounds * problem.compute_units)
         self.steps = ceil_div(ceil_div(problem.k, depth), candidate.split_k)
         self.step_lines = depth * problem.element_bytes / LINE_BYTES
@@ -293,8 +306,8 @@ class _Cost:
             return width
         accumulators = candidate.area / candidate.warpgroups / WARPGROUP
         consumers = candidate.warpgroups * (2 if candidate.ping_pong else 1)
-        beside_scales = bool(self.problem.scaled_rows)
-        room = room_for_sums(consumers, accumulators, beside_scales) - self._column_scales(width)
+        is_busy = bool(self.problem.scaled_rows or self.problem.groups)
+        room = room_for_sums(consumers, accumulators, is_busy) - self._column_scales(width)
         while width > 8 and accumulators + ROWS * width / WARPGROUP > room:
             width /= 2
         return width

@@ -43,6 +43,7 @@ _FOR_F32 = ((256, 2, False, _NARROW[:4]), (64, 2, False, (128, 256)), (96, 2, Fa
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 192}  # by rows, for 16-bit operands
 # A cluster's size, the splits of K and the rounds, that a tile's width may be cut to fit.
 _FILLINGS = ((4, 1, 1), (1, 2, 1), *((1, 1, rounds) for rounds in range(1, 9)))
+_GROUP_DEVIATIONS = 2.5  # of a group's rows from their mean, which one group in 160 exceeds
 _MOST_PADDED_BYTES = 500 * 2**20
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
@@ -139,6 +140,9 @@ def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -
     """The narrowest tiles that need only so many rounds, where the rounds are few."""
     if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
         return
+    if problem.groups:
+        yield from _widths_for_groups(problem, rows) if turn < 0 else ()
+        return
     down, across = (problem.m, problem.n)[::turn]
     for size, splits, rounds in _FILLINGS:
         count = problem.resident(size) // splits * rounds // (problem.b * ceil_div(down, rows))
@@ -146,9 +150,18 @@ def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -
             yield width
 
 
+def _widths_for_groups(problem: GemmShape, rows: int) -> Iterator[int]:
+    """The narrowest of which so few cover nearly any group."""
+    largest = math.ceil(problem.m + _GROUP_DEVIATIONS * math.sqrt(problem.m))
+    fewest = ceil_div(largest, _WIDEST[rows])
+    return (ceil_div(largest, 8 * count) * 8 for count in range(fewest, fewest + 3))
+
+
 def _group_axis(problem: GemmShape, tile: tuple[int, int], cluster: tuple[int, int]) -> str:
     """Neighbours share the operand of which each asks for more. But where one operand is far the
     larger and no cluster shares it, they share that, so that it goes to one half of L2 only."""
+    if problem.groups:
+        return "m"
     sizes = problem.m, problem.n
     short = sizes.index(min(sizes))
     if tile[short] < sizes[short] <= 4 * tile[short] <= max(sizes) // 4 and cluster[short] == 1:
@@ -172,8 +185,12 @@ def _schedules(
     """Clusters and splits. Splits and clusters over 2 serve only to fill one round."""
     counts = [ceil_div(size, edge) for size, edge in zip((problem.m, problem.n), tile, strict=True)]
     for cluster in _CLUSTERS[: 1 if problem.copies else None]:
-        multicast = math.prod(cluster)
-        workgroups = problem.b * math.prod(c + -c % n for c, n in zip(counts, cluster, strict=True))
+        if problem.gathers and cluster[1] > 1:
+            continue
+        multicast, workgroups = (
+            math.prod(cluster),
+            problem.b * math.prod(problem.tiles(tile, cluster)),
+        )
         if prune and any(
             n > 1 and (count < n or edge % (8 * n))
             for n, count, edge in zip(cluster, counts, tile[::-1], strict=True)
