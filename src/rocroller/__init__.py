@@ -13,6 +13,8 @@ from rocroller import torch as _torch  # noqa: F401 (it registers itself)
 from rocroller.api.attention.calls import attention, paged_attention
 from rocroller.api.checkpoints import from_checkpoint
 from rocroller.api.compiling import compile
+from rocroller.api.experts.grouped import grouped_matmul
+from rocroller.api.experts.layer import moe
 from rocroller.api.foreign import ForeignKernel
 from rocroller.api.gemm import matmul
 from rocroller.api.jit import jit
@@ -117,6 +119,7 @@ __all__ = [
     "fp8_fnuz",
     "from_checkpoint",
     "gelu",
+    "grouped_matmul",
     "i4",
     "i8",
     "i16",
@@ -130,6 +133,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "moe",
     "paged_attention",
     "precompile",
     "quantize",

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from rocroller import logs
-from rocroller.api import blocks
+from rocroller.api import blocks, tables
 from rocroller.api.arguments import Argument, Array, gathered_order, parts_of
-from rocroller.api.attention import tables
 from rocroller.api.language.terms import Cut
 from rocroller.api.signature import (
     Dim,
@@ -23,8 +22,9 @@ from rocroller.api.signature import (
     Signature,
     Use,
     is_depth,
+    is_named,
 )
-from rocroller.command import AnyCommand, Attention, Scalar, Tensor
+from rocroller.command import AnyCommand, Scalar, Tensor
 from rocroller.dtypes import FP8_TYPES, DType
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
@@ -80,7 +80,7 @@ class Binding:
         for use, part in parts.items():
             if use.name:
                 self.views[use.name] = self._input(use, self._cut(use.name, part, use.cuts))
-        if isinstance(command, Attention) and not dry and not self.gpu:
+        if not dry and not self.gpu:
             tables.check(command, self.views, self.sizes)
         results = signature.new_results(command, self._extents)
         if outs and len(outs) != len(results):
@@ -166,7 +166,7 @@ class Binding:
         for use, part in parts.items():
             shown = f"{self._label(use)} has shape {part.view.shape}"
             for dim, extent in zip(use.dims or (), use.shape(part.view.shape), strict=True):
-                if use.part != "data" or (extent == 1 and not is_depth(dim)):
+                if use.part != "data" or (extent == 1 and not is_named(dim)):
                     continue
                 if dim is None:
                     raise Error(f"{shown}, but must have a 1 where its example was broadcast")

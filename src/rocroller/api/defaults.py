@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ from rocroller.api.language.tracing import identifier
 from rocroller.api.problem import Problem
 from rocroller.command import AnyCommand
 from rocroller.command.product import MX_TYPES
+from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
@@ -18,13 +19,18 @@ from rocroller.solution import Solution
 from rocroller.target import Target, check_fp8_encoding, lookup
 
 
-def choose_arch(command: AnyCommand, arch: str | None, gpu: Gpu | None) -> str:
+def choose_target(types: Iterable[DType], arch: str | None, gpu: Gpu | None) -> Target:
     """`arch`, else the arrays' GPU, else the local one, else an emulated chip that fits."""
-    types = {tensor.name: tensor.dtype for tensor in command.tensors}
     if arch is None:
-        emulated = "gfx950" if set(types.values()) & set(MX_TYPES) else "gfx942"
+        emulated = "gfx950" if set(types) & set(MX_TYPES) else "gfx942"
         arch = gpu.arch.partition(":")[0] if gpu else default_arch(emulated)
-    target = lookup(arch)
+    return lookup(arch)
+
+
+def choose_arch(command: AnyCommand, arch: str | None, gpu: Gpu | None) -> str:
+    """That of `choose_target`, if it has the Command's FP8 types."""
+    types = {tensor.name: tensor.dtype for tensor in command.tensors}
+    target = choose_target(types.values(), arch, gpu)
     in_software = _decoded_in_registers(command, target) | {
         tensor.name for tensor in command.encoded
     }

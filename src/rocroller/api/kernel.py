@@ -219,7 +219,7 @@ class Kernel:
         key: Any,
         slots: list[Any],
     ) -> Any:
-        if stream is not None and (first := _on_a_gpu((*args, *outs))):
+        if stream is not None and (first := on_a_gpu((*args, *outs))):
             # Copies and new arrays must belong to the stream too, which their library sees to.
             library, index = first
             with library.using(arrays.stream_handle(stream), index):
@@ -339,7 +339,7 @@ def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:
     return Kernel(Launcher(generated), signature)
 
 
-def _on_a_gpu(values: Sequence[Any]) -> tuple[arrays.Library, int] | None:
+def on_a_gpu(values: Sequence[Any]) -> tuple[arrays.Library, int] | None:
     """The library and device index of the first array that is on a GPU."""
     for value in values:
         array = value.data if isinstance(value, Scaled) else value

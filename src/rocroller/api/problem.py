@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rocroller import runtime, trace
-from rocroller.api.arguments import parts_of
+from rocroller.api.arguments import Argument, Array, parts_of
 from rocroller.api.attention.to_attention import ToAttention
 from rocroller.api.binding import Binding
 from rocroller.api.kernel import output_parts
@@ -66,6 +66,15 @@ def state(
                     addends(command)  # refuses a second K that no kernel can take
                 else:
                     command, signature = ToAttention(traced, *given).finish()
+    return problem_of(command, signature, arguments, written)
+
+
+def problem_of(
+    command: AnyCommand,
+    signature: Signature,
+    arguments: Sequence[Argument],
+    written: Sequence[Array] = (),
+) -> Problem:
     binding = Binding(command, signature, arguments, written, dry=True)
     for axis, size in binding.sizes.items():
         if size > INDEX_MAX:

@@ -10,6 +10,7 @@ from rocroller.api.language.terms import Cut
 from rocroller.command import SCALE_BLOCK
 from rocroller.command.product import MX_TYPES
 from rocroller.dtypes import e8m0
+from rocroller.errors import Error
 from rocroller.expr import ceil_div
 
 _USUAL_SIZES = (16, 32, 64, 128, 256)
@@ -28,6 +29,19 @@ def kept_in_loop(parts: Argument) -> Argument:
     if not isinstance(parts.get("scales"), Array):
         return parts
     return parts | {"scales": parts["scales"]._replace(stays_in_loop=True)}
+
+
+def gathered_along(parts: Argument, dim: int, name: str) -> Argument:
+    """Of an operand whose rows the loop gathers. What follows the sum must be the same for all."""
+    factor, scales = parts.get("global_scale"), parts.get("scales")
+    if isinstance(factor, Array):
+        if factor.view.shape[dim] != 1:
+            raise Error(
+                f"{name} has a global scale for each row, and those cannot be gathered; multiply "
+                "them into its scales"
+            )
+        parts = parts | {"global_scale": factor._replace(shares=(None,) * len(factor.shares))}
+    return kept_in_loop(parts) if isinstance(scales, Array) and scales.shares[dim] else parts
 
 
 def shares_of(parts: Argument, name: str) -> Shares:

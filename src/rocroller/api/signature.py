@@ -4,8 +4,8 @@ The dimensions of the frame, and then those along which tables are gathered, are
 Each size of the Command, such as n or n2, is a *group* of them, slowest first. An array fits
 without a copy if its strides let each group be walked as one axis.
 
-A dimension that is never broadcast has a name in place of a number: a product's K, and each of
-attention's.
+A dimension that is never broadcast has a name in place of a number: a product's K, its groups,
+the rows that it gathers from, and each of attention's.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rocroller import dtypes
 from rocroller.api.blocks import WHOLE_DEPTH, Shares
 from rocroller.api.host_part import HostPart
-from rocroller.api.language.terms import Cut, K
+from rocroller.api.language.terms import GROUP, SOURCE_ROW, Cut, K
 from rocroller.api.language.tracing import Piece, identifier
 from rocroller.api.results import ScaledResult
 from rocroller.command import SCALE_BLOCK, AnyCommand, Scalar, Tensor
@@ -320,6 +320,10 @@ def walk(view: View, dims: Sequence[Dim], extents: Extents, group: Sequence[Dim]
     return stride if stride >= 0 else None
 
 
-def is_depth(dim: Dim) -> bool:
-    """Whether it is named, as those that a product sums over are."""
+def is_named(dim: Dim) -> bool:
     return isinstance(dim, str)
+
+
+def is_depth(dim: Dim) -> bool:
+    """Whether a product may sum over it."""
+    return is_named(dim) and dim not in (GROUP, SOURCE_ROW)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocroller.api import scale_places
+from rocroller.api import row_groups, scale_places
 from rocroller.api.arguments import Argument, Array, cut_view, gathered_view
 from rocroller.api.blocks import WHOLE_DEPTH
 from rocroller.api.grouping import Grouping, Placed, Places
 from rocroller.api.host_part import HostPart, kind_of
 from rocroller.api.language.frames import Shape
 from rocroller.api.language.numbers import names_of
-from rocroller.api.language.terms import K, Placement, RowBlocks, Rows
+from rocroller.api.language.terms import GROUP, SOURCE_ROW, K, Placement, RowBlocks, Rows
 from rocroller.api.language.tracing import Traced, identifier, unused_name
-from rocroller.api.signature import SECOND_K, Dim, Extents, Signature, Use, is_depth
-from rocroller.command import Command, Node, Operand, Scalar, Tensor, node
+from rocroller.api.signature import SECOND_K, Dim, Signature, Use, is_depth
+from rocroller.api.tensor_layouts import TensorLayouts
+from rocroller.command import Command, Groups, Node, Operand, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
-from rocroller.command.tensor import ALIGNMENTS, AXES, TABLE, axis_of
+from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, axis_of
 from rocroller.dtypes import DType, e8m0, f32, i32, u32
 from rocroller.errors import Error
 from rocroller.runtime import View, formulas
 
 
 class ToCommand:
-    """Decides the groups, then each tensor's contiguous axis and alignment, from the examples."""
+    """Decides the groups, then each tensor, from the examples."""
 
     def __init__(
         self,
@@ -36,16 +36,19 @@ class ToCommand:
         outs: Sequence[View],
         max_align: int,
     ) -> None:
-        self._traced, self._frame, self._max_align = traced, traced.frame, max_align
-        self._names, self._examples = names, examples
+        self._traced, self._frame, self._names = traced, traced.frame, names
         nodes = node.in_order(output.value for output in self._frame.outputs)
         leaves = [each for each in nodes if each.op in ("argument", "gather", "matmul")]
         self._numbers = [each for each in nodes if each.op == "number"]
-        products = [leaf.source for leaf in leaves if leaf.op == "matmul"]
+        matmuls = [leaf for leaf in leaves if leaf.op == "matmul"]
+        products = [each.source for each in matmuls]
+        self._examples = row_groups.with_scales_gathered(matmuls, examples, names)
         self._reduces = any(each.op == "reduction" for each in nodes)
 
         self.extents: dict[Dim, int] = dict(enumerate(self._frame.shape))
-        self.extents |= self._depths(products)
+        self.extents |= self._depths(products) | row_groups.extents(matmuls, examples)
+        if {SECOND_K, GROUP} <= self.extents.keys():
+            raise Error("one kernel's grouped products have the same K; compile one for each")
         if SECOND_K in self.extents:
             self._examples = list(map(scale_places.kept_in_loop, examples))
         self._tables: dict[Any, int] = {}  # the dimension that each table is gathered along
@@ -71,21 +74,25 @@ class ToCommand:
             )
         self._groups: dict[str, tuple[Dim, ...]] = dict(self._places)
         self._groups |= {depth: (depth,) for depth in (K, SECOND_K) if depth in self.extents}
+        self._groups |= {x: (dim,) for x, dim in row_groups.SIZES.items() if dim in self.extents}
         self._signature = self._new_signature()
+        self._layouts = TensorLayouts(self._signature, self._frame, self._reduces, max_align)
+        self._row_groups: Groups | None = None
         self._uses: list[Use] = []
         self._inputs: dict[Any, Tensor] = {}
         self._scalars: dict[tuple[Placement, str, DType], Scalar] = {}
-        self._fast_axis: str | None = None
         self._formulas: dict[str, Node] = {}
 
     def finish(self) -> tuple[Command, Signature]:
         results = [output.value for output in self._frame.outputs]
-        self._fast_axis = self._output(0, results[0].dtype).unit
+        self._layouts.fast_axis = self._output(0, results[0].dtype).unit
         values = node.rebuild(results, self._resolve)
         outputs = [(self._output(i, value.dtype), value) for i, value in enumerate(values)]
-        command = Command(tuple(outputs))
+        command = Command(tuple(outputs), self._row_groups)
         kept = {argument.name for argument in command.arguments}
         uses = [use if use.name in kept else use._replace(name=None) for use in self._uses]
+        if command.groups:  # results are of the first array's library, which should not be an index
+            uses.sort(key=lambda use: use.parameter)
         taken = {use.parameter for use in uses if use.name}
         host = HostPart(
             {name: formula for name, formula in self._formulas.items() if name in kept},
@@ -140,8 +147,8 @@ class ToCommand:
                 self.extents[dims[-1]] = extent
             elif place == K:
                 dims.append(K if extent == self.extents[K] else SECOND_K)
-            elif place is None:
-                dims.append(None)
+            elif place in (None, GROUP, SOURCE_ROW):
+                dims.append(place)
             else:
                 dim = placement.shape[place]
                 dims.append(dim if extent == self.extents[dim] else None)
@@ -203,7 +210,11 @@ class ToCommand:
             for name, part in self._examples[operand.parameter].items()
             if isinstance(part, Array)
         )
-        return grouping.with_product(m, n, may_lengthen=not has_blocks_of_rows)
+        is_grouped = GROUP in self.extents
+        places = grouping.with_product(m, n, may_lengthen=not (has_blocks_of_rows or is_grouped))
+        if is_grouped and "b" in places:
+            raise Error("a grouped product cannot be broadcast over a batch; return the product")
+        return places
 
     def _block(self, placement: Placement, part: str) -> tuple[int, int]:
         """The rows and k of a product's operand that share an element of one of its parts."""
@@ -244,7 +255,7 @@ class ToCommand:
             return node.gather(self._input(each.source[0], "data", ()), *args)
         if each.op == "matmul":
             a, b = self._in_order(each.source)
-            return self._product(a, b, each.dtype)
+            return self._product(a, b, each.dtype, *args)
         if each.op == "reduction":
             return node.reduce(each.source[0].op, self._to_full_width(each.source[0], *args))
         if each.op == "block_reduction":
@@ -288,9 +299,15 @@ class ToCommand:
         self._formulas[name] = formula
         return name
 
-    def _product(self, a: Placement, b: Placement, dtype: DType) -> Node:
+    def _product(
+        self, a: Placement, b: Placement, dtype: DType, groups: Node | None = None
+    ) -> Node:
         operands = self._operand(a, b, "m"), self._operand(b, a, "n")
-        factors = [*self._factors(a, b), *self._factors(b, a)]
+        factors = self._factors(a, b)
+        if groups:
+            self._row_groups = row_groups.stated(groups)
+            factors = [row_groups.inside_groups(factor, groups) for factor in factors]
+        factors += self._factors(b, a)
         if factors and SECOND_K in self.extents and K in self._placed(a, "data").dims:
             raise Error(
                 "beside a product of a second K, an operand has no global scale, and its scales "
@@ -314,7 +331,7 @@ class ToCommand:
     def _operand(self, placement: Placement, other: Placement, row: str) -> Operand:
         """Equal for each product that shares it, so that it is read once."""
         parts, others = (self._examples[each.parameter] for each in (placement, other))
-        unit = None
+        unit = K if GROUP in self.extents and row == "m" else None  # a group starts at any row
         if SECOND_K in self._placed(placement, "data").dims:  # it takes the main one's place in LDS
             main = self._in_order(self._main)[:: 1 if row == "m" else -1]
             unit = self._operand(main[0], main[1], row).tensor.unit
@@ -370,6 +387,8 @@ class ToCommand:
         placed, sizes = self._placed(placement, part_name), self._sizes(placement.shape)
         if SECOND_K in placed.dims:
             sizes[K] = SECOND_K
+        if SOURCE_ROW in placement.places:
+            sizes["m"] = GATHERED_ROWS
         if TABLE in placement.places:
             sizes[TABLE] = self._size(TABLE, (placed.dims[placement.places.index(TABLE)],))
         own = tuple(
@@ -384,7 +403,8 @@ class ToCommand:
         if ordered_by is not None:
             placed = placed._replace(view=gathered_view(placed.view, placement.places.index(K)))
         if (use, own) not in self._inputs:
-            tensor = self._tensor(self._named(use), placed, use.extents(self.extents), own, unit)
+            name, extents = self._named(use), use.extents(self.extents)
+            tensor = self._layouts.tensor(name, placed, extents, own, unit)
             if shares and not scale_places.are_mx_scales(parts[part_name]):
                 # So few are read that alignment would only refuse sizes.
                 tensor = replace(tensor, align=tensor.dtype.bits // 8)
@@ -404,7 +424,7 @@ class ToCommand:
             view = cut_view(self._signature.result(leader, *axes, stored, extents).view, cuts)
         placed = Placed(view, outputs[index].dims, outputs[index].shape)
         is_column = any(cuts) and len(sizes) < len(self._places)  # of a result with wider pieces
-        tensor = self._tensor(name, placed, extents, sizes, None if is_column else unit)
+        tensor = self._layouts.tensor(name, placed, extents, sizes, None if is_column else unit)
         ends_in_padding = dtype.group > 1 and self.extents[placed.dims[-1]] % dtype.group
         align = stored.bits // 8 if block > 1 or ends_in_padding else tensor.align
         return replace(tensor, dtype=dtype, align=align, block=block)
@@ -422,76 +442,3 @@ class ToCommand:
         if self._output_block(index) > 1 and dtype is f32 and self._places.get("m"):
             return sizes, "m"  # which is how a product loads such scales fastest
         return sizes, self._output_unit if sizes else None
-
-    def _tensor(
-        self,
-        name: str,
-        placed: Placed,
-        extents: Extents,
-        sizes: tuple[str, ...],
-        preferred: str | None = None,
-    ) -> Tensor:
-        """The layout that takes `placed` as it is, or else the one that its copies will have."""
-        signature, (view, dims, _), axes = self._signature, placed, tuple(map(axis_of, sizes))
-        dense = [axis for axis in axes if axis not in ("b", TABLE)]
-        along = {dim: axis_of(size) for size in sizes for dim in self._groups[size]}
-        adjacent = [along.get(dim) for dim, s in zip(dims, view.strides, strict=True) if s == 1]
-        units: list[str | None] = [axis for axis in adjacent[::-1] if axis in dense]
-        if preferred in units:
-            units.insert(0, preferred)
-        if K in axes and preferred:
-            units = [preferred]
-        if K not in axes and not preferred:
-            units.append(None)
-        for unit in units:
-            fitted = signature.collapse(view, dims, extents, sizes, unit)
-            if fitted and not _has_crowded_lines(fitted, axes, unit):
-                break
-        else:
-            unit = preferred or (dense[-1] if dense else None)
-            dims = signature.widened(dims, sizes)
-            copy = signature.dense(view, dims, extents, sizes, unit)
-            fitted = signature.collapse(copy, dims, extents, sizes, unit)
-        assert fitted
-        align = self._alignment(fitted, axes, unit if self._has_wide_accesses(axes, unit) else None)
-        return Tensor(name, view.dtype, axes, unit, align, sizes=sizes)
-
-    def _has_wide_accesses(self, axes: tuple[str, ...], unit: str | None) -> bool:
-        """Whether alignment would buy speed. Elsewhere, relying on it would only refuse sizes."""
-        groups = self._groups
-        if K in axes:
-            return True
-        if self._reduces:  # a row's one result, or one input, is a small part of the traffic
-            stores_rows = any(output.shape[-1] in output.dims for output in self._frame.outputs)
-            return "n" in axes and (unit == "n" or not stores_rows)
-        if K in groups and not (groups["m"] and groups["n"]):
-            return False  # with a vector for an operand, all that counts is reading the matrix
-        is_products_matrix = K in groups and {"m", "n"} <= set(axes)
-        return is_products_matrix or unit == self._fast_axis
-
-    def _alignment(self, view: View, axes: tuple[str, ...], unit: str | None) -> int:
-        """16 bytes or the least there is, so that a kernel for odd sizes takes them all."""
-        least = max(view.dtype.bits // 8, 1)
-        if unit is None:
-            return least
-        counts = [
-            extent if axis == unit else stride * (extent > 1)
-            for axis, extent, stride in zip(axes, view.shape, view.strides, strict=True)
-        ]
-        bits = math.gcd(view.address * 8, *(count * view.dtype.bits for count in counts))
-        has_short_rows = view.dtype.bits < 8 or view.dtype is e8m0
-        offered = ALIGNMENTS if has_short_rows else ALIGNMENTS[:1]
-        fitting = [size for size in offered if bits % (8 * size) == 0]
-        return max(min(max(fitting, default=least), self._max_align), least)
-
-
-def _has_crowded_lines(view: View, axes: tuple[str, ...], unit: str | None) -> bool:
-    """Whether the word in which one k's line of an operand ends reaches past the next k's line.
-
-    The loads need room for that, which a single column of bytes or a stride of 0 does not leave.
-    """
-    if K not in axes or unit in (K, None):
-        return False
-    extent, stride = (dict(zip(axes, each, strict=True)) for each in (view.shape, view.strides))
-    padding = -extent[unit] * view.dtype.bits % 32
-    return extent[K] > 1 and stride[K] * view.dtype.bits < padding

@@ -55,6 +55,10 @@ class Library:
         """Fills `target` with those positions of `source` along a dimension."""
         target[...] = np.take(self.to_numpy(source), positions, dim)
 
+    def reshaped(self, array: Any, shape: Sequence[int]) -> Any:
+        """In the same memory if its strides allow that, and else a copy."""
+        return array.reshape(shape)
+
     def reinterpreted(self, array: Any, dtype: DType) -> Any:
         """The same memory, as another type of the same width."""
         return self.to_numpy(array).view(dtype.numpy)
@@ -88,6 +92,9 @@ class _DLPack(Library):
 
     def assign(self, target: Any, source: Any) -> None:
         self.to_numpy(target)[...] = self.to_numpy(source)
+
+    def reshaped(self, array: Any, shape: Sequence[int]) -> Any:
+        return self.to_numpy(array).reshape(shape)
 
     def to_numpy(self, array: Any) -> np.ndarray:
         if array.__dlpack_device__()[0] != _DLPACK_CPU:

@@ -6,14 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rocroller.api import autograd, bands
-from rocroller.api.attention import closures, functions, traced
+from rocroller.api import autograd, bands, closures
+from rocroller.api.attention import functions, traced
 from rocroller.api.attention.traced import Operands, Options
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.kernel import as_tuple
+from rocroller.api.language.terms import Term, TraceState
 from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
+from rocroller.command import Node
 from rocroller.errors import Error
+
+_ROLES = closures.Roles(("mask", "score"), Operands._fields, functions.check, functions.graph_of)
 
 
 def attention(
@@ -127,7 +131,7 @@ def _run_now(
 ) -> Any:
     opened = None
     if mask is not None or score is not None:
-        opened, read = closures.opened(mask, score)
+        opened, read = closures.opened(_ROLES, mask, score)
         args = (*args, *[None] * (len(Operands._fields) - len(args)), *read)
     launch = functools.partial(dispatcher(options, arch, opened).run, args, outs, stream)
     return autograd.with_no_backward(launch, args, outs)
@@ -156,7 +160,8 @@ def _dispatcher(options: Any, arch: str | None, opened: closures.Closures | None
         operands = Operands(*values[: len(Operands._fields)])
         if not isinstance(operands.q, Value):
             raise Error("q must be an array")
-        given = opened.functions(operands.q._held.tracer) if opened else ()
+        tracer, graphs = operands.q._held.tracer, opened.graphs if opened else ()
+        given = [graph and functools.partial(_as_value, graph, tracer) for graph in graphs]
         return traced.attend(operands, chosen, *given)
 
     def stated(args: tuple[Any, ...], outs: tuple[Any, ...]) -> Problem:
@@ -166,3 +171,7 @@ def _dispatcher(options: Any, arch: str | None, opened: closures.Closures | None
 
     name = "paged_attention" if chosen.is_paged else "attention"
     return Dispatcher(stated, name, arch, bands.coarse)
+
+
+def _as_value(graph: Node, tracer: TraceState, *positions: Value) -> Value:
+    return Value(Term(graph, graph.dtype, (), tracer, graph.dtype.numpy))

@@ -58,11 +58,11 @@ def check(role: str, function: Any) -> None:
 
 @contextmanager
 def _for_scores(tracer: TraceState) -> Iterator[None]:
-    tracer.for_scores = True
+    tracer.for_scores = tracer.fixes_numbers = True
     try:
         yield
     finally:
-        tracer.for_scores = False
+        tracer.for_scores = tracer.fixes_numbers = False
 
 
 def _as_score(graph: Node) -> Node:

@@ -65,6 +65,7 @@ class Frame:
             dim = self._dims[self.rank - 1, rows.width.example]
             self._need([rows.width], [dim], f"whole rows at {rows.line}")
         self._check_draws()
+        self._check_groups()
         self._check_idle(filled)
 
     @property
@@ -124,6 +125,16 @@ class Frame:
                 self._need(draw.extents, range(self.rank), need)
                 continue
             raise LocatedError(f"{draw.line}: {problem}")
+
+    def _check_groups(self) -> None:
+        """A row's position decides its group, so one row cannot stand for many."""
+        nodes = node.in_order(output.value for output in self.outputs)
+        for each in (each for each in nodes if each.op == "matmul" and each.args):
+            rows, x = each.args[0].source, each.source[0]
+            dims = [x.shape[place] for place in x.own]
+            if any(self.extents[dim].example != rows.example for dim in dims):
+                raise Error("a grouped product's one row cannot be broadcast; return the product")
+            self._need([rows], dims, "its grouped product to have all the rows of the result")
 
     def _check_idle(self, filled: Sequence[Sequence[Extent]]) -> None:
         shapes = [tuple(extent.example for extent in each) for each in filled]

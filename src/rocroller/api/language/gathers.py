@@ -59,7 +59,7 @@ def _from_piece(x: Term, positions: Term, place: int, cut: Cut | None) -> Term:
         is_along = each.op in (*_NO_TABLES, "argument", "position", "reduction") and any(
             place in one.places for one in each.source
         )
-        if not is_along:
+        if not is_along and not slices.has_grouped_rows(each, place):
             return node.node(each.op, each.dtype, args, each.source)
         if each.op == "argument":
             return _table(each, positions.node, place, x)
@@ -71,7 +71,9 @@ def _from_piece(x: Term, positions: Term, place: int, cut: Cut | None) -> Term:
             return node.node(each.op, each.dtype, args, (rows._replace(places=places),))
         raise Error(f"a kernel cannot gather from {_NO_TABLES[each.op]}; {_WAY_OUT}")
 
-    value, double = node.rebuild([operations.usable(x), x.double or x.node], gathered)
+    # A grouped product takes the rows of a scaled argument. Any other use refuses them.
+    whole = x.node if x.node.op == "argument" else operations.usable(x)
+    value, double = node.rebuild([whole, x.double or x.node], gathered)
     others = list(x.extents)
     others[place] = Extent(1)
     extents = broadcast(tuple(others), own)

@@ -295,7 +295,7 @@ def _constant(number: Any, dtype: DType) -> Node:
 
 def usable(term: Term) -> Node:
     """The node of a Term whose elements can be read one by one."""
-    if term.node.op == "argument" and (
+    if term.node.op in ("argument", "gather") and (
         term.dtype.bits < 8 or term.node.source[0].parameter in term.tracer.k_dims
     ):
         raise Error("a packed, scaled or shuffled array can only be an operand of @; dequantize it")

@@ -12,7 +12,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rocroller.api.language.terms import Cut, Extent, Joint, Placement, Term, TraceState, users_line
+from rocroller.api.language.terms import (
+    NO_ROW_SLICES,
+    Cut,
+    Extent,
+    Joint,
+    Placement,
+    Term,
+    TraceState,
+    users_line,
+)
 from rocroller.command import Node, node
 from rocroller.dtypes import i32
 from rocroller.errors import Error
@@ -80,6 +89,11 @@ def is_joined(value: Node, place: int) -> bool:
     return value.op == "concatenate" and value.source[0].place == place
 
 
+def has_grouped_rows(value: Node, place: int) -> bool:
+    """Whether it is a grouped product, and its rows follow each other along `place`."""
+    return value.op == "matmul" and bool(value.args) and place in value.source[0].own
+
+
 def _pieces(concatenation: Node) -> Iterator[tuple[Node, int, int]]:
     """Each with its start and its length."""
     lengths = concatenation.source[0].lengths
@@ -102,6 +116,8 @@ def _cut(roots: Sequence[Node], place: int, kept: range, tracer: TraceState) -> 
         if is_joined(each, place):
             new[each] = _cut_pieces(each, place, kept, tracer)
             continue
+        if has_grouped_rows(each, place) and kept != range(each.args[0].source.example):
+            raise Error(NO_ROW_SLICES)
         source = each.source
         if each.op in ("argument", "gather", "matmul"):
             source = tuple(_cut_placement(one, place, kept, tracer) for one in source)

@@ -3,8 +3,8 @@
 Which of b, m and n each dimension becomes is known only when the function returns. Until then these
 nodes are placeholders: `argument`, `gather` and `matmul`, which say where each dimension of a
 parameter lies in the value; `concatenate`; `position`; `random`; `reduction`; `block_reduction`;
-and `number`, which the host computes for each call. A *place* is a dimension of the value, counted
-from its end.
+`groups`; and `number`, which the host computes for each call. A *place* is a dimension of the
+value, counted from its end.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard, formula, literal
 
 K, REDUCED = "k", "reduced"  # the places of dimensions that a product or a reduction has used up
+GROUP, SOURCE_ROW = "group", "source row"  # and those that a grouped product picks from for a row
+NO_ROW_SLICES = "offsets count all rows of a grouped product; slice those outside the function"
 _NOT_THE_USERS = ("rocroller.", "numpy.", "torch.")
 _PLACED: tuple[str, ...] = ("argument", "element", "gather", "matmul")
 _PLACED += ("concatenate", "position", "random", "reduction")
@@ -43,8 +45,8 @@ class Cut(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where each dimension of a parameter lies in a value: at a place, at K, at TABLE if it is
-    gathered, or at None if a slice has left one element of it."""
+    """Where each dimension of a parameter lies in a value: at a place, at one that a product uses
+    up, at TABLE if it is gathered, or at None if a slice has left one element of it."""
 
     parameter: int
     places: tuple[Any, ...]
@@ -168,6 +170,7 @@ class TraceState:
     random_streams: int = 0
     attention: Any = None  # the AttentionCall, once the function has attended
     for_scores: bool = False  # while attention's mask or score function runs
+    fixes_numbers: bool = False  # whether Python may ask for the value of any number
 
 
 @dataclass(frozen=True, eq=False)

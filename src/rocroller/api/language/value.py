@@ -39,7 +39,7 @@ class _Memory:
 def lifted(operation: Callable[..., Term], *operands: Any) -> Value:
     """An operation on Terms and numbers, for Values and numbers."""
     result = operation(*(x._term if isinstance(x, Value) else x for x in operands))
-    is_known = numbers.is_size(result) or (result.formula and result.tracer.for_scores)
+    is_known = numbers.is_size(result) or (result.formula and result.tracer.fixes_numbers)
     return Size(result) if is_known else Value(result)
 
 

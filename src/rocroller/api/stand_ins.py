@@ -92,7 +92,7 @@ class _StandIn:
         return reader.opened(getattr(value, attribute), expression, attribute.strip("_") or name)
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        raise Error(f"mask and score do not run at each call, so cannot set {attribute}")
+        raise Error(f"a traced function does not run at each call, so cannot set {attribute}")
 
     def __getitem__(self, key: Any) -> Any:
         return _call_again(self, "{}[{}]", lambda value, key: value[key], key)

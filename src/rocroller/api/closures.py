@@ -1,4 +1,4 @@
-"""Mask and score functions that are given outside a trace, and so read real arrays and numbers."""
+"""Functions that are given to a call outside a trace, and so read real arrays and numbers."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rocroller.api.attention import functions
-from rocroller.api.attention.stand_ins import Reader
-from rocroller.api.attention.traced import Operands
 from rocroller.api.language import tracing
-from rocroller.api.language.terms import Term, TraceState
-from rocroller.api.language.value import Value
+from rocroller.api.language.terms import TraceState
 from rocroller.api.source import FunctionSource, listed
 from rocroller.api.specs import is_number
+from rocroller.api.stand_ins import Reader
 from rocroller.command import Node, node
 from rocroller.dtypes import f32
 from rocroller.errors import Error
@@ -25,50 +22,63 @@ _known: dict[Any, tuple[Closures, ...]] = {}  # by the functions' code, the newe
 
 
 @dataclass(frozen=True, eq=False)
-class Closures:
-    """The graphs of a mask and a score function. Their arguments follow the Operands.
+class Roles:
+    """The functions that one family of calls takes.
 
     Attributes:
-        names: Of the Operands and those arguments.
-        read: Gives the arguments of two functions that have the same graphs, and else None.
+        operands: The names of the kernel's other arguments.
+        check: Refuses what is no function for a role.
+        graph_of: Runs a role's function on stand-ins for its parameters.
+    """
+
+    names: tuple[str, ...]
+    operands: tuple[str, ...]
+    check: Callable[[str, Any], None]
+    graph_of: Callable[[str, Callable[..., Any], TraceState], Node]
+
+
+@dataclass(frozen=True, eq=False)
+class Closures:
+    """The graph of each role's function. The arguments that they read follow the operands.
+
+    Attributes:
+        names: Of the operands and those arguments.
+        read: Gives the arguments of functions that have the same graphs, and else None.
     """
 
     graphs: tuple[Node | None, ...]
     names: tuple[str, ...]
-    read: Callable[[Any, Any], tuple[Any, ...] | None]
-
-    def functions(self, tracer: TraceState) -> list[Any]:
-        return [x and functools.partial(_as_value, x, tracer) for x in self.graphs]
+    read: Callable[..., tuple[Any, ...] | None]
 
 
-def opened(mask: Any, score: Any) -> tuple[Closures, tuple[Any, ...]]:
+def opened(roles: Roles, *functions: Any) -> tuple[Closures, tuple[Any, ...]]:
     """The functions' graphs, and the arrays and numbers that they now read."""
-    key = getattr(mask, "__code__", type(mask)), getattr(score, "__code__", type(score))
+    key = (roles, *[getattr(each, "__code__", type(each)) for each in functions])
     for each in (recent := _known.get(key, ())):
         try:
-            if (arguments := each.read(mask, score)) is not None:
+            if (arguments := each.read(*functions)) is not None:
                 return each, arguments
         except (AttributeError, LookupError, TypeError, ValueError, Error):  # what it read is gone
             continue
-    new, arguments = _traced(mask, score)
+    new, arguments = _traced(roles, functions)
     if len(_known) >= _MAX_KINDS:
         _known.clear()
     _known[key] = (new, *recent)[:_MAX_RECENT]
     return new, arguments
 
 
-def _traced(mask: Any, score: Any) -> tuple[Closures, tuple[Any, ...]]:
-    source, names = FunctionSource("mask, score"), list(Operands._fields)
-    tracer = TraceState(names, f32)
+def _traced(roles: Roles, functions: tuple[Any, ...]) -> tuple[Closures, tuple[Any, ...]]:
+    source, names = FunctionSource(listed(roles.names)), list(roles.operands)
+    tracer = TraceState(names, f32, fixes_numbers=True)
     reader, graphs = Reader(source, tracer, names), list[Node | None]()
-    for role, function in (("mask", mask), ("score", score)):
+    for role, function in zip(roles.names, functions, strict=True):
         stand_in = reader.opened(function, role, role)
         if function is None:
             graphs.append(None)
             continue
-        functions.check(role, function)
+        roles.check(role, function)
         with tracing.refusing_at(function):
-            graphs.append(functions.graph_of(role, stand_in, tracer))
+            graphs.append(roles.graph_of(role, stand_in, tracer))
     nodes = node.in_order(filter(None, graphs))
     placements = [each.source[0] for each in nodes if each.op in ("argument", "element")]
     for index in sorted({each.parameter for each in placements if any(each.cuts)}):
@@ -91,7 +101,3 @@ def _traced(mask: Any, score: Any) -> tuple[Closures, tuple[Any, ...]]:
 def _all_hold(nodes: list[Node], tests: tuple[Node, ...], inputs: dict[Node, Any]) -> bool:
     values = formulas.evaluate(nodes, lambda leaf: formulas.as_python(inputs[leaf]))
     return all(values[test] for test in tests)
-
-
-def _as_value(graph: Node, tracer: TraceState, *positions: Value) -> Value:
-    return Value(Term(graph, graph.dtype, (), tracer, graph.dtype.numpy))

@@ -1,0 +1,94 @@
+"""`rr.moe`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from rocroller import settings
+from rocroller.api import autograd
+from rocroller.api.experts import activations
+from rocroller.api.experts.operands import Operands, halves
+from rocroller.api.experts.plan import Plan
+from rocroller.api.fast_path import describe
+from rocroller.api.kernel import as_tuple, on_a_gpu
+from rocroller.api.language.value import Value
+from rocroller.errors import Error
+from rocroller.runtime import arrays
+
+_MAX_PLANS = 4096
+_plans: dict[Any, Plan] = {}
+
+
+def moe(
+    x: Any,
+    w_in: Any,
+    w_out: Any,
+    experts: Any,
+    weights: Any,
+    activation: str | Callable[[Any, Any], Any] = "silu",
+    bias_in: Any = None,
+    bias_out: Any = None,
+    out: Any = None,
+    arch: str | None = None,
+    stream: Any = None,
+) -> Any:
+    """A layer of gated experts: for each token, the weighted sum of its chosen experts' results.
+
+    Nothing is read back from the device, so one captured graph serves any routing. The result has
+    x's shape and type. Any of the matrices may be a Scaled.
+
+    Args:
+        x: [..., H], the tokens.
+        w_in: [E, 2 I, H] with the gate's rows first, or a pair (gate, up) of [E, I, H] each.
+        w_out: [E, H, I].
+        experts: [..., k], int32 or int64: each token's choices. One of -1 adds nothing.
+        weights: [..., k], floats: what each choice's result is multiplied by.
+        activation: A name such as "silu" or "gelu_tanh", for that function of the gate times up.
+            Or a function of (gate, up), which is traced and computes in f32.
+        bias_in: [E, 2 I], or a pair of [E, I] each.
+        bias_out: [E, H].
+    """
+    if isinstance(x, Value):
+        raise Error("rr.moe is several kernels; call it outside the traced function")
+    args = x, *halves(w_in, "w_in"), w_out, experts, weights, *halves(bias_in, "bias_in"), bias_out
+    outs = as_tuple(out)
+    if not autograd.is_watched((*args, *outs)):
+        return _run_now(args, outs, activation, arch, stream)
+    if stream is None and isinstance(activation, str):
+        return autograd.call_operator(("moe", activations.name_of(activation), arch), args, outs)[0]
+    return call_with_a_closure_or_a_stream(args, outs, activation, arch, stream)
+
+
+def run(
+    args: tuple[Any, ...], outs: tuple[Any, ...], activation: Any, arch: Any, stream: Any = None
+) -> Any:
+    if stream is not None and (first := on_a_gpu(args)):
+        library, index = first
+        with library.using(arrays.stream_handle(stream), index):
+            return run(args, outs, activation, arch)
+    if not (arch is None or isinstance(arch, str)):
+        raise Error("arch must be a name such as 'gfx942'")
+    given, (opened, read) = Operands(*args), activations.opened(activation)
+    key = describe((*args, *outs))[0], opened, arch
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(given, outs, opened, arch)
+    return plan.run(given, read, outs, stream)
+
+
+def _run_now(args: tuple[Any, ...], outs: Any, activation: Any, arch: Any, stream: Any) -> Any:
+    launch = functools.partial(run, args, outs, activation, arch, stream)
+    return autograd.with_no_backward(launch, args, outs)
+
+
+@autograd.unrecorded
+def call_with_a_closure_or_a_stream(*call: Any) -> Any:
+    """No operator can take those, so such a call runs at once."""
+    return _run_now(*call)
+
+
+settings.listeners.append(_plans.clear)
