@@ -96,13 +96,13 @@ class Grouped:
         values, edges = self.values(command, seed), np.clip([0, *self.ends], 0, rows)
         expected = reference(command, values | {"ends": edges[1:]}, self.extents)["D"]
         for tensor in (x for side in command.operands for x in side.arguments):
-            if tensor.dtype.kind == "float" and tensor.dtype.bits >= 8:
+            if tensor in command.tensors and tensor.dtype.kind == "float" and tensor.dtype.bits > 7:
                 unused = np.diff(edges) == 0 if "b" in tensor.axes else slice(edges[-1], None)
                 values[tensor.name][unused if tensor.sizes[0] != GATHERED_ROWS else []] = np.nan
         arrays, blocks = dict(values), {}
         for tensor in command.tensors:
-            name, stored = tensor.name, replace(tensor, axes=("m",), unit="m")
-            stored, fill = tensor if tensor.unit else stored, GUARD if name == "D" else 0xFF
+            name, fill = tensor.name, GUARD if tensor.name == "D" else 0xFF
+            stored = tensor if tensor.unit else replace(tensor, axes=("m",), unit="m")
             arrays[name], blocks[name] = guarded(stored, values[name], self.gemm.pad, fill)
         arrays["D"][...] = untouched = np.full(1, GUARD * 0x0101010101010101).view(expected.dtype)[
             0
