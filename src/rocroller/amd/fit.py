@@ -78,6 +78,11 @@ def path_field(role: str, side: int) -> str:
     return f"load_{'' if role == 'data' else 'scale_'}{'ab'[side]}"
 
 
+def moves_elements_singly(window: Window) -> bool:
+    """Whether it is contiguous along a group's rows, which start anywhere and may be gathered."""
+    return window.ragged == window.contiguous
+
+
 def threads(dots: DotLoop | None, solution: Solution, target: Target) -> int:
     if solution.workgroup_size and not dots:
         return math.prod(solution.workgroup_size)
@@ -234,7 +239,8 @@ def _with_usable_path(
     ) * tensor.dtype.bits
     if path == "direct" and not target.direct_load_bytes:
         raise UnsupportedError(f"{target.name} has no loads that write LDS; load through registers")
-    if path == "direct" and (tensor.align < 4 or line_bits % 32):
+    is_narrow = tensor.align < 4 or (moves_elements_singly(window) and tensor.dtype.bits < 32)
+    if path == "direct" and (is_narrow or line_bits % 32):
         reason = "loads that write LDS need rows of whole, aligned dwords"
     elif path == "direct" and is_transposed and tensor.dtype.bits == 6:
         reason = "6-bit elements need padding in LDS to be transposed"

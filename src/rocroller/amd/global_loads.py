@@ -6,23 +6,27 @@ past the edge need no mask: what they bring reaches only results that are not st
 past the end along k would reach all results, so it is skipped, or cleared once it is loaded.
 
 With a stagger, the first whole tiles are skipped, and the buffer returns to them after the others.
+
+The buffer of a gathered operand spans all of its rows, and each lane's offset picks one. So the
+loop is the same as for any other.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from rocroller import expr
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.fit import KEPT_OFFSETS
+from rocroller.amd.gathered_rows import GatheredRows
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.operands import OperandTile
 from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, bytes_of, masked, words_for
-from rocroller.compute.machine import Bind
+from rocroller.compute.evaluate import Evaluator
 from rocroller.contract import Predicate
 from rocroller.dtypes import u32
 from rocroller.expr import Int, ceil_div, less, minimum, select
@@ -51,33 +55,43 @@ class _Unfinished(NamedTuple):
 
 
 class GlobalLoads:
+    """`requests` are a lane's for one K tile, and `values` is the Evaluator of the item."""
+
     def __init__(
         self,
         wave: Wave,
         operand: OperandTile,
         item: Item,
-        bind: Bind,
-        accesses: int,
+        values: Evaluator,
+        requests: Sequence[TileRequest],
         skipped: Int,
     ) -> None:
         self._wave, self._operand = wave, operand
         window, split, k = operand.window, operand.split, operand.geometry.dots.depth_axis
-        addressing = Addressing(wave, window)
+        addressing, bind = Addressing(wave, window), values.indices.bind
+        accesses = len(requests if operand.in_lds else {request.line for request in requests})
         line_axis = split.axis if operand.k_in_line else k
         self._stride = addressing.stride(line_axis)
         self._loop_stride = self._stride
         if accesses > KEPT_OFFSETS and operand.lines > 1:
             self._loop_stride = wave.variable(self._stride)
         self.keeps_offsets = accesses <= KEPT_OFFSETS and operand.tensor.align == ACCESS_BYTES
-        self.predicates = [addressing.within_reach({line_axis: operand.lines}, operand.line_bytes)]
-        self.predicates += self._tail_predicates(addressing)
+        self.predicates = [self._reach_predicate(addressing), *self._tail_predicates(addressing)]
 
-        self._first_row = bind(window.spans[window.dimension(split.axis)].start)
-        rows = bind(window.limit(split.axis)) - self._first_row
-        rows = ceil_div(minimum(expr.maximum(rows, 0), split.extent), operand.block[0])
-        last = (item.k_first + item.k_count - 1) // operand.lifetime
-        depth = wave.host(f"{k}_blocks" if operand.is_scale else k, addressing.extent(k))
-        k_left = minimum(expr.maximum(depth - last * operand.depth, 0), operand.depth)
+        self._first_row: Int
+        self._gathered: GatheredRows | None = None
+        if window.gathered:
+            self._gathered = GatheredRows(wave, values, operand, map(self._row_of, requests))
+            self._first_row, rows = 0, bind(addressing.extent(split.axis))
+        else:
+            self._first_row = bind(operand.row_span.start)
+            rows = bind(window.limit(split.axis)) - self._first_row
+            rows = ceil_div(minimum(expr.maximum(rows, 0), split.extent), operand.block[0])
+        last_tile, tile_depth = item.k_first + item.k_count - 1, operand.geometry.depth
+        last, depth = last_tile // operand.lifetime, wave.host(k, window.limit(k))
+        # A tile past the end of K has no scales, even if it lies in their last block.
+        k_left = minimum(expr.maximum(depth - last_tile * tile_depth, 0), tile_depth)
+        k_left = ceil_div(k_left, operand.block[1])
         self._lines_left, self._bits_left = operand.cover(rows, k_left)
 
         self._addressing, self._bind, self._item, self._rows = addressing, bind, item, rows
@@ -109,16 +123,12 @@ class GlobalLoads:
     @cached_property
     def _start_of_k(self) -> Value:
         operand, start = self._operand, self._addressing.start(self._bind)
-        if (
-            expr.divisor(self._first_row) == 1
-            and operand.geometry.dots.program.groups
-            and operand.split.axis == "m"
-        ):
-            return self._wave.offset(start, self._first_row, self._addressing.stride("m"))
-        tile = self._first_row // max(operand.split.extent, operand.block[0])
+        rows = max(expr.divisor(operand.row_span.start), operand.block[0])  # from start to start
+        count = self._first_row // rows
+        lines, bits = operand.cover(ceil_div(rows, operand.block[0]), operand.depth)
         if operand.k_in_line:
-            return self._wave.offset(start, tile * operand.lines, self._stride)
-        return self._wave.offset(start, tile, operand.line_bytes)
+            return self._wave.offset(start, count * lines, self._stride)
+        return self._wave.offset(start, count, bits // 8)
 
     @cached_property
     def _ragged(self) -> Buffer:
@@ -132,6 +142,22 @@ class GlobalLoads:
 
     def locate(self, request: TileRequest, ragged: bool) -> tuple[Buffer, Int]:
         """The buffer and offset for one access."""
+        if not self._gathered:
+            return self._locate(request, ragged)
+        row = self._row_of(request)
+        position, size = self._gathered.position(row), self._operand.tensor.dtype.bits // 8
+        moved = {"line": position} if self._operand.k_in_line else {"byte": position * size}
+        buffer, offset = self._locate(request._replace(**moved), ragged)  # type: ignore[arg-type]
+        return buffer, self._gathered.unless_missing(row, offset)
+
+    def _row_of(self, request: TileRequest) -> Int:
+        """For a tensor that is not shuffled."""
+        operand = self._operand
+        return (
+            request.line if operand.k_in_line else request.byte // (operand.tensor.dtype.bits // 8)
+        )
+
+    def _locate(self, request: TileRequest, ragged: bool) -> tuple[Buffer, Int]:
         line, lines_on = expr.split_constant(request.line)
         byte, bytes_on = expr.split_constant(request.byte)
         offset = line * self._stride + byte + lines_on * self._loop_stride + bytes_on
@@ -227,6 +253,15 @@ class GlobalLoads:
 
     def _span(self, lines: Int, line_bytes: Int) -> Int:
         return (lines - 1) * self._stride + line_bytes
+
+    def _reach_predicate(self, addressing: Addressing) -> Predicate:
+        operand = self._operand
+        axis, k = operand.split.axis, operand.geometry.dots.depth_axis
+        if not operand.window.gathered:
+            lines = {axis if operand.k_in_line else k: operand.lines}
+            return addressing.within_reach(lines, operand.line_bytes)
+        fits = addressing.gathers_within_reach({k: operand.depth}).holds
+        return Predicate(fits, f"{operand.tensor.name} under 4 GiB, to gather its rows")
 
     def _tail_predicates(self, addressing: Addressing) -> list[Predicate]:
         tensor, k = self._operand.tensor, self._operand.geometry.dots.depth_axis

@@ -19,10 +19,11 @@ from rocroller.amd.steps import Action, Step, Steps
 from rocroller.amd.wave import Wave
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.groups import work_of
-from rocroller.compute.indices import Indices, item_indices
+from rocroller.compute.indices import Indices
 from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.compute.opening import start_from
-from rocroller.expr import Int, less, maximum
+from rocroller.expr import Int, divisor, less, maximum
+from rocroller.program.ir import Place
 from rocroller.program.work import Item
 
 
@@ -57,11 +58,7 @@ class PipelinedItems:
     def lower(self) -> None:
         wave = self._wave
         if not self.work.loops:
-            with (
-                self._machine.when(self.work.item_count(self._worker))
-                if self._plan.geometry.dots.program.groups
-                else ExitStack()
-            ):
+            with wave.when(self.work.item_count(self._worker)):
                 self._item(0)
             return
         with wave.section("count the work"):
@@ -84,7 +81,7 @@ class PipelinedItems:
     def _item(self, index: Int) -> None:
         with self._wave.section("prologue"):
             self._worker = self._wave.materialize(self._worker)
-            turn = self._turn(index)
+            turn = self._turn(*self.work.placed(self._numbered(index)))
             if self._opening:
                 self._open(turn, *self._opening)
             main_loop, steps = self._main_loop(turn), self._steps
@@ -102,11 +99,12 @@ class PipelinedItems:
         """There is one more of these than there are items, to end the last."""
         wave, prefetches = self._wave, self._plan.solution.prefetch_vectors
         with wave.section("prologue"):
-            before = self._turn(index - 1)
+            last = self._numbered(index - 1)
+            before = self._turn(last, self.work.last_place(last))
             if prefetches:  # ahead of the first loads, which take much longer
                 with wave.when(less(0, index)):
                     load_vectors(before.values, self._plan.geometry)
-            main_loop = self._main_loop(self._turn(index))
+            main_loop = self._main_loop(self._turn(*self.work.placed(self._numbered(index))))
             with (wave.usually if prefetches else wave.when)(less(index, count)):
                 main_loop.prologue(first_loads)
             with wave.usually(less(0, index)), wave.section("the tile before"):
@@ -118,18 +116,21 @@ class PipelinedItems:
             self._deferred.issue_rest()
         wave.leave_unless(less(index, count))
 
-    def _turn(self, index: Int) -> _Turn:
-        item = Item(*map(self._wave.materialize, self.work.item(self._worker, index)))
+    def _numbered(self, index: Int) -> Item:
+        return Item(*map(self._wave.materialize, self.work.item(self._worker, index)))
+
+    def _turn(self, item: Item, place: Place) -> _Turn:
         machine, geometry = self._machine, self._plan.geometry
-        if geometry.dots.program.groups:
-            item, place = self.work.placed(item)
-            indices = Indices(machine, place)
-        else:
-            indices = item_indices(machine, geometry.dots.program, self.work.coordinates(item.tile))
+        indices = Indices(machine, {axis: self._held(at) for axis, at in place.items()})
         return _Turn(item, indices, Evaluator(machine, geometry.accumulator_layout, indices))
 
+    def _held(self, start: Int) -> Int:
+        """Computed here, and still known to be a multiple of what it was."""
+        multiple = max(divisor(start), 1)
+        return self._wave.materialize(start // multiple) * multiple
+
     def _main_loop(self, turn: _Turn) -> MainLoop:
-        arguments = self._plan, self._steps, self._accumulators, turn.item, turn.indices.bind
+        arguments = self._plan, self._steps, self._accumulators, turn.item, turn.values
         return MainLoop(self._wave, *arguments)
 
     def _open(self, turn: _Turn, plan: AmdPlan, steps: Steps) -> None:
@@ -140,7 +141,7 @@ class PipelinedItems:
         with wave.when(less(turn.item.k_first, 1)), wave.section("the opening product"):
             trips = wave.host("opening_tiles", maximum(opening.dots.loop.trip_count, 1))
             item = Item(turn.item.tile, 0, trips)
-            loop = MainLoop(wave, plan, steps, self._accumulators, item, turn.indices.bind)
+            loop = MainLoop(wave, plan, steps, self._accumulators, item, turn.values)
             self._run(loop, steps)
             self._barriers(steps.after_loop)
             for tile, registers in self._accumulators.items():

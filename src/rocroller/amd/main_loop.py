@@ -13,7 +13,7 @@ from rocroller.amd.operand_steps import OperandSteps
 from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import FROM_MEMORY, Action, Step, Steps
 from rocroller.amd.wave import Wave
-from rocroller.compute.machine import Bind
+from rocroller.compute.evaluate import Evaluator
 from rocroller.contract import Predicate
 from rocroller.expr import Int, less, maximum
 from rocroller.program.work import Item
@@ -27,14 +27,14 @@ class MainLoop:
         steps: Steps,
         accumulators: Accumulators,
         item: Item,
-        bind: Bind,
+        values: Evaluator,
     ) -> None:
         self._wave, self._plan, self._accumulators = wave, plan, accumulators
         geometry = self._geometry = plan.geometry
         wave.expect(plan.unroll * plan.least_tile_length)
         skipped = wave.materialize(_skipped_tiles(plan, item))
         self._operands = {
-            name: OperandSteps(wave, buffering, steps.lds.get(name, ()), item, bind, skipped)
+            name: OperandSteps(wave, buffering, steps.lds.get(name, ()), item, values, skipped)
             for name, buffering in plan.bufferings.items()
         }
         self._tiles_left = wave.variable(item.k_count)

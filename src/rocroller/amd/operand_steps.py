@@ -15,7 +15,7 @@ from rocroller.amd.operands import OperandTile
 from rocroller.amd.plan import Buffering
 from rocroller.amd.steps import Action, Step
 from rocroller.amd.wave import Field, Registers, Wave, words_for
-from rocroller.compute.machine import Bind
+from rocroller.compute.evaluate import Evaluator
 from rocroller.expr import Int
 from rocroller.program.work import Item
 
@@ -55,15 +55,15 @@ class OperandSteps:
         buffering: Buffering,
         buffers: tuple[int, ...],
         item: Item,
-        bind: Bind,
+        values: Evaluator,
         skipped: Int,
     ) -> None:
         self._wave, self._buffering, self._buffers = wave, buffering, buffers
         self.operand: OperandTile = buffering.operand
-        lines = {access.line for part in buffering.parts for access in part.accesses}
-        accesses = self.operand.pieces if self.operand.in_lds else len(lines)
-        self.loads = GlobalLoads(wave, self.operand, item, bind, accesses, skipped)
         self._origin = lane_origin(self.operand, wave.index, wave.lane)
+        reads = (access for part in buffering.parts for access in part.accesses)
+        requests = self._chunks if self.operand.in_lds else [*map(self._request, reads)]
+        self.loads = GlobalLoads(wave, self.operand, item, values, requests, skipped)
         words = max(part.words for part in buffering.parts)
         self._ring = [
             wave.registers(words, f"fragments of {self.operand.name}")
@@ -146,11 +146,13 @@ class OperandSteps:
             self._wave.lds_read(into, self._addresses[access] + start, access.width, region, bits)
 
     def _load_fragments(self, step: Step, tile: int, ragged: bool) -> None:
-        line, byte = self._origin
         by_line = sorted(self._destinations(tile, 0), key=lambda pair: pair[0])
         for access, into in paced(self._wave, step, by_line):
-            request = TileRequest(line + access.line, byte + access.byte, access.width)
-            self.loads.load(request, into, ragged)
+            self.loads.load(self._request(access), into, ragged)
+
+    def _request(self, access: FragmentRead) -> TileRequest:
+        line, byte = self._origin
+        return TileRequest(line + access.line, byte + access.byte, access.width)
 
     def _destinations(self, tile: int, part: int) -> list[tuple[FragmentRead, Registers]]:
         block = self._ring[self._buffering.slot(tile, part)]

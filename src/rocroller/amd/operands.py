@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from rocroller.amd.caching import Caching
-from rocroller.amd.fit import path_field
+from rocroller.amd.fit import moves_elements_singly, path_field
 from rocroller.amd.geometry import ACCESS_BYTES, Geometry, WaveSplit, reads_transposed
 from rocroller.command import Tensor
 from rocroller.expr import ceil_div
 from rocroller.layout import largest_power_of_two
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Window
+from rocroller.program.ir import Span, Window
 from rocroller.solution import Solution
 
 FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes
@@ -59,6 +59,10 @@ class OperandTile:
         return self.window.contiguous == self.geometry.dots.depth_axis
 
     @cached_property
+    def row_span(self) -> Span:
+        return self.window.spans[self.window.dimension(self.split.axis)]
+
+    @cached_property
     def is_read_transposed(self) -> bool:
         target, k = self.geometry.target, self.geometry.dots.depth_axis
         return not self.is_scale and reads_transposed(target, self.factor, k, self.path)
@@ -81,6 +85,8 @@ class OperandTile:
     @property
     def widest_access(self) -> int:
         """Bytes. Loads along rows may pass a line's end, which only a later line makes safe."""
+        if moves_elements_singly(self.window):
+            return self.tensor.dtype.bits // 8
         may_be_last = self.lifetime > 1 and not self.k_in_line and self.tensor.align < 4
         return self.tensor.align if may_be_last else ACCESS_BYTES
 

@@ -106,6 +106,8 @@ class GroupedWork(WorkSchedule):
             blocks = minimum(blocks, self._host("most_blocks", self._most_blocks))
             self._tiles = machine.materialize(blocks * self._host("tiles_n", self._counts["n"]))
             self._passed, self._passed_blocks = machine.variable(0), machine.variable(0)
+            kept = ("m", "n", GROUP, GROUP_END) if self._solution.overlap_tiles else ()
+            self._last_place = {axis: machine.variable(0) for axis in kept}
 
     def worker(self, workgroup: Int) -> Int:
         if self._solution.xcds < 2:
@@ -120,11 +122,12 @@ class GroupedWork(WorkSchedule):
         return self._divide(padded - worker, "workgroups", self.grid)[0]
 
     def placed(self, item: Item) -> tuple[Item, Place]:
-        """The item must exist, and lie in no earlier block than the last that was placed."""
+        """The item must lie in no earlier block than the last that was placed. It must exist,
+        unless tiles overlap: then one past the worker's last gets no rows."""
         machine, across = self._machine, self._counts["n"]
         with machine.section("find the tile's group"):
             number, column = map(machine.materialize, self._divide(item.tile, "tiles_n", across))
-            block = self._holder(number)
+            block = self._holder(number, less(item.tile, self._tiles) if self._last_place else 1)
             row, column = self._in_bands(
                 block, block.number * self._host("tiles_n", across) + column
             )
@@ -134,6 +137,8 @@ class GroupedWork(WorkSchedule):
                 GROUP: block.group,
                 GROUP_END: block.end,
             }
+            for axis, variable in self._last_place.items():
+                machine.assign(variable, place[axis])
             if not self._groups.fills:
                 return item, place
             # The rows after the last group take one trip well past K's end, which loads nothing.
@@ -141,6 +146,9 @@ class GroupedWork(WorkSchedule):
             first = select(exists, item.k_first, self._host("past_k", self._trips + 1))
             trips = first, select(exists, item.k_count, 1)
             return Item(item.tile, *map(machine.materialize, trips)), place
+
+    def last_place(self, item: Item) -> Place:
+        return {axis: self._machine.materialize(at) for axis, at in self._last_place.items()}
 
     def _busy_workers(self) -> Int:
         if self.loops:
@@ -170,9 +178,10 @@ class GroupedWork(WorkSchedule):
         quotient = alu.compute("mul", f32, middle, alu.compute("rcp", f32, [below]))
         return self._common(*alu.convert(f32, i32, quotient))
 
-    def _holder(self, number: Int) -> _Block:
+    def _holder(self, number: Int, exists: Int) -> _Block:
         machine, passed, passed_blocks = self._machine, self._passed, self._passed_blocks
-        found, is_sought = _Block(*(machine.variable(0) for _ in range(4))), machine.variable(1)
+        found = _Block(*(machine.variable(0) for _ in range(4)))
+        is_sought = machine.variable(exists)
         left = machine.materialize(self._host("stretches", self._stretch_count) - passed)
         with machine.repeat("groups", left), machine.when(machine.materialize(is_sought)):
             here, wanted = map(machine.materialize, (passed, number - passed_blocks))

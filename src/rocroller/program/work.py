@@ -168,6 +168,10 @@ class WorkSchedule:
         tiles = self.coordinates(item.tile)
         return item, {axis: at * (self._extents[axis] or 1) for axis, at in tiles.items()}
 
+    def last_place(self, item: Item) -> Place:
+        """With `overlap_tiles`, that of the item which was placed last, even a trip before."""
+        return self.placed(item)[1]
+
     def coordinates(self, tile: Int) -> dict[str, Int]:
         """A tile's position along each axis of the items, in tiles."""
         place: dict[str, Int] = {}
