@@ -130,6 +130,11 @@ def fake_cupy(stand_in):
         def transpose(self, order):
             return ndarray(self.array.transpose(order), self.device)
 
+        def reshape(self, shape):
+            result = self.array.reshape(shape)
+            is_view = np.shares_memory(result, self.array) or not result.size
+            return ndarray(result, self.device) if is_view else asarray(result)
+
         def swapaxes(self, first, second):
             return ndarray(self.array.swapaxes(first, second), self.device)
 

@@ -22,6 +22,7 @@ call_operator: Any = None
 outside_graph: Any = None
 call_jitted: Any = None
 refuse_backward: Any = None
+name_of: Any = None
 
 
 def is_tracing() -> bool:

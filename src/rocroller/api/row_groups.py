@@ -51,7 +51,7 @@ def with_scales_gathered(
 def stated(groups: Node) -> Groups:
     """For a `groups` node whose arguments are a Command's."""
     ends, *rows = groups.args
-    return Groups(ends.source, *rows)
+    return Groups(ends.source, rows[0] if rows else None)
 
 
 def inside_groups(factor: Node, groups: Node) -> Node:

@@ -41,8 +41,8 @@ class _NoSuchMatrixError(Error, IndexError):
 class Scaled:
     """An operand of `@` in its stored form. `rr.scaled`, `rr.quantize` and `rr.shuffle` make one.
 
-    An element stands for (its code - its zero) * its scale * the global scale. `w[e]` and `w[a:b]`
-    pick matrices from a stack, with no copy.
+    An element stands for (its code - its zero) * its scale * the global scale. With no copy,
+    `w[e]` and `w[a:b]` pick matrices from a stack, and `w[..., 0::2, :]` picks their rows.
 
     Attributes:
         data: The codes [..., rows, K], as packed bytes if they are narrower than one.
@@ -80,11 +80,16 @@ class Scaled:
         vars(self).update(state, dtype=dtypes.dtype(state["dtype"]))
 
     def __getitem__(self, index: Any) -> Scaled:
-        items = index if isinstance(index, tuple) else (index,)
-        if len(items) > len(self.stored_shape) - 2:
+        *items, rows, depth = _for_each_axis(index, self.shape, self.transposed)
+        if not (isinstance(rows, slice) and isinstance(depth, slice) and depth == slice(None)):
             raise Error(
-                "only the matrices of a stack can be picked; slice rows inside the traced function"
+                "a Scaled gives only matrices of its stack, and slices of their rows; for anything "
+                "else, subscript its .dequantize()"
             )
+        matrices = self._matrices(items)
+        return matrices if rows == slice(None) else matrices._rows(rows)
+
+    def _matrices(self, items: Sequence[Any]) -> Scaled:
         picks = [_pick(item, self.stored_shape[dim]) for dim, item in enumerate(items)]
         stack = [len(pick) for pick in picks if isinstance(pick, range)]
         parts = {
@@ -93,6 +98,19 @@ class Scaled:
             if name != "order" and not is_number(part)
         }
         return replace(self, stored_shape=(*stack, *self.stored_shape[len(picks) :]), **parts)
+
+    def _rows(self, item: slice) -> Scaled:
+        *stack, count, k = self.stored_shape
+        kept = _pick(item, count)
+        assert isinstance(kept, range)
+        if self.shuffled:
+            raise Error("a shuffled operand's rows lie in blocks; slice it before rr.shuffle")
+        parts = {}
+        for name, part in self._parts.items():
+            if name != "order" and not is_number(part):
+                share = 1 if name == "data" else self._shares(name, tuple(part.shape))[-2]
+                parts[name] = subscripted(part, (..., _blocks_of(kept, share), slice(None)))
+        return replace(self, stored_shape=(*stack, len(kept), k), **parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -331,6 +349,28 @@ def _check(operand: Scaled) -> None:
     is_on_host = isinstance(order, np.ndarray)  # a look at a GPU's would have to wait for it
     if is_on_host and (np.sort(order) != np.arange(len(order))).any():
         raise Error("order must name each column once; for GPTQ's g_idx, give its argsort")
+
+
+def _for_each_axis(index: Any, shape: Sequence[int], transposed: bool) -> list[Any]:
+    """The items of a subscript, in the order in which the axes are stored."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    dots = [at for at, item in enumerate(items) if item is ...]
+    spare = len(shape) - len(items) + len(dots)
+    if spare < 0 or len(dots) > 1 or len(shape) < 2:
+        raise Error(f"too many indices for a Scaled of shape {tuple(shape)}; give fewer")
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * spare
+    return list(swapped(items, -1, -2)) if transposed else items
+
+
+def _blocks_of(rows: range, share: int | None) -> slice:
+    """Those that hold the rows, if so many share each."""
+    if share is None:
+        return slice(None)
+    if share > 1 and (rows.start % share or rows.step > 1):
+        raise Error(f"{share} rows share each scale; slice from a multiple of that, with no step")
+    first = rows.start // share
+    return slice(first, (rows.stop + share - 1) // share if rows else first, rows.step)
 
 
 def _pick(item: Any, extent: int) -> int | range:

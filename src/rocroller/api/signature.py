@@ -86,7 +86,7 @@ class Signature:
     host: HostPart = field(default_factory=HostPart)
     results: tuple[tuple[Dim, ...], ...] = ()  # each output's dimensions, unless all have them all
     pieces: tuple[Piece, ...] = ()  # where each output lies, unless each is a whole result
-    fixed: tuple[tuple[int, int], ...] = ()  # the dimensions that slices set, with their extents
+    fixed: tuple[tuple[Dim, int], ...] = ()  # the dimensions that no array sets, as a slice's
     scaled: tuple[ScaledResult, ...] = ()
     orders: tuple[tuple[int, ...], ...] = ()  # of each result in memory, unless its axes say that
 

@@ -28,6 +28,7 @@ class Key(NamedTuple):
     """What decides a GEMM's best Solution. An epilogue is no part of it.
 
     Attention is keyed as its product of queries and keys, with the rest in the words of those.
+    A grouped product says so in `a`, and its batch is the number of groups.
     """
 
     chip: str
@@ -103,7 +104,9 @@ def key_of(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) ->
     assert command.product
     product, output = command.product, command.outputs[0][0]
     a, b = (_as_traced(side, sizes) for side in (product.a, product.b))
-    kinds = (_kind(a), _kind(b), product.dtype.name, output.dtype.name)
+    groups = command.groups
+    prefix = "" if not groups else "gathered groups, " if groups.rows else "groups, "
+    kinds = (prefix + _kind(a), _kind(b), product.dtype.name, output.dtype.name)
     return Key(part_name(arch), *kinds, command.fast_axis, *(sizes.get(axis, 1) for axis in "bmnk"))
 
 
@@ -132,7 +135,9 @@ def tuned(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> 
     key = key_of(command, arch, sizes)
     if key in table:
         return table[key].solution
-    if not (command.products and lookup(arch).is_amd):  # no other tiles are symmetric
+    if command.groups or not (
+        command.products and lookup(arch).is_amd
+    ):  # nothing else is symmetric
         return None
     if key.transposed() in table:
         return _transposed(table[key.transposed()].solution)

@@ -28,6 +28,12 @@ def _call_jitted(*args: Any) -> Any:
     return operators.call_jitted(*args)
 
 
+def _name_of(value: Any) -> str:
+    from rocroller.torch import operators
+
+    return operators.name_of(value)
+
+
 def _refuse_backward(*args: Any) -> Any:
     from rocroller.torch import no_backward
 
@@ -48,6 +54,7 @@ def _on_tensors() -> Any:
 
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
 autograd.call_jitted, autograd.refuse_backward = _call_jitted, _refuse_backward
+autograd.name_of = _name_of
 _value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
 registering.start()
 

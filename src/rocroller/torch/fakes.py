@@ -27,19 +27,26 @@ from rocroller.runtime import formulas
 _UNKNOWN_SIZE = 32  # stands in for a size that depends on data, and so has no value yet
 
 
-class Stated(NamedTuple):
-    command: AnyCommand
-    signature: Signature
-    args: Sequence[Any]  # those that the kernel takes
+class Results(NamedTuple):
+    arrays: list[torch.Tensor]
+    scaled: Sequence[tuple[ScaledResult, int]] = ()  # the pairs of them that make a Scaled
+    is_tuple: bool = False
 
 
-def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> Stated:
+def like(argument: Any, name: str) -> Results:
+    """One contiguous result, of an argument's shape and type."""
+    if not isinstance(argument, torch.Tensor):
+        raise Error(f"{name} must be an array, not {type(argument).__name__}")
+    return Results([argument.new_empty(argument.shape)])
+
+
+def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> Results:
     """For a plain product, which is the same for all sizes."""
     problem = dispatcher.state(tuple(map(_example, args)), ())
-    return Stated(problem.command, problem.signature, args)
+    return results(problem.command, problem.signature, args)
 
 
-def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
+def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Results:
     problem = variant.use(lambda each, args: each.state(args, ()), tuple(map(_example, leaves)))
     taken, signature = variant.arguments, problem.signature
     args = [leaves[index] for index in taken]
@@ -56,22 +63,20 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Stated:
     extents = dict(_extents(signature, args))
     for dim, extent in _extents(signature, args):
         torch._check(extent == extents[dim])
-    return Stated(problem.command, signature, args)
+    return results(problem.command, signature, args)
 
 
-def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> list[torch.Tensor]:
+def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> Results:
+    """`args` are those that the kernel takes."""
     # A module may hold tensors on another device, which its kernel does not read.
     read = [args[use.parameter] for use in signature.uses]
     device = autograd.tensors_of([*read, *args])[0].device
     extents = dict(_extents(signature, args))
-    return [
+    arrays = [
         torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.numpy_name), device=device)
         for shape, order, dtype in signature.new_results(command, extents)
     ]
-
-
-def scaled_results(signature: Signature, args: Sequence[Any]) -> list[tuple[ScaledResult, int]]:
-    return signature.scaled_results(dict(_extents(signature, args)))
+    return Results(arrays, signature.scaled_results(extents), signature.returns_tuple)
 
 
 def _extents(signature: Signature, args: Sequence[Any]) -> Iterator[tuple[Dim, Any]]:

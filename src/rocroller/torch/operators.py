@@ -21,6 +21,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear, quantize, results
 from rocroller.api.attention import calls as attention
+from rocroller.api.experts import grouped, layer
 from rocroller.api.scaled import Scaled, let_torch_load
 from rocroller.api.specs import is_number
 from rocroller.command.node import CODE_TYPES
@@ -44,7 +45,13 @@ FORMAT = Format((_with_blocks,))
 NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
 _ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
 # Each has `run` and `dispatcher`.
-_FAMILIES = {"matmul": gemm, "linear": linear, "quantize": quantize, "attention": attention}
+_FAMILIES = {
+    "matmul": gemm,
+    "linear": linear,
+    "quantize": quantize,
+    "attention": attention,
+    "grouped_matmul": grouped,
+}
 _MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = FORMAT.version
 _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
@@ -52,7 +59,7 @@ _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
 
 class _Callee(NamedTuple):
     run: Callable[[Any, Any], Any]  # on (arguments, outputs)
-    stated: Callable[[Any], fakes.Stated]  # for arguments
+    faked: Callable[[Any], fakes.Results]  # for arguments
     form: Sequence[Any]
     marks_tuples: bool = False
 
@@ -60,7 +67,7 @@ class _Callee(NamedTuple):
 def call(
     callee: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Any] = (), detach: bool = False
 ) -> Sequence[Any]:
-    """The outputs of ("kernel", token), or of one of the _FAMILIES with its options.
+    """The outputs of ("kernel", token), or of "moe" or one of the _FAMILIES with its options.
 
     `call_jitted` has another kind of callee.
     With `detach`, they are as an eager call's. Otherwise a backward pass through them fails.
@@ -97,15 +104,16 @@ def call(
 
 def call_jitted(function: Any, parts: forms.Parts, out: Any) -> Any:
     """The result of a function from `rr.jit`, which is traced where the sizes are known."""
-    objects = tuple([_name_of(each) for each in parts.objects])
-    callee = ("jit", _name_of(function), parts.form, objects)
+    objects = tuple([name_of(each) for each in parts.objects])
+    callee = ("jit", name_of(function), parts.form, objects)
     made = call(callee, parts.leaves, kernel.as_tuple(out), detach=True)
     if out is not None:
         return tuple(made) if isinstance(out, (tuple, list)) else made[0]
     return made[0] if len(made) == 1 else tuple([x for x in made if not _is_mark(x)])
 
 
-def _name_of(value: Any) -> str:
+def name_of(value: Any) -> str:
+    """By which a callee refers to a function or a constant."""
     if not torch.compiler.is_dynamo_compiling():
         return names.name_of(value)
     from rocroller.torch import dynamo
@@ -219,8 +227,10 @@ def _callee(text: str, stored: str) -> _Callee:
         (family, *options), form = FORMAT.migrated(described, version, "the exported program")
         if family == "kernel":
             found = _kernel(options[0], stored)
-            stated = functools.partial(fakes.Stated, found.command, found._signature)
-            callee = _Callee(found._run_now, stated, form)
+            faked = functools.partial(fakes.results, found.command, found._signature)
+            callee = _Callee(found._run_now, faked, form)
+        elif family == "moe":
+            callee = _of_experts(form, *options)
         elif family == "jit":
             callee = _of_jitted(form, *options)
         else:
@@ -242,6 +252,12 @@ def _of_jitted(form: Any, name: str, call_form: Any, object_names: Sequence[str]
         form,
         marks_tuples=True,
     )
+
+
+def _of_experts(form: Any, name: str, arch: str | None) -> _Callee:
+    activation = name if name in linear.ACTIVATIONS else names.find(name)
+    run = functools.partial(layer.run, activation=activation, arch=arch)
+    return _Callee(run, lambda args: fakes.like(args[0], "x"), form)
 
 
 def _marked(
@@ -312,9 +328,8 @@ def _call_into(callee: str, stored: str, *flat: Any) -> None:
 @_call.register_fake
 def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     found = _callee(callee, stored)
-    stated = found.stated(_arguments(found.form, *flat))
-    scaled = fakes.scaled_results(stated.signature, stated.args)
-    return _marked(fakes.results(*stated), scaled, found, stated.signature.returns_tuple)
+    arrays, scaled, is_tuple = found.faked(_arguments(found.form, *flat))
+    return _marked(arrays, scaled, found, is_tuple)
 
 
 def _entry(tensors: Sequence[Any], dims: Sequence[int | None], index: int) -> list[Any]:

@@ -22,7 +22,7 @@ _GATE, _UP = node.node("gate", f32), node.node("up", f32)
 Activation: TypeAlias = str | closures.Closures
 
 
-def name_of(activation: str) -> str:
+def name_of(activation: Any) -> str:
     name = activation.strip().lower()
     if name not in linear.ACTIVATIONS:
         raise Error(
@@ -41,9 +41,9 @@ def opened(activation: Any) -> tuple[Activation, tuple[Any, ...]]:
     return closures.opened(_ROLES, activation)
 
 
-def names(activation: Activation) -> tuple[str, ...]:
-    """Of all the first product's arguments."""
-    return OPERANDS if isinstance(activation, str) else activation.names
+def numbers_of(activation: Activation) -> tuple[str, ...]:
+    """The names of those that it reads."""
+    return () if isinstance(activation, str) else activation.names[len(OPERANDS) :]
 
 
 def applied(activation: Activation, gate: Value, up: Value) -> Value:

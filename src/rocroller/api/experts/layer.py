@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from rocroller import settings
-from rocroller.api import autograd
-from rocroller.api.experts import activations
+from rocroller.api import autograd, tables
+from rocroller.api.experts import activations, parts
 from rocroller.api.experts.operands import Operands, halves
-from rocroller.api.experts.plan import Plan
+from rocroller.api.experts.plan import Plan, plan_for
 from rocroller.api.fast_path import describe
+from rocroller.api.jit import Jitted
 from rocroller.api.kernel import as_tuple, on_a_gpu
 from rocroller.api.language.value import Value
+from rocroller.api.specs import view_of
 from rocroller.errors import Error
 from rocroller.runtime import arrays
 
@@ -56,9 +59,11 @@ def moe(
     outs = as_tuple(out)
     if not autograd.is_watched((*args, *outs)):
         return _run_now(args, outs, activation, arch, stream)
-    if stream is None and isinstance(activation, str):
-        return autograd.call_operator(("moe", activations.name_of(activation), arch), args, outs)[0]
-    return call_with_a_closure_or_a_stream(args, outs, activation, arch, stream)
+    if stream is not None or not _is_fixed(activation):
+        return call_with_a_closure_or_a_stream(args, outs, activation, arch, stream)
+    is_name = isinstance(activation, str)
+    name = activations.name_of(activation) if is_name else autograd.name_of(activation)
+    return autograd.call_operator(("moe", name, arch), args, outs)[0]
 
 
 def run(
@@ -70,14 +75,26 @@ def run(
             return run(args, outs, activation, arch)
     if not (arch is None or isinstance(arch, str)):
         raise Error("arch must be a name such as 'gfx942'")
-    given, (opened, read) = Operands(*args), activations.opened(activation)
-    key = describe((*args, *outs))[0], opened, arch
-    plan = _plans.get(key)
+    opened, numbers = activations.opened(activation)
+    layout, slots = describe((*args, *numbers, None, *outs))
+    plan = _plans.get(key := (layout, opened, arch))
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        plan = _plans[key] = Plan(given, outs, opened, arch)
-    return plan.run(given, read, outs, stream)
+        plan = _plans[key] = plan_for(Operands(*args), outs, opened, arch)
+    if plan.is_on_host:
+        tables.check_experts(view_of(Operands(*args).experts), plan.expert_count)
+    if plan.parts > 1:
+        rest = functools.partial(run, activation=activation, arch=arch, stream=stream)
+        return parts.run(rest, Operands(*args), outs, plan.parts)
+    return plan.kernels.run((*args, *numbers), outs, slots, stream)
+
+
+def _is_fixed(activation: Any) -> bool:
+    """Whether a graph can name it. PyTorch takes all functions that share their code for one."""
+    if isinstance(activation, FunctionType):
+        return not (activation.__closure__ or activation.__defaults__ or activation.__kwdefaults__)
+    return isinstance(activation, (str, Jitted))
 
 
 def _run_now(args: tuple[Any, ...], outs: Any, activation: Any, arch: Any, stream: Any) -> Any:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 from rocroller.api.arguments import Array, parts_of
 from rocroller.api.kernel import output_parts
 from rocroller.api.scaled import Scaled
-from rocroller.api.specs import Spec
+from rocroller.api.specs import Spec, is_array
 from rocroller.command.groups import INDEX_TYPES
-from rocroller.dtypes import bf16, f16, f32, f64
+from rocroller.command.product import ACTIVATION_TYPES, WEIGHT_TYPES
+from rocroller.dtypes import bf16, f16, f32
 from rocroller.errors import Error
 from rocroller.runtime import Gpu, View
 from rocroller.runtime.launch import common_gpu
 
-_ACTIVATION_TYPES = (bf16, f16, f32, f64)
+_TOKEN_TYPES = (bf16, f16, f32)
 _OPTIONAL = ("w_up", "bias_in", "bias_up", "bias_out")
-_MATRICES = ("w_in", "w_up", "w_out")
+MATRICES = ("w_in", "w_up", "w_out")
 
 
 class Operands(NamedTuple):
@@ -45,13 +46,13 @@ def halves(given: Any, name: str) -> tuple[Any, Any]:
 
 def checked(given: Operands, outs: Sequence[Any]) -> tuple[dict[str, View], Gpu | None]:
     """The View of each that is not None, and their device."""
-    views, placed = {}, {}
+    views, placed = dict[str, View](), dict[str, View]()
     for name, operand in zip(Operands._fields, given, strict=True):
         label = _label(name, given)
         parts = {role: x for role, x in parts_of(operand, label).items() if isinstance(x, Array)}
         if operand is None and name in _OPTIONAL:
             continue
-        if "data" not in parts or (isinstance(operand, Scaled) and name not in _MATRICES):
+        if "data" not in parts or (isinstance(operand, Scaled) and name not in MATRICES):
             raise Error(f"{label} must be an array, not {type(operand).__name__}")
         if any(isinstance(part.array, Spec) for part in parts.values()):
             raise Error(f"{label} is a spec, which has no data; call rr.moe with arrays")
@@ -59,12 +60,14 @@ def checked(given: Operands, outs: Sequence[Any]) -> tuple[dict[str, View], Gpu 
         placed |= {f"the {role} of {label}": part.view for role, part in parts.items()}
         placed[label] = views[name]
     _check_tokens(views)
-    _check_matrices(views, given)
+    _check_shapes(views, given)
+    for name in filter(views.get, MATRICES):
+        _check_matrix(name, given, views)
     written = [part.view for part in output_parts(outs)]
     x = views["x"]
     if outs and [(out.shape, out.dtype) for out in written] != [(x.shape, x.dtype)]:
         raise Error(f"out must be one array of x's shape {x.shape} and type {x.dtype}")
-    return views, common_gpu(placed | {"out": out for out in written})
+    return views, common_gpu(placed | ({"out": written[0]} if outs else {}))
 
 
 def _label(name: str, given: Operands) -> str:
@@ -77,7 +80,7 @@ def _label(name: str, given: Operands) -> str:
 
 def _check_tokens(views: dict[str, View]) -> None:
     x, experts, weights = views["x"], views["experts"], views["weights"]
-    if x.dtype not in _ACTIVATION_TYPES or not x.shape:
+    if x.dtype not in _TOKEN_TYPES or not x.shape:
         raise Error(f"x must be [tokens, H] of bf16, f16 or f32, not {x.shape} of {x.dtype}")
     if experts.dtype not in INDEX_TYPES:
         way = "are it and weights swapped?" if weights.dtype in INDEX_TYPES else "convert it"
@@ -91,7 +94,7 @@ def _check_tokens(views: dict[str, View]) -> None:
         raise Error(f"weights must have the shape {experts.shape} of experts, not {weights.shape}")
 
 
-def _check_matrices(views: dict[str, View], given: Operands) -> None:
+def _check_shapes(views: dict[str, View], given: Operands) -> None:
     hidden, shape = views["x"].shape[-1], views["w_out"].shape
     if len(shape) != 3 or shape[1] != hidden or not shape[0]:
         way = "; is a .mT missing?" if shape[2:] == (hidden,) else ""
@@ -110,3 +113,23 @@ def _check_matrices(views: dict[str, View], given: Operands) -> None:
                 f"{_label(name, given)} must have shape {wanted[name]} to go with w_out's {shape}, "
                 f"not {view.shape}{way}"
             )
+
+
+def _check_matrix(name: str, given: Operands, views: dict[str, View]) -> None:
+    w, label = getattr(given, name), _label(name, given)
+    dtype, tokens = views[name].dtype, views["x"].dtype
+    if dtype is not tokens and not (dtype in WEIGHT_TYPES and tokens in ACTIVATION_TYPES):
+        wanted = "bf16 or f16" if dtype in WEIGHT_TYPES else dtype
+        raise Error(f"{label} is {dtype}, and x is {tokens}; convert x to {wanted}")
+    if not isinstance(w, Scaled):
+        return
+    if w.transposed:
+        raise Error(
+            f"{label} must be quantised along its last axis; is a .mT missing, or too many?"
+        )
+    rows, half = w.block[0] or 1, views["w_out"].shape[2]
+    if label == "w_in" and is_array(w.scales) and half % rows:
+        raise Error(
+            f"in w_in, gate and up share a block of scales, since I = {half} is no multiple of "
+            f"{rows}; quantise each, and pass the pair"
+        )

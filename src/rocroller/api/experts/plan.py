@@ -3,79 +3,93 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from rocroller.api import quantize, tables
+from rocroller.api import quantize
 from rocroller.api.defaults import choose_target
 from rocroller.api.experts import activations, operands, steps
+from rocroller.api.experts.activations import Activation
 from rocroller.api.experts.operands import Operands
 from rocroller.api.scaled import Scaled
-from rocroller.api.specs import is_array, view_of
+from rocroller.api.sequence import KernelSequence, Step
+from rocroller.api.specs import is_array
 from rocroller.command.sorting import chunk_count
 from rocroller.dtypes import DType
-from rocroller.runtime import arrays
+from rocroller.expr import ceil_div
+from rocroller.runtime import View
 from rocroller.target import Target
 
-
-class Plan:
-    """Making one checks the arguments."""
-
-    def __init__(
-        self,
-        given: Operands,
-        outs: Sequence[Any],
-        activation: activations.Activation,
-        arch: str | None,
-    ) -> None:
-        views, self._gpu = operands.checked(given, outs)
-        types = [views[name].dtype for name in views if name.startswith("w_")]
-        target = choose_target(types, arch, self._gpu)
-        x, arch = views["x"], target.arch
-        self._experts, self._choices = views["w_out"].shape[0], views["experts"].shape[-1]
-        self._shape, self._tokens = views["experts"].shape, math.prod(x.shape[:-1])
-        self._hidden = x.shape[-1]
-        matrices = [given.w_in] if given.w_up is None else [given.w_in, given.w_up]
-        x_codes, hidden_codes = _codes_for(matrices, target), _codes_for([given.w_out], target)
-        self._quantize = x_codes and quantize.dispatcher(x_codes.name, steps.QUANTIZED_BLOCK, arch)
-        self._count = steps.sorting(self._experts, self._choices, True, arch)
-        self._sort = steps.sorting(self._experts, self._choices, False, arch)
-        self._first = steps.first_product(activation, hidden_codes or x.dtype, arch)
-        self._second = steps.second_product(x.dtype, arch)
-        self._sum = steps.weighted_sum(arch)
-
-    def run(
-        self, given: Operands, read: tuple[Any, ...], outs: tuple[Any, ...], stream: Any
-    ) -> Any:
-        """`read` are the numbers of the activation. Only host arrays come with a stream."""
-        if not self._gpu:
-            tables.check_experts(view_of(given.experts), self._experts)
-        pairs = self._tokens * self._choices
-        x, keys = (
-            _reshaped(given.x, (self._tokens, self._hidden)),
-            _reshaped(given.experts, (pairs,)),
-        )
-        counts = (self._count.run((keys,), (), stream),) if chunk_count(pairs) > 1 else ()
-        ends, slots, sources = self._sort.run((keys, *counts), (), stream)
-        if self._quantize:
-            x = self._quantize.run((x,), (), stream)
-        matrices = given.w_in, given.w_up, given.bias_in, given.bias_up
-        hidden = self._first.run((x, sources, ends, *matrices, *read), (), stream)
-        y = self._second.run((hidden, given.w_out, ends, given.bias_out), (), stream)
-        return self._sum.run((y, _reshaped(slots, self._shape), given.weights), outs, stream)
+# On AMD's chips, an array whose rows are gathered must fit one buffer of 4 GiB.
+_MOST_GATHERED_BYTES = 2**32 - 2**24
 
 
-def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
-    library = arrays.library(array)
-    assert library
-    return array if array.shape == shape else library.reshaped(array, shape)
+class Plan(NamedTuple):
+    """Attributes:
+    kernels: They take the Operands, and then the numbers that the activation reads.
+    parts: In how many runs of tokens the layer must be computed. `kernels` are for one.
+    """
+
+    kernels: KernelSequence
+    parts: int
+    expert_count: int
+    is_on_host: bool
+
+
+def plan_for(
+    given: Operands, outs: Sequence[Any], activation: Activation, arch: str | None
+) -> Plan:
+    """Checks the arguments. Nothing is compiled yet."""
+    views, gpu = operands.checked(given, outs)
+    types = [views[name].dtype for name in operands.MATRICES if name in views]
+    target, count = choose_target(types, arch, gpu), len(activations.numbers_of(activation))
+    numbers = [f"number {index}" for index in range(count)]
+    launches = [*_sort(views, target), *_products(given, views, activation, numbers, target)]
+    shapes = {"slots": views["experts"].shape}
+    launches.append(Step(steps.weighted_sum(target.arch), ("y", "slots", "weights"), (), shapes))
+    kernels = KernelSequence([*Operands._fields, *numbers], launches)
+    return Plan(kernels, _part_count(views), views["w_out"].shape[0], gpu is None)
+
+
+def _sort(views: Mapping[str, View], target: Target) -> Iterator[Step]:
+    shape, reads = views["experts"].shape, ["experts"]
+    flat, sizes = {"experts": (math.prod(shape),)}, (views["w_out"].shape[0], shape[-1])
+    if chunk_count(math.prod(shape)) > 1:
+        yield Step(steps.sorting(*sizes, target.arch, only_counts=True), reads, ["counts"], flat)
+        reads = [*reads, "counts"]
+    yield Step(steps.sorting(*sizes, target.arch), reads, ("ends", "slots", "sources"), flat)
+
+
+def _products(
+    given: Operands,
+    views: Mapping[str, View],
+    activation: Activation,
+    numbers: Sequence[str],
+    target: Target,
+) -> Iterator[Step]:
+    x, rows, arch = views["x"], "x", target.arch
+    flat = {"x": (math.prod(x.shape[:-1]), x.shape[-1])}
+    if codes := _codes_for([given.w_in, given.w_in if given.w_up is None else given.w_up], target):
+        quantizer, rows = quantize.dispatcher(codes.name, steps.QUANTIZED_BLOCK, arch), "codes"
+        yield Step(quantizer, ["x"], [rows], flat)
+    first = steps.first_product(activation, _codes_for([given.w_out], target) or x.dtype, arch)
+    yield Step(first, (rows, *activations.OPERANDS[1:], *numbers), ["hidden"], flat)
+    yield Step(steps.second_product(x.dtype, arch), ("hidden", "w_out", "ends", "bias_out"), ["y"])
+
+
+def _part_count(views: Mapping[str, View]) -> int:
+    """x and the pairs' results are gathered from. An x that is copied first has no gaps."""
+    x, choices = views["x"], views["experts"].shape[-1]
+    results = x.dtype.bytes_for(math.prod(x.shape) * choices)
+    largest = max(results, x.span if x.strides[-1] == 1 else 0)
+    return min(ceil_div(largest, _MOST_GATHERED_BYTES), math.prod(x.shape[:-1]))
 
 
 def _codes_for(matrices: Sequence[Any], target: Target) -> DType | None:
     """The chip's E4M3, if the activations that meet these weights are quantised."""
     depth = steps.QUANTIZED_BLOCK[1]
     for w in matrices:
-        is_plain = isinstance(w, Scaled) and is_array(w.scales) and w.order is None
-        if not is_plain or w.dtype not in target.fp8_types or (w.block[1] or 1) % depth:
+        has_blocks = isinstance(w, Scaled) and is_array(w.scales) and w.order is None
+        if not has_blocks or w.dtype not in target.fp8_types or (w.block[1] or 1) % depth:
             return None
     return max(target.fp8_types, key=lambda dtype: dtype.mantissa)

@@ -28,7 +28,7 @@ QUANTIZED_BLOCK = (1, 128)  # of activations that meet block-scaled FP8 weights
 
 
 @functools.lru_cache(maxsize=256)
-def sorting(experts: int, choices: int, only_counts: bool, arch: str) -> Dispatcher:
+def sorting(experts: int, choices: int, arch: str, only_counts: bool = False) -> Dispatcher:
     """From the flat expert numbers, and any counts, to the counts or to (ends, slots, sources)."""
 
     def stated(args: tuple[Any, ...], outs: tuple[Any, ...]) -> Problem:
@@ -60,7 +60,8 @@ def first_product(activation: activations.Activation, dtype: DType, arch: str) -
             return result.astype(dtype)
         return quantize(result, dtype, block=QUANTIZED_BLOCK)
 
-    return _product(hidden, activations.names(activation), "moe_in", arch)
+    names = (*activations.OPERANDS, *activations.numbers_of(activation))
+    return _product(hidden, names, "moe_in", arch)
 
 
 @functools.lru_cache(maxsize=256)
