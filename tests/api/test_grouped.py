@@ -176,6 +176,16 @@ def test_a_bound_launch_follows_its_offsets():
         assert_close(launch.outputs[0], grouped(X, W, offsets))
 
 
+@pytest.mark.parametrize("ends", [[9, 2, 12], [2**31 - 1, -7, 5], [2**40, -(2**63), 2**32 + 1]])
+def test_offsets_that_nobody_checked_touch_nothing_outside_the_arrays(ends):
+    """Groups that overlap write the same rows, and that is all."""
+    offsets = OFFSETS.astype("i8")
+    kernel = rr.compile(gmm, X, W, offsets)
+    launch, offsets[:] = kernel.bind(X, W, offsets), ends
+    report = rr.emulator.run(kernel.code_object, launch.grid, launch.block, launch.args)
+    assert report.bytes_stored and {each.kind for each in report.findings} <= {"global-race"}
+
+
 @pytest.mark.slow
 def test_the_report_models_equal_groups(tmp_path):
     kernel, times = rr.compile(swiglu, X, W, OFFSETS, IDS), []

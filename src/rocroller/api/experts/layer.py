@@ -93,7 +93,10 @@ def run(
 def _is_fixed(activation: Any) -> bool:
     """Whether a graph can name it. PyTorch takes all functions that share their code for one."""
     if isinstance(activation, FunctionType):
-        return not (activation.__closure__ or activation.__defaults__ or activation.__kwdefaults__)
+        code = (
+            activation.__code__
+        )  # with further parameters it has defaults, which are as a closure
+        return not code.co_freevars and code.co_argcount == 2 and not code.co_kwonlyargcount
     return isinstance(activation, (str, Jitted))
 
 
