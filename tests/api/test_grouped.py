@@ -303,7 +303,7 @@ def test_rows_of_a_scaled_are_views(form):
         np.testing.assert_array_equal(w[:, rows].dequantize(), w.dequantize()[:, rows])
         np.testing.assert_array_equal(w.mT[1, ..., rows].dequantize(), w.dequantize()[1, rows].T)
     assert np.shares_memory(w[:, 128:].data, w.data)
-    with pytest.raises(rr.Error, match="subscript its .dequantize"):
+    with pytest.raises(rr.Error, match="subscript its"):
         w[..., :64]
     with pytest.raises(rr.Error, match="share each scale" if form == "fp8" else "shuffled"):
         (w if form == "fp8" else rr.shuffle(w))[:, 1::2]

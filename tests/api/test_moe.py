@@ -152,6 +152,7 @@ def test_a_new_function_with_new_numbers_is_neither_compiled_again_nor_stale(mon
     for owner.limit in (0.5, 0.1, 2.0):
         for activation in (clamped_swiglu(owner.limit), owner.activation):
             assert_close(rr.moe(*ARGS, activation), moe(*ARGS, activation))
+        assert_close(rr.moe(*ARGS, rr.jit(owner.activation)), moe(*ARGS, owner.activation))
         monkeypatch.setattr(rr.api.experts.steps, "state", None)
 
 
@@ -173,7 +174,8 @@ def test_a_function_may_branch_on_its_numbers_and_leave_a_value_out():
         ({"experts": EXPERTS + 2**32}, "there are 4 experts"),
         ({"experts": WEIGHTS, "weights": EXPERTS}, "swapped"),
         ({"experts": EXPERTS[:, 0]}, r"experts must have shape \(9, k\)"),
-        ({"experts": EXPERTS[:, :0], "weights": WEIGHTS[:, :0]}, "k at least 1"),
+        ({"experts": EXPERTS[:, :0], "weights": WEIGHTS[:, :0]}, "1 to 32 experts, not 0"),
+        ({"experts": np.zeros((9, 33), int)}, "1 to 32 experts, not 33"),
         ({"experts": EXPERTS.tolist()}, "experts is a list"),
         ({"weights": WEIGHTS[:, :1]}, "weights must have the shape"),
         ({"weights": EXPERTS}, "weights must be floats"),

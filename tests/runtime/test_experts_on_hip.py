@@ -113,7 +113,7 @@ def test_hostile_indices_touch_nothing_outside_the_arrays(cupy):
 
 def test_arrays_on_the_host_and_on_a_device_are_refused(cupy):
     args = layer()
-    with pytest.raises(rr.Error, match="weights is on the host.*one device"):
+    with pytest.raises(rr.Error, match=r"weights is on the host.*one device"):
         rr.moe(*on_device(args[:4]), args[4])
 
 

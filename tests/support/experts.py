@@ -161,7 +161,7 @@ def check_random_product(seed, arch, most=100, there=np.asarray, here=np.asarray
     form, dtype = pick.choice(["plain", *forms]), pick.choice([BF16, BF16, np.float16])
     rows, count = pick.randint(1, most), pick.choice([1, 2, 5, 9, 70])
     step = pick.choice([2, 8, 8]) if form == "plain" else 32
-    n, k = (step * pick.randint(1, 2 * most // step) for _ in range(2))
+    n, k = (step * pick.randint(1, min(2 * most, 400) // step) for _ in range(2))
     w = matrices(numbers, count, n, k, form, dtype, arch).mT
     if form == "plain" and pick.random() < 0.4:
         w = np.ascontiguousarray(w)

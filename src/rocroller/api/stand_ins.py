@@ -18,6 +18,7 @@ import numpy as np
 
 from rocroller.api import captured
 from rocroller.api.arguments import Argument, parts_of
+from rocroller.api.jit import JittedMethod
 from rocroller.api.language import numbers, tracing
 from rocroller.api.language.terms import TraceState
 from rocroller.api.language.value import Size, Value
@@ -122,7 +123,7 @@ class _StandIn:
         reader, value, variable, _ = _state(self)
         if isinstance(value, FunctionType):
             return _with_stand_ins(self)(*args, **named)
-        if isinstance(value, MethodType):
+        if isinstance(value, MethodType | JittedMethod):
             return self.__func__(self.__self__, *args, **named)
         if isinstance(value, functools.partial):
             keywords = {str(key): self.keywords[key] for key in self.keywords}

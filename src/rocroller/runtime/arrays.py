@@ -142,6 +142,10 @@ class _CuPy(Library):
             source, target = self._as_integers(source), self._as_integers(target)
             self.module.take(source, positions, dim, out=target)
 
+    def reshaped(self, array: Any, shape: Sequence[int]) -> Any:
+        with array.device:
+            return self._as_integers(array).reshape(shape).view(array.dtype)
+
     def reinterpreted(self, array: Any, dtype: DType) -> Any:
         return array.view(dtype.numpy)
 

@@ -17,6 +17,7 @@ from rocroller.runtime import Gpu, View
 from rocroller.runtime.launch import common_gpu
 
 _TOKEN_TYPES = (bf16, f16, f32)
+_MAX_CHOICES = 32  # the kernel that adds them holds each one's slot and weight in registers
 _OPTIONAL = ("w_up", "bias_in", "bias_up", "bias_out")
 MATRICES = ("w_in", "w_up", "w_out")
 
@@ -87,9 +88,14 @@ def _check_tokens(views: dict[str, View]) -> None:
         raise Error(f"experts must be int32 or int64, not {experts.dtype}; {way}")
     if weights.dtype.kind != "float" or weights.dtype.bits < 8:
         raise Error(f"weights must be floats, not {weights.dtype}; convert them")
-    if experts.shape[:-1] != x.shape[:-1] or experts.shape[-1:] in ((), (0,)):
+    if not experts.shape or experts.shape[:-1] != x.shape[:-1]:
         wanted = ", ".join([*map(str, x.shape[:-1]), "k"])
-        raise Error(f"experts must have shape ({wanted}) with k at least 1, not {experts.shape}")
+        raise Error(f"experts must have shape ({wanted}), not {experts.shape}")
+    if not 0 < experts.shape[-1] <= _MAX_CHOICES:
+        raise Error(
+            f"a token chooses 1 to {_MAX_CHOICES} experts, not {experts.shape[-1]}; for more, add "
+            "the results of several calls"
+        )
     if weights.shape != experts.shape:
         raise Error(f"weights must have the shape {experts.shape} of experts, not {weights.shape}")
 
