@@ -1,12 +1,13 @@
 """Fits the rates of the Hopper chooser's cost model to times measured on an H100.
 
-    python benchmarks/fit_hopper_chooser.py collect [--jobs 16] [--seconds 200]
-    python benchmarks/fit_hopper_chooser.py fit [--write]
+    python benchmarks/fit_hopper_chooser.py collect [--groups] [--jobs 16] [--seconds 200]
+    python benchmarks/fit_hopper_chooser.py fit [--groups] [--write]
     python benchmarks/fit_hopper_chooser.py clusters
 
 `collect` needs the card and PyTorch, and goes on from where it stopped. When the kernels have
 changed, give it --afresh. `fit` needs only SciPy. The shapes of hopper.py and hopper_quantised.py
-are timed as a test set, and stay out of the fit. `clusters` asks the driver how many
+are timed as a test set, and stay out of the fit. With --groups, both take grouped products
+instead, whose rates are fitted with all others fixed. `clusters` asks the driver how many
 multiprocessors clusters can use.
 """
 
@@ -16,25 +17,30 @@ import random
 import time
 from collections import Counter, namedtuple
 from contextlib import closing
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import chooser_fit
+import grouped_problems
 import numpy as np
 import quantised_kinds
+from grouped_problems import GroupedProblem
 
 import rocroller as rr
 from rocroller import driver
 from rocroller.api.problem import state
+from rocroller.choose import several
 from rocroller.choose.hopper.cost import Candidate, GemmShape
-from rocroller.choose.hopper.gemm import ranked_by
+from rocroller.choose.hopper.gemm import check, ranked_by
 from rocroller.choose.hopper.rates import FITTED, FITTED_FILE, Rates
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
 from rocroller.tune import workers
 
 TIMES = Path(__file__).parent / "data" / "hopper_chooser_times.csv"
+GROUP_TIMES = TIMES.with_name("hopper_chooser_group_times.csv")
 COLUMN = "measured_us"
 TARGET = lookup("sm_90a")
 
@@ -46,6 +52,7 @@ DRAWS = 7  # of each kind in each band
 MORE_BF16 = 100  # with over 64 rows, where a tile's fit to the chip counts most
 MORE_BANDS = (*M_BANDS[2:], M_BANDS[3])
 HOT_RIVALS, COOL_RIVALS = 10, 18  # the most that are timed for each problem
+GROUPED_RANKS, GROUPED_RIVALS = 80, 15
 SCATTERS, JITTER = 24, 0.4  # sets of rates that pick rivals, and the deviation of their logarithms
 
 # A product of this many operations, and this many for each element loaded, reaches the power limit.
@@ -84,6 +91,14 @@ START = Rates(
     fma=1.15,
     fma_read=2.5,
     lone_fma=1.2,
+    search=500,
+    gathered_line=0.5,
+    drift=1.2,
+    ping_pong_drift=1.2,
+    empty_heat=0.8,
+    last_round=0.5,
+    group_memory=1,
+    group_blend=4,
     padding=5000,
     padded_line=0.16,
     first_line=6.5,
@@ -114,6 +129,13 @@ OtherRates = namedtuple(
 )
 OTHER_START = OtherRates(*(getattr(START, name) for name in OtherRates._fields))
 OTHER_SEARCH = chooser_fit.Search(OTHER_START, most={"code_wait": 1}, prior_weight=0.1)
+# Those of groups come last, and are fitted to times of their own.
+GroupRates = namedtuple(
+    "GroupRates",
+    "search gathered_line drift ping_pong_drift empty_heat last_round group_memory group_blend",
+)
+GROUP_START = GroupRates(*(getattr(START, name) for name in GroupRates._fields))
+GROUP_SEARCH = chooser_fit.Search(GROUP_START, {"empty_heat": 1, "last_round": 1}, prior_weight=0.1)
 
 
 class Problem(NamedTuple):
@@ -206,7 +228,9 @@ def fit_problems():
 
 
 def ranked(problem, rates, count):
-    return ranked_by(rates, command_of(problem), TARGET, problem.sizes, {}, count)
+    request = command_of(problem), TARGET, problem.sizes, {}, count, math.inf
+    rank = partial(ranked_by, rates)
+    return several.ranked(rank, check, *request) if request[0].products[1:] else rank(*request)
 
 
 def pick(problem, rates):
@@ -218,6 +242,8 @@ def rivals(problem):
 
     So the fit sees the Solutions that it could be led to.
     """
+    if isinstance(problem, GroupedProblem):
+        return grouped_rivals(problem)
     rng = random.Random(str(problem))
     votes = Counter(pick(problem, SEARCH.scattered(rng, JITTER)) for _ in range(SCATTERS))
     count = HOT_RIVALS if problem.is_hot else COOL_RIVALS
@@ -228,6 +254,19 @@ def rivals(problem):
         designs.setdefault((each.tile, each.split_k, each.pad_a, each.pad_b), each)
     found = [pick(problem, FITTED), *best[:2], *scattered, *designs.values(), *best]
     return list(dict.fromkeys(found))[:count]
+
+
+def grouped_rivals(problem):
+    """The best of each design. Heights that differ by a few rows count as one."""
+    designs = {}
+    for x in ranked(problem, FITTED, GROUPED_RANKS):
+        height = round(math.log2(x.tile[0]))
+        designs.setdefault((height, x.tile[1], x.waves, x.ping_pong, x.cluster, x.split_k), x)
+    # A poor rate may put a whole kind of design last, so the widest of each kind is always timed.
+    kinds = {}
+    for x in sorted(designs.values(), key=lambda x: -x.tile[1]):
+        kinds.setdefault((x.waves, x.ping_pong, x.cluster), x)
+    return list(dict.fromkeys([*[*designs.values()][:7], *kinds.values()]))[:GROUPED_RIVALS]
 
 
 def built(problem, solution):
@@ -275,16 +314,17 @@ def measured(card, problem, kernels):
     return {kernel.solution: us for kernel, us in zip(right, found, strict=True)}
 
 
-def collect(path, afresh, jobs, seconds):
+def collect(path, groups, afresh, jobs, seconds):
     start = time.monotonic()
     if not rr.runtime.local_gpu(TARGET.arch):
         raise SystemExit("collect needs an H100")
     from hopper import SHAPES
     from hopper_timing import Card
 
-    times = read_times(path) if path.exists() and not afresh else {}
+    times = read_times(path, groups) if path.exists() and not afresh else {}
     tests = [Problem("test", kind, *shape) for kind in KINDS for shape in SHAPES]
     every = [*quantised_problems(), *tests, *fit_problems()]
+    every = grouped_problems.problems() if groups else every
     problems = [problem for problem in every if problem not in times]
     with closing(Card()) as card:
         with workers.pool(jobs, None) as pool:
@@ -300,8 +340,8 @@ def collect(path, afresh, jobs, seconds):
                 chooser_fit.write_times(path, times, COLUMN)
 
 
-def read_times(path):
-    return chooser_fit.read_times(path, Problem, COLUMN)
+def read_times(path, groups=False):
+    return chooser_fit.read_times(path, GroupedProblem if groups else Problem, COLUMN)
 
 
 def print_clusters():
@@ -335,29 +375,38 @@ def print_clusters():
 
 def estimator(problem, solutions):
     """A function from rates to the cycles of each Solution."""
-    shape = GemmShape.of(command_of(problem), TARGET, problem.sizes)
+    command, sizes = command_of(problem), problem.sizes
+    if command.products[1:]:  # which are ranked as one, of twice the width
+        command, sizes = several.with_one_product(command, 2), sizes | {"n": 2 * problem.n}
+        solutions = [replace(x, tile=(x.tile[0], 2 * x.tile[1], x.tile[2])) for x in solutions]
+    shape = GemmShape.of(command, TARGET, sizes)
     candidates = [Candidate(*(getattr(s, name) for name in Candidate._fields)) for s in solutions]
     return lambda rates: np.hstack([shape.cycles(each, rates) for each in candidates])
 
 
 def fitted(times):
-    def cases(are_plain, as_rates):
-        return [
-            chooser_fit.Case(
-                lambda some, estimate=estimate: estimate(as_rates(some)),
-                np.array(list(own.values())) * TARGET.clock_mhz,
-            )
-            for problem, own in times.items()
-            if problem.use == "fit" and (problem.kind in KINDS) == are_plain
-            for estimate in [estimator(problem, own)]
-        ]
+    """The stored rates, with those that these problems bear on fitted anew."""
+    if all(isinstance(problem, GroupedProblem) for problem in times):
+        return refitted(FITTED, GROUP_SEARCH, times)
+    plain = refitted(FITTED, SEARCH, {p: own for p, own in times.items() if p.kind in KINDS})
+    others = refitted(plain, OTHER_SEARCH, {p: x for p, x in times.items() if p.kind not in KINDS})
+    return others._replace(**{name: getattr(FITTED, name) for name in GroupRates._fields})
 
-    plain = SEARCH.fitted(cases(True, lambda rates: rates))
 
-    def with_plain(some):
-        return plain._replace(**some._asdict())
+def refitted(rates, search, times):
+    def with_rest(some):
+        return rates._replace(**some._asdict())
 
-    return with_plain(OTHER_SEARCH.fitted(cases(False, with_plain)))
+    cases = [
+        chooser_fit.Case(
+            lambda some, estimate=estimate: estimate(with_rest(some)),
+            np.array(list(own.values())) * TARGET.clock_mhz,
+        )
+        for problem, own in times.items()
+        if problem.use == "fit"
+        for estimate in [estimator(problem, own)]
+    ]
+    return with_rest(search.fitted(cases))
 
 
 def timed_pick(problem, solutions, rates):
@@ -395,8 +444,8 @@ def report_tests(times, rates):
         print(f"  {problem!s:24} {ratio:10} regret {own[new] / min(own.values()):.3f}")
 
 
-def fit(path, write):
-    times = read_times(path)
+def fit(path, groups, write):
+    times = read_times(path, groups)
     rates = fitted(times)
     chooser_fit.print_constants(START, FITTED, rates)
     report_regret({p: own for p, own in times.items() if p.use == "fit"}, rates)
@@ -408,16 +457,18 @@ def fit(path, write):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("step", choices=["collect", "fit", "clusters"])
-    parser.add_argument("--times", type=Path, default=TIMES, help="the CSV of measured times")
+    parser.add_argument("--times", type=Path, help="the CSV of measured times")
+    parser.add_argument("--groups", action="store_true", help="take grouped products")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile kernels")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--afresh", action="store_true", help="collect every time again")
     parser.add_argument("--write", action="store_true", help="store the fitted rates")
     options = parser.parse_args()
+    path = options.times or (GROUP_TIMES if options.groups else TIMES)
     if options.step == "collect":
-        collect(options.times, options.afresh, options.jobs, options.seconds)
+        collect(path, options.groups, options.afresh, options.jobs, options.seconds)
     elif options.step == "fit":
-        fit(options.times, options.write)
+        fit(path, options.groups, options.write)
     else:
         print_clusters()
 

@@ -6,10 +6,13 @@ import multiprocessing
 import statistics
 
 import torch
+from grouped_problems import CHOICES, GroupedProblem
 from hopper import COLD_BYTES, normal, replay_seconds
-from quantised_arrays import cold_operands, product
+from hopper_experts import ends_of, routings
+from quantised_arrays import cold_operands, grouped_product, product, random_array
 
 GRAPH_SECONDS = 0.001  # at least, so that the gaps between replays do not count
+MOST_ROUTINGS = 32
 PATIENCE_SECONDS = 20
 TOLERANCE = 0.03  # of an element, plus as much of a typical one: a few roundings to bf16
 
@@ -51,13 +54,30 @@ class Arrays:
 
     def __init__(self, problem):
         torch.manual_seed(0)
-        if problem.is_quantised:
+        if isinstance(problem, GroupedProblem):
+            self._make_grouped(problem)
+        elif problem.is_quantised:
             self.inputs = cold_operands(problem.kind, problem.m, problem.n, problem.k)
             self.wanted = product(*self.inputs[0], torch.float32)
         else:
             self._make_plain(problem)
         self.out = torch.empty_like(self.wanted, dtype=torch.bfloat16)
         self.slack = TOLERANCE * (self.wanted.abs() + self.wanted.std())
+
+    def _make_grouped(self, problem):
+        """Only the routing differs from set to set."""
+        x, *weights = problem.operands(random_array)
+        self.inputs = []
+        for chosen in routings(problem.m, 1, problem.groups, 0.0, problem.n * problem.k / 2)[
+            :MOST_ROUTINGS
+        ]:
+            rows = (chosen.flatten().argsort(stable=True) // CHOICES).int()
+            self.inputs.append(
+                [x, *weights, ends_of(chosen, problem.groups), *[rows] * problem.is_gated]
+            )
+        ends, *rows = self.inputs[0][1 + len(weights) :]
+        first, *up = (grouped_product(x, w, ends, torch.float32, *rows) for w in weights)
+        self.wanted = torch.nn.functional.silu(first) * up[0] if up else first
 
     def _make_plain(self, problem):
         layouts = [(spec.shape, getattr(torch, spec.dtype.numpy_name)) for spec in problem.specs()]

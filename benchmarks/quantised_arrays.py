@@ -1,5 +1,6 @@
 """Random quantised operands on the GPU, and their values by PyTorch alone."""
 
+import itertools
 import math
 
 import torch
@@ -54,3 +55,16 @@ def product(x, w, dtype):
     """Weights beside bf16 count as they are multiplied, which is after a rounding to that."""
     weights = decoded(w) if isinstance(x, rr.Scaled) else decoded(w).bfloat16()
     return decoded(x).to(dtype) @ weights.to(dtype).T
+
+
+def grouped_product(x, w, ends, dtype, rows=slice(None)):
+    """The same for a stack of weights, of which each meets a group of x's `rows`."""
+    values, edges = decoded(x)[rows].to(dtype), [0, *ends.tolist()]
+    result = values.new_zeros(len(values), w.shape[1])
+    for group, (start, end) in enumerate(itertools.pairwise(edges)):
+        if start < end:
+            weights = (
+                decoded(w[group]) if isinstance(x, rr.Scaled) else decoded(w[group]).bfloat16()
+            )
+            result[start:end] = values[start:end] @ weights.to(dtype).T
+    return result

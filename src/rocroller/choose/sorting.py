@@ -12,6 +12,6 @@ from rocroller.target import Target
 
 
 def candidates(command: Sorting, target: Target, sizes: Mapping[str, int]) -> list[Solution]:
-    tile = (32, CHUNK_STEP, 64) if command.counts and command.ends else (8, 2 * CHUNK_STEP, 1)
+    tile = (64, CHUNK_STEP // 2, 16) if command.counts and command.ends else (8, 2 * CHUNK_STEP, 1)
     waves = USUAL_THREADS // target.wave_size, 1
     return [Solution(tile=tile, waves=waves, launch_next=not target.is_amd)]

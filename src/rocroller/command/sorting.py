@@ -21,6 +21,9 @@ from rocroller.errors import Error
 
 NO_SLOT = expr.INDEX_MAX
 CHUNK_STEP = 256  # a chunk's length is a multiple of it
+CHUNK_LENGTH = CHUNK_STEP * expr.maximum(
+    expr.ceil_div(size("p"), expr.maximum(size("c"), 1) * CHUNK_STEP), 1
+)
 _MOST_IN_ONE_CHUNK = 4096  # above which comparing all pairs takes longer than a second launch
 _AXES = {"keys": "p", "counts": "gc", "ends": "g", "slots": "p", "sources": "p"}
 
@@ -125,6 +128,8 @@ class Sorting:
     @property
     def needs(self) -> dict[str, expr.Int]:
         """What the sizes of a launch must be, in words and as a test."""
+        ranks = (size("g") + 1) * (CHUNK_LENGTH if self.counts else size("p"))
         found = {"under 2^30 pairs": expr.less(size("p"), 2**30)}
+        found["under 2^30 pairs in a chunk, times the groups"] = expr.less(ranks, 2**30)
         chunks = expr.less(0, size("c")) * expr.at_most(size("c"), 2**20)
         return found | ({"1 to 2^20 chunks": chunks} if self.counts else {})

@@ -65,7 +65,7 @@ class Copier:
         self._machine, self._ptx, self._plan, self._group = machine, machine.ptx, plan, group
         self._corner, self._bind = {**item.corner, plan.k: k}, item.indices.bind
         self._rows = rows
-        self._fillers = (group.thread, WARPGROUP) if plan.copies else (group.lane, WARP)
+        self._fillers = (group.thread, WARPGROUP) if plan.fills_together else (group.lane, WARP)
 
     def operand(self, operand: StagedOperand, stage: Int) -> None:
         if self._rows and operand in self._plan.gathered_operands:

@@ -17,7 +17,7 @@ from rocroller.expr import INDEX_MAX, Int
 from rocroller.hopper.arithmetic import in_register
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.tiling import PIECE, StagedOperand
+from rocroller.hopper.tiling import PIECE, WARPGROUP, StagedOperand
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.layout import LANE, REGISTER, Digit, Layout
 from rocroller.program import build
@@ -42,6 +42,12 @@ class GatheredRows:
     def at(self, line: Int) -> Gathered:
         row = self._row(line)
         return Gathered(self._axis, expr.maximum(row, 0), expr.less(-1, row), False)
+
+    def look_up(self, operand: StagedOperand, thread: Int) -> None:
+        """Where a whole warpgroup copies, each thread has few lines, and can keep their rows."""
+        pieces = operand.layout.span // PIECE
+        for line in range(0, operand.layout.lines, WARPGROUP // pieces):
+            self._row(thread // pieces + line)
 
     def start_copies(
         self, operand: StagedOperand, thread: Int, threads: int, k: Int, start: Int
@@ -75,6 +81,9 @@ class GatheredRows:
 
     def _row(self, line: Int) -> Int:
         """Where a line of the tile lies, or -1."""
+        return self._ptx.once((self, line), lambda: self._shuffled(line))
+
+    def _shuffled(self, line: Int) -> Int:
         ptx, last = self._ptx, len(self._registers) - 1
         first, most = (min(bound // WARP, last) for bound in expr.bounds(line))
         row: Int = -1

@@ -41,7 +41,7 @@ class Producer:
 
     def run(self, schedule: ClusterSchedule) -> None:
         plan, ptx = self._plan, self._ptx
-        is_alone = not (plan.copies or plan.warps_take_turns)
+        is_alone = not (plan.fills_together or plan.warps_take_turns)
         warp_searches = is_alone and plan.dots.program.groups  # for the group of each item
         threads = self._group.first_warp if warp_searches else self._group.leader
         with threads() if is_alone else nullcontext():
@@ -64,7 +64,7 @@ class Producer:
 
     def _driver(self) -> AbstractContextManager[None]:
         """A block for one of the threads that fill a stage."""
-        if self._plan.copies:
+        if self._plan.fills_together:
             return self._group.leader()
         return self._ptx.one_lane() if self._plan.warps_take_turns else nullcontext()
 
@@ -78,6 +78,8 @@ class Producer:
         loaders = {each: its.loader(item.corner, self._ranks(each)) for each, its in tiles.items()}
         early = [x for x in operands if plan.interleaves and x.axis == plan.column_axis]
         rows = GatheredRows(self._machine, plan, item, window) if window.gathers else None
+        if rows and plan.fills_together and not plan.copies:
+            rows.look_up(operands[0], self._group.thread)
         sizes = {each: its.operand_bytes(item.corner) for each, its in tiles.items()}
         incoming = ptx.operand(sum(size for each, size in sizes.items() if each not in early))
         # The map of an empty K has one element, which the one step must pass over.

@@ -27,7 +27,7 @@ class Ring(Stages):
     def initialize(self) -> None:
         """For one thread, before any other uses the ring."""
         plan = self._plan
-        fillers = WARPGROUP if plan.copies else 0
+        fillers = WARPGROUP if plan.fills_together else 0
         if plan.uses_tma:
             fillers += 1
         self.initialize_barriers(fillers, 4 * plan.tile_warpgroups * self._multicast)
@@ -59,7 +59,7 @@ class Ring(Stages):
             ptx.emit("cp.async.mbarrier.arrive.shared::cta.b64", self.full(stage))
         if plan.stores_operands:
             ptx.emit("fence.proxy.async.shared::cta")
-        if plan.copies:
+        if plan.fills_together:
             arrive(ptx, self.full(stage))
         elif plan.warps_take_turns:
             ptx.emit("bar.warp.sync", -1)

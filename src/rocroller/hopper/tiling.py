@@ -407,11 +407,17 @@ class Tiling:
         return sum(size for start, size in self._spill_sizes.items() if start < operand.start)
 
     @property
+    def fills_together(self) -> bool:
+        """Whether all the producer's threads work on each stage."""
+        gathers = any(map(is_gathered_whole, self.dots.factors(0)))
+        return self.copies or (gathers and not self.takes_codes)
+
+    @property
     def warps_take_turns(self) -> bool:
         """Whether each of the producer's warps fills its own stages, so that one that waits for
         its loads holds nobody up."""
         starts_copies = bool(self.scale_tables) or any(map(is_gathered_whole, self.dots.factors(0)))
-        return self.interleaves or (starts_copies and not self.copies)
+        return self.interleaves or (starts_copies and not self.fills_together)
 
     @property
     def has_busy_producer(self) -> bool:

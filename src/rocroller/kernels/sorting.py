@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from rocroller.command import Sorting, Tensor
-from rocroller.command.sorting import CHUNK_STEP, NO_SLOT
+from rocroller.command.sorting import CHUNK_LENGTH, CHUNK_STEP, NO_SLOT
 from rocroller.command.tensor import size
 from rocroller.dtypes import i32, u32
 from rocroller.errors import Error
-from rocroller.expr import Int, ceil_div, maximum
+from rocroller.expr import Int, maximum
 from rocroller.program.build import (
     Builder,
     Tile,
@@ -43,7 +43,7 @@ def _count(program: Builder, command: Sorting, tile_groups: int, step: int) -> N
     c, g = program.items(c=None, g=tile_groups)
 
     def trip(q: Span, so_far: Tile) -> list[Tile]:
-        return [so_far + _how_many(_keys(command.keys, q) <= iota(g).astype(u32), q)]
+        return [so_far + _count_below(_keys(command.keys, q), iota(g) + 1, q)]
 
     (total,) = program.loop(trip, [full(0, i32, g)], "q", step, merge=add, **_chunk(c))
     program.store(window(command.counts, g, c), total)
@@ -54,17 +54,21 @@ def _place(program: Builder, command: Sorting, tile_pairs: int, step: int, chunk
     assert command.ends and command.slots and command.sources
     (p,) = program.items_until({"p": maximum(size("p"), size("g"))}, p=tile_pairs)
     key, zero, counts = _keys(command.keys, p), full(0, i32, p), command.counts
-    own = p.start // _chunk_length() if counts else 0
+    own = p.start // CHUNK_LENGTH if counts else 0
+    length = CHUNK_LENGTH if counts else size("p")
+
+    def rank(keys: Tile, pairs: Span) -> Tile:
+        """One number that orders a chunk's pairs by their groups, and then by their positions."""
+        return keys * length + (iota(pairs) - own * length)
 
     def among_pairs(q: Span, before: Tile, *end: Tile) -> list[Tile]:
-        other = _keys(command.keys, q)
-        is_before = other < key + (iota(q) < iota(p)).astype(u32)
-        ends = [each + _how_many(other <= iota(p).astype(u32), q) for each in end]
-        return [before + _how_many(is_before, q), *ends]
+        others = _keys(command.keys, q)
+        ends = [each + _count_below(others, iota(p) + 1, q) for each in end]
+        return [before + _count_below(rank(others, q), rank(key, p), q), *ends]
 
     def among_chunks(c: Span, before: Tile, end: Tile) -> list[Tile]:
         assert counts
-        group = key.astype(i32) - (iota(c) > own).astype(i32)
+        group = key - (iota(c) > own).astype(i32)
         in_others = where(apply("ne", iota(c), own), load(window(counts, group, c)), 0)
         up_to = load(window(counts, p, c))
         return [before + reduce("add", in_others, c), end + reduce("add", up_to, c)]
@@ -82,20 +86,17 @@ def _place(program: Builder, command: Sorting, tile_pairs: int, step: int, chunk
     program.store(window(command.sources, slot), apply("floor_divide", iota(p), command.choices))
 
 
-def _chunk_length() -> Int:
-    return maximum(ceil_div(size("p"), maximum(size("c"), 1) * CHUNK_STEP), 1) * CHUNK_STEP
-
-
 def _chunk(number: Int) -> dict[str, Any]:
     """The bounds of a loop over a chunk's pairs."""
-    first = number * _chunk_length()
-    return {"over": "p", "first": first, "stop": first + _chunk_length()}
+    first = number * CHUNK_LENGTH
+    return {"over": "p", "first": first, "stop": first + CHUNK_LENGTH}
 
 
 def _keys(keys: Tensor, pairs: Span) -> Tile:
-    """Unsigned, so that a negative one comes after all groups."""
-    return saturated(load(window(keys, pairs))).astype(u32)
+    """One that is no group becomes the number of groups, and so comes after them all."""
+    return apply("minimum", saturated(load(window(keys, pairs))).astype(u32), size("g")).astype(i32)
 
 
-def _how_many(holds: Tile, span: Span) -> Tile:
-    return reduce("add", holds.astype(i32), span)
+def _count_below(values: Tile, bounds: Tile, span: Span) -> Tile:
+    """Neither is negative, so the sign of their difference says it in two instructions."""
+    return reduce("add", apply("shr", (values - bounds).astype(u32), 31).astype(i32), span)

@@ -204,7 +204,9 @@ class _Cost:
         m, n, depth = candidate.tile
         self.tiles = problem.tiles(candidate.tile, candidate.cluster)
         workgroups = problem.b * math.prod(self.tiles) * candidate.split_k
-        self.rounds = math.ceil(workgroups / problem.resident(candidate.cluster_size))
+        self.rounds: float = math.ceil(workgroups / problem.resident(candidate.cluster_size))
+        if problem.groups and self.rounds > 2:
+            self.rounds = workgroups / problem.resident(candidate.cluster_size) + rates.last_round
         self.busy = workgroups / (self.rounds * problem.compute_units)
         self.steps = ceil_div(ceil_div(problem.k, depth), candidate.split_k)
         self.step_lines = depth * problem.element_bytes / LINE_BYTES
@@ -213,12 +215,18 @@ class _Cost:
         self.rows, self.columns = candidate.warpgroup_tile(problem.weights)
 
     def total(self) -> float:
-        return self._padding() + self._start() + self._all_rounds()
+        rounds, blend = self._all_rounds(), self.rates.group_blend
+        if self.problem.groups:  # whose tiles are short, and memory goes on during their epilogues
+            memory = self._from_memory() * self.steps * self.step_lines * self.rounds
+            rounds = (rounds**blend + memory**blend) ** (1 / blend)
+        return self._padding() + self._start() + rounds
 
     def _padding(self) -> float:
         if not (lines := self.problem.padded_lines(self.candidate.pads)):
             return 0
-        return self.rates.padding + lines * self.rates.padded_line / min(self.busy * self.rounds, 1)
+        return self.rates.padding + lines * self.rates.padded_line / np.minimum(
+            self.busy * self.rounds, 1
+        )
 
     def _start(self) -> float:
         rates = self.rates
@@ -228,6 +236,8 @@ class _Cost:
     def _all_rounds(self) -> float:
         candidate, rates = self.candidate, self.rates
         loop, epilogue = self.steps * self.step_lines * self._line(), self._epilogue()
+        if self.problem.groups:
+            epilogue = epilogue + rates.search
         if candidate.ping_pong:
             later_tile = np.maximum(loop + epilogue * rates.overlap, (loop + epilogue) / 2)
             return loop + epilogue + (self.rounds - 1) * (later_tile + rates.turn)
@@ -244,11 +254,16 @@ class _Cost:
 
         products = candidate.area * LINE_BYTES / problem.element_bytes
         multiplying = products / _PRODUCTS_A_CYCLE[problem.element_bytes]
+        if problem.groups:  # power sets the clock, and zeros take less of it
+            empty = 1 - min(problem.m / (self.tiles[0] * candidate.tile[0]), 1)
+            multiplying = multiplying * (1 - empty * (1 - rates.empty_heat))
         read = wgmmas * (width + (ROWS if problem.weights is None else 0))
         shared_memory = (read + problem.lines(*candidate.tile[:2])) * rates.shared_line
         if problem.element_bytes == 4:
             multiplying, shared_memory = self._by_fma_units(multiplying)
         arriving = self.incoming * rates.incoming_line
+        if problem.gathers:
+            arriving = arriving + candidate.tile[0] * rates.gathered_line
         if problem.copies:
             edges = min(candidate.tile[0], problem.m), min(candidate.tile[1], problem.n)
             copied = problem.lines(*(x * y for x, y in zip(edges, problem.copied, strict=True)))
@@ -263,7 +278,8 @@ class _Cost:
             issuing = issuing + self._dequantising(problem.weights) + multiplying * rates.code_wait
         from_l2 = requests * rates.l2_line
 
-        limits = multiplying, shared_memory, arriving, issuing, from_l2, self._from_memory()
+        from_memory = 0 if problem.groups else self._from_memory()
+        limits = multiplying, shared_memory, arriving, issuing, from_l2, from_memory
         slowest = sum(limit**rates.blend for limit in limits) ** (1 / rates.blend)
         stage_bytes = problem.lines(*candidate.tile[:2]) * self.step_lines * LINE_BYTES
         if RING_STAGES * stage_bytes + _STORE_BYTES > problem.shared_bytes:
@@ -322,11 +338,14 @@ class _Cost:
         for own, other, extent in ((0, 1, problem.m), (1, 0, problem.n)):
             room = max(side / candidate.tile[own], problem.compute_units / self.tiles[other])
             distinct = min(self.tiles[own], room) / candidate.cluster[own] * splits
+            if problem.groups:  # several of which run at once, and share nothing
+                distinct *= min(max(problem.compute_units / math.prod(self.tiles), 1), problem.b)
             unmerged = distinct / (distinct + merging)
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
                 unmerged = unmerged * rates.neighbour
             requests.append(min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged)
-        return problem.lines(*requests)
+        drift = rates.drift * (rates.ping_pong_drift if candidate.ping_pong else 1)
+        return problem.lines(*requests) * (drift if problem.groups else 1)
 
     def _from_memory(self) -> float:
         """Each line of the operands comes once, and the rounds share that time."""
@@ -335,6 +354,8 @@ class _Cost:
             problem.b * problem.lines(problem.m, problem.n) * self.candidate.split_k / self.rounds
         )
         share = min(problem.l2_loads, 1) ** rates.memory_small
+        if problem.groups:
+            share = share * rates.group_memory
         return lines * share * rates.memory_line / self.busy**rates.memory_idle
 
     def _epilogue(self) -> float:

@@ -40,6 +40,8 @@ _GEOMETRIES: tuple[tuple[int, int, bool, tuple[int, ...]], ...] = (
 _FOR_CODES = ((192, 3, False, _NARROW[:4]), (256, 4, False, _NARROW[:5]))
 # The FMA units need no 64 rows, and read least where a warpgroup's part is long and narrow.
 _FOR_F32 = ((256, 2, False, _NARROW[:4]), (64, 2, False, (128, 256)), (96, 2, False, (128, 256)))
+# A warpgroup with 128 rows of weights can take those of a gate and of an up.
+_FOR_GROUPS = ((128, 1, False, _NARROW[:5]), (256, 2, False, _NARROW[:4]))
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 192}  # by rows, for 16-bit operands
 # A cluster's size, the splits of K and the rounds, that a tile's width may be cut to fit.
 _FILLINGS = ((4, 1, 1), (1, 2, 1), *((1, 1, rounds) for rounds in range(1, 9)))
@@ -118,6 +120,8 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
     geometries, turns = _GEOMETRIES, [1, -1]
     if problem.weights is not None:
         geometries, turns = (*geometries, *_FOR_CODES), [turns[problem.weights]]
+    if problem.groups:
+        geometries = (*geometries, *_FOR_GROUPS)
     if problem.element_bytes == 4:
         geometries = (*geometries, *_FOR_F32)
     for (rows, warpgroups, ping_pong, widths), turn in product(geometries, turns):
@@ -138,10 +142,10 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
 
 def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -> Iterator[int]:
     """The narrowest tiles that need only so many rounds, where the rounds are few."""
-    if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
-        return
     if problem.groups:
-        yield from _widths_for_groups(problem, rows) if turn < 0 else ()
+        yield from _widths_for_groups(problem, rows) if turn < 0 and not ping_pong else ()
+        return
+    if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
         return
     down, across = (problem.m, problem.n)[::turn]
     for size, splits, rounds in _FILLINGS:

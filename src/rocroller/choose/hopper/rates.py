@@ -49,6 +49,16 @@ class Rates(NamedTuple):
     scaled_step: float  # for those of sums, in each warpgroup
     column_scale: float  # for each that a thread applies along a wgmma's columns
 
+    # Groups
+    search: float  # for a consumer to find its next tile's group
+    gathered_line: float  # beside `incoming_line`
+    drift: float  # how much more of the requests reach L2, since workgroups are not in step
+    ping_pong_drift: float  # and how much more again
+    empty_heat: float  # the share of a product's time that a row of zeros still takes
+    last_round: float  # what an expected share of a round adds, since the true count varies
+    group_memory: float  # how much longer memory takes, since it has seldom all to itself
+    group_blend: float  # as `blend`, for that time and all the rest
+
     # The launch
     padding: float  # for the workgroups to meet after they have padded an operand
     padded_line: float  # for the whole chip
