@@ -101,10 +101,11 @@ class PipelinedItems:
         with wave.section("prologue"):
             last = self._numbered(index - 1)
             before = self._turn(last, self.work.last_place(last))
+            turn = self._turn(*self.work.placed(self._numbered(index)))
             if prefetches:  # ahead of the first loads, which take much longer
                 with wave.when(less(0, index)):
                     load_vectors(before.values, self._plan.geometry)
-            main_loop = self._main_loop(self._turn(*self.work.placed(self._numbered(index))))
+            main_loop = self._main_loop(turn)
             with (wave.usually if prefetches else wave.when)(less(index, count)):
                 main_loop.prologue(first_loads)
             with wave.usually(less(0, index)), wave.section("the tile before"):

@@ -100,9 +100,12 @@ class GroupedWork(WorkSchedule):
     def begin(self) -> None:
         machine = self._machine
         with machine.section("count the groups' tiles"):
-            blocks = machine.variable(0)
-            with machine.repeat("groups", self._host("stretches", self._stretch_count)) as number:
-                machine.assign(blocks, blocks + self._stretch(number).total)
+            blocks, count = machine.variable(0), self._host("stretches", self._stretch_count)
+            with machine.repeat("groups", count) as number:
+                stretch = self._stretch(machine.materialize(count - 1 - number))
+                machine.assign(blocks, blocks + stretch.total)
+            # A worker with one item searches at once, so the registers can wait for it.
+            self._first_stretch = None if self.loops else stretch
             blocks = minimum(blocks, self._host("most_blocks", self._most_blocks))
             self._tiles = machine.materialize(blocks * self._host("tiles_n", self._counts["n"]))
             self._passed, self._passed_blocks = machine.variable(0), machine.variable(0)
@@ -182,16 +185,21 @@ class GroupedWork(WorkSchedule):
         machine, passed, passed_blocks = self._machine, self._passed, self._passed_blocks
         found = _Block(*(machine.variable(0) for _ in range(4)))
         is_sought = machine.variable(exists)
-        left = machine.materialize(self._host("stretches", self._stretch_count) - passed)
-        with machine.repeat("groups", left), machine.when(machine.materialize(is_sought)):
-            here, wanted = map(machine.materialize, (passed, number - passed_blocks))
-            stretch = self._stretch(here)
+
+        def search(stretch: _Stretch, here: Int, wanted: Int) -> None:
             is_later = machine.materialize(expr.at_most(stretch.total, wanted))
             for variable, value in zip(found, self._block_in(stretch, here, wanted), strict=True):
                 machine.assign(variable, value)
             machine.assign(is_sought, is_later)
             machine.assign(passed, here + is_later)
             machine.assign(passed_blocks, passed_blocks + select(is_later, stretch.total, 0))
+
+        if self._first_stretch:
+            search(self._first_stretch, 0, number)
+        left = machine.materialize(self._host("stretches", self._stretch_count) - passed)
+        with machine.repeat("groups", left), machine.when(machine.materialize(is_sought)):
+            here, wanted = map(machine.materialize, (passed, number - passed_blocks))
+            search(self._stretch(here), here, wanted)
         return _Block(*map(machine.materialize, found))
 
     def _stretch(self, number: Int) -> _Stretch:
