@@ -231,6 +231,21 @@ def test_a_table_of_groups_gives_the_trips(look_up):
     assert cycles(result, "matrix") == pytest.approx(16 * 7000)
 
 
+def test_spare_workgroups_take_only_the_time_to_leave():
+    body = f"{SCALAR_LOOK_UP} s_cmp_eq_u32 s3, 0; s_cbranch_scc1 done; {loop(MULTIPLY, 's3')}"
+    body += "global_store_dword v1, v8, s[10:11]; done:"
+
+    def with_spare(count):
+        trips = np.repeat(np.int32([5000, 0]), [512, count])
+        return estimate(body, grid=len(trips), table=trips, lds=160 * 1024)  # one for each CU
+
+    none, some, more = map(with_spare, (0, 256, 2560))
+    assert cycles(more, "matrix") == pytest.approx(2 * 16 * 5000)
+    one_round = some.microseconds - none.microseconds
+    assert 0.3 < one_round < 1
+    assert more.microseconds - none.microseconds == pytest.approx(10 * one_round)
+
+
 def test_a_search_of_a_table_is_followed_to_its_end():
     search = (
         "s_mov_b32 s3, 0; next:; s_load_dword s4, s[8:9], s3; s_add_u32 s3, s3, 4;"

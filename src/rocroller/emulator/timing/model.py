@@ -121,6 +121,7 @@ class Schedule:
         counts[slots, True] += before * work.mean_work * ending
         counts[rest + 1, bool(work.last_arriver)] += 1
         self._rounds = [(n, Rounds(work, *key)) for key, n in counts.items() if n]
+        self._work, self._free_slots = work, slots - (rest + 1)
         self._later, self._code_lines = before / (before + 1), work.code_bytes / _CODE_LINE_BYTES
         self._restart_ns = before * _WORKGROUP_START_NS / work.occupancy
         room = work.units * ceil_div(work.workgroups, work.units)
@@ -152,7 +153,20 @@ class Schedule:
         times, ghz = times * stretch, ghz / stretch
         breakdown = dict(zip(CAUSES, (times * self._busy_share).tolist(), strict=True))
         idle = float(times.sum() * (1 - self._busy_share))
+        launch_us += self._spare_us(p, replayer, rounds[-1][1].cycles.sum() / ghz / 1000)
         return Timing(breakdown | {"launch": launch_us, "idle": idle}, float(ghz), rounds)
+
+    def _spare_us(self, p: Parameters, replayer: Replayer, last_round_us: float) -> float:
+        """Spare workgroups pass through the places that the last round leaves free, and those
+        that are left then take rounds of their own."""
+        work, ghz = self._work, self._peak_ghz
+        if not work.spare:
+            return 0
+        slots, spare = work.units * work.occupancy, work._replace(ordinary=work.spare)
+        together = Rounds(spare, min(work.spare_workgroups, slots), ends=False)
+        each_us = (together.at(p, ghz, replayer, 0).cycles.sum() / ghz + _WORKGROUP_START_NS) / 1000
+        left = work.spare_workgroups - self._free_slots * max(last_round_us // each_us, 1)
+        return float(np.ceil(max(left, 0) / slots) * each_us)
 
 
 def _instructions(launch: Dispatch, work: Workload, timing: Timing) -> dict[int, InstructionCost]:

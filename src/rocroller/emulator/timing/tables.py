@@ -19,6 +19,9 @@ class Tables:
         self._contents: dict[int, tuple[int, Array]] = {}  # by array: its address and its bytes
         self.readers: frozenset[int] = frozenset()  # the addresses of vector loads that read one
 
+    def __len__(self) -> int:
+        return len(self._contents)
+
     def add(self, address: int, array: Array) -> None:
         self._contents[address >> ARRAY_BITS] = address, array.ravel("K").view(np.uint8)
 

@@ -27,6 +27,7 @@ from rocroller.errors import Error
 DEAD = -1  # the address of a lane that fetches nothing
 _ENDED = np.iinfo(np.int64).max
 _MOST_STEPS = 120_000
+_MOST_STEPS_WITH_SEARCHES = 1_500_000  # a loop that looks up each of its tiles cannot be skipped
 _LONGEST_SEARCH = 1024  # trips
 _STEPS_PER_VISIT = 10  # what a block costs the tracer, beside its instructions
 
@@ -103,7 +104,7 @@ class Tracer:
             plan = plan_of(block, data, self._launch.chip, self._tables.readers)
             self._visit(plan, waves)
             steps += len(plan.steps) + _STEPS_PER_VISIT
-            if steps > _MOST_STEPS:
+            if steps > (_MOST_STEPS if self._last_search < 0 else _MOST_STEPS_WITH_SEARCHES):
                 raise Error(
                     f"cannot estimate {self._launch.kernel.name}: the loop at "
                     f"{self._launch.program.site(pc)} is endless, or does not count in equal steps"

@@ -2,6 +2,9 @@
 
 A survey runs the first wave of some dozens of workgroups. Those that run together on one XCD show
 how much L2 saves, and the rest how even the work is. The heaviest is then traced whole.
+
+A kernel that finds its work in a table is launched for the most that the table could hold. The
+*spare* workgroups at the grid's end, which find none and leave, are counted apart from the others.
 """
 
 from collections import Counter
@@ -22,7 +25,7 @@ from rocroller.emulator.timing.tables import ARRAY_BITS, Tables, is_table
 from rocroller.emulator.timing.tracer import DEAD, Tracer, traced
 from rocroller.errors import Error
 
-_MOST_NEIGHBOURS, _SPREAD = 96, 16
+_MOST_NEIGHBOURS, _SPREAD, _PROBES = 96, 16, 48
 _FIRST_ARRAY = 64  # well clear of the argument block and the code
 _GOLDEN = 0.6180339887  # its multiples fall evenly on a grid of any width
 _MOST_CUS = 1 << 16
@@ -50,6 +53,8 @@ class Workload(NamedTuple):
     reuse: dict[tuple[int, bool], Reuse]
     code_bytes: int
     inputs: dict[str, float]  # of its matrix instructions, with a pipe's most operations a cycle
+    spare_workgroups: int = 0  # which follow the `workgroups`
+    spare: Streams | None = None
 
     @property
     def hardware(self) -> Hardware:
@@ -96,7 +101,7 @@ def workload_of(
         raise Error(f"cus must be a whole number from 1 to {_MOST_CUS}, not {cus!r}")
     chip, hardware = launch.chip, hardware_of(launch.chip.family, cus)
     units = max(1, int(cus or hardware.cus) // hardware.cus_per_unit)
-    count, waves = max(1, launch.workgroup_count), launch.waves_per_workgroup
+    count, waves = _without_spare(launch, tables), launch.waves_per_workgroup
     occupancy = _occupancy(launch, hardware)
     xcds = min(hardware.xcds, units)
 
@@ -121,13 +126,46 @@ def workload_of(
     traffic = {key: n * count * mean_traffic for key, n in (last or ordinary).traffic.items()}
     blocks = {visit.block for visit in trace.visits if visit.waves[0] % waves == 0}
     streamed = set(ordinary.events["array"][ordinary.events["policy"] == Policy.STREAMING].tolist())
+    spare_count, spare = max(launch.workgroup_count - count, 0), None
+    if spare_count:
+        leaving = traced(launch, tables, count * waves + np.arange(waves), np.zeros(waves, int))
+        spare = streams_of(leaving, range(waves), chip, occupancy, 1)
     return Workload(
-        *(chip.name, chip.family, units, launch.workgroup_count, waves, occupancy),
+        *(chip.name, chip.family, units, launch.workgroup_count - spare_count, waves, occupancy),
         *(ordinary, last, last_share, mean_work, mean_traffic),
         reuse=_reuse(traffic, _l2_misses(survey, len(neighbours)), sizes, streamed, hardware),
         code_bytes=sum(block.end - block.steps[0][0] for block in blocks),
         inputs=_inputs(blocks),
+        spare_workgroups=spare_count,
+        spare=spare,
     )
+
+
+def _without_spare(launch: Dispatch, tables: Tables) -> int:
+    """The workgroups up to the last that stores, if those that do not all seem to follow it."""
+    count = max(1, launch.workgroup_count)
+    if not tables or _stores(launch, tables, np.array([count - 1])).all():
+        return count
+    busy, spare = 0, count - 1
+    while True:
+        numbers = np.unique(np.linspace(busy, spare, _PROBES).round().astype(int))
+        stores = _stores(launch, tables, numbers)
+        first_spare = int(stores.sum())
+        if not first_spare or not stores[:first_spare].all():
+            return count
+        busy, spare = numbers[first_spare - 1 : first_spare + 1].tolist()
+        if spare == busy + 1:
+            return int(spare)
+
+
+def _stores(launch: Dispatch, tables: Tables, numbers: Array) -> Array:
+    """Whether the first wave of each of these workgroups writes to global memory."""
+    survey = traced(launch, tables, numbers * launch.waves_per_workgroup, 0 * numbers, True)
+    found = np.zeros(len(numbers), bool)
+    for visit in survey.visits:
+        kinds = events_of(visit.block, launch.chip)[0]["kind"]
+        found[visit.waves] |= ((kinds == Pipe.STORE) | (kinds == Pipe.ATOMIC)).any()
+    return found
 
 
 def _inputs(blocks: set[Block]) -> dict[str, float]:
