@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
@@ -38,18 +39,22 @@ def ranked(
     joint_sizes, joint_fixed = {**sizes, "m": sizes["m"] * a, "n": sizes["n"] * b}, dict(fixed)
     if tile := fixed.get("tile"):
         joint_fixed["tile"] = (tile[0] * a, tile[1] * b, tile[2])
+    if target.is_amd:  # on fewer waves, a tile would take registers that were never counted
+        rank = partial(rank, parts=(a, b))  # type: ignore[call-arg]
     joint = rank(
-        _with_one_product(command, b),
+        with_one_product(command, b),
         target,
         joint_sizes,
         joint_fixed,
-        _TRIED,
+        max(_TRIED, count),
         most_results * a * b,
     )
     if len(main) < len(command.products):  # what an opening loop rules out, or may
         joint = [_without_overlap(solution) for solution in joint]
         joint += [replace(solution, k_waves=1) for solution in joint]
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
+    if command.groups:  # a Solution on fewer waves is not the one that was ranked
+        shared_out = [*shared_out[::2], *shared_out[1::2]]
 
     def checked(solution: Solution) -> Solution:
         check(command, solution, target)
@@ -87,7 +92,7 @@ def _shared_out(solution: Solution, counts: tuple[int, int]) -> Iterator[Solutio
         )
 
 
-def _with_one_product(command: Command, side_by_side: int) -> Command:
+def with_one_product(command: Command, side_by_side: int) -> Command:
     """It is as badly aligned as the worst, since that one decides how operands are loaded.
 
     Its n is so many times as long, and so are the blocks along it that are reduced.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import LINE_BYTES, OperandPath, Request
 from rocroller.choose.amd.resources import Resources, vector_registers
-from rocroller.choose.amd.schedules import Schedules, swizzle_group
+from rocroller.choose.amd.schedules import Schedules, most_tiles_m, schedules_of, swizzle_group
 from rocroller.solution.solution import Solution
 
 _MOST_VECTOR_REGISTERS = 48
+_READ_ONCE = 1.1  # sharers: a few groups may need a second tile
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,10 +27,18 @@ class Candidates(Columns):
     resources: Resources
     schedules: Schedules
 
+    def with_even_groups(self) -> Candidates:
+        """The same kernels, on groups that all have one size."""
+        request, own = self.request.dealt_evenly(), self.schedules
+        schedules = schedules_of(request, self.designs, self.resources, own.split_k)
+        schedules = replace(schedules, overlaps=own.overlaps, deferred_stores=own.deferred_stores)
+        return replace(self, request=request, schedules=schedules)
+
     def sharers(self, operand: OperandPath) -> Column:
         """The tiles that read each element of an operand."""
         tiles = self.schedules.tiles_n if operand.axis == "m" else self.schedules.tiles_m
-        return tiles * (1 if "b" in operand.tensor.axes else self.request.sizes["b"])
+        is_own = "b" in operand.tensor.axes or self.request.command.groups
+        return tiles * (1 if is_own else self.request.sizes["b"])
 
     def streams(self, operand: OperandPath) -> Column:
         """Whether no cache need keep the operand: it is large, and each line is wanted once."""
@@ -39,7 +48,7 @@ class Candidates(Columns):
         run = designs.extent(operand.axis) if operand.transposed else designs.k
         takes_whole_lines = (run * operand.bits >= 8 * LINE_BYTES) | bool(operand.tensor.blocking)
         is_large = request.bytes_of(operand) > request.target.l2_bytes
-        return (self.sharers(operand) == 1) & takes_whole_lines & is_large
+        return (self.sharers(operand) < _READ_ONCE) & takes_whole_lines & is_large
 
     def solution(self, row: int) -> Solution:
         designs = self.designs
@@ -91,11 +100,12 @@ class Candidates(Columns):
 
     def _work_schedule(self, row: int) -> dict[str, Any]:
         request, schedules, target = self.request, self.schedules, self.request.target
-        shares_operands = min(schedules.tiles_m[row], schedules.tiles_n[row]) > 1
-        group = swizzle_group(target, self.designs, schedules, row)
+        tiles_m = most_tiles_m(request, self.designs, schedules, row)
+        shares_operands = min(tiles_m, schedules.tiles_n[row]) > 1
+        group = swizzle_group(request, self.designs, schedules, row)
         overlaps = bool(schedules.overlaps[row] or request.must_overlap)
         return {
-            "group_size": group if shares_operands and group < schedules.tiles_m[row] else 0,
+            "group_size": group if shares_operands and group < tiles_m else 0,
             "xcds": target.xcds if shares_operands and target.xcds > 1 else 0,
             "split_k": int(schedules.split_k[row]),
             "persistent": overlaps and not request.must_loop,

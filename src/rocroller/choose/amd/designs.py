@@ -114,7 +114,8 @@ def every_tile(request: Request) -> Tiles:
     keep &= np.any(divides, axis=0) | (tiles.area <= _MOST_PARTIAL_SUMS // 4)  # or along k
     keep &= tiles.n % request.command.longest_block == 0
     for operand in request.operands:
-        keep &= takes_whole_blocks(tiles.extent(operand.axis), 1, operand.block[0], is_rows=False)
+        own = tiles.extent(operand.axis) / request.parts_along(operand.axis)  # of each product
+        keep &= (own % 16 == 0) & takes_whole_blocks(own, 1, operand.block[0], is_rows=False)
         enough = request.sizes[operand.axis] >= _LEAST_WEIGHT_ROWS * request.target.compute_units
         if operand.dequantising and enough:  # with fewer rows, the activations take the most time
             keep &= tiles.extent(operand.axis) >= _LEAST_WEIGHT_ROWS
@@ -244,7 +245,8 @@ def _suits(request: Request, shapes: Divisions, instruction: MatrixInstruction) 
     keep &= shapes.n % (shapes.waves_n * _stored_together(request, instruction)) == 0
     k_step = instruction.k
     for operand in request.operands:
-        extent, waves = shapes.extent(operand.axis), shapes.waves_along(operand.axis)
+        extent = shapes.extent(operand.axis) / request.parts_along(operand.axis)
+        waves = shapes.waves_along(operand.axis)
         keep &= extent % (waves * instruction.size) == 0
         if blocking := operand.tensor.blocking:
             wave_rows = np.maximum(extent // waves, 1)

@@ -29,6 +29,7 @@ _L1_LINES = 256
 _STRADDLED = 0.75  # more lines that a run touches, on average, if it is not whole ones
 _MATRIX_READ_CYCLES = 8  # at most, for which a matrix instruction holds up vector ones
 _CLOCK_ITERATIONS = 3
+_SEARCH = 250  # instructions, as counted in a kernel, that find a tile's group
 
 
 class _Instructions(NamedTuple):
@@ -91,11 +92,12 @@ def _instructions(candidates: Candidates, c: Constants) -> _Instructions:
     lds_buffers = _where(resources.lds_traffic > 0, designs.stages)
     buffers = np.maximum(np.maximum(lds_buffers, designs.prefetch), 1)
     setup = c.setup * (len(request.operands) + 1)
+    setup = setup + (_SEARCH if request.command.groups else 0)
     prologue = setup + resources.accesses * (1 + c.filling * buffers)
 
     # The back end puts many accumulators in AGPRs, and each use of one then takes a move.
     moves = _where((resources.accumulators > VGPRS // 4) & (designs.waves_per_simd == 1), 1)
-    operations = c.result_operation * len(request.command.nodes)
+    operations = c.result_operation * len(request.epilogue)
     wave_sums = 2 * (designs.k_waves - 1)  # a read from LDS and an addition
     epilogue = c.epilogue + resources.accumulators * (operations + moves + wave_sums)
     # An addition for each result, a load for every four, and a move each way.
@@ -211,7 +213,8 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
     port, run = _port(candidates, c), store_run(request, designs)
     writing = _writing(request, _result_bytes(request), c) / schedules.rounds
     stores = _overlapped(writing, port, c.port_exposed)
-    restart = (latency + c.workgroup_start) / schedules.together
+    looking_up = request.look_ups * latency
+    restart = (looking_up + latency + c.workgroup_start) / schedules.together
 
     # The K tiles that are loaded ahead of the stores are multiplied while those leave.
     threads = designs.waves * request.target.wave_size
@@ -219,7 +222,7 @@ def _between_tiles(candidates: Candidates, k_tile: _KTile, latency: float, c: Co
     deferred = np.minimum(in_loop * run * threads / designs.area, 1)
     hidden = c.hiding_trips * np.minimum(designs.stages, schedules.k_tiles) * k_tile.compute
     exposed = np.maximum(stores * (1 - deferred) - hidden, 0) + deferred * port
-    overlapping = stores + (schedules.rounds - 1) * exposed
+    overlapping = stores + (schedules.rounds - 1) * exposed + schedules.rounds * looking_up
     return np.where(schedules.overlaps, overlapping, schedules.rounds * (stores + restart))
 
 

@@ -25,6 +25,7 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 SHORTLIST = 12  # tiles that get real designs
+_EVEN_WEIGHT = 0.5  # of the time with equal groups, beside that with random ones
 
 
 def ranked(
@@ -34,9 +35,10 @@ def ranked(
     fixed: Mapping[str, Any],
     count: int,
     most_results: float = math.inf,
+    parts: tuple[int, int] = (1, 1),
 ) -> list[Solution]:
     """The `count` Solutions that promise most, the best first. No tile and split comes thrice."""
-    return ranked_by(FITTED, Request(command, target, sizes, fixed), count, most_results)
+    return ranked_by(FITTED, Request(command, target, sizes, fixed, parts), count, most_results)
 
 
 def ranked_by(
@@ -54,7 +56,7 @@ def ranked_by(
     if not len(designs.m):
         return [Solution(**request.fixed)]  # generating it says what conflicts
     candidates = _candidates(request, designs, resources, _usable(request, designs, resources))
-    return _best(candidates, cycles(candidates, constants), count)
+    return _best(candidates, _times(candidates, constants), count)
 
 
 def check(command: Command, solution: Solution, target: Target) -> None:
@@ -65,12 +67,20 @@ def check(command: Command, solution: Solution, target: Target) -> None:
         passes.run(each)
 
 
+def _times(candidates: Candidates, constants: Constants) -> Column:
+    """One kernel serves any groups, so it should suit equal ones as well as random ones."""
+    times = cycles(candidates, constants)
+    if candidates.request.command.groups:
+        return times + _EVEN_WEIGHT * cycles(candidates.with_even_groups(), constants)
+    return times
+
+
 def _shortlist(constants: Constants, request: Request, tiles: Tiles, count: int) -> Tiles:
     """The tiles whose ideal designs are the fastest."""
     designs = ideal_designs(request, tiles)
     resources = ideal_resources(request, designs)
     candidates = _candidates(request, designs, resources, usable=resources.resident > 0)
-    in_order = candidates.designs.take(np.argsort(cycles(candidates, constants)))
+    in_order = candidates.designs.take(np.argsort(_times(candidates, constants)))
     distinct = dict.fromkeys(zip(in_order.m.tolist(), in_order.n.tolist(), strict=True))
     return Tiles(*np.array(list(distinct)[:count], np.int64).T)
 
@@ -107,7 +117,7 @@ def _without_oversized(request: Request, designs: Designs, keep: Column) -> Colu
     """Leaves out tiles that are mostly outside the problem, if smaller ones exist."""
     for axis in "mnk":
         extent = designs.extent(axis)
-        smaller = keep & (extent < 2 * request.sizes[axis])
+        smaller = keep & (extent < 2 * request.longest(axis))
         keep = smaller if smaller.any() else keep & (extent == extent[keep].min())
     return keep
 

@@ -7,16 +7,22 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rocroller.amd.asm.select import AmdWave
 from rocroller.amd.dequantise import Dequantiser, Stored
 from rocroller.amd.fit import candidates, path_field
 from rocroller.amd.wave import Field, bytes_of
+from rocroller.choose.amd.columns import Column
+from rocroller.choose.groups import GroupSizes
 from rocroller.command import Command, Product, Tensor
+from rocroller.command.node import in_order
 from rocroller.dtypes import DType, bf16
 from rocroller.program.dots import lacks_mx
 from rocroller.target import Target
 
 LINE_BYTES = 128
+_DEVIATIONS = 3  # from a group's mean size, when rows are dealt at random
 _LANE_CODES = 32  # of 4 bits, in one access
 
 
@@ -50,23 +56,69 @@ class OperandPath(NamedTuple):
 
 
 class Request:
-    """One GEMM on one chip. `fixed` has the fields of the Solution that the caller has set."""
+    """One GEMM on one chip. `fixed` has the fields of the Solution that the caller has set.
+    Each wave's share of a tile must divide in `parts` along m and n, one for each of some products.
+
+    With groups, `sizes` are those of a batch: of the groups that have rows, at their mean size.
+    Rows are taken to be dealt to them at random, or else `evenly`.
+    """
 
     def __init__(
-        self, command: Command, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+        self,
+        command: Command,
+        target: Target,
+        sizes: Mapping[str, int],
+        fixed: Mapping[str, Any],
+        parts: tuple[int, int] = (1, 1),
+        evenly: bool = False,
     ) -> None:
         assert command.product
-        self.command, self.target, self.fixed = command, target, fixed
-        self.sizes = {axis: max(size, 1) for axis, size in sizes.items()}
+        self.command, self.target, self.fixed, self.parts = command, target, fixed, parts
+        self.sizes: dict[str, float] = {axis: max(size, 1) for axis, size in sizes.items()}
+        self._given, self._at_random = sizes, None
+        if command.groups:
+            groups = GroupSizes(max(sizes["b"], 1), max(sizes["m"], 1))
+            self._at_random = None if evenly else groups
+            used = min(groups) if evenly else groups.used
+            self.sizes |= {"b": used, "m": groups.rows / used}
         self.types = command.product.types
         offered = candidates(self.types, target)  # the fastest first
         self.operands = tuple(_operands(command.product, target, fixed))
         self.widest_bits = max(operand.bits for operand in self.operands)
         self.dequantises = any(operand.dequantising for operand in self.operands)
         self.instructions = [i for i in offered if i.shape == fixed.get("instruction")] or offered
+        self.epilogue = in_order(value for _, value in command.outputs)
+
+    def parts_along(self, axis: str) -> int:
+        return self.parts["mn".index(axis)]
+
+    def dealt_evenly(self) -> Request:
+        return Request(self.command, self.target, self._given, self.fixed, self.parts, evenly=True)
+
+    @property
+    def look_ups(self) -> int:
+        """Loads that a tile's first ones wait for, in turn: of its group, and then of its rows."""
+        groups = self.command.groups
+        return (2 if groups.rows else 1) if groups else 0
 
     def bytes_of(self, operand: OperandPath) -> float:
         return self.sizes["b"] * self.sizes[operand.axis] * self.sizes["k"] * operand.bits / 8
+
+    def tiles(self, axis: str, extents: Column) -> Column:
+        """Along an axis, for each of the batch; with groups, the mean."""
+        if not (groups := self._at_random) or axis != "m":
+            return np.ceil(self.sizes[axis] / extents)
+        heights, rows = np.unique(extents, return_inverse=True)
+        blocks = np.array([groups.blocks(int(height)) for height in heights])
+        return (blocks / groups.used).astype(np.float32)[rows]
+
+    def longest(self, axis: str) -> float:
+        """The size along an axis; with groups, one that few of them pass."""
+        size = self.sizes[axis]
+        return size + _DEVIATIONS * math.sqrt(size) if self._at_random and axis == "m" else size
+
+    def is_gathered(self, operand: OperandPath) -> bool:
+        return bool(self.command.groups and self.command.groups.rows) and operand.axis == "m"
 
     def may_skip_lds(self, operand: OperandPath) -> bool:
         """Whether it is for the chooser to say if each wave loads the operand's fragments."""

@@ -20,6 +20,7 @@ from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WOR
 VGPRS = 256
 _SPARE_REGISTERS = 14
 _SPARE_IF_ALIGNED = 10  # of those, what only unaligned operands take
+_GATHERING = 4  # registers
 _SMALL_TILE = 2**14  # results
 _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
@@ -111,6 +112,11 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         overlapping = overlapping + np.where(has_agprs, in_agprs, 0)
     idle = room - np.maximum(vgprs, overlapping) + np.where(narrow > 0, 0, _SPARE_IF_ALIGNED)
     idle_agprs = budget - room - accumulators if target.accumulators == "unified" else 0 * idle
+    if request.types.scaled_depth and target.accumulators == "unified":
+        # If fragments move to AGPRs, so do those that skip LDS, and the deferred results too.
+        moved = sum(np.where(use.in_lds, use.fragments, use.carried) for use in uses.values())
+        idle, idle_agprs = (np.minimum(x, VGPRS - moved) for x in (idle, idle_agprs))
+        idle_agprs = np.maximum(idle_agprs, 0)
 
     return Resources(
         accumulators=accumulators,
@@ -159,7 +165,8 @@ def vector_registers(request: Request, designs: Designs) -> Column:
     """A lane's, for all that the epilogue loads for each row or each column."""
     words = {axis: _repeats(designs, axis) for axis in "mn"}
     words[request.command.fast_axis] *= _lane_results(request, designs)
-    vectors = [x for x in request.command.inputs if not {"m", "n"} <= set(x.axes)]
+    inputs = {node.source for node in request.epilogue if node.op in ("load", "gather")}
+    vectors = [x for x in inputs if not {"m", "n"} <= set(x.axes)]
     along = (words[axis] for x in vectors for axis in x.axes if axis in words)
     return sum(along, np.zeros(len(designs.m)))
 
@@ -229,12 +236,11 @@ def _epilogue_registers(
     request: Request, designs: Designs, budget: Column, accumulators: Column
 ) -> Column:
     """Loads on their way, values being computed, and addresses. A small tile needs fewer."""
-    command = request.command
-    loads = [node for node in command.nodes if node.op == "load"]
+    loads = [node for node in request.epilogue if node.op == "load"]
     loaded = min(len(loads), 2) * np.minimum(budget // REGISTERS_PER_LOADED_WORD, MOST_LOADED_WORDS)
     if all(len({"m", "n"} & set(node.source.axes)) < 2 and not node.args for node in loads):
         loaded = np.minimum(loaded, vector_registers(request, designs))
-    computed = min(8 * len(command.nodes), 72)
+    computed = min(8 * len(request.epilogue), 72)
     return np.minimum(loaded + computed + 16, 8 * accumulators + 32)
 
 
@@ -279,7 +285,11 @@ def _use(
     elif operand.is_scale and operand.tensor.blocking:
         loads = np.minimum(loads, words)
 
-    offsets = np.minimum(np.where(in_lds, fills, loads), KEPT_OFFSETS)
+    offsets = np.where(in_lds, fills, loads)
+    # A gathered row's offset cannot be recomputed, and its position is held until that is made.
+    offsets = (
+        offsets + _GATHERING if request.is_gathered(operand) else np.minimum(offsets, KEPT_OFFSETS)
+    )
     offsets = offsets + (0 if operand.is_scale and operand.tensor.blocking else 2)
     reading = np.where(in_lds, _reading(request, layout, operand, repeats, words), 0)
     is_narrow = operand.tensor.align < 4 and not operand.tensor.blocking

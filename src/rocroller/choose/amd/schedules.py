@@ -88,9 +88,17 @@ def schedules_of(
     )
 
 
-def swizzle_group(target: Target, designs: Designs, schedules: Schedules, row: int) -> int:
+def most_tiles_m(request: Request, designs: Designs, schedules: Schedules, row: int) -> int:
+    """That share a matrix B. Any one group may get all the rows."""
+    if not request.command.groups:
+        return int(schedules.tiles_m[row])
+    return math.ceil(request.sizes["b"] * request.sizes["m"] / designs.m[row])
+
+
+def swizzle_group(request: Request, designs: Designs, schedules: Schedules, row: int) -> int:
     """The rows of tiles that an XCD should work on at once, so that it covers about a square."""
-    tiles_m, tiles_n = int(schedules.tiles_m[row]), int(schedules.tiles_n[row])
+    tiles_m, tiles_n = most_tiles_m(request, designs, schedules, row), int(schedules.tiles_n[row])
+    target = request.target
     room = compute_units(target) * int(schedules.concurrent[row])
     at_once = min(min(int(schedules.workgroups[row]), room) / target.xcds, tiles_m * tiles_n)
     square = math.sqrt(at_once * int(designs.n[row]) / int(designs.m[row]))
@@ -99,4 +107,4 @@ def swizzle_group(target: Target, designs: Designs, schedules: Schedules, row: i
 
 
 def _tile_counts(request: Request, designs: Designs) -> list[Column]:
-    return [np.ceil(request.sizes[axis] / designs.extent(axis)) for axis in "mnk"]
+    return [request.tiles(axis, designs.extent(axis)) for axis in "mnk"]
