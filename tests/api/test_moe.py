@@ -198,6 +198,7 @@ def test_a_function_may_branch_on_its_numbers_and_leave_a_value_out():
         ({"activation": "swish"}, "give one of .*silu"),
         ({"activation": None}, "activation must be a name"),
         ({"activation": rr.silu}, r"function of \(gate, up\)"),
+        ({"activation": rr.leaky_relu}, r"function of \(gate, up\)"),
         ({"activation": lambda gate, up: 1}, "must return one value"),
         ({"activation": lambda gate, up: (gate, up)}, "must return one value"),
         ({"activation": lambda gate, up: gate * X[0, :32]}, "one element of gate and up"),

@@ -81,6 +81,12 @@ def test_the_product_equals_pytorchs(device):
     assert_close(found[:9], torch._grouped_mm(x, w.mT, offsets)[:9].float())
 
 
+@pytest.mark.parametrize("function", [torch.nn.SiLU(), torch.nn.functional.silu, torch.relu])
+def test_a_function_of_the_gate_alone_is_refused(function):
+    with pytest.raises(rr.Error, match=r"function of \(gate, up\)"):
+        rr.moe(*operands("cpu", 5), function)
+
+
 def test_a_backward_pass_raises(device):
     x, w, *others = operands(device, 5)
     w.requires_grad_()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from rocroller.api import closures, linear
+from rocroller.api import closures, forms, linear
 from rocroller.api.language import operations
 from rocroller.api.language.terms import Term, TraceState, broadcast
 from rocroller.api.language.value import Value
@@ -60,15 +60,21 @@ def applied(activation: Activation, gate: Value, up: Value) -> Value:
 
 
 def _check(role: str, function: Any) -> None:
-    try:
-        inspect.signature(function).bind("gate", "up")
-    except TypeError:
+    if not _needs_two(function.forward if forms.is_module(function) else function):
         raise Error(
             f"{role} must be a name such as 'silu', or a function of (gate, up) such as "
             "lambda gate, up: rr.silu(gate) * up"
-        ) from None
-    except ValueError:  # a built-in
-        pass
+        )
+
+
+def _needs_two(function: Any) -> bool:
+    """One that can do without a second, as `rr.leaky_relu`, would take up for its option."""
+    try:
+        signature = inspect.signature(function)
+        given = signature.bind("gate", "up").arguments
+    except (TypeError, ValueError):  # the latter for a built-in, which a lambda can call
+        return False
+    return all(signature.parameters[name].default is inspect.Parameter.empty for name in given)
 
 
 def _graph_of(role: str, function: Callable[..., Any], tracer: TraceState) -> Node:
