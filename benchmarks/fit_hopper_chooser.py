@@ -33,7 +33,7 @@ from rocroller import driver
 from rocroller.api.problem import state
 from rocroller.choose import several
 from rocroller.choose.hopper.cost import Candidate, GemmShape
-from rocroller.choose.hopper.gemm import check, ranked_by
+from rocroller.choose.hopper.gemm import candidates, check, ranked_by
 from rocroller.choose.hopper.rates import FITTED, FITTED_FILE, Rates
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
@@ -94,7 +94,6 @@ START = Rates(
     search=500,
     gathered_line=0.5,
     drift=1.2,
-    ping_pong_drift=1.2,
     empty_heat=0.8,
     last_round=0.5,
     group_memory=1,
@@ -132,7 +131,7 @@ OTHER_SEARCH = chooser_fit.Search(OTHER_START, most={"code_wait": 1}, prior_weig
 # Those of groups come last, and are fitted to times of their own.
 GroupRates = namedtuple(
     "GroupRates",
-    "search gathered_line drift ping_pong_drift empty_heat last_round group_memory group_blend",
+    "search gathered_line drift empty_heat last_round group_memory group_blend",
 )
 GROUP_START = GroupRates(*(getattr(START, name) for name in GroupRates._fields))
 GROUP_SEARCH = chooser_fit.Search(GROUP_START, {"empty_heat": 1, "last_round": 1}, prior_weight=0.1)
@@ -373,15 +372,29 @@ def print_clusters():
         print(f"Clusters of {size} can use {count * size} multiprocessors.")
 
 
+def as_ranked(problem, solutions):
+    """The model's problem, and its Candidates. Two products count as one of twice the width."""
+    command, sizes, count = command_of(problem), problem.sizes, len(command_of(problem).products)
+    if count > 1:
+        command, sizes = several.with_one_product(command, count), sizes | {"n": count * problem.n}
+    joint = (replace(x, tile=(x.tile[0], count * x.tile[1], x.tile[2])) for x in solutions)
+    fields = ([getattr(x, name) for name in Candidate._fields] for x in joint)
+    return GemmShape.of(command, TARGET, sizes), [*map(Candidate._make, fields)]
+
+
+def offered(problem, times):
+    """Without the Solutions that groups rule out. They stay rivals of the picks."""
+    if not isinstance(problem, GroupedProblem):
+        return times
+    shape, own = as_ranked(problem, times)
+    possible = {*candidates(shape, {}, (1, 1 + problem.is_gated))}
+    return {x: times[x] for x, its in zip(times, own, strict=True) if its in possible}
+
+
 def estimator(problem, solutions):
     """A function from rates to the cycles of each Solution."""
-    command, sizes = command_of(problem), problem.sizes
-    if command.products[1:]:  # which are ranked as one, of twice the width
-        command, sizes = several.with_one_product(command, 2), sizes | {"n": 2 * problem.n}
-        solutions = [replace(x, tile=(x.tile[0], 2 * x.tile[1], x.tile[2])) for x in solutions]
-    shape = GemmShape.of(command, TARGET, sizes)
-    candidates = [Candidate(*(getattr(s, name) for name in Candidate._fields)) for s in solutions]
-    return lambda rates: np.hstack([shape.cycles(each, rates) for each in candidates])
+    shape, own = as_ranked(problem, solutions)
+    return lambda rates: np.hstack([shape.cycles(each, rates) for each in own])
 
 
 def fitted(times):
@@ -402,8 +415,9 @@ def refitted(rates, search, times):
             lambda some, estimate=estimate: estimate(with_rest(some)),
             np.array(list(own.values())) * TARGET.clock_mhz,
         )
-        for problem, own in times.items()
+        for problem, timed in times.items()
         if problem.use == "fit"
+        for own in [offered(problem, timed)]
         for estimate in [estimator(problem, own)]
     ]
     return with_rest(search.fitted(cases))
@@ -411,6 +425,7 @@ def refitted(rates, search, times):
 
 def timed_pick(problem, solutions, rates):
     """The best by these rates, of the Solutions that were timed."""
+    solutions = offered(problem, solutions)
     return list(solutions)[np.argmin(estimator(problem, solutions)(rates))]
 
 
@@ -438,10 +453,10 @@ def report_tests(times, rates):
     for problem, own in times.items():
         old, new = next(iter(own)), pick(problem, rates)
         if new not in own:
-            print(f"  {problem!s:24} not timed: {new}")
+            print(f"  {problem!s:32} not timed: {new}")
             continue
         ratio = "same pick" if new == old else f"{own[new] / own[old]:.3f}"
-        print(f"  {problem!s:24} {ratio:10} regret {own[new] / min(own.values()):.3f}")
+        print(f"  {problem!s:32} {ratio:10} regret {own[new] / min(own.values()):.3f}")
 
 
 def fit(path, groups, write):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
@@ -20,7 +19,10 @@ from rocroller.target import Target
 
 _TRIED = 24  # of the single product's best
 
-Rank = Callable[[Command, Target, Mapping[str, int], Mapping[str, Any], int, float], list[Solution]]
+Rank = Callable[
+    [Command, Target, Mapping[str, int], Mapping[str, Any], int, float, tuple[int, int]],
+    list[Solution],
+]
 
 
 def ranked(
@@ -33,14 +35,13 @@ def ranked(
     count: int,
     most_results: float,
 ) -> list[Solution]:
-    """`rank` is a maker's chooser for one product, and `check` refuses what does not fit."""
+    """`rank` is a maker's chooser for one product, which is also told in how many parts its tile
+    will be cut along m and n. `check` refuses what does not fit."""
     main = [product for product in command.products if product.depth == "k"]
     a, b = (len({getattr(product, side) for product in main}) for side in "ab")
     joint_sizes, joint_fixed = {**sizes, "m": sizes["m"] * a, "n": sizes["n"] * b}, dict(fixed)
     if tile := fixed.get("tile"):
         joint_fixed["tile"] = (tile[0] * a, tile[1] * b, tile[2])
-    if target.is_amd:  # on fewer waves, a tile would take registers that were never counted
-        rank = partial(rank, parts=(a, b))  # type: ignore[call-arg]
     joint = rank(
         with_one_product(command, b),
         target,
@@ -48,13 +49,12 @@ def ranked(
         joint_fixed,
         max(_TRIED, count),
         most_results * a * b,
+        (a, b),
     )
     if len(main) < len(command.products):  # what an opening loop rules out, or may
         joint = [_without_overlap(solution) for solution in joint]
         joint += [replace(solution, k_waves=1) for solution in joint]
     shared_out = [each for solution in joint for each in _shared_out(solution, (a, b))]
-    if command.groups:  # a Solution on fewer waves is not the one that was ranked
-        shared_out = [*shared_out[::2], *shared_out[1::2]]
 
     def checked(solution: Solution) -> Solution:
         check(command, solution, target)

@@ -159,18 +159,25 @@ class GroupedWork(WorkSchedule):
         return self._tiles * (self._host("splits", self._splits) if self.shares_tiles else 1)
 
     def _in_bands(self, block: _Block, tile: Int) -> tuple[Int, Int]:
-        """The row and column of a group's tile. Those that run together share its matrix."""
-        solution, across = self._solution, self._counts["n"]
+        """The row and column of a group's tile. Those that run together share its matrix.
+
+        Each band reads the whole matrix, so a few blocks that are left over join the last.
+        """
+        solution, across, machine = self._solution, self._counts["n"], self._machine
         if solution.group_axis == "n":
             return self._divide(tile, "tiles_n", across)
-        most = maximum(_EXACT_QUOTIENTS // maximum(across, 1), 1)
+        most = maximum(_EXACT_QUOTIENTS // 2 // maximum(across, 1), 1)
         height = minimum(self._group_size, most) if solution.group_size else most
-        band, within = self._divide(self._machine.materialize(tile), "band_tiles", height * across)
-        first = band * self._host("band_height", height)
-        left = ceil_div(maximum(block.end - block.start, 0), self._rows) - first
-        rows = self._machine.materialize(
-            minimum(maximum(left, 1), self._host("band_height", height))
+        tile, blocks = map(
+            machine.materialize, (tile, ceil_div(maximum(block.end - block.start, 0), self._rows))
         )
+        usual, tiles_n = self._host("band_height", height), self._host("tiles_n", across)
+        first = self._divide(tile, "band_tiles", height * across)[0] * usual
+        joins = select(less(0, first), less(2 * (blocks - first), usual), 0)
+        first = machine.materialize(maximum(first - select(joins, usual, 0), 0))
+        left = maximum(blocks - first, 1)
+        rows = machine.materialize(select(less(2 * (left - usual), usual), left, usual))
+        within = machine.materialize(maximum(tile - first * tiles_n, 0))
         column = self._quotient(within, rows)
         return first + within - column * rows, column
 

@@ -344,8 +344,7 @@ class _Cost:
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
                 unmerged = unmerged * rates.neighbour
             requests.append(min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged)
-        drift = rates.drift * (rates.ping_pong_drift if candidate.ping_pong else 1)
-        return problem.lines(*requests) * (drift if problem.groups else 1)
+        return problem.lines(*requests) * (rates.drift if problem.groups else 1)
 
     def _from_memory(self) -> float:
         """Each line of the operands comes once, and the rounds share that time."""

@@ -46,6 +46,7 @@ _WIDEST = {64: 256, 128: 256, 192: 192, 256: 192}  # by rows, for 16-bit operand
 # A cluster's size, the splits of K and the rounds, that a tile's width may be cut to fit.
 _FILLINGS = ((4, 1, 1), (1, 2, 1), *((1, 1, rounds) for rounds in range(1, 9)))
 _GROUP_DEVIATIONS = 2.5  # of a group's rows from their mean, which one group in 160 exceeds
+_MOST_GATHERED_ROWS = 192
 _MOST_PADDED_BYTES = 500 * 2**20
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
@@ -62,9 +63,10 @@ def ranked(
     fixed: Mapping[str, Any],
     count: int,
     most_results: float = math.inf,
+    parts: tuple[int, int] = (1, 1),
 ) -> list[Solution]:
     """The best `count` Solutions for a product, best first."""
-    return ranked_by(FITTED, command, target, sizes, fixed, count, most_results)
+    return ranked_by(FITTED, command, target, sizes, fixed, count, most_results, parts)
 
 
 def ranked_by(
@@ -75,15 +77,18 @@ def ranked_by(
     fixed: Mapping[str, Any],
     count: int,
     most_results: float = math.inf,
+    parts: tuple[int, int] = (1, 1),
 ) -> list[Solution]:
     problem = GemmShape.of(command, target, sizes)
-    every = candidates(problem, fixed)
+    every = candidates(problem, fixed, parts)
     small = [each for each in every if each.area <= most_results]
     in_order = sorted(small or every, key=lambda each: problem.cycles(each, rates))
     return first_that_fit(in_order, lambda x: complete(x, problem, command, target, fixed), count)
 
 
-def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
+def candidates(
+    problem: GemmShape, fixed: Mapping[str, Any], parts: tuple[int, int] = (1, 1)
+) -> list[Candidate]:
     kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
     if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
         kept.setdefault("split_k", 1)
@@ -96,7 +101,23 @@ def candidates(problem: GemmShape, fixed: Mapping[str, Any]) -> list[Candidate]:
     for name, value in kept.items():  # candidates that were made for a value suit it best
         matching = [each for each in found if getattr(each, name) == value]
         found = matching or [each._replace(**{name: value}) for each in found]
+    found = [each for each in found if _suits_parts(each, problem, parts)] or found
     return list(dict.fromkeys(found))
+
+
+def _suits_parts(candidate: Candidate, problem: GemmShape, parts: tuple[int, int]) -> bool:
+    """Whether each product's part of the tile runs as the whole was ranked.
+
+    A part that is left without 64 rows for each warpgroup is turned, if its columns allow. Codes
+    would then be dequantised by the producer. Otherwise it gets fewer warpgroups.
+    """
+    rows, columns = candidate.warpgroup_tile(problem.weights)
+    side = problem.weights
+    if side is None:
+        side = int(rows != candidate.tile[0] / candidate.waves[0])
+    if rows % (ROWS * parts[side]) == 0:
+        return True
+    return not problem.groups and (problem.weights is None or columns % ROWS != 0)
 
 
 def _paddings(problem: GemmShape, kept: Mapping[str, Any]) -> Iterator[tuple[bool, bool]]:
@@ -127,7 +148,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
     for (rows, warpgroups, ping_pong, widths), turn in product(geometries, turns):
         for columns in sorted({*widths, *_filling_widths(problem, rows, turn, ping_pong)}):
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
-            if prune and _is_hopeless(problem, m, n):
+            if prune and (_is_hopeless(problem, m, n) or _suits_no_groups(problem, m, ping_pong)):
                 continue
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
@@ -143,7 +164,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
 def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -> Iterator[int]:
     """The narrowest tiles that need only so many rounds, where the rounds are few."""
     if problem.groups:
-        yield from _widths_for_groups(problem, rows) if turn < 0 and not ping_pong else ()
+        yield from _widths_for_groups(problem, rows) if turn < 0 else ()
         return
     if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
         return
@@ -181,6 +202,12 @@ def _is_hopeless(problem: GemmShape, m: int, n: int) -> bool:
     )
     is_small = m * n < 96 * 128 and problem.element_bytes < 4 and not problem.copies
     return m > 2 * problem.m + 128 or n > 2 * problem.n + 128 or (is_large and is_small)
+
+
+def _suits_no_groups(problem: GemmShape, m: int, ping_pong: bool) -> bool:
+    """Ping-pong seldom won by measurement, and often lost far. The producer's registers cannot
+    hold the rows of a taller tile that it gathers."""
+    return bool(problem.groups) and (ping_pong or (problem.gathers and m > _MOST_GATHERED_ROWS))
 
 
 def _schedules(

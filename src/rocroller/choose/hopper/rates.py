@@ -53,7 +53,6 @@ class Rates(NamedTuple):
     search: float  # for a consumer to find its next tile's group
     gathered_line: float  # beside `incoming_line`
     drift: float  # how much more of the requests reach L2, since workgroups are not in step
-    ping_pong_drift: float  # and how much more again
     empty_heat: float  # the share of a product's time that a row of zeros still takes
     last_round: float  # what an expected share of a round adds, since the true count varies
     group_memory: float  # how much longer memory takes, since it has seldom all to itself
