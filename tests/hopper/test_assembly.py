@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import gemms
 from support.gemms import Blocks, Gemm
+from support.groups import Grouped
 from support.hopper import ELEMENTWISE, SHARED_DESIGNS, VARIANTS, Variant
 from support.layers import LORAS, PRODUCTS, ROWS, VIEWS
 
@@ -168,3 +169,13 @@ def test_chosen_attention(assemble, depth, kind):
         function = lambda q, x, table, n, starts: rr.paged_attention(q, x, x, table, n, starts)  # noqa: E731
         args = [rr.spec((tokens, 32, depth), rr.bf16), cache, *tables]
     assert faults(assemble(rr.compile(function, *args, arch="sm_90a").assembly)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [8, 512, 4096, 32768, 2**18])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("weights", ["bf16", "fp8", "int4", "mxfp4"])
+def test_chosen_grouped_kernel(assemble, weights, gated, rows):
+    options = {"sources": 9 * gated, "gated": gated, "bias": True}
+    case = Grouped.of("sm_90a", (rows, 1536, 2048), [0] * 128, weights, "bf16", **options)
+    assert faults(assemble(case.generate().assembly)) == []

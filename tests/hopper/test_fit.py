@@ -26,3 +26,11 @@ def test_the_stored_rates_are_the_fit_of_the_stored_times(script):
     pytest.importorskip("scipy")
     rates = script.fitted(script.read_times(script.TIMES))
     assert rates._asdict() == pytest.approx(FITTED._asdict(), rel=0.01)  # the third figure
+
+
+@pytest.mark.slow
+def test_the_rates_for_groups_are_the_fit_of_their_times(script):
+    """After a change to the cost model, run the same command with --groups."""
+    pytest.importorskip("scipy")
+    rates = script.fitted(script.read_times(script.GROUP_TIMES, groups=True))
+    assert rates._asdict() == pytest.approx(FITTED._asdict(), rel=0.01)

@@ -1,13 +1,17 @@
 """The variants of Hopper kernels. CI assembles each, and the `gpu` tests run each."""
 
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 import rocroller as rr
 from rocroller.command.reference import cast
+from rocroller.errors import InternalError
 from support.attention import random_problem
+from support.gemms import Blocks
+from support.groups import random_grouped
 
 
 class Variant(NamedTuple):
@@ -238,3 +242,54 @@ def check_every_code_of_a_cache(cache, dtype):
     q, tables = np.zeros((1, 1, 16), dtype.numpy), (np.int32([[0]]), np.int32([1]))
     out = rr.paged_attention(q, np.zeros_like(v[..., :16]), v, *tables, arch="sm_90a")
     np.testing.assert_array_equal(out[0, 0].astype(float), v[0, 0, 0].astype(float))
+
+
+GROUP_TILES = [
+    ((8, 128, 128), (1, 2)),
+    ((16, 64, 256), (1, 1)),
+    ((64, 64, 32), (1, 1)),
+    ((128, 64, 64), (2, 1)),
+    ((72, 128, 64), (1, 2)),
+    ((48, 192, 128), (1, 3)),
+]
+GROUP_SCHEDULES = [
+    {},
+    {"persistent": True, "workgroups": 3, "group_size": 2},
+    {"persistent": True, "workgroups": 4, "cluster": (2, 1)},
+    {"persistent": True, "workgroups": 4, "cluster": (1, 2), "group_axis": "n"},
+    {"persistent": True, "workgroups": 2, "ping_pong": True},
+    {"split_k": 2},
+    {"split_k": 2, "split_in_cluster": True},
+]
+# Formats whose rows the producer's threads copy in other ways.
+RARE_GROUP_FORMATS = [
+    {"a": "f32", "b": "f32"},
+    {"a": "fp4", "b": "fp4", "scales": ("separate", "separate")},
+    {"a": "i8", "b": "i8", "scales": (Blocks((1, 32)), Blocks((1, 32)))},
+    {"a": "f16", "b": "fp8", "scales": (None, Blocks((1, 32), "f16"))},
+]
+
+
+def run_random_groups(seed, gpu, most_rows, most_used, launches=1):
+    """Whether it ran, on the card or the simulator. If so, it was right."""
+    case, pick = random_grouped(seed, "sm_90a", most_rows), random.Random(seed)
+    step = most_rows // most_used + 1  # so that only so many groups have rows
+    case = replace(case, ends=tuple(min(end + -end % step, case.ends[-1]) for end in case.ends))
+    if pick.random() < 0.7:
+        fields = {"stages": pick.randint(2, 4), "store_lds": pick.random() < 0.7}
+        fields |= pick.choice(GROUP_SCHEDULES)
+        case = replace(case, solution=rr.Solution(*pick.choice(GROUP_TILES), **fields))
+    if case.gemm.scales != (None, None) and pick.random() < 0.3:
+        rare = {"scales": (None, None), **pick.choice(RARE_GROUP_FORMATS)}
+        case = replace(case, gemm=replace(case.gemm, **rare))
+    if pick.random() < 0.15:
+        wild = [-(2**31), -1, 2**31 - 1, case.extents["m"] + 1, 0, 7]
+        case = replace(case, ends=tuple(pick.choice([end, end, *wild]) for end in case.ends))
+    try:
+        kernel = case.generate()
+    except rr.Error as error:
+        assert not isinstance(error, InternalError) and case.solution
+        return False
+    for _ in range(launches):  # a second finds a used workspace
+        case.check(kernel, seed, gpu)
+    return True

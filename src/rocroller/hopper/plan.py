@@ -25,8 +25,7 @@ from rocroller.solution.solution import shares_tiles
 BARRIER_BYTES = 512
 WARP_COLUMNS = 64  # of a vector, that a warp holds in one register for each lane
 _MAX_EARLY_REGISTERS = 16
-# Consumers -> registers, where the producer both finds groups and copies scales, and they can spare.
-_FOR_SEARCH_AND_SCALES = {2: (208, 88), 3: (144, 80)}
+_BESIDE_BUSIEST_PRODUCER = (208, 88)  # the registers of two consumers, and its own
 
 
 def wide_chunk(columns: int, is_transposed: bool) -> int:
@@ -238,9 +237,9 @@ class HopperPlan(Tiling):
         """For each consumer thread and each producer thread; 0 for an even share."""
         if self.copies and self.stores_operands:
             return even_registers(self.threads), 0
-        roomy = _FOR_SEARCH_AND_SCALES.get(self.consumers)
-        if roomy and self.dots.program.groups and self.scale_tables and self.idle_registers >= 64:
-            return roomy
+        is_busiest = self.interleaves and self.gathered_operands and self.consumers == 2
+        if is_busiest and self.idle_registers >= 64:
+            return _BESIDE_BUSIEST_PRODUCER
         held = self.loop_registers if self.dtype is f32 else self.accumulators
         return shared_out_registers(self.consumers, held, self.has_busy_producer)
 
