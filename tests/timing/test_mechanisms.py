@@ -231,6 +231,16 @@ def test_a_table_of_groups_gives_the_trips(look_up):
     assert cycles(result, "matrix") == pytest.approx(16 * 7000)
 
 
+def test_a_look_up_past_the_end_of_a_table_gives_zero():
+    look_up = (
+        "s_mov_b64 s[12:13], s[8:9]; s_mov_b32 s14, 0; s_mov_b32 s15, 0x20000;"
+        "buffer_load_dword v3, v1, s[12:15], 0 offen; s_waitcnt vmcnt(0);"
+        "v_readfirstlane_b32 s3, v3; s_add_u32 s3, s3, 700;"
+    )
+    result = estimate(look_up + loop(MULTIPLY, "s3"), table=np.int32([5]))
+    assert cycles(result, "matrix") == pytest.approx(16 * 700)
+
+
 def test_spare_workgroups_take_only_the_time_to_leave():
     body = f"{SCALAR_LOOK_UP} s_cmp_eq_u32 s3, 0; s_cbranch_scc1 done; {loop(MULTIPLY, 's3')}"
     body += "global_store_dword v1, v8, s[10:11]; done:"

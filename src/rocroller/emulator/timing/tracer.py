@@ -241,14 +241,15 @@ class Tracer:
                 addresses = np.where(places.live[..., 0], addresses, DEAD)
             visit.reaches.append(Reach(step.event, access.size, addresses))
             if access.result and not access.is_coherent:
+                # Even if no lane is in range, which gives zeros that the trace needs.
+                if self._tables.hold(places.addresses):
+                    self.table_readers.add(step.address)
                 self._look_up(step, addresses, r)
 
     def _look_up(self, step: TracedOperation, addresses: Array, r: RegisterFile) -> None:
         """Gives a load its values, if it reads a table."""
         access = step.operation.access
         assert access and access.result
-        if self._tables.hold(addresses):
-            self.table_readers.add(step.address)
         if step.address not in self.table_readers:
             return
         result, words = access.result, np.moveaxis(self._tables.words(addresses, access.size), 2, 0)
@@ -285,6 +286,7 @@ class Tracer:
             self._scalar_lines.add(line)
             visit.far_scalars.append(step.event)
         if access.result and self._tables.hold(addresses):
+            self.table_readers.add(step.address)
             self._look_up(step, addresses[:, None], r)
         elif result := access.result:
             words = np.zeros((len(addresses), 4 * result.count), np.uint8)

@@ -7,7 +7,7 @@ A kernel that finds its work in a table is launched for the most that the table 
 *spare* workgroups at the grid's end, which find none and leave, are counted apart from the others.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -108,7 +108,11 @@ def workload_of(
     neighbours, spread = _sample(count, units * occupancy, xcds)
     numbers = np.array(neighbours + spread)
     survey = traced(launch, tables, numbers * waves, 0 * numbers, is_survey=True)
-    work, loaded = _work(survey, launch, len(numbers))
+    surveys = [survey]
+    if tables.readers and waves > 1:  # else the first wave's rows would outweigh a tile's edge
+        surveys.append(traced(launch, tables, (numbers + 1) * waves - 1, 0 * numbers, True))
+    work, by_array = _work(surveys, launch, len(numbers))
+    loaded = sum(by_array.values(), np.zeros(len(numbers)))
     heaviest = int(np.argmax(work + loaded))
 
     arrivals = int(survey.arrivals[heaviest])
@@ -119,13 +123,19 @@ def workload_of(
     if arrivals:
         last = streams_of(trace, range(waves, 2 * waves), chip, resident, last_share)
 
-    mean_work, mean_traffic = (
-        min(1, each[len(neighbours) :].mean() / each[heaviest]) if each[heaviest] else 1
-        for each in (work, loaded)
-    )
-    traffic = {key: n * count * mean_traffic for key, n in (last or ordinary).traffic.items()}
+    def mean(each: Array) -> float:
+        return min(1, each[len(neighbours) :].mean() / each[heaviest]) if each[heaviest] else 1
+
+    mean_work, mean_traffic, own = mean(work), mean(loaded), (last or ordinary).traffic
+    # A table can make workgroups differ widely in one array, as in a group's rows, and in no other.
+    means = {key: mean(by_array.get(key[0], loaded) if tables.readers else loaded) for key in own}
+    traffic = {key: n * count * means[key] for key, n in own.items()}
     blocks = {visit.block for visit in trace.visits if visit.waves[0] % waves == 0}
     streamed = set(ordinary.events["array"][ordinary.events["policy"] == Policy.STREAMING].tolist())
+    reuse = _reuse(traffic, _l2_misses(survey, len(neighbours)), sizes, streamed, hardware)
+    from_memory = [n * reuse[key].memory for key, n in own.items()]
+    if tables.readers and sum(from_memory):
+        mean_traffic = float(np.average([*means.values()], weights=from_memory))
     spare_count, spare = max(launch.workgroup_count - count, 0), None
     if spare_count:
         leaving = traced(launch, tables, count * waves + np.arange(waves), np.zeros(waves, int))
@@ -133,7 +143,7 @@ def workload_of(
     return Workload(
         *(chip.name, chip.family, units, launch.workgroup_count - spare_count, waves, occupancy),
         *(ordinary, last, last_share, mean_work, mean_traffic),
-        reuse=_reuse(traffic, _l2_misses(survey, len(neighbours)), sizes, streamed, hardware),
+        reuse=reuse,
         code_bytes=sum(block.end - block.steps[0][0] for block in blocks),
         inputs=_inputs(blocks),
         spare_workgroups=spare_count,
@@ -192,15 +202,16 @@ def _sample(count: int, slots: int, xcds: int) -> tuple[list[int], list[int]]:
     return list(neighbours), spread if count > _SPREAD else list(range(count))
 
 
-def _work(survey: Tracer, launch: Dispatch, waves: int) -> tuple[Array, Array]:
-    """Roughly, the cycles that each wave spends on instructions, and on the bytes that it loads."""
-    work, loaded = np.zeros(waves), np.zeros(waves)
-    for visit in survey.visits:
+def _work(surveys: list[Tracer], launch: Dispatch, waves: int) -> tuple[Array, dict[int, Array]]:
+    """Roughly, the cycles that each wave spends on instructions, and on loads from each array."""
+    work, loaded = np.zeros(waves), defaultdict[int, Array](lambda: np.zeros(waves))
+    for visit in (visit for survey in surveys for visit in survey.visits):
         events = events_of(visit.block, launch.chip)[0]
         matrix = events["busy"][events["kind"] == Pipe.MATRIX].sum()
         work[visit.waves] += visit.weights * max(matrix, events["issue"].sum())
         for _, size, addresses in visit.reaches:
-            loaded[visit.waves] += visit.weights * (addresses != DEAD).sum(1) * size / 4
+            array = loaded[int(addresses.max()) >> ARRAY_BITS]
+            array[visit.waves] += visit.weights * (addresses != DEAD).sum(1) * size / 4
     return work, loaded
 
 
