@@ -93,7 +93,8 @@ START = Rates(
     lone_fma=1.2,
     search=500,
     gathered_line=0.5,
-    drift=1.2,
+    group_l2=0.7,
+    asked_heat=0.4,
     empty_heat=0.8,
     last_round=0.5,
     group_memory=1,
@@ -131,7 +132,7 @@ OTHER_SEARCH = chooser_fit.Search(OTHER_START, most={"code_wait": 1}, prior_weig
 # Those of groups come last, and are fitted to times of their own.
 GroupRates = namedtuple(
     "GroupRates",
-    "search gathered_line drift empty_heat last_round group_memory group_blend",
+    "search gathered_line group_l2 asked_heat empty_heat last_round group_memory group_blend",
 )
 GROUP_START = GroupRates(*(getattr(START, name) for name in GroupRates._fields))
 GROUP_SEARCH = chooser_fit.Search(GROUP_START, {"empty_heat": 1, "last_round": 1}, prior_weight=0.1)

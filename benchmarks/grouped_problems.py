@@ -40,7 +40,7 @@ class GroupedProblem(NamedTuple):
 
     @property
     def turn_seconds(self):
-        return 0.06 if self.is_hot else 0.005
+        return 0.08 if self.is_hot else 0.005
 
     def operands(self, array):
         """x, and the stacks of weights."""

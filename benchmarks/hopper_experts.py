@@ -1,6 +1,6 @@
 """Grouped products and layers of experts beside torch._grouped_mm, measured on one H100 or H200.
 
-    python benchmarks/hopper_experts.py [--shape GROUPSxMxNxK] [--layer NAME] [--tokens T] [--skew S]
+    python benchmarks/hopper_experts.py [--shape GxMxNxK] [--layer NAME] [--tokens T] [--skew S]
 
 The method is that of hopper.py. Routing is random, and calls take several routings in turn, so that
 L2 holds no expert's weights. With a skew S, the i-th expert's share of the rows goes as i^-S.
@@ -96,9 +96,8 @@ def compare_layers(name, token_counts, kinds, skew):
     copied = normal(2**28)
     bandwidth = 2 * copied.nbytes / copy_seconds([(copied,)])
     print(f"\n{name}, in µs, measured. A device copy moves {bandwidth / 1e9:.0f} GB/s.")
-    print(
-        f"{'tokens':<8}{'torch.compile':>14}{''.join(f'{kind:>11}' for kind in kinds)}   ratio  of a copy"
-    )
+    names = "".join(f"{kind:>11}" for kind in kinds)
+    print(f"{'tokens':<8}{'torch.compile':>14}{names}   ratio  of a copy")
     ratios = []
     for tokens in token_counts:
         x, weights = (
@@ -126,9 +125,8 @@ def compare_layers(name, token_counts, kinds, skew):
         needed = statistics.mean(len(each.unique()) for (each,) in inputs) * expert_bytes
         ratios.append(theirs / seconds[0])
         cells = "".join(f"{each * 1e6:11.1f}" for each in seconds)
-        print(
-            f"{tokens:<8}{theirs * 1e6:14.1f}{cells}{ratios[-1]:8.3f}{needed / seconds[0] / bandwidth:11.3f}"
-        )
+        share = needed / seconds[0] / bandwidth
+        print(f"{tokens:<8}{theirs * 1e6:14.1f}{cells}{ratios[-1]:8.3f}{share:11.3f}")
     print_mean(ratios)
 
 

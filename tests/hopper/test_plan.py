@@ -10,7 +10,7 @@ from support.hopper import LARGE, SQUARE, VARIANTS, Variant
 
 import rocroller as rr
 from rocroller.choose.hopper.gemm import check
-from rocroller.hopper.tiling import Panels
+from rocroller.hopper.staging import Panels
 from rocroller.target import lookup
 
 

@@ -8,7 +8,8 @@ from dataclasses import fields
 from rocroller.dtypes import bf8, bf16, e8m0, f16, f32, fp8, i8, i32, u8
 from rocroller.errors import Error, UnsupportedError
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.tiling import REGISTERS, ROWS
+from rocroller.hopper.registers import REGISTERS
+from rocroller.hopper.tiling import ROWS
 from rocroller.program.dots import DotLoop, needed_types
 from rocroller.program.ir import Program
 from rocroller.solution.solution import Solution

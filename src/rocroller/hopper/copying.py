@@ -19,7 +19,8 @@ from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Operand, Ptx, vector
 from rocroller.hopper.scales import Loaded, ScaleTable, whole_scale
-from rocroller.hopper.tiling import WARPGROUP, StagedOperand
+from rocroller.hopper.staging import StagedOperand
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import power_of_two_from

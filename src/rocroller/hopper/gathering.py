@@ -17,7 +17,8 @@ from rocroller.expr import INDEX_MAX, Int
 from rocroller.hopper.arithmetic import in_register
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.plan import HopperPlan
-from rocroller.hopper.tiling import PIECE, WARPGROUP, StagedOperand
+from rocroller.hopper.staging import PIECE, StagedOperand
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.layout import LANE, REGISTER, Digit, Layout
 from rocroller.program import build

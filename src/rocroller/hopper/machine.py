@@ -13,7 +13,7 @@ from rocroller.expr import INDEX_MAX, Int
 from rocroller.hopper.arithmetic import PtxAlu, in_register, kind_of
 from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import Ptx
-from rocroller.hopper.tiling import even_registers
+from rocroller.hopper.registers import even_registers
 from rocroller.layout import Layout
 from rocroller.program.ir import Window
 from rocroller.program.runs import Run

@@ -13,8 +13,9 @@ from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.scales import Loaded, product
+from rocroller.hopper.staging import StagedDot, StagedOperand
 from rocroller.hopper.step_scales import StepScales
-from rocroller.hopper.tiling import ROWS, StagedDot, StagedOperand
+from rocroller.hopper.tiling import ROWS
 from rocroller.hopper.weights import Weights
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.runs import moved

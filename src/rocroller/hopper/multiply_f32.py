@@ -15,7 +15,7 @@ from rocroller.hopper.memory import shape
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
-from rocroller.hopper.tiling import StagedDot, StagedOperand
+from rocroller.hopper.staging import StagedDot, StagedOperand
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.ir import Place
 from rocroller.program.runs import moved

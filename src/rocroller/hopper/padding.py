@@ -19,7 +19,7 @@ from rocroller.errors import Error
 from rocroller.expr import Int, ceil_div
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.memory import GlobalAccess
-from rocroller.hopper.tiling import PIECE, has_tensor_map
+from rocroller.hopper.staging import PIECE, has_tensor_map
 from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Span, Window
 from rocroller.program.runs import Run

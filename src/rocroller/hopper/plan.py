@@ -9,16 +9,9 @@ from typing import Any
 from rocroller.command import Node, Tensor
 from rocroller.command.node import in_order
 from rocroller.dtypes import f32
-from rocroller.hopper.tiling import (
-    ROWS,
-    WARPGROUP,
-    Panels,
-    Tiling,
-    aligned,
-    even_registers,
-    has_tensor_map,
-    shared_out_registers,
-)
+from rocroller.hopper.registers import even_registers, shared_out_registers
+from rocroller.hopper.staging import Panels, aligned, has_tensor_map
+from rocroller.hopper.tiling import ROWS, WARPGROUP, Tiling
 from rocroller.program.ir import Window, roots_of
 from rocroller.solution.solution import shares_tiles
 

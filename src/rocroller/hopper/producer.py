@@ -15,7 +15,7 @@ from rocroller.hopper.mbarriers import expect, wait
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.realigning import MisalignedLines
 from rocroller.hopper.ring import Ring
-from rocroller.hopper.tiling import StagedOperand
+from rocroller.hopper.staging import StagedOperand
 from rocroller.hopper.tma import TmaTiles, gated
 from rocroller.hopper.weights import interleave
 from rocroller.hopper.work import ClusterSchedule, WorkgroupItem

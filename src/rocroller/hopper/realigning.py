@@ -19,7 +19,8 @@ from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
-from rocroller.hopper.tiling import PIECE, WARPGROUP, StagedOperand
+from rocroller.hopper.staging import PIECE, StagedOperand
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import power_of_two_from

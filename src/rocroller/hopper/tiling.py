@@ -10,11 +10,20 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
 
 from rocroller.dtypes import FP8_TYPES, DType, f32
 from rocroller.hopper.memory import word_count
+from rocroller.hopper.registers import SPARE_REGISTERS, even_registers, room_for_sums
 from rocroller.hopper.scales import ScaleTable
+from rocroller.hopper.staging import (
+    PIECE,
+    Panels,
+    StagedDot,
+    StagedOperand,
+    aligned,
+    has_tensor_map,
+    is_gathered_whole,
+)
 from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.ir import Window
 from rocroller.solution.solution import Solution
@@ -23,87 +32,13 @@ from rocroller.target import Target
 WARPGROUP = 128  # threads
 ROWS = 64  # of one wgmma
 DEPTH_BYTES = 32  # of one wgmma
-PIECE = 16  # bytes that the swizzle moves as one, and that one access can take
 
-# Consumer warpgroups -> registers for each of their threads, and for the producer's.
-REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32), 4: (112, 32)}
-_REGISTERS_BESIDE_COPIES = REGISTERS | {3: (152, 56), 4: (104, 64)}  # that are asynchronous
-_SPARE_REGISTERS = 24  # for all but the sums
-_COPY_REGISTERS = 16  # more of those, where the producer copies an operand
+
+_COPY_REGISTERS = 16  # more spare ones, where the producer copies an operand
 _DEQUANTISING_REGISTERS = 12
 CODES_DEPTH = 64  # the least for which a line of 4-bit codes is as long as TMA's swizzle needs
 INTERLEAVED_DEPTH = 32  # of 4-bit codes, that gives each of a row's four lanes a word
 MOST_INTERLEAVED = 48  # lines of activations. Reordering more costs what it saves
-
-
-class Panels(NamedTuple):
-    """A tile in shared memory, as TMA and wgmma want it.
-
-    Its contiguous axis is cut in panels `span` bytes wide, each of `lines` lines. The 16-byte
-    pieces of a line are permuted by bits 7 and up of their address, against bank conflicts.
-    """
-
-    inner: str
-    outer: str
-    element_bytes: int
-    span: int
-    lines: int
-    panels: int
-    packing: int = 1  # elements that share each `element_bytes`
-
-    @property
-    def size(self) -> int:
-        return self.panels * self.lines * self.span
-
-    @property
-    def width(self) -> int:
-        """Elements in one line."""
-        return self.span // self.element_bytes * self.packing
-
-    def offset(self, place: Any, swizzle: Any = 0) -> Any:
-        """An element's byte, before the permutation."""
-        panel, within = place[self.inner] // self.width, place[self.inner] % self.width
-        line = panel * self.lines + place[self.outer]
-        return line * self.span + (within // self.packing * self.element_bytes ^ swizzle)
-
-    def swizzled(self, place: Any) -> Any:
-        return self.offset(place, place[self.outer] % 8 * self.span // 128 * 16)
-
-    def swizzled_from(self, own: Any, steps: Any) -> Any:
-        """Of a thread's `own` place, moved by constant steps that carry out of no line and no group
-        of 8 lines. The permutation then splits, and few addresses serve all steps."""
-        step = self.swizzled(steps)
-        piece = step % self.span // 16 * 16
-        return (self.swizzled(own) ^ piece) + (step - piece)
-
-
-class StagedOperand(NamedTuple):
-    """An operand's part of each stage."""
-
-    factor: Factor
-    axis: str
-    layout: Panels
-    start: int
-    multicast: int  # workgroups of the cluster that need the same tile, and load a part each
-    by_tma: bool
-
-    @property
-    def window(self) -> Window:
-        return self.factor.window
-
-    @property
-    def is_misaligned(self) -> bool:
-        """Whether its lines are as the stage wants them, but for where they start."""
-        is_plain = not self.by_tma and not self.factor.dequantised
-        return is_plain and self.window.contiguous == self.layout.inner and not self.factor.rows
-
-
-class StagedDot(NamedTuple):
-    """Adds to the loop's state number `accumulator`."""
-
-    rows: StagedOperand
-    columns: StagedOperand
-    accumulator: int
 
 
 @dataclass(frozen=True)
@@ -264,7 +199,7 @@ class Tiling:
         transposed = any(self._inner(each) != self.k for each in self._factors(self.column_axis))
         step = 16 if transposed or (self.dtype.kind != "float" and columns > 32) else 8
         # ptxas wants one wgmma to fit the registers that a thread starts with.
-        widest = min(2 * (even_registers(self.threads) - _SPARE_REGISTERS - 8), 256)
+        widest = min(2 * (even_registers(self.threads) - SPARE_REGISTERS - 8), 256)
         return columns <= widest and columns % step == 0
 
     @cached_property
@@ -446,7 +381,7 @@ class Tiling:
     def accumulator_registers(self) -> int:
         """The most that the loop may take."""
         if self.copies:
-            return even_registers(self.threads) - _SPARE_REGISTERS - _COPY_REGISTERS
+            return even_registers(self.threads) - SPARE_REGISTERS - _COPY_REGISTERS
         return room_for_sums(self.consumers, self.accumulators, self.has_busy_producer)
 
     @cached_property
@@ -464,38 +399,3 @@ class Tiling:
         if factor.dequantised:
             return self.takes_codes and factor in self._factors(self.row_axis)
         return has_tensor_map(factor.window) and factor.window.contiguous == self._inner(factor)
-
-
-def has_tensor_map(window: Window) -> bool:
-    """Whether TMA can move its tiles. Our maps have two axes of the tile, and one of the batch."""
-    is_aligned = window.tensor.align == 16 and window.contiguous not in (None, window.ragged)
-    return is_aligned and len(window.axes) == 2 and len(window.points) <= 1 and not window.gathers
-
-
-def is_gathered_whole(factor: Factor) -> bool:
-    """Whether its rows are gathered, and their aligned pieces can go to a stage as they are."""
-    return bool(factor.rows) and factor.window.tensor.align == PIECE and not factor.dequantised
-
-
-def even_registers(threads: int) -> int:
-    """What each thread of a workgroup starts with."""
-    return min(2**16 // threads // 8 * 8, 255)
-
-
-def shared_out_registers(
-    consumers: int, accumulators: float, beside_copies: bool
-) -> tuple[int, int]:
-    """For each thread of a consumer, and of a producer through whose registers no operand goes."""
-    if beside_copies:
-        return _REGISTERS_BESIDE_COPIES[consumers]
-    return (240, 24) if consumers == 2 and accumulators > 160 else REGISTERS[consumers]
-
-
-def room_for_sums(consumers: int, accumulators: float, beside_copies: bool) -> int:
-    own, _ = shared_out_registers(min(consumers, max(REGISTERS)), accumulators, beside_copies)
-    return own - _SPARE_REGISTERS
-
-
-def aligned(size: int) -> int:
-    """The swizzle repeats every 1024 bytes, so each tile starts on such a boundary."""
-    return size + -size % 1024

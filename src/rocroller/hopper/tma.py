@@ -21,7 +21,7 @@ from rocroller.contract import Predicate, TensorMap
 from rocroller.expr import Int
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.hopper.tiling import Panels
+from rocroller.hopper.staging import Panels
 from rocroller.program.ir import GROUP_END, Place, Window, gate_of
 from rocroller.program.runs import moved
 

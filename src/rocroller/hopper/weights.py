@@ -15,8 +15,9 @@ from rocroller.hopper.dequantise import Pair
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
+from rocroller.hopper.staging import StagedOperand
 from rocroller.hopper.step_scales import StepScales
-from rocroller.hopper.tiling import CODES_DEPTH, INTERLEAVED_DEPTH, StagedOperand
+from rocroller.hopper.tiling import CODES_DEPTH, INTERLEAVED_DEPTH
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.ir import Place
 from rocroller.program.runs import moved

@@ -9,7 +9,8 @@ from rocroller.dtypes import DType
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import type_name
 from rocroller.hopper.ptx import Ptx, vector
-from rocroller.hopper.tiling import DEPTH_BYTES, ROWS, Panels
+from rocroller.hopper.staging import Panels
+from rocroller.hopper.tiling import DEPTH_BYTES, ROWS
 
 UNIT = 16  # bytes, in which a descriptor counts
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}

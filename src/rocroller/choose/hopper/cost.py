@@ -22,7 +22,8 @@ from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_types
 from rocroller.hopper.padding import can_pad, with_padding
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan, wide_chunk
-from rocroller.hopper.tiling import MOST_INTERLEAVED, ROWS, WARPGROUP, room_for_sums
+from rocroller.hopper.registers import room_for_sums
+from rocroller.hopper.tiling import MOST_INTERLEAVED, ROWS, WARPGROUP
 from rocroller.kernels import program_for
 from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import roots_of
@@ -287,6 +288,10 @@ class _Cost:
         if problem.scaled_rows:  # the warpgroups share their schedulers, so this is not hidden
             steps, scales = candidate.warpgroups / self.step_lines, self._column_scales(width)
             slowest = slowest + steps * rates.scaled_step + wgmmas * scales * rates.column_scale
+        if problem.groups:
+            edges = min(candidate.tile[0], problem.m), candidate.tile[1]
+            asked = problem.lines(edges[0] / candidate.cluster[1], edges[1] / candidate.cluster[0])
+            slowest = slowest + asked * rates.asked_heat
         return slowest + requests * rates.l2_heat + self.incoming * rates.incoming_heat
 
     def _by_fma_units(self, instructions: float) -> tuple[float, float]:
@@ -344,7 +349,7 @@ class _Cost:
             if candidate.group_axis == "mn"[other] and not candidate.split_in_cluster:
                 unmerged = unmerged * rates.neighbour
             requests.append(min(candidate.tile[own], extent) / candidate.cluster[other] * unmerged)
-        return problem.lines(*requests) * (rates.drift if problem.groups else 1)
+        return problem.lines(*requests) * (rates.group_l2 if problem.groups else 1)
 
     def _from_memory(self) -> float:
         """Each line of the operands comes once, and the rounds share that time."""

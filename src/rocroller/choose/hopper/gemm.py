@@ -164,7 +164,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
 def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -> Iterator[int]:
     """The narrowest tiles that need only so many rounds, where the rounds are few."""
     if problem.groups:
-        yield from _widths_for_groups(problem, rows) if turn < 0 else ()
+        yield from _widths_for_groups(problem, rows) if turn < 0 and rows in _WIDEST else ()
         return
     if ping_pong or problem.copies or problem.weights is not None or problem.element_bytes != 2:
         return

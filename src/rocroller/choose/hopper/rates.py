@@ -52,7 +52,8 @@ class Rates(NamedTuple):
     # Groups
     search: float  # for a consumer to find its next tile's group
     gathered_line: float  # beside `incoming_line`
-    drift: float  # how much more of the requests reach L2, since workgroups are not in step
+    group_l2: float  # what requests to L2 count for, against those of a dense product
+    asked_heat: float  # of each line that is asked for, since few requests come in step and merge
     empty_heat: float  # the share of a product's time that a row of zeros still takes
     last_round: float  # what an expected share of a round adds, since the true count varies
     group_memory: float  # how much longer memory takes, since it has seldom all to itself

@@ -18,7 +18,8 @@ from rocroller.hopper.chain.plan import LINE, LINE_BYTES, Staged
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import vector
-from rocroller.hopper.tiling import PIECE, WARPGROUP
+from rocroller.hopper.staging import PIECE
+from rocroller.hopper.tiling import WARPGROUP
 from rocroller.program.ir import Window
 from rocroller.program.runs import Run
 

@@ -13,7 +13,8 @@ from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_fields
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.mbarriers import STAGE_BARRIER_BYTES
-from rocroller.hopper.tiling import PIECE, ROWS, WARPGROUP, Panels
+from rocroller.hopper.staging import PIECE, Panels
+from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.layout import WAVE, Digit, Layout
 from rocroller.program.chains import Chain, Paging
 from rocroller.program.ir import Span, Window
