@@ -74,3 +74,13 @@ def test_a_tile_is_about_as_tall_as_a_group():
     for groups, rows, least, most in [(128, 512, 8, 16), (32, 4096, 136, 176)]:
         case = Grouped.of("sm_90a", (rows, 4096, 7168), [0] * groups, d="bf16")
         assert least <= rr.Solution.choose(case.command(), "sm_90a", case.extents).tile[0] <= most
+
+
+@pytest.mark.parametrize("weights", ["bf16", "fp8", "int4"])
+def test_a_residual_follows_gathered_rows_through_the_ring(weights):
+    solution = rr.Solution((64, 64, 128), (1, 1), stages=2, persistent=True, workgroups=1)
+    options = {"sources": 9, "residual": True, "solution": solution}
+    case = Grouped.of("sm_90a", (70, 64, 128), [5, 5, 68], weights, "bf16", **options)
+    assert plan_of(case.command(), solution, lookup("sm_90a")).staged_loads
+    with simulated_hopper() as gpu:
+        case.check(gpu=gpu)

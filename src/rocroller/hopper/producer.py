@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rocroller import expr
 from rocroller.command import Node
@@ -11,7 +11,7 @@ from rocroller.expr import Int
 from rocroller.hopper.copying import Copier
 from rocroller.hopper.gathering import GatheredRows
 from rocroller.hopper.machine import PtxMachine
-from rocroller.hopper.mbarriers import expect, wait
+from rocroller.hopper.mbarriers import arrive, expect, wait
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.realigning import MisalignedLines
 from rocroller.hopper.ring import Ring
@@ -151,7 +151,7 @@ class Producer:
         sizes = sum(plan.chunk_layout(load.source).size for load in plan.staged_loads)
         per_stage = plan.chunks_per_stage
         turns = expr.ceil_div(plan.chunks, per_stage)
-        with ptx.repeat("inputs", turns) as turn, ring.next_empty() as stage, self._driver():
+        with ptx.repeat("inputs", turns) as turn, self._stage_for_driver() as stage:
             count = expr.minimum(plan.chunks - turn * per_stage, per_stage) * plan.tile_warpgroups
             ring.expect(stage, count * sizes)
             with ptx.repeat("chunk", count) as index:
@@ -163,6 +163,15 @@ class Producer:
                     start = ring.start(stage) + plan.staged_offset(load, chunk, consumer)
                     tiles = TmaTiles(ptx, plan, load.source, plan.chunk_layout(load.source))
                     tiles.load(self._chunk(load, item, chunk, consumer), start, ring.full(stage))
+
+    @contextmanager
+    def _stage_for_driver(self) -> Iterator[Int]:
+        """A block in which one thread fills the next stage. The others must still arrive."""
+        with self._ring.next_empty() as stage:
+            if self._plan.fills_together:
+                arrive(self._ptx, self._ring.full(stage))
+            with self._driver():
+                yield stage
 
     def _chunk(self, load: Node, item: WorkgroupItem, chunk: Int, consumer: Int) -> Place:
         place = moved(
