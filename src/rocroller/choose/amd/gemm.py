@@ -25,7 +25,7 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 SHORTLIST = 12  # tiles that get real designs
-_EVEN_WEIGHT = 0.5  # of the time with equal groups, beside that with random ones
+_EVEN_WEIGHT = 0.75  # of the time with equal groups, beside that with random ones
 
 
 def ranked(
