@@ -335,3 +335,21 @@ def test_the_estimate_counts_the_registers_of_a_gather(arch, fields):
     estimated = resources_of(request, designs_for(request, every_tile(request))).registers.item()
     metadata = toolchain.read_code_object(case.generate().code_object).kernel().metadata
     assert estimated >= metadata[".vgpr_count"]
+
+
+@slow
+@pytest.mark.parametrize("rows", [4096, 800_000])
+def test_a_gated_fp8_product_that_quantises_gets_a_tile_that_fits(rows):
+    """Its sums are scaled, so they stay in VGPRs, and all its fragments must fit the AGPRs."""
+
+    def first_product(x, gate, up, ends):
+        gates, ups = (rr.grouped_matmul(x, w.mT, ends) for w in (gate, up))
+        return rr.quantize(rr.silu(gates) * ups, rr.fp8, block=(1, 128))
+
+    x = rr.scaled(rr.spec((rows, 2048), rr.fp8), rr.spec((rows, 16), rr.f32), block=(1, 128))
+    w = rr.spec((128, 768, 2048), rr.fp8), rr.spec((128, 6, 16), rr.f32)
+    w = rr.scaled(*w, block=(128, 128))
+    kernel = rr.compile(first_product, x, w, w, rr.spec(128, rr.i32), arch="gfx950")
+    sizes = {"b": 128, "m": rows, "n": 768, "k": 2048}
+    assert kernel.solution == Solution.choose(kernel.command, "gfx950", sizes)
+    assert kernel.solution.tile[0] >= 32

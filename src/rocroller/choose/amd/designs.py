@@ -38,6 +38,8 @@ WAVES = (
 ROW_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
 # LDS buffers, K tiles in registers, and early reads from LDS.
 PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
+# A wave that scales its sums and quantises long blocks has no registers for early reads.
+_LEAN_PIPELINE = (2, 1, 0)
 
 _GRIDS_OF_FOUR = ((2, 2), (1, 4), (4, 1))
 _TINY_TILE = 2**10  # results, which one wave can make alone
@@ -201,13 +203,15 @@ def _depths(request: Request) -> list[int]:
 
 def _pipelines(request: Request) -> list[tuple[int, int, int]]:
     fixed, ping_pong = request.fixed, request.fixed.get("ping_pong")
+    is_crowded = request.types.scaled_depth and request.command.longest_block > 1
+    offered = (*PIPELINES, _LEAN_PIPELINE) if is_crowded else PIPELINES
     pipelines = dict.fromkeys(
         (
             fixed.get("stages", stages),
             fixed.get("prefetch", prefetch),
             fixed.get("lds_prefetch", 0 if ping_pong else lds_prefetch),
         )
-        for stages, prefetch, lds_prefetch in PIPELINES
+        for stages, prefetch, lds_prefetch in offered
     )
     double_buffered = [pipeline for pipeline in pipelines if pipeline[0] > 1]
     return double_buffered if ping_pong and double_buffered else list(pipelines)

@@ -61,6 +61,7 @@ class _Fragments(NamedTuple):
     lane_k: float  # a lane's elements of an operand, in one instruction
     reads: Column  # from LDS; each feeds as many steps as 16 bytes allow
     held_reads: Column  # those whose registers are live at once
+    reads_early: Column  # whether any is made during the K tile before
 
 
 class _OperandUse(NamedTuple):
@@ -116,7 +117,7 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         # If fragments move to AGPRs, so do those that skip LDS, and the deferred results too.
         moved = sum(np.where(use.in_lds, use.fragments, use.carried) for use in uses.values())
         idle, idle_agprs = (np.minimum(x, VGPRS - moved) for x in (idle, idle_agprs))
-        idle_agprs = np.maximum(idle_agprs, 0)
+        idle_agprs, resident = np.maximum(idle_agprs, 0), np.where(moved <= VGPRS, resident, 0)
 
     return Resources(
         accumulators=accumulators,
@@ -259,7 +260,8 @@ def _fragments(request: Request, designs: Designs) -> _Fragments:
     can_alternate = _divides(2, reads) | _divides(2, designs.stages)
     ring = np.where(can_alternate, 2, np.maximum(reads, 2))
     held_reads = np.maximum(ring, 2 * np.minimum(designs.lds_prefetch, reads))
-    return _Fragments(designs.waves * lanes, k_steps, copies, lane_k, reads, held_reads)
+    early = designs.lds_prefetch > 0
+    return _Fragments(designs.waves * lanes, k_steps, copies, lane_k, reads, held_reads, early)
 
 
 def _use(
@@ -394,6 +396,8 @@ def _reading(
             held = np.minimum(held * 16 / operand.bits, 2 * words)
         if operand.axis != request.command.fast_axis:  # its only read is made in two halves
             held = np.where((layout.reads == 1) & _divides(2, repeats), held / 2, held)
+        elif request.types.scaled_depth:  # and with no early read, this one has no second set
+            held = np.where((layout.reads == 1) & ~layout.reads_early, words, held)
     if operand.bits == 6:  # one access brings parts of two instructions' operands
         held = held * np.minimum(layout.k_steps, 2)
     lds_transposes = operand.transposed and operand.bits in target.transposing_read_bits
