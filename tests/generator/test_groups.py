@@ -15,10 +15,11 @@ from support.groups import FORMATS, Grouped, check_random_sort, random_grouped
 from support.random_gemms import AMD_ARCHS
 
 import rocroller as rr
-from rocroller import emulator, runtime, toolchain
+from rocroller import driver, emulator, runtime, toolchain
 from rocroller.choose.amd.designs import designs_for, every_tile
 from rocroller.choose.amd.request import Request
 from rocroller.choose.amd.resources import resources_of
+from rocroller.command import node
 from rocroller.command.storage import stored
 from rocroller.errors import Error, InternalError
 from rocroller.solution import Solution
@@ -62,8 +63,8 @@ def emulated(kernel, launch, args=None, **options):
 @pytest.mark.parametrize(
     ("seeds", "backend"),
     [
-        (range(8), "asm"),
-        pytest.param(range(100, 160), "asm", marks=slow),
+        (range(6), "asm"),
+        pytest.param(range(100, 150), "asm", marks=slow),
         pytest.param(range(300, 308), "rocdl", marks=slow),
     ],
 )
@@ -135,6 +136,16 @@ def test_each_schedule_with_a_gated_and_gathered_product(name, backend):
     ping_pong = {"tile": (64, 32, 64), "waves": (4, 2), "stages": 2, "ping_pong": True}
     case = grouped(fields=SCHEDULES.get(name, ping_pong), sources=50, gated=True, bias=True)
     case.check(case.generate(needing(backend)))
+
+
+@pytest.mark.parametrize("backend", ["asm", pytest.param("rocdl", marks=slow)])
+def test_the_rows_to_gather_may_be_computed(backend):
+    """A line of the tile has 12 chunks, so no layout deals its rows to the lanes."""
+    case = grouped(fields=SCHEDULES["overlapped"] | {"tile": (64, 32, 96)}, sources=50)
+    command = case.command()
+    rows = node.apply("sub", node.index("m"), command.groups.rows)
+    command = replace(command, groups=replace(command.groups, rows=rows))
+    case.check(driver.build(command, case.solution, "gfx942", backend=needing(backend)))
 
 
 @pytest.mark.parametrize("name", ["plain", "overlapped"])

@@ -25,7 +25,7 @@ class _RowsFrom(Layout):
         return super().position(axis, **numbers) + (self.first if LANE in numbers else 0)
 
 
-class GatheredRows:
+class RowLookUps:
     """`rows` are those of the tile that a lane loads from. The look-ups start here, and nothing
     waits for them until the first `position`."""
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from rocroller import expr
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.fit import KEPT_OFFSETS
-from rocroller.amd.gathered_rows import GatheredRows
+from rocroller.amd.gathered_rows import RowLookUps
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.operands import OperandTile
 from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, bytes_of, masked, words_for
@@ -79,9 +79,9 @@ class GlobalLoads:
         self.predicates = [self._reach_predicate(addressing), *self._tail_predicates(addressing)]
 
         self._first_row: Int
-        self._gathered: GatheredRows | None = None
+        self._gathered: RowLookUps | None = None
         if window.gathered:
-            self._gathered = GatheredRows(wave, values, operand, map(self._row_of, requests))
+            self._gathered = RowLookUps(wave, values, operand, map(self._row_of, requests))
             self._first_row, rows = 0, bind(addressing.extent(split.axis))
         else:
             self._first_row = bind(operand.row_span.start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -58,7 +58,8 @@ class PipelinedItems:
     def lower(self) -> None:
         wave = self._wave
         if not self.work.loops:
-            with wave.when(self.work.item_count(self._worker)):
+            has_item = self.work.item_count(self._worker)
+            with nullcontext() if has_item == 1 else wave.when(has_item):
                 self._item(0)
             return
         with wave.section("count the work"):
