@@ -143,7 +143,7 @@ def test_the_rows_to_gather_may_be_computed(backend):
     """A line of the tile has 12 chunks, so no layout deals its rows to the lanes."""
     case = grouped(fields=SCHEDULES["overlapped"] | {"tile": (64, 32, 96)}, sources=50)
     command = case.command()
-    rows = node.apply("sub", node.index("m"), command.groups.rows)
+    rows = node.apply("sub", node.convert(node.index("m"), rr.i32), command.groups.rows)
     command = replace(command, groups=replace(command.groups, rows=rows))
     case.check(driver.build(command, case.solution, "gfx942", backend=needing(backend)))
 
