@@ -42,6 +42,11 @@ class ToCommand:
         self._numbers = [each for each in nodes if each.op == "number"]
         matmuls = [leaf for leaf in leaves if leaf.op == "matmul"]
         products = [each.source for each in matmuls]
+        if products and len(self._frame.extents) > self._frame.rank:
+            raise Error(
+                "with a product, a kernel's results and the pieces that it concatenates have one "
+                "shape; return the product, and compute the rest in a kernel of its own"
+            )
         self._examples = row_groups.with_scales_gathered(matmuls, examples, names)
         self._reduces = any(each.op == "reduction" for each in nodes)
 
@@ -191,17 +196,16 @@ class ToCommand:
     def _product_places(
         self, products: Sequence[Sequence[Placement]], grouping: Grouping
     ) -> dict[str, Places]:
-        if len(self._frame.extents) > self._frame.rank:
-            raise Error(
-                "with a product, a kernel's results and the pieces that it concatenates have one "
-                "shape; return the product, and compute the rest in a kernel of its own"
-            )
         a, b = products[0]
         self._rows = a.own
         self._main = next(pair for pair in products if K in self._placed(pair[0], "data").dims)
         if any({x.own, y.own} != {a.own, b.own} for x, y in products):
             raise Error("one kernel's products have one shape; compile a kernel for each")
         m, n = (tuple(place + self._frame.rank for place in side.own) for side in (a, b))
+        is_grouped = GROUP in self.extents
+        if is_grouped and not n:  # a slice has left one column, and b counts the groups
+            others = [place for place in range(self._frame.rank) if place not in m]
+            n = tuple(place for place in others if not self._frame.extents[place].is_added)[-1:]
         if m > n:
             self._output_unit = "m"
         has_blocks_of_rows = any(
@@ -210,7 +214,6 @@ class ToCommand:
             for name, part in self._examples[operand.parameter].items()
             if isinstance(part, Array)
         )
-        is_grouped = GROUP in self.extents
         places = grouping.with_product(m, n, may_lengthen=not (has_blocks_of_rows or is_grouped))
         if is_grouped and "b" in places:
             raise Error("a grouped product cannot be broadcast over a batch; return the product")
