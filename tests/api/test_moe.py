@@ -1,5 +1,6 @@
 """`rr.moe` on host arrays. tests/runtime and tests/pytorch have it on devices."""
 
+import contextlib
 import functools
 import mmap
 
@@ -122,6 +123,15 @@ def test_activations_are_quantised_where_the_chip_has_the_weights_fp8(arch):
     found = values(rr.moe(*args, arch=arch))
     quantised, exact = (abs(found - moe(*args, fp8=fp8)).mean() for fp8 in (rr.fp8, None))
     assert quantised < exact / 3 if arch == "gfx950" else exact < quantised / 3
+
+
+@pytest.mark.parametrize(("arch", "inner"), [("gfx1201", 128), ("sm_90a", 16)])
+def test_hidden_values_that_the_first_product_cannot_quantise(arch, inner):
+    x, _, w_out, *routing = layer(3, 128, inner, count=2, form="fp8")
+    w_in = tuple(matrices(NUMBERS, 2, inner, 128, "fp8") for _ in range(2))
+    with simulated_hopper() if arch == "sm_90a" else contextlib.nullcontext():
+        found = rr.moe(x, w_in, w_out, *routing, arch=arch)
+    assert_close(found, moe(x, w_in, w_out, *routing, fp8=rr.fp8), 2**-4)
 
 
 @pytest.mark.slow

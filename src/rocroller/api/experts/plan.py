@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rocroller.api import quantize
 from rocroller.api.defaults import choose_target
+from rocroller.api.dispatch import Dispatcher
 from rocroller.api.experts import activations, operands, steps
 from rocroller.api.experts.activations import Activation
 from rocroller.api.experts.operands import Operands
@@ -15,7 +16,7 @@ from rocroller.api.scaled import Scaled
 from rocroller.api.sequence import KernelSequence, Step
 from rocroller.api.specs import is_array
 from rocroller.command.sorting import chunk_count
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, f32
 from rocroller.expr import ceil_div
 from rocroller.runtime import View
 from rocroller.target import Target
@@ -70,11 +71,27 @@ def _products(
     x, rows, arch = views["x"], "x", target.arch
     flat = {"x": (math.prod(x.shape[:-1]), x.shape[-1])}
     if codes := _codes_for([given.w_in, given.w_in if given.w_up is None else given.w_up], target):
-        quantizer, rows = quantize.dispatcher(codes.name, steps.QUANTIZED_BLOCK, arch), "codes"
-        yield Step(quantizer, ["x"], [rows], flat)
-    first = steps.first_product(activation, _codes_for([given.w_out], target) or x.dtype, arch)
-    yield Step(first, (rows, *activations.OPERANDS[1:], *numbers), ["hidden"], flat)
+        rows = "codes"
+        yield Step(_quantizer(codes, arch), ["x"], [rows], flat)
+    reads = (rows, *activations.OPERANDS[1:], *numbers)
+    hidden = _codes_for([given.w_out], target)
+    if hidden and not (codes and _has_room_to_quantize(views["w_out"].shape[2], target)):
+        yield Step(steps.first_product(activation, f32, arch), reads, ["exact"], flat)
+        yield Step(_quantizer(hidden, arch), ["exact"], ["hidden"])
+    else:
+        first = steps.first_product(activation, hidden or x.dtype, arch)
+        yield Step(first, reads, ["hidden"], flat)
     yield Step(steps.second_product(x.dtype, arch), ("hidden", "w_out", "ends", "bias_out"), ["y"])
+
+
+def _quantizer(codes: DType, arch: str) -> Dispatcher:
+    return quantize.dispatcher(codes.name, steps.QUANTIZED_BLOCK, arch)
+
+
+def _has_room_to_quantize(inner: int, target: Target) -> bool:
+    """Whether a wave can hold a whole block of gate and of up. RDNA's have too few registers."""
+    is_rdna = target.is_amd and target.wave_size == 32
+    return inner >= steps.QUANTIZED_BLOCK[1] and not is_rdna
 
 
 def _part_count(views: Mapping[str, View]) -> int:
