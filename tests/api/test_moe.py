@@ -125,8 +125,8 @@ def test_activations_are_quantised_where_the_chip_has_the_weights_fp8(arch):
     assert quantised < exact / 3 if arch == "gfx950" else exact < quantised / 3
 
 
-@pytest.mark.parametrize(("arch", "inner"), [("gfx1201", 128), ("sm_90a", 16)])
-def test_hidden_values_that_the_first_product_cannot_quantise(arch, inner):
+@pytest.mark.parametrize(("arch", "inner"), [("gfx1201", 128), ("gfx950", 16), ("sm_90a", 16)])
+def test_hidden_values_that_are_hard_to_quantise(arch, inner):
     x, _, w_out, *routing = layer(3, 128, inner, count=2, form="fp8")
     w_in = tuple(matrices(NUMBERS, 2, inner, 128, "fp8") for _ in range(2))
     with simulated_hopper() if arch == "sm_90a" else contextlib.nullcontext():

@@ -75,7 +75,7 @@ def _products(
         yield Step(_quantizer(codes, arch), ["x"], [rows], flat)
     reads = (rows, *activations.OPERANDS[1:], *numbers)
     hidden = _codes_for([given.w_out], target)
-    if hidden and not (codes and _has_room_to_quantize(views["w_out"].shape[2], target)):
+    if hidden and not (codes and _has_room_to_quantize(target)):
         yield Step(steps.first_product(activation, f32, arch), reads, ["exact"], flat)
         yield Step(_quantizer(hidden, arch), ["exact"], ["hidden"])
     else:
@@ -88,10 +88,9 @@ def _quantizer(codes: DType, arch: str) -> Dispatcher:
     return quantize.dispatcher(codes.name, steps.QUANTIZED_BLOCK, arch)
 
 
-def _has_room_to_quantize(inner: int, target: Target) -> bool:
+def _has_room_to_quantize(target: Target) -> bool:
     """Whether a wave can hold a whole block of gate and of up. RDNA's have too few registers."""
-    is_rdna = target.is_amd and target.wave_size == 32
-    return inner >= steps.QUANTIZED_BLOCK[1] and not is_rdna
+    return not (target.is_amd and target.wave_size == 32)
 
 
 def _part_count(views: Mapping[str, View]) -> int:

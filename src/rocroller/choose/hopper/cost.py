@@ -120,6 +120,7 @@ class GemmShape(NamedTuple):
         operations = sum(1 for node in in_order(roots_of(plan.dots.stores)) if node.args)
         input_bytes = sum(each.tensor.dtype.bits // 8 for each in plan.input_matrices)
         b, m, n, k = (max(sizes.get(axis, 1), 1) for axis in "bmnk")
+        n = max(n, command.longest_block)  # a tile must hold a whole one
         slow = [x for x in plan.all_operands if not (x.by_tma or x in plan.gathered_operands)]
         sides = [[x for x in slow if x.axis == axis] for axis in plan.axes]
         copied = tuple(map(bool, sides))
