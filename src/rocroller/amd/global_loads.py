@@ -87,11 +87,9 @@ class GlobalLoads:
             self._first_row = bind(operand.row_span.start)
             rows = bind(window.limit(split.axis)) - self._first_row
             rows = ceil_div(minimum(expr.maximum(rows, 0), split.extent), operand.block[0])
-        last_tile, tile_depth = item.k_first + item.k_count - 1, operand.geometry.depth
-        last, depth = last_tile // operand.lifetime, wave.host(k, window.limit(k))
-        # A tile past the end of K has no scales, even if it lies in their last block.
-        k_left = minimum(expr.maximum(depth - last_tile * tile_depth, 0), tile_depth)
-        k_left = ceil_div(k_left, operand.block[1])
+        last = (item.k_first + item.k_count - 1) // operand.lifetime
+        depth = wave.host(f"{k}_blocks" if operand.is_scale else k, addressing.extent(k))
+        k_left = minimum(expr.maximum(depth - last * operand.depth, 0), operand.depth)
         self._lines_left, self._bits_left = operand.cover(rows, k_left)
 
         self._addressing, self._bind, self._item, self._rows = addressing, bind, item, rows

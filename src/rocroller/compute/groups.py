@@ -79,11 +79,7 @@ class GroupedWork(WorkSchedule):
     ) -> None:
         assert program.groups
         _check(solution)
-        self._machine, self._groups, self._trips = (
-            machine,
-            program.groups,
-            program.loops[0].trip_count,
-        )
+        self._machine, self._groups, self._past_k = machine, program.groups, _trip_past_k(program)
         self._rows, rows = int(items["m"] or 1), size("m")
         groups = size("b") + program.groups.fills
         self._most_blocks = minimum(rows, (rows + groups * (self._rows - 1)) // self._rows)
@@ -146,7 +142,7 @@ class GroupedWork(WorkSchedule):
                 return item, place
             # The rows after the last group take one trip well past K's end, which loads nothing.
             exists = less(block.group, self._host("b", size("b")))
-            first = select(exists, item.k_first, self._host("past_k", self._trips + 1))
+            first = select(exists, item.k_first, self._host("past_k", self._past_k))
             trips = first, select(exists, item.k_count, 1)
             return Item(item.tile, *map(machine.materialize, trips)), place
 
@@ -267,6 +263,14 @@ class GroupedWork(WorkSchedule):
 
     def _common(self, element: Element) -> Int:
         return self._machine.materialize(maximum(self._machine.integer(element, True), 0))
+
+
+def _trip_past_k(program: Program) -> Int:
+    """One that lies past the end of K, and also past its last block of scales."""
+    (loop,) = program.loops
+    windows = (window for window in program.windows if loop.span.axis in window.span_axes)
+    longest = max(window.block(window.dimension(loop.span.axis)) for window in windows)
+    return loop.trip_count + ceil_div(longest, loop.span.extent)
 
 
 def _check(solution: Solution) -> None:
