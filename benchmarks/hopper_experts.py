@@ -1,9 +1,11 @@
 """Grouped products and layers of experts beside torch._grouped_mm, measured on one H100 or H200.
 
     python benchmarks/hopper_experts.py [--shape GxMxNxK] [--layer NAME] [--tokens T] [--skew S]
+        [--equal] [--columns]
 
 The method is that of hopper.py. Routing is random, and calls take several routings in turn, so that
 L2 holds no expert's weights. With a skew S, the i-th expert's share of the rows goes as i^-S.
+For products, --equal gives each group as many rows, and --columns makes N the contiguous axis.
 """
 
 import argparse
@@ -49,14 +51,15 @@ def print_mean(ratios):
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, least {min(ratios):.3f}")
 
 
-def compare_products(shapes, skew):
+def compare_products(shapes, skew, are_equal, by_columns):
     print(f"\n{'grouped':<24}{'rocroller':>10}{'_grouped_mm':>13}   ratio   errors (µs, measured)")
     ratios = []
     for groups, m, n, k in shapes:
-        x, w = normal(m, k), normal(groups, n, k)
-        inputs = [
-            (x, w.mT, ends_of(each, groups)) for each in routings(m, 1, groups, skew, w[0].nbytes)
-        ]
+        x, w = normal(m, k), normal(groups, k, n).mT if by_columns else normal(groups, n, k)
+        dealt = routings(m, 1, groups, skew, w[0].nbytes)
+        if are_equal:
+            dealt = [torch.arange(m, device="cuda") % groups]
+        inputs = [(x, w.mT, ends_of(each, groups)) for each in dealt]
         wanted = grouped_product(x, w, inputs[0][2], torch.float64)
         functions = rr.grouped_matmul, torch._grouped_mm
         errors = [error(function(*inputs[0]), wanted) for function in functions]
@@ -141,13 +144,15 @@ def main():
         "--weights", action="append", choices=STACKS, help="beside bf16; all by default"
     )
     parser.add_argument("--skew", type=float, default=0.0)
+    parser.add_argument("--equal", action="store_true")
+    parser.add_argument("--columns", action="store_true")
     options = parser.parse_args()
     if not rr.runtime.local_gpu("sm_90a"):
         sys.exit("this benchmark needs an H100 or H200")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch.manual_seed(0)
     if options.shape or not options.layer:
-        compare_products(options.shape or SHAPES, options.skew)
+        compare_products(options.shape or SHAPES, options.skew, options.equal, options.columns)
     kinds = list(dict.fromkeys(["bf16", *(options.weights or STACKS)]))
     for name in options.layer or ([] if options.shape else [*LAYERS][:1]):
         compare_layers(name, options.tokens or TOKENS, kinds, options.skew)

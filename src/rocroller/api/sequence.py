@@ -18,7 +18,7 @@ from rocroller.api.kernel import as_tuple
 from rocroller.runtime import arrays
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """One kernel, with the names of its arguments and results. It takes some in other `shapes`."""
 
     dispatcher: Dispatcher
@@ -35,7 +35,7 @@ class _Repeat(NamedTuple):
 class KernelSequence:
     """For arguments of one layout, which have these `names`. The last step gives the result."""
 
-    def __init__(self, names: Sequence[str], steps: Sequence[Step]) -> None:
+    def __init__(self, names: Sequence[str], steps: Sequence[KernelCall]) -> None:
         self._names, self._steps = names, steps
         self._repeats: Sequence[_Repeat] = ()
 

@@ -27,26 +27,26 @@ from rocroller.runtime import formulas
 _UNKNOWN_SIZE = 32  # stands in for a size that depends on data, and so has no value yet
 
 
-class Results(NamedTuple):
+class FakeResults(NamedTuple):
     arrays: list[torch.Tensor]
     scaled: Sequence[tuple[ScaledResult, int]] = ()  # the pairs of them that make a Scaled
     is_tuple: bool = False
 
 
-def like(argument: Any, name: str) -> Results:
+def like(argument: Any, name: str) -> FakeResults:
     """One contiguous result, of an argument's shape and type."""
     if not isinstance(argument, torch.Tensor):
         raise Error(f"{name} must be an array, not {type(argument).__name__}")
-    return Results([argument.new_empty(argument.shape)])
+    return FakeResults([argument.new_empty(argument.shape)])
 
 
-def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> Results:
+def traced(dispatcher: Dispatcher, args: Sequence[Any]) -> FakeResults:
     """For a plain product, which is the same for all sizes."""
     problem = dispatcher.state(tuple(map(_example, args)), ())
     return results(problem.command, problem.signature, args)
 
 
-def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Results:
+def traced_variant(variant: Variant, leaves: Sequence[Any]) -> FakeResults:
     problem = variant.use(lambda each, args: each.state(args, ()), tuple(map(_example, leaves)))
     taken, signature = variant.arguments, problem.signature
     args = [leaves[index] for index in taken]
@@ -66,7 +66,7 @@ def traced_variant(variant: Variant, leaves: Sequence[Any]) -> Results:
     return results(problem.command, signature, args)
 
 
-def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> Results:
+def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> FakeResults:
     """`args` are those that the kernel takes."""
     # A module may hold tensors on another device, which its kernel does not read.
     read = [args[use.parameter] for use in signature.uses]
@@ -76,7 +76,7 @@ def results(command: AnyCommand, signature: Signature, args: Sequence[Any]) -> R
         torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.numpy_name), device=device)
         for shape, order, dtype in signature.new_results(command, extents)
     ]
-    return Results(arrays, signature.scaled_results(extents), signature.returns_tuple)
+    return FakeResults(arrays, signature.scaled_results(extents), signature.returns_tuple)
 
 
 def _extents(signature: Signature, args: Sequence[Any]) -> Iterator[tuple[Dim, Any]]:

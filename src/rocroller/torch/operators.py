@@ -59,7 +59,7 @@ _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
 
 class _Callee(NamedTuple):
     run: Callable[[Any, Any], Any]  # on (arguments, outputs)
-    faked: Callable[[Any], fakes.Results]  # for arguments
+    faked: Callable[[Any], fakes.FakeResults]  # for arguments
     form: Sequence[Any]
     marks_tuples: bool = False
 

@@ -10,8 +10,8 @@ from typing import Any
 from rocroller import settings
 from rocroller.api import autograd, tables
 from rocroller.api.experts import activations, parts
-from rocroller.api.experts.operands import Operands, halves
-from rocroller.api.experts.plan import Plan, plan_for
+from rocroller.api.experts.operands import LayerArrays, halves
+from rocroller.api.experts.plan import LayerPlan, plan_for
 from rocroller.api.fast_path import describe
 from rocroller.api.jit import Jitted
 from rocroller.api.kernel import as_tuple, on_a_gpu
@@ -21,7 +21,7 @@ from rocroller.errors import Error
 from rocroller.runtime import arrays
 
 _MAX_PLANS = 4096
-_plans: dict[Any, Plan] = {}
+_plans: dict[Any, LayerPlan] = {}
 
 
 def moe(
@@ -81,12 +81,12 @@ def run(
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        plan = _plans[key] = plan_for(Operands(*args), outs, opened, arch)
+        plan = _plans[key] = plan_for(LayerArrays(*args), outs, opened, arch)
     if plan.is_on_host:
-        tables.check_experts(view_of(Operands(*args).experts), plan.expert_count)
+        tables.check_experts(view_of(LayerArrays(*args).experts), plan.expert_count)
     if plan.parts > 1:
         rest = functools.partial(run, activation=activation, arch=arch, stream=stream)
-        return parts.run(rest, Operands(*args), outs, plan.parts)
+        return parts.run(rest, LayerArrays(*args), outs, plan.parts)
     return plan.kernels.run((*args, *numbers), outs, slots, stream)
 
 

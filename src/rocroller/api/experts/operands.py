@@ -22,7 +22,7 @@ _OPTIONAL = ("w_up", "bias_in", "bias_up", "bias_out")
 MATRICES = ("w_in", "w_up", "w_out")
 
 
-class Operands(NamedTuple):
+class LayerArrays(NamedTuple):
     """`w_up` is None if `w_in` has the gate's rows and then its own. Likewise `bias_up`."""
 
     x: Any
@@ -45,10 +45,10 @@ def halves(given: Any, name: str) -> tuple[Any, Any]:
     return given[0], given[1]
 
 
-def checked(given: Operands, outs: Sequence[Any]) -> tuple[dict[str, View], Gpu | None]:
+def checked(given: LayerArrays, outs: Sequence[Any]) -> tuple[dict[str, View], Gpu | None]:
     """The View of each that is not None, and their device."""
     views, placed = dict[str, View](), dict[str, View]()
-    for name, operand in zip(Operands._fields, given, strict=True):
+    for name, operand in zip(LayerArrays._fields, given, strict=True):
         label = _label(name, given)
         parts = {role: x for role, x in parts_of(operand, label).items() if isinstance(x, Array)}
         if operand is None and name in _OPTIONAL:
@@ -71,7 +71,7 @@ def checked(given: Operands, outs: Sequence[Any]) -> tuple[dict[str, View], Gpu 
     return views, common_gpu(placed | ({"out": written[0]} if outs else {}))
 
 
-def _label(name: str, given: Operands) -> str:
+def _label(name: str, given: LayerArrays) -> str:
     """As the caller would write it."""
     for first, second in (("w_in", "w_up"), ("bias_in", "bias_up")):
         if name in (first, second) and getattr(given, second) is not None:
@@ -100,7 +100,7 @@ def _check_tokens(views: dict[str, View]) -> None:
         raise Error(f"weights must have the shape {experts.shape} of experts, not {weights.shape}")
 
 
-def _check_shapes(views: dict[str, View], given: Operands) -> None:
+def _check_shapes(views: dict[str, View], given: LayerArrays) -> None:
     hidden, shape = views["x"].shape[-1], views["w_out"].shape
     if len(shape) != 3 or shape[1] != hidden or not shape[0]:
         way = "; is a .mT missing?" if shape[2:] == (hidden,) else ""
@@ -121,7 +121,7 @@ def _check_shapes(views: dict[str, View], given: Operands) -> None:
             )
 
 
-def _check_matrix(name: str, given: Operands, views: dict[str, View]) -> None:
+def _check_matrix(name: str, given: LayerArrays, views: dict[str, View]) -> None:
     w, label = getattr(given, name), _label(name, given)
     dtype, tokens = views[name].dtype, views["x"].dtype
     if dtype is not tokens and not (dtype in WEIGHT_TYPES and tokens in ACTIVATION_TYPES):

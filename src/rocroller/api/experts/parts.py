@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rocroller.api.experts.operands import Operands
+from rocroller.api.experts.operands import LayerArrays
 from rocroller.api.scaled import Scaled
 from rocroller.api.sequence import reshaped
 from rocroller.api.specs import is_array, view_of
@@ -17,7 +17,7 @@ from rocroller.runtime import View, arrays
 _PER_TOKEN = ("x", "experts", "weights")
 
 
-def run(layer: Callable[..., Any], given: Operands, outs: Sequence[Any], count: int) -> Any:
+def run(layer: Callable[..., Any], given: LayerArrays, outs: Sequence[Any], count: int) -> Any:
     """`layer(operands, outs)` on so many runs of tokens, one after the other."""
     x, library = view_of(given.x), arrays.library(given.x)
     assert library
@@ -36,7 +36,7 @@ def run(layer: Callable[..., Any], given: Operands, outs: Sequence[Any], count: 
     return outs[0] if outs else result
 
 
-def _can_take_parts(out: View, given: Operands) -> bool:
+def _can_take_parts(out: View, given: LayerArrays) -> bool:
     """Whether it is a matrix with no copy, and one part's results cannot change a later's input."""
     steps = [(n, stride) for n, stride in zip(out.shape, out.strides, strict=True) if n > 1]
     is_dense = all(outer == n * inner for (_, outer), (n, inner) in pairwise([*steps, (1, 1)]))

@@ -11,9 +11,9 @@ from rocroller.api.defaults import choose_target
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.experts import activations, operands, steps
 from rocroller.api.experts.activations import Activation
-from rocroller.api.experts.operands import Operands
+from rocroller.api.experts.operands import LayerArrays
 from rocroller.api.scaled import Scaled
-from rocroller.api.sequence import KernelSequence, Step
+from rocroller.api.sequence import KernelCall, KernelSequence
 from rocroller.api.specs import is_array
 from rocroller.command.sorting import chunk_count
 from rocroller.dtypes import DType, f32
@@ -25,9 +25,9 @@ from rocroller.target import Target
 _MOST_GATHERED_BYTES = 2**32 - 2**24
 
 
-class Plan(NamedTuple):
+class LayerPlan(NamedTuple):
     """Attributes:
-    kernels: They take the Operands, and then the numbers that the activation reads.
+    kernels: They take the LayerArrays, and then the numbers that the activation reads.
     parts: In how many runs of tokens the layer must be computed. `kernels` are for one.
     """
 
@@ -38,8 +38,8 @@ class Plan(NamedTuple):
 
 
 def plan_for(
-    given: Operands, outs: Sequence[Any], activation: Activation, arch: str | None
-) -> Plan:
+    given: LayerArrays, outs: Sequence[Any], activation: Activation, arch: str | None
+) -> LayerPlan:
     """Checks the arguments. Nothing is compiled yet."""
     views, gpu = operands.checked(given, outs)
     types = [views[name].dtype for name in operands.MATRICES if name in views]
@@ -47,41 +47,47 @@ def plan_for(
     numbers = [f"number {index}" for index in range(count)]
     launches = [*_sort(views, target), *_products(given, views, activation, numbers, target)]
     shapes = {"slots": views["experts"].shape}
-    launches.append(Step(steps.weighted_sum(target.arch), ("y", "slots", "weights"), (), shapes))
-    kernels = KernelSequence([*Operands._fields, *numbers], launches)
-    return Plan(kernels, _part_count(views), views["w_out"].shape[0], gpu is None)
+    launches.append(
+        KernelCall(steps.weighted_sum(target.arch), ("y", "slots", "weights"), (), shapes)
+    )
+    kernels = KernelSequence([*LayerArrays._fields, *numbers], launches)
+    return LayerPlan(kernels, _part_count(views), views["w_out"].shape[0], gpu is None)
 
 
-def _sort(views: Mapping[str, View], target: Target) -> Iterator[Step]:
+def _sort(views: Mapping[str, View], target: Target) -> Iterator[KernelCall]:
     shape, reads = views["experts"].shape, ["experts"]
     flat, sizes = {"experts": (math.prod(shape),)}, (views["w_out"].shape[0], shape[-1])
     if chunk_count(math.prod(shape)) > 1:
-        yield Step(steps.sorting(*sizes, target.arch, only_counts=True), reads, ["counts"], flat)
+        yield KernelCall(
+            steps.sorting(*sizes, target.arch, only_counts=True), reads, ["counts"], flat
+        )
         reads = [*reads, "counts"]
-    yield Step(steps.sorting(*sizes, target.arch), reads, ("ends", "slots", "sources"), flat)
+    yield KernelCall(steps.sorting(*sizes, target.arch), reads, ("ends", "slots", "sources"), flat)
 
 
 def _products(
-    given: Operands,
+    given: LayerArrays,
     views: Mapping[str, View],
     activation: Activation,
     numbers: Sequence[str],
     target: Target,
-) -> Iterator[Step]:
+) -> Iterator[KernelCall]:
     x, rows, arch = views["x"], "x", target.arch
     flat = {"x": (math.prod(x.shape[:-1]), x.shape[-1])}
     if codes := _codes_for([given.w_in, given.w_in if given.w_up is None else given.w_up], target):
         rows = "codes"
-        yield Step(_quantizer(codes, arch), ["x"], [rows], flat)
+        yield KernelCall(_quantizer(codes, arch), ["x"], [rows], flat)
     reads = (rows, *activations.OPERANDS[1:], *numbers)
     hidden = _codes_for([given.w_out], target)
     if hidden and not (codes and _has_room_to_quantize(target)):
-        yield Step(steps.first_product(activation, f32, arch), reads, ["exact"], flat)
-        yield Step(_quantizer(hidden, arch), ["exact"], ["hidden"])
+        yield KernelCall(steps.first_product(activation, f32, arch), reads, ["exact"], flat)
+        yield KernelCall(_quantizer(hidden, arch), ["exact"], ["hidden"])
     else:
         first = steps.first_product(activation, hidden or x.dtype, arch)
-        yield Step(first, reads, ["hidden"], flat)
-    yield Step(steps.second_product(x.dtype, arch), ("hidden", "w_out", "ends", "bias_out"), ["y"])
+        yield KernelCall(first, reads, ["hidden"], flat)
+    yield KernelCall(
+        steps.second_product(x.dtype, arch), ("hidden", "w_out", "ends", "bias_out"), ["y"]
+    )
 
 
 def _quantizer(codes: DType, arch: str) -> Dispatcher:
