@@ -84,3 +84,16 @@ def test_a_residual_follows_gathered_rows_through_the_ring(weights):
     assert plan_of(case.command(), solution, lookup("sm_90a")).staged_loads
     with simulated_hopper() as gpu:
         case.check(gpu=gpu)
+
+
+def test_a_few_rows_get_a_thin_tile_that_is_chosen_for_so_few():
+    """The band of 16 rows would read most of the groups, and so fill the chip with wider tiles."""
+    x, w, ends = (
+        rr.spec((2, 14336), rr.bf16),
+        rr.spec((8, 4096, 14336), rr.bf16),
+        rr.spec(8, rr.i32),
+    )
+    product = rr.jit(lambda x, w, ends: rr.grouped_matmul(x, w.mT, ends), arch="sm_90a")
+    solution = product.kernel(x, w, ends).solution
+    assert solution.tile[0] <= 16
+    assert 2 * 4096 // solution.tile[1] * solution.split_k >= 128

@@ -34,6 +34,8 @@ def typical_sizes(problem: Problem, arch: str, bands: Bands) -> dict[str, int]:
     if isinstance(problem.command, Attention):  # whose keys grow by one at each step of decoding
         long = [axis for axis in ("j" if problem.command.pages else "ij") if sizes[axis] > 128]
         return sizes | {axis: _in_steps(sizes[axis], 8) for axis in long}
+    if problem.command.groups and sizes["m"] < 16:  # so few rows say how many groups are read
+        return sizes | {"m": power_of_two_from(sizes["m"])}
     if problem.command.products:
         return sizes | {"m": bands(sizes["m"], arch)}
     if problem.command.reductions:

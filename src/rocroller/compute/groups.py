@@ -164,9 +164,8 @@ class GroupedWork(WorkSchedule):
             return self._divide(tile, "tiles_n", across)
         most = maximum(_EXACT_QUOTIENTS // 2 // maximum(across, 1), 1)
         height = minimum(self._group_size, most) if solution.group_size else most
-        tile, blocks = map(
-            machine.materialize, (tile, ceil_div(maximum(block.end - block.start, 0), self._rows))
-        )
+        tile = machine.materialize(tile)
+        blocks = machine.materialize(ceil_div(maximum(block.end - block.start, 0), self._rows))
         usual, tiles_n = self._host("band_height", height), self._host("tiles_n", across)
         first = self._divide(tile, "band_tiles", height * across)[0] * usual
         joins = select(less(0, first), less(2 * (blocks - first), usual), 0)
@@ -216,14 +215,11 @@ class GroupedWork(WorkSchedule):
         for each in blocks[1:]:
             total = alu.compute("add", i32, total, [each])
         for distance in self._distances():
-            others, is_upper = (
-                alu.exchange(total, distance),
-                alu.value(machine.lane // distance % 2),
-            )
+            others = alu.exchange(total, distance)
+            is_upper = alu.value(machine.lane // distance % 2)
             below = alu.choose("ne", i32, [is_upper], [0], others, [0], result=i32)
-            earlier, total = (
-                alu.compute("add", i32, *x) for x in ((earlier, below), (total, others))
-            )
+            earlier = alu.compute("add", i32, earlier, below)
+            total = alu.compute("add", i32, total, others)
         return _Stretch(edges, blocks, earlier[0], self._common(*total))
 
     def _edges(self, stretch: Int) -> list[Element]:

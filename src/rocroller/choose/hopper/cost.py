@@ -113,6 +113,8 @@ class GemmShape(NamedTuple):
     scaled_rows: tuple[int, ...] = ()  # that share a scale on each side, if sums take block scales
     groups: GroupSizes | None = None
     gathers: bool = False  # by asynchronous copies
+    by_columns: bool = False  # whether the groups' matrices are contiguous along n
+    quantises: bool = False  # whether their epilogue does
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
@@ -132,6 +134,8 @@ class GemmShape(NamedTuple):
             groups, gathers = GroupSizes(b, m), bool(plan.gathered_operands)
             used = round(groups.used)
             shape = shape._replace(b=used, m=ceil_div(m, used), groups=groups, gathers=gathers)
+            by_columns = any(x.window.contiguous != plan.k for x in plan.dots.factors(1))
+            shape = shape._replace(by_columns=by_columns, quantises=plan.quantises)
         if plan.dots.types.scaled_depth:
             blocks = (min(x.block[0] for x in plan.dots.factors(side)) for side in (0, 1))
             return shape._replace(scaled_rows=tuple(blocks))

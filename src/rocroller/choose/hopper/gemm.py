@@ -102,6 +102,8 @@ def candidates(
         matching = [each for each in found if getattr(each, name) == value]
         found = matching or [each._replace(**{name: value}) for each in found]
     found = [each for each in found if _suits_parts(each, problem, parts)] or found
+    if problem.groups:
+        found = [each for each in found if _suits_groups(each, problem)] or found
     return list(dict.fromkeys(found))
 
 
@@ -148,7 +150,7 @@ def _candidates(problem: GemmShape, prune: bool) -> Iterator[Candidate]:
     for (rows, warpgroups, ping_pong, widths), turn in product(geometries, turns):
         for columns in sorted({*widths, *_filling_widths(problem, rows, turn, ping_pong)}):
             (m, n), waves = (rows, columns)[::turn], (warpgroups, 1)[::turn]
-            if prune and (_is_hopeless(problem, m, n) or _suits_no_groups(problem, m, ping_pong)):
+            if prune and _is_hopeless(problem, m, n):
                 continue
             # Thin tiles go twice as deep, so that a stage is worth its barriers.
             depth = (256 if m + n <= 128 else 128) // problem.element_bytes
@@ -177,7 +179,7 @@ def _filling_widths(problem: GemmShape, rows: int, turn: int, ping_pong: bool) -
 
 def _widths_for_groups(problem: GemmShape, rows: int) -> Iterator[int]:
     """The narrowest of which so few cover nearly any group."""
-    largest = math.ceil(problem.m + _GROUP_DEVIATIONS * math.sqrt(problem.m))
+    largest = _largest_group(problem)
     fewest = ceil_div(largest, _WIDEST[rows])
     return (ceil_div(largest, 8 * count) * 8 for count in range(fewest, fewest + 3))
 
@@ -204,10 +206,19 @@ def _is_hopeless(problem: GemmShape, m: int, n: int) -> bool:
     return m > 2 * problem.m + 128 or n > 2 * problem.n + 128 or (is_large and is_small)
 
 
-def _suits_no_groups(problem: GemmShape, m: int, ping_pong: bool) -> bool:
-    """Ping-pong seldom won by measurement, and often lost far. The producer's registers cannot
-    hold the rows of a taller tile that it gathers."""
-    return bool(problem.groups) and (ping_pong or (problem.gathers and m > _MOST_GATHERED_ROWS))
+def _suits_groups(candidate: Candidate, problem: GemmShape) -> bool:
+    """Rules out what was measured to lose far, for reasons that the model does not know."""
+    (m, n, _), largest = candidate.tile, _largest_group(problem)
+    is_too_tall = m > max(2 * largest, ROWS if problem.quantises else 16)
+    spills = problem.gathers and m > _MOST_GATHERED_ROWS
+    has_short_lines = problem.by_columns and n * problem.element_bytes < 2 * LINE_BYTES <= problem.n
+    # Skewed routing makes many small groups, in which all but one workgroup would have no rows.
+    idles = candidate.cluster[0] > 1 and problem.m < 3 * m and not problem.gathers
+    return not (candidate.ping_pong or is_too_tall or spills or has_short_lines or idles)
+
+
+def _largest_group(problem: GemmShape) -> int:
+    return math.ceil(problem.m + _GROUP_DEVIATIONS * math.sqrt(problem.m))
 
 
 def _schedules(
