@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from support.attention_calls import assert_close, expected, expected_of_pages, operands, paged
+from support.on_gpu import DEVICE, here, there
 
 import rocroller as rr
 
@@ -13,23 +14,6 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
-DEVICE = "cuda"
-
-
-def there(x):
-    if isinstance(x, list):
-        return [there(each) for each in x]
-    if not isinstance(x, np.ndarray):
-        return x
-    integers = torch.from_numpy(x.view(f"i{x.itemsize}"))
-    return integers.view(getattr(torch, x.dtype.name)).to(DEVICE)
-
-
-def here(x):
-    if isinstance(x, tuple):
-        return tuple(map(here, x))
-    integers = x.view(getattr(torch, f"int{8 * x.element_size()}")).cpu().numpy()
-    return integers.view(rr.spec((), x.dtype).dtype.numpy)
 
 
 def randn(*shape, dtype=torch.bfloat16):

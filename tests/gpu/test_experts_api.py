@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import experts
 from support.experts import assert_close, clamped_swiglu, grouped, layer, mapped, moe
+from support.on_gpu import DEVICE, here, there
 
 import rocroller as rr
 
@@ -12,17 +13,6 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
-DEVICE = "cuda"
-
-
-def there(x):
-    integers = torch.from_numpy(x.view(f"i{x.itemsize}"))
-    return integers.view(getattr(torch, x.dtype.name)).to(DEVICE)
-
-
-def here(x):
-    integers = x.view(getattr(torch, f"int{8 * x.element_size()}")).cpu().numpy()
-    return integers.view(rr.spec((), x.dtype).dtype.numpy)
 
 
 @pytest.fixture

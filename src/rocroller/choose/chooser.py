@@ -57,10 +57,10 @@ def shortlist(
     """
     if not isinstance(command, Command):
         return _listed(command, target, sizes, fixed or {})[:count]
-    if not target.is_amd:
-        from rocroller.choose.hopper.gemm import check, ranked
-    else:
+    if target.is_amd:
         from rocroller.choose.amd.gemm import check, ranked
+    else:
+        from rocroller.choose.hopper.gemm import check, ranked
     request = command, target, sizes, fixed or {}, count, most_results
     return several.ranked(ranked, check, *request) if command.products[1:] else ranked(*request)
 

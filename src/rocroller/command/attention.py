@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from rocroller import expr
-from rocroller.command import serialize
+from rocroller.command.family import OwnFamily
 from rocroller.command.node import Node, apply, constant, in_order, node
 from rocroller.command.tensor import USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import f32, i32
@@ -60,7 +60,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(OwnFamily):
     """For each query, the values weighted by the softmax of its scores.
 
     The last query is aligned with the last key. One that sees no key gives 0.
@@ -97,22 +97,7 @@ class Attention:
     lse: Tensor | None = None
     pages: Pages | None = None
 
-    # What a Command may have, and attention has none of.
-    axes: ClassVar[tuple[str, ...]] = ()
-    product: ClassVar[None] = None
-    groups: ClassVar[None] = None
-    products: ClassVar[tuple[Any, ...]] = ()
-    operands: ClassVar[tuple[Any, ...]] = ()
-    reductions: ClassVar[tuple[Node, ...]] = ()
-    encoded: ClassVar[tuple[Tensor, ...]] = ()
     kind: ClassVar[str] = "attention"
-
-    def __str__(self) -> str:
-        return serialize.listing(self)
-
-    def to_yaml(self) -> str:
-        """As text that `Command.from_yaml` reads."""
-        return serialize.to_yaml(self)
 
     @property
     def stated(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from rocroller import expr
-from rocroller.command import serialize
+from rocroller.command.family import OwnFamily
 from rocroller.command.groups import INDEX_TYPES
 from rocroller.command.node import Node
 from rocroller.command.tensor import USUAL_SIZE, Tensor, size
@@ -39,7 +39,7 @@ def chunk_count(pairs: int) -> int:
 
 
 @dataclass(frozen=True)
-class Sorting:
+class Sorting(OwnFamily):
     """Without `ends` it writes `counts`. With them it writes the last three, and reads any counts.
 
     Attributes:
@@ -58,15 +58,7 @@ class Sorting:
     sources: Tensor | None = None
     choices: int = 1
 
-    # What a Command may have, and a sort has none of.
-    axes: ClassVar[tuple[str, ...]] = ()
-    product: ClassVar[None] = None
-    groups: ClassVar[None] = None
-    products: ClassVar[tuple[Any, ...]] = ()
-    operands: ClassVar[tuple[Any, ...]] = ()
-    reductions: ClassVar[tuple[Node, ...]] = ()
     nodes: ClassVar[tuple[Node, ...]] = ()
-    encoded: ClassVar[tuple[Tensor, ...]] = ()
     kind: ClassVar[str] = "sorting"
 
     def __post_init__(self) -> None:
@@ -77,13 +69,6 @@ class Sorting:
             types = INDEX_TYPES if role == "keys" else (i32,)
             if role in _AXES and (tensor.axes != tuple(_AXES[role]) or tensor.dtype not in types):
                 raise Error(f"{tensor.name} must be {types[0]}, with the axes {_AXES[role]}")
-
-    def __str__(self) -> str:
-        return serialize.listing(self)
-
-    def to_yaml(self) -> str:
-        """As text that `Command.from_yaml` reads."""
-        return serialize.to_yaml(self)
 
     @property
     def stated(self) -> dict[str, Any]:

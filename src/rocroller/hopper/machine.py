@@ -53,11 +53,10 @@ class PtxMachine:
         return self.ptx.index("mov.b32", value, high=min(value.high, INDEX_MAX))
 
     def integer(self, element: Element, is_common: bool) -> Int:
-        """A shuffle tells ptxas that all lanes agree, so it can use its uniform registers."""
         register = in_register(self.ptx, element, i32)
-        if is_common:
-            register = self.ptx.op("shfl.sync.idx.b32", register, 0, 31, -1)
-        return expr.symbol(register, INDEX_MAX, -INDEX_MAX)
+        return expr.symbol(
+            self.ptx.common(register) if is_common else register, INDEX_MAX, -INDEX_MAX
+        )
 
     def variable(self, initial: Int) -> Int:
         return self.ptx.index("mov.b32", initial)

@@ -84,6 +84,10 @@ class Ptx:
         """Like `op`, for a result in 0..high that takes part in index arithmetic."""
         return expr.symbol(self.op(instruction, *operands), high)
 
+    def common(self, x: Operand) -> str:
+        """A shuffle tells ptxas that all lanes agree, so it can use its uniform registers."""
+        return self.op("shfl.sync.idx.b32", x, 0, 31, -1)
+
     def comment(self, text: str) -> None:
         self._line(f"// {text}")
 

@@ -344,14 +344,18 @@ class Tiling:
     @property
     def fills_together(self) -> bool:
         """Whether all the producer's threads work on each stage."""
-        gathers = any(map(is_gathered_whole, self.dots.factors(0)))
-        return self.copies or (gathers and not self.takes_codes)
+        return self.copies or (self._gathers and not self.takes_codes)
+
+    @property
+    def _gathers(self) -> bool:
+        """Not from `gathered_operands`, since their layouts depend on who fills a stage."""
+        return any(map(is_gathered_whole, self.dots.factors(0)))
 
     @property
     def warps_take_turns(self) -> bool:
         """Whether each of the producer's warps fills its own stages, so that one that waits for
         its loads holds nobody up."""
-        starts_copies = bool(self.scale_tables) or any(map(is_gathered_whole, self.dots.factors(0)))
+        starts_copies = bool(self.scale_tables) or self._gathers
         return self.interleaves or (starts_copies and not self.fills_together)
 
     @property

@@ -28,8 +28,7 @@ class Warpgroups:
         self.shared = machine.shared
 
     def common(self, x: Int) -> Int:
-        """A shuffle tells ptxas that all lanes agree, so it can use its uniform registers."""
-        return self._ptx.index("shfl.sync.idx.b32", x, 0, 31, -1, high=expr.bounds(x)[1])
+        return expr.symbol(self._ptx.common(x), expr.bounds(x)[1])
 
     @property
     def is_producer(self) -> Int:
