@@ -221,10 +221,30 @@ def _arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
 _callees: dict[str, _Callee] = {}
 
 
+def opened(text: str, *flat: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The callee and the arguments that `call` was given, from those of the operator."""
+    callee, form = _described(text)
+    return tuple(callee), _arguments(form, *flat)
+
+
+def run(text: str, stored: str, *flat: Any) -> list[torch.Tensor]:
+    """The operator's work, for callers that need nothing of PyTorch's dispatcher."""
+    found = _callee(text, stored)
+    returned = found.run(_arguments(found.form, *flat), ())
+    made = kernel.as_tuple(returned)
+    return _marked(
+        results.flattened(made), results.described(made), found, isinstance(returned, tuple)
+    )
+
+
+def _described(text: str) -> list[Any]:
+    version, *described = ast.literal_eval(text)
+    return FORMAT.migrated(described, version, "the exported program")
+
+
 def _callee(text: str, stored: str) -> _Callee:
     if text not in _callees:
-        version, *described = ast.literal_eval(text)
-        (family, *options), form = FORMAT.migrated(described, version, "the exported program")
+        (family, *options), form = _described(text)
         if family == "kernel":
             found = _kernel(options[0], stored)
             faked = functools.partial(fakes.results, found.command, found._signature)
@@ -307,12 +327,7 @@ def _kernel(token: str, stored: str) -> kernel.Kernel:
 
 @torch.library.custom_op("rocroller::call", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
 def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
-    found = _callee(callee, stored)
-    returned = found.run(_arguments(found.form, *flat), ())
-    made = kernel.as_tuple(returned)
-    return _marked(
-        results.flattened(made), results.described(made), found, isinstance(returned, tuple)
-    )
+    return run(callee, stored, *flat)
 
 
 @torch.library.custom_op(
