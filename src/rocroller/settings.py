@@ -79,6 +79,7 @@ SETTINGS = {
     "cache_dir": Setting(str, "", "where, instead of ~/.cache/rocroller"),
     "cache_megabytes": Setting(_count, 1024, "the size past which the least used kernels go"),
     "tuning_table": Setting(str, "", "the table to use, instead of ~/.local/share/rocroller's"),
+    "batch_invariant": Setting(_flag, False, "give a row the same bits in any batch"),
     "emulate": Setting(_flag, False, "run NumPy arrays on the emulator even if there is a GPU"),
     "hip_library": Setting(str, "", "load this libamdhip64, unless one is in the process"),
     "roctx": Setting(_flag, False, "send ranges to roctx"),
