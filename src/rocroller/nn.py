@@ -1,9 +1,10 @@
-"""PyTorch layers that run rocroller's kernels. They are for inference."""
+"""PyTorch layers that run rocroller's kernels."""
 
-from rocroller.torch.layers import Linear, _no_effect
+from rocroller.torch.layers import Linear, _no_effect  # isort: skip (it says if PyTorch is missing)
+from rocroller.torch.conversion import convert
 from rocroller.torch.modules import ScaledModule
 
-__all__ = ["Linear", "ScaledModule"]
+__all__ = ["Linear", "ScaledModule", "convert"]
 
 # Pickled layers name these, so they go by the public module.
 Linear.__module__ = ScaledModule.__module__ = _no_effect.__module__ = __name__
