@@ -1,7 +1,7 @@
 """Seeded attention problems with their float64 answers, as a back end is given them."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Problem:
     sinks: bool = False
     lse: bool = False
     order: str = "heads"  # "tokens" for [B, S, heads, D] in memory; "odd" for unaligned rows
+    shifts: tuple = ()  # for each sequence, the key that its first query is aligned with
     seed: int = 0
 
     def __post_init__(self):
@@ -88,7 +89,7 @@ class Problem:
 
     def _head(self, exact, q, k, v, b, h, kv):
         i, j = np.arange(len(q))[:, None], np.arange(len(k))
-        aligned = i + len(k) - len(q)
+        aligned = i + (self.shifts[b] if self.shifts else len(k) - len(q))
         i = aligned if self.slots else i
         if self.cache:
             k, v = k * exact["k_scale"][kv], v * exact["v_scale"]
@@ -128,6 +129,8 @@ class Problem:
             unused = self.arrays["table"][b, j // self.slots], j % self.slots
             self.arrays["k"][unused] = self.arrays["v"][unused] = np.nan
         options = {"causal": self.causal, "window": self.window, "pages": pages}
+        if self.shifts:
+            options["shift"] = self._small("shift", i32, self.shifts, "b")
         if self.lse:
             options["lse"] = self._small("lse", f32, np.full([*rows.values()], np.nan), *rows)
         return Attention(q, k, v, out, self.depths, **options, **self._functions())
@@ -232,3 +235,15 @@ def random_problem(seed, longest=300, fp8_type=fp8):
         "score": pick.choice([*scores, *[""] * 4]),
     }
     return Problem(seed=seed, **options)
+
+
+def random_shifted(seed, longest=300):
+    """Keys in one array, of which each sequence has filled some, or says something wild."""
+    pick = random.Random(seed)
+    problems = (random_problem(pick.getrandbits(30), longest) for _ in range(99))
+    problem = next(each for each in problems if not each.slots)
+    queries, keys = pick.choice([1, problem.queries[0]]), pick.choice([1, 3]) * problem.keys[0]
+    wild = [-(2**31), 2**31 - 1, -queries, -1, 0, keys, keys + problem.window - 2]
+    shifts = [pick.choice([*wild, *[pick.randint(0, keys)] * 9]) for _ in range(3)]
+    fields = {"queries": (queries,) * 3, "keys": (keys,) * 3, "shifts": tuple(shifts)}
+    return replace(problem, causal=problem.causal or pick.random() < 0.7, **fields)

@@ -219,9 +219,9 @@ def random_chain_solution(pick, problem):
     )
 
 
-def run_random_chain(seed, longest, launches=1):
+def run_random_chain(seed, longest, launches=1, draw=random_problem):
     """Whether it ran, on the card or the simulator. If so, it was right each time."""
-    problem, results = random_problem(seed, longest), set()
+    problem, results = draw(seed, longest), set()
     try:
         launch = problem.launch(random_chain_solution(random.Random(seed), problem), "sm_90a")
     except rr.Error as error:

@@ -15,6 +15,7 @@ from rocroller.command.family import OwnFamily
 from rocroller.command.node import Node, apply, constant, in_order, node
 from rocroller.command.tensor import USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import f32, i32
+from rocroller.errors import Error
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
 LARGEST_CAP = 128  # of a soft cap that a kernel may compute the short way
@@ -63,7 +64,7 @@ class Pages:
 class Attention(OwnFamily):
     """For each query, the values weighted by the softmax of its scores.
 
-    The last query is aligned with the last key. One that sees no key gives 0.
+    Without a `shift`, the last query is aligned with the last key. One that sees no key gives 0.
 
     Attributes:
         q: [b, h, i, d], or with pages [i, h, d]. It is f16 or bf16.
@@ -80,6 +81,8 @@ class Attention(OwnFamily):
         sinks: An f32 for each head: one more score, which has no value.
         out_scale: An f32 for each head, by which its results are multiplied.
         lse: As out, without e: the f32 logarithm of the sum of the scores' exponentials.
+        shift: [b], an i32 of any value: query i is aligned with key `i + shift[b]`. It is for keys
+            without pages, such as a static cache whose length only the device knows.
     """
 
     q: Tensor
@@ -96,8 +99,13 @@ class Attention(OwnFamily):
     out_scale: Node | None = None
     lse: Tensor | None = None
     pages: Pages | None = None
+    shift: Tensor | None = None
 
     kind: ClassVar[str] = "attention"
+
+    def __post_init__(self) -> None:
+        if self.shift and (self.pages or (self.shift.dtype, self.shift.axes) != (i32, ("b",))):
+            raise Error(f"{self.shift.name} must be one i32 for each sequence, and have no pages")
 
     @property
     def stated(self) -> dict[str, Any]:
@@ -131,7 +139,7 @@ class Attention(OwnFamily):
     @cached_property
     def arguments(self) -> tuple[Tensor | Scalar, ...]:
         pages = self.pages
-        tables = (pages.table, pages.lengths, pages.query_starts) if pages else ()
+        tables = (pages.table, pages.lengths, pages.query_starts) if pages else (self.shift,)
         scalars = [each.source for each in self.nodes if each.op == "scalar"]
         found = (self.q, self.k, self.v, *tables, *self.inputs, self.out, self.lse, *scalars)
         return tuple(dict.fromkeys(each for each in found if each))
@@ -173,6 +181,9 @@ class Attention(OwnFamily):
         excess = size("h") % expr.maximum(size("kv"), 1) + expr.less(size("kv"), 1)
         found["as many heads for each head of keys"] = expr.equal(excess, 0)
         found |= {f"{axis} below 2^30": expr.less(size(axis), 2**30) for axis in "ij"}
+        if self.shift:
+            reach = size("i") + size("j") + 2 * self.window
+            found["i + j + twice the window below 2^30"] = expr.less(reach, 2**30)
         if self.pages:
             axis, more = ("start", 1) if self.pages.query_starts else ("i", 0)
             need = "one query for each sequence, or one start more than there are sequences"

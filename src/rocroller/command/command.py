@@ -20,6 +20,7 @@ from rocroller.errors import Error
 from rocroller.formats import malformed
 
 _READS = ("load", "gather")
+_AT_POSITIONS = ("gather", "scatter")
 _USUAL_GROUPS = 8
 
 
@@ -29,6 +30,9 @@ class Command:
 
     Matrix products or reductions along n may feed them, but not both. Reductions over blocks of n
     may follow either. With `groups`, each range of a product's rows meets a matrix of its own.
+
+    An output may lie where an input does, if no element of the input is read at another place than
+    the one that overwrites it.
     """
 
     outputs: tuple[tuple[Tensor, Node], ...]
@@ -182,7 +186,8 @@ class Command:
         if self.block_reductions or any(tensor.dtype.bits < 8 for tensor in self.encoded):
             return "n"
         leading = max((*(out for out, _ in self.outputs), *self.elementwise), key=_rank)
-        return leading.unit or ("m" if leading.axes[-1:] == ("m",) else "n")
+        own = _without_table(leading)
+        return leading.unit if leading.unit in own else "m" if own[-1:] == ("m",) else "n"
 
     def _check_output(self, tensor: Tensor, value: Node) -> None:
         if tensor.dtype is not value.dtype:
@@ -190,16 +195,21 @@ class Command:
         if tensor.dtype is i64:
             raise Error(f"{tensor.name} is i64, which a kernel cannot store; convert it")
         is_per_row = self.reductions and not _varies_along_n(value)
-        if tensor.axes != self.axes and not (is_per_row and tensor.axes == self.axes[:-1]):
-            raise Error(f"the output {tensor.name} must have the axes {', '.join(self.axes)}")
+        table = (TABLE,) if value.op == "scatter" else ()
+        whole, per_row = (*self.axes, *table), (*self.axes[:-1], *table)
+        if tensor.axes != whole and not (is_per_row and tensor.axes == per_row):
+            raise Error(f"the output {tensor.name} must have the axes {', '.join(whole)}")
+        if table and tensor.block > 1:
+            raise Error(f"{tensor.name} has one element for each block, so it cannot be scattered")
 
     def _check_blocks(self) -> None:
         last = (
             *self.reductions,
             *self.block_reductions,
-            *(x for x in self.nodes if x.op in _READS),
+            *(x for x in self.nodes if x.op == "load"),
         )
-        if any(x.op == "reduce_blocks" for x in in_order(arg for x in last for arg in x.args)):
+        before = in_order([*(arg for x in last for arg in x.args), *self._positions])
+        if any(x.op == "reduce_blocks" for x in before):
             raise Error("no reduction or position can come from a block's; compile two kernels")
         if any(arg.op == "encode" for node in self.nodes for arg in node.args):
             raise Error("an encoded value can only be stored; use convert")
@@ -225,10 +235,16 @@ class Command:
         for each in self.nodes:
             if each.op in _READS and (TABLE in each.source.axes) != (each.op == "gather"):
                 raise Error(f"{each.source.name} must have the axis t just if it is gathered")
-            if each.op == "gather" and self.products:
-                raise Error("one kernel cannot both multiply matrices and gather; compile two")
-            if each.op == "gather" and any(x.op == "reduce" for x in in_order(each.args)):
-                raise Error("a position cannot come from a reduction; compile two kernels")
+            if each.op in _AT_POSITIONS and self.products:
+                raise Error(f"one kernel cannot both multiply matrices and {each.op}; compile two")
+            if any(arg.op == "scatter" for arg in each.args):
+                raise Error("a scatter can only be an output's whole value")
+        if any(x.op == "reduce" for x in in_order(self._positions)):
+            raise Error("a position cannot come from a reduction; compile two kernels")
+
+    @property
+    def _positions(self) -> list[Node]:
+        return [each.args[-1] for each in self.nodes if each.op in _AT_POSITIONS]
 
 
 def from_data(data: Mapping[str, Any]) -> Command | Attention | Sorting:
@@ -242,7 +258,11 @@ def from_data(data: Mapping[str, Any]) -> Command | Attention | Sorting:
 
 
 def _rank(tensor: Tensor) -> int:
-    return len({*tensor.axes} - {TABLE})
+    return len(_without_table(tensor))
+
+
+def _without_table(tensor: Tensor) -> tuple[str, ...]:
+    return tuple(axis for axis in tensor.axes if axis != TABLE)
 
 
 def _varies_along_n(value: Node) -> bool:

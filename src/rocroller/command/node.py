@@ -55,11 +55,11 @@ class Blockwise(NamedTuple):
 class Node:
     """An operation. Nodes are interned by `node`: equal graphs are the same object.
 
-    Besides the PRIMITIVES there are `select`, `convert`, `encode` and `bitcast`, the functions that
-    `expand` rewrites, and these, whose `source` is given here: `load` and `gather` (a Tensor),
-    `scalar` (a Scalar), `product` (a Product), `index` (an axis), `constant` (its bit pattern),
-    `reduce` (one of the REDUCTIONS), `reduce_blocks` (a Blockwise) and `word` (0 or 1). A tile
-    program has leaves of its own.
+    Besides the PRIMITIVES there are `select`, `convert`, `encode`, `bitcast` and `scatter`, the
+    functions that `expand` rewrites, and these, whose `source` is given here: `load` and `gather`
+    (a Tensor), `scalar` (a Scalar), `product` (a Product), `index` (an axis), `constant` (its bit
+    pattern), `reduce` (one of the REDUCTIONS), `reduce_blocks` (a Blockwise) and `word` (0 or 1).
+    A tile program has leaves of its own.
     """
 
     op: str
@@ -101,6 +101,22 @@ def gather(table: Tensor, position: Node) -> Node:
     if position.dtype is not i32:
         raise Error(f"a position in {table.name} must be i32, not {position.dtype}; convert it")
     return node("gather", table.dtype, (position,), table)
+
+
+def scatter(value: Node, position: Node) -> Node:
+    """The root of an output, whose elements each go to an i32 position along its axis t.
+
+    Nothing is stored where it has none, and the rest of the output is left alone. Of several
+    elements that go to one place, any may stay.
+    """
+    if position.dtype is not i32:
+        raise Error(f"a position to store at must be i32, not {position.dtype}; convert it")
+    return node("scatter", value.dtype, (value, position))
+
+
+def stored(root: Node) -> tuple[Node, ...]:
+    """The value that an output's root stores, and then its position if it is a scatter."""
+    return root.args if root.op == "scatter" else (root,)
 
 
 def words(value: Node) -> tuple[Node, Node]:

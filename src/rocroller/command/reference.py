@@ -11,7 +11,7 @@ import numpy as np
 from rocroller.command.command import Command
 from rocroller.command.expand import FUNCTIONS, expand
 from rocroller.command.groups import Groups
-from rocroller.command.node import Node, identity, in_order
+from rocroller.command.node import Node, identity, in_order, stored
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import TABLE, Scalar, Tensor, axis_of
 from rocroller.dtypes import DType, bool_, f32, f64
@@ -85,7 +85,8 @@ def reference(
 
     A tensor is an array of its elements in the order of its axes, neither packed nor shuffled.
     `sizes` gives any extent that no input has. Each operation is done in float64 and rounded to its
-    type; without `rounded`, floats stay float64 to the end.
+    type; without `rounded`, floats stay float64 to the end. A scattered output starts as a copy of
+    its array in `values`, or else as zeros.
     """
     extents = {
         name: extent
@@ -97,13 +98,24 @@ def reference(
     evaluation = _Evaluation(command.axes, extents, values)
     if command.groups:
         evaluation = _GroupedEvaluation(command.groups, command.axes, extents, values)
-    results = evaluation.of_graphs((value for _, value in command.outputs), rounded)
-    outputs = {}
-    for (out, _), result in zip(command.outputs, results, strict=True):
+    roots = [root for _, value in command.outputs for root in stored(value)]
+    results = dict(zip(roots, evaluation.of_graphs(roots, rounded), strict=True))
+
+    def elements(out: Tensor, root: Node) -> np.ndarray:
+        names = [name for name in out.sizes if axis_of(name) != TABLE]
         shape = [extents[axis] if axis in out.axes else 1 for axis in command.axes]
-        whole = np.broadcast_to(result, shape).reshape(shape[: len(out.axes)])
-        own = tuple(slice(0, extents[x], command.block(out, axis_of(x))) for x in out.sizes)
-        outputs[out.name] = np.array(whole[own])
+        whole = np.broadcast_to(results[root], shape).reshape(shape[: len(names)])
+        own = tuple(slice(0, extents[x], command.block(out, axis_of(x))) for x in names)
+        return np.array(whole[own])
+
+    outputs = {}
+    for out, value in command.outputs:
+        result, *positions = (elements(out, root) for root in stored(value))
+        if positions:
+            slots = np.arange(extents[out.sizes[-1]])
+            before = np.asarray(values.get(out.name, 0), result.dtype)
+            result = np.where(positions[0][..., None] == slots, result[..., None], before)
+        outputs[out.name] = result
     return outputs
 
 

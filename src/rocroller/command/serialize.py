@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT = Format()
 MAX_YAML_BYTES = 2**20
 _MAX_BLOCK = 2**16
-_ATTENTION_TENSORS = ("q", "k", "v", "out", "lse", "table", "lengths", "query_starts")
+_ATTENTION_TENSORS = ("q", "k", "v", "out", "lse", "table", "lengths", "query_starts", "shift")
 _ATTENTION_GRAPHS = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
 _ATTENTION_NUMBERS = {
     "depths": lambda x: tuple(map(int, x)),
@@ -205,8 +205,8 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
     if op == "reduce_blocks":
         (value,), (combine, block) = args, source
         return node.reduce_blocks(combine, value, block)
-    if op == "select":
-        return node.select(*args)
+    if op in ("select", "scatter"):
+        return getattr(node, op)(*args)
     if op in ("convert", "encode", "bitcast"):
         (value,) = args
         return getattr(node, op)(value, dtype)
@@ -221,7 +221,7 @@ def _attention_node(data: Mapping[str, Any], args: list[Node], arguments: Any) -
         return node.node(op, i32, (), source)
     if op == "gather" and [arg.dtype for arg in args] == [i32] * len(arguments[source].axes):
         return node.node(op, arguments[source].dtype, tuple(args), arguments[source])
-    if op in ("index", "gather", "load", "product", "reduce", "reduce_blocks", "encode"):
+    if op in ("index", "gather", "scatter", "load", "product", "reduce", "reduce_blocks", "encode"):
         raise ValueError(op)
     return _node(data, args, arguments)
 

@@ -1,8 +1,8 @@
 """The arguments of a Command: tensors and scalars.
 
 A Command works on the axes b (batch), m, n and k. A tensor has some of them, and is broadcast
-along the rest. A table has t too, along which it is gathered. Sizes, strides and addresses are
-known only at launch, as the symbols made here.
+along the rest. A table has t too, along which it is gathered or scattered. Sizes, strides and
+addresses are known only at launch, as the symbols made here.
 """
 
 from __future__ import annotations

@@ -7,7 +7,8 @@ stays in registers. Anything else is computed again wherever it is used, which k
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from rocroller.command import Node, Scalar
@@ -47,10 +48,16 @@ class Recipe(NamedTuple):
 
 
 class Evaluator:
-    """Places count from the thread's first element, as `layout` gives it."""
+    """Places count from the thread's first element, as `layout` gives it.
 
-    def __init__(self, machine: Machine, layout: Layout, indices: Indices) -> None:
+    If `is_crowded`, there are too many tensors to keep their addressing, so each access makes it.
+    """
+
+    def __init__(
+        self, machine: Machine, layout: Layout, indices: Indices, is_crowded: bool = False
+    ) -> None:
         self.machine, self.layout, self.indices = machine, layout, indices
+        self._is_crowded = is_crowded
         self._held: dict[Node, dict[tuple[Int, ...], Element]] = {}
         self._readers: dict[Node, WindowAccess] = {}
         self._writers: dict[Window, Writer] = {}
@@ -99,21 +106,22 @@ class Evaluator:
         own = run if run.axis in node.source.axes else Run(run.start)
         held = self._held.get(node)
         if not held or not all(map(held.__contains__, _keys(node, own.places()))):
-            is_scattered = any(own.axis in axes_of(x) for x in node.source.gathers)
-            for part in own.cut(1) if is_scattered else [own]:
-                rows = self._rows(node.source, part.start)
-                self.define(node, part.places(), self._reader(node).load(part, rows))
+            with self._accessing(node.source):
+                for part in _in_one_row(node.source, own):
+                    rows = self._rows(node.source, part.start)
+                    self.define(node, part.places(), self._reader(node).load(part, rows))
 
     def store(self, window: Window, run: Run, elements: Elements) -> None:
         """A window of blocks takes a run of one element, at a block's start. One of a type that
         the chip lacks takes codes."""
-        if window.gathers:
-            self._scatter(window, run, elements)
-            return
-        if window not in self._writers:
-            self._writers[window] = self._writer(window, run)
-        stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
-        self._writers[window].store(run, stored)
+        with self._accessing(window):
+            if window.gathers:
+                self._scatter(window, run, elements)
+                return
+            if window not in self._writers:
+                self._writers[window] = self._writer(window, run)
+            stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
+            self._writers[window].store(run, stored)
 
     def evaluate(
         self, roots: Sequence[Node], runs: Sequence[Run], to_come: int = 0
@@ -165,6 +173,16 @@ class Evaluator:
             word = node.source
         return arithmetic.from_bits(alu, node.dtype, [word] * len(places))
 
+    @contextmanager
+    def _accessing(self, window: Window) -> Iterator[None]:
+        if not (self._is_crowded and window.is_elementwise):
+            yield
+            return
+        with self.machine.section(f"access {window.tensor.name}"):
+            yield
+        self._readers.clear()
+        self._writers.pop(window, None)
+
     def _rows(self, window: Window, place: Place) -> list[Gathered]:
         rows = []
         for dimension, positions in window.gathered.items():
@@ -180,12 +198,13 @@ class Evaluator:
         wanted = self.indices.is_first_holder(self.layout, window.axes)
         access = self._access(window, None, wanted, self.layout)
         stored = arithmetic.for_memory(self.machine.alu, window.tensor.dtype, elements)
-        for place, element in zip(run.places(), stored, strict=True):
-            first, *others = self._rows(window, place)
-            for span in window.masks:
+        for i, part in enumerate(_in_one_row(window, run)):
+            first, *others = self._rows(window, part.start)
+            for span in (span for span in window.masks if span not in window.spans.values()):
                 left = self.indices.bind(span.limit) - self.first_position(span)
-                first = first._replace(exists=select(less(place[span.axis], left), first.exists, 0))
-            access.store(Run(place), [element], [first, *others])
+                is_inside = less(part.start[span.axis], left)
+                first = first._replace(exists=select(is_inside, first.exists, 0))
+            access.store(part, stored[i * part.length : (i + 1) * part.length], [first, *others])
 
     def _reader(self, load: Node) -> WindowAccess:
         if load not in self._readers:
@@ -213,6 +232,11 @@ class Evaluator:
             raise UnsupportedError(f"no back end can reach the elements of {window.tensor.name}")
         exists = self.indices.exists(window, gate)
         return self.machine.access(window, layout, self.indices.bind, exists, wanted)
+
+
+def _in_one_row(window: Window, run: Run) -> Iterable[Run]:
+    """The parts of a run along which a gather's or a scatter's positions do not change."""
+    return run.cut(1) if any(run.axis in axes_of(x) for x in window.gathers) else [run]
 
 
 def _keys(node: Node, places: Iterable[Place]) -> list[tuple[Int, ...]]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rocroller import expr
 from rocroller.command import Node
 from rocroller.command.node import in_order
+from rocroller.compute.budget import MOST_KEPT_ARGUMENTS
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.held import define, elements_of, keep
 from rocroller.compute.indices import Indices, item_indices
@@ -99,7 +100,8 @@ class _Statements:
 
     def run(self, indices: Indices) -> None:
         statements = self._program.statements
-        values = Evaluator(self._machine, self._layout, indices)
+        is_crowded = len(self._program.tensors) + len(self._program.sizes) > MOST_KEPT_ARGUMENTS
+        values = Evaluator(self._machine, self._layout, indices, is_crowded)
         stores = [each for each in statements if isinstance(each, Store)]
         invariants = [value for loop in self._program.loops for value in loop.invariants]
         start_loads(values, [*invariants, *roots_of(stores)])

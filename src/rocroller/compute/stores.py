@@ -37,6 +37,7 @@ def store_all(
         return
     blocks = _Blocks(values, program, stores)
     for batch in loaded_ahead(values, roots, blocks.batches(runs), prepare):
+        _load_positions(values, stores, batch)
         blocks.store(batch)
 
 
@@ -44,8 +45,16 @@ def _store_runs(
     values: Evaluator, stores: Sequence[Store], runs: Sequence[Run], prepare: Prepare = None
 ) -> None:
     for run, elements in evaluated(values, [store.value for store in stores], runs, prepare):
+        _load_positions(values, stores, [run])
         for store, its in zip(stores, elements, strict=True):
             values.store(store.window, run, its)
+
+
+def _load_positions(values: Evaluator, stores: Sequence[Store], runs: Sequence[Run]) -> None:
+    """Before any of the stores, since one of them may overwrite what a scatter's come from."""
+    for load in values.recipe([x for store in stores for x in store.window.gathers]).loads:
+        for run in runs:
+            values.load(load, run)
 
 
 def _as_the_chip_can(values: Evaluator, store: Store) -> Store:

@@ -128,7 +128,7 @@ def _rows(program: Builder, command: Attention, tile_i: int, tile_h: int) -> _Ro
     h = Span("h", tile_h, kv * group + head % tiles * tile_h, kv * group + group)
     if not pages:
         i = Span("i", tile_i, block * tile_i, size("i"))
-        return _Rows(b, kv, h, i, size("j"), size("j") - size("i"))
+        return _Rows(b, kv, h, i, size("j"), _shift(command, b))
     first, end = b, b + 1
     if starts:
         # The queries after the last sequence's are one more sequence, which has no key.
@@ -140,8 +140,15 @@ def _rows(program: Builder, command: Attention, tile_i: int, tile_h: int) -> _Ro
     return _Rows(b, kv, h, Span("i", tile_i, first, end), length, length - end)
 
 
-def _clamped(tensor: Tensor, point: Int, most: Int) -> Int:
-    return minimum(maximum(build.index(build.window(tensor, point)), 0), most)
+def _shift(command: Attention, b: Int) -> Int:
+    """One from memory is clamped where a further step changes nothing that a query sees."""
+    if not command.shift:
+        return size("j") - size("i")
+    return _clamped(command.shift, b, size("j") + command.window, 0 - size("i") - command.window)
+
+
+def _clamped(tensor: Tensor, point: Int, most: Int, least: Int = 0) -> Int:
+    return minimum(maximum(build.index(build.window(tensor, point)), least), most)
 
 
 def _reach(command: Attention, i: Span, length: Int, shift: Int, tile_j: int) -> dict[str, Any]:

@@ -44,9 +44,11 @@ def store_outputs(
     given: Mapping[Node, Tile],
 ) -> None:
     outputs = list(outputs)
-    values = values_at((value for _, value in outputs), at, given)
-    for (tensor, _), value in zip(outputs, values, strict=True):
-        program.store(window_at(tensor, at), value)
+    roots = [root for _, value in outputs for root in node.stored(value)]
+    values = dict(zip(roots, values_at(roots, at, given), strict=True))
+    for tensor, root in outputs:
+        value, *position = (values[each] for each in node.stored(root))
+        program.store(window_at(tensor, {**at, TABLE: position[0]} if position else at), value)
 
 
 def _translated(old: Node, args: tuple[Node, ...], at: Subscripts) -> Node:

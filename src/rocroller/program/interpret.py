@@ -81,12 +81,17 @@ class _Item:
 
     def run(self) -> None:
         results: _Values = {}
-        for statement in self._program.statements:
-            if isinstance(statement, Loop):
-                state = self._loop(statement, results)
-                results |= zip(statement.carried("result"), state, strict=True)
-            else:
-                self._store(statement, self._evaluate(roots_of([statement]), results))
+        for _, alike in itertools.groupby(self._program.statements, type):
+            statements = tuple(alike)
+            # Adjacent stores follow all their loads, so that one may overwrite an input.
+            stores = [each for each in statements if isinstance(each, Store)]
+            found = self._evaluate(roots_of(stores), results)
+            for statement in statements:
+                if isinstance(statement, Loop):
+                    state = self._loop(statement, results)
+                    results |= zip(statement.carried("result"), state, strict=True)
+                else:
+                    self._store(statement, found)
 
     def _loop(self, loop: Loop, results: _Values) -> list[np.ndarray]:
         def values(roots: Sequence[Node], given: _Values) -> list[np.ndarray]:

@@ -23,7 +23,12 @@ _DRAWN = 1_000_003  # numbers, which repeat. A prime, so that no two rows are al
 
 
 def full_tables(command: Attention, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Each sequence fills its row of the table with shuffled pages, and has as many queries."""
+    """Each sequence fills its row of the table with shuffled pages, and has as many queries.
+
+    A shift aligns the last query with the last key.
+    """
+    if command.shift:
+        return {command.shift.name: np.full(sizes["b"], sizes["j"] - sizes["i"], np.int32)}
     if not (pages := command.pages):
         return {}
     batch, entries = sizes["b"], sizes["j"] // pages.slots
