@@ -95,6 +95,12 @@ class Copier:
             for words, (piece, bits) in zip(loaded, batch, strict=True):
                 ptx.emit(f"st.shared.u{bits}", piece.destination, *words, when=piece.exists)
 
+    def prefetch_tables(self, axis: str) -> None:
+        """Those of the operands that run along an axis, as far as L2."""
+        for table in (x for x in self._plan.scale_tables.values() if axis in x.granules):
+            for piece in self._pieces(table, 0):
+                piece.reader.prefetch(piece.run, piece.exists)
+
     def _pieces(self, table: ScaleTable, start: Int) -> list[_Piece]:
         ptx, plan, (thread, threads) = self._ptx, self._plan, self._fillers
         inner, outer = table.inner, table.outer

@@ -102,6 +102,11 @@ class GlobalAccess:
         operands = destination, self._address(access, rows), size, gives_zeros
         ptx.emit(f"cp.async.{cache}.shared.global", *operands, when=when)
 
+    def prefetch(self, access: Run, when: Operand) -> None:
+        """Brings it into L2."""
+        wanted = self._ptx.all_of(when, self._mask(access))
+        self._ptx.emit("prefetch.global.L2", self._address(access), when=wanted)
+
     def misalignment(self) -> Int:
         """The bytes by which the thread's first element lies past a multiple of 16."""
         return self._aligned_first()[1]

@@ -13,6 +13,7 @@ from rocroller.hopper.gathering import GatheredRows
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.mbarriers import arrive, expect, wait
 from rocroller.hopper.plan import HopperPlan
+from rocroller.hopper.prefetching import prefetch_weights
 from rocroller.hopper.realigning import MisalignedLines
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.staging import StagedOperand
@@ -41,6 +42,7 @@ class Producer:
 
     def run(self, schedule: ClusterSchedule) -> None:
         plan, ptx = self._plan, self._ptx
+        prefetch_weights(self._machine, plan, self._group, schedule, self._tiles)
         is_alone = not (plan.fills_together or plan.warps_take_turns)
         warp_searches = is_alone and plan.dots.program.groups  # for the group of each item
         threads = self._group.first_warp if warp_searches else self._group.leader

@@ -56,12 +56,12 @@ class ClusterSchedule:
         self.cluster = machine.workgroup // plan.cluster_size
 
     @contextmanager
-    def items(self) -> Iterator[WorkgroupItem]:
+    def items(self, only_first: bool = False) -> Iterator[WorkgroupItem]:
         """A block that runs for each of this workgroup's items."""
         ptx, plan, position = self._machine.ptx, self._plan, self._group.position
         self.work.begin()
         count = self.work.item_count(self.cluster)
-        trips = self._machine.repeat("item", count if self.work.loops else 1)
+        trips = self._machine.repeat("item", count if self.work.loops and not only_first else 1)
         with self._machine.when(expr.less(0, count)), trips as index:
             item, corner = self.work.placed(self.work.item(self.cluster, index))
             corner = moved(corner, {axis: position[axis] * plan.tile[axis] for axis in plan.axes})

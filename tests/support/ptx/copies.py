@@ -81,8 +81,9 @@ def _prefetch_map(warp, address):
 
 @instruction("cp.async.bulk.prefetch.tensor.[34]d.L2.global")
 def _prefetch(warp, box):
-    tensor_map, corner = _box(warp, box)
-    tensor_map.in_global(corner)
+    """It gives no value, so it need not wait for earlier kernels. Its bytes must exist."""
+    tensor_map, corner = _named_box(warp, box)
+    tensor_map.read(warp.launch.memory, corner)
 
 
 @instruction("createpolicy.fractional.L2::evict_first.b64")
@@ -91,8 +92,12 @@ def _cache_policy(warp, result):
 
 
 def _box(warp, box):
-    require(warp.active.sum() == 1, "only a copy by one lane is simulated")
     require(warp.has_awaited_earlier_kernels, "touches global memory before griddepcontrol.wait")
+    return _named_box(warp, box)
+
+
+def _named_box(warp, box):
+    require(warp.active.sum() == 1, "only a copy by one lane is simulated")
     return _tensor_map(warp, box), [warp.uniform(each, "s32") for each in box.coordinates]
 
 

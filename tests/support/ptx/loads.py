@@ -59,6 +59,12 @@ def _load_global(warp, count, name, results, address):
     _deliver(warp, count, name, results, block[indices])
 
 
+@instruction("prefetch.global.L2")
+def _prefetch(warp, address):
+    """It gives no value, so it need not wait for earlier kernels. Its byte must exist."""
+    warp.launch.memory.locate(warp.addresses(address, "b64"), 1)
+
+
 @instruction("ld.acquire.gpu.global.(u32)")
 def _poll(warp, name, result, address):
     block, indices = _in_global(warp, address, 4)
