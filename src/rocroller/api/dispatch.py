@@ -78,15 +78,8 @@ class Dispatcher:
     def kernel_of(self, problem: Problem) -> Kernel:
         """One Solution serves a band of M, and one loaded kernel every problem with it."""
         arch = choose_arch(problem.command, self.arch, problem.gpu)
-
-        def build(solution: Solution) -> Launcher:
-            launcher = _launcher(problem.command, solution, arch, self.name)
-            if isinstance(launcher, str):
-                raise OutOfRegistersError(launcher)
-            return launcher
-
         typical = typical_sizes(problem, arch, self.bands)
-        launcher = choose_kernel(problem, arch, build, self.solution, typical)
+        launcher = launcher_for(problem, arch, self.name, typical, self.solution)
         return Kernel(launcher, problem.signature)
 
     def _kept(self, key: Any, args: tuple[Any, ...], outs: tuple[Any, ...]) -> Kernel:
@@ -97,6 +90,24 @@ class Dispatcher:
                 _by_layout.clear()
             _by_layout[self, key] = kernel
         return kernel
+
+
+def launcher_for(
+    problem: Problem,
+    arch: str,
+    name: str,
+    typical: Mapping[str, int],
+    given: Solution | Mapping[str, Any],
+) -> Launcher:
+    """The kernel that is chosen for the `typical` sizes. Its signature plays no part."""
+
+    def build(solution: Solution) -> Launcher:
+        launcher = _launcher(problem.command, solution, arch, name)
+        if isinstance(launcher, str):
+            raise OutOfRegistersError(launcher)
+        return launcher
+
+    return choose_kernel(problem, arch, build, given, typical)
 
 
 @functools.cache

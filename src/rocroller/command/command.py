@@ -239,8 +239,8 @@ class Command:
                 raise Error(f"one kernel cannot both multiply matrices and {each.op}; compile two")
             if any(arg.op == "scatter" for arg in each.args):
                 raise Error("a scatter can only be an output's whole value")
-        if any(x.op == "reduce" for x in in_order(self._positions)):
-            raise Error("a position cannot come from a reduction; compile two kernels")
+            if each.op == "gather" and any(x.op == "reduce" for x in in_order(each.args)):
+                raise Error("a position cannot come from a reduction; compile two kernels")
 
     @property
     def _positions(self) -> list[Node]:
