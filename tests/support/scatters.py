@@ -90,10 +90,13 @@ class Merged:
         self._store(y, x.copy(), load(of_x), of_y)
 
     def _normalised(self):
+        """A reduction feeds the values of one scatter, and the positions of another."""
         x, slots = self._random(f32), self._slots(self._shape[1])
         value = load(self._tensor(x, f32))
         value = apply("sub", value, node.reduce("maximum", value))
         self._scatter_rows(value, x - x.max(-1, keepdims=True), self._positions(slots, "m"), slots)
+        at = node.reduce("maximum", self._positions(np.tile(slots[:, None], x.shape[-1]), "mn"))
+        self._scatter_rows(load(self._tensor(x, f32)), x, at, slots)
 
     def _scatter_rows(self, value, rows, position, slots):
         b, m, n = self._shape
