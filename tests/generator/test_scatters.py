@@ -70,7 +70,7 @@ def test_the_reference_leaves_other_elements_alone():
 
 def test_what_cannot_be_scattered_is_refused():
     a, b = (Operand(Tensor(axis, rr.bf16, (axis, "k"), "k")) for axis in "mn")
-    product, column = node.convert(node.product(a, b), rr.bf16), node.index("n")
+    product = node.convert(node.product(a, b), rr.bf16)
     for out, value, message in (
         (replace(X, name="y"), UPDATE, "axes m, n, t"),
         (CACHE, node.load(X), "axes m, n$"),

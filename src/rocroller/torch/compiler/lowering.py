@@ -1,0 +1,196 @@
+"""From a graph of ATen's operators to a plan."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from rocroller.torch.compiler.dominance import Meetings, Reach, users_of
+from rocroller.torch.compiler.kernels import KernelSource
+from rocroller.torch.compiler.mutations import Mutations
+from rocroller.torch.compiler.rules import RULES, Lowered, Rule
+from rocroller.torch.compiler.rules.matrices import fix_quantised_sizes
+from rocroller.torch.compiler.scheduling import scheduled
+from rocroller.torch.compiler.steps import GraphPlan
+from rocroller.torch.compiler.storing import Storer
+from rocroller.torch.compiler.values import (
+    ELEMENT_TYPES,
+    Allocation,
+    LazyTensor,
+    LeftToPyTorch,
+    tensors_in,
+)
+
+_aten = torch.ops.aten
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_WORTH_STORING = 2  # the cost from which on a tensor is stored, rather than computed twice
+_DEEPEST = 48  # operators in one expression
+
+
+def plan_of(module: torch.fx.GraphModule, kernels: KernelSource) -> GraphPlan:
+    """Its kernels are generated on the way, for the sizes with which the graph was traced."""
+    fix_quantised_sizes(module.graph)
+    return _GraphLowering(module, kernels).plan()
+
+
+class _GraphLowering:
+    def __init__(self, module: torch.fx.GraphModule, kernels: KernelSource) -> None:
+        self._module, self._device, self._storer = module, kernels.device, Storer(kernels)
+        self._values = self._storer.values
+        self._meetings = Meetings(module.graph, _reach_of)
+        self._mutations = Mutations(module.graph, self._storer)
+        self._constants: dict[Allocation, torch.Tensor] = {}
+        # For each node, the products whose kernels could store it. They do at the last.
+        self._epilogues: dict[torch.fx.Node, list[LazyTensor]] = {}
+        self._epilogue_ends: set[torch.fx.Node] = set()
+
+    def plan(self) -> GraphPlan:
+        *nodes, output = self._module.graph.nodes
+        for node in nodes:
+            if node not in self._mutations.copies:
+                self._add(node)
+        given = [self._values[node] for node in nodes if node.op == "placeholder"]
+        inputs = [_input(each) for each in given]
+        returned = torch.fx.node.map_arg(output.args[0], self._mutations.value_of)
+        outputs = [self._storer.as_argument(each) for each in returned]
+        self._mutations.finish()
+        steps = scheduled(self._storer.work, self._storer.build)
+        return GraphPlan(self._device, inputs, self._constants, steps, outputs)
+
+    def _add(self, node: torch.fx.Node) -> None:
+        if node.op == "get_attr":
+            self._values[node] = self._constant(node)
+        elif node.target is operator.getitem:
+            whole, position = node.args
+            self._values[node] = self._values[whole][position]  # type: ignore[index]
+        else:
+            self._values[node] = pytree.tree_map_only(
+                torch.Tensor, lambda example: LazyTensor(node, example), node.meta.get("val")
+            )
+            self._lower(node)
+        if isinstance(value := self._values[node], LazyTensor):
+            self._settle(node, value)
+
+    def _constant(self, node: torch.fx.Node) -> Any:
+        constant = operator.attrgetter(str(node.target))(self._module)
+        if not isinstance(constant, torch.Tensor):
+            return constant
+        value = LazyTensor(node, constant)
+        value.stored = value.allocation().whole
+        self._constants[value.stored.allocation] = constant.detach().clone()  # which aligns it
+        return value
+
+    def _lower(self, node: torch.fx.Node) -> None:
+        results = tensors_in(self._values[node])
+        if node.op == "placeholder":
+            for each in results:
+                each.stored = each.allocation().whole
+            return
+        if isinstance(self._values[node], _SYMBOLIC) or _only_checks_types(node):
+            return
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        inputs = tensors_in((args, kwargs))
+        is_view = bool(results) and all(_is_view_of(each, inputs) for each in results)
+        try:
+            rule = self._rule(node, [*inputs, *results])
+            lowered = Lowered(node, results, self._storer, self._mutations)
+            computes = rule.lower(lowered, *args, **kwargs)
+        except LeftToPyTorch as refusal:
+            if not is_view:
+                self._storer.leave(node, str(refusal))
+        else:
+            each_ones = computes if isinstance(computes, list) else [computes] * len(results)
+            for result, compute in zip(results, each_ones, strict=True):
+                result.compute = compute
+                _weigh(result, inputs, rule.cost)
+        for result in results if is_view else ():
+            result.source, result.base = inputs[0], inputs[0].base or inputs[0]
+        if results and results[0].epilogue:
+            self._expect_epilogue(node, results[0])
+
+    def _rule(self, node: torch.fx.Node, tensors: list[LazyTensor]) -> Rule:
+        if node.target not in RULES:
+            raise LeftToPyTorch("no kernel computes it")
+        rule = RULES[node.target]
+        for each in tensors:
+            if each.example.device != self._device:
+                raise LeftToPyTorch(f"it has a tensor on {each.example.device}")
+            if each.dtype not in ELEMENT_TYPES and not rule.takes_any_type:
+                raise LeftToPyTorch(f"it has the type {each.dtype}")
+            if each.example.is_neg():
+                raise LeftToPyTorch("it has a tensor that is lazily negated")
+        return rule
+
+    def _expect_epilogue(self, node: torch.fx.Node, product: LazyTensor) -> None:
+        chain = self._meetings.epilogue(node)
+        for each in chain[1:]:
+            self._epilogues.setdefault(each, []).append(product)
+        self._epilogue_ends.add(chain[-1])
+
+    def _settle(self, node: torch.fx.Node, value: LazyTensor) -> None:
+        """Notes who else needs it, and stores it now if no later kernel could do so."""
+        for product in self._epilogues.get(node, ()):
+            product.epilogue.append(value)
+        if any(user.op == "output" for user in node.users) or _has_returned_view(node):
+            (value.base or value).is_result = True
+        computed = value
+        while computed.source and not (computed.in_memory or computed.is_result):
+            computed = computed.source
+        if self._meetings.diverges(node) and computed.cost >= _WORTH_STORING:
+            computed.is_shared = True
+        if node in self._epilogue_ends or computed.depth > _DEEPEST:
+            self._storer.store(computed)
+
+
+def _input(value: Any) -> Any:
+    if isinstance(value, LazyTensor):
+        assert value.stored
+        return value.stored.allocation
+    return value.node._expr if isinstance(value, _SYMBOLIC) else None
+
+
+def _reach_of(node: torch.fx.Node) -> Reach:
+    if node.target is operator.getitem:
+        return Reach.NEAR
+    return RULES[node.target].reach if node.target in RULES else Reach.MEMORY
+
+
+def _only_checks_types(node: torch.fx.Node) -> bool:
+    """Tracing has done that."""
+    return node.target is _aten._assert_tensor_metadata.default
+
+
+def _is_view_of(result: LazyTensor, inputs: list[LazyTensor]) -> bool:
+    """Whether strides alone say which of its first input's elements it has."""
+    if not inputs or not _makes_a_view(result.origin):
+        return False
+    own, source = result.example, inputs[0].example
+    same_kind = all(getattr(own, x)() == getattr(source, x)() for x in ("is_conj", "is_neg"))
+    same_memory = own.untyped_storage()._cdata == source.untyped_storage()._cdata
+    return same_kind and same_memory and own.dtype == source.dtype
+
+
+def _makes_a_view(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is _aten._unsafe_view.default
+
+
+def _has_returned_view(node: torch.fx.Node) -> bool:
+    views = [user for user in users_of(node) if _makes_a_view(user)]
+    return any(x.op == "output" for view in views for x in view.users) or any(
+        map(_has_returned_view, views)
+    )
+
+
+def _weigh(result: LazyTensor, inputs: list[LazyTensor], own_cost: int) -> None:
+    """Masks and positions stay cheap, so that attention can see how they are made."""
+    lazy = [each for each in inputs if not (each.in_memory or each.is_shared)]
+    floats = [each for each in inputs if each.dtype.is_floating_point]
+    result.depth = (not result.source) + max(
+        (x.depth for x in inputs if not x.in_memory), default=0
+    )
+    result.cost = own_cost * bool(floats or result.dtype.is_floating_point) + sum(
+        each.cost if each in lazy else each.count == result.count for each in dict.fromkeys(floats)
+    )

@@ -1,0 +1,120 @@
+"""Stating a kernel's elements: from the tensor that it stores, back to those that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from rocroller import settings
+from rocroller.command import Node, node
+from rocroller.torch.compiler import elements
+from rocroller.torch.compiler.indexing import (
+    REDUCED,
+    STORED,
+    Coordinates,
+    Linear,
+    LoopVariable,
+    NotLinear,
+    Refinement,
+    counted,
+)
+from rocroller.torch.compiler.sizes import Size
+from rocroller.torch.compiler.values import (
+    LazyTensor,
+    LeftToPyTorch,
+    Reduced,
+    StoreFirst,
+    broadcast,
+    element_type,
+)
+
+_Result = TypeVar("_Result")
+
+
+class Nest:
+    """One attempt, with the refinements that earlier ones asked for.
+
+    Attributes:
+        variables: Those over which the kernel stores.
+        computed: Each element that it computes, by its tensor and coordinates.
+    """
+
+    def __init__(self, refined: dict[LoopVariable, Linear]) -> None:
+        self.refined = refined
+        self.variables: list[LoopVariable] = []
+        self.computed: dict[tuple[LazyTensor, Coordinates], Node] = {}
+        # Which operators share a kernel depends on sizes, and must then not change a bit.
+        self._rounds_each_result = settings.get("batch_invariant")
+
+    @staticmethod
+    def plain_element(
+        value: LazyTensor, shape: Sequence[Size] | None = None
+    ) -> tuple[Coordinates, Node] | None:
+        """An element and its coordinates, if any kernel could compute it. It may be broadcast."""
+        nest = Nest({})
+        at = nest.over(value.shape if shape is None else shape)
+        try:
+            element = nest.element(value, broadcast(value, at))
+        except (Refinement, StoreFirst):
+            return None
+        is_plain = not any(x.op in ("reduction", "matmul") for x in node.in_order([element]))
+        return (at, element) if is_plain else None
+
+    def over(self, shape: Sequence[Size]) -> Coordinates:
+        """The coordinates of each element that is stored."""
+        at = self._counted(STORED, shape)
+        self.variables = [variable for each in at for variable in each.variables]
+        return at
+
+    def element(self, value: LazyTensor, at: Sequence[Linear]) -> Node:
+        """In the wide type. It is rounded only if it comes from memory, or is an integer."""
+        dtype, key = element_type(value.dtype), (value, tuple(at))
+        if memory := value.in_memory:
+            return elements.cast(memory.address(at).read(), dtype.wide)
+        if key not in self.computed:
+            if not value.compute:
+                raise StoreFirst(value, "only its strides say which elements it has")
+            try:
+                result = value.compute(self, key[1])
+            except LeftToPyTorch as refusal:
+                raise StoreFirst(value, str(refusal)) from None
+            except NotLinear:
+                raise StoreFirst(value, "its positions are not linear") from None
+            is_rounded = self._rounds_each_result or dtype.kind != "float"
+            self.computed[key] = elements.rounded(result, dtype) if is_rounded else result
+        return self.computed[key]
+
+    def exact(self, value: LazyTensor, at: Sequence[Linear]) -> Node:
+        """As its tensor would hold it, for a test or a choice that a last bit could change."""
+        return elements.rounded(self.element(value, at), element_type(value.dtype))
+
+    def reduced(
+        self, op: str, extents: Sequence[Size], term: Callable[[Coordinates], Node]
+    ) -> Node:
+        at = self._counted(REDUCED, extents)
+        variables = tuple(variable for each in at for variable in each.variables)
+        inner = term(at)
+        return node.node("reduction", inner.dtype, (inner,), Reduced(op, variables))
+
+    def _counted(self, kind: int, shape: Sequence[Size]) -> Coordinates:
+        return tuple(self._refine(counted((kind, dim), n)) for dim, n in enumerate(shape))
+
+    def _refine(self, index: Linear) -> Linear:
+        result = Linear((), index.offset)
+        for term, factor in index.terms:
+            finer = self.refined.get(term)  # type: ignore[arg-type]
+            result += Linear(((term, factor),)) if finer is None else self._refine(finer) * factor
+        return result
+
+
+def pieces(state: Callable[[Nest], _Result]) -> Iterator[tuple[Nest, _Result]]:
+    """What `state` gives for each piece of a kernel. A concatenation has several."""
+    waiting: list[dict[LoopVariable, Linear]] = [{}]
+    while waiting:
+        nest = Nest(waiting.pop(0))
+        try:
+            result = state(nest)
+        except Refinement as refinement:
+            waiting[:0] = [nest.refined | {refinement.variable: x} for x in refinement.pieces]
+        else:
+            yield nest, result

@@ -1,0 +1,14 @@
+"""What each of ATen's operators computes. One that has no rule here is left to PyTorch."""
+
+from rocroller.torch.compiler.rules import (  # noqa: F401 (each fills in the table)
+    attention,
+    elementwise,
+    lookups,
+    matrices,
+    reductions,
+    routing,
+    views,
+)
+from rocroller.torch.compiler.rules.table import RULES, Lowered, Rule
+
+__all__ = ["RULES", "Lowered", "Rule"]

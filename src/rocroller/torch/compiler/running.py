@@ -1,0 +1,117 @@
+"""Running a plan."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from rocroller.runtime import arrays
+from rocroller.torch.compiler.actions import Action, Actions, Getter, dropping, laid_out
+from rocroller.torch.compiler.kernels import KernelSource
+from rocroller.torch.compiler.memory import ARENA, MemoryPlan
+from rocroller.torch.compiler.sizes import evaluator
+from rocroller.torch.compiler.steps import WIDE, GraphPlan, KernelStep
+from rocroller.torch.compiler.values import Allocation
+
+_MOST_SHAPES = 256
+
+
+class Ready(NamedTuple):
+    """A plan for one value of each symbol."""
+
+    actions: Sequence[Action]
+    outputs: Getter
+
+
+class Runner:
+    """
+    Attributes:
+        tensor_inputs: The positions of the graph's inputs that are tensors.
+        written_inputs: Those of them that it writes to.
+    """
+
+    def __init__(self, plan: GraphPlan, kernels: KernelSource) -> None:
+        self.plan, self.memory, self._kernels = plan, MemoryPlan(plan), kernels
+        given = list(enumerate(plan.inputs))
+        self._symbols = {x: number for number, x in given if isinstance(x, sympy.Symbol)}
+        self.tensor_inputs = [number for number, x in given if isinstance(x, Allocation)]
+        written = {each for step in plan.steps for each in step.writes}
+        self.written_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in written]
+        wide = {
+            step.tensors[tensor.name].allocation
+            for step in plan.steps
+            if isinstance(step, KernelStep)
+            for tensor in step.command.tensors
+            if tensor.align > tensor.dtype.bytes_for(1)
+        }
+        self._wide_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in wide]
+        self._rest: list[Any] = [None] * (self.memory.count - ARENA - 1 - len(plan.inputs))
+        for allocation, constant in plan.constants.items():
+            self._rest[self.memory.slots[allocation].number - self.memory.count] = constant
+        self._ready: dict[tuple[Any, ...], Ready] = {}
+        self._fixed: dict[KernelStep, Action] = {}  # those that have no symbol
+        library = arrays.library_of_type(torch.Tensor)
+        assert library
+        self._stream: Callable[[], int] = int
+        if kernels.gpu:
+            self._stream = library.stream_finder(kernels.gpu.index)
+
+    def ready(self, inputs: Sequence[Any]) -> Ready:
+        """It raises an Error, before anything has run, if a kernel cannot take these sizes."""
+        key = tuple([inputs[number] for number in self._symbols.values()])
+        if (found := self._ready.get(key)) is None:
+            if len(self._ready) >= _MOST_SHAPES:
+                del self._ready[next(iter(self._ready))]
+            found = self._ready[key] = self._prepared(key)
+        return found
+
+    def __call__(self, ready: Ready, inputs: list[Any]) -> list[Any]:
+        return ready.outputs(self.run(ready, inputs))
+
+    def run(self, ready: Ready, inputs: list[Any]) -> list[Any]:
+        """The call's tensors, by slot. `inputs` is emptied, so that they can be freed early."""
+        size, first = self.memory.arena_bytes, ARENA + 1
+        tensors = [
+            torch.empty(size, dtype=torch.uint8, device=self.plan.device),
+            *inputs,
+            *self._rest,
+        ]
+        inputs.clear()
+        addresses = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 for x in tensors]
+        moved = []
+        if (
+            functools.reduce(operator.or_, [addresses[first + n] for n in self._wide_inputs], 0)
+            % WIDE
+        ):
+            for number in (n for n in self._wide_inputs if addresses[first + n] % WIDE):
+                given = tensors[first + number]
+                tensors[first + number] = copy = laid_out(given, given.stride())
+                addresses[first + number] = copy.data_ptr()
+                moved += [(given, copy)] * (number in self.written_inputs)
+        stream = self._stream()
+        for action in ready.actions:
+            action(tensors, addresses, stream)
+        for given, copy in moved:
+            given.copy_(copy)
+        return tensors
+
+    def _prepared(self, values: Sequence[Any]) -> Ready:
+        memory = self.memory
+        make, actions = Actions(memory, self._kernels, evaluator([*self._symbols], values)), []
+        for number, step in enumerate(self.plan.steps):
+            actions += map(make.allocating, memory.made[number])
+            if not isinstance(step, KernelStep):
+                actions.append(make.calling(step))
+            elif step.symbols:
+                actions.append(make.launching(step))
+            else:
+                actions.append(self._fixed.get(step) or make.launching(step))
+                self._fixed[step] = actions[-1]
+            actions += [dropping(memory.dropped[number])] if memory.dropped[number] else []
+        actions += map(make.allocating, memory.made[len(self.plan.steps)])
+        return Ready(actions, make.getter(list(self.plan.outputs)))
