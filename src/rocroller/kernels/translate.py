@@ -55,7 +55,7 @@ def _translated(old: Node, args: tuple[Node, ...], at: Subscripts) -> Node:
     if old.op == "load":
         return _load(window_at(old.source, at), *map(Tile, args)).node
     if old.op == "gather":
-        return load(window_at(old.source, {**at, TABLE: args[0]})).node
+        return load(window_at(old.source, {**at, TABLE: expand(args)[0]})).node
     if old.op == "reduce_blocks":
         return reduce_blocks(old.source.op, Tile(args[0]), at["n"], old.source.block).node
     if old.op == "index":

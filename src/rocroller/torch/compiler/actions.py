@@ -19,7 +19,7 @@ from rocroller.torch import operators
 from rocroller.torch.compiler.kernels import Evaluate, KernelSource
 from rocroller.torch.compiler.memory import MemoryPlan
 from rocroller.torch.compiler.steps import WIDE, KernelStep, TorchStep
-from rocroller.torch.compiler.values import Allocation, Strided
+from rocroller.torch.compiler.values import Storage, Strided
 
 # On a call's tensors and their addresses, both by slot, and its stream.
 Action: TypeAlias = Callable[[list[Any], list[int], int], None]
@@ -34,9 +34,9 @@ class Actions:
     def __init__(self, memory: MemoryPlan, kernels: KernelSource, evaluate: Evaluate) -> None:
         self._memory, self._kernels, self._evaluate = memory, kernels, evaluate
 
-    def allocating(self, allocation: Allocation) -> Action:
-        slot, (shape, strides) = self._memory.slots[allocation].number, self._lying(allocation)
-        empty, dtype, device = torch.empty_strided, allocation.dtype, self._kernels.device
+    def allocating(self, storage: Storage) -> Action:
+        slot, (shape, strides) = self._memory.slots[storage].number, self._lying(storage)
+        empty, dtype, device = torch.empty_strided, storage.dtype, self._kernels.device
 
         def allocate(tensors: list[Any], addresses: list[int], stream: int) -> None:
             tensors[slot] = tensor = empty(shape, strides, dtype=dtype, device=device)
@@ -46,7 +46,7 @@ class Actions:
 
     def launching(self, step: KernelStep) -> Action:
         launcher, sizes, views, scalars = self._kernels.sized(step, self._evaluate)
-        slots = {name: self._memory.slots[x.allocation] for name, x in step.tensors.items()}
+        slots = {name: self._memory.slots[x.storage] for name, x in step.tensors.items()}
         places = [(slots[name].number, slots[name].offset + x.address) for name, x in views.items()]
         device = self._kernels.gpu or device_for(launcher.generated.arch)
         values = symbol_values(step.command, sizes, views, scalars) | {"workspace.address": 0}
@@ -109,8 +109,8 @@ class Actions:
         return lambda tensors: value
 
     def _view(self, view: Strided) -> Getter:
-        slot = self._memory.slots[view.allocation].number
-        if view == view.allocation.whole:
+        slot = self._memory.slots[view.storage].number
+        if view == view.storage.whole:
             return lambda tensors: tensors[slot]
         (shape, strides), offset = self._lying(view), self._evaluate(view.offset)
 
@@ -119,7 +119,7 @@ class Actions:
 
         return viewed
 
-    def _lying(self, array: Allocation | Strided) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _lying(self, array: Storage | Strided) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(map(self._evaluate, array.shape)), tuple(map(self._evaluate, array.strides))
 
 

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from rocroller.torch.compiler.sizes import size_of, typical
 
 
-class Reach(enum.IntEnum):
+class Locality(enum.IntEnum):
     """How an operator uses its tensors."""
 
     NEAR = 0  # an element of each, or it is a view
@@ -24,41 +24,41 @@ class Reach(enum.IntEnum):
 
 
 class Meetings:
-    def __init__(self, graph: Graph, reach_of: Callable[[Node], Reach]) -> None:
-        self._next: dict[Node, tuple[Node | None, Reach]] = {}
+    def __init__(self, graph: Graph, locality_of: Callable[[Node], Locality]) -> None:
+        self._next: dict[Node, tuple[Node | None, Locality]] = {}
         self._order = {node: number for number, node in enumerate(graph.nodes)}
         for node in reversed(graph.nodes):
             users = users_of(node)
-            reach = max(map(reach_of, users), default=Reach.MEMORY)
-            self._next[node] = self._meeting(set(users), reach)
+            locality = max(map(locality_of, users), default=Locality.MEMORY)
+            self._next[node] = self._meeting(set(users), locality)
 
     def diverges(self, node: Node) -> bool:
         """Whether its uses must lie in several kernels."""
-        return len(users_of(node)) > 1 and self._next[node][1] == Reach.MEMORY
+        return len(users_of(node)) > 1 and self._next[node][1] == Locality.MEMORY
 
     def epilogue(self, product: Node) -> list[Node]:
         """The product, and the meetings after it that its kernel could compute too."""
         chain = [product, *self._near(product)]
         # What is widened only to be reduced is half as large in memory before that.
-        while len(chain) > 1 and self._next[chain[-1]][1] == Reach.FAR and _widens(*chain[-2:]):
+        while len(chain) > 1 and self._next[chain[-1]][1] == Locality.FAR and _widens(*chain[-2:]):
             chain.pop()
         return chain
 
     def _near(self, product: Node) -> Iterator[Node]:
-        meeting, reach = self._next[product]
-        while meeting and reach == Reach.NEAR and _count(meeting) <= _count(product):
+        meeting, locality = self._next[product]
+        while meeting and locality == Locality.NEAR and _count(meeting) <= _count(product):
             yield meeting
-            meeting, reach = self._next[meeting]
+            meeting, locality = self._next[meeting]
 
-    def _meeting(self, fronts: set[Node], reach: Reach) -> tuple[Node | None, Reach]:
-        """With the farthest reach on the way there."""
+    def _meeting(self, fronts: set[Node], locality: Locality) -> tuple[Node | None, Locality]:
+        """With the widest locality on the way there."""
         while len(fronts) > 1:
             earliest = min(fronts, key=self._order.__getitem__)
-            following, its_reach = self._next[earliest]
+            following, its_own = self._next[earliest]
             if following is None:
-                return None, Reach.MEMORY
-            fronts, reach = fronts - {earliest} | {following}, max(reach, its_reach)
-        return next(iter(fronts), None), reach
+                return None, Locality.MEMORY
+            fronts, locality = fronts - {earliest} | {following}, max(locality, its_own)
+        return next(iter(fronts), None), locality
 
 
 def users_of(node: Node) -> list[Node]:

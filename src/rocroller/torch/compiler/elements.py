@@ -15,7 +15,7 @@ from rocroller.command.expand import call
 from rocroller.command.node import COMPARISONS, in_order
 from rocroller.dtypes import DType, bool_, f32, i32, i64
 from rocroller.expr import INDEX_MAX
-from rocroller.torch.compiler.indexing import Linear, Lookup, LoopVariable
+from rocroller.torch.compiler.indexing import Affine, Lookup, LoopVariable
 from rocroller.torch.compiler.sizes import Size, at_most, size_of
 from rocroller.torch.compiler.values import LeftToPyTorch
 
@@ -34,7 +34,7 @@ def number(value: Any, dtype: DType) -> Node:
         return cast(node.node("number", f32, (), value.node.expr), wide)
     value = size_of(value)
     if not isinstance(value, int | float):
-        return cast(position(Linear((), value), i64), wide)
+        return cast(position(Affine((), value), i64), wide)
     if wide.kind != "int":
         return node.constant(value, wide)
     limits = np.iinfo(dtype.numpy)
@@ -42,10 +42,10 @@ def number(value: Any, dtype: DType) -> Node:
         raise LeftToPyTorch(f"{value} does not fit {dtype}")
     if abs(value) > INDEX_MAX:
         return node.constant(int(value), wide)
-    return position(Linear((), int(value)), wide)
+    return position(Affine((), int(value)), wide)
 
 
-def position(index: Linear, dtype: DType) -> Node:
+def position(index: Affine, dtype: DType) -> Node:
     return node.node("position", dtype, (), index)
 
 
@@ -113,21 +113,21 @@ def saturated(x: Node) -> Node:
     return cast(x, i32)
 
 
-def subscript(x: Node, extent: Size, counts_back: bool) -> Linear:
+def subscript(x: Node, extent: Size, counts_back: bool) -> Affine:
     """An integer as a position along a dimension. A negative one may count from its end."""
     if x.op == "position" and x.source.lies_within(0, extent):
         return x.source
     x = saturated(x)
     if counts_back:
         x = select(apply("lt", x, 0), apply("add", x, extent), x)
-    return Linear(((Lookup(x, extent), 1),))
+    return Affine(((Lookup(x, extent), 1),))
 
 
 def variables_of(roots: Iterable[Node]) -> set[LoopVariable]:
     return {variable for index in indices_of(roots) for variable in index.variables}
 
 
-def indices_of(roots: Iterable[Node]) -> list[Linear]:
+def indices_of(roots: Iterable[Node]) -> list[Affine]:
     found = []
     for each in in_order(roots):
         if each.op == "read":
@@ -141,7 +141,7 @@ def indices_of(roots: Iterable[Node]) -> list[Linear]:
 
 def fits_i32(x: Node) -> bool:
     low, high = bounds(x)
-    return -INDEX_MAX - 1 <= low and high <= INDEX_MAX
+    return low >= -INDEX_MAX - 1 and high <= INDEX_MAX
 
 
 def bounds(x: Node) -> tuple[int, int]:
@@ -158,7 +158,7 @@ def _unwrapped_bounds(x: Node) -> tuple[int, int] | None:
     if x.op == "position":
         return _bounds_of_position(x.source)
     if x.op == "read":
-        return x.source.allocation.bounds
+        return x.source.storage.bounds
     if x.op == "constant":
         return (int(np.array(x.source, np.uint64).astype(x.dtype.numpy)),) * 2
     integers = [bounds(arg) for arg in x.args if arg.dtype.kind in ("int", "uint")]
@@ -185,7 +185,7 @@ _MONOTONIC = {
 }
 
 
-def _bounds_of_position(index: Linear) -> tuple[int, int]:
+def _bounds_of_position(index: Affine) -> tuple[int, int]:
     """That one with symbols fits an i32 is checked when they get their values."""
     low, high = extremes(index)
     if not isinstance(low, int):
@@ -193,11 +193,11 @@ def _bounds_of_position(index: Linear) -> tuple[int, int]:
     return low, high if isinstance(high, int) else INDEX_MAX
 
 
-def extremes(index: Linear) -> tuple[Size, Size]:
+def extremes(index: Affine) -> tuple[Size, Size]:
     """Its values at the two ends, for which `_folded` keeps each coefficient's sign known."""
     rising = tuple(pair for pair in index.terms if at_most(0, pair[1]))
     falling = tuple(pair for pair in index.terms if pair not in rising)
-    return Linear(falling, index.offset).last, Linear(rising, index.offset).last
+    return Affine(falling, index.offset).last, Affine(rising, index.offset).last
 
 
 def _folded(op: str, a: Node, b: Node | None = None) -> Node | None:
@@ -224,7 +224,7 @@ def _folded(op: str, a: Node, b: Node | None = None) -> Node | None:
     return TRUE if holds.get(op) else FALSE if fails.get(op) else None
 
 
-def _linear(op: str, a: Linear, b: Linear) -> Linear | None:
+def _linear(op: str, a: Affine, b: Affine) -> Affine | None:
     if op in ("add", "sub"):
         return a + b * (1 if op == "add" else -1)
     if op == "mul" and not (a.terms and b.terms):

@@ -16,7 +16,7 @@ from rocroller.api.defaults import choose_target
 from rocroller.errors import Error, InternalError
 from rocroller.runtime.devices import runs
 from rocroller.torch.compiler.kernels import KernelSource, gpu_of
-from rocroller.torch.compiler.lowering import plan_of
+from rocroller.torch.compiler.lowering import host_numbers, plan_of
 from rocroller.torch.compiler.mutations import is_copy_to_input
 from rocroller.torch.compiler.replays import Replays
 from rocroller.torch.compiler.running import Runner
@@ -69,9 +69,9 @@ class CompiledGraph:
             return None
         if logs.enabled("verbose"):
             logs.write("verbose", "\n".join(summary(runner.plan)))
-        can_capture = self._captures and gpu and set(devices) == {device}
+        can_capture = self._captures and not runner.plan.uses_host
         if self._captures and not can_capture:
-            logs.write("verbose", "torch.compile: no graph is captured, since the CPU has tensors")
+            logs.write("verbose", "torch.compile: no graph is captured, since the CPU takes part")
         return runner, Replays(runner) if can_capture else runner
 
 
@@ -111,4 +111,5 @@ def _traced_sizes(graph: torch.fx.Graph, examples: list[Any], device: torch.devi
     needed = free_symbols([*tensors, *(x for x in examples if isinstance(x, _SYMBOLIC))])
     if None in known.values() or not known.keys() >= set(needed):
         raise Error("it has sizes or numbers that depend on the data")
+    known |= dict.fromkeys(host_numbers(graph).values(), 1.0)
     return evaluator(list(known), list(known.values()))

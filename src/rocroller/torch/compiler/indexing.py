@@ -26,7 +26,7 @@ class LoopVariable(NamedTuple):
     def is_reduced(self) -> bool:
         return self.name[0] == REDUCED
 
-    def part(self, number: int, extent: Size) -> Linear:
+    def part(self, number: int, extent: Size) -> Affine:
         return counted((*self.name, number), extent)
 
 
@@ -38,10 +38,10 @@ class Lookup(NamedTuple):
 
 
 class Refinement(Exception):
-    """State the kernel again, once for each of the `pieces`, with that in place of `variable`."""
+    """State the kernel again, once for each of the `portions`, with that in place of `variable`."""
 
-    def __init__(self, variable: LoopVariable, *pieces: Linear) -> None:
-        self.variable, self.pieces = variable, pieces
+    def __init__(self, variable: LoopVariable, *portions: Affine) -> None:
+        self.variable, self.portions = variable, portions
 
 
 class NotLinear(Exception):
@@ -49,26 +49,26 @@ class NotLinear(Exception):
 
 
 @dataclass(frozen=True)
-class Linear:
+class Affine:
     """`offset`, plus each term times its coefficient."""
 
     terms: tuple[tuple[LoopVariable | Lookup, Size], ...] = ()
     offset: Size = 0
 
-    def __add__(self, other: Linear | Size) -> Linear:
-        if not isinstance(other, Linear):
-            return Linear(self.terms, tidy(self.offset + other))
+    def __add__(self, other: Affine | Size) -> Affine:
+        if not isinstance(other, Affine):
+            return Affine(self.terms, tidy(self.offset + other))
         sums = dict(self.terms)
         for term, factor in other.terms:
             sums[term] = tidy(sums.get(term, 0) + factor)
         terms = sorted((pair for pair in sums.items() if pair[1] != 0), key=_order)
-        return Linear(tuple(terms), tidy(self.offset + other.offset))
+        return Affine(tuple(terms), tidy(self.offset + other.offset))
 
-    def __mul__(self, factor: Size) -> Linear:
+    def __mul__(self, factor: Size) -> Affine:
         if factor == 0:
-            return Linear()
+            return Affine()
         terms = tuple((term, tidy(own * factor)) for term, own in self.terms)
-        return Linear(terms, tidy(self.offset * factor))
+        return Affine(terms, tidy(self.offset * factor))
 
     def coefficient(self, variable: LoopVariable | None) -> Size:
         return next((factor for term, factor in self.terms if term == variable), 0)
@@ -90,14 +90,14 @@ class Linear:
         rises = all(at_most(0, factor) for _, factor in self.terms)
         return rises and at_most(start, self.offset) and at_most(self.last + 1, stop)
 
-    def divided(self, divisor: Size) -> tuple[Linear, Linear]:
+    def divided(self, divisor: Size) -> tuple[Affine, Affine]:
         """The quotient and the remainder."""
         whole, rest = _divided(self.offset, divisor)
         for term, factor in self.terms:
             if (times := quotient(factor, divisor)) is not None:
-                whole += Linear(((term, times),))
+                whole += Affine(((term, times),))
             else:
-                rest += Linear(((term, factor),))
+                rest += Affine(((term, factor),))
         if rest.lies_within(0, divisor):
             return whole, rest
         for variable in rest.variables:
@@ -127,33 +127,33 @@ class Linear:
         raise NotLinear
 
 
-Coordinates: TypeAlias = tuple[Linear, ...]  # one for each dimension of a tensor
+Coordinates: TypeAlias = tuple[Affine, ...]  # one for each dimension of a tensor
 
 
-def counted(name: tuple[int, ...], extent: Size) -> Linear:
+def counted(name: tuple[int, ...], extent: Size) -> Affine:
     """A new variable, unless it could only be 0."""
-    return Linear() if extent == 1 else Linear(((LoopVariable(name, extent), 1),))
+    return Affine() if extent == 1 else Affine(((LoopVariable(name, extent), 1),))
 
 
-def weighted(at: Iterable[Linear], strides: Iterable[Size]) -> Linear:
-    return sum((each * stride for each, stride in zip(at, strides, strict=True)), Linear())
+def weighted(at: Iterable[Affine], strides: Iterable[Size]) -> Affine:
+    return sum((each * stride for each, stride in zip(at, strides, strict=True)), Affine())
 
 
-def replaced(at: Sequence[Linear], dim: int, *others: Linear) -> Coordinates:
+def replaced(at: Sequence[Affine], dim: int, *others: Affine) -> Coordinates:
     return (*at[:dim], *others, *at[dim + 1 :])
 
 
-def by_stride(address: Linear, variables: Iterable[LoopVariable]) -> list[LoopVariable]:
+def by_stride(address: Affine, variables: Iterable[LoopVariable]) -> list[LoopVariable]:
     """The slowest in memory first. One that has no stride there comes before all."""
     strides = {variable: typical(address.coefficient(variable)) for variable in variables}
     return sorted(strides, key=lambda variable: (strides[variable] != 0, -strides[variable]))
 
 
-def _divided(offset: Size, divisor: Size) -> tuple[Linear, Linear]:
+def _divided(offset: Size, divisor: Size) -> tuple[Affine, Affine]:
     if isinstance(offset, int) and isinstance(divisor, int):
-        return Linear((), offset // divisor), Linear((), offset % divisor)
+        return Affine((), offset // divisor), Affine((), offset % divisor)
     whole = quotient(offset, divisor)
-    return (Linear(), Linear((), offset)) if whole is None else (Linear((), whole), Linear())
+    return (Affine(), Affine((), offset)) if whole is None else (Affine((), whole), Affine())
 
 
 def _order(pair: tuple[LoopVariable | Lookup, Size]) -> tuple[int, ...]:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from rocroller.command import Node
 from rocroller.command.node import in_order
 from rocroller.torch.compiler.elements import indices_of, variables_of
-from rocroller.torch.compiler.indexing import Linear, LoopVariable, by_stride
+from rocroller.torch.compiler.indexing import Affine, LoopVariable, by_stride
 from rocroller.torch.compiler.sizes import Size, is_small, largest, tidy, volume
-from rocroller.torch.compiler.values import Address, Allocation, LeftToPyTorch
+from rocroller.torch.compiler.values import Address, LeftToPyTorch, Storage
 
 _LONGEST_RUN = 2**30  # well inside what a kernel can index
 _LITTLE_WORK = 2**18  # elements, which take no longer than a launch does
@@ -32,11 +32,11 @@ class Merged(NamedTuple):
     def extent(self) -> Size:
         return volume(variable.extent for variable in self.variables)
 
-    def stride(self, index: Linear) -> Size:
+    def stride(self, index: Affine) -> Size:
         return index.coefficient(self.variables[-1]) if self.variables else 0
 
 
-def merged(variables: Iterable[LoopVariable], indices: Sequence[Linear]) -> list[Merged]:
+def merged(variables: Iterable[LoopVariable], indices: Sequence[Affine]) -> list[Merged]:
     found: list[Merged] = []
     for inner in variables:
         joined = Merged((*found[-1].variables, inner)) if found else None
@@ -47,7 +47,7 @@ def merged(variables: Iterable[LoopVariable], indices: Sequence[Linear]) -> list
     return found
 
 
-def common_stride(loops: Sequence[Merged], index: Linear) -> Size | None:
+def common_stride(loops: Sequence[Merged], index: Affine) -> Size | None:
     """The one stride with which `index` walks them all, if there is one."""
     for outer, inner in pairwise(loops):
         if outer.stride(index) != tidy(inner.stride(index) * inner.extent):
@@ -56,12 +56,12 @@ def common_stride(loops: Sequence[Merged], index: Linear) -> Size | None:
 
 
 @dataclass(eq=False)
-class Piece:
-    """Stores for each value of some variables. One launch may have several pieces.
+class Portion:
+    """Stores for each value of some variables. One launch may have several portions.
 
     Attributes:
         operators: The names of PyTorch's that it computes.
-        kin: The same for the pieces of one concatenation, which store to different places.
+        kin: The same for the portions of one concatenation, which store to different places.
     """
 
     variables: Sequence[LoopVariable]
@@ -74,7 +74,7 @@ class Piece:
         return in_order(x for to, value in self.stores for x in (*to.lookups, value))
 
     @cached_property
-    def indices(self) -> list[Linear]:
+    def indices(self) -> list[Affine]:
         return [*(to.index for to, _ in self.stores), *dict.fromkeys(indices_of(self.nodes))]
 
     @cached_property
@@ -82,12 +82,12 @@ class Piece:
         return [each for each in self.nodes if each.op == "reduction"]
 
     @cached_property
-    def reads(self) -> set[Allocation]:
-        return {each.source.allocation for each in self.nodes if each.op == "read"}
+    def reads(self) -> set[Storage]:
+        return {each.source.storage for each in self.nodes if each.op == "read"}
 
     @cached_property
-    def writes(self) -> set[Allocation]:
-        return {to.allocation for to, _ in self.stores}
+    def writes(self) -> set[Storage]:
+        return {to.storage for to, _ in self.stores}
 
     def loops(self, variables: Iterable[LoopVariable]) -> list[Merged]:
         """Some of its own, in the order of the first store's memory."""
@@ -108,7 +108,7 @@ class Piece:
 
     @cached_property
     def axes(self) -> dict[str, list[Merged]]:
-        """For a piece with no product. Only b can have several loops."""
+        """For a portion with no product. Only b can have several loops."""
         rows = variables_of(self.reductions)
         *outer, last = self.loops(set(self.variables) - rows) or [None]
         outer = self.loops(rows.union(*(each.variables for each in outer if each)))
@@ -134,5 +134,5 @@ def _is_addressable(extent: Size) -> bool:
     return not isinstance(extent, int) or extent <= _LONGEST_RUN
 
 
-def _follows(outer: Merged, inner: LoopVariable, indices: Sequence[Linear]) -> bool:
+def _follows(outer: Merged, inner: LoopVariable, indices: Sequence[Affine]) -> bool:
     return all(common_stride([outer, Merged((inner,))], index) is not None for index in indices)

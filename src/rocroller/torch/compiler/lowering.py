@@ -5,26 +5,29 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import sympy
 import torch
 from torch.utils import _pytree as pytree
 
-from rocroller.torch.compiler.dominance import Meetings, Reach, users_of
+from rocroller.torch.compiler.dominance import Locality, Meetings, users_of
 from rocroller.torch.compiler.kernels import KernelSource
 from rocroller.torch.compiler.mutations import Mutations
-from rocroller.torch.compiler.rules import RULES, Lowered, Rule
+from rocroller.torch.compiler.rules import RULES, OperatorCall, OperatorRule
 from rocroller.torch.compiler.rules.matrices import fix_quantised_sizes
 from rocroller.torch.compiler.scheduling import scheduled
 from rocroller.torch.compiler.steps import GraphPlan
 from rocroller.torch.compiler.storing import Storer
 from rocroller.torch.compiler.values import (
     ELEMENT_TYPES,
-    Allocation,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     tensors_in,
 )
 
 _aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
+_WIDE_FLOATS = (torch.float32, torch.float64)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WORTH_STORING = 2  # the cost from which on a tensor is stored, rather than computed twice
 _DEEPEST = 48  # operators in one expression
@@ -36,13 +39,28 @@ def plan_of(module: torch.fx.GraphModule, kernels: KernelSource) -> GraphPlan:
     return _GraphLowering(module, kernels).plan()
 
 
+def host_numbers(graph: torch.fx.Graph) -> dict[torch.fx.Node, sympy.Symbol]:
+    """Dynamo passes a Python float that may change as a tensor on the CPU. Each gets a symbol."""
+
+    def is_number(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and (x.dtype, x.ndim, x.is_cpu) == (
+            torch.float64,
+            0,
+            True,
+        )
+
+    given = graph.find_nodes(op="placeholder")
+    return {x: sympy.Symbol(f"number_{x.name}") for x in given if is_number(x.meta.get("val"))}
+
+
 class _GraphLowering:
     def __init__(self, module: torch.fx.GraphModule, kernels: KernelSource) -> None:
         self._module, self._device, self._storer = module, kernels.device, Storer(kernels)
         self._values = self._storer.values
-        self._meetings = Meetings(module.graph, _reach_of)
+        self._meetings = Meetings(module.graph, _locality_of)
         self._mutations = Mutations(module.graph, self._storer)
-        self._constants: dict[Allocation, torch.Tensor] = {}
+        self._numbers = host_numbers(module.graph)
+        self._constants: dict[Storage, torch.Tensor] = {}
         # For each node, the products whose kernels could store it. They do at the last.
         self._epilogues: dict[torch.fx.Node, list[LazyTensor]] = {}
         self._epilogue_ends: set[torch.fx.Node] = set()
@@ -52,13 +70,14 @@ class _GraphLowering:
         for node in nodes:
             if node not in self._mutations.copies:
                 self._add(node)
-        given = [self._values[node] for node in nodes if node.op == "placeholder"]
-        inputs = [_input(each) for each in given]
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        inputs = [_input(self._values[node]) for node in placeholders]
         returned = torch.fx.node.map_arg(output.args[0], self._mutations.value_of)
         outputs = [self._storer.as_argument(each) for each in returned]
         self._mutations.finish()
         steps = scheduled(self._storer.work, self._storer.build)
-        return GraphPlan(self._device, inputs, self._constants, steps, outputs)
+        numbers = {self._numbers[x]: at for at, x in enumerate(placeholders) if x in self._numbers}
+        return GraphPlan(self._device, inputs, numbers, self._constants, steps, outputs)
 
     def _add(self, node: torch.fx.Node) -> None:
         if node.op == "get_attr":
@@ -79,24 +98,27 @@ class _GraphLowering:
         if not isinstance(constant, torch.Tensor):
             return constant
         value = LazyTensor(node, constant)
-        value.stored = value.allocation().whole
-        self._constants[value.stored.allocation] = constant.detach().clone()  # which aligns it
+        value.stored = value.storage().whole
+        self._constants[value.stored.storage] = constant.detach().clone()  # which aligns it
         return value
 
     def _lower(self, node: torch.fx.Node) -> None:
         results = tensors_in(self._values[node])
         if node.op == "placeholder":
             for each in results:
-                each.stored = each.allocation().whole
+                each.stored, each.number = each.storage().whole, self._numbers.get(node)
             return
         if isinstance(self._values[node], _SYMBOLIC) or _only_checks_types(node):
             return
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         inputs = tensors_in((args, kwargs))
+        if node.target is _CONVERT and inputs[0].number is not None and args[1] in _WIDE_FLOATS:
+            results[0].number = inputs[0].number
+            return
         is_view = bool(results) and all(_is_view_of(each, inputs) for each in results)
         try:
-            rule = self._rule(node, [*inputs, *results])
-            lowered = Lowered(node, results, self._storer, self._mutations)
+            rule = self._rule(node, inputs, results)
+            lowered = OperatorCall(node, results, self._storer, self._mutations)
             computes = rule.lower(lowered, *args, **kwargs)
         except LeftToPyTorch as refusal:
             if not is_view:
@@ -105,17 +127,20 @@ class _GraphLowering:
             each_ones = computes if isinstance(computes, list) else [computes] * len(results)
             for result, compute in zip(results, each_ones, strict=True):
                 result.compute = compute
-                _weigh(result, inputs, rule.cost)
+                _weigh(result, inputs, rule)
         for result in results if is_view else ():
             result.source, result.base = inputs[0], inputs[0].base or inputs[0]
         if results and results[0].epilogue:
             self._expect_epilogue(node, results[0])
 
-    def _rule(self, node: torch.fx.Node, tensors: list[LazyTensor]) -> Rule:
+    def _rule(
+        self, node: torch.fx.Node, inputs: list[LazyTensor], results: list[LazyTensor]
+    ) -> OperatorRule:
         if node.target not in RULES:
             raise LeftToPyTorch("no kernel computes it")
         rule = RULES[node.target]
-        for each in tensors:
+        takes_numbers = rule.locality == Locality.NEAR and not _makes_a_view(node)
+        for each in (*(x for x in inputs if x.number is None or not takes_numbers), *results):
             if each.example.device != self._device:
                 raise LeftToPyTorch(f"it has a tensor on {each.example.device}")
             if each.dtype not in ELEMENT_TYPES and not rule.takes_any_type:
@@ -148,14 +173,14 @@ class _GraphLowering:
 def _input(value: Any) -> Any:
     if isinstance(value, LazyTensor):
         assert value.stored
-        return value.stored.allocation
+        return value.stored.storage
     return value.node._expr if isinstance(value, _SYMBOLIC) else None
 
 
-def _reach_of(node: torch.fx.Node) -> Reach:
+def _locality_of(node: torch.fx.Node) -> Locality:
     if node.target is operator.getitem:
-        return Reach.NEAR
-    return RULES[node.target].reach if node.target in RULES else Reach.MEMORY
+        return Locality.NEAR
+    return RULES[node.target].locality if node.target in RULES else Locality.MEMORY
 
 
 def _only_checks_types(node: torch.fx.Node) -> bool:
@@ -184,13 +209,12 @@ def _has_returned_view(node: torch.fx.Node) -> bool:
     )
 
 
-def _weigh(result: LazyTensor, inputs: list[LazyTensor], own_cost: int) -> None:
-    """Masks and positions stay cheap, so that attention can see how they are made."""
-    lazy = [each for each in inputs if not (each.in_memory or each.is_shared)]
-    floats = [each for each in inputs if each.dtype.is_floating_point]
-    result.depth = (not result.source) + max(
-        (x.depth for x in inputs if not x.in_memory), default=0
-    )
-    result.cost = own_cost * bool(floats or result.dtype.is_floating_point) + sum(
-        each.cost if each in lazy else each.count == result.count for each in dict.fromkeys(floats)
-    )
+def _weigh(result: LazyTensor, inputs: list[LazyTensor], rule: OperatorRule) -> None:
+    """Masks and positions stay cheap, so that attention and routing can see how they are made."""
+    lazy = [each for each in inputs if not each.in_memory]
+    result.depth = (not result.source) + max((each.depth for each in lazy), default=0)
+    floats = [each for each in dict.fromkeys(inputs) if each.dtype.is_floating_point]
+    result.cost = rule.cost if floats or result.dtype.is_floating_point else 0
+    for each in floats if rule.locality != Locality.MEMORY else ():
+        is_recomputed = each in lazy and not each.is_shared
+        result.cost += each.cost if is_recomputed else each.count == result.count

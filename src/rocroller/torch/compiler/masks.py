@@ -16,7 +16,7 @@ from rocroller.command.shorthand import known
 from rocroller.dtypes import bool_, f32, i32, i64
 from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.elements import apply, cast, variables_of
-from rocroller.torch.compiler.indexing import Coordinates, Linear
+from rocroller.torch.compiler.indexing import Affine, Coordinates
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.sizes import Size, at_most, tidy
 from rocroller.torch.compiler.storing import Storer
@@ -37,7 +37,7 @@ class Masking(NamedTuple):
 class _Sum(NamedTuple):
     """An integer: a position, and other terms that each count so many times."""
 
-    index: Linear  # type: ignore[assignment]
+    index: Affine  # type: ignore[assignment]
     others: frozenset[tuple[Node, int]]
 
 
@@ -45,11 +45,12 @@ def masking_of(
     storer: Storer, mask: LazyTensor | None, is_causal: bool, shape: Sequence[Size]
 ) -> Masking:
     """`shape` is that of the scores. PyTorch's `is_causal` aligns the first query and key."""
-    _, _, i, j = at = Nest({}).over(shape)
+    stated = mask and _as_a_test(mask, shape)
+    _, _, i, j = at = stated[0] if stated else Nest({}).over(shape)
     tests = [apply("le", *(elements.position(x, i64) for x in (j, i)))] if is_causal else []
     array = None
-    if mask and (stated := _as_a_test(mask, shape)):
-        tests += _conjuncts(stated)
+    if stated:
+        tests += _conjuncts(stated[1])
     elif mask:
         array, missing = storer.strided(mask), len(shape) - mask.rank
         array = array._replace(
@@ -76,18 +77,18 @@ def masking_of(
     return Masking(True, window, stored, array)
 
 
-def _as_a_test(mask: LazyTensor, shape: Sequence[Size]) -> Node | None:
+def _as_a_test(mask: LazyTensor, shape: Sequence[Size]) -> tuple[Coordinates, Node] | None:
     """Whether a query sees a key, if that is all the mask says and it is not yet in memory."""
     if mask.in_memory or not (probe := Nest.plain_element(mask, shape)):
         return None
-    element = _unconverted(probe[1])
+    at, element = probe[0], _unconverted(probe[1])
     if element.dtype is bool_:
-        return element
+        return at, element
     if element.op == "select":
         test, *choices = element.args
         added = [known(_unconverted(each)) for each in choices]
         if added in ([0, -math.inf], [-math.inf, 0]):
-            return test if added[0] == 0 else apply("not", test)
+            return at, test if added[0] == 0 else apply("not", test)
     return None
 
 

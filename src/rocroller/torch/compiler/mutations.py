@@ -19,9 +19,9 @@ from rocroller.torch.compiler.storing import Storer, Work, copying
 from rocroller.torch.compiler.values import (
     ELEMENT_TYPES,
     Address,
-    Allocation,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     Strided,
 )
 
@@ -53,19 +53,19 @@ class Mutations:
     def finish(self) -> None:
         """Adds the copies, after all else. None of them reads what another writes."""
         pairs = [[self._storer.values[x] for x in nodes] for nodes in self.copies.values()]
-        changed = {target.stored.allocation for target, _ in pairs}
+        changed = {target.stored.storage for target, _ in pairs}
         pending = [(target, source) for target, source in pairs if source.stored != target.stored]
         last = [work for target, source in pending for work in self._copy(target, source, changed)]
         self._storer.work += last
 
-    def _copy(self, target: LazyTensor, source: LazyTensor, changed: set[Allocation]) -> list[Work]:
+    def _copy(self, target: LazyTensor, source: LazyTensor, changed: set[Storage]) -> list[Work]:
         storer, destination = self._storer, target.stored
         assert destination
 
         def checked(nest: Nest) -> list[tuple[Address, Node]]:
             ((to, element),) = copying(source, destination)(nest)
             for read in (x.source for x in in_order([element]) if x.op == "read"):
-                if read != to and (read.allocation in changed or read.allocation.is_alias):
+                if read != to and (read.storage in changed or read.storage.is_alias):
                     raise _OverlapError
             return [(to, element)]
 
@@ -77,12 +77,12 @@ class Mutations:
             except (_OverlapError, LeftToPyTorch):
                 pass
         new = storer.as_in_pytorch(source)
-        if new.allocation in changed or new.allocation.is_alias:
-            kept = Allocation(source.dtype, source.shape, dense_strides(source.shape))
+        if new.storage in changed or new.storage.is_alias:
+            kept = Storage(source.dtype, source.shape, dense_strides(source.shape))
             storer.work.append(TorchStep(torch.clone, (new,), {}, [kept], "its memory is reused"))
             new = kept.whole
         reason = "it copies a tensor that is in memory"
-        return [TorchStep(_COPY, (destination, new), {}, [None], reason, {destination.allocation})]
+        return [TorchStep(_COPY, (destination, new), {}, [None], reason, {destination.storage})]
 
 
 def is_copy_to_input(node: torch.fx.Node) -> bool:

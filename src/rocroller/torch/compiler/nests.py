@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from rocroller import settings
 from rocroller.command import Node, node
+from rocroller.dtypes import f32
 from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.indexing import (
     REDUCED,
     STORED,
+    Affine,
     Coordinates,
-    Linear,
     LoopVariable,
     NotLinear,
     Refinement,
@@ -39,7 +40,7 @@ class Nest:
         computed: Each element that it computes, by its tensor and coordinates.
     """
 
-    def __init__(self, refined: dict[LoopVariable, Linear]) -> None:
+    def __init__(self, refined: dict[LoopVariable, Affine]) -> None:
         self.refined = refined
         self.variables: list[LoopVariable] = []
         self.computed: dict[tuple[LazyTensor, Coordinates], Node] = {}
@@ -51,14 +52,17 @@ class Nest:
         value: LazyTensor, shape: Sequence[Size] | None = None
     ) -> tuple[Coordinates, Node] | None:
         """An element and its coordinates, if any kernel could compute it. It may be broadcast."""
-        nest = Nest({})
-        at = nest.over(value.shape if shape is None else shape)
+
+        def stated(nest: Nest) -> tuple[Coordinates, Node]:
+            at = nest.over(value.shape if shape is None else shape)
+            return at, nest.element(value, broadcast(value, at))
+
         try:
-            element = nest.element(value, broadcast(value, at))
-        except (Refinement, StoreFirst):
+            (_, (at, element)), *others = portions(stated)
+        except StoreFirst:
             return None
         is_plain = not any(x.op in ("reduction", "matmul") for x in node.in_order([element]))
-        return (at, element) if is_plain else None
+        return (at, element) if is_plain and not others else None
 
     def over(self, shape: Sequence[Size]) -> Coordinates:
         """The coordinates of each element that is stored."""
@@ -66,8 +70,10 @@ class Nest:
         self.variables = [variable for each in at for variable in each.variables]
         return at
 
-    def element(self, value: LazyTensor, at: Sequence[Linear]) -> Node:
+    def element(self, value: LazyTensor, at: Sequence[Affine]) -> Node:
         """In the wide type. It is rounded only if it comes from memory, or is an integer."""
+        if value.number is not None:
+            return node.node("number", f32, (), value.number)
         dtype, key = element_type(value.dtype), (value, tuple(at))
         if memory := value.in_memory:
             return elements.cast(memory.address(at).read(), dtype.wide)
@@ -84,8 +90,10 @@ class Nest:
             self.computed[key] = elements.rounded(result, dtype) if is_rounded else result
         return self.computed[key]
 
-    def exact(self, value: LazyTensor, at: Sequence[Linear]) -> Node:
+    def exact(self, value: LazyTensor, at: Sequence[Affine]) -> Node:
         """As its tensor would hold it, for a test or a choice that a last bit could change."""
+        if value.number is not None:
+            return self.element(value, at)
         return elements.rounded(self.element(value, at), element_type(value.dtype))
 
     def reduced(
@@ -99,22 +107,22 @@ class Nest:
     def _counted(self, kind: int, shape: Sequence[Size]) -> Coordinates:
         return tuple(self._refine(counted((kind, dim), n)) for dim, n in enumerate(shape))
 
-    def _refine(self, index: Linear) -> Linear:
-        result = Linear((), index.offset)
+    def _refine(self, index: Affine) -> Affine:
+        result = Affine((), index.offset)
         for term, factor in index.terms:
             finer = self.refined.get(term)  # type: ignore[arg-type]
-            result += Linear(((term, factor),)) if finer is None else self._refine(finer) * factor
+            result += Affine(((term, factor),)) if finer is None else self._refine(finer) * factor
         return result
 
 
-def pieces(state: Callable[[Nest], _Result]) -> Iterator[tuple[Nest, _Result]]:
-    """What `state` gives for each piece of a kernel. A concatenation has several."""
-    waiting: list[dict[LoopVariable, Linear]] = [{}]
+def portions(state: Callable[[Nest], _Result]) -> Iterator[tuple[Nest, _Result]]:
+    """What `state` gives for each portion of a kernel. A concatenation has several."""
+    waiting: list[dict[LoopVariable, Affine]] = [{}]
     while waiting:
         nest = Nest(waiting.pop(0))
         try:
             result = state(nest)
         except Refinement as refinement:
-            waiting[:0] = [nest.refined | {refinement.variable: x} for x in refinement.pieces]
+            waiting[:0] = [nest.refined | {refinement.variable: x} for x in refinement.portions]
         else:
             yield nest, result

@@ -1,4 +1,4 @@
-"""The launch for a piece that has products: they are its main loop, and the rest its epilogue."""
+"""The launch for a portion that has products: they are its main loop, and the rest its epilogue."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from rocroller.command import Command, Groups, Node, Operand, Scalar, Tensor, no
 from rocroller.command.tensor import GATHERED_ROWS
 from rocroller.dtypes import DType, f32
 from rocroller.kernels.addends import addends
-from rocroller.torch.compiler.indexing import Linear
-from rocroller.torch.compiler.loops import Merged, Piece
+from rocroller.torch.compiler.indexing import Affine
+from rocroller.torch.compiler.loops import Merged, Portion
 from rocroller.torch.compiler.sizes import Size, at_most, is_small, tidy, typical
 from rocroller.torch.compiler.steps import Along, Bound, KernelStep, StepBuilder
 from rocroller.torch.compiler.translation import Translator
@@ -26,14 +26,14 @@ _MOST_PRODUCTS = 4
 _DEEPEST_ADDEND = 256  # LoRA's rank. A deeper product is faster in a pipeline of its own
 
 
-def product_step(piece: Piece) -> KernelStep:
-    products = [each for each in piece.nodes if each.op == "matmul"]
+def product_step(portion: Portion) -> KernelStep:
+    products = [each for each in portion.nodes if each.op == "matmul"]
     main: Multiplied = max((each.source for each in products), key=lambda x: typical(_depth(x)))
-    axes = _axes(piece, main)
+    axes = _axes(portion, main)
     _check_together([each.source for each in products], main, axes)
     loops = {axis: (found or [Merged(())])[0] for axis, found in axes.items()}
     builder = StepBuilder({axis: loop.extent for axis, loop in loops.items()} | {"k": _depth(main)})
-    translator = Translator(builder, piece, axes)
+    translator = Translator(builder, portion, axes)
     groups = _groups(builder, translator, products)
     for each in products:
         translator.done[each] = _product(builder, each, loops)
@@ -41,18 +41,18 @@ def product_step(piece: Piece) -> KernelStep:
     addends(command)  # refuses a second K that no kernel can take
     if len({(x.a.tensor.unit, x.b.tensor.unit) for x in command.products}) > 1:
         raise LeftToPyTorch("its products are laid out differently")
-    return builder.finish(command, piece.operators)
+    return builder.finish(command, portion.operators)
 
 
 def _depth(product: Multiplied) -> Size:
     return product.factors.a.shape[-1]
 
 
-def _axes(piece: Piece, main: Multiplied) -> dict[str, list[Merged]]:
+def _axes(portion: Portion, main: Multiplied) -> dict[str, list[Merged]]:
     by_axis = dict(zip("bmn", (index.variables for index in main[1:]), strict=True))
-    axes = {axis: piece.loops(variables) for axis, variables in by_axis.items()}
+    axes = {axis: portion.loops(variables) for axis, variables in by_axis.items()}
     is_dealt_once = sorted(x.name for each in by_axis.values() for x in each) == sorted(
-        x.name for x in piece.variables
+        x.name for x in portion.variables
     )
     if not is_dealt_once or any(loops[1:] for loops in axes.values()):
         raise LeftToPyTorch("its elements do not lie as those of a product do")
@@ -67,7 +67,7 @@ def _check_together(
             raise LeftToPyTorch("its products have different shapes")
         if _depth(each) != _depth(main) and not is_small(_depth(each), _DEEPEST_ADDEND):
             raise LeftToPyTorch("its products have different depths")
-        if each.factors.a.allocation.dtype != main.factors.a.allocation.dtype:
+        if each.factors.a.storage.dtype != main.factors.a.storage.dtype:
             raise LeftToPyTorch("its products have different types")
         if each.factors.ends != main.factors.ends:
             raise LeftToPyTorch("its products have different groups")
@@ -88,8 +88,8 @@ def _groups(
         row = each.source.row
         if each.args != first.args or row.offset != 0 or row.last != tidy(builder.sizes["m"] - 1):
             raise LeftToPyTorch("it takes only some rows of a grouped product")
-    dtype, axes = element_type(ends.allocation.dtype), {"b": Along(*ends.shape, *ends.strides)}
-    tensor = builder.input(ends.allocation, dtype, ends.offset, axes)
+    dtype, axes = element_type(ends.storage.dtype), {"b": Along(*ends.shape, *ends.strides)}
+    tensor = builder.input(ends.storage, dtype, ends.offset, axes)
     return Groups(tensor, translator.translated(first.args[0]) if first.args else None)
 
 
@@ -111,7 +111,7 @@ def _product(builder: StepBuilder, product: Node, loops: Mapping[str, Merged]) -
 
 
 def _walked(
-    matrices: Strided, rows: str, at: Mapping[str, Linear], loops: Mapping[str, Merged]
+    matrices: Strided, rows: str, at: Mapping[str, Affine], loops: Mapping[str, Merged]
 ) -> tuple[dict[str, Along], Size]:
     """How an operand lies along the batch and its rows, and where it starts."""
     index = at["b"] * matrices.strides[0] + at[rows] * matrices.strides[1] + matrices.offset
@@ -123,12 +123,12 @@ def _operand(
     builder: StepBuilder, matrices: Strided, rows: str, axes: Mapping[str, Along], offset: Size
 ) -> Tensor:
     whole = {**axes, "k": Along(matrices.shape[2], matrices.strides[2])}
-    dtype = element_type(matrices.allocation.dtype)
-    return builder.input(matrices.allocation, dtype, offset, whole, units=("k", rows))
+    dtype = element_type(matrices.storage.dtype)
+    return builder.input(matrices.storage, dtype, offset, whole, units=("k", rows))
 
 
 def _with_scaled(
-    builder: StepBuilder, a: Tensor, weights: Scaled, depth: Size, column: Linear, loop: Merged
+    builder: StepBuilder, a: Tensor, weights: Scaled, depth: Size, column: Affine, loop: Merged
 ) -> Node:
     """The tracer knows each format, so its product is taken, with our tensors in place of its."""
     step = max(loop.stride(column), 1)
@@ -136,9 +136,7 @@ def _with_scaled(
     if builder.sizes["k"] != depth or not all(isinstance(each, int) for each in rows):
         raise LeftToPyTorch("it takes a part of quantised weights that is not known")
     lying = {name: x for name, x in weights._parts.items() if isinstance(x, Strided)}
-    specs = {
-        name: spec(x.shape, x.allocation.dtype, strides=x.strides) for name, x in lying.items()
-    }
+    specs = {name: spec(x.shape, x.storage.dtype, strides=x.strides) for name, x in lying.items()}
     problem = _traced(a.dtype, tuple(vars(replace(weights, **specs)).items()), rows)
     own: dict[Any, Any] = {None: None}
     declared = {each.name: each for each in problem.command.arguments}
@@ -147,9 +145,9 @@ def _with_scaled(
             own[old] = builder.scalar(getattr(weights, use.part), old.dtype)
         elif old and use.parameter:
             view, part = problem.views[old.name], lying[use.part]
-            offset = view.address + part.offset * part.allocation.dtype.itemsize
+            offset = view.address + part.offset * part.storage.dtype.itemsize
             own[old] = replace(old, name=builder.name("in"))
-            builder.bind(own[old].name, Bound(part.allocation, offset, view.shape, view.strides))
+            builder.bind(own[old].name, Bound(part.storage, offset, view.shape, view.strides))
 
     def rebound(old: Node, args: tuple[Node, ...]) -> Node:
         if old.op != "product":

@@ -35,7 +35,7 @@ class Replays:
         self._seen: set[Any] = set()
         self._graphs: dict[Any, _Captured] = {}
         self._can_capture: bool | None = None
-        returned = (view.allocation for view in views_in(runner.plan.outputs))
+        returned = (view.storage for view in views_in(runner.plan.outputs))
         slots = {runner.memory.slots[each].number for each in returned}
         self._results = [slot for slot in slots if slot > ARENA + len(runner.plan.inputs)]
 

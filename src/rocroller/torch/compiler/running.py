@@ -16,7 +16,7 @@ from rocroller.torch.compiler.kernels import KernelSource
 from rocroller.torch.compiler.memory import ARENA, MemoryPlan
 from rocroller.torch.compiler.sizes import evaluator
 from rocroller.torch.compiler.steps import WIDE, GraphPlan, KernelStep
-from rocroller.torch.compiler.values import Allocation
+from rocroller.torch.compiler.values import Storage
 
 _MOST_SHAPES = 256
 
@@ -31,7 +31,7 @@ class Ready(NamedTuple):
 class Runner:
     """
     Attributes:
-        tensor_inputs: The positions of the graph's inputs that are tensors.
+        tensor_inputs: The positions of the graph's inputs whose memory it uses.
         written_inputs: Those of them that it writes to.
     """
 
@@ -39,11 +39,12 @@ class Runner:
         self.plan, self.memory, self._kernels = plan, MemoryPlan(plan), kernels
         given = list(enumerate(plan.inputs))
         self._symbols = {x: number for number, x in given if isinstance(x, sympy.Symbol)}
-        self.tensor_inputs = [number for number, x in given if isinstance(x, Allocation)]
+        used = {x for step in plan.steps for x in step.storages}
+        self.tensor_inputs = [number for number, x in given if isinstance(x, Storage) and x in used]
         written = {each for step in plan.steps for each in step.writes}
         self.written_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in written]
         wide = {
-            step.tensors[tensor.name].allocation
+            step.tensors[tensor.name].storage
             for step in plan.steps
             if isinstance(step, KernelStep)
             for tensor in step.command.tensors
@@ -51,8 +52,8 @@ class Runner:
         }
         self._wide_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in wide]
         self._rest: list[Any] = [None] * (self.memory.count - ARENA - 1 - len(plan.inputs))
-        for allocation, constant in plan.constants.items():
-            self._rest[self.memory.slots[allocation].number - self.memory.count] = constant
+        for storage, constant in plan.constants.items():
+            self._rest[self.memory.slots[storage].number - self.memory.count] = constant
         self._ready: dict[tuple[Any, ...], Ready] = {}
         self._fixed: dict[KernelStep, Action] = {}  # those that have no symbol
         library = arrays.library_of_type(torch.Tensor)
@@ -63,11 +64,13 @@ class Runner:
 
     def ready(self, inputs: Sequence[Any]) -> Ready:
         """It raises an Error, before anything has run, if a kernel cannot take these sizes."""
-        key = tuple([inputs[number] for number in self._symbols.values()])
+        sizes = [inputs[number] for number in self._symbols.values()]
+        floats = [inputs[number].item() for number in self.plan.numbers.values()]
+        key = (*sizes, *map(float.hex, floats))  # in which -0.0 is not 0.0
         if (found := self._ready.get(key)) is None:
             if len(self._ready) >= _MOST_SHAPES:
                 del self._ready[next(iter(self._ready))]
-            found = self._ready[key] = self._prepared(key)
+            found = self._ready[key] = self._prepared([*sizes, *floats])
         return found
 
     def __call__(self, ready: Ready, inputs: list[Any]) -> list[Any]:
@@ -102,7 +105,8 @@ class Runner:
 
     def _prepared(self, values: Sequence[Any]) -> Ready:
         memory = self.memory
-        make, actions = Actions(memory, self._kernels, evaluator([*self._symbols], values)), []
+        evaluate = evaluator([*self._symbols, *self.plan.numbers], values)
+        make, actions = Actions(memory, self._kernels, evaluate), []
         for number, step in enumerate(self.plan.steps):
             actions += map(make.allocating, memory.made[number])
             if not isinstance(step, KernelStep):

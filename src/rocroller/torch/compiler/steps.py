@@ -13,16 +13,16 @@ from rocroller.command import AnyCommand, Node, Scalar, Tensor, node
 from rocroller.command.tensor import ALIGNMENTS, TABLE, axis_of
 from rocroller.dtypes import DType
 from rocroller.torch.compiler.sizes import Size, symbols_of, tidy, whole_factor
-from rocroller.torch.compiler.values import Allocation, Strided
+from rocroller.torch.compiler.values import Storage, Strided
 
-WIDE = ALIGNMENTS[0]  # bytes, to which every Allocation is aligned
+WIDE = ALIGNMENTS[0]  # bytes, to which every Storage is aligned
 _NAMED_OPERATORS = 3
 
 
 class Bound(NamedTuple):
     """Where one of a Command's tensors lies. The offset counts bytes."""
 
-    allocation: Allocation
+    storage: Storage
     offset: Size
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -57,17 +57,17 @@ class KernelStep:
         return "_".join(["rr", *[x.strip("_") for x in self.operators][-_NAMED_OPERATORS:]])
 
     @cached_property
-    def writes(self) -> set[Allocation]:
-        return {self.tensors[tensor.name].allocation for tensor, _ in self.command.outputs}
+    def writes(self) -> set[Storage]:
+        return {self.tensors[tensor.name].storage for tensor, _ in self.command.outputs}
 
     @cached_property
-    def reads(self) -> set[Allocation]:
+    def reads(self) -> set[Storage]:
         written = {tensor.name for tensor, _ in self.command.outputs}
-        return {x.allocation for name, x in self.tensors.items() if name not in written}
+        return {x.storage for name, x in self.tensors.items() if name not in written}
 
     @property
-    def allocations(self) -> list[Allocation]:
-        return [each.allocation for each in self.tensors.values()]
+    def storages(self) -> list[Storage]:
+        return [each.storage for each in self.tensors.values()]
 
     @cached_property
     def symbols(self) -> set[Any]:
@@ -80,27 +80,27 @@ class TorchStep:
     """A call of an operator. Its arguments have a Strided for each tensor.
 
     Attributes:
-        results: For each leaf of what it returns, the Allocation that this is, if any.
+        results: For each leaf of what it returns, the Storage that this is, if any.
         reason: Why no kernel of the plan does its work.
     """
 
     target: Callable[..., Any]
     args: Any
     kwargs: Any
-    results: Sequence[Allocation | None]
+    results: Sequence[Storage | None]
     reason: str
-    overwrites: set[Allocation] = field(default_factory=set)
+    overwrites: set[Storage] = field(default_factory=set)
 
     @cached_property
-    def reads(self) -> set[Allocation]:
-        return {each.allocation for each in views_in((self.args, self.kwargs))}
+    def reads(self) -> set[Storage]:
+        return {each.storage for each in views_in((self.args, self.kwargs))}
 
     @cached_property
-    def writes(self) -> set[Allocation]:
+    def writes(self) -> set[Storage]:
         return {each for each in self.results if each} | self.overwrites
 
     @property
-    def allocations(self) -> list[Allocation]:
+    def storages(self) -> list[Storage]:
         return [*self.reads, *self.writes]
 
 
@@ -112,15 +112,22 @@ class GraphPlan:
     """All that running a graph takes.
 
     Attributes:
-        inputs: For each, its Allocation, its symbol or None.
+        inputs: For each, its Storage, its symbol or None.
+        numbers: The symbols that stand for floats in tensors, each with its input's position.
         outputs: For each, a Strided, a size or a constant.
     """
 
     device: torch.device
     inputs: Sequence[Any]
-    constants: Mapping[Allocation, torch.Tensor]
+    numbers: Mapping[Any, int]
+    constants: Mapping[Storage, torch.Tensor]
     steps: Sequence[PlannedStep]
     outputs: Sequence[Any]
+
+    @property
+    def uses_host(self) -> bool:
+        used = (each for step in self.steps for each in step.storages)
+        return self.device.type == "cpu" or any(each.is_on_host for each in used)
 
 
 def views_in(arguments: Any) -> list[Strided]:
@@ -142,7 +149,7 @@ class StepBuilder:
         self._inputs: dict[Any, Tensor] = {}
 
     def input(
-        self, where: Allocation, dtype: DType, offset: Size, axes: Mapping[str, Along], **how: Any
+        self, where: Storage, dtype: DType, offset: Size, axes: Mapping[str, Along], **how: Any
     ) -> Tensor:
         key = where, dtype, offset, *axes.items()
         if key not in self._inputs:
@@ -152,7 +159,7 @@ class StepBuilder:
     def tensor(
         self,
         name: str,
-        allocation: Allocation,
+        storage: Storage,
         dtype: DType,
         offset: Size,
         axes: Mapping[str, Along],
@@ -169,7 +176,7 @@ class StepBuilder:
         sizes = tuple(self.size_name(axis, along.extent) for axis, along in axes.items())
         shape = tuple(along.extent for along in axes.values())
         strides = tuple(1 if axis == unit else along.stride for axis, along in axes.items())
-        self.bind(name, Bound(allocation, tidy(offset * size), shape, strides))
+        self.bind(name, Bound(storage, tidy(offset * size), shape, strides))
         return Tensor(name, dtype, tuple(axes), unit, WIDE if is_aligned else size, sizes=sizes)
 
     def bind(self, name: str, bound: Bound) -> None:

@@ -19,7 +19,7 @@ from rocroller.errors import Error, InternalError
 from rocroller.torch.compiler import elements, nests
 from rocroller.torch.compiler.indexing import Coordinates, by_stride, weighted
 from rocroller.torch.compiler.kernels import KernelSource
-from rocroller.torch.compiler.loops import Merged, Piece, RepeatedReduction, common_stride, merged
+from rocroller.torch.compiler.loops import Merged, Portion, RepeatedReduction, common_stride, merged
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.products import product_step
 from rocroller.torch.compiler.sizes import Size, dense_strides, size_of, typical, volume
@@ -27,16 +27,16 @@ from rocroller.torch.compiler.steps import KernelStep, TorchStep
 from rocroller.torch.compiler.translation import step_of
 from rocroller.torch.compiler.values import (
     Address,
-    Allocation,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     StoreFirst,
     Strided,
     element_type,
 )
 
 Stores: TypeAlias = Callable[[Nest], Sequence[tuple[Address, Node]]]
-Work: TypeAlias = Piece | KernelStep | TorchStep
+Work: TypeAlias = Portion | KernelStep | TorchStep
 
 
 class Storer:
@@ -60,7 +60,7 @@ class Storer:
             self.as_in_pytorch(value.base)
         elif not value.in_memory:
             try:
-                value.stored = self._written(value, value.allocation(), value)
+                value.stored = self._written(value, value.storage(), value)
             except LeftToPyTorch as refusal:
                 self.leave(value.origin, str(refusal))
         assert value.in_memory
@@ -70,13 +70,13 @@ class Storer:
         """The same, with PyTorch's strides."""
         self.store(value)
         if value.stored and not value.is_as_in_pytorch:
-            value.stored = self._written(value, value.allocation(), None)
+            value.stored = self._written(value, value.storage(), None)
         return self.store(value)
 
     def copy(self, value: LazyTensor, strides: Sequence[Size] | None = None) -> Strided:
         """In memory of its own, which is contiguous unless it has these `strides`."""
         own = tuple(strides or dense_strides(value.shape))
-        return self._written(value, Allocation(value.dtype, value.shape, own), None)
+        return self._written(value, Storage(value.dtype, value.shape, own), None)
 
     def strided(self, value: LazyTensor) -> Strided:
         """Where a kernel can read it by strides, with as little stored as may be."""
@@ -88,7 +88,7 @@ class Storer:
         strides = tuple(common_stride(loops, address.index) for loops in dims)
         if None in strides:
             return self.store(value)
-        return Strided(address.allocation, value.shape, strides, address.index.offset)
+        return Strided(address.storage, value.shape, strides, address.index.offset)
 
     def store_source(self, value: LazyTensor) -> None:
         """Stores what it is a view or a copy of. Of more that nothing else needs, only its part."""
@@ -103,16 +103,10 @@ class Storer:
 
     def walk(self, value: LazyTensor) -> tuple[Address, list[list[Merged]]] | None:
         """If its elements are those in some memory: their address, and each dimension's loops."""
-
-        def element(nest: Nest) -> tuple[Coordinates, Node]:
-            return (at := nest.over(value.shape)), nest.element(value, at)
-
-        try:
-            (_, (at, wide)), *others = nests.pieces(element)
-        except StoreFirst:
+        if not (probe := Nest.plain_element(value)):
             return None
-        read = elements.cast(wide, element_type(value.dtype))
-        if others or read.op != "read" or read.args:
+        at, read = probe[0], elements.cast(probe[1], element_type(value.dtype))
+        if read.op != "read" or read.args:
             return None
         return read.source, [merged(each.variables, [read.source.index]) for each in at]
 
@@ -121,16 +115,17 @@ class Storer:
         if (key := (element, tuple(shape))) in self._held:
             return self._held[key]
         if element.op == "read" and not element.args:
-            allocation, index = element.source
-            strides = tuple(Merged((*each.variables,)).stride(index) for each in at)
-            return Strided(allocation, key[1], strides, index.offset)
+            storage, index = element.source
+            strides = tuple(common_stride(merged(each.variables, [index]), index) for each in at)
+            if None not in strides:
+                return Strided(storage, key[1], strides, index.offset)
         used = elements.variables_of([element])
         own = [n if used & {*each.variables} else 1 for n, each in zip(shape, at, strict=True)]
         strides = tuple(0 if n == 1 else x for n, x in zip(own, dense_strides(own), strict=True))
         dtype = getattr(torch, element.dtype.numpy_name)
-        array = Strided(Allocation(dtype, tuple(own), dense_strides(own)), key[1], strides)
+        array = Strided(Storage(dtype, tuple(own), dense_strides(own)), key[1], strides)
         variables = [variable for each in at for variable in each.variables if variable in used]
-        self.work.append(Piece(variables, [(array.address(at), element)], [name], array))
+        self.work.append(Portion(variables, [(array.address(at), element)], [name], array))
         return self._held.setdefault(key, array)
 
     def launch(self, step: KernelStep) -> None:
@@ -149,13 +144,13 @@ class Storer:
             return pytree.tree_map(self.as_argument, self.values[argument])
 
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), given)
-        results: list[Allocation | None] = []
+        results: list[Storage | None] = []
         for each in pytree.tree_leaves(self.values[node]):
             results.append(None)
             if isinstance(each, LazyTensor):
                 is_alias = getattr(node.target, "is_view", True)
-                results[-1] = allocation = replace(each.allocation(), is_alias=is_alias)
-                each.stored, each.base = allocation.whole, None
+                results[-1] = storage = replace(each.storage(), is_alias=is_alias)
+                each.stored, each.base = storage.whole, None
         assert callable(node.target)
         self.work.append(TorchStep(node.target, args, kwargs, results, reason))
 
@@ -182,7 +177,7 @@ class Storer:
                     raise LeftToPyTorch(need.reason) from None
                 self.store(need.value)
 
-    def _written(self, value: LazyTensor, into: Allocation, root: LazyTensor | None) -> Strided:
+    def _written(self, value: LazyTensor, into: Storage, root: LazyTensor | None) -> Strided:
         if value.count != 0:
             self.write(copying(value, into.whole), root, "" if root else "copy")
         return into.whole
@@ -190,7 +185,7 @@ class Storer:
     def _attempt(
         self, stores: Stores, root: LazyTensor | None, last: str, may_share: bool
     ) -> Sequence[Work]:
-        stated = list(nests.pieces(stores))
+        stated = list(nests.portions(stores))
         found, also = [], {}
         for nest, own in stated:
             inlined = [value for value, _ in nest.computed if value is not root]
@@ -201,23 +196,25 @@ class Storer:
             also = _shared(nest, inlined, may_share and not (products or stated[1:]))
             names = [_name(value) for value, _ in nest.computed if not value.source] + [last]
             written = [*own, *((to, element) for _, to, element in also.values())]
-            typed = [(to, elements.cast(x, element_type(to.allocation.dtype))) for to, x in written]
-            piece = Piece(nest.variables, typed, [x for x in names if x] or ["copy"], stores)
-            found.append(self._checked(piece, nest, inlined, products))
+            typed = [(to, elements.cast(x, element_type(to.storage.dtype))) for to, x in written]
+            portion = Portion(nest.variables, typed, [x for x in names if x] or ["copy"], stores)
+            found.append(self._checked(portion, nest, inlined, products))
         for value, (memory, _, _) in also.items():
             value.stored = memory
+        if root and root.dtype in (torch.int32, torch.int64):
+            _note_bounds([store for _, own in stated for store in own])
         return found
 
     def _checked(
-        self, piece: Piece, nest: Nest, inlined: list[LazyTensor], products: list[LazyTensor]
+        self, portion: Portion, nest: Nest, inlined: list[LazyTensor], products: list[LazyTensor]
     ) -> Work:
         if products:
-            _refuse_in_epilogue(nest, inlined)
+            _refuse_in_epilogue(portion, nest, inlined)
         try:
             if not products:
-                step_of([piece])
-                return piece
-            self.build(step := product_step(piece))
+                step_of([portion])
+                return portion
+            self.build(step := product_step(portion))
             return step
         except InternalError:
             raise
@@ -254,12 +251,16 @@ def _earlier_epilogue(product: LazyTensor, inlined: list[LazyTensor], reason: st
     return StoreFirst(earlier[-1] if earlier else product, reason)
 
 
-def _refuse_in_epilogue(nest: Nest, inlined: list[LazyTensor]) -> None:
-    def is_far(each: Node) -> bool:
-        return each.op == "reduction" or (each.op == "read" and bool(each.args))
+def _note_bounds(stores: Sequence[tuple[Address, Node]]) -> None:
+    """With 0, which a look-up gives outside the tensor."""
+    ends = [0, *(end for _, element in stores for end in elements.bounds(element))]
+    stores[0][0].storage.bounds = min(ends), max(ends)
 
-    if far := _having(nest, inlined, is_far):
-        raise StoreFirst(far[0], "")
+
+def _refuse_in_epilogue(portion: Portion, nest: Nest, inlined: list[LazyTensor]) -> None:
+    far = {x for x in portion.nodes if x.op == "reduction" or (x.op == "read" and x.args)}
+    if having := _having(nest, inlined, far.__contains__):
+        raise StoreFirst(having[0], "")
 
 
 def _having(nest: Nest, values: list[LazyTensor], test: Callable[[Node], bool]) -> list[LazyTensor]:
@@ -280,7 +281,7 @@ def _shared(
         whole = [at for each, at in nest.computed if each is value and _is_whole(nest, value, at)]
         if not (whole and may_store):
             raise StoreFirst(value, "")
-        memory = value.allocation().whole
+        memory = value.storage().whole
         stores[value] = memory, memory.address(whole[0]), nest.computed[value, whole[0]]
     return stores
 

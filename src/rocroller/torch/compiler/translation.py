@@ -1,4 +1,4 @@
-"""From pieces, whose elements read at any positions, to a Command, whose tensors have axes."""
+"""From portions, whose elements read at any positions, to a Command, whose tensors have axes."""
 
 from __future__ import annotations
 
@@ -13,37 +13,37 @@ from rocroller.command.shorthand import op
 from rocroller.command.tensor import TABLE
 from rocroller.dtypes import i32, i64
 from rocroller.torch.compiler import elements, words
-from rocroller.torch.compiler.indexing import Linear
-from rocroller.torch.compiler.loops import Merged, Piece, common_stride
+from rocroller.torch.compiler.indexing import Affine
+from rocroller.torch.compiler.loops import Merged, Portion, common_stride
 from rocroller.torch.compiler.sizes import Size, largest, quotient, tidy, volume, whole_factor
 from rocroller.torch.compiler.steps import Along, KernelStep, StepBuilder
 from rocroller.torch.compiler.values import Address, element_type
 
 
-def covering(pieces: Sequence[Piece]) -> dict[str, Size]:
+def covering(portions: Sequence[Portion]) -> dict[str, Size]:
     """The sizes of a launch that has them all."""
-    used = [axis for axis in "bmn" if any(axis in piece.extents for piece in pieces)]
-    return {axis: largest(piece.extents.get(axis, 1) for piece in pieces) for axis in used}
+    used = [axis for axis in "bmn" if any(axis in portion.extents for portion in portions)]
+    return {axis: largest(portion.extents.get(axis, 1) for portion in portions) for axis in used}
 
 
-def step_of(pieces: Sequence[Piece]) -> KernelStep:
-    """One launch for pieces that have no product."""
-    builder = StepBuilder(cover := covering(pieces))
+def step_of(portions: Sequence[Portion]) -> KernelStep:
+    """One launch for portions that have no product."""
+    builder = StepBuilder(cover := covering(portions))
     outputs = []
-    for piece in pieces:
-        axes = {axis: piece.axes.get(axis, []) for axis in cover}
-        outputs += Translator(builder, piece, axes).outputs()
-    operators = (name for piece in pieces for name in piece.operators)
+    for portion in portions:
+        axes = {axis: portion.axes.get(axis, []) for axis in cover}
+        outputs += Translator(builder, portion, axes).outputs()
+    operators = (name for portion in portions for name in portion.operators)
     return builder.finish(Command(tuple(outputs)), operators)
 
 
 class Translator:
-    """For one piece, whose loops run along these `axes`. `done` may be given its products."""
+    """For one portion, whose loops run along these `axes`. `done` may be given its products."""
 
     def __init__(
-        self, builder: StepBuilder, piece: Piece, axes: Mapping[str, Sequence[Merged]]
+        self, builder: StepBuilder, portion: Portion, axes: Mapping[str, Sequence[Merged]]
     ) -> None:
-        self._builder, self._piece, self._axes = builder, piece, axes
+        self._builder, self._piece, self._axes = builder, portion, axes
         self._extents = {axis: volume(x.extent for x in loops) for axis, loops in axes.items()}
         self.done: dict[Node, Any] = {}
 
@@ -51,7 +51,7 @@ class Translator:
         return [each for to, value in self._piece.stores for each in self._stored(to, value)]
 
     def translated(self, root: Node) -> Any:
-        """A Node, or for an i64 its Words."""
+        """A Node, or for an i64 its WordPair."""
         for old in node.in_order([root], self.done.__contains__):
             if old not in self.done:
                 self.done[old] = self._made(old, tuple(self.done[arg] for arg in old.args))
@@ -60,7 +60,7 @@ class Translator:
     def _made(self, old: Node, args: tuple[Any, ...]) -> Any:
         if old.op == "read":
             loaded = self._loaded(old.source)
-            return words.Words(*node.words(loaded)) if old.dtype is i64 else loaded
+            return words.WordPair(*node.words(loaded)) if old.dtype is i64 else loaded
         if old.op == "position":
             counted = self._position(old.source)
             return words.extended(counted) if old.dtype is i64 else counted
@@ -81,10 +81,10 @@ class Translator:
 
     def _loaded(self, address: Address) -> Node:
         axes, position = self._placed(address)
-        if address.allocation in self._piece.writes:  # only the thread that overwrites it may read
+        if address.storage in self._piece.writes:  # only the thread that overwrites it may read
             axes = self._on_all(axes)
-        dtype, offset = element_type(address.allocation.dtype), address.index.offset
-        tensor = self._builder.input(address.allocation, dtype, offset, axes, **self._width(axes))
+        dtype, offset = element_type(address.storage.dtype), address.index.offset
+        tensor = self._builder.input(address.storage, dtype, offset, axes, **self._width(axes))
         return node.gather(tensor, position) if position else node.load(tensor)
 
     def _stored(self, to: Address, value: Node) -> list[tuple[Tensor, Node]]:
@@ -94,12 +94,12 @@ class Translator:
             del axes["n"]
         result, offset = self.translated(value), to.index.offset
         parts = [(offset, result)]
-        if isinstance(result, words.Words):
+        if isinstance(result, words.WordPair):
             axes = {axis: Along(extent, tidy(2 * step)) for axis, (extent, step) in axes.items()}
             parts = [(tidy(2 * offset + number), word) for number, word in enumerate(result)]
         outputs = []
         for start, part in parts:
-            where = self._builder.name("out"), to.allocation, part.dtype, start, axes
+            where = self._builder.name("out"), to.storage, part.dtype, start, axes
             tensor = self._builder.tensor(*where, **self._width(axes))
             outputs.append((tensor, node.scatter(part, position) if position else part))
         return outputs
@@ -130,7 +130,7 @@ class Translator:
         last = sum((x.extent - 1) * weight for (_, x), weight in zip(terms, weights, strict=True))
         return axes | {TABLE: Along(tidy(last + 1), unit)}, position
 
-    def _strides(self, index: Linear) -> tuple[dict[str, Along], list[tuple[Node, Along]]]:
+    def _strides(self, index: Affine) -> tuple[dict[str, Along], list[tuple[Node, Along]]]:
         """Along the axes that `index` walks with one stride, and along each loop of the others."""
         axes, digits = {}, []
         for axis, loops in self._axes.items():
@@ -143,7 +143,7 @@ class Translator:
                 axes["n"] = Along(loop.extent, loop.stride(index))
         return axes, digits
 
-    def _digits(self, axis: str, loops: Sequence[Merged], at: Linear) -> list[tuple[Node, Along]]:
+    def _digits(self, axis: str, loops: Sequence[Merged], at: Affine) -> list[tuple[Node, Along]]:
         found, rest = [], _counter(axis)
         for loop in loops[::-1]:
             extent = self._integer(loop.extent)
@@ -152,7 +152,7 @@ class Translator:
             rest = call("floor_divide", rest, extent)
         return found
 
-    def _position(self, index: Linear) -> Node:
+    def _position(self, index: Affine) -> Node:
         self._builder.positions += elements.extremes(index)
         axes, digits = self._strides(index)
         counters = [*((_counter(axis), along) for axis, along in axes.items()), *digits]

@@ -5,7 +5,7 @@ An element is a Node. Beside a Command's operations it may have i64 arithmetic, 
 | op          | source     | is                                                           |
 |-------------|------------|--------------------------------------------------------------|
 | `read`      | Address    | an element in memory. Its arguments are the Address's lookups |
-| `position`  | Linear     | an integer that fits an i32                                  |
+| `position`  | Affine     | an integer that fits an i32                                  |
 | `number`    | a size     | a float that the host computes                               |
 | `reduction` | Reduced    | its argument, combined over some variables                   |
 | `matmul`    | Multiplied | an element of a product                                      |
@@ -24,7 +24,7 @@ from rocroller.api.scaled import Scaled
 from rocroller.command import Node
 from rocroller.command.node import node
 from rocroller.dtypes import DType
-from rocroller.torch.compiler.indexing import Coordinates, Linear, LoopVariable, weighted
+from rocroller.torch.compiler.indexing import Affine, Coordinates, LoopVariable, weighted
 from rocroller.torch.compiler.sizes import Size, size_of, span, tidy, volume
 
 if TYPE_CHECKING:
@@ -48,13 +48,14 @@ class StoreFirst(Exception):
 
 
 @dataclass(eq=False)
-class Allocation:
+class Storage:
     """The memory of one tensor, and of its views. Integers in it may have known `bounds`."""
 
     dtype: torch.dtype
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     bounds: tuple[int, int] | None = None
+    is_on_host: bool = False
     is_alias: bool = False  # whether PyTorch may have made it from another one's memory
 
     @property
@@ -67,27 +68,27 @@ class Allocation:
 
 
 class Strided(NamedTuple):
-    """A view of an Allocation."""
+    """A view of a Storage."""
 
-    allocation: Allocation
+    storage: Storage
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
 
-    def address(self, at: Sequence[Linear]) -> Address:
-        return Address(self.allocation, weighted(at, self.strides) + self.offset)
+    def address(self, at: Sequence[Affine]) -> Address:
+        return Address(self.storage, weighted(at, self.strides) + self.offset)
 
 
 class Address(NamedTuple):
-    allocation: Allocation
-    index: Linear  # type: ignore[assignment]
+    storage: Storage
+    index: Affine  # type: ignore[assignment]
 
     @property
     def lookups(self) -> tuple[Node, ...]:
         return tuple(lookup.position for lookup, _ in self.index.lookups)
 
     def read(self) -> Node:
-        return node("read", element_type(self.allocation.dtype), self.lookups, self)
+        return node("read", element_type(self.storage.dtype), self.lookups, self)
 
 
 class Reduced(NamedTuple):
@@ -111,9 +112,9 @@ class Multiplied(NamedTuple):
     """A row of `a` may be a Lookup, whose position is then the Node's argument."""
 
     factors: Factors
-    batch: Linear
-    row: Linear
-    column: Linear
+    batch: Affine
+    row: Affine
+    column: Affine
 
 
 @dataclass(eq=False)
@@ -130,6 +131,7 @@ class LazyTensor:
         is_shared: Whether several kernels use it, so that the first should store it.
         is_result: Whether the graph returns it, or a view of it.
         epilogue: For a product, the tensors that its kernel could store in its place, in order.
+        number: If it is one float on the host, which kernels take by value: its symbol.
     """
 
     origin: torch.fx.Node
@@ -143,6 +145,7 @@ class LazyTensor:
     is_shared: bool = False
     is_result: bool = False
     epilogue: list[LazyTensor] = field(default_factory=list)
+    number: Size = None
 
     def __post_init__(self) -> None:
         self.shape: tuple[Size, ...] = tuple(map(size_of, self.example.shape))
@@ -173,16 +176,16 @@ class LazyTensor:
             return self.stored
         shift = size_of(self.example.storage_offset()) - size_of(base.example.storage_offset())
         offset = tidy(base.stored.offset + shift)
-        return Strided(base.stored.allocation, self.shape, self.strides, offset)
+        return Strided(base.stored.storage, self.shape, self.strides, offset)
 
-    def allocation(self) -> Allocation:
+    def storage(self) -> Storage:
         """A new one, laid out as PyTorch would."""
-        return Allocation(self.dtype, self.shape, self.strides)
+        return Storage(self.dtype, self.shape, self.strides, is_on_host=self.example.is_cpu)
 
 
-def broadcast(value: LazyTensor, at: Sequence[Linear]) -> Coordinates:
+def broadcast(value: LazyTensor, at: Sequence[Affine]) -> Coordinates:
     own = at[len(at) - value.rank :]
-    return tuple(Linear() if n == 1 else x for n, x in zip(value.shape, own, strict=True))
+    return tuple(Affine() if n == 1 else x for n, x in zip(value.shape, own, strict=True))
 
 
 def element_type(dtype: torch.dtype) -> DType:

@@ -12,26 +12,28 @@ from rocroller.dtypes import f64, i32, i64, u32
 from rocroller.torch.compiler.elements import fits_i32
 
 
-class Words(NamedTuple):
+class WordPair(NamedTuple):
     """Each is an i32."""
 
     low: Node
     high: Node
 
 
-def extended(low: Node) -> Words:
-    return Words(low, op("shr", low, 31))
+def extended(low: Node) -> WordPair:
+    return WordPair(low, op("shr", low, 31))
 
 
 def has_words(element: Node) -> bool:
     return any(each.dtype is i64 for each in (element, *element.args))
 
 
-def in_words(old: Node, args: tuple[Any, ...]) -> Node | Words:
-    """An operation that takes or gives an i64. `args` has Words for each that it takes."""
+def in_words(old: Node, args: tuple[Any, ...]) -> Node | WordPair:
+    """An operation that takes or gives an i64. `args` has WordPair for each that it takes."""
     are_short = all(fits_i32(arg) for arg in old.args if arg.dtype is i64)
     if old.op == "constant":
-        return Words(*(node.node("constant", i32, (), x) for x in divmod(old.source, 2**32)[::-1]))
+        return WordPair(
+            *(node.node("constant", i32, (), x) for x in divmod(old.source, 2**32)[::-1])
+        )
     if old.op == "convert":
         return extended(args[0]) if old.dtype is i64 else _converted(args[0], old, are_short)
     if old.op == "select":
@@ -42,7 +44,7 @@ def in_words(old: Node, args: tuple[Any, ...]) -> Node | Words:
     return _LONG[old.op](*args)
 
 
-def _converted(x: Words, old: Node, is_short: bool) -> Node:
+def _converted(x: WordPair, old: Node, is_short: bool) -> Node:
     if is_short or old.dtype is i32:
         return node.convert(x.low, old.dtype)
     low, high = node.convert(_unsigned(x.low), f64), node.convert(x.high, f64)
@@ -57,32 +59,32 @@ def _is_below(a: Node, b: Node) -> Node:
     return op("lt", _unsigned(a), _unsigned(b))
 
 
-def _selected(test: Node, a: Words, b: Words) -> Words:
-    return Words(node.select(test, a.low, b.low), node.select(test, a.high, b.high))
+def _selected(test: Node, a: WordPair, b: WordPair) -> WordPair:
+    return WordPair(node.select(test, a.low, b.low), node.select(test, a.high, b.high))
 
 
-def _add(a: Words, b: Words) -> Words:
+def _add(a: WordPair, b: WordPair) -> WordPair:
     low = op("add", a.low, b.low)
     carry = node.convert(_is_below(low, a.low), i32)
-    return Words(low, op("add", op("add", a.high, b.high), carry))
+    return WordPair(low, op("add", op("add", a.high, b.high), carry))
 
 
-def _subtract(a: Words, b: Words) -> Words:
+def _subtract(a: WordPair, b: WordPair) -> WordPair:
     borrow = node.convert(_is_below(a.low, b.low), i32)
-    return Words(op("sub", a.low, b.low), op("sub", op("sub", a.high, b.high), borrow))
+    return WordPair(op("sub", a.low, b.low), op("sub", op("sub", a.high, b.high), borrow))
 
 
-def _less(a: Words, b: Words) -> Node:
+def _less(a: WordPair, b: WordPair) -> Node:
     by_low = op("and", op("eq", a.high, b.high), _is_below(a.low, b.low))
     return op("or", op("lt", a.high, b.high), by_low)
 
 
-def _equal(a: Words, b: Words) -> Node:
+def _equal(a: WordPair, b: WordPair) -> Node:
     return op("and", op("eq", a.low, b.low), op("eq", a.high, b.high))
 
 
 def _wordwise(name: str) -> Any:
-    return lambda *args: Words(*(op(name, *words) for words in zip(*args, strict=True)))
+    return lambda *args: WordPair(*(op(name, *words) for words in zip(*args, strict=True)))
 
 
 _LONG: dict[str, Any] = {

@@ -9,6 +9,6 @@ from rocroller.torch.compiler.rules import (  # noqa: F401 (each fills in the ta
     routing,
     views,
 )
-from rocroller.torch.compiler.rules.table import RULES, Lowered, Rule
+from rocroller.torch.compiler.rules.table import RULES, OperatorCall, OperatorRule
 
-__all__ = ["RULES", "Lowered", "Rule"]
+__all__ = ["RULES", "OperatorCall", "OperatorRule"]

@@ -10,15 +10,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from rocroller.command import Attention, Node, Tensor, node
 from rocroller.command.attention import DEPTH_STEP, MAX_DEPTH, SCORE, look_up, position
 from rocroller.dtypes import f32
-from rocroller.torch.compiler.dominance import Reach
+from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.masks import Masking, masking_of
-from rocroller.torch.compiler.rules.table import Lowered, rule
+from rocroller.torch.compiler.rules.table import OperatorCall, rule
 from rocroller.torch.compiler.sizes import dense_strides, is_small, quotient
 from rocroller.torch.compiler.steps import Along, StepBuilder
 from rocroller.torch.compiler.values import (
-    Allocation,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     Strided,
     element_type,
 )
@@ -61,9 +61,9 @@ def kept_whole(
     return _operator(*[*tensors, None][:4], is_causal, scale, enable_gqa)
 
 
-@rule("rocroller::attention", Reach.MEMORY)
+@rule("rocroller::attention", Locality.MEMORY)
 def _attend(
-    call: Lowered,
+    call: OperatorCall,
     q: LazyTensor,
     k: LazyTensor,
     v: LazyTensor,
@@ -83,7 +83,7 @@ def _attend(
     masking = masking_of(call.storer, mask, causal, (batch, heads, queries, k.shape[2]))
     # The next product takes the heads of a query side by side.
     b, i, h, e = dense_strides((batch, queries, heads, v.shape[3]))
-    out = Allocation(q.dtype, call.result.shape, (b, h, i, e)).whole
+    out = Storage(q.dtype, call.result.shape, (b, h, i, e)).whole
     builder = StepBuilder({})
     operands = {"q": call.storer.strided(q), "k": keys, "v": values, "out": out}
     axes = ("b h i d", "b kv j d", "b kv j e", "b h i e")
@@ -97,7 +97,7 @@ def _attend(
     call.result.stored = out
 
 
-def _check(call: Lowered, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> None:
+def _check(call: OperatorCall, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> None:
     if q.dtype not in _TYPES:
         raise LeftToPyTorch(f"it has the type {q.dtype}")
     if {q.rank, k.rank, v.rank} != {4} or 0 in (*q.shape, *k.shape):
@@ -111,17 +111,17 @@ def _check(call: Lowered, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> None:
             raise LeftToPyTorch(f"its heads have the size {depth}")
 
 
-def _without_repeats(call: Lowered, x: LazyTensor) -> Strided:
+def _without_repeats(call: OperatorCall, x: LazyTensor) -> Strided:
     """Models repeat each head of keys for the queries that share it."""
     call.storer.store_source(x)
     if found := call.storer.walk(x):
-        (allocation, index), dims = found
+        (storage, index), dims = found
         if len(dims[1]) > 0 and dims[1][-1].stride(index) == 0:
             dims[1] = dims[1][:-1]
         if not any(loops[1:] for loops in dims):
             shape = tuple(loops[0].extent if loops else 1 for loops in dims)
             strides = tuple(loops[0].stride(index) if loops else 0 for loops in dims)
-            return Strided(allocation, shape, strides, index.offset)
+            return Strided(storage, shape, strides, index.offset)
     return call.storer.strided(x)
 
 
@@ -130,9 +130,9 @@ def _tensor(
 ) -> Tensor:
     pairs = zip(x.shape, x.strides, strict=True)
     own = (Along(extent, 0 if extent == 1 else stride) for extent, stride in pairs)
-    axes, dtype = dict(zip(names, own, strict=True)), element_type(x.allocation.dtype)
+    axes, dtype = dict(zip(names, own, strict=True)), element_type(x.storage.dtype)
     units = [axis for axis in names[-1:] if axis != "b"]
-    return builder.tensor(name, x.allocation, dtype, x.offset, axes, units, is_wide)
+    return builder.tensor(name, x.storage, dtype, x.offset, axes, units, is_wide)
 
 
 def _masks(builder: StepBuilder, masking: Masking) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _masks(builder: StepBuilder, masking: Masking) -> dict[str, Any]:
         fields["shift"] = _tensor(builder, "shift", masking.shift, ["b"])
     if masking.array:
         element = _element_of(builder, masking.array)
-        if masking.array.allocation.dtype is torch.bool:
+        if masking.array.storage.dtype is torch.bool:
             fields["mask"] = element
         else:
             fields["score"] = node.apply("add", SCORE, node.convert(element, f32))

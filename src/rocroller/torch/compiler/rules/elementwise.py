@@ -15,7 +15,7 @@ from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.elements import apply, select
 from rocroller.torch.compiler.indexing import Coordinates
 from rocroller.torch.compiler.nests import Nest
-from rocroller.torch.compiler.rules.table import COSTLY, Lowered, operand, rule
+from rocroller.torch.compiler.rules.table import COSTLY, OperatorCall, operand, rule
 from rocroller.torch.compiler.sizes import size_of
 from rocroller.torch.compiler.values import Compute, LazyTensor, LeftToPyTorch, element_type
 
@@ -128,7 +128,7 @@ def _by_element(
     count: int,
     function: Callable[..., Node],
     is_exact: bool,
-    call: Lowered,
+    call: OperatorCall,
     *args: Any,
     **named: Any,
 ) -> Compute:
@@ -151,7 +151,7 @@ for _table, _cost in ((_CHEAP, 0), (_COSTLY, COSTLY), (_ABRUPT, 0)):
 
 
 @rule("where.self")
-def _where(call: Lowered, test: LazyTensor, a: Any, b: Any) -> Compute:
+def _where(call: OperatorCall, test: LazyTensor, a: Any, b: Any) -> Compute:
     def compute(nest: Nest, at: Coordinates) -> Node:
         choices = (operand(nest, x, at, call.dtype, not isinstance(x, LazyTensor)) for x in (a, b))
         return select(operand(nest, test, at, bool_), *choices)
@@ -160,13 +160,15 @@ def _where(call: Lowered, test: LazyTensor, a: Any, b: Any) -> Compute:
 
 
 @rule("masked_fill.Scalar masked_fill.Tensor")
-def _masked_fill(call: Lowered, x: LazyTensor, mask: LazyTensor, value: Any) -> Compute:
+def _masked_fill(call: OperatorCall, x: LazyTensor, mask: LazyTensor, value: Any) -> Compute:
     return _where(call, mask, value, x)
 
 
-@rule("_to_copy clone lift_fresh_copy")
-def converted(call: Lowered, x: LazyTensor, **_: Any) -> Compute:
+@rule("_to_copy clone lift_fresh_copy prims::convert_element_type")
+def converted(call: OperatorCall, x: LazyTensor, *_: Any, **__: Any) -> Compute:
     """A conversion that the model asks for rounds, though other results do not."""
+    if x.number is not None:
+        return lambda nest, at: operand(nest, x, at, call.dtype, is_exact=True)
     if (x.dtype, x.shape) == (call.result.dtype, call.result.shape):
         call.result.source = x
         return lambda nest, at: nest.element(x, at)
@@ -177,12 +179,14 @@ def converted(call: Lowered, x: LazyTensor, **_: Any) -> Compute:
 
 
 @rule("copy")
-def _copy(call: Lowered, _: LazyTensor, source: LazyTensor, non_blocking: bool = False) -> Compute:
+def _copy(
+    call: OperatorCall, _: LazyTensor, source: LazyTensor, non_blocking: bool = False
+) -> Compute:
     return converted(call, source)
 
 
 @rule("full full_like new_full scalar_tensor fill.Scalar fill.Tensor")
-def _filled(call: Lowered, *args: Any, **_: Any) -> Compute:
+def _filled(call: OperatorCall, *args: Any, **_: Any) -> Compute:
     return lambda nest, at: operand(nest, args[-1], at, call.dtype, is_exact=True)
 
 
@@ -191,7 +195,7 @@ rule("ones ones_like new_ones")(lambda call, *_, **__: _filled(call, 1))
 
 
 @rule("arange arange.start arange.start_step")
-def _arange(call: Lowered, *bounds: Any, **_: Any) -> Compute:
+def _arange(call: OperatorCall, *bounds: Any, **_: Any) -> Compute:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
 
     def compute(nest: Nest, at: Coordinates) -> Node:
@@ -202,7 +206,7 @@ def _arange(call: Lowered, *bounds: Any, **_: Any) -> Compute:
     return compute
 
 
-def _triangle(is_upper: bool, call: Lowered, x: LazyTensor, diagonal: Any = 0) -> Compute:
+def _triangle(is_upper: bool, call: OperatorCall, x: LazyTensor, diagonal: Any = 0) -> Compute:
     def compute(nest: Nest, at: Coordinates) -> Node:
         edge, column = (elements.position(x, i64) for x in (at[-2] + size_of(diagonal), at[-1]))
         is_kept = apply("le", edge, column) if is_upper else apply("le", column, edge)

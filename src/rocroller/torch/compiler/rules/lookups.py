@@ -9,56 +9,62 @@ import torch
 
 from rocroller.command import Node
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
-from rocroller.torch.compiler.indexing import Coordinates, Linear, replaced
+from rocroller.torch.compiler.dominance import Locality
+from rocroller.torch.compiler.indexing import Affine, Coordinates, replaced
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.rules.elementwise import UNSET
-from rocroller.torch.compiler.rules.table import COSTLY, Lowered, operand, rule
+from rocroller.torch.compiler.rules.table import COSTLY, OperatorCall, operand, rule
 from rocroller.torch.compiler.rules.views import first_of_slice
 from rocroller.torch.compiler.sizes import Size, dense_strides, size_of
 from rocroller.torch.compiler.values import (
     Address,
-    Allocation,
     Compute,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     broadcast,
     tensors_in,
 )
 
-Where: TypeAlias = Callable[[Nest, Coordinates], Sequence[Linear]]  # in the tensor that is indexed
+Where: TypeAlias = Callable[[Nest, Coordinates], Sequence[Affine]]  # in the tensor that is indexed
 
 
-@rule("embedding", Reach.FAR, COSTLY)
-def _embedding(call: Lowered, table: LazyTensor, ids: LazyTensor, *_: Any) -> Compute:
+@rule("embedding", Locality.FAR, COSTLY)
+def _embedding(call: OperatorCall, table: LazyTensor, ids: LazyTensor, *_: Any) -> Compute:
     return _gathered(call, table, _along(table, 0, ids, ids.rank))
 
 
-@rule("index_select", Reach.FAR, COSTLY)
-def _index_select(call: Lowered, x: LazyTensor, dim: int, ids: LazyTensor) -> Compute:
+@rule("index_select", Locality.FAR, COSTLY)
+def _index_select(call: OperatorCall, x: LazyTensor, dim: int, ids: LazyTensor) -> Compute:
     return _gathered(call, x, _along(x, dim, ids, 1))
 
 
-@rule("gather", Reach.FAR, COSTLY)
-def _gather(call: Lowered, x: LazyTensor, dim: int, ids: LazyTensor, **_: Any) -> Compute:
+@rule("gather", Locality.FAR, COSTLY)
+def _gather(call: OperatorCall, x: LazyTensor, dim: int, ids: LazyTensor, **_: Any) -> Compute:
     return _gathered(call, x, _for_each(x, dim, ids))
 
 
-@rule("index.Tensor _unsafe_index.Tensor", Reach.FAR, COSTLY)
-def _index(call: Lowered, x: LazyTensor, indices: Sequence[LazyTensor | None]) -> Compute:
+@rule("index.Tensor _unsafe_index.Tensor", Locality.FAR, COSTLY)
+def _index(call: OperatorCall, x: LazyTensor, indices: Sequence[LazyTensor | None]) -> Compute:
     return _gathered(call, x, _advanced(x, indices)[1])
 
 
-@rule("index_copy", Reach.MEMORY)
-def _index_copy(call: Lowered, x: LazyTensor, dim: int, ids: LazyTensor, new: LazyTensor) -> None:
+@rule("index_copy", Locality.MEMORY)
+def _index_copy(
+    call: OperatorCall, x: LazyTensor, dim: int, ids: LazyTensor, new: LazyTensor
+) -> None:
     if new.rank != x.rank:
         raise LeftToPyTorch("it copies a tensor that has no dimension")
     _scatter(call, x, new.shape, _along(x, dim, ids, 1), new)
 
 
-@rule("index_put _unsafe_index_put", Reach.MEMORY)
+@rule("index_put _unsafe_index_put", Locality.MEMORY)
 def _index_put(
-    call: Lowered, x: LazyTensor, indices: Sequence[Any], new: LazyTensor, accumulate: bool = False
+    call: OperatorCall,
+    x: LazyTensor,
+    indices: Sequence[Any],
+    new: LazyTensor,
+    accumulate: bool = False,
 ) -> None:
     shape, where = _advanced(x, indices)
     if accumulate or new.rank > len(shape):
@@ -66,14 +72,14 @@ def _index_put(
     _scatter(call, x, shape, where, new)
 
 
-@rule("scatter.src scatter.value", Reach.MEMORY)
-def _scatter_along(call: Lowered, x: LazyTensor, dim: int, ids: LazyTensor, new: Any) -> None:
+@rule("scatter.src scatter.value", Locality.MEMORY)
+def _scatter_along(call: OperatorCall, x: LazyTensor, dim: int, ids: LazyTensor, new: Any) -> None:
     _scatter(call, x, ids.shape, _for_each(x, dim, ids), new)
 
 
-@rule("slice_scatter", Reach.MEMORY)
+@rule("slice_scatter", Locality.MEMORY)
 def _slice_scatter(
-    call: Lowered,
+    call: OperatorCall,
     x: LazyTensor,
     new: LazyTensor,
     dim: int = 0,
@@ -87,25 +93,29 @@ def _slice_scatter(
     )
 
 
-@rule("select_scatter", Reach.MEMORY)
-def _select_scatter(call: Lowered, x: LazyTensor, new: LazyTensor, dim: int, index: Any) -> None:
-    dim, chosen = dim % x.rank, Linear((), first_of_slice(x, dim, index))
+@rule("select_scatter", Locality.MEMORY)
+def _select_scatter(
+    call: OperatorCall, x: LazyTensor, new: LazyTensor, dim: int, index: Any
+) -> None:
+    dim, chosen = dim % x.rank, Affine((), first_of_slice(x, dim, index))
     _scatter(call, x, new.shape, lambda _, at: (*at[:dim], chosen, *at[dim:]), new)
 
 
-def _gathered(call: Lowered, x: LazyTensor, where: Where) -> Compute:
+def _gathered(call: OperatorCall, x: LazyTensor, where: Where) -> Compute:
     if x.count == 0:
         raise LeftToPyTorch("it looks into an empty tensor")
     table = call.storer.strided(x)
     return lambda nest, at: elements.cast(table.address(where(nest, at)).read(), call.dtype.wide)
 
 
-def _scatter(call: Lowered, x: LazyTensor, shape: Sequence[Size], where: Where, new: Any) -> None:
+def _scatter(
+    call: OperatorCall, x: LazyTensor, shape: Sequence[Size], where: Where, new: Any
+) -> None:
     """Into the graph's input itself if that may be, and else into a copy of `x`."""
     is_read_too = x in tensors_in(torch.fx.node.map_arg(call.node.args[1:], call.storer.values.get))
     destination = None if is_read_too else call.mutations.in_place(call.node)
     if destination is None and str(x.origin.target).removeprefix("aten.") in _UNSET:
-        destination = Allocation(x.dtype, x.shape, dense_strides(x.shape)).whole
+        destination = Storage(x.dtype, x.shape, dense_strides(x.shape)).whole
     into = destination or call.storer.copy(x)
 
     def stores(nest: Nest) -> list[tuple[Address, Node]]:
@@ -156,10 +166,10 @@ def _advanced(x: LazyTensor, indices: Sequence[LazyTensor | None]) -> tuple[list
     first = min(given) if max(given) - min(given) < len(given) else 0
     whole = [n for dim, n in enumerate(x.shape) if dim not in given]
 
-    def where(nest: Nest, at: Coordinates) -> list[Linear]:
+    def where(nest: Nest, at: Coordinates) -> list[Affine]:
         chosen, others = at[first : first + count], iter((*at[:first], *at[first + count :]))
 
-        def position(ids: LazyTensor, extent: Size) -> Linear:
+        def position(ids: LazyTensor, extent: Size) -> Affine:
             return elements.subscript(nest.element(ids, broadcast(ids, chosen)), extent, True)
 
         return [

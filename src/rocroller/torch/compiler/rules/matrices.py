@@ -10,16 +10,16 @@ import torch
 
 from rocroller.api.scaled import Scaled
 from rocroller.command import Node, node
-from rocroller.dtypes import f32
+from rocroller.dtypes import f32, i32
 from rocroller.torch import operators
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
+from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.elements import apply
-from rocroller.torch.compiler.indexing import Coordinates, Linear, NotLinear, weighted
+from rocroller.torch.compiler.indexing import Affine, Coordinates, Lookup, NotLinear, weighted
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.rules.elementwise import ACTIVATIONS
 from rocroller.torch.compiler.rules.reductions import MOST_UNROLLED, combined
-from rocroller.torch.compiler.rules.table import COSTLY, Lowered, operand, rule
+from rocroller.torch.compiler.rules.table import COSTLY, OperatorCall, operand, rule
 from rocroller.torch.compiler.sizes import dense_strides, is_small, tidy, volume
 from rocroller.torch.compiler.values import (
     Compute,
@@ -28,13 +28,14 @@ from rocroller.torch.compiler.values import (
     LeftToPyTorch,
     Multiplied,
     Strided,
+    element_type,
 )
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@rule("mm bmm", Reach.MEMORY, COSTLY)
-def _multiply(call: Lowered, a: LazyTensor, b: LazyTensor) -> Compute:
+@rule("mm bmm", Locality.MEMORY, COSTLY)
+def _multiply(call: OperatorCall, a: LazyTensor, b: LazyTensor) -> Compute:
     _check(call, a, b)
     depth = a.shape[-1]
     if is_small(depth, MOST_UNROLLED) or _is_gathered_times_vector(call, a, b):
@@ -49,12 +50,12 @@ def _multiply(call: Lowered, a: LazyTensor, b: LazyTensor) -> Compute:
         return summed
     factors = Factors(_batch(_matrices(call, a)), _batch(_transposed(_matrices(call, b))))
     call.result.epilogue = [call.result]
-    return lambda nest, at: _element(factors, at[0] if at[2:] else Linear(), *at[-2:])
+    return lambda nest, at: _element(factors, at[0] if at[2:] else Affine(), *at[-2:])
 
 
-@rule("addmm baddbmm", Reach.MEMORY, COSTLY)
+@rule("addmm baddbmm", Locality.MEMORY, COSTLY)
 def _multiply_and_add(
-    call: Lowered, c: LazyTensor, a: LazyTensor, b: LazyTensor, beta: Any = 1, alpha: Any = 1
+    call: OperatorCall, c: LazyTensor, a: LazyTensor, b: LazyTensor, beta: Any = 1, alpha: Any = 1
 ) -> Compute:
     product = _multiply(call, a, b)
 
@@ -65,9 +66,9 @@ def _multiply_and_add(
     return compute
 
 
-@rule("_grouped_mm", Reach.MEMORY, COSTLY)
+@rule("_grouped_mm", Locality.MEMORY, COSTLY)
 def _multiply_groups(
-    call: Lowered, a: LazyTensor, b: LazyTensor, ends: Any = None, bias: Any = None, *_: Any
+    call: OperatorCall, a: LazyTensor, b: LazyTensor, ends: Any = None, bias: Any = None, *_: Any
 ) -> Compute:
     if (a.rank, b.rank) != (2, 3) or bias is not None:
         raise LeftToPyTorch("its groups are not those of the first operand's rows")
@@ -83,13 +84,13 @@ def _multiply_groups(
         is_all_rows = at[0].offset == 0 and at[0].last == tidy(a.shape[0] - 1)
         if not is_all_rows or (gathered and at[0] != Nest({}).over(a.shape)[0]):
             raise NotLinear
-        return _element(factors, Linear(), *at, *(gathered or ())[1:])
+        return _element(factors, Affine(), *at, *(gathered or ())[1:])
 
     return compute
 
 
-@rule("rocroller::call", Reach.MEMORY, COSTLY, takes_any_type=True)
-def _our_layer(call: Lowered, text: str, stored: str, *flat: Any) -> Compute:
+@rule("rocroller::call", Locality.MEMORY, COSTLY, takes_any_type=True)
+def _our_layer(call: OperatorCall, text: str, stored: str, *flat: Any) -> Compute:
     """`rr.nn.Linear`, whose kernel can then take an epilogue like any product's."""
     (family, *options), args = operators.opened(text, *flat)
     if family != "linear" or options[1] not in (None, call.storer.arch):
@@ -103,7 +104,7 @@ def _our_layer(call: Lowered, text: str, stored: str, *flat: Any) -> Compute:
     call.result.epilogue = [call.result]
 
     def compute(nest: Nest, at: Coordinates) -> Node:
-        total = _element(factors, Linear(), weighted(at[:-1], dense_strides(x.shape[:-1])), at[-1])
+        total = _element(factors, Affine(), weighted(at[:-1], dense_strides(x.shape[:-1])), at[-1])
         total = total if bias is None else apply("add", total, operand(nest, bias, at, f32))
         return ACTIVATIONS[activation](total) if activation else total
 
@@ -123,13 +124,13 @@ def fix_quantised_sizes(graph: torch.fx.Graph) -> None:
                         int(size)
 
 
-def _element(factors: Factors, batch: Linear, row: Linear, column: Linear, *rows: Node) -> Node:
+def _element(factors: Factors, batch: Affine, row: Affine, column: Affine, *rows: Node) -> Node:
     if batch.lookups or row.lookups or column.lookups:
         raise NotLinear
     return node.node("matmul", f32, rows, Multiplied(factors, batch, row, column))
 
 
-def _check(call: Lowered, a: LazyTensor, b: LazyTensor) -> None:
+def _check(call: OperatorCall, a: LazyTensor, b: LazyTensor) -> None:
     if a.dtype not in _TYPES or {b.dtype, call.result.dtype} != {a.dtype}:
         raise LeftToPyTorch(f"it multiplies {a.dtype} by {b.dtype}")
     if 0 in (*a.shape, *b.shape):
@@ -138,7 +139,7 @@ def _check(call: Lowered, a: LazyTensor, b: LazyTensor) -> None:
         raise LeftToPyTorch("TF32 is allowed, which is faster than our f32")
 
 
-def _is_gathered_times_vector(call: Lowered, a: LazyTensor, b: LazyTensor) -> bool:
+def _is_gathered_times_vector(call: OperatorCall, a: LazyTensor, b: LazyTensor) -> bool:
     """Each token meets its own expert's matrix. As sums of rows, those need not be copied."""
     for matrix, vector, count in ((a, b, b.shape[-1]), (b, a, a.shape[-2])):
         while matrix.source:
@@ -150,7 +151,7 @@ def _is_gathered_times_vector(call: Lowered, a: LazyTensor, b: LazyTensor) -> bo
     return False
 
 
-def _matrices(call: Lowered, x: LazyTensor) -> Strided:
+def _matrices(call: OperatorCall, x: LazyTensor) -> Strided:
     """With rows or columns that are contiguous."""
     found = call.storer.strided(x)
     pairs = zip(found.shape[-2:], found.strides[-2:], strict=True)
@@ -158,7 +159,7 @@ def _matrices(call: Lowered, x: LazyTensor) -> Strided:
     return found if not steps or (1 in steps and 0 not in steps) else call.storer.copy(x)
 
 
-def _flattened(call: Lowered, x: LazyTensor) -> Strided:
+def _flattened(call: OperatorCall, x: LazyTensor) -> Strided:
     """As one matrix with contiguous rows."""
     found, rows = call.storer.strided(x), volume(x.shape[:-1])
     moving = [(n, stride) for n, stride in zip(found.shape, found.strides, strict=True) if n != 1]
@@ -180,7 +181,7 @@ def _batch(x: Strided) -> Strided:
     return x if x.shape[2:] else x._replace(shape=(1, *x.shape), strides=(0, *x.strides))
 
 
-def _stored(call: Lowered, weights: Scaled) -> Scaled:
+def _stored(call: OperatorCall, weights: Scaled) -> Scaled:
     """With a Strided for each of its tensors."""
     tensors = {name: x for name, x in weights._parts.items() if isinstance(x, LazyTensor)}
     parts = {name: call.storer.as_in_pytorch(x) for name, x in tensors.items()}
@@ -194,16 +195,17 @@ def _stored(call: Lowered, weights: Scaled) -> Scaled:
 
 def _gathered_rows(a: LazyTensor) -> tuple[Strided, Node] | None:
     """If its rows are looked up in a matrix: that, and the number of each row there."""
-    if not (probe := Nest.plain_element(a)):
+    probe = Nest.plain_element(a)
+    if not probe or probe[0] != Nest({}).over(a.shape):
         return None
-    (_, depth), wide = probe
-    read = wide.args[0] if wide.op == "convert" else wide
-    if read.op != "read" or len(read.args) != 1 or read.source.allocation.dtype != a.dtype:
+    depth, read = probe[0][1], elements.cast(probe[1], element_type(a.dtype))
+    if read.op != "read" or read.args[1:]:
         return None
-    allocation, index = read.source
-    ((lookup, stride),) = index.lookups
-    follows_rows = elements.variables_of(read.args).isdisjoint(depth.variables)
-    is_simple = not any(x.op == "read" and x.args for x in node.in_order(read.args))
-    if not (follows_rows and is_simple and index.terms[:-1] == depth.terms):
+    storage, index = read.source
+    only_row = Lookup(elements.number(0, i32), 1), 0
+    (position, rows), stride = next(iter(index.lookups), only_row)
+    follows_rows = elements.variables_of([position]).isdisjoint(depth.variables)
+    is_simple = not any(x.op == "read" and x.args for x in node.in_order([position]))
+    if not (follows_rows and is_simple and index.terms[: len(index.variables)] == depth.terms):
         return None
-    return Strided(allocation, (lookup.extent, a.shape[1]), (stride, 1), index.offset), read.args[0]
+    return Strided(storage, (rows, a.shape[1]), (stride, 1), index.offset), position

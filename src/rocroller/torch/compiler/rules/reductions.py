@@ -14,26 +14,26 @@ from rocroller.command import Node
 from rocroller.dtypes import bool_, f32, i32
 from rocroller.expr import INDEX_MAX
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
+from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.elements import apply, cast, select
-from rocroller.torch.compiler.indexing import Coordinates, Linear, NotLinear, weighted
+from rocroller.torch.compiler.indexing import Affine, Coordinates, NotLinear, weighted
 from rocroller.torch.compiler.nests import Nest
-from rocroller.torch.compiler.rules.table import COSTLY, Lowered, operand, rule
+from rocroller.torch.compiler.rules.table import COSTLY, OperatorCall, operand, rule
 from rocroller.torch.compiler.sizes import Size, dense_strides, is_small, volume
 from rocroller.torch.compiler.values import Compute, LazyTensor, LeftToPyTorch, element_type
 
 MOST_UNROLLED = 8  # terms that are written out, so that they need no row of their own
 Term = Callable[[Coordinates], Node]
-_reduction = partial(rule, reach=Reach.FAR, cost=COSTLY)
+_reduction = partial(rule, locality=Locality.FAR, cost=COSTLY)
 
 
 def combined(
-    nest: Nest, op: str, extents: Sequence[Size], kept: Sequence[Linear], term: Term
+    nest: Nest, op: str, extents: Sequence[Size], kept: Sequence[Affine], term: Term
 ) -> Node:
     """The terms at all coordinates within `extents`, for the element at `kept`."""
     if is_small(volume(extents), MOST_UNROLLED):
         points = itertools.product(*map(range, extents))
-        return elements.combined(op, (term(tuple(Linear((), x) for x in at)) for at in points))
+        return elements.combined(op, (term(tuple(Affine((), x) for x in at)) for at in points))
     if any(each.lookups or any(x.is_reduced for x in each.variables) for each in kept):
         raise NotLinear  # which a kernel, having one row for each result, cannot nest
     return nest.reduced(op, extents, term)
@@ -103,14 +103,14 @@ def _short(x: Node) -> Node:
     return x if x.dtype is f32 else cast(x, i32)
 
 
-def _as_result(call: Lowered, compute: Compute, number: int = 0) -> Compute:
+def _as_result(call: OperatorCall, compute: Compute, number: int = 0) -> Compute:
     dtype = element_type(call.results[number].dtype)
     return lambda nest, at: cast(compute(nest, at), dtype.wide)
 
 
 @_reduction("sum sum.dim_IntList")
 def _sum(
-    call: Lowered, x: LazyTensor, dims: Any = None, keepdim: bool = False, **_: Any
+    call: OperatorCall, x: LazyTensor, dims: Any = None, keepdim: bool = False, **_: Any
 ) -> Compute:
     rows = _Dims(x, dims)
 
@@ -127,7 +127,7 @@ def _sum(
 
 @_reduction("mean mean.dim")
 def _mean(
-    call: Lowered, x: LazyTensor, dims: Any = None, keepdim: bool = False, **_: Any
+    call: OperatorCall, x: LazyTensor, dims: Any = None, keepdim: bool = False, **_: Any
 ) -> Compute:
     rows = _Dims(x, dims)
     return lambda nest, at: rows.mean(nest, at, rows.floats(nest))
@@ -135,7 +135,11 @@ def _mean(
 
 @_reduction("var.correction var_mean.correction")
 def _variance(
-    call: Lowered, x: LazyTensor, dims: Any = None, correction: Any = None, keepdim: bool = False
+    call: OperatorCall,
+    x: LazyTensor,
+    dims: Any = None,
+    correction: Any = None,
+    keepdim: bool = False,
 ) -> list[Compute]:
     rows = _Dims(x, dims)
     variance = partial(rows.variance, correction=1 if correction is None else correction)
@@ -144,7 +148,12 @@ def _variance(
 
 @_reduction("linalg_vector_norm")
 def _norm(
-    call: Lowered, x: LazyTensor, order: Any = 2, dims: Any = None, keepdim: bool = False, **_: Any
+    call: OperatorCall,
+    x: LazyTensor,
+    order: Any = 2,
+    dims: Any = None,
+    keepdim: bool = False,
+    **_: Any,
 ) -> Compute:
     if order != 2:
         raise LeftToPyTorch(f"it is a norm of order {order}")
@@ -156,17 +165,19 @@ def _norm(
     return compute
 
 
-def _extreme(op: str, call: Lowered, x: LazyTensor, dims: Any = None, *_: Any) -> list[Compute]:
+def _extreme(
+    op: str, call: OperatorCall, x: LazyTensor, dims: Any = None, *_: Any
+) -> list[Compute]:
     rows = _Dims(x, dims)
     both = partial(rows.extreme, op=op), partial(rows.position, op=op)
     return [_as_result(call, both[number], number) for number in range(len(call.results))]
 
 
-def _position(op: str, call: Lowered, x: LazyTensor, dim: Any = None, *_: Any) -> Compute:
+def _position(op: str, call: OperatorCall, x: LazyTensor, dim: Any = None, *_: Any) -> Compute:
     return _as_result(call, partial(_Dims(x, dim).position, op=op))
 
 
-def _truth(op: str, call: Lowered, x: LazyTensor, dim: Any = None, *_: Any) -> Compute:
+def _truth(op: str, call: OperatorCall, x: LazyTensor, dim: Any = None, *_: Any) -> Compute:
     rows = _Dims(x, dim)
 
     def compute(nest: Nest, at: Coordinates) -> Node:
@@ -181,7 +192,7 @@ for _name, _op, _quantifier in (("max", "maximum", "any"), ("min", "minimum", "a
     _reduction(f"{_quantifier} {_quantifier}.dim")(partial(_truth, _op))
 
 
-def _softmax(kind: str, call: Lowered, x: LazyTensor, dim: int, *_: Any) -> Compute:
+def _softmax(kind: str, call: OperatorCall, x: LazyTensor, dim: int, *_: Any) -> Compute:
     rows = _Dims(x, dim)
 
     def compute(nest: Nest, at: Coordinates) -> Node:
@@ -205,7 +216,7 @@ for _name in ("_softmax", "_log_softmax", "_safe_softmax"):
 
 @_reduction("native_layer_norm")
 def _layer_norm(
-    call: Lowered, x: LazyTensor, shape: Sequence[Any], weight: Any, bias: Any, eps: float
+    call: OperatorCall, x: LazyTensor, shape: Sequence[Any], weight: Any, bias: Any, eps: float
 ) -> list[Compute]:
     rows = _Dims(x, range(-len(shape), 0))
 
@@ -224,7 +235,7 @@ def _layer_norm(
 
 @_reduction("_fused_rms_norm")
 def _rms_norm(
-    call: Lowered, x: LazyTensor, shape: Sequence[Any], weight: Any, eps: float | None
+    call: OperatorCall, x: LazyTensor, shape: Sequence[Any], weight: Any, eps: float | None
 ) -> list[Compute]:
     rows, small = _Dims(x, range(-len(shape), 0)), torch.finfo().eps if eps is None else eps
 

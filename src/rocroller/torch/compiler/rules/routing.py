@@ -11,20 +11,20 @@ from rocroller.command.sorting import chunk_count
 from rocroller.dtypes import f32, i32, i64
 from rocroller.expr import INDEX_MAX
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
+from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.elements import apply, cast, select
-from rocroller.torch.compiler.indexing import Coordinates, Linear, Lookup
+from rocroller.torch.compiler.indexing import Affine, Coordinates, Lookup
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.rules.reductions import combined
-from rocroller.torch.compiler.rules.table import COSTLY, Lowered, rule
+from rocroller.torch.compiler.rules.table import COSTLY, OperatorCall, rule
 from rocroller.torch.compiler.sizes import Size, dense_strides, is_small
 from rocroller.torch.compiler.steps import Along, StepBuilder
 from rocroller.torch.compiler.values import (
     Address,
-    Allocation,
     Compute,
     LazyTensor,
     LeftToPyTorch,
+    Storage,
     Strided,
 )
 
@@ -32,9 +32,9 @@ _MOST_EXPERTS = 512  # each is compared with every other
 _USUAL_CHUNKS = 16  # of a sort whose length is not known
 
 
-@rule("topk", Reach.MEMORY)
+@rule("topk", Locality.MEMORY)
 def _top(
-    call: Lowered, x: LazyTensor, k: Any, dim: int = -1, largest: bool = True, *_: Any
+    call: OperatorCall, x: LazyTensor, k: Any, dim: int = -1, largest: bool = True, *_: Any
 ) -> list[Compute | None]:
     """An element's place is the number of those that come before it."""
     is_last = x.rank and dim % x.rank == x.rank - 1
@@ -42,7 +42,7 @@ def _top(
         raise LeftToPyTorch(f"it is not along a row of at most {_MOST_EXPERTS} floats")
     if 0 in call.result.shape:
         raise LeftToPyTorch("it chooses nothing")
-    width, values = x.shape[-1], call.result.allocation().whole
+    width, values = x.shape[-1], call.result.storage().whole
     positions = _integers(call.result.shape, width - 1)
 
     def stores(nest: Nest) -> list[tuple[Address, Node]]:
@@ -56,7 +56,7 @@ def _top(
             return cast(apply("or", apply("lt", *keys[:: -1 if largest else 1]), wins_tie), i32)
 
         rank = combined(nest, "add", [width], at, is_before)
-        place = (*at[:-1], Linear(((Lookup(rank, call.result.shape[-1]), 1),)))
+        place = (*at[:-1], Affine(((Lookup(rank, call.result.shape[-1]), 1),)))
         return [(values.address(place), own), (positions.address(place), number)]
 
     call.storer.write(stores, last="topk")
@@ -64,9 +64,9 @@ def _top(
     return [None, _widened(positions)]
 
 
-@rule("sort sort.stable", Reach.MEMORY)
+@rule("sort sort.stable", Locality.MEMORY)
 def _sort(
-    call: Lowered, x: LazyTensor, dim: int = -1, descending: bool = False, **_: Any
+    call: OperatorCall, x: LazyTensor, dim: int = -1, descending: bool = False, **_: Any
 ) -> list[Compute]:
     probe = x.rank == 1 and x.dtype is torch.int64 and not descending and Nest.plain_element(x)
     if not probe or x.shape[0] == 0:
@@ -76,7 +76,7 @@ def _sort(
     if least < 0 or most >= _MOST_EXPERTS:
         raise LeftToPyTorch("its keys are not known to be the numbers of experts")
     keys = call.storer.holding(cast(element, i32), at, x.shape, "sort")
-    keys.allocation.bounds = keys.allocation.bounds or (0, most)
+    keys.storage.bounds = keys.storage.bounds or (0, most)
     ends, slots = _integers((most + 1,)), _integers(x.shape)
     order = _integers(x.shape, pairs - 1 if isinstance(pairs, int) else INDEX_MAX)
     chunks = chunk_count(pairs) if isinstance(pairs, int) else _USUAL_CHUNKS
@@ -95,8 +95,10 @@ def _sort(
     return [sorted_key, _widened(order)]
 
 
-@rule("histc", Reach.FAR, COSTLY)
-def _count(call: Lowered, x: LazyTensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Compute:
+@rule("histc", Locality.FAR, COSTLY)
+def _count(
+    call: OperatorCall, x: LazyTensor, bins: int = 100, low: Any = 0, high: Any = 0
+) -> Compute:
     keys = x
     while keys.origin.target is torch.ops.aten._to_copy.default and keys.dtype.itemsize >= 4:
         keys = call.storer.values[keys.origin.args[0]]  # type: ignore[index]
@@ -115,8 +117,8 @@ def _count(call: Lowered, x: LazyTensor, bins: int = 100, low: Any = 0, high: An
     return compute
 
 
-@rule("cumsum", Reach.FAR)
-def _running_sum(call: Lowered, x: LazyTensor, *_: Any, **__: Any) -> Compute:
+@rule("cumsum", Locality.FAR)
+def _running_sum(call: OperatorCall, x: LazyTensor, *_: Any, **__: Any) -> Compute:
     ends = call.storer.group_ends.get(x)
     if not ends or x.origin.target is not torch.ops.aten.histc.default:
         raise LeftToPyTorch("it does not add up the tokens of experts")
@@ -133,7 +135,7 @@ def _in_order(x: Node) -> Node:
 
 
 def _integers(shape: tuple[Size, ...], most: int = INDEX_MAX) -> Strided:
-    return Allocation(torch.int32, shape, dense_strides(shape), (0, most)).whole
+    return Storage(torch.int32, shape, dense_strides(shape), (0, most)).whole
 
 
 def _widened(numbers: Strided) -> Compute:
@@ -143,4 +145,4 @@ def _widened(numbers: Strided) -> Compute:
 def _tensor(builder: StepBuilder, role: str, place: Strided) -> Tensor:
     names = {"counts": "gc", "ends": "g"}.get(role, "p")
     axes = dict(zip(names, map(Along, place.shape, place.strides), strict=True))
-    return builder.tensor(role, place.allocation, i32, place.offset, axes, names[-1], False)
+    return builder.tensor(role, place.storage, i32, place.offset, axes, names[-1], False)

@@ -10,8 +10,8 @@ import torch
 from rocroller.command import Node
 from rocroller.dtypes import DType
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
-from rocroller.torch.compiler.indexing import Linear
+from rocroller.torch.compiler.dominance import Locality
+from rocroller.torch.compiler.indexing import Affine
 from rocroller.torch.compiler.mutations import Mutations
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.storing import Storer
@@ -21,7 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 COSTLY = 2  # as much as two reads, so that a tensor which several kernels use is stored
 
 
-class Lowered(NamedTuple):
+class OperatorCall(NamedTuple):
     """One call of an operator."""
 
     node: torch.fx.Node
@@ -38,23 +38,23 @@ class Lowered(NamedTuple):
         return element_type(self.result.dtype)
 
 
-class Rule(NamedTuple):
-    """`lower` takes a Lowered and the operator's arguments, with a LazyTensor for each tensor.
+class OperatorRule(NamedTuple):
+    """`lower` takes an OperatorCall and the operator's arguments, with a LazyTensor for each tensor.
 
     It gives the Compute of its result, a list with that of each, or None if it has stored them.
     """
 
     lower: Callable[..., Any]
-    reach: Reach
+    locality: Locality
     cost: int
     takes_any_type: bool
 
 
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, OperatorRule] = {}
 
 
 def rule(
-    names: str, reach: Reach = Reach.NEAR, cost: int = 0, takes_any_type: bool = False
+    names: str, locality: Locality = Locality.NEAR, cost: int = 0, takes_any_type: bool = False
 ) -> Callable[[_Function], _Function]:
     """For operators such as "add.Tensor", "neg" or "rocroller::call". PyTorch may lack some."""
 
@@ -64,13 +64,13 @@ def rule(
             packet, _, overload = rest.partition(".")
             found = getattr(getattr(torch.ops, library or "aten"), packet, None)
             if target := getattr(found, overload or "default", None):
-                RULES[target] = Rule(lower, reach, cost, takes_any_type)
+                RULES[target] = OperatorRule(lower, locality, cost, takes_any_type)
         return lower
 
     return register
 
 
-def operand(nest: Nest, x: Any, at: Sequence[Linear], dtype: DType, is_exact: bool = False) -> Node:
+def operand(nest: Nest, x: Any, at: Sequence[Affine], dtype: DType, is_exact: bool = False) -> Node:
     """A number, or a tensor's element after broadcasting, in the wide type of `dtype`."""
     if not isinstance(x, LazyTensor):
         element = elements.number(x, dtype)

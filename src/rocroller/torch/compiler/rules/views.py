@@ -8,24 +8,24 @@ from typing import Any
 
 from rocroller.command import Node
 from rocroller.torch.compiler import elements
-from rocroller.torch.compiler.dominance import Reach
-from rocroller.torch.compiler.indexing import Coordinates, Linear, NotLinear, replaced, weighted
+from rocroller.torch.compiler.dominance import Locality
+from rocroller.torch.compiler.indexing import Affine, Coordinates, NotLinear, replaced, weighted
 from rocroller.torch.compiler.nests import Nest
-from rocroller.torch.compiler.rules.table import Lowered, rule
+from rocroller.torch.compiler.rules.table import OperatorCall, rule
 from rocroller.torch.compiler.sizes import Size, dense_strides, quotient, size_of, tidy, volume
 from rocroller.torch.compiler.values import Compute, LazyTensor, LeftToPyTorch, broadcast
 
 _MOST_JOINED = 16
 
 
-def _from(x: LazyTensor, where: Callable[[Coordinates], Sequence[Linear]]) -> Compute:
+def _from(x: LazyTensor, where: Callable[[Coordinates], Sequence[Affine]]) -> Compute:
     return lambda nest, at: nest.element(x, where(at))
 
 
 @rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach")
-def _reshape(call: Lowered, x: LazyTensor, *_: Any) -> Compute:
+def _reshape(call: OperatorCall, x: LazyTensor, *_: Any) -> Compute:
     def where(at: Coordinates) -> Coordinates:
-        found = [Linear()] * x.rank
+        found = [Affine()] * x.rank
         for new, old in _alike_dims(call.result.shape, x.shape):
             rest = weighted((at[dim] for dim in new), dense_strides([shape[dim] for dim in new]))
             for dim in old[:0:-1]:
@@ -57,13 +57,13 @@ def _alike_dims(first: Sequence[Size], second: Sequence[Size]) -> Iterator[list[
 
 
 @rule("permute")
-def _permute(call: Lowered, x: LazyTensor, dims: Sequence[int]) -> Compute:
+def _permute(call: OperatorCall, x: LazyTensor, dims: Sequence[int]) -> Compute:
     order = [dim % x.rank for dim in dims]
     return _from(x, lambda at: [at[order.index(dim)] for dim in range(x.rank)])
 
 
 @rule("t transpose.int")
-def _transpose(call: Lowered, x: LazyTensor, first: int = 0, second: int = -1) -> Compute:
+def _transpose(call: OperatorCall, x: LazyTensor, first: int = 0, second: int = -1) -> Compute:
     order = list(range(x.rank))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -71,31 +71,36 @@ def _transpose(call: Lowered, x: LazyTensor, first: int = 0, second: int = -1) -
 
 
 @rule("expand")
-def _expand(call: Lowered, x: LazyTensor, *_: Any, **__: Any) -> Compute:
+def _expand(call: OperatorCall, x: LazyTensor, *_: Any, **__: Any) -> Compute:
     return _from(x, lambda at: broadcast(x, at))
 
 
 @rule("slice.Tensor")
 def _slice(
-    call: Lowered, x: LazyTensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    call: OperatorCall,
+    x: LazyTensor,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
 ) -> Compute:
     return _part(x, dim % x.rank, first_of_slice(x, dim, start), size_of(step))
 
 
 @rule("select.int")
-def _select(call: Lowered, x: LazyTensor, dim: int, position: Any) -> Compute:
-    dim, chosen = dim % x.rank, Linear((), first_of_slice(x, dim, position))
+def _select(call: OperatorCall, x: LazyTensor, dim: int, position: Any) -> Compute:
+    dim, chosen = dim % x.rank, Affine((), first_of_slice(x, dim, position))
     return _from(x, lambda at: (*at[:dim], chosen, *at[dim:]))
 
 
 @rule("split.Tensor split_with_sizes")
-def _split(call: Lowered, x: LazyTensor, _: Any, dim: int = 0) -> list[Compute]:
+def _split(call: OperatorCall, x: LazyTensor, _: Any, dim: int = 0) -> list[Compute]:
     starts = itertools.accumulate((each.shape[dim] for each in call.results[:-1]), initial=0)
     return [_part(x, dim % x.rank, tidy(start), 1) for start in starts]
 
 
 @rule("unbind.int")
-def _unbind(call: Lowered, x: LazyTensor, dim: int = 0) -> list[Compute]:
+def _unbind(call: OperatorCall, x: LazyTensor, dim: int = 0) -> list[Compute]:
     return [_select(call, x, dim, position) for position in range(len(call.results))]
 
 
@@ -112,30 +117,32 @@ def _part(x: LazyTensor, dim: int, start: Size, step: Size) -> Compute:
 
 
 @rule("repeat")
-def _repeat(call: Lowered, x: LazyTensor, _: Any) -> Compute:
-    def where(at: Coordinates) -> list[Linear]:
+def _repeat(call: OperatorCall, x: LazyTensor, _: Any) -> Compute:
+    def where(at: Coordinates) -> list[Affine]:
         own = zip(at[len(at) - x.rank :], x.shape, strict=True)
         return [each.divided(n)[1] for each, n in own]
 
     return _from(x, where)
 
 
-@rule("cat", Reach.FAR)
-def _concatenate(call: Lowered, tensors: Sequence[LazyTensor], dim: int = 0) -> Compute:
+@rule("cat", Locality.FAR)
+def _concatenate(call: OperatorCall, tensors: Sequence[LazyTensor], dim: int = 0) -> Compute:
     filled, dim = [x for x in tensors if x.count != 0], dim % call.result.rank
     if len(filled) == 1 and filled[0].dtype == call.result.dtype:
         call.result.source = filled[0]
     return _joined(call, dim, [(x.shape[dim], _from(x, tuple)) for x in filled])
 
 
-@rule("stack", Reach.FAR)
-def _stack(call: Lowered, tensors: Sequence[LazyTensor], dim: int = 0) -> Compute:
+@rule("stack", Locality.FAR)
+def _stack(call: OperatorCall, tensors: Sequence[LazyTensor], dim: int = 0) -> Compute:
     dim %= call.result.rank
     return _joined(call, dim, [(1, _from(x, lambda at: replaced(at, dim))) for x in tensors])
 
 
-@rule("roll", Reach.FAR)
-def _roll(call: Lowered, x: LazyTensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Compute:
+@rule("roll", Locality.FAR)
+def _roll(
+    call: OperatorCall, x: LazyTensor, shifts: Sequence[Any], dims: Sequence[int] = ()
+) -> Compute:
     if len(dims) != 1 or not all(isinstance(n, int) for n in (shifts[0], x.shape[dims[0]])):
         raise LeftToPyTorch("it rolls along several dimensions, or by a distance that is not known")
     dim, length = dims[0] % x.rank, max(x.shape[dims[0]], 1)
@@ -144,8 +151,8 @@ def _roll(call: Lowered, x: LazyTensor, shifts: Sequence[Any], dims: Sequence[in
     return _joined(call, dim, ends)
 
 
-@rule("constant_pad_nd", Reach.FAR)
-def _pad(call: Lowered, x: LazyTensor, pads: Sequence[Any], value: Any = 0) -> Compute:
+@rule("constant_pad_nd", Locality.FAR)
+def _pad(call: OperatorCall, x: LazyTensor, pads: Sequence[Any], value: Any = 0) -> Compute:
     if any(pad < 0 for pad in pads):
         raise LeftToPyTorch("it pads by a negative length")
 
@@ -159,7 +166,7 @@ def _pad(call: Lowered, x: LazyTensor, pads: Sequence[Any], value: Any = 0) -> C
     return compute
 
 
-def _joined(call: Lowered, dim: int, parts: Sequence[tuple[Size, Compute]]) -> Compute:
+def _joined(call: OperatorCall, dim: int, parts: Sequence[tuple[Size, Compute]]) -> Compute:
     """Each part has its length along `dim`, and counts from its own start."""
     parts = [(length, part) for length, part in parts if length != 0]
     if not 0 < len(parts) <= _MOST_JOINED:
