@@ -2,9 +2,11 @@
 
 from rocroller.torch.layers import Linear, _no_effect  # isort: skip (it says if PyTorch is missing)
 from rocroller.torch.conversion import convert
+from rocroller.torch.conversion.classes import _converted_module
 from rocroller.torch.modules import ScaledModule
 
 __all__ = ["Linear", "ScaledModule", "convert"]
 
 # Pickled layers name these, so they go by the public module.
-Linear.__module__ = ScaledModule.__module__ = _no_effect.__module__ = __name__
+Linear.__module__ = ScaledModule.__module__ = __name__
+_no_effect.__module__ = _converted_module.__module__ = __name__

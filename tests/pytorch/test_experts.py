@@ -90,13 +90,13 @@ def test_a_function_of_the_gate_alone_is_refused(function):
 def test_a_backward_pass_raises(device):
     x, w, *others = operands(device, 5)
     w.requires_grad_()
-    for result in (rr.moe(x, w, *others), rr.grouped_matmul(x, w, offsets_for(5, device))):
+    for result in (rr.moe(x, w, *others, clipped), rr.grouped_matmul(x, w, offsets_for(5, device))):
         with pytest.raises(rr.Error, match="no backward pass"):
             result.sum().backward()
     with pytest.raises(rr.Error, match="no backward pass"):
         rr.moe(x, w, *others, out=torch.empty_like(x))
     with pytest.raises(rr.Error, match="no backward pass"):
-        rr.moe(x, w.detach(), *others[:2], others[2].requires_grad_()).sum().backward()
+        rr.moe(x, w.detach(), *others[:2], others[2].requires_grad_(), clipped).sum().backward()
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def test_a_backward_pass_through_a_graph_raises(device):
     x, *others = operands(device, 5)
     offsets = offsets_for(5, device)
     for function in (
-        lambda x: rr.moe(x, *others),
+        lambda x: rr.moe(x, *others, clipped),
         lambda x: rr.grouped_matmul(x, others[0], offsets),
     ):
         compiled = torch.compile(function, fullgraph=True, backend="aot_eager")

@@ -48,14 +48,6 @@ def test_linear_loads_the_same_state_dict(device, activation, bias):
         assert_close(result, after(copy.deepcopy(theirs).double()(x.double())))
 
 
-def test_a_backward_pass_fails_and_says_why(device):
-    layer = rr.nn.Linear.of(torch.nn.Linear(32, 32, device=device, dtype=torch.bfloat16))
-    for model in (layer, compiled(layer, device)):
-        result = model(random(device, 8, 32))
-        with pytest.raises(rr.Error, match="no backward pass"):
-            result.sum().backward()
-
-
 def test_an_unknown_activation_is_refused():
     with pytest.raises(rr.Error, match="use one of relu"):
         rr.nn.Linear(8, 8, activation="swish")

@@ -22,6 +22,7 @@ call_operator: Any = None
 outside_graph: Any = None
 call_jitted: Any = None
 refuse_backward: Any = None
+follow_gradients: Any = None
 name_of: Any = None
 
 
@@ -49,9 +50,15 @@ def is_watched(values: Sequence[Any]) -> bool:
         return False
     if is_tracing():
         return torch.compiler.is_compiling() or bool(tensors_of(values))
-    if _plain_types(torch).issuperset(map(type, values)):
+    plain = _plain_types(torch)
+    if plain.issuperset(map(type, values)):
         return False
-    return any(map(_has_own_dispatch, tensors_of(values)))
+    for value in values:  # a scaled operand, most likely
+        if type(value) not in plain:
+            parts = value._arrays if hasattr(type(value), "_arrays") else (value,)
+            if not plain.issuperset(map(type, parts)):
+                return any(map(_has_own_dispatch, tensors_of(values)))
+    return False
 
 
 def before_launch(args: Sequence[Any], outs: Sequence[Any], workspace: Any = None) -> None:
@@ -79,6 +86,14 @@ def with_no_backward(launch: Callable[[], Any], args: Sequence[Any], outs: Seque
             before_launch((), outs)
         return launch()
     return refuse_backward(launch, tensors_of(args), outs)
+
+
+def with_gradients(launch: Callable[[], Any], callee: tuple[Any, ...], args: Sequence[Any]) -> Any:
+    """The result of `launch`, which does what the operator would for a callee with gradients."""
+    torch = sys.modules.get("torch")
+    if torch is None or not (torch.is_grad_enabled() and _requires_grad(args)):
+        return launch()
+    return follow_gradients(launch, callee, args)
 
 
 def check_outs(outs: Sequence[Any]) -> None:
@@ -116,6 +131,12 @@ def unrecorded(function: _Function) -> _Function:
     return guarded  # type: ignore[return-value]
 
 
+@unrecorded
+def call_with_a_closure_or_a_stream(run: Callable[..., Any], args: Any, *others: Any) -> Any:
+    """No operator can take those, so such a call runs at once."""
+    return run(args, *others)
+
+
 def refuse_recording(what: str, values: Sequence[Any]) -> None:
     if tensors_of(values) and _is_recording(sys.modules["torch"]):
         raise Error(f"PyTorch cannot trace {what}; do that before or after the traced function")
@@ -125,10 +146,10 @@ def tensors_of(values: Iterable[Any]) -> list[Any]:
     """The PyTorch tensors among `values`, also those in a tuple or a scaled operand."""
     torch, found = sys.modules.get("torch"), []
     for value in values if torch else ():
+        if value is None or type(value) is float:  # sooner than the tests below would say
+            continue
         if isinstance(value, torch.Tensor):  # type: ignore[union-attr]
             found.append(value)
-        elif value is None or type(value) is float:  # sooner than the tests below would say
-            continue
         elif isinstance(value, (tuple, list)):
             found += tensors_of(value)
         elif hasattr(type(value), "_arrays"):

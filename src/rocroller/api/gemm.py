@@ -7,8 +7,7 @@ from numbers import Real
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.api import autograd, bands
-from rocroller.api.dispatch import Dispatcher
+from rocroller.api import autograd, bands, products
 from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language import operations
 from rocroller.api.language.functions import where
@@ -49,10 +48,8 @@ def matmul(
         return call_with_a_stream_or_workspace(
             lambda *_: run(args, outs, out_dtype, arch, stream), args, outs, stream
         )
-    if out_dtype is None and outs:
-        out_dtype = getattr(outs[0], "dtype", None)
-    dtype = None if out_dtype is None else dtypes.dtype(out_dtype).name
-    return autograd.call_operator(("matmul", dtype, arch), args, outs, detach=True)[0]
+    callee = products.callee("matmul", out_dtype, outs, arch)
+    return autograd.call_operator(callee, args, outs, detach=True)[0]
 
 
 def arguments(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:
@@ -70,19 +67,6 @@ def run(
     return dispatcher(out_dtype, arch).run(with_exact_factors(args), outs, stream)
 
 
-def dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
-    try:
-        return _dispatcher(out_dtype, arch)
-    except TypeError:
-        raise Error("out_dtype must be an element type, and arch a name such as 'gfx942'") from None
-
-
-@functools.lru_cache(maxsize=256)
-def _dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
-    stated = functools.partial(problem_for, out_dtype=out_dtype)
-    return Dispatcher(stated, "matmul", arch, bands.fine)
-
-
 def with_exact_factors(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Whole factors of an integer product become ints, so that it stays exact."""
     a, _, _, alpha, beta = args
@@ -98,8 +82,6 @@ def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) ->
         raise Error("beta is not 0, but there is no c; pass c, or leave beta out")
     if args[0] is None or args[1] is None:
         raise Error("a and b must be arrays, not None")
-    if out_dtype is None and outs and is_array(outs[0]):
-        out_dtype = view_of(outs[0]).dtype
 
     def gemm(a: Value, b: Value, c: Value | None, alpha: Value | None, beta: Value | None) -> Value:
         def combined(product: Value, c: Value | None) -> Value:
@@ -116,6 +98,9 @@ def problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) ->
         return combined(product, c).astype(result)
 
     return state(gemm, args, outs)
+
+
+dispatcher = products.dispatchers("matmul", problem_for, bands.fine)
 
 
 def _as_float(x: Any, result: dtypes.DType) -> Any:

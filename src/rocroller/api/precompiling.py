@@ -41,7 +41,7 @@ def precompile(
         raise Error("a model's layers have their own weights, types and arch; give only m")
     kernels = {}
     for layer, x in _distinct_calls(a):
-        args = (x, layer.weight, layer.bias)
+        args = (x, layer._matrix, layer.bias)
         for kernel in kernels_for_rows(
             linear.dispatcher(layer.activation, layer.arch), args, sizes
         ):
@@ -51,10 +51,10 @@ def precompile(
 
 def _distinct_calls(model: Any) -> Iterable[tuple[Any, Any]]:
     """Layers, each with an input that it may get."""
-    nn = sys.modules.get("rocroller.nn")  # without it, no model can have its layers
-    layers = [layer for layer in model.modules() if nn and isinstance(layer, nn.Linear)]
+    ours = sys.modules.get("rocroller.torch.layers")  # without it, no model can have them
+    layers = [layer for layer in model.modules() if ours and isinstance(layer, ours.LinearLayer)]
     if not layers:
-        raise Error("the model has no rr.nn.Linear; replace its layers with rr.nn.Linear.of(layer)")
+        raise Error("the model has no rr.nn.Linear; call rr.nn.convert(model) first")
     # A scaled weight does not tell the activations' type, but the other parameters may.
     torch, calls = sys.modules["torch"], {}
     halves = [torch.float16, torch.bfloat16]
@@ -63,6 +63,9 @@ def _distinct_calls(model: Any) -> Iterable[tuple[Any, Any]]:
         is_scaled = isinstance(layer.weight, Scaled)
         data = layer.weight.data
         for dtype in halves if is_scaled else [data.dtype]:
-            x = data.new_empty(2, layer.in_features, dtype=dtype)
-            calls[layer.extra_repr(), dtype, describe([layer.weight])[0]] = layer, x
+            x = data.new_empty(2, layer._matrix.shape[1], dtype=dtype)
+            calls[layer.activation, layer.arch, dtype, describe([layer._matrix, layer.bias])[0]] = (
+                layer,
+                x,
+            )
     return calls.values()

@@ -118,6 +118,11 @@ class Scaled:
         return swapped(self.stored_shape, -1, -2) if self.transposed else self.stored_shape
 
     @property
+    def device(self) -> Any:
+        """That of its data."""
+        return self.data.device
+
+    @property
     def mT(self) -> Scaled:
         """With the last two axes swapped. Nothing is copied."""
         return replace(self, transposed=not self.transposed and len(self.stored_shape) > 1)

@@ -40,6 +40,12 @@ def _refuse_backward(*args: Any) -> Any:
     return no_backward.call(*args)
 
 
+def _follow_gradients(*args: Any) -> Any:
+    from rocroller.torch import gradients
+
+    return gradients.call(*args)
+
+
 def _call_on_values(*args: Any) -> Any:
     from rocroller.torch import spelling
 
@@ -54,7 +60,7 @@ def _on_tensors() -> Any:
 
 autograd.call_operator, autograd.outside_graph = _call_operator, _outside_graph
 autograd.call_jitted, autograd.refuse_backward = _call_jitted, _refuse_backward
-autograd.name_of = _name_of
+autograd.name_of, autograd.follow_gradients = _name_of, _follow_gradients
 _value.call_torch, _eager.LIBRARIES["torch"] = _call_on_values, _on_tensors
 registering.start()
 

@@ -18,11 +18,9 @@ from rocroller.api.language.value import Value
 from rocroller.api.scaled import Scaled
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.target import lookup
-from rocroller.torch import operators
-from rocroller.torch.modules import ScaledModule
-from rocroller.torch.no_backward import NoBackward
+from rocroller.torch import casts, operators
+from rocroller.torch.modules import ScaledModule, holds_scaled
 
-_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The names under which a parent does not just call a linear layer, and what it does instead.
 _BYPASSING = {
     "base_layer": "an adapter such as LoRA would add its term after the activation",
@@ -30,7 +28,46 @@ _BYPASSING = {
 }
 
 
-class Linear(ScaledModule, torch.nn.Linear):
+class LinearLayer(ScaledModule):
+    """The forward pass of a linear layer, however it stores its weight."""
+
+    weight: Any
+    bias: Any
+    activation: str | None
+    arch: str | None
+    _always_autocasts = False  # else only if the types of the input and the weight differ
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The type of the input, by default. PEFT asks a quantised layer for it."""
+        return casts.type_beside(self.weight)
+
+    @property
+    def _matrix(self) -> Any:
+        """The weight as [out, in]."""
+        return self.weight
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        args = (input, self._matrix, self.bias)
+        if isinstance(input, Value):  # in a module that rr.jit traces
+            return linear.traced(*args, activation=self.activation)
+        if not isinstance(input, torch.Tensor):
+            return self._product(args)
+        if self._always_autocasts or input.dtype != args[1].dtype:
+            if cast := casts.for_autocast(args):
+                return self._product(cast)
+            if casts.is_too_wide(input, args[1]):
+                return self._product((input.to(self.compute_dtype), *args[1:])).float()
+        return self._product(args)
+
+    def _product(self, args: tuple[Any, ...]) -> torch.Tensor:
+        callee = ("linear", self.activation, self.arch)
+        if autograd.is_watched(args):
+            return operators.call(callee, args)[0]
+        return autograd.with_gradients(partial(linear.run, args, (), *callee[1:]), callee, args)
+
+
+class Linear(LinearLayer, torch.nn.Linear):
     """`torch.nn.Linear` in one kernel, with the same parameters and state dict.
 
     An `rr.Scaled` of shape [out_features, in_features] may be assigned to its `weight`.
@@ -82,19 +119,6 @@ class Linear(ScaledModule, torch.nn.Linear):
         new.weight, new.bias = layer.weight, layer.bias
         return new.train(layer.training)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        args = (input, self.weight, self.bias)
-        if isinstance(input, Value):  # in a module that rr.jit traces
-            return linear.traced(*args, activation=self.activation)
-        if isinstance(input, torch.Tensor) and input.dtype != self.weight.dtype:
-            args = _as_autocast_asks(args)
-        if autograd.is_watched(args):
-            return operators.call(("linear", self.activation, self.arch), args)[0]
-        if torch.is_grad_enabled():
-            launch = partial(linear.run, args, (), self.activation, self.arch)
-            return NoBackward.apply(launch, *args)
-        return linear.run(args, (), self.activation, self.arch)
-
     def extra_repr(self) -> str:
         options = {"activation": self.activation, "arch": self.arch}
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
@@ -143,16 +167,6 @@ def _hooks(layer: torch.nn.Module, name: str) -> list[Any]:
     return list(getattr(layer, name).values()) if isinstance(getattr(layer, name), dict) else []
 
 
-def _as_autocast_asks(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Only for an input and a weight that differ. Those that agree are used as they are."""
-    device = args[0].device.type
-    is_castable = all(x.dtype in _AUTOCAST_TYPES for x in args if isinstance(x, torch.Tensor))
-    if not is_castable or device == "meta" or not torch.is_autocast_enabled(device):
-        return args
-    dtype = torch.get_autocast_dtype(device)
-    return tuple([x.to(dtype) if isinstance(x, torch.Tensor) else x for x in args])
-
-
 def _refuse_bypass(parent: torch.nn.Module, name: str, child: Any) -> None:
     """PEFT's adapters and PyTorch's attention would misplace a fused activation, or skip it."""
     if isinstance(child, Linear) and getattr(child, "activation", None):
@@ -161,4 +175,12 @@ def _refuse_bypass(parent: torch.nn.Module, name: str, child: Any) -> None:
             raise Error(f"{_BYPASSING[name]}; give it a layer with no activation")
 
 
+def _refuse_training(parent: torch.nn.Module, name: str, child: Any) -> None:
+    """PEFT's `modules_to_save` would find no parameter to train, and say nothing."""
+    is_wrapped = name == "original_module" and hasattr(parent, "adapter_layer_names")
+    if is_wrapped and child is not None and holds_scaled(child):
+        raise Error("a quantised weight cannot be trained; keep that module in floats")
+
+
 torch.nn.modules.module.register_module_module_registration_hook(_refuse_bypass)
+torch.nn.modules.module.register_module_module_registration_hook(_refuse_training)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from rocroller import dtypes
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import is_number
 from rocroller.errors import Error
 from rocroller.runtime.arrays import as_integers
 
 _FORMAT = "format"
+_DESCRIPTION = re.compile(  # what `_format_of` writes
+    r"(?P<dtype>\w+) (?P<shape>\([\d, ]+\)) block=(?P<block>\([\w, ]+\)) "
+    r"transposed=(?P<transposed>True|False) shuffled=(?P<shuffled>\w+) (?P<parts>data[\w+]*)"
+)
 
 
 class ScaledModule(torch.nn.Module):
@@ -42,7 +49,7 @@ class ScaledModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, operand in self._scaled_operands().items():
-            for part, tensor in _state_of(operand).items():
+            for part, tensor in state_of(operand).items():
                 destination[f"{prefix}{name}.{part}"] = tensor
 
     def _load_from_state_dict(
@@ -70,6 +77,10 @@ class ScaledModule(torch.nn.Module):
         )
 
 
+def holds_scaled(model: torch.nn.Module) -> bool:
+    return any(isinstance(x, ScaledModule) and x._scaled_operands() for x in model.modules())
+
+
 def _moved(function: Callable[[Any], Any], tensor: torch.Tensor) -> torch.Tensor:
     """PyTorch's conversions leave the type of integers alone, all but `Module.type`."""
     integers = as_integers(torch, tensor)
@@ -77,7 +88,7 @@ def _moved(function: Callable[[Any], Any], tensor: torch.Tensor) -> torch.Tensor
     return moved.view(tensor.dtype) if moved.dtype == integers.dtype else tensor.to(moved.device)
 
 
-def _state_of(operand: Scaled) -> dict[str, torch.Tensor]:
+def state_of(operand: Scaled) -> dict[str, torch.Tensor]:
     """Only tensors, which every kind of checkpoint can hold."""
     state = {
         name: torch.tensor(x, dtype=torch.float64, device="cpu") if is_number(x) else x.detach()
@@ -95,10 +106,31 @@ def _format_of(operand: Scaled) -> str:
     )
 
 
+def saved_operand(state_dict: Any, name: str) -> Scaled | None:
+    """The one that a state dict holds under that name, if it is whole."""
+    text = state_dict.get(f"{name}.{_FORMAT}")
+    match = None if text is None else _DESCRIPTION.fullmatch(_as_text(text))
+    keys = {part: f"{name}.{part}" for part in match["parts"].split("+")} if match else {}
+    if not match or not all(key in state_dict for key in keys.values()):
+        return None
+    tensors = {part: state_dict[key] for part, key in keys.items()}
+    parts = {part: x if x.ndim else x.item() for part, x in tensors.items()}
+    shape, block, transposed = map(ast.literal_eval, match.group("shape", "block", "transposed"))
+    shuffled = None if match["shuffled"] == "None" else match["shuffled"]
+    data, scales = parts.pop("data"), parts.pop("scales", None)
+    return Scaled(
+        data, scales, dtypes.dtype(match["dtype"]), shape, transposed, shuffled, block, **parts
+    )
+
+
+def _as_text(codes: torch.Tensor) -> str:
+    return bytes(codes.byte().flatten().tolist()).decode(errors="replace")
+
+
 def _why_not_loadable(given: dict[str, Any], operand: Scaled) -> str | None:
-    own = _state_of(operand)
+    own = state_of(operand)
     if _FORMAT in given and given[_FORMAT].tolist() != own[_FORMAT].tolist():
-        found = bytes(given[_FORMAT].byte().flatten().tolist()).decode(errors="replace")
+        found = _as_text(given[_FORMAT])
         return f"the checkpoint has {found!r:.160}, and the module {_format_of(operand)!r}"
     for part, tensor in own.items():
         if part not in given:

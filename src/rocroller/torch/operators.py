@@ -1,17 +1,11 @@
-"""Kernels as PyTorch operators, so that its tracers and transforms see every call.
-
-An operator takes only text, tensors and numbers. Its text is a Python literal: the callee, and the
-form that puts the tensors and numbers back together as arguments. Exported programs store that
-text, so it opens with a version.
-"""
+"""Kernels as PyTorch operators, so that its tracers and transforms see every call."""
 
 from __future__ import annotations
 
-import ast
 import base64
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,28 +16,17 @@ from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear, quantize, results
 from rocroller.api.attention import calls as attention
 from rocroller.api.experts import grouped, layer
-from rocroller.api.scaled import Scaled, let_torch_load
-from rocroller.api.specs import is_number
+from rocroller.api.experts.gating import is_gating
+from rocroller.api.scaled import let_torch_load
 from rocroller.command.node import CODE_TYPES
-from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
-from rocroller.formats import Format
 from rocroller.runtime.arrays import refuse_subclass
-from rocroller.runtime.formulas import as_python
-from rocroller.torch import fakes, names
+from rocroller.torch import fakes, flattening, names
+from rocroller.torch.flattening import opened as opened
+from rocroller.torch.gradients.operator import backward, keep_inputs
+from rocroller.torch.no_backward import refuse_derivatives, refuse_out
 
-
-def _with_blocks(described: list[Any]) -> list[Any]:
-    """Since version 2, a scaled operand has zeros, a global scale, an order and a block."""
-    for argument in described[1]:
-        if isinstance(argument, list):
-            argument[3][2:2] = [None, None, None, *MX_BLOCK]
-    return described
-
-
-FORMAT = Format((_with_blocks,))
-NO_BACKWARD = "rocroller's kernels have no backward pass; train with torch.nn's own layers"
-_ARGUMENTS = "str callee, str stored, Tensor[] tensors, SymInt[] wholes, float[] reals"
+_ARGUMENTS = f"str callee, str stored, {flattening.SCHEMA}"
 # Each has `run` and `dispatcher`.
 _FAMILIES = {
     "matmul": gemm,
@@ -53,7 +36,7 @@ _FAMILIES = {
     "grouped_matmul": grouped,
 }
 _MARK = torch.uint64  # no kernel has a result of this type
-_VERSION = FORMAT.version
+_VERSION = flattening.FORMAT.version
 _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
 
 
@@ -70,10 +53,10 @@ def call(
     """The outputs of ("kernel", token), or of "moe" or one of the _FAMILIES with its options.
 
     `call_jitted` has another kind of callee.
-    With `detach`, they are as an eager call's. Otherwise a backward pass through them fails.
+    With `detach`, they are as an eager call's. Otherwise autograd follows them.
     """
     flat: dict[str, list[Any]] = {"tensor": [], "whole": [], "real": []}
-    form = [_flatten(argument, flat) for argument in args]
+    form = [flattening.flatten(argument, flat) for argument in args]
     tensors, wholes, reals = flat.values()
     if not all(isinstance(out, torch.Tensor) for out in outs):
         raise Error("while PyTorch traces a call, out must be a tensor too, and no Scaled")
@@ -126,37 +109,6 @@ def _follows_writes() -> bool:
     return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
 
 
-def refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
-    """`torch.func` and forward mode would take a missing derivative for 0."""
-    functorch = torch._C._functorch
-    for tensor in map(unbatched, tensors):
-        if (functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad) or _has_tangent(
-            tensor
-        ):
-            raise Error(NO_BACKWARD)
-
-
-def unbatched(tensor: torch.Tensor) -> torch.Tensor:
-    """What `torch.vmap` has wrapped, which alone knows whether it requires grad."""
-    while torch._C._functorch.is_batchedtensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
-def refuse_out(tensors: Sequence[torch.Tensor]) -> None:
-    """An `out` has no history, through which a backward pass could come to be refused."""
-    if any([tensor.requires_grad for tensor in tensors]):  # noqa: C419 (for `torch.compile`)
-        raise Error(
-            "an input requires grad, and out= would hide that there is no backward pass; leave it "
-            "out, or call under torch.no_grad()"
-        )
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    forward_ad = torch.autograd.forward_ad
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def _stored(callee: tuple[Any, ...]) -> str:
     """A graph that may outlive the Kernel, or the process, carries the kernel itself."""
     if callee[0] != "kernel":
@@ -177,74 +129,22 @@ def _as_text(token: str) -> str:
     return base64.b64encode(zlib.compress(kernel.find(token)._to_bytes())).decode()
 
 
-def _flatten(argument: Any, flat: dict[str, list[Any]]) -> Any:
-    """The argument's form. Its tensors and numbers go to `flat`."""
-    if argument is None:
-        return None
-    if isinstance(argument, Scaled):
-        parts = [
-            _flatten(x, flat) for x in (*argument._arrays, *argument.block, *argument.stored_shape)
-        ]
-        return [argument.dtype.name, argument.transposed, argument.shuffled, parts]
-    if isinstance(argument, torch.Tensor):
-        kind = "tensor"
-    elif isinstance(argument, (int, torch.SymInt)):
-        kind, argument = "whole", argument + 0
-    elif isinstance(argument, (float, torch.SymFloat)):
-        kind, argument = "real", float(argument)
-    elif is_number(argument):
-        return _flatten(as_python(argument), flat)
-    else:
-        raise Error("while PyTorch traces a call, a kernel takes only its tensors, and numbers")
-    flat[kind].append(argument)
-    return kind
-
-
-def _arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
-    sources: dict[str, Iterator[Any]] = dict(
-        zip(("tensor", "whole", "real"), map(iter, flat), strict=True)
-    )
-
-    def read(part: Any) -> Any:
-        if not isinstance(part, list):
-            return next(sources[part]) if isinstance(part, str) else part
-        dtype, transposed, shuffled, parts = part
-        data, scales, zeros, factor, order, *sizes = map(read, parts)
-        # `torch.jit.trace` makes tensors of sizes.
-        rows, depth, *shape = [int(n) if isinstance(n, torch.Tensor) else n for n in sizes]
-        stored = (dtypes.dtype(dtype), tuple(shape), transposed, shuffled)
-        return Scaled(data, scales, *stored, (rows, depth), zeros, factor, order)
-
-    return tuple(map(read, form))
-
-
 _callees: dict[str, _Callee] = {}
-
-
-def opened(text: str, *flat: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The callee and the arguments that `call` was given, from those of the operator."""
-    callee, form = _described(text)
-    return tuple(callee), _arguments(form, *flat)
 
 
 def run(text: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     """The operator's work, for callers that need nothing of PyTorch's dispatcher."""
     found = _callee(text, stored)
-    returned = found.run(_arguments(found.form, *flat), ())
+    returned = found.run(flattening.arguments(found.form, *flat), ())
     made = kernel.as_tuple(returned)
     return _marked(
         results.flattened(made), results.described(made), found, isinstance(returned, tuple)
     )
 
 
-def _described(text: str) -> list[Any]:
-    version, *described = ast.literal_eval(text)
-    return FORMAT.migrated(described, version, "the exported program")
-
-
 def _callee(text: str, stored: str) -> _Callee:
     if text not in _callees:
-        (family, *options), form = _described(text)
+        (family, *options), form = flattening.described(text)
         if family == "kernel":
             found = _kernel(options[0], stored)
             faked = functools.partial(fakes.results, found.command, found._signature)
@@ -275,7 +175,7 @@ def _of_jitted(form: Any, name: str, call_form: Any, object_names: Sequence[str]
 
 
 def _of_experts(form: Any, name: str, arch: str | None) -> _Callee:
-    activation = name if name in linear.ACTIVATIONS else names.find(name)
+    activation = name if is_gating(name) else names.find(name)
     run = functools.partial(layer.run, activation=activation, arch=arch)
     return _Callee(run, lambda args: fakes.like(args[0], "x"), form)
 
@@ -337,13 +237,13 @@ def _call(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
 )
 def _call_into(callee: str, stored: str, *flat: Any) -> None:
     found = _callee(callee, stored)
-    found.run(_arguments(found.form, *flat[:-1]), tuple(flat[-1]))
+    found.run(flattening.arguments(found.form, *flat[:-1]), tuple(flat[-1]))
 
 
 @_call.register_fake
 def _outputs(callee: str, stored: str, *flat: Any) -> list[torch.Tensor]:
     found = _callee(callee, stored)
-    arrays, scaled, is_tuple = found.faked(_arguments(found.form, *flat))
+    arrays, scaled, is_tuple = found.faked(flattening.arguments(found.form, *flat))
     return _marked(arrays, scaled, found, is_tuple)
 
 
@@ -364,23 +264,6 @@ def _call_for_each(info: Any, dims: Any, callee: str, stored: str, tensors: Any,
     return [torch.stack(each) for each in zip(*entries, strict=True)], [0] * len(entries[0])
 
 
-# `torch.compile` traces the backward pass even if it never runs, so the refusal is an operator too.
-@torch.library.custom_op("rocroller::gradient", mutates_args=())
-def _gradient(of: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-    raise Error(NO_BACKWARD)
-
-
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[2])
-    ctx.of_numbers = [None if numbers else [] for numbers in inputs[3:]]
-
-
-def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
-    gradients = [_gradient(t, given[0]) if t.requires_grad else None for t in ctx.saved_tensors]
-    return None, None, gradients, *ctx.of_numbers
-
-
-_gradient.register_fake(lambda of, given: torch.empty_like(of))
 _call_into.register_fake(lambda *_: None)
-_call.register_autograd(_backward, setup_context=_keep_inputs)
+_call.register_autograd(backward, setup_context=keep_inputs)
 let_torch_load()

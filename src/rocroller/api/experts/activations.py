@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from rocroller.api import closures, forms, linear
+from rocroller.api.experts.gating import gating_of
 from rocroller.api.language import operations
 from rocroller.api.language.terms import Term, TraceState, broadcast
 from rocroller.api.language.value import Value
@@ -19,7 +20,7 @@ from rocroller.errors import Error
 OPERANDS = ("x", "sources", "ends", "w_in", "w_up", "bias_in", "bias_up")
 _GATE, _UP = node.node("gate", f32), node.node("up", f32)
 
-Activation: TypeAlias = str | closures.Closures
+Activation: TypeAlias = str | closures.Closures  # the former is the text of a Gating
 
 
 def name_of(activation: Any) -> str:
@@ -35,7 +36,7 @@ def name_of(activation: Any) -> str:
 def opened(activation: Any) -> tuple[Activation, tuple[Any, ...]]:
     """Equal for all that compute the same, and the numbers that it now reads."""
     if isinstance(activation, str):
-        return name_of(activation), ()
+        return activation, ()
     if not callable(activation):
         _check("activation", activation)
     return closures.opened(_ROLES, activation)
@@ -48,7 +49,7 @@ def numbers_of(activation: Activation) -> tuple[str, ...]:
 
 def applied(activation: Activation, gate: Value, up: Value) -> Value:
     if isinstance(activation, str):
-        return linear.ACTIVATIONS[activation](gate) * up
+        return gating_of(activation)(gate, up)
     (graph,), leaves = activation.graphs, {_GATE: gate._term.node, _UP: up._term.node}
     assert graph
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from rocroller import dtypes
-from rocroller.api import autograd, bands
-from rocroller.api.dispatch import Dispatcher
+from rocroller.api import autograd, bands, products
 from rocroller.api.kernel import as_tuple
 from rocroller.api.language.grouped import grouped_product
 from rocroller.api.language.value import Value, lifted
 from rocroller.api.problem import Problem, state
-from rocroller.api.specs import is_array, view_of
 from rocroller.errors import Error
 
 
@@ -48,22 +45,15 @@ def grouped_matmul(
     if not autograd.is_watched((*args, *outs)):
         return _run_now(args, outs, out_dtype, arch, stream)
     if stream is not None:
-        return call_with_a_stream(args, outs, out_dtype, arch, stream)
-    if out_dtype is None and outs:
-        out_dtype = getattr(outs[0], "dtype", None)
-    dtype = None if out_dtype is None else dtypes.dtype(out_dtype).name
-    return autograd.call_operator(("grouped_matmul", dtype, arch), args, outs)[0]
+        return autograd.call_with_a_closure_or_a_stream(
+            _run_now, args, outs, out_dtype, arch, stream
+        )
+    callee = products.callee("grouped_matmul", out_dtype, outs, arch)
+    return autograd.call_operator(callee, args, outs)[0]
 
 
 def run(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any, arch: str | None) -> Any:
     return dispatcher(out_dtype, arch).run(args, outs)
-
-
-def dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
-    try:
-        return _dispatcher(out_dtype, arch)
-    except TypeError:
-        raise Error("out_dtype must be an element type, and arch a name such as 'gfx942'") from None
 
 
 def _run_now(args: tuple[Any, ...], outs: Any, out_dtype: Any, arch: Any, stream: Any) -> Any:
@@ -71,22 +61,13 @@ def _run_now(args: tuple[Any, ...], outs: Any, out_dtype: Any, arch: Any, stream
     return autograd.with_no_backward(launch, args, outs)
 
 
-@autograd.unrecorded
-def call_with_a_stream(*call: Any) -> Any:
-    """No operator can take one, so such a call runs at once."""
-    return _run_now(*call)
-
-
 def _traced(x: Any, w: Any, offsets: Any, bias: Any, *, out_dtype: Any) -> Value:
     result = lifted(grouped_product, x, w, offsets, bias)
     return result if out_dtype is None else result.astype(out_dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _dispatcher(out_dtype: Any, arch: str | None) -> Dispatcher:
-    def stated(args: tuple[Any, ...], outs: tuple[Any, ...]) -> Problem:
-        is_outs = out_dtype is None and outs and is_array(outs[0])
-        dtype = view_of(outs[0]).dtype if is_outs else out_dtype
-        return state(functools.partial(_traced, out_dtype=dtype), args, outs)
+def _problem_for(args: tuple[Any, ...], outs: tuple[Any, ...], out_dtype: Any) -> Problem:
+    return state(functools.partial(_traced, out_dtype=out_dtype), args, outs)
 
-    return Dispatcher(stated, "grouped_matmul", arch, bands.coarse)
+
+dispatcher = products.dispatchers("grouped_matmul", _problem_for, bands.coarse)

@@ -56,13 +56,22 @@ def moe(
     if isinstance(x, Value):
         raise Error("rr.moe is several kernels; call it outside the traced function")
     args = x, *halves(w_in, "w_in"), w_out, experts, weights, *halves(bias_in, "bias_in"), bias_out
-    outs = as_tuple(out)
+    if isinstance(activation, str):
+        activation = activations.name_of(activation)
+    return call(args, as_tuple(out), activation, arch, stream)
+
+
+def call(
+    args: tuple[Any, ...], outs: tuple[Any, ...], activation: Any, arch: Any, stream: Any = None
+) -> Any:
+    """On the LayerArrays. The activation is the text of a Gating, or a user's function."""
     if not autograd.is_watched((*args, *outs)):
         return _run_now(args, outs, activation, arch, stream)
     if stream is not None or not _is_fixed(activation):
-        return call_with_a_closure_or_a_stream(args, outs, activation, arch, stream)
-    is_name = isinstance(activation, str)
-    name = activations.name_of(activation) if is_name else autograd.name_of(activation)
+        return autograd.call_with_a_closure_or_a_stream(
+            _run_now, args, outs, activation, arch, stream
+        )
+    name = activation if isinstance(activation, str) else autograd.name_of(activation)
     return autograd.call_operator(("moe", name, arch), args, outs)[0]
 
 
@@ -93,22 +102,17 @@ def run(
 def _is_fixed(activation: Any) -> bool:
     """Whether a graph can name it. PyTorch takes all functions that share their code for one."""
     if isinstance(activation, FunctionType):
-        code = (
-            activation.__code__
-        )  # with further parameters it has defaults, which are as a closure
+        # With further parameters it has defaults, which are as a closure.
+        code = activation.__code__
         return not code.co_freevars and code.co_argcount == 2 and not code.co_kwonlyargcount
     return isinstance(activation, (str, Jitted))
 
 
 def _run_now(args: tuple[Any, ...], outs: Any, activation: Any, arch: Any, stream: Any) -> Any:
     launch = functools.partial(run, args, outs, activation, arch, stream)
+    if isinstance(activation, str) and not outs and stream is None:
+        return autograd.with_gradients(launch, ("moe", activation, arch), args)
     return autograd.with_no_backward(launch, args, outs)
-
-
-@autograd.unrecorded
-def call_with_a_closure_or_a_stream(*call: Any) -> Any:
-    """No operator can take those, so such a call runs at once."""
-    return _run_now(*call)
 
 
 settings.listeners.append(_plans.clear)

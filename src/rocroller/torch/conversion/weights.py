@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,8 @@ from rocroller.command.quantizing import LEAST_PEAK
 from rocroller.dtypes import DType, fp4, fp8, i4
 from rocroller.errors import Error
 from rocroller.runtime import arrays
+from rocroller.torch.pieces import pieces
 
-_ELEMENTS_AT_ONCE = 2**24  # bounds the temporaries
 _GROUP = 128
 _LEAST_ROWS, _DEPTH_STEP = 16, 32
 
@@ -63,9 +62,9 @@ def quantized(weight: torch.Tensor, format: WeightFormat, arch: str | None) -> S
     result = _empty(weight, format._replace(dtype=_code_type(format.dtype, weight, arch)))
     if weight.is_meta:
         return result
-    for piece in _pieces(weight.shape):
+    for piece in pieces(weight.shape):
         codes, scales = _codes_and_scales(weight[piece], result.dtype, format.block)
-        result.data[piece], result.scales[piece] = codes.view(torch.uint8), scales
+        result.data.view(torch.uint8)[piece], result.scales[piece] = codes.view(torch.uint8), scales
     return result
 
 
@@ -80,24 +79,14 @@ def _code_type(dtype: DType, weight: torch.Tensor, arch: str | None) -> DType:
 def _empty(weight: torch.Tensor, format: WeightFormat) -> Scaled:
     *stack, rows, depth = shape = tuple(weight.shape)
     data = weight.new_empty(*stack, rows, format.dtype.bytes_for(depth), dtype=torch.uint8)
+    if format.dtype.bits == 8:  # code that takes `.data` for the weights could add to mere bytes
+        data = data.view(getattr(torch, format.dtype.numpy_name))
     (groups,) = blocks.counts([depth], format.block[1:])
     half = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
     scales = weight.new_empty(*stack, rows, groups, dtype=format.scale_type or half)
     if format.block != MX_BLOCK:  # a product loads them fastest if the rows' are adjacent
         scales = scales.view(*stack, groups, rows).mT
     return Scaled(data, scales, format.dtype, shape, block=format.block)
-
-
-def _pieces(shape: torch.Size) -> list[tuple[Any, ...]]:
-    """Subscripts that cover a matrix or a stack."""
-    *stack, rows, depth = shape
-    steps = [max(_ELEMENTS_AT_ONCE // (rows * depth), 1) for _ in stack]
-    steps.append(max(_ELEMENTS_AT_ONCE // depth, 1))
-    slices = [
-        [slice(start, start + step) for start in range(0, extent, step)]
-        for extent, step in zip(shape, steps, strict=False)
-    ]
-    return list(itertools.product(*slices))
 
 
 def _codes_and_scales(values: torch.Tensor, dtype: DType, block: Block) -> tuple[Any, Any]:
