@@ -19,7 +19,7 @@ from rocroller.torch import operators
 from rocroller.torch.compiler.kernels import Evaluate, KernelSource
 from rocroller.torch.compiler.memory import MemoryPlan
 from rocroller.torch.compiler.steps import WIDE, KernelStep, TorchStep
-from rocroller.torch.compiler.values import Storage, Strided
+from rocroller.torch.compiler.values import Strided, TensorStorage
 
 # On a call's tensors and their addresses, both by slot, and its stream.
 Action: TypeAlias = Callable[[list[Any], list[int], int], None]
@@ -34,7 +34,7 @@ class Actions:
     def __init__(self, memory: MemoryPlan, kernels: KernelSource, evaluate: Evaluate) -> None:
         self._memory, self._kernels, self._evaluate = memory, kernels, evaluate
 
-    def allocating(self, storage: Storage) -> Action:
+    def allocating(self, storage: TensorStorage) -> Action:
         slot, (shape, strides) = self._memory.slots[storage].number, self._lying(storage)
         empty, dtype, device = torch.empty_strided, storage.dtype, self._kernels.device
 
@@ -119,7 +119,7 @@ class Actions:
 
         return viewed
 
-    def _lying(self, array: Storage | Strided) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _lying(self, array: TensorStorage | Strided) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(map(self._evaluate, array.shape)), tuple(map(self._evaluate, array.strides))
 
 
@@ -143,7 +143,7 @@ def laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 def _host_view(view: View, address: int, is_written: bool) -> View:
-    """An output is only its own elements, so that a copy back from a GPU leaves the others alone."""
+    """An output is only its own elements, so that a copy from a GPU leaves the others alone."""
     owner = np.ctypeslib.as_array((ctypes.c_uint8 * view.span).from_address(address))
     if is_written:
         size = view.dtype.bytes_for(1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -174,7 +174,7 @@ def _unwrapped_bounds(x: Node) -> tuple[int, int] | None:
     return (0, highs[1]) if is_mask or (x.op == "remainder" and lows[1] > 0) else None
 
 
-_MONOTONIC = {
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__,
     "sub": int.__sub__,
     "mul": int.__mul__,

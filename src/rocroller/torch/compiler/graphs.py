@@ -29,11 +29,10 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class CompiledGraph:
     """It has a plan for each value of `batch_invariant`, which Dynamo knows nothing of."""
 
-    _boxed_call = True  # it takes one list of inputs, and may empty that
-
     def __init__(self, module: torch.fx.GraphModule, arch: str | None, captures: bool) -> None:
         self._module, self._arch, self._captures = module, arch, captures
         self._plans: dict[bool, tuple[Runner, Callable[..., Any]] | None] = {}
+        self._boxed_call = True  # tells PyTorch that it takes one list of inputs, and may empty it
         self._planned()
 
     def __call__(self, inputs: list[Any]) -> Any:

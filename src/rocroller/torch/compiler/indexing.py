@@ -6,9 +6,9 @@ variable at fault is refined into others for which it is, and the kernel is stat
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rocroller.command import Node
 from rocroller.torch.compiler.sizes import Size, at_most, quotient, tidy, typical
@@ -72,6 +72,14 @@ class Affine:
 
     def coefficient(self, variable: LoopVariable | None) -> Size:
         return next((factor for term, factor in self.terms if term == variable), 0)
+
+    def substituted(self, others: Mapping[Any, Affine]) -> Affine:
+        """With each of these in place of its variable, and so on within them."""
+        result = Affine((), self.offset)
+        for term, factor in self.terms:
+            other = others[term].substituted(others) if term in others else Affine(((term, 1),))
+            result += other * factor
+        return result
 
     @property
     def variables(self) -> list[LoopVariable]:

@@ -24,7 +24,7 @@ Evaluate = Callable[[Size], Any]
 
 
 class Sized(NamedTuple):
-    """A step with numbers. Each View's address is its offset in its Storage."""
+    """A step with numbers. Each View's address is its offset in its TensorStorage."""
 
     launcher: Launcher
     sizes: dict[str, int]
@@ -51,8 +51,8 @@ class KernelSource:
         views = {}
         for tensor in step.command.tensors:
             _, offset, shape, strides = step.tensors[tensor.name]
-            lying = (tuple(map(evaluate, each)) for each in (shape, strides))
-            views[tensor.name] = View(evaluate(offset), *lying, tensor.dtype, self.gpu)  # type: ignore[call-arg]
+            shape, strides = (tuple(map(evaluate, each)) for each in (shape, strides))
+            views[tensor.name] = View(evaluate(offset), shape, strides, tensor.dtype, self.gpu)
         scalars = {name: evaluate(value) for name, value in step.scalars.items()}
         return Sized(self._launcher(step, sizes, views), sizes, views, scalars)
 

@@ -13,7 +13,7 @@ from rocroller.command.node import in_order
 from rocroller.torch.compiler.elements import indices_of, variables_of
 from rocroller.torch.compiler.indexing import Affine, LoopVariable, by_stride
 from rocroller.torch.compiler.sizes import Size, is_small, largest, tidy, volume
-from rocroller.torch.compiler.values import Address, LeftToPyTorch, Storage
+from rocroller.torch.compiler.values import Address, LeftToPyTorch, TensorStorage
 
 _LONGEST_RUN = 2**30  # well inside what a kernel can index
 _LITTLE_WORK = 2**18  # elements, which take no longer than a launch does
@@ -82,11 +82,16 @@ class Portion:
         return [each for each in self.nodes if each.op == "reduction"]
 
     @cached_property
-    def reads(self) -> set[Storage]:
-        return {each.source.storage for each in self.nodes if each.op == "read"}
+    def products(self) -> list[Node]:
+        return [each for each in self.nodes if each.op == "matmul"]
 
     @cached_property
-    def writes(self) -> set[Storage]:
+    def reads(self) -> set[TensorStorage]:
+        operands = {view.storage for each in self.products for view in each.source.factors.views}
+        return operands | {each.source.storage for each in self.nodes if each.op == "read"}
+
+    @cached_property
+    def writes(self) -> set[TensorStorage]:
         return {to.storage for to, _ in self.stores}
 
     def loops(self, variables: Iterable[LoopVariable]) -> list[Merged]:
@@ -110,11 +115,11 @@ class Portion:
     def axes(self) -> dict[str, list[Merged]]:
         """For a portion with no product. Only b can have several loops."""
         rows = variables_of(self.reductions)
-        *outer, last = self.loops(set(self.variables) - rows) or [None]
-        outer = self.loops(rows.union(*(each.variables for each in outer if each)))
+        others = self.loops(set(self.variables) - rows)
+        outer = self.loops(rows.union(*(each.variables for each in others[:-1])))
         for each in self.reductions:
             self._check_repeats(each, [x for loop in outer for x in loop.variables])
-        axes = {"b": outer[:-1], "m": outer[-1:], "n": [last] if last else []}
+        axes = {"b": outer[:-1], "m": outer[-1:], "n": others[-1:]}
         return {axis: loops for axis, loops in axes.items() if loops or axis == "n"}
 
     @cached_property

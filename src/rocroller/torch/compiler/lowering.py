@@ -21,7 +21,7 @@ from rocroller.torch.compiler.values import (
     ELEMENT_TYPES,
     LazyTensor,
     LeftToPyTorch,
-    Storage,
+    TensorStorage,
     tensors_in,
 )
 
@@ -60,7 +60,7 @@ class _GraphLowering:
         self._meetings = Meetings(module.graph, _locality_of)
         self._mutations = Mutations(module.graph, self._storer)
         self._numbers = host_numbers(module.graph)
-        self._constants: dict[Storage, torch.Tensor] = {}
+        self._constants: dict[TensorStorage, torch.Tensor] = {}
         # For each node, the products whose kernels could store it. They do at the last.
         self._epilogues: dict[torch.fx.Node, list[LazyTensor]] = {}
         self._epilogue_ends: set[torch.fx.Node] = set()
@@ -73,6 +73,10 @@ class _GraphLowering:
         placeholders = [node for node in nodes if node.op == "placeholder"]
         inputs = [_input(self._values[node]) for node in placeholders]
         returned = torch.fx.node.map_arg(output.args[0], self._mutations.value_of)
+        order = {node: number for number, node in enumerate(nodes)}
+        # The last first, since its kernel may store earlier ones on its way.
+        for each in sorted(tensors_in(returned), key=lambda each: -order[each.origin]):
+            self._storer.store(each)
         outputs = [self._storer.as_argument(each) for each in returned]
         self._mutations.finish()
         steps = scheduled(self._storer.work, self._storer.build)

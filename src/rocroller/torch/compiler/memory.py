@@ -1,4 +1,4 @@
-"""Where a plan's Storages lie, and for how long.
+"""Where a plan's TensorStorages lie, and for how long.
 
 Those that only our kernels see, and whose sizes are fixed, share one block: the *arena*. So a call
 asks PyTorch's allocator for little, and its kernels mostly meet the addresses that they met before.
@@ -10,14 +10,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from rocroller.torch.compiler.steps import GraphPlan, TorchStep, views_in
-from rocroller.torch.compiler.values import Storage
+from rocroller.torch.compiler.values import TensorStorage
 
 ARENA = 0  # its slot. The graph's inputs have the next ones
 _LINE = 256  # bytes
 
 
 class Residence(NamedTuple):
-    """Which of a call's tensors holds a Storage, and at how many bytes from its start."""
+    """Which of a call's tensors holds a TensorStorage, and at how many bytes from its start."""
 
     number: int
     offset: int = 0
@@ -26,21 +26,21 @@ class Residence(NamedTuple):
 class MemoryPlan:
     """
     Attributes:
-        made: For each step, the Storages that need a new tensor before it.
+        made: For each step, the TensorStorages that need a new tensor before it.
         dropped: For each step, the slots whose tensors are not needed after it.
     """
 
     def __init__(self, plan: GraphPlan) -> None:
         given = enumerate(plan.inputs, ARENA + 1)
-        self.slots = {x: Residence(number) for number, x in given if isinstance(x, Storage)}
+        self.slots = {x: Residence(number) for number, x in given if isinstance(x, TensorStorage)}
         self.count, self.arena_bytes = ARENA + 1 + len(plan.inputs), 0
-        self.made: dict[int, list[Storage]] = defaultdict(list)
+        self.made: dict[int, list[TensorStorage]] = defaultdict(list)
         self.dropped: dict[int, list[int]] = defaultdict(list)
         for constant in plan.constants:
             self._add_slot(constant)
-        first, last = dict[Storage, int](), dict[Storage, int]()
+        first, last = dict[TensorStorage, int](), dict[TensorStorage, int]()
         seen = {view.storage for view in views_in(plan.outputs)}
-        returned, of_pytorch = set(seen), set[Storage | None]()
+        returned, of_pytorch = set(seen), set[TensorStorage | None]()
         for number, step in enumerate(plan.steps):
             for each in step.storages:
                 first.setdefault(each, number)
@@ -50,7 +50,7 @@ class MemoryPlan:
                 of_pytorch.update(step.results)
         for view in views_in(plan.outputs):  # one with no elements is in no step
             first.setdefault(view.storage, len(plan.steps))
-        living: dict[Storage, range] = {}
+        living: dict[TensorStorage, range] = {}
         for each, start in first.items():
             if each not in self.slots and each not in seen and isinstance(each.bytes, int):
                 living = {other: place for other, place in living.items() if last[other] >= start}
@@ -62,11 +62,11 @@ class MemoryPlan:
             if each not in returned:
                 self.dropped[last[each]].append(self.slots[each].number)
 
-    def _add_slot(self, storage: Storage) -> None:
+    def _add_slot(self, storage: TensorStorage) -> None:
         self.slots[storage] = Residence(self.count)
         self.count += 1
 
-    def _place(self, storage: Storage, taken: list[range]) -> range:
+    def _place(self, storage: TensorStorage, taken: list[range]) -> range:
         """In the arena's first gap that is long enough."""
         start, length = 0, storage.bytes + -storage.bytes % _LINE
         for other in sorted(taken, key=lambda each: each.start):

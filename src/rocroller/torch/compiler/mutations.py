@@ -21,8 +21,8 @@ from rocroller.torch.compiler.values import (
     Address,
     LazyTensor,
     LeftToPyTorch,
-    Storage,
     Strided,
+    TensorStorage,
 )
 
 _COPY = torch.ops.aten.copy_.default
@@ -58,7 +58,9 @@ class Mutations:
         last = [work for target, source in pending for work in self._copy(target, source, changed)]
         self._storer.work += last
 
-    def _copy(self, target: LazyTensor, source: LazyTensor, changed: set[Storage]) -> list[Work]:
+    def _copy(
+        self, target: LazyTensor, source: LazyTensor, changed: set[TensorStorage]
+    ) -> list[Work]:
         storer, destination = self._storer, target.stored
         assert destination
 
@@ -78,7 +80,7 @@ class Mutations:
                 pass
         new = storer.as_in_pytorch(source)
         if new.storage in changed or new.storage.is_alias:
-            kept = Storage(source.dtype, source.shape, dense_strides(source.shape))
+            kept = TensorStorage(source.dtype, source.shape, dense_strides(source.shape))
             storer.work.append(TorchStep(torch.clone, (new,), {}, [kept], "its memory is reused"))
             new = kept.whole
         reason = "it copies a tensor that is in memory"

@@ -105,14 +105,8 @@ class Nest:
         return node.node("reduction", inner.dtype, (inner,), Reduced(op, variables))
 
     def _counted(self, kind: int, shape: Sequence[Size]) -> Coordinates:
-        return tuple(self._refine(counted((kind, dim), n)) for dim, n in enumerate(shape))
-
-    def _refine(self, index: Affine) -> Affine:
-        result = Affine((), index.offset)
-        for term, factor in index.terms:
-            finer = self.refined.get(term)  # type: ignore[arg-type]
-            result += Affine(((term, factor),)) if finer is None else self._refine(finer) * factor
-        return result
+        whole = (counted((kind, dim), extent) for dim, extent in enumerate(shape))
+        return tuple(each.substituted(self.refined) for each in whole)
 
 
 def portions(state: Callable[[Nest], _Result]) -> Iterator[tuple[Nest, _Result]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -14,34 +15,92 @@ from rocroller.api.specs import spec
 from rocroller.command import Command, Groups, Node, Operand, Scalar, Tensor, node
 from rocroller.command.tensor import GATHERED_ROWS
 from rocroller.dtypes import DType, f32
+from rocroller.expr import INDEX_MAX
 from rocroller.kernels.addends import addends
-from rocroller.torch.compiler.indexing import Affine
+from rocroller.torch.compiler.indexing import Affine, LoopVariable
 from rocroller.torch.compiler.loops import Merged, Portion
-from rocroller.torch.compiler.sizes import Size, at_most, is_small, tidy, typical
+from rocroller.torch.compiler.sizes import Size, at_most, is_small, tidy, typical, volume
 from rocroller.torch.compiler.steps import Along, Bound, KernelStep, StepBuilder
 from rocroller.torch.compiler.translation import Translator
-from rocroller.torch.compiler.values import LeftToPyTorch, Multiplied, Strided, element_type
+from rocroller.torch.compiler.values import (
+    Address,
+    LeftToPyTorch,
+    Multiplied,
+    Strided,
+    element_type,
+)
 
-_MOST_PRODUCTS = 4
+_MOST_PRODUCTS = 4  # of one portion
+_MOST_SIDE_BY_SIDE, _FEW_ROWS = 10, 64
 _DEEPEST_ADDEND = 256  # LoRA's rank. A deeper product is faster in a pipeline of its own
 
 
-def product_step(portion: Portion) -> KernelStep:
-    products = [each for each in portion.nodes if each.op == "matmul"]
-    main: Multiplied = max((each.source for each in products), key=lambda x: typical(_depth(x)))
-    axes = _axes(portion, main)
-    _check_together([each.source for each in products], main, axes)
-    loops = {axis: (found or [Merged(())])[0] for axis, found in axes.items()}
-    builder = StepBuilder({axis: loop.extent for axis, loop in loops.items()} | {"k": _depth(main)})
-    translator = Translator(builder, portion, axes)
-    groups = _groups(builder, translator, products)
-    for each in products:
-        translator.done[each] = _product(builder, each, loops)
-    command = Command(tuple(translator.outputs()), groups)
+def product_step(portions: Sequence[Portion]) -> KernelStep:
+    """Several portions must `share_rows`."""
+    builder, outputs, groups = StepBuilder({}), [], None
+    for portion in _of_one_width(portions) if portions[1:] else portions:
+        sources = [each.source for each in portion.products]
+        main: Multiplied = max(sources, key=lambda each: typical(_depth(each)))
+        axes = _axes(portion, main)
+        _check_together(sources, main, axes)
+        loops = {axis: (found or [Merged(())])[0] for axis, found in axes.items()}
+        builder.sizes |= {axis: loop.extent for axis, loop in loops.items()} | {"k": _depth(main)}
+        translator = Translator(builder, portion, axes)
+        groups = _groups(builder, translator, portion.products)
+        for each in portion.products:
+            translator.done[each] = _product(builder, each, loops)
+        outputs += translator.outputs()
+    command = Command(tuple(outputs), groups)
     addends(command)  # refuses a second K that no kernel can take
     if len({(x.a.tensor.unit, x.b.tensor.unit) for x in command.products}) > 1:
         raise LeftToPyTorch("its products are laid out differently")
-    return builder.finish(command, portion.operators)
+    return builder.finish(command, (name for each in portions for name in each.operators))
+
+
+def share_rows(portions: Sequence[Portion]) -> bool:
+    """Whether they are a few rows times several matrices, such as those of q, k and v.
+
+    Each is then too short to hide its own start and end, so one launch is the faster.
+    """
+    products = [each.source for portion in portions for each in portion.products]
+    first = products[0]
+    if len(products) > len(portions) or first.factors.ends or first.batch.terms:
+        return False
+    for each in products:
+        if (each.factors.a, each.batch, each.factors.ends) != (first.factors.a, Affine(), None):
+            return False
+        rows, columns = (volume(x.extent for x in index.variables) for index in each[2:])
+        is_whole = rows == first.factors.a.shape[1] and len(each.column.variables) == 1
+        if not (is_whole and is_small(rows, _FEW_ROWS) and is_small(columns, INDEX_MAX)):
+            return False
+    widths = [each.column.variables[0].extent for each in products]
+    return sum(widths) <= _MOST_SIDE_BY_SIDE * math.gcd(*widths)
+
+
+def _of_one_width(portions: Sequence[Portion]) -> Iterator[Portion]:
+    """A kernel's products have one shape, so the wider ones are cut."""
+    columns = [portion.products[0].source.column.variables[0] for portion in portions]
+    width = math.gcd(*(each.extent for each in columns))
+    for portion, column in zip(portions, columns, strict=True):
+        for start in range(0, column.extent, width):
+            yield _with(portion, column, column.part(0, width) + start)
+
+
+def _with(portion: Portion, variable: LoopVariable, other: Affine) -> Portion:
+    """With `other` in place of one of its variables."""
+
+    def moved(source: Any) -> Any:
+        if isinstance(source, Address | Multiplied):
+            kind: Any = type(source)
+            return kind(*map(moved, source))
+        return source.substituted({variable: other}) if isinstance(source, Affine) else source
+
+    def remade(old: Node, args: tuple[Node, ...]) -> Node:
+        return node.node(old.op, old.dtype, args, moved(old.source))
+
+    stores = [(moved(to), node.rebuild([value], remade)[0]) for to, value in portion.stores]
+    variables = [*(each for each in portion.variables if each != variable), *other.variables]
+    return replace(portion, variables=variables, stores=stores)
 
 
 def _depth(product: Multiplied) -> Size:
@@ -107,6 +166,7 @@ def _product(builder: StepBuilder, product: Node, loops: Mapping[str, Merged]) -
     axes, offset = _walked(b, "n", at, loops)
     if factors.ends:
         axes = {"b": Along(b.shape[0], b.strides[0]), **axes}
+    b = b._replace(shape=(*b.shape[:2], depth))  # which may be another symbol of the same value
     return node.product(Operand(first), Operand(_operand(builder, b, "n", axes, offset)))
 
 
@@ -136,7 +196,9 @@ def _with_scaled(
     if builder.sizes["k"] != depth or not all(isinstance(each, int) for each in rows):
         raise LeftToPyTorch("it takes a part of quantised weights that is not known")
     lying = {name: x for name, x in weights._parts.items() if isinstance(x, Strided)}
-    specs = {name: spec(x.shape, x.storage.dtype, strides=x.strides) for name, x in lying.items()}
+    specs: dict[str, Any] = {
+        name: spec(x.shape, x.storage.dtype, strides=x.strides) for name, x in lying.items()
+    }
     problem = _traced(a.dtype, tuple(vars(replace(weights, **specs)).items()), rows)
     own: dict[Any, Any] = {None: None}
     declared = {each.name: each for each in problem.command.arguments}

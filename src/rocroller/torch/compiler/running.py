@@ -16,7 +16,7 @@ from rocroller.torch.compiler.kernels import KernelSource
 from rocroller.torch.compiler.memory import ARENA, MemoryPlan
 from rocroller.torch.compiler.sizes import evaluator
 from rocroller.torch.compiler.steps import WIDE, GraphPlan, KernelStep
-from rocroller.torch.compiler.values import Storage
+from rocroller.torch.compiler.values import TensorStorage
 
 _MOST_SHAPES = 256
 
@@ -40,7 +40,9 @@ class Runner:
         given = list(enumerate(plan.inputs))
         self._symbols = {x: number for number, x in given if isinstance(x, sympy.Symbol)}
         used = {x for step in plan.steps for x in step.storages}
-        self.tensor_inputs = [number for number, x in given if isinstance(x, Storage) and x in used]
+        self.tensor_inputs = [
+            number for number, x in given if isinstance(x, TensorStorage) and x in used
+        ]
         written = {each for step in plan.steps for each in step.writes}
         self.written_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in written]
         wide = {
@@ -106,7 +108,7 @@ class Runner:
     def _prepared(self, values: Sequence[Any]) -> Ready:
         memory = self.memory
         evaluate = evaluator([*self._symbols, *self.plan.numbers], values)
-        make, actions = Actions(memory, self._kernels, evaluate), []
+        make, actions = Actions(memory, self._kernels, evaluate), list[Action]()
         for number, step in enumerate(self.plan.steps):
             actions += map(make.allocating, memory.made[number])
             if not isinstance(step, KernelStep):

@@ -8,10 +8,12 @@ from typing import Any
 from rocroller import settings
 from rocroller.errors import Error, InternalError
 from rocroller.torch.compiler.loops import Portion
+from rocroller.torch.compiler.products import product_step, share_rows
 from rocroller.torch.compiler.sizes import at_most, is_small, volume
 from rocroller.torch.compiler.steps import KernelStep, PlannedStep
 from rocroller.torch.compiler.storing import Work
 from rocroller.torch.compiler.translation import covering, step_of
+from rocroller.torch.compiler.values import LeftToPyTorch
 
 _FARTHEST = 12  # steps that a portion may move, since its tensors then stay in memory longer
 _MOST_ACCESSES = 40  # of one launch, each of which has its arguments
@@ -37,15 +39,16 @@ def _joined(groups: list[list[Any]]) -> list[list[Any]]:
     return [group for group in groups if group]
 
 
-def _steps(group: list[Work], build: Callable[[KernelStep], object]) -> list[PlannedStep]:
+def _steps(group: list[Any], build: Callable[[KernelStep], object]) -> list[PlannedStep]:
+    """If no kernel can take them all, the first goes alone."""
     if not _are_portions(group):
-        return list(group)  # type: ignore[arg-type]
+        return group
     try:
-        build(step := step_of(group))  # type: ignore[arg-type]
-    except Error as error:
+        build(step := (product_step if group[0].products else step_of)(group))
+    except (Error, LeftToPyTorch) as error:
         if len(group) == 1 or isinstance(error, InternalError):
             raise
-        return [step for portion in group for step in _steps([portion], build)]
+        return [*_steps(group[:1], build), *_steps(group[1:], build)]
     return [step]
 
 
@@ -63,6 +66,8 @@ def _conflict(first: Work, second: Work) -> bool:
 
 
 def _go_together(portions: Sequence[Portion]) -> bool:
+    if any(portion.products for portion in portions):
+        return all(portion.products for portion in portions) and share_rows(portions)
     reads = {each for portion in portions for each in portion.nodes if each.op == "read"}
     if len(reads) + sum(len(portion.stores) for portion in portions) > _MOST_ACCESSES:
         return False

@@ -13,16 +13,16 @@ from rocroller.command import AnyCommand, Node, Scalar, Tensor, node
 from rocroller.command.tensor import ALIGNMENTS, TABLE, axis_of
 from rocroller.dtypes import DType
 from rocroller.torch.compiler.sizes import Size, symbols_of, tidy, whole_factor
-from rocroller.torch.compiler.values import Storage, Strided
+from rocroller.torch.compiler.values import Strided, TensorStorage
 
-WIDE = ALIGNMENTS[0]  # bytes, to which every Storage is aligned
+WIDE = ALIGNMENTS[0]  # bytes, to which every TensorStorage is aligned
 _NAMED_OPERATORS = 3
 
 
 class Bound(NamedTuple):
     """Where one of a Command's tensors lies. The offset counts bytes."""
 
-    storage: Storage
+    storage: TensorStorage
     offset: Size
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -57,16 +57,16 @@ class KernelStep:
         return "_".join(["rr", *[x.strip("_") for x in self.operators][-_NAMED_OPERATORS:]])
 
     @cached_property
-    def writes(self) -> set[Storage]:
+    def writes(self) -> set[TensorStorage]:
         return {self.tensors[tensor.name].storage for tensor, _ in self.command.outputs}
 
     @cached_property
-    def reads(self) -> set[Storage]:
+    def reads(self) -> set[TensorStorage]:
         written = {tensor.name for tensor, _ in self.command.outputs}
         return {x.storage for name, x in self.tensors.items() if name not in written}
 
     @property
-    def storages(self) -> list[Storage]:
+    def storages(self) -> list[TensorStorage]:
         return [each.storage for each in self.tensors.values()]
 
     @cached_property
@@ -80,27 +80,27 @@ class TorchStep:
     """A call of an operator. Its arguments have a Strided for each tensor.
 
     Attributes:
-        results: For each leaf of what it returns, the Storage that this is, if any.
+        results: For each leaf of what it returns, the TensorStorage that this is, if any.
         reason: Why no kernel of the plan does its work.
     """
 
     target: Callable[..., Any]
     args: Any
     kwargs: Any
-    results: Sequence[Storage | None]
+    results: Sequence[TensorStorage | None]
     reason: str
-    overwrites: set[Storage] = field(default_factory=set)
+    overwrites: set[TensorStorage] = field(default_factory=set)
 
     @cached_property
-    def reads(self) -> set[Storage]:
+    def reads(self) -> set[TensorStorage]:
         return {each.storage for each in views_in((self.args, self.kwargs))}
 
     @cached_property
-    def writes(self) -> set[Storage]:
+    def writes(self) -> set[TensorStorage]:
         return {each for each in self.results if each} | self.overwrites
 
     @property
-    def storages(self) -> list[Storage]:
+    def storages(self) -> list[TensorStorage]:
         return [*self.reads, *self.writes]
 
 
@@ -112,7 +112,7 @@ class GraphPlan:
     """All that running a graph takes.
 
     Attributes:
-        inputs: For each, its Storage, its symbol or None.
+        inputs: For each, its TensorStorage, its symbol or None.
         numbers: The symbols that stand for floats in tensors, each with its input's position.
         outputs: For each, a Strided, a size or a constant.
     """
@@ -120,7 +120,7 @@ class GraphPlan:
     device: torch.device
     inputs: Sequence[Any]
     numbers: Mapping[Any, int]
-    constants: Mapping[Storage, torch.Tensor]
+    constants: Mapping[TensorStorage, torch.Tensor]
     steps: Sequence[PlannedStep]
     outputs: Sequence[Any]
 
@@ -149,7 +149,12 @@ class StepBuilder:
         self._inputs: dict[Any, Tensor] = {}
 
     def input(
-        self, where: Storage, dtype: DType, offset: Size, axes: Mapping[str, Along], **how: Any
+        self,
+        where: TensorStorage,
+        dtype: DType,
+        offset: Size,
+        axes: Mapping[str, Along],
+        **how: Any,
     ) -> Tensor:
         key = where, dtype, offset, *axes.items()
         if key not in self._inputs:
@@ -159,7 +164,7 @@ class StepBuilder:
     def tensor(
         self,
         name: str,
-        storage: Storage,
+        storage: TensorStorage,
         dtype: DType,
         offset: Size,
         axes: Mapping[str, Along],

@@ -29,9 +29,9 @@ from rocroller.torch.compiler.values import (
     Address,
     LazyTensor,
     LeftToPyTorch,
-    Storage,
     StoreFirst,
     Strided,
+    TensorStorage,
     element_type,
 )
 
@@ -76,7 +76,7 @@ class Storer:
     def copy(self, value: LazyTensor, strides: Sequence[Size] | None = None) -> Strided:
         """In memory of its own, which is contiguous unless it has these `strides`."""
         own = tuple(strides or dense_strides(value.shape))
-        return self._written(value, Storage(value.dtype, value.shape, own), None)
+        return self._written(value, TensorStorage(value.dtype, value.shape, own), None)
 
     def strided(self, value: LazyTensor) -> Strided:
         """Where a kernel can read it by strides, with as little stored as may be."""
@@ -123,7 +123,7 @@ class Storer:
         own = [n if used & {*each.variables} else 1 for n, each in zip(shape, at, strict=True)]
         strides = tuple(0 if n == 1 else x for n, x in zip(own, dense_strides(own), strict=True))
         dtype = getattr(torch, element.dtype.numpy_name)
-        array = Strided(Storage(dtype, tuple(own), dense_strides(own)), key[1], strides)
+        array = Strided(TensorStorage(dtype, tuple(own), dense_strides(own)), key[1], strides)
         variables = [variable for each in at for variable in each.variables if variable in used]
         self.work.append(Portion(variables, [(array.address(at), element)], [name], array))
         return self._held.setdefault(key, array)
@@ -144,7 +144,7 @@ class Storer:
             return pytree.tree_map(self.as_argument, self.values[argument])
 
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), given)
-        results: list[Storage | None] = []
+        results: list[TensorStorage | None] = []
         for each in pytree.tree_leaves(self.values[node]):
             results.append(None)
             if isinstance(each, LazyTensor):
@@ -177,7 +177,7 @@ class Storer:
                     raise LeftToPyTorch(need.reason) from None
                 self.store(need.value)
 
-    def _written(self, value: LazyTensor, into: Storage, root: LazyTensor | None) -> Strided:
+    def _written(self, value: LazyTensor, into: TensorStorage, root: LazyTensor | None) -> Strided:
         if value.count != 0:
             self.write(copying(value, into.whole), root, "" if root else "copy")
         return into.whole
@@ -214,8 +214,8 @@ class Storer:
             if not products:
                 step_of([portion])
                 return portion
-            self.build(step := product_step(portion))
-            return step
+            self.build(product_step([portion]))
+            return portion
         except InternalError:
             raise
         except (Error, LeftToPyTorch) as refusal:

@@ -43,12 +43,12 @@ class Translator:
     def __init__(
         self, builder: StepBuilder, portion: Portion, axes: Mapping[str, Sequence[Merged]]
     ) -> None:
-        self._builder, self._piece, self._axes = builder, portion, axes
+        self._builder, self._portion, self._axes = builder, portion, axes
         self._extents = {axis: volume(x.extent for x in loops) for axis, loops in axes.items()}
         self.done: dict[Node, Any] = {}
 
     def outputs(self) -> list[tuple[Tensor, Node]]:
-        return [each for to, value in self._piece.stores for each in self._stored(to, value)]
+        return [each for to, value in self._portion.stores for each in self._stored(to, value)]
 
     def translated(self, root: Node) -> Any:
         """A Node, or for an i64 its WordPair."""
@@ -67,7 +67,7 @@ class Translator:
         if old.op == "number":
             return self._builder.number(old.source, old.dtype)
         if old.op == "reduction":
-            return self._reduced(old.source.op, self._piece.reduced[old].extent, *args)
+            return self._reduced(old.source.op, self._portion.reduced[old].extent, *args)
         if words.has_words(old):
             return words.in_words(old, args)
         return node.node(old.op, old.dtype, args, old.source)
@@ -81,16 +81,18 @@ class Translator:
 
     def _loaded(self, address: Address) -> Node:
         axes, position = self._placed(address)
-        if address.storage in self._piece.writes:  # only the thread that overwrites it may read
+        if address.storage in self._portion.writes:  # only the thread that overwrites it may read
             axes = self._on_all(axes)
         dtype, offset = element_type(address.storage.dtype), address.index.offset
-        tensor = self._builder.input(address.storage, dtype, offset, axes, **self._width(axes))
+        tensor = self._builder.input(
+            address.storage, dtype, offset, axes, is_wide=self._is_wide(axes)
+        )
         return node.gather(tensor, position) if position else node.load(tensor)
 
     def _stored(self, to: Address, value: Node) -> list[tuple[Tensor, Node]]:
         own, position = self._placed(to)
         axes = self._on_all(own)
-        if self._piece.reductions and not self._axes["n"]:
+        if self._portion.reductions and not self._axes["n"]:
             del axes["n"]
         result, offset = self.translated(value), to.index.offset
         parts = [(offset, result)]
@@ -100,16 +102,16 @@ class Translator:
         outputs = []
         for start, part in parts:
             where = self._builder.name("out"), to.storage, part.dtype, start, axes
-            tensor = self._builder.tensor(*where, **self._width(axes))
+            tensor = self._builder.tensor(*where, is_wide=self._is_wide(axes))
             outputs.append((tensor, node.scatter(part, position) if position else part))
         return outputs
 
     def _on_all(self, own: Mapping[str, Along]) -> dict[str, Along]:
         return {axis: Along(extent, 0) for axis, extent in self._extents.items()} | {**own}
 
-    def _width(self, axes: Mapping[str, Along]) -> dict[str, bool]:
+    def _is_wide(self, axes: Mapping[str, Along]) -> bool:
         """Beside reductions, a number for each row is too little traffic for wide accesses."""
-        return {"is_wide": "n" in axes or not self._piece.reductions}
+        return "n" in axes or not self._portion.reductions
 
     def _placed(self, address: Address) -> tuple[dict[str, Along], Node | None]:
         """How it lies along each axis. What is no stride of one is a position in a table."""
@@ -138,7 +140,7 @@ class Translator:
                 digits += self._digits(axis, loops, index)
             elif stride != 0:
                 axes[axis] = Along(self._extents[axis], stride)
-        for loop in self._piece.reduced.values():
+        for loop in self._portion.reduced.values():
             if loop.stride(index) != 0:
                 axes["n"] = Along(loop.extent, loop.stride(index))
         return axes, digits

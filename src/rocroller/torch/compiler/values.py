@@ -48,7 +48,7 @@ class StoreFirst(Exception):
 
 
 @dataclass(eq=False)
-class Storage:
+class TensorStorage:
     """The memory of one tensor, and of its views. Integers in it may have known `bounds`."""
 
     dtype: torch.dtype
@@ -68,9 +68,9 @@ class Storage:
 
 
 class Strided(NamedTuple):
-    """A view of a Storage."""
+    """A view of a TensorStorage."""
 
-    storage: Storage
+    storage: TensorStorage
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
@@ -80,7 +80,7 @@ class Strided(NamedTuple):
 
 
 class Address(NamedTuple):
-    storage: Storage
+    storage: TensorStorage
     index: Affine  # type: ignore[assignment]
 
     @property
@@ -106,6 +106,11 @@ class Factors:
     a: Strided
     b: Strided | Scaled
     ends: Strided | None = None
+
+    @property
+    def views(self) -> list[Strided]:
+        weights = self.b._parts.values() if isinstance(self.b, Scaled) else [self.b]
+        return [each for each in (self.a, *weights, self.ends) if isinstance(each, Strided)]
 
 
 class Multiplied(NamedTuple):
@@ -178,9 +183,9 @@ class LazyTensor:
         offset = tidy(base.stored.offset + shift)
         return Strided(base.stored.storage, self.shape, self.strides, offset)
 
-    def storage(self) -> Storage:
+    def storage(self) -> TensorStorage:
         """A new one, laid out as PyTorch would."""
-        return Storage(self.dtype, self.shape, self.strides, is_on_host=self.example.is_cpu)
+        return TensorStorage(self.dtype, self.shape, self.strides, is_on_host=self.example.is_cpu)
 
 
 def broadcast(value: LazyTensor, at: Sequence[Affine]) -> Coordinates:

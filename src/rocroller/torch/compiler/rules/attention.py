@@ -13,13 +13,13 @@ from rocroller.dtypes import f32
 from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.masks import Masking, masking_of
 from rocroller.torch.compiler.rules.table import OperatorCall, rule
-from rocroller.torch.compiler.sizes import dense_strides, is_small, quotient
+from rocroller.torch.compiler.sizes import dense_strides, is_small
 from rocroller.torch.compiler.steps import Along, StepBuilder
 from rocroller.torch.compiler.values import (
     LazyTensor,
     LeftToPyTorch,
-    Storage,
     Strided,
+    TensorStorage,
     element_type,
 )
 
@@ -55,6 +55,8 @@ def kept_whole(
     if not is_plain or any(x.is_nested or x.dtype is torch.float64 for x in tensors):
         args = query, key, value, attn_mask, dropout_p, is_causal
         return scaled_dot_product_attention(*args, scale=scale, enable_gqa=enable_gqa)
+    for x in (query, key, value):
+        int(x.shape[-1])  # a kernel is made for one size of head, so this guards a symbolic one
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         tensors = [x.to(dtype) if x.is_floating_point() else x for x in tensors]
@@ -83,16 +85,16 @@ def _attend(
     masking = masking_of(call.storer, mask, causal, (batch, heads, queries, k.shape[2]))
     # The next product takes the heads of a query side by side.
     b, i, h, e = dense_strides((batch, queries, heads, v.shape[3]))
-    out = Storage(q.dtype, call.result.shape, (b, h, i, e)).whole
+    out = TensorStorage(q.dtype, call.result.shape, (b, h, i, e)).whole
     builder = StepBuilder({})
     operands = {"q": call.storer.strided(q), "k": keys, "v": values, "out": out}
     axes = ("b h i d", "b kv j d", "b kv j e", "b h i e")
-    tensors = [
-        _tensor(builder, name, x, own.split())
+    fields: dict[str, Any] = {
+        name: _tensor(builder, name, x, own.split())
         for (name, x), own in zip(operands.items(), axes, strict=True)
-    ]
-    number = node.scalar(builder.scalar(scale, f32))
-    command = Attention(*tensors, (depth, v.shape[3]), number, **_masks(builder, masking))  # type: ignore[call-arg]
+    }
+    fields |= {"depths": (depth, v.shape[3]), "scale": node.scalar(builder.scalar(scale, f32))}
+    command = Attention(**fields, **_masks(builder, masking))
     call.storer.launch(builder.finish(command, ["attention"]))
     call.result.stored = out
 
@@ -104,8 +106,8 @@ def _check(call: OperatorCall, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> N
         raise LeftToPyTorch("its operands are empty, or do not have four dimensions")
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3]:
         raise LeftToPyTorch("its operands are broadcast")
-    if quotient(q.shape[1], k.shape[1]) is None:
-        raise LeftToPyTorch("its heads are not known to be a multiple of those of the keys")
+    if q.shape[1] == 1 != k.shape[1]:
+        raise LeftToPyTorch("its queries are broadcast over the heads")
     for depth in (q.shape[3], v.shape[3]):
         if not is_small(depth, MAX_DEPTH) or depth % DEPTH_STEP:
             raise LeftToPyTorch(f"its heads have the size {depth}")

@@ -21,7 +21,7 @@ from rocroller.torch.compiler.values import (
     Compute,
     LazyTensor,
     LeftToPyTorch,
-    Storage,
+    TensorStorage,
     broadcast,
     tensors_in,
 )
@@ -115,7 +115,7 @@ def _scatter(
     is_read_too = x in tensors_in(torch.fx.node.map_arg(call.node.args[1:], call.storer.values.get))
     destination = None if is_read_too else call.mutations.in_place(call.node)
     if destination is None and str(x.origin.target).removeprefix("aten.") in _UNSET:
-        destination = Storage(x.dtype, x.shape, dense_strides(x.shape)).whole
+        destination = TensorStorage(x.dtype, x.shape, dense_strides(x.shape)).whole
     into = destination or call.storer.copy(x)
 
     def stores(nest: Nest) -> list[tuple[Address, Node]]:

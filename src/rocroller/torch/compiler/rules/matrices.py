@@ -50,7 +50,7 @@ def _multiply(call: OperatorCall, a: LazyTensor, b: LazyTensor) -> Compute:
         return summed
     factors = Factors(_batch(_matrices(call, a)), _batch(_transposed(_matrices(call, b))))
     call.result.epilogue = [call.result]
-    return lambda nest, at: _element(factors, at[0] if at[2:] else Affine(), *at[-2:])
+    return lambda nest, at: _element(factors, at[0] if at[2:] else Affine(), at[-2], at[-1])
 
 
 @rule("addmm baddbmm", Locality.MEMORY, COSTLY)
@@ -84,7 +84,7 @@ def _multiply_groups(
         is_all_rows = at[0].offset == 0 and at[0].last == tidy(a.shape[0] - 1)
         if not is_all_rows or (gathered and at[0] != Nest({}).over(a.shape)[0]):
             raise NotLinear
-        return _element(factors, Affine(), *at, *(gathered or ())[1:])
+        return _element(factors, Affine(), at[0], at[1], *(gathered or ())[1:])
 
     return compute
 

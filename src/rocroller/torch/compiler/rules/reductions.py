@@ -142,7 +142,7 @@ def _variance(
     keepdim: bool = False,
 ) -> list[Compute]:
     rows = _Dims(x, dims)
-    variance = partial(rows.variance, correction=1 if correction is None else correction)
+    variance: Compute = partial(rows.variance, correction=1 if correction is None else correction)
     return [variance, _mean(call, x, dims)][: len(call.results)]
 
 

@@ -24,8 +24,8 @@ from rocroller.torch.compiler.values import (
     Compute,
     LazyTensor,
     LeftToPyTorch,
-    Storage,
     Strided,
+    TensorStorage,
 )
 
 _MOST_EXPERTS = 512  # each is compared with every other
@@ -84,7 +84,7 @@ def _sort(
     places = {"keys": keys, "counts": counts, "ends": ends, "slots": slots, "sources": order}
     for roles in [list(places)[:2], list(places)][not counts :]:
         builder = StepBuilder({"p": pairs, "g": most + 1, "c": chunks})
-        tensors = {role: _tensor(builder, role, x) for role in roles if (x := places[role])}
+        tensors = {role: _tensor(builder, role, its) for role in roles if (its := places[role])}
         call.storer.launch(builder.finish(Sorting(**tensors), ["sort"]))  # type: ignore[arg-type]
     call.storer.group_ends[call.result] = ends
 
@@ -135,7 +135,7 @@ def _in_order(x: Node) -> Node:
 
 
 def _integers(shape: tuple[Size, ...], most: int = INDEX_MAX) -> Strided:
-    return Storage(torch.int32, shape, dense_strides(shape), (0, most)).whole
+    return TensorStorage(torch.int32, shape, dense_strides(shape), (0, most)).whole
 
 
 def _widened(numbers: Strided) -> Compute:

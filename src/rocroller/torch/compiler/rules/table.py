@@ -39,7 +39,7 @@ class OperatorCall(NamedTuple):
 
 
 class OperatorRule(NamedTuple):
-    """`lower` takes an OperatorCall and the operator's arguments, with a LazyTensor for each tensor.
+    """`lower` takes an OperatorCall and the operator's arguments, whose tensors are lazy.
 
     It gives the Compute of its result, a list with that of each, or None if it has stored them.
     """

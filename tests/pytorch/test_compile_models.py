@@ -1,0 +1,119 @@
+"""Models of Hugging Face's under the back end. On the CPU, a finding of the emulator would raise."""
+
+import pytest
+
+import rocroller as rr
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+from support.compiled import compiled, planned  # noqa: E402
+from support.models import (  # noqa: E402
+    PRETRAINED,
+    error,
+    in_float32,
+    pretrained_model,
+    random_model,
+)
+
+pytestmark = pytest.mark.slow
+NOISE = 1.1  # by which two ways of rounding to bf16 may differ in their errors
+ARCHES = ["gfx942", "gfx950"]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def padded(device, batch=2, length=13):
+    ids = torch.randint(3, 200, (batch, length), device=device)
+    mask = torch.ones_like(ids)
+    mask[-1, :4] = 0
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def assert_as_near_as_pytorch(model, inputs, device, arch):
+    """Gives the Plans."""
+    with planned() as plans:
+        found = compiled(model, device, arch)(**inputs).logits
+    seen = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
+    eager, exact = model(**inputs).logits[seen], in_float32(model)(**inputs).logits[seen]
+    assert error(found[seen], exact) <= NOISE * error(eager, exact)
+    return plans
+
+
+def on_each_chip(device, arch):
+    if device != "cpu" and arch != ARCHES[0]:
+        pytest.skip("a GPU is one chip")
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma2", "mixtral", "qwen3_moe", "bert"])
+def test_small_models_are_as_near_to_float32_as_pytorchs_bf16(name, arch, device):
+    on_each_chip(device, arch)
+    plans = assert_as_near_as_pytorch(random_model(name, device), padded(device), device, arch)
+    assert (len(plans), plans.left) == (1, [])
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_so_are_the_first_layers_of_pretrained_ones(name, arch, device):
+    model, ids = pretrained_model(name, device, num_hidden_layers=2)
+    model.resize_token_embeddings(4099)
+    plans = assert_as_near_as_pytorch(model, {"input_ids": ids % 4099}, device, arch)
+    assert (len(plans), plans.left) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "cache", "arch"),
+    [
+        ("llama", "static", "gfx950"),
+        ("llama", "dynamic", "gfx942"),
+        ("gemma2", "static", "gfx942"),
+        ("mixtral", "dynamic", "gfx950"),
+    ],
+)
+def test_generate(name, cache, arch, device):
+    model, inputs = random_model(name, device, num_hidden_layers=1), padded(device, length=6)
+    options = {"max_new_tokens": 5, "cache_implementation": cache, "disable_compile": True}
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    exact, eager = in_float32(model), model.forward
+    model.forward = compiled(eager, device, arch)
+    with planned() as plans:
+        made = model.generate(**inputs, **options)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 4), value=1)
+    again = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    wanted = exact(made.sequences[:, :-1], **again).logits[:, 5:]
+    by_pytorch = eager(made.sequences[:, :-1], **again).logits[:, 5:]
+    assert error(torch.stack(made.logits, 1), wanted) <= 1.25 * error(by_pytorch, wanted)
+    assert 2 <= len(plans) <= 4
+
+
+def test_a_layer_of_llama_decodes_in_eight_launches(device):
+    def launches(layers):
+        torch.compiler.reset()
+        model = random_model("llama", device, num_hidden_layers=layers)
+        cache = transformers.StaticCache(config=model.config, max_cache_len=64)
+        ids = torch.randint(200, (1, 9), device=device)
+        model(ids[:, :8], past_key_values=cache)
+        with planned() as plans:
+            compiled(model, device)(ids[:, 8:], past_key_values=cache)
+        assert not plans.left
+        return len(plans.kernels), len({step.command for step in plans.kernels})
+
+    (two, kinds), (three, more_kinds) = launches(2), launches(3)
+    assert (three - two, more_kinds) == (8, kinds)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_prompt_has_the_same_bits_in_any_batch(name, device):
+    model = random_model(name, device, num_hidden_layers=1 if device == "cpu" else 2)
+    ids = torch.randint(200, (300, 2 if device == "cpu" else 21), device=device)
+    run = compiled(model, device)
+    run(ids[:1])  # Dynamo keeps this graph, though the setting changes
+    with rr.settings.override(batch_invariant=True):
+        alone, seven, many = run(ids[5:6]).logits, run(ids[:7]).logits, run(ids).logits
+    assert torch.equal(alone[0], seven[5])
+    assert torch.equal(seven, many[:7])
