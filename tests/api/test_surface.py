@@ -64,9 +64,11 @@ def test_the_stored_kernel_with_formulas_still_computes_and_checks_them():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_examples_check_their_own_results(path, capsys):
-    if "import torch" in path.read_text():
-        pytest.importorskip("torch")
+def test_examples_check_their_own_results(path, capsys, monkeypatch, tmp_path):
+    for library in ("torch", "triton"):
+        if f"import {library}" in path.read_text():
+            pytest.importorskip(library)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     runpy.run_path(str(path), run_name="__main__")
     assert " matches " in capsys.readouterr().out
 

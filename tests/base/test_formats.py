@@ -6,6 +6,7 @@ from rocroller import Error
 from rocroller.client import documents
 from rocroller.command import Command, serialize
 from rocroller.driver import saved
+from rocroller.emulator import baseline
 from rocroller.emulator.timing import measurements
 from rocroller.formats import Format
 from rocroller.runtime import tuning_file, tuning_table
@@ -80,6 +81,7 @@ READERS = {  # the module, a made-up migration, and what shows its effect when t
         _with(measurements=[]),
         lambda path: not measurements.read(path),
     ),
+    "baseline-1.json": (baseline, _with(accepted=[]), lambda path: not baseline.read(path)),
     "suite-1.yaml": (
         suites,
         _with(suites={"new": [{"M": 7}]}),

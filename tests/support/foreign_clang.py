@@ -25,11 +25,11 @@ typedef _Float16 f16; typedef float f32; typedef double f64; typedef __bf16 bf16
 
 
 @functools.cache
-def compile_c(source, arch, optimisation="-O3"):
+def compile_c(source, arch, optimisation="-O3", *options):
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "k.o"), Path(folder, "k.co")
         flags = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib", optimisation]
-        flags += ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-c", "-x", "c", "-"]
+        flags += ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", *options, "-c", "-x", "c", "-"]
         for command in (
             ["clang", *flags, "-o", compiled],
             ["ld.lld", "-shared", compiled, "-o", linked],

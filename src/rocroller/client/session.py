@@ -20,6 +20,7 @@ from rocroller.client.options import DEFAULTS, PROBLEM, TUNING, TYPES, Options
 from rocroller.client.visualize import visualize
 from rocroller.command import serialize
 from rocroller.driver import saved
+from rocroller.emulator import causes
 from rocroller.emulator.source import Source
 from rocroller.errors import Error
 from rocroller.generated import Generated
@@ -232,9 +233,9 @@ class _Run:
     def _list(self, findings: Sequence[emulator.Finding]) -> None:
         file = self._options["load"] or "kernel"
         text = self._kernel.assembly if file.lower().endswith(".s") else ""
-        source = Source(file, self._kernel.code_object, text)
-        for finding in findings[:MAX_FINDINGS]:
-            say(source.explained(finding), err=True)
+        Source(file, self._kernel.code_object, text).locate(findings)
+        for cause in causes.listed(list(findings), file)[:MAX_FINDINGS]:
+            say(cause, err=True)
 
     def _print_outcome(self) -> None:
         if self._seconds:

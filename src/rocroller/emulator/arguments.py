@@ -1,7 +1,8 @@
 """Packing the kernel-argument block."""
 
+import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from rocroller.toolchain import KernelSymbol
 Triple = tuple[int, int, int]
 _MOST_BYTES = 1 << 20
 _FLOAT_NAMES = ("f16", "f32", "f64", "half", "float", "double")
+
+
+class AddressTable(NamedTuple):
+    """An argument that points to 64-bit `words`: the addresses of arrays, or plain numbers."""
+
+    entries: list[Any]
+    words: np.ndarray
 
 
 def declared_arguments(kernel: KernelSymbol) -> list[dict[str, Any]]:
@@ -44,10 +52,14 @@ def _name(position: int, entry: dict[str, Any]) -> str:
 
 
 def typed(kernel: KernelSymbol, args: Sequence[Any]) -> list[Any]:
-    """`args` as arrays, bytes and NumPy scalars only."""
+    """`args` as arrays, tables, bytes and NumPy scalars only."""
     if isinstance(args, np.ndarray | bytes | str) or not np.iterable(args):
         raise Error(f"args must be a list of the kernel's arguments, not a {type(args).__name__}")
     args = [bytes(arg) if isinstance(arg, bytearray) else arg for arg in args]
+    declared = declared_arguments(kernel)
+    is_counted = declared and not any(isinstance(arg, bytes) for arg in args)
+    if is_counted and len(args) != len(declared) and any(type(a) in (int, float) for a in args):
+        raise Error(f"{kernel.name} takes {len(declared)} arguments, but {len(args)} were given")
     return [_typed(arg, *match) for arg, match in zip(args, _matched(kernel, args), strict=True)]
 
 
@@ -57,7 +69,7 @@ def pack(
     """The argument block, with typed `args` in order, and `hidden` where the metadata says."""
     declared, matched = declared_arguments(kernel), _matched(kernel, args)
     named = {name: arg for (name, _), arg in zip(matched, args, strict=True)}
-    addresses = memory.add_arrays({n: a for n, a in named.items() if isinstance(a, np.ndarray)})
+    addresses = _placed(named, memory)
     block = bytearray()
     for name, entry in matched:
         value = np.uint64(addresses[name]) if name in addresses else named[name]
@@ -74,11 +86,37 @@ def pack(
 
     needed = max((entry[".offset"] + entry[".size"] for entry in declared), default=0)
     if declared and not needed <= len(block) <= needed + -needed % 16:
-        raise Error(
+        mismatch = (
             f"{kernel.name} takes {len(declared)} arguments in {needed} bytes, "
             f"but the {len(args)} given fill {len(block)}"
         )
+        # One struct often serves a family of kernels, each of which reads only its start.
+        if len(block) < needed or len(declared) < len(_entries(kernel)):
+            raise Error(mismatch)
+        if not any(isinstance(arg, bytes) for arg in args):
+            logging.getLogger("rocroller").warning(mismatch)
     return _with_hidden(block, kernel, hidden)
+
+
+def _placed(named: dict[str, Any], memory: GlobalMemory) -> dict[str, int]:
+    """Give every array and table its address, and fill in the tables."""
+    tables = {name: arg for name, arg in named.items() if isinstance(arg, AddressTable)}
+    arrays = {name: arg for name, arg in named.items() if isinstance(arg, np.ndarray)}
+    for name, (entries, words) in tables.items():
+        arrays[name] = np.broadcast_to(words, words.shape)  # a read-only view
+        arrays |= {f"{name}[{i}]": a for i, a in enumerate(entries) if isinstance(a, np.ndarray)}
+    addresses = memory.add_arrays(arrays)
+    for name, (entries, words) in tables.items():
+        words[:] = [addresses.get(f"{name}[{i}]", entry) for i, entry in enumerate(entries)]
+    return addresses
+
+
+def _table(entries: list[Any], name: str) -> AddressTable:
+    typed = [_typed(entry, f"{name}[{i}]", {".size": 8}) for i, entry in enumerate(entries)]
+    if not all(isinstance(entry, np.ndarray | np.integer) for entry in typed):
+        raise Error(f"{name} is a table of addresses, which holds arrays, None and integers")
+    plain = [entry if isinstance(entry, np.ndarray) else int(entry) % 2**64 for entry in typed]
+    return AddressTable(plain, np.zeros(len(plain), np.uint64))
 
 
 def _typed(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
@@ -87,8 +125,10 @@ def _typed(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
         return np.uint64(0)
     if isinstance(arg, np.ndarray) and arg.dtype.hasobject:
         raise Error(f"{name} is an array of Python objects; give it a numeric dtype")
-    if isinstance(arg, np.ndarray | np.generic | bytes) and not isinstance(arg, str):
+    if isinstance(arg, np.ndarray | np.generic | bytes | AddressTable) and not isinstance(arg, str):
         return arg
+    if isinstance(arg, list | tuple) and any(isinstance(each, np.ndarray) for each in arg):
+        return _table(list(arg), name)
     if not isinstance(arg, int | float):
         raise Error(
             f"{name} is a {type(arg).__name__}; give an array, a NumPy scalar, bytes or None"

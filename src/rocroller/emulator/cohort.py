@@ -107,5 +107,6 @@ class Findings:
         second = None if other is None else self.site(other)
         message = message.replace("{other}", str(second))
         finding = Finding(kind, message, self.site(address), self._launch.wave(wave), second)
+        finding.kernel = self._launch.kernel.name
         self._seen[kind, address, other] = finding
         self._report.findings.append(finding)

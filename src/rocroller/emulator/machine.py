@@ -23,6 +23,7 @@ from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import lds_races
 from rocroller.emulator.sanitizers.poison import Twin
 from rocroller.emulator.sanitizers.waits import Counters
+from rocroller.emulator.source import Source
 from rocroller.errors import Error
 
 _BATCH_LANES = 8192  # enough to hide NumPy's cost per call, and few enough to stay in cache
@@ -48,15 +49,18 @@ def run(
 
     `grid` counts workgroups, and `block` the work-items of one. `args` is the argument block in
     order: an array passes its address and is updated in place, None is a null pointer, a NumPy
-    scalar passes its value, and bytes go in as they are. `workgroups` lists the (x, y, z) to run,
-    if not all. A wave that executes `patience` instructions without reaching new global memory
-    is taken to be in an endless loop.
+    scalar passes its value, and bytes go in as they are. A list of arrays passes the address of a
+    table of their addresses. `workgroups` lists the (x, y, z) to run, if not all. A wave that
+    executes `patience` instructions without reaching new global memory is taken to be in an
+    endless loop.
     """
     launch = Dispatch(
         programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups
     )
     with np.errstate(all="ignore"):
-        return EmulatedGpu(launch, sanitize, patience).run()
+        report = EmulatedGpu(launch, sanitize, patience).run()
+    Source("", launch.program.code_object.data).locate(report.findings)
+    return report
 
 
 class EmulatedGpu:

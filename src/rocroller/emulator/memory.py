@@ -12,6 +12,7 @@ from rocroller.emulator.isa.registers import Array
 POISON = 0xFF
 # Each region has this many address bits to itself, so that no overrun reaches a neighbour.
 _REGION_BITS = 40
+_MOST_NAMES = 4  # in the name of a region
 
 
 class Bytes:
@@ -88,7 +89,8 @@ class GlobalMemory:
         addresses = {}
         for names in sorted(clusters, key=lambda names: list(arrays).index(names[0])):
             low, high = spans[names[0]][0], max(spans[name][1] for name in names)
-            region = self.add(" or ".join(names), _host_bytes(low, high), low % 256, True)
+            title = " or ".join(names if len(names) <= _MOST_NAMES else [names[0], "its aliases"])
+            region = self.add(title, host_bytes(low, high), low % 256, True)
             shift = region.start - low
             for name in names:
                 addresses[name] = arrays[name].__array_interface__["data"][0] + shift
@@ -113,7 +115,7 @@ def _span(array: Array) -> tuple[int, int]:
     return byte_bounds(array) if array.size else (array.__array_interface__["data"][0],) * 2
 
 
-def _host_bytes(low: int, high: int) -> Array:
+def host_bytes(low: int, high: int) -> Array:
     """The host's memory between two addresses. The caller keeps its owners alive."""
     if low == high:
         return np.empty(0, np.uint8)

@@ -18,16 +18,28 @@ _TRUNCATED = (
     (r"s_nop[ \t]+([^\n;/]+)", "s_nop's count", 15, 127),
 )
 _PLAIN_NUMBER = re.compile(r"(0x[0-9a-fA-F]+|[1-9]\d*|0)(\s+[a-z].*|\s*)")
+# Newer LLVMs, such as Triton's, spell the triple as `amdgpu9.42-amd-amdhsa-unknown`.
+_TRIPLE = re.compile(r'((?:\.amdgcn_target|amdhsa\.target:)\s+["\']?)[\w.]+-amd-amdhsa-\w*-')
+# A compiler's own line directives, and each of its DWARF sections up to whatever follows.
+_DEBUG_INFORMATION = re.compile(
+    r"^[ \t]*\.(loc|file)[ \t].*|^[ \t]*\.section[ \t]+\"?\.debug_.*"
+    r"(\n(?![ \t]*\.(section|text|data|rodata|amdgpu_metadata)\b).*)*",
+    re.MULTILINE,
+)
 
 
 def assemble(text: str, arch: str, line_info: bool = False) -> bytes:
     """Assemble and link `text` for `arch`, such as `gfx942` or `gfx90a:sramecc+:xnack-`.
 
-    `line_info` records each instruction's line, for `source_lines`.
+    `line_info` records each instruction's line in `text`, in place of any lines that a compiler
+    put there.
     """
     import tempfile
 
     chip, features = parse_target(arch)
+    text = _TRIPLE.sub(rf"\1{llvm.TRIPLE}--", text)
+    if line_info:
+        text = _DEBUG_INFORMATION.sub(lambda found: "\n" * found[0].count("\n"), text)
     tools = llvm.chosen_tools()
     command = _command(tools, chip, features)
     extra = ["-g"] if tools.is_llvm_mc else ["-debug-info-kind=limited", "-dwarf-version=4"]

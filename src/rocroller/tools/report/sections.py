@@ -104,7 +104,7 @@ def _resources(subject: Subject) -> Html | None:
     rows = [
         (what, kernel.metadata[key]) for key, what in _RESOURCES.items() if key in kernel.metadata
     ]
-    rows.append(("bytes of LDS", f"{kernel.descriptor.lds_bytes:,}"))
+    rows.append(("bytes of LDS", f"{kernel.descriptor.lds_bytes + subject.dynamic_lds:,}"))
     rows.append(("bytes of private memory", f"{kernel.descriptor.private_bytes:,}"))
     rows.append(("bytes of code", f"{len(kernel.code):,}"))
     occupancy = []

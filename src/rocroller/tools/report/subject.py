@@ -26,6 +26,7 @@ class Subject:
     sizes: Mapping[str, int] = field(default_factory=dict)
     estimate: Estimate | None = None
     why_not: str = ""
+    dynamic_lds: int = 0
 
     @staticmethod
     def of(
@@ -49,10 +50,10 @@ class Subject:
     def foreign(
         code: bytes, name: str, launch: tuple[Any, Any, Sequence[Any], int] | None
     ) -> Subject:
-        parsed, estimate = toolchain.read_code_object(code), None
+        parsed, estimate, dynamic_lds = toolchain.read_code_object(code), None, 0
         if launch:
             grid, block, args, dynamic_lds = launch
             estimate = emulator.estimate(code, grid, block, args, name, dynamic_lds)
         why_not = "Give a grid, a block and arguments to see a time, stalls and a roofline."
-        lines = listing(code, name)
-        return Subject(name, parsed.target, parsed.kernel(name), lines, None, {}, estimate, why_not)
+        kernel, lines = parsed.kernel(name), listing(code, name)
+        return Subject(name, parsed.target, kernel, lines, None, {}, estimate, why_not, dynamic_lds)

@@ -1,0 +1,76 @@
+"""Findings that an author has accepted: whole kinds, or the causes in a baseline file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rocroller import files
+from rocroller.emulator.causes import Cause, by_cause, count_places
+from rocroller.errors import Error
+from rocroller.formats import Format, malformed
+
+if TYPE_CHECKING:
+    from rocroller.emulator.report import Finding
+
+FORMAT = Format()
+KINDS = ("wait", "hazard", "erratum", "lds-race", "global-race", "bounds", "register", "undefined")
+_MARK = "rocroller_baseline"
+
+
+class Accepted:
+    """With `update`, whatever is found and not ignored joins the file at `path`."""
+
+    def __init__(
+        self, ignore: str | Iterable[str], path: files.StrPath | None, update: bool
+    ) -> None:
+        self._ignored, self._path, self._update = _kinds(ignore), path, update
+        if update and path is None:
+            raise Error("there is no baseline to update; name its file too")
+        self._places: dict[Cause, int] = {}
+        if path is not None and os.path.exists(path):
+            self._places = read(path)
+        elif path is not None and not update:
+            raise Error(
+                f"the baseline {path} does not exist; "
+                "make it with --update-baseline, or update_baseline=True"
+            )
+
+    def new(self, findings: list[Finding]) -> list[Finding]:
+        """The rest. A cause that has spread to more places is new at all of them."""
+        groups = by_cause(each for each in findings if each.kind not in self._ignored)
+        found = {cause: count_places(group) for cause, group in groups.items()}
+        grown = {cause: n for cause, n in found.items() if n > self._places.get(cause, 0)}
+        if self._update and self._path is not None:
+            self._places |= grown
+            _write(self._path, self._places)
+            return []
+        return [finding for cause in grown for finding in groups[cause]]
+
+
+def _kinds(names: str | Iterable[str]) -> set[str]:
+    words = ",".join([names] if isinstance(names, str) else map(str, names))
+    kinds = set(words.lower().replace("_", "-").replace(",", " ").split())
+    if unknown := kinds - set(KINDS):
+        raise Error(f"{min(unknown)!r} is no kind of finding; the kinds are {', '.join(KINDS)}")
+    return kinds
+
+
+def read(path: files.StrPath) -> dict[Cause, int]:
+    """In how many places each cause is accepted."""
+    with malformed(f"the baseline {path}"):
+        document = json.loads(files.read_text(path))
+        if not isinstance(document, dict) or _MARK not in document:
+            raise Error(f"{path} is not a baseline of findings; name another file")
+        entries = FORMAT.migrated(document, document[_MARK], path)["accepted"]
+        return {
+            Cause(each["kernel"], each["kind"], tuple(sorted(each["code"]))): int(each["places"])
+            for each in entries
+        }
+
+
+def _write(path: files.StrPath, places: dict[Cause, int]) -> None:
+    entries = [cause._asdict() | {"places": count} for cause, count in sorted(places.items())]
+    files.write(path, json.dumps({_MARK: FORMAT.version, "accepted": entries}, indent=2) + "\n")
