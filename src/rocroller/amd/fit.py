@@ -24,7 +24,7 @@ LEAST_DEQUANTISED = 8  # adjacent codes of one lane, so that they are whole byte
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next", "pad_a", "pad_b")
 _FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
-_FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k"}
+_FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k", "fixed_order"}
 
 
 def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Target) -> Solution:

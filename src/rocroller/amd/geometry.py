@@ -247,6 +247,8 @@ def geometry(dots: DotLoop, solution: Solution, target: Target) -> Geometry:
         tiles = len(dots.results) * math.prod(repeats)
         most = deepest_phase(instruction, target, tiles, sum(counts))
         block = math.gcd(dots.types.scaled_depth // instruction.k, k_steps)
+        if solution.fixed_order:  # where a sum is scaled must not depend on the tile's registers
+            most = block
         deeper = (n for n in range(step_size, most + 1, step_size) if block % n == 0)
         step_size = max(deeper, default=step_size)
     return Geometry(

@@ -72,9 +72,9 @@ def choose_kernel(
 
     The tuning table is asked for the problem's own sizes, and the chooser for the `typical` ones.
     """
-    if isinstance(given, Solution):
-        return build(given)
     command, target = problem.command, target_for(arch, problem.gpu)
+    if isinstance(given, Solution):
+        return build(choosing.stated(given, command, target, problem.sizes))
     tuned = () if given else choosing.tuned(command, target, problem.sizes)
     candidates = chain(tuned, choosing.chosen(command, target, typical, given))
     return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)

@@ -8,12 +8,16 @@ from dataclasses import fields, replace
 from importlib import import_module
 from typing import Any
 
-from rocroller.choose import direct, several
+from rocroller.choose import direct, ordered_rows, several
+from rocroller.choose.invariance import settled
+from rocroller.choose.order import Order
 from rocroller.command import AnyCommand, Attention, Command, Sorting
+from rocroller.command.tensor import USUAL_SIZE
 from rocroller.errors import Error, UnsupportedError
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
 
+_ALL = 1000  # of a short list
 _NO_PIPELINE = {"stages": 1, "prefetch": 0, "lds_prefetch": 0}
 # The families that have a short list of candidates: its module, and the sizes that it needs.
 _LISTED: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -40,7 +44,10 @@ def choose(
     sizes = {axis: int(sizes.get(axis, 1)) for axis in "bmnk"}
     if command.products:
         return shortlist(command, target, sizes, 1, fixed)[0]
-    return direct.choose(command, target, sizes, fixed)
+    _, fixed = settled(command, target, sizes, fixed)
+    return (ordered_rows if fixed.get("fixed_order") else direct).choose(
+        command, target, sizes, fixed
+    )
 
 
 def shortlist(
@@ -55,13 +62,14 @@ def shortlist(
 
     Their tiles have at most `most_results` elements, if there are any so small.
     """
+    order, fixed = settled(command, target, sizes, fixed or {})
     if not isinstance(command, Command):
-        return _listed(command, target, sizes, fixed or {})[:count]
+        return _listed(command, target, sizes, fixed, order)[:count]
     if target.is_amd:
         from rocroller.choose.amd.gemm import check, ranked
     else:
         from rocroller.choose.hopper.gemm import check, ranked
-    request = command, target, sizes, fixed or {}, count, most_results
+    request = command, target, sizes, fixed, count, most_results
     return several.ranked(ranked, check, *request) if command.products[1:] else ranked(*request)
 
 
@@ -77,7 +85,8 @@ def fallbacks(
     A smaller tile takes fewer registers, less LDS and less code, and spans fewer rows.
     """
     if not isinstance(command, Command):
-        yield from (x for x in _listed(command, target, sizes, fixed) if x != solution)
+        listed = shortlist(command, target, sizes, _ALL, fixed)
+        yield from (each for each in listed if each != solution)
         return
     if not command.products:
         if "tile" not in fixed:
@@ -100,13 +109,19 @@ def fallbacks(
 
 
 def _listed(
-    command: Attention | Sorting, target: Target, sizes: Mapping[str, int], fixed: Mapping[str, Any]
+    command: Attention | Sorting,
+    target: Target,
+    sizes: Mapping[str, int],
+    fixed: Mapping[str, Any],
+    order: Order,
 ) -> list[Solution]:
     """The family's candidates. Those that already have the `fixed` fields come first."""
     name = _LISTED[type(command)][0].format(maker="amd" if target.is_amd else "hopper")
     module = import_module(f"rocroller.choose.{name}")
     whole = {name: max(int(sizes.get(name, n)), 1) for name, n in command.usual_sizes.items()}
-    if not (found := module.candidates(command, target, whole)):
+    if 0 in order.tile:  # its queries are those of a tile for one long sequence
+        whole |= {"b": 1, "i": USUAL_SIZE}
+    if not (found := module.candidates(command, target, whole, order)):
         raise UnsupportedError(
             f"no attention kernel fits {target.name}; use smaller heads or pages"
         )

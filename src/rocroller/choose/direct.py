@@ -20,10 +20,10 @@ USUAL_THREADS, MOST_THREADS = 256, 512  # more would leave each too few register
 _LONGEST_TILE = 2**16
 _CROSSING_WIDTH = 32  # where a tensor is transposed, so that it too has neighbours in the tile
 _ROW_ACCESSES = 4  # that each thread of a row should have in flight
-_HEAD_BITS = 32 * 32  # of the loaded rows that a thread can keep beside its arithmetic
+HEAD_BITS = 32 * 32  # of the loaded rows that a thread can keep beside its arithmetic
 _LONG_EXPRESSION = 64  # operations, from which on arithmetic and not memory sets the time
 _LEAST_SHARE_BYTES = 2**13  # of a row, for one workgroup: an access for each of the most threads
-_CLUSTER_SHARE_BYTES = USUAL_THREADS * _HEAD_BITS // 8
+_CLUSTER_SHARE_BYTES = USUAL_THREADS * HEAD_BITS // 8
 _LINE_ACCESSES = 8  # that fill a cache line
 _RULE_OUT_TEAMS = ("tile", "waves", "workgroup_size", "persistent", "split_k", "split_in_cluster")
 
@@ -66,6 +66,9 @@ def choose(
 def smaller(solution: Solution, command: Command) -> Iterator[Solution]:
     """Tiles that span fewer lines of memory, and for reductions take fewer registers."""
     m, n, k = solution.tile
+    if solution.fixed_order:  # which the rest of the tile decides
+        yield from (replace(solution, tile=(m >> i, n, k)) for i in range(1, m.bit_length()))
+        return
     if command.reductions:
         while m * n > max(USUAL_THREADS, command.longest_block) * solution.split_k:
             m, n = (m, 1 << (n - 1).bit_length() - 1) if n > m else (m // 2, n)
@@ -131,7 +134,7 @@ def _cluster_threads(command: Command, share: int, threads: int) -> int:
 
 
 def _held_bytes(command: Command, width: int) -> int:
-    return width * _held_bits(command, 32) // (32 * 8)
+    return width * held_bits(command, 32) // (32 * 8)
 
 
 def _reads_rows_again(command: Command) -> bool:
@@ -166,7 +169,7 @@ def _rows_tile(
 ) -> tuple[int, tuple[int, int, int]]:
     """The threads, and a tile whose head holds the rows whole if registers can."""
     length, width = accesses.length, max(sizes["n"], 1)
-    most_steps = max(_HEAD_BITS // _held_bits(command, length), 1)
+    most_steps = max(HEAD_BITS // held_bits(command, length), 1)
     share = min(_ROW_ACCESSES * accesses.whole, most_steps * length)
     row_threads = power_of_two_from(ceil_div(width, share))
     most_threads = power_of_two_from(ceil_div(width, accesses.whole))
@@ -184,7 +187,7 @@ def _rows_tile(
     return threads, (rows, step * steps, step * (2 * accesses.whole // length if rows == 1 else 1))
 
 
-def _held_bits(command: Command, length: int) -> int:
+def held_bits(command: Command, length: int) -> int:
     """Of one access to each tensor that is reduced. Others, such as a weight, only pass through."""
     reduced = {node.source for node in in_order(command.reductions)}
     held = [tensor for tensor in command.inputs if tensor in reduced and "n" in tensor.axes]

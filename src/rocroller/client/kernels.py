@@ -61,6 +61,7 @@ def recipe(given: Mapping[str, Any]) -> KernelRecipe:
         result = _chosen(options, flags, command)
     else:
         solution = tuning.stated(options, command, target)
+        solution = choosing.stated(solution, command, target, problem.sizes(options))
         spelled = tuning.as_options(solution, command, target)
         settled = ("wave_m", "wave_n", "wave_k", "wave_b", "prefetchMixMemOps", "streamK")
         result = KernelRecipe(

@@ -23,7 +23,7 @@ from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import Int
 from rocroller.program.ir import Loop, Program, Store, Trip, axes_of, roots_of
-from rocroller.program.layouts import MAX_TEAM, thread_layout
+from rocroller.program.layouts import FIXED_LENGTH, MAX_TEAM, thread_layout
 from rocroller.program.runs import runs_of
 from rocroller.program.work import WorkSchedule
 from rocroller.solution import Solution
@@ -54,7 +54,7 @@ def lower_direct(
     work = WorkSchedule(solution, program.items, 1, units, machine.host, size, program.ends)
     in_workspace = WorkspaceTeam(machine, size, work) if size > 1 and not team else None
     team = team or in_workspace
-    lowering = _Statements(machine, program, size, team, repeats=work.loops)
+    lowering = _Statements(machine, program, size, team, work.loops, solution.fixed_order)
 
     def run(worker: Int, index: Int) -> None:
         with machine.section("one tile"):
@@ -92,10 +92,18 @@ def _check_split(program: Program, size: int) -> None:
 
 class _Statements:
     def __init__(
-        self, machine: Machine, program: Program, size: int, team: Team | None, repeats: bool
+        self,
+        machine: Machine,
+        program: Program,
+        size: int,
+        team: Team | None,
+        repeats: bool,
+        fixed_order: bool,
     ) -> None:
         self._machine, self._program, self._repeats = machine, program, repeats
-        self._layout = thread_layout(program, machine.threads, size)
+        reduced = (node.source.span.axis for node in program.nodes if node.op == "reduce")
+        self._fixed_axis = next(reduced, None) if fixed_order else None
+        self._layout = thread_layout(program, machine.threads, size, self._fixed_axis)
         self.merger = Merger(machine, self._layout, team)
 
     def run(self, indices: Indices) -> None:
@@ -132,7 +140,12 @@ class _Statements:
                 and not any(_is_due(each, values) for each in in_order(node.args, values.holds))
             ]
             self._keep_shared(values, [node.args[0] for node in alike], [*axes, span.axis])
-            parts = within_thread(values, alike, self._program.alignment(span))
+            aligned_to = self._program.alignment(span)
+            if (
+                self._fixed_axis and aligned_to < FIXED_LENGTH
+            ):  # a mask for a few would regroup them
+                aligned_to = 1
+            parts = within_thread(values, alike, aligned_to)
             if not (loop and loop.merge and span.axis == loop.span.axis):
                 parts = self._whole(alike, parts, is_repeated=self._repeats or loop is not None)
             define(values, alike, parts)

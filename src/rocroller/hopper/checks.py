@@ -18,10 +18,11 @@ from rocroller.target import Target, check_fp8_encoding
 # Types that can meet in a product, and its accumulator.
 _FAMILIES = (({f16}, f32), ({bf16}, f32), ({fp8, bf8}, f32), ({i8, u8}, i32), ({f32}, f32))
 _PRODUCT_FIELDS = {"tile", "waves", "instruction", "stages", "ping_pong", "store_lds", "cluster"}
-_PRODUCT_FIELDS |= {"pad_a", "pad_b"}
+_PRODUCT_FIELDS |= {"pad_a", "pad_b", "fixed_order"}
 _ORDER_FIELDS = {"launch_next", "group_axis", "group_size", "persistent", "workgroups"}
 _SCHEDULE_FIELDS = _ORDER_FIELDS | {"split_in_cluster", "split_k", "stream_k"}
 FIELDS_WITHOUT_DOTS = _ORDER_FIELDS | {"tile", "waves", "split_k", "split_in_cluster"}
+FIELDS_WITHOUT_DOTS |= {"fixed_order"}
 
 
 def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:

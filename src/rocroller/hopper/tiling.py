@@ -140,6 +140,8 @@ class Tiling:
         """
         if not self.takes_codes or self.copies or self.cluster[self.row_axis] > 1:
             return False
+        if self.solution.fixed_order:  # since each wgmma would then sum other k than in a wide tile
+            return False
         are_nibbles = all(x.window.tensor.dtype.bits == 4 for x in self._factors(self.row_axis))
         are_along_k = all(self._inner(x) == self.k for x in self._factors(self.column_axis))
         return are_nibbles and are_along_k and self.tile[self.column_axis] <= MOST_INTERLEAVED

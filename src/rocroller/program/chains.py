@@ -14,7 +14,7 @@ The accumulator starts from zero, and weights are narrowed from an f32 that is u
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
 from rocroller.program.ir import InBlocks, Loop, Program, Span, Store, Trip, Window, axes_of
 
 LEAST_SHARE = 256  # positions of the loop that are worth a workgroup of their own
+FIXED_SHARE = 512  # the same in a fixed order, where even a large batch has to be split
 
 
 class Paging(NamedTuple):
@@ -109,6 +110,7 @@ class Trips:
     early: Int  # edge trips that lie before the plain ones
     plain: Int
     extent: int
+    is_backwards: bool = False  # then none is early
 
     @property
     def edge(self) -> Int:
@@ -119,32 +121,42 @@ class Trips:
         first, count, early, plain = map(
             materialize, (self.first, self.count, self.early, self.plain)
         )
-        return Trips(first, count, early, plain, self.extent)
+        return replace(self, first=first, count=count, early=early, plain=plain)
 
     def start(self, turn: Int) -> Int:
         """Where along the loop's axis the trip starts that runs in this turn."""
+        if self.is_backwards:
+            return self.first + maximum(self.count - 1 - turn, 0) * self.extent
         late = select(less(turn, self.edge), turn + self.plain, turn - self.edge + self.early)
         return self.first + maximum(select(less(turn, self.early), turn, late), 0) * self.extent
 
 
-def share_of(loop: Loop, bind: Callable[[Int], Int], part: Int, parts: Int) -> tuple[Trips, Int]:
+def share_of(
+    loop: Loop, bind: Callable[[Int], Int], part: Int, parts: Int, fixed_order: bool = False
+) -> tuple[Trips, Int]:
     """The trips of one of an item's `parts`, and how many of those take part. At least one does.
 
     The device alone may know the loop's length, so it is cut there. A part that takes part may
     still have no trip.
+
+    In a `fixed_order` the trips run from the last to the first. A row then meets its own in the
+    same order whichever of them are edge trips for its tile, and the others change no bit of it.
     """
     extent, count = loop.span.extent, bind(loop.trip_count)
     first: Int = 0
     sharers: Int = 1
     stop = count
     if parts != 1:
-        least = ceil_div(LEAST_SHARE, extent)
+        least = ceil_div(FIXED_SHARE if fixed_order else LEAST_SHARE, extent)
         run = maximum((count + maximum(parts - 1, 0)) // parts, least)
         first = minimum(part * run, count)
         stop, sharers = minimum(first + run, count), minimum(parts, ceil_div(count, least))
     low, high = (minimum(maximum(bind(x), first), stop) for x in loop.plain_trips)
     own, early, plain = (maximum(x, 0) for x in (stop - first, low - first, high - low))
-    return Trips(bind(loop.first) + first * extent, own, early, plain, extent), maximum(sharers, 1)
+    if fixed_order:  # early edge trips now come last, so those between must be edge trips too
+        early, plain = 0, select(less(0, early), 0, plain)
+    start = bind(loop.first) + first * extent
+    return Trips(start, own, early, plain, extent, fixed_order), maximum(sharers, 1)
 
 
 def chain_of(program: Program) -> Chain | None:

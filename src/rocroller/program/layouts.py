@@ -11,6 +11,7 @@ from rocroller.program.ir import Program, axes_of
 
 ACCESS_BITS = 128  # the widest load or store of one thread
 MAX_THREAD_ELEMENTS = 1024
+FIXED_LENGTH = 8  # neighbours in a row that a thread has in a fixed order, whatever their type
 MAX_TEAM = 64  # workgroups that share one row
 _BLOCK_LANES = 32  # the most threads that share a block: a wave of any chip has so many
 
@@ -34,22 +35,29 @@ def _least_length(program: Program) -> int:
     return max([1, *groups, *(each.block // _BLOCK_LANES for each in program.block_reductions)])
 
 
-def thread_layout(program: Program, threads: int, team: int = 1) -> Layout:
+def thread_layout(
+    program: Program, threads: int, team: int = 1, fixed_axis: str | None = None
+) -> Layout:
     """Threads lie along the fast axis, and those that it has no room for along the next.
 
     The workgroups of a `team` take turns along the axes that items are not dealt along.
+    A `fixed_axis` stands for the fast one, and no tensor's type or layout changes how it is dealt.
     """
     members = {axis: 1 if axis in program.items else team for axis in program.extents}
     if any(program.extents[axis] % count for axis, count in members.items()):
         raise Error(f"{team} workgroups cannot share this tile; make its n and k multiples of that")
     extents = {axis: program.extents[axis] // count for axis, count in members.items()}
-    along = _apart_from_fast_axis(program)
+    along = (
+        _apart(program, [fixed_axis, *extents]) if fixed_axis else _apart_from_fast_axis(program)
+    )
     down = _apart(program, [axis for axis in extents if axis not in along])
     common = math.gcd(*(extents[axis] for axis in along)) or 1
-    length = largest_power_of_two(common, access_length(program))
+    length = largest_power_of_two(common, FIXED_LENGTH if fixed_axis else access_length(program))
     height = math.gcd(*(extents[axis] for axis in down)) or 1
     # Shorter accesses are better than idle threads.
-    while length > _least_length(program) and common * height // length < threads:
+    while (
+        not fixed_axis and length > _least_length(program) and common * height // length < threads
+    ):
         length //= 2
     width = math.gcd(common // length, threads)
     lines = math.gcd(height, threads // width)

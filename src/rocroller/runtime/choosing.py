@@ -8,6 +8,7 @@ from typing import Any
 
 from rocroller import logs, settings, trace
 from rocroller.choose.chooser import choose, fallbacks
+from rocroller.choose.invariance import in_fixed_order
 from rocroller.command import AnyCommand
 from rocroller.contract import shape_predicates
 from rocroller.errors import Error, InternalError, OutOfRegistersError
@@ -24,7 +25,25 @@ _TRIES_OF_ONE_TILE = 2  # with its pipeline, and without
 
 
 def tuned(command: AnyCommand, target: Target, sizes: Mapping[str, int]) -> Iterator[Solution]:
-    """The tuning table's Solution for this very device, or else that for the whole chip."""
+    """The tuning table's Solution, unless the settings rule it out."""
+    for solution in _in_table(command, target, sizes):
+        try:
+            yield stated(solution, command, target, sizes)
+        except Error as error:
+            logs.write("verbose", f"the tuning table's {solution} is passed over: {error}")
+
+
+def stated(
+    solution: Solution, command: AnyCommand, target: Target, sizes: Mapping[str, int]
+) -> Solution:
+    """A whole Solution that the chooser did not pick, as the settings need it."""
+    if settings.get("batch_invariant"):
+        return in_fixed_order(solution, command, target, sizes)
+    return solution
+
+
+def _in_table(command: AnyCommand, target: Target, sizes: Mapping[str, int]) -> Iterator[Solution]:
+    """The entry for this very device, or else that for the whole chip."""
     whole = lookup(target.arch)
     if found := tuning_table.tuned(command, target, sizes):
         yield found
@@ -42,6 +61,12 @@ def chosen(
     """The chooser's Solution, then ever smaller ones. `fixed` fields are kept."""
     if scheduler := settings.get("scheduler"):
         fixed = {"scheduler": scheduler, **fixed}
+    if settings.get("batch_invariant"):
+        if not fixed.get("fixed_order", True):
+            raise Error(
+                "batch_invariant needs fixed_order; leave the field out, or the setting off"
+            )
+        fixed = {**fixed, "fixed_order": True}
     sizes = dict.fromkeys("bmnk", 1) | dict(sizes)
     with trace.range("choose"):
         first = _first_choice(command, target, tuple(sizes.items()), tuple(fixed.items()))

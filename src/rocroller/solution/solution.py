@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
+from rocroller import settings
 from rocroller.errors import Error
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ class Solution:
             registers, and are made during the next tile's products.
         stagger: On AMD, adjacent tiles start at so many different places along K, which spreads
             their loads over the memory's channels.
+        fixed_order: Let no sum's order depend on a tile's rows, on an alignment or on the other
+            tensors' types. As a field to keep, it has the chooser pick for batch invariance.
     """
 
     tile: tuple[int, int, int] = (64, 64, 64)
@@ -127,6 +130,7 @@ class Solution:
     stagger: int = 1
     pad_a: bool = False
     pad_b: bool = False
+    fixed_order: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -150,6 +154,8 @@ class Solution:
         """
         from rocroller.choose.chooser import choose
 
+        if settings.get("batch_invariant"):
+            fixed = {"fixed_order": True, **fixed}
         return choose(command, arch, sizes, fixed)
 
     def changed(self) -> list[str]:

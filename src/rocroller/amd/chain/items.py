@@ -69,7 +69,8 @@ class ChainItems:
         with wave.section("prologue"):
             indices = item_indices(self._machine, chain.program, place)
             parts = work.peers(tile)[1] if work.shares_tiles else 1
-            trips, sharers = share_of(chain.loop, indices.bind, part, parts)
+            is_fixed = plan.solution.fixed_order
+            trips, sharers = share_of(chain.loop, indices.bind, part, parts, is_fixed)
             sharers = wave.materialize(sharers)
             trips = trips.computed(wave.materialize)
             with wave.when(less(part, sharers) if work.shares_tiles else 1):

@@ -21,6 +21,7 @@ from rocroller.target import MatrixInstruction, Target, check_fp8_encoding
 _FIELDS = {"tile", "waves", "instruction", "load_a", "load_b", "stages", "lds_prefetch"}
 _FIELDS |= {"ping_pong", "scheduler", "group_axis", "group_size", "xcds", "split_k"}
 _FIELDS |= {"persistent", "workgroups", "nontemporal_a", "nontemporal_b", "store_lds"}
+_FIELDS |= {"fixed_order"}
 
 
 @dataclass(frozen=True)

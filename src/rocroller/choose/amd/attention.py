@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rocroller.amd.asm.isa import FILE_REGISTERS
 from rocroller.amd.chain.plan import ChainPlan, plan_chain
 from rocroller.choose.fitting import first_that_fit
+from rocroller.choose.order import FREE, Order
 from rocroller.command import Attention
 from rocroller.command.node import in_order
 from rocroller.errors import Error
@@ -75,7 +76,9 @@ class _Shape(NamedTuple):
     keys: int
 
 
-def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> list[Solution]:
+def candidates(
+    command: Attention, target: Target, sizes: Mapping[str, int], order: Order = FREE
+) -> list[Solution]:
     """The best first. Later ones need fewer registers, and the last the fewest."""
     batch, kv = max(sizes["b"], 1), max(sizes["kv"], 1)
     queries = max(ceil_div(sizes["i"], batch) if command.pages else sizes["i"], 1)
@@ -86,21 +89,37 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
     offered = (
         (*_PING_PONG, *_PLAIN) if target.accumulators == "unified" and not is_small else _PLAIN
     )
-    designs = [design for design in offered if design.rows <= rows]
+    in_order = (_in_order(design, order) for design in offered if design.rows <= rows)
+    designs = list(dict.fromkeys(in_order))
 
     def complete(design: _Design, group: int = shape.group) -> Solution:
         solution = _solution(design, shape._replace(group=group))
+        solution = replace(solution, instruction=order.fields.get("instruction"))
+        if not order.allows_tile(solution):
+            raise Error(
+                f"for batch invariance, a window over heads of {command.depths} on {target.name} "
+                f"needs pages in multiples of {design.keys} slots; use those"
+            )
         chain = chain_of(program_for(command, solution.tile))
         assert chain
         plan = plan_chain(chain, solution, target)
-        if design not in _PLAIN[-2:] and not _has_registers(plan, command):
+        if design.waves != _PLAIN[-1].waves and not _has_registers(plan, command):
             raise Error(f"heads of {command.depths} leave {target.name} too few registers")
-        return plan_chain(chain, _scheduled(plan, command, shape), target).solution
+        return plan_chain(chain, _scheduled(plan, command, shape, order), target).solution
 
     best = first_that_fit(designs, complete, _MOST_CANDIDATES - 1)
     if shape.group > 1 and command.inputs:  # a mask's heads may lie too far apart for one tile
-        best = [*best, *first_that_fit(designs, lambda design: complete(design, 1), 1)]
+        with suppress(Error):
+            best = [*best, *first_that_fit(designs, lambda design: complete(design, 1), 1)]
     return list(dict.fromkeys([*best, *first_that_fit(designs[::-1], complete, 1)]))
+
+
+def _in_order(design: _Design, order: Order) -> _Design:
+    """With the keys of an Order, and enough rows in each wave for its instruction."""
+    size = order.fields.get("instruction", (_LEAST_ROWS,))[0]
+    rows, (down, across) = max(design.rows, size), design.waves
+    waves = min(down, rows // size), across
+    return design._replace(rows=rows, keys=order.entry(1, design.keys), waves=waves)
 
 
 def _solution(design: _Design, shape: _Shape) -> Solution:
@@ -131,7 +150,7 @@ def _has_registers(plan: ChainPlan, command: Attention) -> bool:
     return needed <= min(geometry.target.register_budget(plan.threads), FILE_REGISTERS)
 
 
-def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
+def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape, order: Order) -> Solution:
     solution, target = plan.solution, plan.geometry.target
     queries, _, heads = solution.tile
     tiles, blocks = ceil_div(shape.group, heads), ceil_div(shape.queries, queries)
@@ -145,8 +164,9 @@ def _scheduled(plan: ChainPlan, command: Attention, shape: _Shape) -> Solution:
     if command.pages and blocks == 1 and plan.geometry.waves < 8:
         most = _MOST_ROUNDS * target.compute_units // items
         splits = max(splits, min(keys // _LONGEST_SHARE, most))
+    splits = order.fields.get("split_k", min(splits, _MOST_SPLITS))
     if splits > 1:
-        return replace(solution, split_k=min(splits, _MOST_SPLITS))
+        return replace(solution, split_k=splits)
     is_triangle = command.causal and not command.pages and not command.window and blocks > 1
     if is_triangle and items > target.compute_units:
         solution = replace(solution, persistent=True, workgroups=_ONE_PAIR_EACH)

@@ -17,6 +17,7 @@ from rocroller.amd.fit import (
     takes_whole_blocks,
 )
 from rocroller.choose.amd.columns import Column, Columns
+from rocroller.choose.amd.orders import tile_depth
 from rocroller.choose.amd.request import LINE_BYTES, Request
 from rocroller.target import MatrixInstruction
 from rocroller.target.record import WORKGROUP_SIMDS
@@ -40,6 +41,8 @@ ROW_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
 PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
 # A wave that scales its sums and quantises long blocks has no registers for early reads.
 _LEAN_PIPELINE = (2, 1, 0)
+# With shallow K tiles and no split, only these keep enough loads in flight for few rows.
+_DEEP_PIPELINES = ((12, 12, 1), (2, 12, 1), (8, 8, 1), (2, 8, 1))
 
 _GRIDS_OF_FOUR = ((2, 2), (1, 4), (4, 1))
 _TINY_TILE = 2**10  # results, which one wave can make alone
@@ -134,6 +137,8 @@ def ideal_designs(request: Request, tiles: Tiles) -> Designs:
     for operand in request.operands:
         if operand.dequantising:  # its narrow rows too should take whole cache lines
             depth = np.maximum(depth, 8 * LINE_BYTES // operand.bits)
+    if request.has_fixed_order:
+        depth = tile_depth(request) * one
     return Designs(
         tiles.m,
         tiles.n,
@@ -191,6 +196,8 @@ def _wave_grids(request: Request) -> list[tuple[int, ...]]:
 def _depths(request: Request) -> list[int]:
     if tile := request.fixed.get("tile"):
         return [tile[2]]
+    if request.has_fixed_order:
+        return [tile_depth(request)]
     widths = [request.widest_bits]
     if request.dequantises:  # the weights' rows count too, though they are narrower
         widths += [each.bits for each in request.operands if each.dequantising]
@@ -205,13 +212,14 @@ def _pipelines(request: Request) -> list[tuple[int, int, int]]:
     fixed, ping_pong = request.fixed, request.fixed.get("ping_pong")
     is_crowded = request.types.scaled_depth and request.command.longest_block > 1
     offered = (*PIPELINES, _LEAN_PIPELINE) if is_crowded else PIPELINES
+    deep = _DEEP_PIPELINES if request.has_fixed_order else ()
     pipelines = dict.fromkeys(
         (
             fixed.get("stages", stages),
             fixed.get("prefetch", prefetch),
             fixed.get("lds_prefetch", 0 if ping_pong else lds_prefetch),
         )
-        for stages, prefetch, lds_prefetch in offered
+        for stages, prefetch, lds_prefetch in (*deep, *offered)
     )
     double_buffered = [pipeline for pipeline in pipelines if pipeline[0] > 1]
     return double_buffered if ping_pong and double_buffered else list(pipelines)

@@ -128,6 +128,10 @@ class Request:
         return not (is_bound or operand.is_scale)
 
     @property
+    def has_fixed_order(self) -> bool:
+        return bool(self.fixed.get("fixed_order"))
+
+    @property
     def must_overlap(self) -> bool:
         return bool(self.fixed.get("overlap_tiles") or self.fixed.get("deferred_stores"))
 

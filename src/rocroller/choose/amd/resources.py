@@ -254,6 +254,7 @@ def _fragments(request: Request, designs: Designs) -> _Fragments:
     if depth := request.types.scaled_depth:
         along_m, along_n = _repeats(designs, "m"), _repeats(designs, "n")
         most = deepest_phase(instruction, request.target, along_m * along_n, along_m + along_n)
+        most = np.inf if request.has_fixed_order else most
         steps = np.minimum(2 ** np.floor(np.log2(np.maximum(most, 1))), depth / instruction.k)
         reads = np.maximum(np.minimum(reads, k_steps / steps), 1)
     # Two sets of registers take turns, unless the unrolled loop has an odd number of reads.

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from rocroller.choose.order import FREE, Order
 from rocroller.command import Attention
 from rocroller.command.attention import position
 from rocroller.command.node import in_order
@@ -44,7 +45,9 @@ class _Shape(NamedTuple):
         return max(self.sequences * self.kv_heads * self.head_tiles(solution) * blocks, 1)
 
 
-def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> list[Solution]:
+def candidates(
+    command: Attention, target: Target, sizes: Mapping[str, int], order: Order = FREE
+) -> list[Solution]:
     """The best first. Each design comes with the longest trip that fits it."""
     sequences, keys = sizes["b"], min(sizes["j"], command.window or sizes["j"])
     queries = ceil_div(sizes["i"], max(sequences, 1)) if command.pages else sizes["i"]
@@ -55,10 +58,12 @@ def candidates(command: Attention, target: Target, sizes: Mapping[str, int]) -> 
     found = []
     for design in _designs(command, shape, target):
         band = max(_KEPT_BYTES // head_bytes, 1) * shape.head_tiles(design)
-        splits = _splits(command, shape, design, target)
-        order = replace(design, group_size=min(band, 2**20), split_k=splits, persistent=splits == 1)
+        splits = order.fields.get("split_k") or _splits(command, shape, design, target)
+        dealt = replace(design, group_size=min(band, 2**20), split_k=splits, persistent=splits == 1)
         for count in (count for count in _KEYS if count <= design.tile[1]):
-            solution = replace(order, tile=(design.tile[0], count, design.tile[2]))
+            solution = replace(dealt, tile=(design.tile[0], count, design.tile[2]))
+            if not order.allows_tile(solution):
+                continue
             with suppress(Error):
                 chain = chain_of(program_for(command, solution.tile))
                 assert chain

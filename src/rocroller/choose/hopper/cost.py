@@ -115,6 +115,7 @@ class GemmShape(NamedTuple):
     gathers: bool = False  # by asynchronous copies
     by_columns: bool = False  # whether the groups' matrices are contiguous along n
     quantises: bool = False  # whether their epilogue does
+    fixed_order: bool = False
 
     @staticmethod
     def of(command: Command, target: Target, sizes: Mapping[str, int]) -> GemmShape:
@@ -177,7 +178,7 @@ class GemmShape(NamedTuple):
     def interleaves(self, candidate: Candidate) -> bool:
         if self.weights is None or self.code_bits != 4 or candidate.cluster[self.weights] > 1:
             return False
-        return candidate.tile[1 - self.weights] <= MOST_INTERLEAVED
+        return not self.fixed_order and candidate.tile[1 - self.weights] <= MOST_INTERLEAVED
 
     @property
     def needs_same_places(self) -> bool:

@@ -79,7 +79,9 @@ def ranked_by(
     most_results: float = math.inf,
     parts: tuple[int, int] = (1, 1),
 ) -> list[Solution]:
-    problem = GemmShape.of(command, target, sizes)
+    problem = GemmShape.of(command, target, sizes)._replace(
+        fixed_order=bool(fixed.get("fixed_order"))
+    )
     every = candidates(problem, fixed, parts)
     small = [each for each in every if each.area <= most_results]
     in_order = sorted(small or every, key=lambda each: problem.cycles(each, rates))
@@ -92,10 +94,11 @@ def candidates(
     kept = {name: value for name, value in fixed.items() if name in Candidate._fields}
     if fixed.get("persistent") or fixed.get("stream_k", "None") != "None":
         kept.setdefault("split_k", 1)
+    prune = not kept or (problem.fixed_order and kept.keys() == {"split_k"})
     found = [
         each._replace(pad_a=pads[0], pad_b=pads[1]) if any(pads) else each
         for pads in _paddings(problem, kept)
-        for each in _candidates(problem.padded(pads), prune=not kept)
+        for each in _candidates(problem.padded(pads), prune)
         if not any(pads) or _suits_padding(each, problem)
     ]
     for name, value in kept.items():  # candidates that were made for a value suit it best

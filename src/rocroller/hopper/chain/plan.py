@@ -29,7 +29,7 @@ _REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32)}  # by the consumers
 _REGISTERS_BESIDE_COPIES = {1: (255, 0), 2: (224, 56), 3: (152, 56)}
 _SPARE_REGISTERS = 32
 _FIELDS = {"tile", "waves", "stages", "ping_pong", "interleave", "load_a", "launch_next"}
-_FIELDS |= {"group_axis", "group_size", "persistent", "workgroups", "split_k"}
+_FIELDS |= {"group_axis", "group_size", "persistent", "workgroups", "split_k", "fixed_order"}
 
 
 class Staged(NamedTuple):

@@ -90,7 +90,8 @@ class Items:
         machine, chain = self._machine, self._plan.chain
         tile, part = map(machine.materialize, (number // self.parts, number % self.parts))
         indices = item_indices(machine, chain.program, self._work.coordinates(tile))
-        trips, sharers = share_of(chain.loop, indices.bind, part, self.parts)
+        is_fixed = self._plan.solution.fixed_order
+        trips, sharers = share_of(chain.loop, indices.bind, part, self.parts, is_fixed)
         return ChainItem(tile, part, sharers, trips.computed(machine.materialize), indices)
 
     def draw(self) -> Int:
