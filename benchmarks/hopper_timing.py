@@ -106,18 +106,23 @@ def is_right(problem, kernel):
 
 
 def microseconds(problem, kernels, turn_seconds):
-    """Each kernel replays alone for a turn, in the order ABBA, after a turn that heats the card."""
     arrays = _arrays(problem)
     kernels = [_loaded.pop((problem, kernel.solution), kernel) for kernel in kernels]
     functions = [functools.partial(kernel, out=arrays.out) for kernel in kernels]
+    return in_turns(functions, arrays.inputs, turn_seconds)
+
+
+def in_turns(functions, inputs, turn_seconds):
+    """The microseconds of a call of each function. Each replays alone for a turn, in the order
+    ABBA, after a turn that heats the card."""
     for function in functions:
-        function(*arrays.inputs[0])
-    trial = _capture(functions[0], arrays.inputs, len(arrays.inputs))
+        function(*inputs[0])
+    trial = _capture(functions[0], inputs, len(inputs))
     rotation = _replay(trial, 3)
     rotations = math.ceil(GRAPH_SECONDS / rotation)
-    calls = rotations * len(arrays.inputs)
+    calls = rotations * len(inputs)
     replays = max(round(turn_seconds / (rotations * rotation)), 3)
-    entries = [(_capture(function, arrays.inputs, calls), []) for function in functions]
+    entries = [(_capture(function, inputs, calls), []) for function in functions]
     _replay(entries[0][0], 2 * replays)
     for graph, turns in [*entries, *reversed(entries)]:
         turns.append(_replay(graph, replays) / calls)
