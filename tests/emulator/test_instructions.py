@@ -39,6 +39,14 @@ CASES = [
     ("v_mov_b32 v3, 0; v_mov_b32 v4, 9; global_atomic_inc v2, v3, v4, s[10:11] sc0", LANE % 10),
     ("v_mov_b32 v4, 7; s_set_gpr_idx_on 2, gpr_idx(SRC0); v_mov_b32 v2, v2; s_set_gpr_idx_off",
      0 * LANE + 7),
+    ("v_add_co_u32 v3, vcc, -9, v0; v_addc_co_u32 v2, vcc, 0, v2, vcc", 99 + (LANE > 8)),
+    ("v_cvt_off_f32_i4 v2, v0", (((LANE & 15 ^ 8) - 8) / 16).astype("f4").view("u4")),
+    ("v_cvt_f32_u32 v3, v0; v_mul_f32 v3, 4.5, v3; v_cvt_pk_u8_f32 v2, v3, 2, v2",
+     np.rint(4.5 * LANE).clip(0, 255).astype(int) << 16 | 99),
+    ("s_setvskip 6, 1; v_mov_b32 v2, 1; ds_read_b32 v2, v1; s_setvskip 6, 3; v_add_u32 v2, v0, v2",
+     LANE + 99),
+    ("s_memtime s[12:13]; s_nop 0; s_memtime s[14:15]; s_waitcnt lgkmcnt(0);"
+     "s_sub_u32 s12, s14, s12; v_mov_b32 v2, s12", 0 * LANE + 8),
 ]
 # fmt: on
 

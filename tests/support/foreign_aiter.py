@@ -14,35 +14,42 @@ BF16 = ml_dtypes.bfloat16
 FAMILIES = ("bf16gemm", "i8gemm", "fp8gemm_blockscale", "f4gemm")
 
 
-def code_objects():
+def find(pattern):
+    """The files under `hsa/` that match."""
     root = os.environ.get("ROCROLLER_AITER_DIR")
     folders = [Path(root, hsa) for hsa in (".", "hsa")] if root else []
-    return sorted(
-        path
-        for folder in folders
-        for arch in ("gfx942", "gfx950")
-        for family in FAMILIES
-        for path in (folder / arch / family).glob("*.co")
-    )
+    return sorted(path for folder in folders for path in folder.glob(pattern))
 
 
-def _launch(code_object, grid, fields):
-    """Each field starts a 16-byte slot, given by its offset."""
-    declared = toolchain.read_code_object(code_object).kernel().metadata[".args"][-1]
-    size, args = declared[".offset"] + declared[".size"], []
-    for offset in range(0, size, 16):
-        value = fields.get(offset, 0)
-        if isinstance(value, np.ndarray):
+def code_objects():
+    folders = [f"{arch}/{family}" for arch in ("gfx942", "gfx950") for family in FAMILIES]
+    return sorted(path for folder in folders for path in find(f"{folder}/*.co"))
+
+
+def in_slots(fields):
+    """Each field starts a 16-byte slot."""
+    args = []
+    for value in fields:
+        if value is None or isinstance(value, np.ndarray):
             args += [value, bytes(8)]
         else:
             args += [np.float32(value) if isinstance(value, float) else np.int32(value), bytes(12)]
-    return emulator.run(code_object, grid, 256, args)
+    return args
+
+
+def _launch(code_object, grid, fields):
+    """`fields` are given by their offsets."""
+    declared = toolchain.read_code_object(code_object).kernel().metadata[".args"][-1]
+    offsets = range(0, declared[".offset"] + declared[".size"], 16)
+    return emulator.run(code_object, grid, 256, in_slots(fields.get(each, 0) for each in offsets))
+
+
+def shuffled(b):
+    return b.view(np.uint8).reshape(len(b) // 16, 16, -1, 16).swapaxes(1, 2).copy()
 
 
 def _shuffled(b, name):
-    if not re.search(r"_b(pre)?shuffle", name.lower()):
-        return b
-    return b.view(np.uint8).reshape(len(b) // 16, 16, -1, 16).swapaxes(1, 2).copy()
+    return shuffled(b) if re.search(r"_b(pre)?shuffle", name.lower()) else b
 
 
 def _shuffled_scales(scales):
@@ -51,16 +58,15 @@ def _shuffled_scales(scales):
     return digits.transpose(0, 3, 5, 2, 4, 1).reshape(padded.shape)
 
 
-def _bf16(code_object, name, random, tile_m, tile_n, m, n, k):
-    slices = 2 if "clean" in name else 1
+def _bf16(code_object, name, random, tile_m, tile_n, m, n, k, out=np.float32, slices=2):
+    slices, row = slices if "clean" in name else 1, n * np.dtype(out).itemsize
     a, b = (random.integers(-3, 4, (rows, k)).astype(BF16) for rows in (m, n))
     bias, has_bias = random.integers(-3, 4, n).astype(BF16), "splitk" in name
-    d, semaphores = np.full((m, n), 7, np.float32), np.zeros(1024, np.uint32)
-    fields = {0: d, 32: a, 48: _shuffled(b, name), 64: 1.0, 96: 4 * n, 128: 4 * n, 160: 2 * k}
+    d, semaphores = np.full((m, n), 7, out), np.zeros(1024, np.uint32)
+    fields = {0: d, 32: a, 48: _shuffled(b, name), 64: 1.0, 96: row, 128: row, 160: 2 * k}
     fields |= {192: 2 * k, 224: m, 240: n, 256: k, 272: slices, 304: bias, 320: int(has_bias)}
-    report = _launch(
-        code_object, (n // tile_n, -(-m // tile_m), slices), fields | {336: semaphores}
-    )
+    fields |= {288: int(out is BF16), 336: semaphores}
+    report = _launch(code_object, (n // tile_n, -(-m // tile_m), slices), fields)
     assert not semaphores.any()
     return report, d, a.astype(float) @ b.astype(float).T + has_bias * bias.astype(float)
 
@@ -94,9 +100,9 @@ def _eight_bit(code_object, name, random, tile_m, tile_n, m, n, k):
     return report, d, (a.astype(float) * for_a) @ (b.astype(float) * for_b).T + bias
 
 
-def run_gemm(path, k=1024):
+def run_gemm(path, k=1024, **options):
     """Run four tiles, the lower two ragged. Gives the report, D, and what D should be."""
     tile_m, tile_n = map(int, re.search(r"_(\d+)x(\d+)", path.stem).groups())
     family = {"bf16gemm": _bf16, "f4gemm": _fp4}.get(path.parent.name, _eight_bit)
-    size = 2 * tile_m - 5, 2 * tile_n, k
-    return family(path.read_bytes(), path.stem, np.random.default_rng(0), tile_m, tile_n, *size)
+    sizes = tile_m, tile_n, 2 * tile_m - 5, 2 * tile_n, k
+    return family(path.read_bytes(), path.stem, np.random.default_rng(0), *sizes, **options)

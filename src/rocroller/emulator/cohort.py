@@ -52,12 +52,15 @@ class Cohort:
     pc: int
     state: State = State.RUNNING
     indexing: tuple[str, int] | None = None  # the operands and offset of s_set_gpr_idx_on
+    skips_vectors: bool = False  # after s_setvskip
+    gives_way: bool = False  # to other cohorts of its workgroups, with which it has left a barrier
     hazards: Any = None
     lds_log: dict[Any, int] = field(default_factory=dict)  # since the last barrier, and when
     signalled: tuple[int, set[int]] = (0, set())  # when, and what was then unfinished
     steps: int = 0
     last_progress: int = 0  # the step at which it last reached new global memory
     last_places: dict[int, int] = field(default_factory=dict)
+    last_loads: dict[Any, Any] = field(default_factory=dict)  # from each region of global memory
     seen_version: int = 0  # of global memory, when it last ran
     snapshot: Any = None
     is_looping: bool = False  # it came back to its snapshot
@@ -82,6 +85,7 @@ class Cohort:
             counters=self.counters.copy(),
             lds_log=dict(self.lds_log),
             last_places=dict(self.last_places),
+            last_loads=dict(self.last_loads),
         )
 
 
@@ -110,3 +114,8 @@ class Findings:
         finding.kernel = self._launch.kernel.name
         self._seen[kind, address, other] = finding
         self._report.findings.append(finding)
+
+    def withdraw(self, kind: str, address: int, other: int) -> None:
+        """Take back a finding that later instructions have shown to be harmless."""
+        if finding := self._seen.pop((kind, address, other), None):
+            self._report.findings.remove(finding)

@@ -3,13 +3,14 @@
 import numpy as np
 
 from rocroller.emulator.cohort import Cohort, Findings, State
+from rocroller.emulator.isa import wave_state
 from rocroller.emulator.isa.accesses import cache_controls
 from rocroller.emulator.isa.decode import Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import writer
 from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES, choices
 from rocroller.emulator.isa.registers import SCALAR_ROWS, name_of
 from rocroller.emulator.launch import Dispatch
-from rocroller.emulator.program import Block
+from rocroller.emulator.program import Block, first_lds_reads, skipping
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import hazards, waits
 from rocroller.emulator.sanitizers.coherence import Callback
@@ -30,6 +31,12 @@ class Executor:
         block = self._launch.program.block(cohort.pc)
         if cohort.indexing:
             block = self._launch.program.indexed(block, *cohort.indexing)
+        if cohort.skips_vectors:
+            block = skipping(block, self._launch.chip)
+        if cohort.gives_way:
+            # Waves leave a barrier together. If one cohort ran far ahead, a race that hardware
+            # hides would spoil the result as well as being reported.
+            block, cohort.gives_way = first_lds_reads(block), False
         if self._findings.sanitize:
             hazards.check(cohort, block, self._launch.chip, self._findings)
             self._errata.check_block(cohort, block)
@@ -59,6 +66,8 @@ class Executor:
                     counters.wait(operation.waits, cohort)
                 elif operation.instruction.name in CACHE_OPERATIONS:
                     self._maintain_cache(cohort, address, operation)
+                elif operation.instruction.name in wave_state.READS:
+                    self._read_state(cohort, block, address, operation)
         except Unknown as unknown:
             raise self._launch.program.refusal(address, unknown) from None
 
@@ -82,6 +91,14 @@ class Executor:
         if kind := CACHE_OPERATIONS[name]:
             self._count(cohort, address, kind, 0, when_done)
 
+    def _read_state(self, cohort: Cohort, block: Block, address: int, operation: Operation) -> None:
+        steps = cohort.steps - sum(at > address for at, _ in block.steps)
+        workgroups = cohort.waves // self._launch.waves_per_workgroup
+        wave_state.read(operation.instruction, cohort.registers, steps, workgroups)
+        cohort.twin.undefined &= ~operation.writes
+        if kind := wave_state.READS[operation.instruction.name]:
+            self._count(cohort, address, kind, operation.writes)
+
     def _report_early_use(self, cohort: Cohort, address: int, operation: Operation) -> None:
         for pending, used, verb in cohort.counters.conflicts(operation):
             message = f"{verb} {name_of(used)} with no wait that covers {{other}}"
@@ -89,6 +106,7 @@ class Executor:
             self._findings.add("wait", address, cohort.waves[0], message, pending.address)
 
     def _report_unallocated(self, cohort: Cohort, block: Block) -> None:
+        self._launch.allocated |= self._launch.spare_vectors
         for address, operation in block.steps:
             if beyond := operation.touches & ~self._launch.allocated:
                 message = f"uses {name_of(beyond)}, which the kernel descriptor does not allocate"
@@ -127,6 +145,8 @@ class Executor:
         elif name.startswith("s_set_gpr_idx"):
             which = str(modifiers.get("gpr_idx") or (cohort.indexing or ("",))[0])
             cohort.indexing = None if name.endswith("off") else (which, choice & 255)
+        elif name == "s_setvskip":
+            cohort.skips_vectors = bool(choice)
         elif name in RELATIVE_MOVES:
             move = launch.program.shifted(address, operation, RELATIVE_MOVES[name], choice)
             self._run(cohort, Block([(address, move)], block.end))

@@ -3,6 +3,7 @@
 import operator
 import struct
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from math import prod
 from typing import Any
@@ -129,6 +130,21 @@ class Dispatch:
             | vectors(0, min(plain, 256))
             | vectors(registers.FIRST_ACCUMULATOR, min(accumulators, 256))
         )
+
+    @cached_property
+    def spare_vectors(self) -> int:
+        """VGPRs past `accum_offset` are the accumulation registers under other names.
+
+        Both lie in one file, so a kernel may use those whose other name it never does.
+        """
+        if not self.chip.shares_register_file:
+            return 0
+        first, total = (
+            self._fields.first_accumulator,
+            self._fields.vgpr_blocks * self.chip.vgpr_block,
+        )
+        taken = self.program.accumulators_named(self.kernel) << registers.SCALAR_ROWS + first
+        return vectors(0, min(total, registers.FIRST_ACCUMULATOR)) & ~taken
 
     def _image(self) -> bytes:
         """The code object as it is loaded, for code that reads its own constants."""

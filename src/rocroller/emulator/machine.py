@@ -192,7 +192,7 @@ class EmulatedGpu:
             self._executor.coherence.pass_barrier(ready, self._executor.transfers.time)
         for cohort in ready:
             if cohort.state is State.AT_BARRIER:
-                cohort.state = State.RUNNING
+                cohort.state, cohort.gives_way = State.RUNNING, len(ready) > 1
             else:
                 self._cohorts.remove(cohort)
                 if self._executor.coherence:

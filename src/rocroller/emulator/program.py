@@ -1,5 +1,6 @@
 """A kernel's code as straight runs of operations, each decoded when it is first reached."""
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
@@ -7,12 +8,14 @@ from operator import or_
 from typing import Any
 
 from rocroller.emulator.isa import operations
-from rocroller.emulator.isa.chips import chip_named
+from rocroller.emulator.isa.chips import Chip, chip_named
 from rocroller.emulator.isa.decode import MALFORMED, Operation, Unit, Unknown, branch_target
 from rocroller.emulator.report import Site
 from rocroller.errors import Error
-from rocroller.toolchain import disassemble, read_code_object
+from rocroller.toolchain import KernelSymbol, disassemble, read_code_object
 
+_ACCUMULATORS = re.compile(r"\ba\[?(\d+)(?::(\d+))?\b")
+_SKIPPABLE = (Unit.VECTOR, Unit.MATRIX, Unit.VECTOR_MEMORY, Unit.LDS)
 _INDEXABLE = ("DST", "SRC0", "SRC1", "SRC2")
 
 
@@ -35,6 +38,26 @@ class Block:
         return branch_target(self.end, distance)
 
 
+@lru_cache(maxsize=1024)
+def skipping(block: Block, chip: Chip) -> Block:
+    """`block` as it runs under VSKIP. What is not issued raises no counter."""
+    nothing = operations.operation("s_nop 0", chip)
+    steps = [(at, nothing if each.unit in _SKIPPABLE else each) for at, each in block.steps]
+    return Block(steps, block.end)
+
+
+@lru_cache(maxsize=1024)
+def first_lds_reads(block: Block) -> Block:
+    """`block`, up to the first write to LDS that follows a read of it."""
+    has_read = False
+    for position, (address, operation) in enumerate(block.steps):
+        if operation.access and operation.unit is Unit.LDS:
+            if has_read and operation.access.kind != "load":
+                return Block(block.steps[:position], address)
+            has_read |= operation.access.kind == "load"
+    return block
+
+
 class DecodedKernel:
     def __init__(self, data: bytes) -> None:
         self.code_object = read_code_object(data)
@@ -44,6 +67,13 @@ class DecodedKernel:
 
     def site(self, address: int) -> Site:
         return Site(address, self._listing[address].text)
+
+    def accumulators_named(self, kernel: KernelSymbol) -> int:
+        """Bit n is set if the kernel's code names a`n` anywhere."""
+        inside = range(kernel.address, kernel.address + len(kernel.code))
+        text = " ".join(each.text for each in self._listing.values() if each.address in inside)
+        spans = {(int(first), int(last or first)) for first, last in _ACCUMULATORS.findall(text)}
+        return reduce(or_, ((2 << last) - (1 << first) for first, last in spans), 0)
 
     def block(self, start: int) -> Block:
         if start not in self._blocks:

@@ -28,6 +28,8 @@ def _wide_conversions(table: Table) -> None:
         "i32 = f32",
         lambda a: to_integer(np.floor(a), np.int32),
     )
+    define("v_cvt_off_f32_i4", "f32 = i32", lambda a: (a << 28 >> 28) / 16)
+    define("v_cvt_pk_u8_f32", "b32 = f32 u32 b32", _into_byte)
     define("v_pack_b32_f16", "b32 = f16 f16", pack)
     for names, source, convert in (
         ("v_cvt_pkrtz_f16_f32 v_cvt_pk_rtz_f16_f32", "f32", numerics.to_half_toward_zero),
@@ -48,6 +50,11 @@ def _wide_conversions(table: Table) -> None:
     for t in ("u8", "i8"):
         shifted = partial(_shift_and_saturate, TYPES[t])
         define(f"v_ashr_pk_{t}_i32", "b16 = i32 i32 i32", shifted)
+
+
+def _into_byte(value: Array, byte: Array, word: Array) -> Array:
+    shift, code = 8 * (byte & 3), to_integer(np.rint(value), np.uint8).astype(np.uint32)
+    return word & ~(255 << shift) | code << shift
 
 
 def _shift_and_saturate(dtype: Any, a: Array, b: Array, amount: Array) -> Array:

@@ -22,7 +22,7 @@ from rocroller.emulator.isa.operands import constant_bits, reader
 from rocroller.emulator.isa.registers import Array, RegisterFile
 
 _NAME = re.compile(
-    r"v_(?:mfma|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
+    r"v_(?:mfma|smfmac|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
 )
 _FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # as cbsz and blgp number them
 # For each blgp, the group of 16 lanes whose B each group takes.
@@ -135,7 +135,7 @@ def _scale_reader(operand: DecodedOperand, byte: int, edge: int) -> Callable[[Re
 
 
 @lru_cache(maxsize=4096)
-def _input_reader(
+def input_reader(
     operand: DecodedOperand,
     shape: Shape,
     element: str,
@@ -194,8 +194,8 @@ def _product(
 ) -> Callable[[RegisterFile], Array]:
     _, a, b, _, *scales = instruction.operands
     groups = _LANE_GROUPS.get(modifiers.pop("blgp", 0), ())
-    read_a = _input_reader(a, shape, shape.a, chip, False, ())
-    read_b = _input_reader(b, shape, shape.b, chip, True, groups)
+    read_a = input_reader(a, shape, shape.a, chip, False, ())
+    read_b = input_reader(b, shape, shape.b, chip, True, groups)
     if scales:
         low, high = modifiers.pop("op_sel", (0, 0)), modifiers.pop("op_sel_hi", (0, 0))
         for_a, for_b = (_scale_reader(scales[x], low[x] + 2 * high[x], shape.edge) for x in (0, 1))
@@ -221,6 +221,17 @@ def _product(
 def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
     shape = shape_of(instruction, modifiers, chip)
     product = _product(instruction, shape, modifiers, chip)
+    return accumulating(instruction, shape, product, modifiers, chip)
+
+
+def accumulating(
+    instruction: Instruction,
+    shape: Shape,
+    product: Callable[[RegisterFile], Array],
+    modifiers: dict[str, Any],
+    chip: Chip,
+) -> Operation:
+    """D = `product` + C."""
     d, *sources = instruction.operands
     is_half = chip.family == "rdna3" and width_of(shape.result) == 16
     half = modifiers.pop("op_sel", (0, 0, 0))[2] if is_half else 0

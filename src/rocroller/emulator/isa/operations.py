@@ -1,13 +1,13 @@
 """From an instruction's text to its Operation."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers
+from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers, sparse, wave_state
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
@@ -34,7 +34,7 @@ FLOW = {
     *BRANCHES,
     *("s_branch", "s_endpgm", "s_trap", "s_getpc_b64", "s_setpc_b64", "s_swappc_b64"),
     *("s_barrier", "s_barrier_signal", "s_barrier_wait"),
-    *("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_idx"),
+    *("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_idx", "s_setvskip"),
     *RELATIVE_MOVES,
 }
 # Cache maintenance, and the kind of memory operation that each counts as.
@@ -72,10 +72,14 @@ def build(instruction: Instruction, chip: Chip) -> Operation:
         return _flow(instruction, chip)
     if name.startswith("s_wait"):
         return Operation(instruction, Unit.CONTROL, waits=_waits(instruction, chip))
+    if state_read := wave_state.build(instruction):
+        return state_read
     if name.startswith(("s_setreg", "s_getreg")) or name in _MODE_FIELDS:
         return _mode_access(instruction)
     if name.startswith(("v_mfma", "v_wmma")):
-        builder = matrix.build
+        builder: Callable[[Instruction, dict[str, Any], Chip], Operation] = matrix.build
+    elif name.startswith("v_smfmac"):
+        builder = sparse.build
     elif name in lanes.LANE_MOVES:
         builder = lanes.build
     else:
@@ -95,6 +99,8 @@ def _flow(instruction: Instruction, chip: Chip) -> Operation:
         reads = registers.scalars(first, 1 if first == registers.SCC else chip.lanes // 32)
     if name in RELATIVE_MOVES:
         reads = registers.scalars(registers.M0)
+    if name == "s_setvskip":
+        reads |= operands[0].bits
     if name.startswith("s_barrier_") and (reads or int(operands[0].value) & 0xFFFF != 0xFFFF):
         raise Unknown("a named barrier in it")
     return Operation(instruction, Unit.CONTROL, reads, writes)
@@ -123,6 +129,9 @@ def choices(flow: Operation, r: RegisterFile) -> Array:
     if name in ("s_setpc_b64", "s_swappc_b64", "s_set_gpr_idx_on", "s_set_gpr_idx_idx"):
         value = reader(operands[-1], "u64" if "pc" in name else "u32")(r)
         return np.broadcast_to(value[:, 0], r.shape[:1])
+    if name == "s_setvskip":
+        bits, position = (reader(operand, "u32")(r)[:, 0] for operand in operands)
+        return np.broadcast_to(bits >> (position & 31) & 1, r.shape[:1])
     return r.s[registers.M0, :, 0] if name in RELATIVE_MOVES else np.zeros(1, int)
 
 

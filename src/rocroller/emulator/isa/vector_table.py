@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.emulator.isa import numerics
+from rocroller.emulator.isa import numerics, two_over_pi
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.conversion_table import conversion_table
 from rocroller.emulator.isa.formulas import Table
@@ -311,6 +311,7 @@ def vector_table(chip: Chip) -> Table:
     _integers(table)
     for t in ("f16", "f32", "f64"):
         _floats(table, t)
+    table.define("v_trig_preop_f64", "f64 = f64 u32", two_over_pi.piece)
     _dots(table, chip)
     _comparisons(table, chip)
     return table

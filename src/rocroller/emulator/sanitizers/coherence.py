@@ -6,6 +6,9 @@ the second sees the flag, and drops stale cache lines unless its load bypasses t
 extend the chain through a workgroup, and are all that its own waves need. A flag is a word that a
 wave writes with an atomic or a coherent store, all its active lanes naming that one word.
 
+A plain load may also race with atomics if it is the first guess of a compare-and-swap, which then
+corrects it. LLVM expands an atomic that a chip lacks into such a loop.
+
 What a wave knows is a vector clock: for each other wave, up to what time its loads and stores
 have finished, its stores have been written back, and its flags have been seen.
 """
@@ -86,11 +89,17 @@ class Coherence:
         self._at_barrier: dict[int, tuple[int, int, int]] = {}  # loads, stores, and when
         self._released: dict[int, int] = {}  # when each workgroup last passed a barrier
         self._with_news: set[int] = set()  # workgroups
+        self._guesses: set[int] = set()  # loads whose bytes a compare-and-swap has gone on to
+        self._suspects: dict[int, set[tuple[int, int]]] = {}  # by load: its races with atomics
 
     def observe(self, cohort: Cohort, region: Region, event: Event) -> Callback | None:
         """Check and record an access. What it learns from flags counts once it has finished."""
         history = self._histories.get(region) or self._histories.setdefault(region, _History())
         access = event.access
+        if access.kind == "load":
+            cohort.last_loads[region] = event
+        elif access.kind == "atomic" and 4 * access.data[0].count > access.size:
+            self._note_guess(cohort.last_loads.get(region), event)
         if history.writers is None:
             if access.kind == "load":
                 self._remember(history, event, region)
@@ -111,6 +120,15 @@ class Coherence:
         if not is_flag and not (history.flags and access.is_coherent and access.result):
             return None
         return self._pass_flags(cohort, history, event, is_flag)
+
+    def _note_guess(self, load: Event | None, swap: Event) -> None:
+        if load is None or load.address in self._guesses:
+            return
+        loaded = load.offsets[:, None] + np.arange(0, load.size, 4)
+        if len(swap.offsets) and np.isin(swap.offsets, loaded).all():
+            self._guesses.add(load.address)
+            for pair in self._suspects.pop(load.address, ()):
+                self._findings.withdraw("global-race", *pair)
 
     def _remember(self, history: _History, event: Event, region: Region) -> None:
         if region.writable:
@@ -144,6 +162,11 @@ class Coherence:
             time, other_wave = stamp >> 32, stamp & _WAVE_BITS
             if problem := self._problem(event, is_flag, wave, time, other_wave):
                 other, access, _ = self._events[time]
+                if {access.kind, event.access.kind} == {"load", "atomic"}:
+                    load = other if access.kind == "load" else event.address
+                    if load in self._guesses:
+                        continue
+                    self._suspects.setdefault(load, set()).add((event.address, other))
                 message = (
                     f"{'reads' if event.access.kind == 'load' else 'writes'} byte "
                     f"{event.offsets[piece]} of {region.name}, which "

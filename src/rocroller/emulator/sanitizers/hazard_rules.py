@@ -16,6 +16,7 @@ from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, EXEC_BITS
 from rocroller.emulator.isa.vector_table import TRANSCENDENTALS
 
 _M0_BITS = 1 << M0
+_TAKE_CARRY = ("v_addc_co_u32", "v_subb_co_u32", "v_subbrev_co_u32")
 _MATRIX_CLASSES = ("xdl", "single", "double")
 _DOUBLE_STATES = {4: (6, 6, 9, 4), 8: (11, 11, 18, 9), 16: (19, 11, 18, 17)}  # by passes
 
@@ -89,6 +90,8 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
         sources = reads & ~EXEC_BITS
         roles = {"vector source": sources, "vector result": writes & ALL_VECTORS}
         roles |= {"result read": sources, "partial source": sources | writes}
+        if name in _TAKE_CARRY:  # the manual asks no wait state for a carry-in, though LLVM pads it
+            roles["vector source"] = operands[2].bits | operands[3].bits
         if not is_transcendental(operation):
             roles["forwarded source"] = sources
         if "dpp" in encoding:
