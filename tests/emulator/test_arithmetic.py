@@ -165,7 +165,7 @@ CASES = [
     pytest.param(arch, t, marks=() if (index + TYPES.index(t)) % 8 == 0 else pytest.mark.slow)
     for index, arch in enumerate(FAMILIES)
     for t in TYPES
-]
+] + [pytest.param("gfx1250", t, marks=pytest.mark.slow) for t in TYPES]
 
 
 @pytest.mark.parametrize(("arch", "t"), CASES)

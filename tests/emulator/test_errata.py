@@ -143,6 +143,7 @@ def is_a_bug(name, description):
 def test_llvms_bugs_are_accounted_for_on_the_same_chips():
     features = llvms_features()
     assert features["cvt-fp8-vop1-bug"] == {"gfx942"}
+    features["max-hard-clause-length-32"] -= features["max-hard-clause-length-63"]  # LLVM's choice
     known = {name.removeprefix("no-") for name in documented()}
     assert not {name for name, chips in features.items() if chips} - known
     for name, chips in features.items():

@@ -57,7 +57,10 @@ KERNEL histogram(const GLOBAL u8* in, GLOBAL u32* out) {
 """
 
 
-@pytest.mark.parametrize("arch", [*FAMILIES, pytest.param("gfx1151", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "arch",
+    [*FAMILIES, *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("gfx1151", "gfx1250"))],
+)
 def test_clang_kernels(arch):
     def run(kernel, grid, block, *args):
         report = emulator.run(compile_c(C_KERNELS, arch), grid, block, args, kernel=kernel)

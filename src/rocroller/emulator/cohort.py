@@ -52,6 +52,7 @@ class Cohort:
     pc: int
     state: State = State.RUNNING
     indexing: tuple[str, int] | None = None  # the operands and offset of s_set_gpr_idx_on
+    banks: int = 0  # of s_set_vgpr_msb
     skips_vectors: bool = False  # after s_setvskip
     gives_way: bool = False  # to other cohorts of its workgroups, with which it has left a barrier
     hazards: Any = None

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rocroller.emulator.isa.chips import Chip
 from rocroller.toolchain import KernelSymbol
 
 
@@ -24,7 +25,7 @@ class Fields(NamedTuple):
     first_preloaded: int
 
 
-def fields_of(kernel: KernelSymbol) -> Fields:
+def fields_of(kernel: KernelSymbol, chip: Chip) -> Fields:
     its = kernel.descriptor
     return Fields(
         vgpr_blocks=_bits(its.rsrc1, 0, 6) + 1,
@@ -33,7 +34,7 @@ def fields_of(kernel: KernelSymbol) -> Fields:
         saturates_narrow=_bits(its.rsrc1, 26),
         is_wgp_mode=_bits(its.rsrc1, 29),
         has_private_offset=_bits(its.rsrc2, 0),
-        user_sgprs=_bits(its.rsrc2, 1, 5),
+        user_sgprs=_bits(its.rsrc2, 1, 6 if chip.is_gfx125x else 5),
         workgroup_axes=_bits(its.rsrc2, 7, 3),
         has_workgroup_info=_bits(its.rsrc2, 10),
         workitem_axes=_bits(its.rsrc2, 11, 2) + 1,

@@ -28,7 +28,7 @@ class Executor:
 
     def advance(self, cohort: Cohort) -> list[Cohort]:
         """Run the next block. Gives the cohort, or its parts if the waves go different ways."""
-        block = self._launch.program.block(cohort.pc)
+        block = self._launch.program.block(cohort.pc, cohort.banks)
         if cohort.indexing:
             block = self._launch.program.indexed(block, *cohort.indexing)
         if cohort.skips_vectors:
@@ -40,6 +40,7 @@ class Executor:
         if self._findings.sanitize:
             hazards.check(cohort, block, self._launch.chip, self._findings)
             self._errata.check_block(cohort, block)
+        cohort.banks = block.last_banks
         cohort.steps += len(block.steps)
         self._report.instructions += len(block.steps) * len(cohort.waves)
         self._run(cohort, block)
@@ -101,7 +102,8 @@ class Executor:
 
     def _report_early_use(self, cohort: Cohort, address: int, operation: Operation) -> None:
         for pending, used, verb in cohort.counters.conflicts(operation):
-            message = f"{verb} {name_of(used)} with no wait that covers {{other}}"
+            register = name_of(used, self._launch.chip.vgprs)
+            message = f"{verb} {register} with no wait that covers {{other}}"
             message += "" if pending.stream else ", which may finish out of order"
             self._findings.add("wait", address, cohort.waves[0], message, pending.address)
 
@@ -109,7 +111,8 @@ class Executor:
         self._launch.allocated |= self._launch.spare_vectors
         for address, operation in block.steps:
             if beyond := operation.touches & ~self._launch.allocated:
-                message = f"uses {name_of(beyond)}, which the kernel descriptor does not allocate"
+                register = name_of(beyond, self._launch.chip.vgprs)
+                message = f"uses {register}, which the kernel descriptor does not allocate"
                 self._findings.add("register", address, cohort.waves[0], message)
         missing = block.touches.bit_length() - SCALAR_ROWS - len(cohort.registers.v)
         if missing > 0:  # go on as if it did, to find what else is wrong

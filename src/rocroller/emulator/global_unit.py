@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from rocroller.emulator.cohort import Findings
-from rocroller.emulator.isa.accesses import Places
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import POISON, Region

@@ -23,7 +23,8 @@ from rocroller.errors import Error
 
 _MOST_LANES, _MOST_PRIVATE_BYTES = 1024, 1 << 17
 _MOST_IMAGE_BYTES = 1 << 28
-# With preloaded arguments the hardware skips the code that would load them.
+_LARGEST_CLUSTER = 16
+# With preloaded arguments the hardware skips the code that would load them. gfx1250 has none.
 _PRELOAD_PROLOGUE_BYTES = 256
 # A descriptor of private memory: lanes interleaved, and no limit.
 _PRIVATE_BUFFER = (0, 1 << 31, 0xFFFFFFFF, 1 << 23)
@@ -50,11 +51,14 @@ class Dispatch:
         args: Sequence[Any],
         dynamic_lds: int = 0,
         workgroups: Sequence[Any] | None = None,
+        cluster: Any = None,
     ) -> None:
         self.program, self.chip = program, program.chip
         self.kernel = program.code_object.kernel(kernel)
-        self.descriptor, self._fields = self.kernel.descriptor, fields_of(self.kernel)
+        self.descriptor, self._fields = self.kernel.descriptor, fields_of(self.kernel, self.chip)
         self.grid, self.block = _triple(grid, "the grid", 1), _triple(block, "the block", 1)
+        declared = self.kernel.metadata.get(".cluster_dims") or 1
+        self.cluster = _triple(declared if cluster is None else cluster, "the cluster", 1)
         self.lds_bytes = self.descriptor.lds_bytes + _triple(dynamic_lds, "dynamic_lds", 0)[0]
         self.lds_stride = self.lds_bytes + -self.lds_bytes % 16  # between workgroups of a batch
         self.waves_per_workgroup = ceil_div(prod(self.block), self.chip.lanes)
@@ -63,7 +67,7 @@ class Dispatch:
         self._check()
         self.allocated = self._allocated_registers()
         self.entry = self.kernel.address
-        if self._fields.preloaded_words:
+        if self._fields.preloaded_words and not self.chip.is_gfx125x:
             self.entry += _PRELOAD_PROLOGUE_BYTES
 
         self.args = arguments.typed(self.kernel, args)  # keeps alive what `memory` points into
@@ -101,6 +105,13 @@ class Dispatch:
         required = metadata.get(".reqd_workgroup_size")
         if required and required != list(self.block):
             raise Error(f"{name} requires the block {required}, not {self.block}")
+        largest = _LARGEST_CLUSTER if chip.is_gfx125x else 1
+        if not 1 <= prod(self.cluster) <= largest:
+            raise Error(
+                f"a cluster of {chip.name} has 1 to {largest} workgroups, not {self.cluster}"
+            )
+        if any(map(operator.mod, self.grid, self.cluster)):
+            raise Error(f"the grid {self.grid} is no multiple of the cluster {self.cluster}")
         if self.lds_bytes > chip.lds_bytes:
             raise Error(
                 f"{name} needs {self.lds_bytes} bytes of LDS; {chip.name} has {chip.lds_bytes}"
@@ -127,7 +138,7 @@ class Dispatch:
         numbered = min(102, 16 * fields.sgpr_blocks - 2) if chip.generation == 9 else 106
         return (
             registers.ALL_SCALARS ^ scalars(numbered, registers.VCC - numbered)
-            | vectors(0, min(plain, 256))
+            | vectors(0, min(plain, chip.vgprs))
             | vectors(registers.FIRST_ACCUMULATOR, min(accumulators, 256))
         )
 
@@ -194,6 +205,15 @@ class Dispatch:
         while batch := list(islice(numbers, max(1, most_waves // self.waves_per_workgroup))):
             yield batch
 
+    def _positions(self, *position: Array) -> dict[int, Array]:
+        """gfx12's TTMPs that say where a workgroup is: its cluster, and its place in that."""
+        (x, y, z), inside = np.divmod(position, np.array(self.cluster)[:, None])
+        values = {TTMP + 9: x, TTMP + 7: y | z << 16}
+        if self.chip.is_gfx125x:
+            digits = (*inside, *(size - 1 for size in (*self.cluster, prod(self.cluster))))
+            values[TTMP + 6] = sum(digit << 4 * place for place, digit in enumerate(digits))
+        return values
+
     def start(self, waves: Array) -> tuple[RegisterFile, int]:
         """The registers of the numbered waves at launch, and the set of those that are defined."""
         chip, fields = self.chip, self._fields
@@ -209,7 +229,7 @@ class Dispatch:
         system = [at for axis, at in enumerate((x, y, z)) if fields.workgroup_axes >> axis & 1]
         if chip.generation == 12:
             system = []
-            values |= {TTMP + 9: x, TTMP + 7: y | z << 16, TTMP + 8: within << 25}
+            values |= self._positions(x, y, z) | {TTMP + 8: within << 25}
         if fields.has_workgroup_info:
             first_wave = np.where(within == 0, 1 << 31, 0)
             system.append(first_wave | within << 20 | self.waves_per_workgroup)

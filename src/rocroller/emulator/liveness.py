@@ -1,10 +1,11 @@
 """The registers that each instruction of a kernel reads, writes and keeps alive, on any path."""
 
+from collections.abc import Iterator
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from rocroller.emulator.isa import operations, registers
+from rocroller.emulator.isa import operations, registers, vgpr_banks
 from rocroller.emulator.isa.chips import Chip, chip_named
 from rocroller.emulator.isa.decode import MALFORMED, Unknown, branch_target, decode
 from rocroller.toolchain import CodeObject, Disassembled, KernelSymbol, disassemble
@@ -15,7 +16,7 @@ FILES = {
     "v": (registers.SCALAR_ROWS, 256),
     "s": (0, registers.VCC),
 }
-_NEVER_FALL_THROUGH = ("s_branch", "s_endpgm", "s_setpc_b64")
+_NEVER_FALL_THROUGH = ("s_branch", "s_endpgm", "s_setpc_b64", "s_set_pc_i64")
 
 
 class LiveSet(NamedTuple):
@@ -40,7 +41,7 @@ def steps(code_object: CodeObject, kernel: KernelSymbol) -> list[LiveSet]:
     code = [each for each in disassemble(code_object) if kernel.address <= each.address < end]
     while code and code[-1].text in ("", "s_code_end", "s_nop 0"):  # padding
         code.pop()
-    effects = [_effects(each.text, chip) for each in code]
+    effects = list(_effects(code, chip))
     successors = [_successors(each) for each in code]
     before: dict[int, int] = {}
     after = [0] * len(code)
@@ -60,13 +61,17 @@ def steps(code_object: CodeObject, kernel: KernelSymbol) -> list[LiveSet]:
     ]
 
 
-def _effects(text: str, chip: Chip) -> tuple[int, int, int]:
-    """What it reads, what it writes, and what it writes whole."""
-    try:
-        operation = operations.operation(text, chip)
-    except (Unknown, *MALFORMED):
-        return _named_in(text), 0, 0
-    return operation.reads, operation.writes, operation.writes & ~operation.keeps
+def _effects(code: list[Disassembled], chip: Chip) -> Iterator[tuple[int, int, int]]:
+    """What each reads, writes, and writes whole. Banks of VGPRs are followed in address order."""
+    banks = 0
+    for each in code:
+        try:
+            operation = operations.operation(each.text, chip, banks)
+        except (Unknown, *MALFORMED):
+            yield _named_in(each.text), 0, 0
+            continue
+        banks = vgpr_banks.after(operation.instruction, banks)
+        yield operation.reads, operation.writes, operation.writes & ~operation.keeps
 
 
 def _named_in(text: str) -> int:

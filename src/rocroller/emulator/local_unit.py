@@ -3,7 +3,7 @@
 import numpy as np
 
 from rocroller.emulator.cohort import Findings
-from rocroller.emulator.isa.accesses import Places
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array, members
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
@@ -23,6 +23,7 @@ from rocroller.emulator.sanitizers.errata import Errata
 from rocroller.emulator.sanitizers.lds_races import LdsAccess
 
 _MOST_KEPT_PIECES = 1 << 22  # of the addresses that a batch keeps for reuse
+_OTHER_END = {"load": "store", "store": "load"}
 
 
 class LocalUnit:
@@ -41,8 +42,10 @@ class LocalUnit:
         in_batch = places._replace(addresses=places.addresses + lane[..., None] * limit)
         return self._move(request, cohort.batch.private, places, live_addresses(in_batch))
 
-    def serve_lds(self, request: MemoryRequest, places: Places | None = None) -> Data:
-        """Without `places`, the access finds its own."""
+    def serve_lds(
+        self, request: MemoryRequest, places: Places | None = None
+    ) -> tuple[Data, LdsAccess | None]:
+        """What the lanes get, and what they reach. Without `places`, the access finds its own."""
         use = self._use(request, places)
         got = self._move(request, request.cohort.batch.lds, use.places, use.offsets)
         if self._findings.sanitize and len(use.offsets):
@@ -51,7 +54,7 @@ class LocalUnit:
                 self._served[request.address] = BankConflicts(self._findings.site(request.address))
             self._served[request.address].executions += len(request.cohort.waves)
             self._served[request.address].extra_cycles += use.extra_cycles
-        return got
+        return got, use if len(use.offsets) else None
 
     def _use(self, request: MemoryRequest, places: Places | None) -> LdsAccess:
         """Loops come back to the same addresses, so what follows from them is worked out once."""
@@ -61,10 +64,14 @@ class LocalUnit:
             inputs = [r.row(bit) for bit in members(access.address_bits)]
         else:
             inputs = [places.addresses] if places.live is None else [places.addresses, places.live]
-        key = request.address, cohort.waves.tobytes(), *(each.tobytes() for each in inputs)
+        size = places.size if places else 0
+        key = request.address, size, cohort.waves.tobytes(), *(each.tobytes() for each in inputs)
         use = batch.lds_uses.get(key)
         if use is None:
-            if len(batch.lds_uses) * r.v[0].size > _MOST_KEPT_PIECES:
+            if (
+                len(batch.lds_uses) * (places.addresses if places else r.v[0]).size
+                > _MOST_KEPT_PIECES
+            ):
                 batch.lds_uses.clear()
                 batch.race_free.clear()
             use = batch.lds_uses[key] = self._new_use(request, places or access.locate(r))
@@ -78,7 +85,9 @@ class LocalUnit:
         offsets = live_addresses(places._replace(addresses=in_batch))
         waves = live_waves(cohort.waves, in_batch.shape, places.live)
         use = LdsAccess(request.address, _kind(request), places, offsets, waves, cohort.waves)
-        needed = places.size if access.atomic else 8 if access.transposed_bits in (4, 8, 16) else 1
+        use.queue = access.queue
+        transposes = access.transposition and places.size % 8 == 0
+        needed = places.size if access.atomic else 8 if transposes else 1
         if needed > 1 and (marks := offsets % needed != 0).any():
             message = f"its LDS address must be a multiple of {needed}"
             self._findings.add("bounds", request.address, waves[marks.argmax()], message)
@@ -118,4 +127,6 @@ class LocalUnit:
 
 
 def _kind(request: MemoryRequest) -> str:
-    return "store" if request.access.locate_in_lds else request.access.kind
+    """What the access does to LDS."""
+    kind = request.access.kind
+    return _OTHER_END[kind] if request.access.locate_in_lds else kind

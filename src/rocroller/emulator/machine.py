@@ -42,6 +42,7 @@ def run(
     dynamic_lds: int = 0,
     workgroups: Sequence[Sequence[int]] | None = None,
     *,
+    cluster: Sequence[int] | int | None = None,
     sanitize: bool = True,
     patience: int = 500_000,
 ) -> Report:
@@ -52,10 +53,10 @@ def run(
     scalar passes its value, and bytes go in as they are. A list of arrays passes the address of a
     table of their addresses. `workgroups` lists the (x, y, z) to run, if not all. A wave that
     executes `patience` instructions without reaching new global memory is taken to be in an
-    endless loop.
+    endless loop. `cluster` counts the workgroups of a gfx1250 cluster, if the metadata does not.
     """
     launch = Dispatch(
-        programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups
+        programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups, cluster
     )
     with np.errstate(all="ignore"):
         report = EmulatedGpu(launch, sanitize, patience).run()

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rocroller.emulator.cohort import Cohort
-from rocroller.emulator.isa.accesses import Access, Atomic, Places
+from rocroller.emulator.isa.accesses import Access, Atomic
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.memory import Bytes
 

@@ -7,7 +7,7 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
-from rocroller.emulator.isa import operations
+from rocroller.emulator.isa import operations, vgpr_banks
 from rocroller.emulator.isa.chips import Chip, chip_named
 from rocroller.emulator.isa.decode import MALFORMED, Operation, Unit, Unknown, branch_target
 from rocroller.emulator.report import Site
@@ -25,11 +25,16 @@ class Block:
 
     steps: list[tuple[int, Operation]]
     end: int  # the address after the last
+    first_banks: int = 0  # of the VGPRs
+    last_banks: int = field(init=False)
     touches: int = field(init=False)
     hazards: dict[Any, Any] = field(default_factory=dict)  # the hazard check's memo
 
     def __post_init__(self) -> None:
         self.touches = reduce(or_, (operation.touches for _, operation in self.steps))
+        self.last_banks = self.first_banks
+        for _, operation in self.steps:
+            self.last_banks = vgpr_banks.after(operation.instruction, self.last_banks)
 
     @property
     def target(self) -> int:
@@ -53,7 +58,7 @@ def first_lds_reads(block: Block) -> Block:
     for position, (address, operation) in enumerate(block.steps):
         if operation.access and operation.unit is Unit.LDS:
             if has_read and operation.access.kind != "load":
-                return Block(block.steps[:position], address)
+                return Block(block.steps[:position], address, block.first_banks)
             has_read |= operation.access.kind == "load"
     return block
 
@@ -63,7 +68,7 @@ class DecodedKernel:
         self.code_object = read_code_object(data)
         self.chip = chip_named(self.code_object.arch)
         self._listing = {each.address: each for each in disassemble(self.code_object)}
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[tuple[int, int], Block] = {}
 
     def site(self, address: int) -> Site:
         return Site(address, self._listing[address].text)
@@ -75,16 +80,18 @@ class DecodedKernel:
         spans = {(int(first), int(last or first)) for first, last in _ACCUMULATORS.findall(text)}
         return reduce(or_, ((2 << last) - (1 << first) for first, last in spans), 0)
 
-    def block(self, start: int) -> Block:
-        if start not in self._blocks:
-            steps, address, name = [], start, ""
+    def block(self, start: int, first_banks: int = 0) -> Block:
+        """The block at `start`, for waves that come to it with those banks of VGPRs."""
+        if (key := (start, first_banks)) not in self._blocks:
+            steps, address, name, banks = [], start, "", first_banks
             while name not in operations.FLOW:
-                operation = self._operation(address)
+                operation = self._operation(address, banks)
                 steps.append((address, operation))
                 address += self._listing[address].size
                 name = operation.instruction.name
-            self._blocks[start] = Block(steps, address)
-        return self._blocks[start]
+                banks = vgpr_banks.after(operation.instruction, banks)
+            self._blocks[key] = Block(steps, address, first_banks)
+        return self._blocks[key]
 
     def indexed(self, block: Block, operands: str, offset: int) -> Block:
         """`block` as it runs after s_set_gpr_idx_on, with `offset` added to those operands."""
@@ -107,7 +114,7 @@ class DecodedKernel:
     def refusal(self, address: int, unknown: Unknown) -> Error:
         return Error(f"cannot run {self.site(address)}: the emulator does not implement {unknown}")
 
-    def _operation(self, address: int) -> Operation:
+    def _operation(self, address: int, banks: int) -> Operation:
         line = self._listing.get(address)
         if line is None or line.text in ("", "s_code_end"):
             raise Error(
@@ -115,7 +122,7 @@ class DecodedKernel:
                 "instruction; the file is damaged, or a path lacks s_endpgm"
             )
         try:
-            return operations.operation(line.text, self.chip)
+            return operations.operation(line.text, self.chip, banks)
         except Unknown as unknown:
             raise self.refusal(address, unknown) from None
         except MALFORMED:

@@ -4,7 +4,8 @@ import numpy as np
 
 from rocroller.emulator.cohort import Cohort, Findings
 from rocroller.emulator.global_unit import GlobalUnit
-from rocroller.emulator.isa.accesses import Access, Places, transposed
+from rocroller.emulator.isa.accesses import Access
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.decode import PRIVATE_APERTURE, SHARED_APERTURE, Operation, Unknown
 from rocroller.emulator.isa.operands import Part, writer
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile, name_of
@@ -14,6 +15,8 @@ from rocroller.emulator.pieces import Data, MemoryRequest, live_addresses
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import waits
 from rocroller.emulator.sanitizers.errata import Errata
+
+_LANE_SHIFT = 52  # a flat address of private memory names its lane on gfx1250
 
 
 class Transfers:
@@ -38,27 +41,35 @@ class Transfers:
         request = MemoryRequest(
             cohort, address, self.time, access, _sent(cohort, operation, access)
         )
-        kind, when_done = "", None
+        kind, when_done, in_lds = "", None, None
+        if access.locate_in_lds and access.kind == "store":
+            sent, in_lds = self.local_unit.serve_lds(request, access.locate_in_lds(r))
+            request = request._replace(sent=sent)
         if access.space == "lds":
-            got = self.local_unit.serve_lds(request)
+            got, in_lds = self.local_unit.serve_lds(request)
         else:
             space, places = self._locate(request)
             if space == "global":
                 kind, (got, when_done) = access.kind, self.global_unit.serve(request, places)
             elif space == "lds":
-                got = self.local_unit.serve_lds(request, places)
+                got, in_lds = self.local_unit.serve_lds(request, places)
             else:
                 self._errata.check_private(cohort, address, operation)
                 got = self.local_unit.serve_private(request, places)
 
-        if access.locate_in_lds:
-            kind, data = waits.LOAD_TO_LDS, _as_dwords(got.values, access).view(np.uint8)
-            self.local_unit.serve_lds(request._replace(sent=Data(data)), access.locate_in_lds(r))
+        if access.locate_in_lds and access.kind == "load":
+            kind = waits.LOAD_TO_LDS
+            data = got.values if access.queue else _as_dwords(got.values, access).view(np.uint8)
+            _, in_lds = self.local_unit.serve_lds(
+                request._replace(sent=Data(data)), access.locate_in_lds(r)
+            )
         elif access.result:
             self._receive(request, operation, got)
         counters = waits.counted_as(operation)
         stream = waits.stream_of(counters, self._chip)
-        pending = waits.Pending(address, self.time, operation.writes, stream, kind, when_done)
+        pending = waits.Pending(
+            address, self.time, operation.writes, stream, kind, when_done, in_lds
+        )
         cohort.counters.issue(pending, counters, cohort)
 
     def _locate(self, request: MemoryRequest) -> tuple[str, Places]:
@@ -70,6 +81,9 @@ class Transfers:
         if access.space != "flat":
             return "private" if places.is_private else access.space, places
         apertures = np.unique(live_addresses(places) >> 56 << 56).tolist()
+        if self._chip.is_gfx125x and apertures and apertures[0] == PRIVATE_APERTURE:
+            lanes = np.arange(self._chip.lanes)[:, None] << _LANE_SHIFT
+            return "private", places._replace(addresses=places.addresses - PRIVATE_APERTURE - lanes)
         for space, aperture in (("lds", SHARED_APERTURE), ("private", PRIVATE_APERTURE)):
             if apertures == [aperture]:
                 return space, places._replace(addresses=places.addresses - aperture)
@@ -82,11 +96,12 @@ class Transfers:
         twin = cohort.twin.catch_up(real, access.address_bits)
         for locate in filter(None, (access.locate, access.locate_in_lds)):
             try:
-                differs = _first_bytes(locate(real)) != _first_bytes(locate(twin))
+                own, other = _first_bytes(locate(real)), _first_bytes(locate(twin))
+                differs = own != other if own.shape == other.shape else np.ones(1, bool)
             except Unknown:  # poison in a descriptor
                 differs = np.ones(1, bool)
             if differs.any():
-                register = name_of(access.address_bits & cohort.twin.undefined)
+                register = name_of(access.address_bits & cohort.twin.undefined, self._chip.vgprs)
                 message = (
                     f"its address depends on a value that was never written, through {register}"
                 )
@@ -95,7 +110,7 @@ class Transfers:
     def _receive(self, request: MemoryRequest, operation: Operation, got: Data) -> None:
         cohort, access = request.cohort, request.access
         r, twin = cohort.registers, cohort.twin
-        if access.transposed_bits and r.active is not None:
+        if access.transposition and r.active is not None:
             message = "a transposing read needs every lane on, and EXEC has some off"
             self._findings.add("undefined", request.address, cohort.first_wave(~r.active), message)
         spared = twin.inputs(operation, r) & operation.writes
@@ -111,8 +126,8 @@ class Transfers:
     def _to_registers(self, r: RegisterFile, access: Access, data: Array) -> None:
         target = access.result
         assert target
-        if access.transposed_bits:
-            data = transposed(data, access.transposed_bits)
+        if access.transposition:
+            data = access.transposition.of(data)
         words = _as_dwords(data, access).transpose(2, 0, 1)
         rows = slice(target.first, target.first + len(words))
         if access.half is not None:

@@ -8,7 +8,8 @@ from rocroller.toolchain.code_object import (
     read_code_object,
     source_lines,
 )
-from rocroller.toolchain.disassembler import Disassembled, disassemble
+from rocroller.toolchain.disassembler import disassemble
+from rocroller.toolchain.long_instructions import Disassembled
 
 __all__ = [
     "CodeObject",

@@ -5,37 +5,50 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from rocroller.errors import Error
-from rocroller.toolchain import llvm
+from rocroller.toolchain import llvm, long_instructions
 from rocroller.toolchain.code_object import CodeObject, read_code_object
+from rocroller.toolchain.long_instructions import Disassembled
 
 # In the `rocm` package: rocm-llvm-python's, and that of its successor rocm-bindings-compiler, which
 # loads only where ROCm is installed.
 _LIBRARIES = ("llvm/librocmllvm.so", "bindings/llvm/libLLVM.so")
 _CANNOT_LOAD = 3  # the worker's exit status
-
-
-class Disassembled(NamedTuple):
-    """One instruction. `text` is empty for a word that is none. Branches count raw dwords."""
-
-    address: int
-    size: int
-    text: str
+_FULL_NUMBER = re.compile(r" /\*v.*?\*/")  # objdump's guess at a VGPR's bank
 
 
 def disassemble(code_object: bytes | CodeObject) -> list[Disassembled]:
     """Every instruction of the code object's text section, in address order."""
     if not isinstance(code_object, CodeObject):
         code_object = read_code_object(code_object)
-    address, instructions = code_object.text_address, []
-    items = _decoded(code_object.arch, code_object.sections[address]) if _library() else None
+    return _listing(code_object, _with_library)
+
+
+def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
+    return _listing(code_object, _with_objdump)
+
+
+def _listing(
+    code_object: CodeObject, decoder: Callable[[CodeObject, bytes], list[Disassembled]]
+) -> list[Disassembled]:
+    """`decoder` takes the code to decode in place of the object's own, and counts from 0."""
+    start, decode = code_object.text_address, partial(decoder, code_object)
+    code = code_object.sections[start]
+    is_gfx1250 = code_object.arch == "gfx1250"
+    listing = long_instructions.decoded(code, decode) if is_gfx1250 else decode(code)
+    return [Disassembled(start + address, size, text) for address, size, text in listing]
+
+
+def _with_library(code_object: CodeObject, code: bytes) -> list[Disassembled]:
+    items = _decoded(code_object.arch, code) if _library() else None
     if items is None:
-        return disassemble_with_objdump(code_object)
+        return _with_objdump(code_object, code)
+    address, instructions = 0, []
     for item in items:
         size, _, text = item.partition(" ")
         instructions.append(Disassembled(address, int(size), text))
@@ -43,7 +56,7 @@ def disassemble(code_object: bytes | CodeObject) -> list[Disassembled]:
     return instructions
 
 
-def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
+def _with_objdump(code_object: CodeObject, code: bytes) -> list[Disassembled]:
     import tempfile
 
     program = llvm.find_program("llvm-objdump")
@@ -52,9 +65,10 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
             "no disassembler found; run `pip install 'rocm-llvm-python>=7.2,<8'` (Linux x86-64), "
             "or put the llvm-objdump of LLVM 20 or later on PATH"
         )
+    start = code_object.text_address
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "k.co")
-        path.write_bytes(code_object.data)
+        path.write_bytes(code_object.data.replace(code_object.sections[start], code, 1))
         target = [f"--mcpu={code_object.arch}", f"--mattr={_features(code_object.arch)}"]
         done = llvm.run([program, "-d", "-z", *target, str(path)])
     if done.returncode:
@@ -63,8 +77,8 @@ def disassemble_with_objdump(code_object: CodeObject) -> list[Disassembled]:
     for text, address, words in re.findall(r"\t(.*?) *// (\w+):((?: [0-9A-F]{8})+)", listing):
         if re.match(r"s_c?branch", text):  # objdump may print a label in place of the distance
             text = f"{text.split()[0]} {int(words[-4:], 16)}"
-        text = "" if text.startswith(".") else " ".join(text.split())
-        instructions.append(Disassembled(int(address, 16), 4 * len(words.split()), text))
+        text = "" if text.startswith(".") else " ".join(_FULL_NUMBER.sub("", text).split())
+        instructions.append(Disassembled(int(address, 16) - start, 4 * len(words.split()), text))
     return instructions
 
 

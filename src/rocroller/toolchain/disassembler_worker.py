@@ -31,14 +31,18 @@ def _spellings(code: bytes, chip: bytes) -> Iterator[bytes]:
 
     For RDNA, newer assemblers fill the sources that a VOP3 or VOP3P instruction lacks with the
     constant 0. The hardware ignores those fields, but older disassemblers insist on zero bits.
+    AMD's assembler for gfx1250 may put v0 there, and leaves the third bit of op_sel_hi clear.
     """
     yield code
+    if chip == b"gfx1250" and code[3:4] == b"\xcc":
+        code = code[:1] + bytes([code[1] | 0x40]) + code[2:]
+        yield code
     if not chip.startswith(b"gfx9") and len(code) >= 8 and code[3] in _THREE_SOURCES:
         sources = int.from_bytes(code[4:8], "little")
         for shift in (18, 9):
-            if sources >> shift & 0x1FF != 0x80:
+            if (unused := sources >> shift & 0x1FF) not in (0x80, 0x100):
                 return
-            sources ^= 0x80 << shift
+            sources ^= unused << shift
             yield code[:4] + sources.to_bytes(4, "little") + code[8:]
 
 

@@ -3,32 +3,32 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rocroller.emulator.integers import ceil_div
-from rocroller.emulator.isa import numerics, registers
+from rocroller.emulator.isa import registers, tensors
+from rocroller.emulator.isa.addresses import (
+    Modifiers,
+    Places,
+    base_and_records,
+    buffer_locator,
+    lds_target,
+    of_lanes,
+    summed,
+    unmasked,
+)
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.numerics import TYPES
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
+from rocroller.emulator.isa.transposes import TRANSPOSING, Transposition
 
-Modifiers = dict[str, Any]
 _M0 = DecodedOperand("s", registers.M0)
-_ADD_THREAD_ID, _GFX9_FORMAT, _RDNA_FORMAT = 1 << 23, 0x78000, 0x7F000  # a descriptor's last word
-
-
-class Places(NamedTuple):
-    """Byte addresses as [wave, lane, piece]. Pieces that are not `live` are not accessed."""
-
-    addresses: Array
-    live: Array | None
-    size: int  # of a piece
-    doubt: tuple[str, Array] | None = None  # why the hardware may do otherwise, and where
-    is_private: bool = False
 
 
 class Atomic(NamedTuple):
@@ -51,8 +51,9 @@ class Access:
     half: int | None = None  # the half of the register that a d16 form moves
     atomic: Atomic | None = None
     is_coherent: bool = False  # with other workgroups
-    locate_in_lds: Callable[[RegisterFile], Places] | None = None  # where a load to LDS lands
-    transposed_bits: int = 0
+    locate_in_lds: Callable[[RegisterFile], Places] | None = None  # the other end of a copy
+    transposition: Transposition | None = None
+    queue: str = ""  # of a copy that has a counter of its own: async load, async store or tensor
 
 
 _WIDTHS = {
@@ -113,99 +114,63 @@ def _width(words: list[str]) -> dict[str, Any]:
     return {"size": _WIDTHS[rest[0]], "is_signed": rest[0] in _SIGNED, "half": half}
 
 
-def _lanes(r: RegisterFile, addresses: Array, size: int) -> Places:
-    if addresses.shape != r.shape:
-        addresses = np.broadcast_to(addresses, r.shape)
-    return Places(addresses[..., None], None if r.active is None else r.active[..., None], size)
+def _transposing(name: str) -> dict[str, Any]:
+    size, transposition = TRANSPOSING[name]
+    return {"size": size, "transposition": transposition}
 
 
-def _summed(
-    parts: list[DecodedOperand], offset: int, is_signed: bool = False
+def _address(
+    operands: list[DecodedOperand], offset: int, size: int, modifiers: Modifiers, is_signed: bool
 ) -> Callable[..., Array]:
-    """Reads the sum of 64-bit bases, 32-bit offsets and an immediate."""
-    narrow = "i32" if is_signed else "u32"
-    readers = [reader(part, "i64" if part.count == 2 else narrow) for part in parts if part.file]
-    start = np.full((1, 1), offset + sum(part.value for part in parts), np.int64)
-    return lambda r: sum((read(r) for read in readers), start)
+    """With `scale_offset`, the first register counts whole accesses."""
+    return summed(operands, offset, is_signed, size if modifiers.pop("scale_offset", 0) else 1)
 
 
-def _locate_in_buffer(
-    chip: Chip,
-    resource: int,
-    read_index: Callable[..., Array] | None,
-    read_offset: Callable[..., Array],
-    read_scalar_offset: Callable[..., Array],
-    size: int,
-    is_whole: bool,
-    r: RegisterFile,
-) -> Places:
-    """Apply a buffer descriptor and its range check, which takes each dword by itself."""
-    low, high, records, flags = r.s[resource : resource + 4].astype(np.int64)
-    offset, scalar_offset = read_offset(r) & 0xFFFFFFFF, read_scalar_offset(r)
-    base = low | (high & 0xFFFF) << 32
-    stride, kind = high >> 16 & 0x3FFF, int(flags[0, 0])
-    if kind & _ADD_THREAD_ID:  # the compiler's private memory
-        places = _lanes(r, offset + (base + scalar_offset) // chip.lanes, size)
-        return places._replace(is_private=True)
-    if high[0, 0] >> 31:
-        raise Unknown("a swizzled buffer in it")
-    index = read_index(r) if read_index else 0
-    start = base + scalar_offset + index * stride if read_index else base + scalar_offset
-    places = _lanes(r, start + offset, size)
-    if not kind & (_GFX9_FORMAT if chip.generation == 9 else _RDNA_FORMAT) and records.any():
-        reason = "its descriptor has no data format, so the hardware treats the buffer as unbound"
-        return places._replace(doubt=(reason, records != 0))
-
-    is_structured = read_index is not None and stride.any()
-    check = (1 if is_structured else 3) if chip.generation == 9 else kind >> 28 & 3
-    if check == 3:
-        room = records - offset
-        if (room - scalar_offset).min() >= size:
-            return places
-    else:
-        is_inside = records > (0 if check == 2 else index)
-        room = np.where(is_inside, stride - offset if check == 0 else size, 0)
-        scalar_offset = np.zeros_like(records)
-    piece = size if is_whole else min(size, 4)
-    ends = np.arange(piece, size + 1, piece)
-    on = np.ones((*r.shape, 1), bool) if places.live is None else places.live
-    live = on & ((room - scalar_offset)[..., None] >= ends)
-    doubt = None
-    if scalar_offset.any() and (unsure := on & ~live & (room[..., None] >= ends)).any():
-        reason = "only soffset takes it out of range, and sources differ on whether that counts"
-        doubt = reason, unsure
-    if (live[..., 0] == live[..., -1]).all():
-        return Places(places.addresses, live[..., :1], size, doubt)
-    return Places(places.addresses + (ends - piece), live, piece, doubt)
+def _is_coherent(kind: str, controls: set[str], chip: Chip) -> bool:
+    needs = chip.coherent_load if kind == "load" else chip.coherent_store
+    return kind == "atomic" or any(need <= controls for need in needs)
 
 
-def _buffer_locator(
-    operands: list[DecodedOperand],
-    modifiers: Modifiers,
-    chip: Chip,
-    size: int,
-    is_whole: bool,
-    offset: int,
-) -> Callable[[RegisterFile], Places]:
-    *vector, resource, scalar_offset = operands
-    rows = iter(range(vector[0].first, vector[0].first + 2)) if vector else iter(())
-    index = _summed([DecodedOperand("v", next(rows))], 0) if modifiers.pop("idxen", False) else None
-    lane_offset = [DecodedOperand("v", next(rows))] if modifiers.pop("offen", False) else []
-    readers = index, _summed(lane_offset, offset), _summed([scalar_offset], 0)
-    return partial(_locate_in_buffer, chip, resource.first, *readers, size, is_whole)
+def _async_copy(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
+    """Each lane names a place in global memory and one in LDS. The immediate moves both."""
+    _, kind, *_, width = instruction.name.split("_")
+    operands, size, offset = list(instruction.operands), _WIDTHS[width], modifiers.pop("offset", 0)
+    in_lds = operands.pop(0 if kind == "load" else 1)
+    read_global, read_lds = _address(operands, offset, size, modifiers, True), reader(in_lds)
+
+    def locate_in_lds(r: RegisterFile) -> Places:
+        return unmasked(of_lanes(r, (read_lds(r).astype(np.int64) + offset) & 0xFFFFFFFF, size))
+
+    def locate(r: RegisterFile) -> Places:
+        return of_lanes(r, read_global(r), size)._replace(live=locate_in_lds(r).live)
+
+    return Access(
+        *("global", kind, size, locate),
+        address_bits=reduce(or_, (each.bits for each in instruction.operands), EXEC_BITS),
+        is_coherent=_is_coherent(kind, cache_controls(modifiers), chip),
+        locate_in_lds=locate_in_lds,
+        queue=f"async {kind}",
+    )
 
 
-def _lds_target(chip: Chip, size: int, offset: int) -> Callable[[RegisterFile], Places]:
-    """A load to LDS puts each lane's data at M0, the immediate offset and a slot for the lane."""
-    slots = np.arange(chip.lanes) * (4 if size <= 4 else 16) + offset
-    reach = 0xFFFF if chip.lds_bytes <= 0x10000 else 0x3FFFF
-    return lambda r: _lanes(r, (r.s[registers.M0] & reach) + slots, max(size, 4))
+def _tensor_copy(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
+    kind, groups = instruction.name.split("_")[1], instruction.operands
+    return Access(
+        *("global", kind, 16),
+        locate=lambda r: tensors.locate(groups, kind == "load", r)[0],
+        address_bits=reduce(or_, (group.bits for group in groups)),
+        is_coherent=_is_coherent(kind, cache_controls(modifiers), chip),
+        locate_in_lds=lambda r: tensors.locate(groups, kind == "load", r)[1],
+        queue="tensor",
+    )
 
 
 def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     family, kind, *words = instruction.name.split("_")
     if kind not in ("load", "store", "atomic"):
         raise Unknown("it")
+    if words[0] == "async":
+        return _async_copy(instruction, modifiers, chip)
     operands, controls = list(instruction.operands), cache_controls(modifiers)
     offset = modifiers.pop("offset", 0)
     to_lds = kind == "load" and (modifiers.pop("lds", False) or words[0] == "lds")
@@ -213,6 +178,8 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         atomic, size = _atomic("_".join(words))
         fields: dict[str, Any] = {"atomic": atomic, "size": size}
         returns = bool(controls & {"glc", "sc0"}) or any("RETURN" in word for word in controls)
+    elif instruction.name in TRANSPOSING:
+        fields, returns = _transposing(instruction.name), True
     else:
         fields = _width([word for word in words if word != "lds"])
         returns = kind == "load" and not to_lds
@@ -221,26 +188,26 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         moved = None if to_lds else operands.pop(0)
         fields["data"] = (moved,) if kind != "load" else ()
         fields["result"] = moved._replace(count=ceil_div(size, 4)) if moved and returns else None
-        locate = _buffer_locator(operands, modifiers, chip, size, kind == "atomic", offset)
+        locate = buffer_locator(operands, modifiers, chip, size, kind == "atomic", offset)
     else:
         fields["result"] = operands.pop(0) if returns else None
         fields["data"] = (operands.pop(1),) if kind != "load" else ()
-        address = _summed(operands, offset, is_signed=family == "scratch")
+        is_signed = family == "scratch" or chip.is_gfx125x
+        address = _address(operands, offset, size, modifiers, is_signed)
 
         def locate(r: RegisterFile) -> Places:
-            return _lanes(r, address(r), size)
+            return of_lanes(r, address(r), size)
 
     address_bits = EXEC_BITS
     for operand in [*operands, _M0] if to_lds else operands:
         address_bits |= operand.bits
-    needs = chip.coherent_load if kind == "load" else chip.coherent_store
     return Access(
         {"scratch": "private", "flat": "flat"}.get(family, "global"),
         kind,
         locate=locate,
         address_bits=address_bits,
-        is_coherent=kind == "atomic" or any(need <= controls for need in needs),
-        locate_in_lds=_lds_target(chip, size, offset) if to_lds else None,
+        is_coherent=_is_coherent(kind, controls, chip),
+        locate_in_lds=lds_target(chip, size, offset) if to_lds else None,
         **fields,
     )
 
@@ -256,7 +223,7 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
     else:
         fields = _width(words)
     size = fields["size"]
-    read_offset = _summed(offsets, modifiers.pop("offset", 0))
+    read_offset = _address(offsets, modifiers.pop("offset", 0), size, modifiers, False)
     read_base = reader(base._replace(count=2), "i64")
 
     def locate(r: RegisterFile) -> Places:
@@ -264,8 +231,9 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         piece, live, doubt = size, None, None
         if is_buffer:
             piece = min(size, 4)
-            offset, address = offset + np.arange(0, size, piece), address & (1 << 48) - 1
-            live = offset + piece <= r.s[base.first + 2, ..., None]
+            address, records = base_and_records(chip, r.s[base.first : base.first + 4, ..., None])
+            offset = offset + np.arange(0, size, piece)
+            live = offset + piece <= records
         address = address + offset
         if (stray := address & min(size, 4) - 1).any():
             doubt = "its address is not a multiple of 4, and the hardware drops the low bits", stray
@@ -284,17 +252,16 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
     )
 
 
-_DS_MOVE = re.compile(
-    r"ds_(read|load|write|store)(2|_2addr)?(st64|_stride64)?_(\w+?)(?:_tr_b(\d+))?"
-)
+_DS_MOVE = re.compile(r"ds_(read|load|write|store)(2|_2addr)?(st64|_stride64)?_(\w+)")
 
 
 def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     operands, offsets = list(instruction.operands), [modifiers.pop("offset", 0)]
-    if found := _DS_MOVE.fullmatch(instruction.name):
+    if instruction.name in TRANSPOSING:
+        kind, fields = "load", _transposing(instruction.name)
+    elif found := _DS_MOVE.fullmatch(instruction.name):
         kind = "load" if found[1] in ("read", "load") else "store"
-        fields: dict[str, Any] = _width(found[4].split("_"))
-        fields["transposed_bits"] = int(found[5] or 0)
+        fields = _width(found[4].split("_"))
         if found[2]:
             step = fields["size"] * (64 if found[3] else 1)
             offsets = [modifiers.pop(name, 0) * step for name in ("offset0", "offset1")]
@@ -308,9 +275,9 @@ def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
 
     def locate(r: RegisterFile) -> Places:
         addresses = r.v[row].view(np.int32)[..., None] + immediates
-        if r.active is None:
-            return Places(addresses, None, piece)
-        return Places(addresses, np.broadcast_to(r.active[..., None], addresses.shape), piece)
+        live = None if r.active is None else np.broadcast_to(r.active[..., None], addresses.shape)
+        places = Places(addresses, live, piece)
+        return unmasked(places) if chip.is_gfx125x else places
 
     bits = address.bits | EXEC_BITS
     return Access(
@@ -318,18 +285,11 @@ def _lds(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     )
 
 
-def transposed(data: Array, bits: int) -> Array:
-    """What a transposing read makes of the bytes, [wave, lane, byte], that the lanes addressed.
-
-    Each 16 lanes address a matrix of 16 columns, row by row, and each lane gets a column.
-    """
-    fields = data.view(np.uint16) if bits == 16 else numerics.split_fields(data, bits)
-    columns = fields.reshape(-1, fields.shape[-1], 16).swapaxes(1, 2).reshape(fields.shape)
-    columns = np.ascontiguousarray(columns)
-    return columns.view(np.uint8) if bits == 16 else numerics.join_fields(columns, bits)
-
-
-_UNITS = {"ds": (Unit.LDS, _lds), "s": (Unit.SCALAR_MEMORY, _scalar_memory)}  # by prefix
+_UNITS = {  # by prefix
+    "ds": (Unit.LDS, _lds),
+    "s": (Unit.SCALAR_MEMORY, _scalar_memory),
+    "tensor": (Unit.VECTOR_MEMORY, _tensor_copy),
+}
 
 
 def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:

@@ -30,6 +30,11 @@ _KEEPS_DENORMALS = {
     "f64": registers.KEEP_OTHER_DENORMALS,
 }
 _IMPLIED = {"scc": registers.SCC, "vcc": registers.VCC, "exec": registers.EXEC}
+# What a half of a dual instruction may leave out.
+_THIRD_SOURCES = {
+    "v_cndmask_b32": DecodedOperand("s", registers.VCC),
+    "v_bitop3_b32": DecodedOperand(),
+}
 _LANE_NUMBERS = np.arange(64, dtype=np.uint32)[None]
 
 Modifiers = dict[str, Any]
@@ -43,6 +48,8 @@ def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operati
     if name.startswith(("v_fma_mix", "v_mad_mix")):
         return _mixed(instruction, modifiers, chip)
     table = scalar_table(chip) if name.startswith("s_") else vector_table(chip)
+    if name in ("v_cvt_f32_fp8", "v_cvt_pk_fp8_f32") and chip.is_gfx125x:
+        name = name.replace("fp8", "e5m3") if modifiers.pop("clamp", False) else name
     if name.startswith("v_bitop3_"):
         t, table = name.removeprefix("v_bitop3_"), Table()
         table.define(name, f"{t} = {t} {t} {t}", partial(_truth_table, modifiers.pop("bitop3", 0)))
@@ -53,8 +60,9 @@ def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operati
 
 def build_dual(first: Instruction, second: Instruction, text: str, chip: Chip) -> Operation:
     """Two instructions issued as one: both read their sources before either writes."""
-    x, y = (build(_as_single(each), {}, chip) for each in (first, second))
-    run_x, run_y, row = x.run, y.run, first.operands[0].first
+    x, y = (build(_as_single(each), dict(each.modifiers), chip) for each in (first, second))
+    run_x, run_y, target = x.run, y.run, first.operands[0]
+    row = slice(target.first, target.first + target.count)
     assert run_x and run_y
 
     def run(r: RegisterFile) -> None:
@@ -69,8 +77,10 @@ def build_dual(first: Instruction, second: Instruction, text: str, chip: Chip) -
 
 
 def _as_single(half: Instruction) -> Instruction:
-    implied = (DecodedOperand("s", registers.VCC),) if "cndmask" in half.name else ()
-    return half._replace(name=half.name.replace("dual_", ""), operands=half.operands + implied)
+    name, operands = half.name.replace("dual_", "").replace("bitop2", "bitop3"), half.operands
+    if len(operands) == 3 and name in _THIRD_SOURCES:
+        operands += (_THIRD_SOURCES[name],)
+    return half._replace(name=name, operands=operands)
 
 
 def _truth_table(truths: int, a: Array, b: Array, c: Array) -> Array:
@@ -262,6 +272,8 @@ def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Opera
         chosen = list(zip(sources, picks[half], signs[half], strict=False))
         if instruction.name == "v_pk_mov_b32":
             chosen = [(sources[half], picks[0][half], 0)]
+        if chip.is_gfx125x and dtype.itemsize == 4:  # only a VGPR has a second word here
+            chosen = [(each, is_high and each.file == "v", sign) for each, is_high, sign in chosen]
         readers = [
             _half_reader(operand._replace(negated=bool(negated)), slot.type, is_high)
             for (operand, is_high, negated), slot in zip(chosen, formula.sources, strict=True)
@@ -279,7 +291,7 @@ def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Opera
 def _half_reader(operand: DecodedOperand, type_name: str, is_high: int) -> Reader:
     if _width(type_name) == 16:
         if not operand.file:  # a float constant is a half for float instructions only
-            bits = constant_bits(operand, type_name if type_name == "f16" else "u32")
+            bits = constant_bits(operand, type_name if type_name.endswith("f16") else "u32")
             operand = operand._replace(value=bits)
         return reader(operand, type_name, Part(16 if is_high else 0, 16))
     if operand.file:
@@ -295,17 +307,18 @@ def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operat
     """A multiply-add in f32, of which each source and the result may be a half."""
     target, *sources = instruction.operands
     picks, are_halves = modifiers.pop("op_sel", (0, 0, 0)), modifiers.pop("op_sel_hi", (0, 0, 0))
+    name = instruction.name
+    narrow = "bf16" if name.endswith("bf16") else "f16"
     readers = [
-        then(reader(operand, "f16", Part(16 * pick, 16)), lambda half: half.astype(np.float32))
+        then(reader(operand, narrow, Part(16 * pick, 16)), lambda half: half.astype(np.float32))
         if is_half
         else reader(operand, "f32")
         for operand, pick, is_half in zip(sources, picks, are_halves, strict=True)
     ]
     single = Slot("f32", "")
     compute = _computation(Formula((single,), (single,) * 3, fma), readers, modifiers)
-    name = instruction.name
-    part = Part(16 if "mixhi" in name else 0, 16) if name.endswith("f16") else None
-    write = writer(target, "f16" if part else "f32", part)
+    part = None if "mix_" in name else Part(16 if "mixhi" in name else 0, 16)
+    write = writer(target, narrow if part else "f32", part)
     reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
 
     def run(r: RegisterFile) -> None:

@@ -17,6 +17,7 @@ class Chip:
     counter_limits: dict[str, int]
     lds_bytes: int = 65536
     vgpr_block: int = 8  # the unit in which a descriptor counts them
+    vgprs: int = 256
     fp8_is_fnuz: bool = False
     packs_workitem_ids: bool = True
     shares_register_file: bool = False  # between VGPRs and accumulation registers
@@ -26,7 +27,13 @@ class Chip:
     # The instructions, with their modifiers, that together drop stale lines for plain loads.
     invalidate: tuple[set[str], ...] = ({"buffer_wbinvl1"}, {"buffer_wbinvl1_vol"})
     l2_is_shared: bool = True
+    write_back: tuple[set[str], ...] = ({"buffer_wbl2", "sc1"},)  # of an L2 that is not shared
     errata: frozenset[str] = frozenset()
+
+    @property
+    def is_gfx125x(self) -> bool:
+        """It has gfx12's encodings, but its own descriptors, matrix unit and hazards."""
+        return self.family == "gfx125x"
 
 
 _CDNA1 = Chip(
@@ -84,9 +91,22 @@ _RDNA4 = replace(
     coherent_store=_DEVICE_SCOPES,
     invalidate=tuple({"global_inv", *scope} for scope in _DEVICE_SCOPES),
 )
+_GFX125X = replace(
+    _RDNA4,
+    family="gfx125x",
+    counters=_RDNA4.counters
+    | {"async load": "asynccnt", "async store": "asynccnt", "tensor": "tensorcnt"},
+    counter_limits=_RDNA4.counter_limits | {"asynccnt": 63, "tensorcnt": 63},
+    lds_bytes=327680,
+    vgpr_block=16,
+    vgprs=1024,
+    l2_is_shared=False,
+    write_back=tuple({"global_wb", *scope} for scope in _DEVICE_SCOPES),
+)
 
 _FAMILIES = {
-    chip.family: chip for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4, _RDNA1, _RDNA2, _RDNA3, _RDNA4)
+    chip.family: chip
+    for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4, _RDNA1, _RDNA2, _RDNA3, _RDNA4, _GFX125X)
 }
 CHIPS = {
     name: replace(_FAMILIES[chip.family], name=name, errata=errata_of(name))

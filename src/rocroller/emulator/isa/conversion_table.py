@@ -10,6 +10,7 @@ from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.formulas import Table
 from rocroller.emulator.isa.numerics import TYPES, pack, same, to_integer, to_narrow
 from rocroller.emulator.isa.registers import SATURATE_NARROW, Array
+from rocroller.emulator.isa.scales import E5M3
 
 
 def _wide_conversions(table: Table) -> None:
@@ -61,7 +62,7 @@ def _shift_and_saturate(dtype: Any, a: Array, b: Array, amount: Array) -> Array:
     return pack(*(to_integer(each >> (amount & 31), dtype) for each in (a, b)))
 
 
-def _power(scale: Array) -> Array:
+def power_of(scale: Array) -> Array:
     """Only the exponent of a scale counts."""
     exponent = (scale.view(np.int32) >> 23 & 255) - 127
     return np.where(np.isfinite(scale), np.ldexp(1.0, exponent), np.nan)
@@ -73,20 +74,20 @@ def _narrow_conversions(table: Table, name: str, dtype: Any) -> None:
     pair, one = f"b{2 * bits}", np.ones((1, 1), np.float32)
 
     def widen(codes: Array, scale: Array = one) -> Array:
-        return numerics.values_of(dtype)[codes & (1 << bits) - 1] * _power(scale)
+        return numerics.values_of(dtype)[codes & (1 << bits) - 1] * power_of(scale)
 
     def widen_two(t: str, codes: Array, scale: Array = one) -> Array:
         return pack(*(widen(each, scale).astype(TYPES[t]) for each in (codes, codes >> bits)))
 
     def narrow(mode: int, a: Array, random: Array | None = None, scale: Array = one) -> Array:
-        scaled = a.astype(np.float32) / _power(scale)
+        scaled = a.astype(np.float32) / power_of(scale)
         return to_narrow(scaled, dtype, mode & SATURATE_NARROW, random)
 
     def narrow_two(mode: int, a: Array, b: Array, scale: Array = one) -> Array:
         low, high = (narrow(mode, each, None, scale).astype(np.uint16) for each in (a, b))
         return low | high << bits
 
-    def narrow_halves(t: str, mode: int, both: Array, scale: Array) -> Array:
+    def narrow_halves(t: str, mode: int, both: Array, scale: Array = one) -> Array:
         low, high = (each.astype(np.uint16).view(TYPES[t]) for each in (both, both >> 16))
         return narrow_two(mode, low, high, scale)
 
@@ -94,6 +95,10 @@ def _narrow_conversions(table: Table, name: str, dtype: Any) -> None:
     define(f"v_cvt_pk_f32_{name}", f"b64 = {pair}", partial(widen_two, "f32"))
     define(f"v_cvt_pk_{name}_f32", f"{pair} = b32@mode f32 f32", narrow_two)
     define(f"v_cvt_sr_{name}_f32", "b8 = b32@mode f32 u32", narrow)
+    define(f"v_cvt_f16_{name}", "f16 = b8", widen)
+    define(f"v_cvt_pk_f16_{name}", f"b32 = {pair}", partial(widen_two, "f16"))
+    define(f"v_cvt_pk_{name}_f16", f"{pair} = b32@mode b32", partial(narrow_halves, "f16"))
+    define(f"v_cvt_sr_{name}_f16", "b8 = b32@mode f16 u32", narrow)
     scaled = "v_cvt_scalef32"
     define(f"{scaled}_f32_{name}", "f32 = b8 f32", widen)
     define(f"{scaled}_pk_f32_{name}", f"b64 = {pair} f32", partial(widen_two, "f32"))
@@ -105,9 +110,25 @@ def _narrow_conversions(table: Table, name: str, dtype: Any) -> None:
         define(f"{scaled}_sr_{name}_{t}", f"b8 = b32@mode {t} u32 f32", narrow)
 
 
+def _to_e5m3(mode: int, a: Array) -> Array:
+    """The nearest code to the size of `a`, and the even one of two."""
+    size = abs(a.astype(np.float64))
+    step = np.ldexp(1.0, np.maximum(np.frexp(size)[1] - 1, -14) - 3)
+    codes = np.searchsorted(E5M3[:-1], np.rint(size / step) * step)
+    saturates = np.isfinite(size) & bool(mode & SATURATE_NARROW)
+    return np.where(saturates, np.minimum(codes, 254), codes).astype(np.uint8)
+
+
 def conversion_table(chip: Chip) -> Table:
     table = Table()
     _wide_conversions(table)
     for name in ("fp8", "bf8") if chip.fp8_is_fnuz else ("fp8", "bf8", "fp4"):
         _narrow_conversions(table, name, numerics.narrow_type(name, chip))
+    # gfx1250 spells these as the FP8 conversions with `clamp`.
+    table.define("v_cvt_f32_e5m3", "f32 = b8", lambda codes: E5M3[codes])
+    table.define(
+        "v_cvt_pk_e5m3_f32",
+        "b16 = b32@mode f32 f32",
+        lambda mode, a, b: pack(_to_e5m3(mode, a), _to_e5m3(mode, b)),
+    )
     return table

@@ -107,6 +107,8 @@ _SPECIAL = {name: DecodedOperand("s", row) for name, row in registers.NAMED_SCAL
     "off": DecodedOperand(),
     "src_shared_base": DecodedOperand(value=SHARED_APERTURE),
     "src_private_base": DecodedOperand(value=PRIVATE_APERTURE),
+    "src_flat_scratch_base_lo": DecodedOperand(value=PRIVATE_APERTURE),
+    "src_flat_scratch_base_hi": DecodedOperand(value=PRIVATE_APERTURE >> 32),
 }
 _FILES = {
     "v": ("v", 0),
@@ -118,6 +120,7 @@ _REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)(?:\.([lh]))?|\[(\d+):(\d+)\])")
 _NUMBER = re.compile(r"-?(?:0x[0-9a-f]+|\d+(\.\d+)?)")
 _PARENTHESES = re.compile(r"\(.*?\)")
 _MNEMONIC = re.compile(r"(.*?)(_e32|_e64_dpp|_e64|_sdwa|_dpp|)")
+_OLDER_NAMES = {f"s_{verb}_pc_i64": f"s_{verb}pc_b64" for verb in ("get", "set", "swap")}
 _MODIFIER = re.compile(r"(\w+)(?::(.*)|\((.*)\))?")
 
 
@@ -138,7 +141,7 @@ def decode(text: str) -> Instruction:
 def _name_and_encoding(mnemonic: str) -> tuple[str, str]:
     found = _MNEMONIC.fullmatch(mnemonic)
     assert found
-    return found[1], found[2]
+    return _OLDER_NAMES.get(found[1], found[1]), found[2]
 
 
 @lru_cache(maxsize=65536)
@@ -173,6 +176,7 @@ def _operand(word: str) -> DecodedOperand | None:
         ("|", "|", {"absolute": True}),
         ("sext(", ")", {"sign_extended": True}),
         ("lit(", ")", {}),
+        ("lit64(", ")", {"is_literal": False}),
     ):
         if word.startswith(opening):
             inner = _operand(word.removeprefix(opening).removesuffix(closing))

@@ -23,13 +23,13 @@ ERRATA = {
     "vcmpx-exec-war-hazard": _GFX101X,
     "vcmpx-permlane-hazard": (*_GFX101X, "gfx11", "gfx12"),
     "fp-atomic-to-denorm-mode-hazard": ("gfx10",),
-    "max-hard-clause-length-63": ("gfx10",),
-    "max-hard-clause-length-32": ("gfx11", "gfx12"),
+    "max-hard-clause-length-63": ("gfx10", "gfx125"),
+    "max-hard-clause-length-32": ("gfx11", "gfx120"),
     "user-sgpr-init16-bug": ("gfx1100", "gfx1102"),
     "mad-intra-fwd-bug": _GFX110X,
     "valu-trans-use-hazard": _GFX110X,
     "flat-scratch-svs-swizzle-bug": ("gfx11",),
-    "valu-read-sgpr-hazard": ("gfx12",),
+    "valu-read-sgpr-hazard": ("gfx120",),
     "no-vmem-write-vgpr-in-order": ("gfx12",),
 }
 

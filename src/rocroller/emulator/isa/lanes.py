@@ -92,11 +92,12 @@ def _swap(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     """The upper lanes of the first register change places with the lower lanes of the second."""
     first, second = (operand.first for operand in instruction.operands)
     distance = 16 if "16" in instruction.name else 32
-    partner, is_upper = np.arange(64) ^ distance, (np.arange(64) & distance).astype(bool)
     for ignored in ("fi", "bound_ctrl"):  # they matter only to lanes that are off
         modifiers.pop(ignored, None)
 
     def run(r: RegisterFile) -> None:
+        lane = np.arange(r.shape[1])
+        partner, is_upper = lane ^ distance, (lane & distance).astype(bool)
         on = True if r.active is None else r.active
         from_first, from_second = r.v[first][:, partner], r.v[second][:, partner]
         np.copyto(r.v[first], from_second, where=is_upper & on)

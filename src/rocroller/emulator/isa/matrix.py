@@ -15,16 +15,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rocroller.emulator.isa import scales
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
 from rocroller.emulator.isa.numerics import TYPES, decoder, width_of
-from rocroller.emulator.isa.operands import constant_bits, reader
+from rocroller.emulator.isa.operands import constant_bits, then
 from rocroller.emulator.isa.registers import Array, RegisterFile
 
 _NAME = re.compile(
-    r"v_(?:mfma|smfmac|wmma)_(?:scale_)?(\w+?)_(\d+)x\d+x(\d+)_?(?:\d+b_)?([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
+    r"v_(?:mfma|smfmac|wmma)_(?:scale_|scale16_)?(\w+?)_\d+x(\d+)x(\d+)_?(?:\d+b_)?"
+    r"([a-z0-9]+?)(?:_([fb][pf]8))?(?:_1k)?"
 )
 _FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # as cbsz and blgp number them
+# gfx1250, by the inputs' bits: how many consecutive k a lane holds, before the other half's turn.
+_GFX125X_RUNS = {32: 2, 16: 8, 8: 16, 6: 32, 4: 32}
 # For each blgp, the group of 16 lanes whose B each group takes.
 _LANE_GROUPS = {
     1: (0, 1, 0, 1),
@@ -35,7 +39,10 @@ _LANE_GROUPS = {
 
 
 class Shape(NamedTuple):
-    """`blocks` products of an `edge` x `depth` matrix and a `depth` x `edge` matrix."""
+    """`blocks` products of an `edge` x `depth` matrix and a `depth` x `edge` matrix.
+
+    gfx1250's product of 32 rows counts as two blocks that share their B.
+    """
 
     edge: int
     depth: int
@@ -50,6 +57,10 @@ class OperandPlaces(NamedTuple):
     stored: tuple[int, ...]
     order: tuple[int, ...]
     logical: tuple[int, ...]
+
+    @property
+    def logical_digits(self) -> tuple[int, ...]:
+        return tuple(self.stored[axis] for axis in self.order)
 
     def digits(self, storage: Array) -> Array:
         """A view of `storage` with its digits in the order wave, block, row, column."""
@@ -71,6 +82,10 @@ def _layout(digits: str, **sizes: int) -> OperandPlaces:
 @cache
 def input_layout(shape: Shape, element: str, chip: Chip) -> OperandPlaces:
     """Where A or B lies, once each lane's registers are read as one string of elements."""
+    if chip.is_gfx125x:
+        run = _GFX125X_RUNS[width_of(element)]
+        runs = shape.depth // (2 * run)
+        return _layout("w j1 i0 b j2 j0", j1=2, i0=16, b=shape.blocks, j2=runs, j0=run)
     blocks = 2 if chip.family == "rdna3" else shape.blocks  # each half of the wave has a copy
     groups = chip.lanes // (shape.edge * blocks)
     per_lane = shape.depth // groups
@@ -85,9 +100,9 @@ def input_layout(shape: Shape, element: str, chip: Chip) -> OperandPlaces:
 @cache
 def result_layout(shape: Shape, chip: Chip) -> OperandPlaces:
     edge, blocks, groups = shape.edge, shape.blocks, chip.lanes // shape.edge
-    if chip.family == "rdna4":
+    if chip.generation == 12:
         packed = 32 // width_of(shape.result)
-        return _layout("i1 w i2 j0 i0", i1=8 // packed, i2=2, j0=16, i0=packed)
+        return _layout("b i1 w i2 j0 i0", b=blocks, i1=8 // packed, i2=2, j0=16, i0=packed)
     if edge == 4:
         digits = "w i0 b j0" if shape.result == "f64" else "i0 w b j0"
         return _layout(digits, i0=4, b=blocks, j0=4)
@@ -97,13 +112,25 @@ def result_layout(shape: Shape, chip: Chip) -> OperandPlaces:
     )
 
 
+def _gfx125x_passes(a: str, b: str, depth: int) -> int:
+    if a in ("f32", "i8", "u8"):
+        return 4
+    return 1 if depth == 64 or a == b == "fp4" else 2
+
+
 def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Shape:
     found = _NAME.fullmatch(instruction.name)
     if not found:
         raise Unknown("it")
     result, edge, depth = found[1], int(found[2]), int(found[3])
     a, b = found[4], found[5] or found[4]
-    if a == "f8f6f4":
+    if result == "bf16f32":  # only its C is f32
+        result = "bf16"
+    if a == "f4":
+        a = b = "fp4"
+    elif a == "f8f6f4" and chip.is_gfx125x:
+        a, b = (modifiers.pop(f"matrix_{side}_fmt", "FP8")[-3:].lower() for side in "ab")
+    elif a == "f8f6f4":
         a, b = (_FORMATS[modifiers.pop(field, 0)] for field in ("cbsz", "blgp"))
     elif a.startswith("iu"):
         signs = modifiers.pop("neg_lo", (0, 0))[:2]
@@ -113,6 +140,8 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
     passes = {4: 2, 16: 8, 32: 16}[edge]
     if a == "f64":
         passes = 4 if edge == 4 else 16 if chip.family == "cdna4" else 8
+    elif chip.is_gfx125x:
+        passes = _gfx125x_passes(a, b, depth) * blocks
     elif chip.generation > 9:
         passes = (8 if chip.family == "rdna3" else 4) // (2 if width_of(a) < 16 else 1)
         passes *= 2 if chip.family == "rdna3" and width_of(a) == 8 else 1
@@ -120,18 +149,6 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
         is_slow = found[4] == "f8f6f4" and 8 in (width_of(a), width_of(b))
         passes //= 1 if is_slow else 2
     return Shape(edge, depth, blocks, a, b, result, passes)
-
-
-def _scale_reader(operand: DecodedOperand, byte: int, edge: int) -> Callable[[RegisterFile], Array]:
-    """E8M0 scales as [wave, block, row, 32 of the depth, 1]."""
-    read, powers = reader(operand), np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
-    shift = 23 if isinstance(operand.value, float) else 8 * byte
-
-    def scales(r: RegisterFile) -> Array:
-        codes = np.broadcast_to(read(r) >> shift & 255, r.shape)
-        return powers[codes].reshape(len(codes), 1, -1, edge, 1).swapaxes(2, 3)
-
-    return scales
 
 
 @lru_cache(maxsize=4096)
@@ -189,23 +206,56 @@ def _paired(words: Array) -> Array:
     return np.moveaxis(words.reshape(-1, 2, *words.shape[1:]), 1, -1)
 
 
+def _scale_readers(
+    factors: list[DecodedOperand], shape: Shape, modifiers: dict[str, Any], chip: Chip
+) -> list[scales.ScaleReader]:
+    if chip.is_gfx125x:
+        sides = zip(factors, "ab", (shape.blocks, 1), strict=True)
+        return [scales.of_wmma(*side, modifiers) for side in sides]
+    low, high = modifiers.pop("op_sel", (0, 0)), modifiers.pop("op_sel_hi", (0, 0))
+    return [scales.of_mfma(factors[x], low[x] + 2 * high[x], shape.edge) for x in (0, 1)]
+
+
+def _scaled(values: Array, factors: Array) -> Array:
+    return (values.reshape(*values.shape[:3], factors.shape[3], -1) * factors).reshape(values.shape)
+
+
+def _addend(
+    instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip, half: int
+) -> Callable[..., Array]:
+    """C, which on gfx1250 can be negated, made absolute, or wider than D."""
+    c = instruction.operands[3]
+    if not chip.is_gfx125x:
+        return _accumulator_view(c, shape, chip, half)
+    if "bf16f32" in instruction.name:
+        view = _accumulator_view(c, shape._replace(result="f32"), chip, half)
+        if c.file:
+            digits = result_layout(shape, chip).logical_digits
+            view = then(view, lambda values: values.reshape(digits))
+    else:
+        view = _accumulator_view(c, shape, chip, half)
+    for hint in ("matrix_a_reuse", "matrix_b_reuse"):
+        modifiers.pop(hint, None)
+    for modifier, change in (("neg_hi", np.abs), ("neg_lo", np.negative)):
+        if modifiers.get(modifier) == (0, 0, 1):
+            del modifiers[modifier]
+            view = then(view, change)
+    return view
+
+
 def _product(
     instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip
 ) -> Callable[[RegisterFile], Array]:
-    _, a, b, _, *scales = instruction.operands
+    _, a, b, _, *factors = instruction.operands
     groups = _LANE_GROUPS.get(modifiers.pop("blgp", 0), ())
     read_a = input_reader(a, shape, shape.a, chip, False, ())
-    read_b = input_reader(b, shape, shape.b, chip, True, groups)
-    if scales:
-        low, high = modifiers.pop("op_sel", (0, 0)), modifiers.pop("op_sel_hi", (0, 0))
-        for_a, for_b = (_scale_reader(scales[x], low[x] + 2 * high[x], shape.edge) for x in (0, 1))
-
-        def scaled(values: Array, factors: Array) -> Array:
-            return (values.reshape(*values.shape[:3], -1, 32) * factors).reshape(values.shape)
-
+    shape_of_b = shape._replace(blocks=1) if chip.is_gfx125x else shape
+    read_b = input_reader(b, shape_of_b, shape.b, chip, True, groups)
+    if factors:
+        for_a, for_b = _scale_readers(factors, shape, modifiers, chip)
         return lambda r: (
-            scaled(read_a(r), for_a(r))
-            @ (scaled(read_b(r).swapaxes(2, 3), for_b(r)).swapaxes(2, 3))
+            _scaled(read_a(r), for_a(r))
+            @ (_scaled(read_b(r).swapaxes(2, 3), for_b(r)).swapaxes(2, 3))
         )
     if chip.family == "rdna3":
         # Each half of the wave works from its own copy, so copies that differ spoil the result.
@@ -235,9 +285,10 @@ def accumulating(
     d, *sources = instruction.operands
     is_half = chip.family == "rdna3" and width_of(shape.result) == 16
     half = modifiers.pop("op_sel", (0, 0, 0))[2] if is_half else 0
-    view_c, view_d = (_accumulator_view(each, shape, chip, half) for each in (sources[2], d))
+    view_c = _addend(instruction, shape, modifiers, chip, half)
+    view_d = _accumulator_view(d, shape, chip, half)
     layout = result_layout(shape, chip)
-    digits = tuple(layout.stored[axis] for axis in layout.order)
+    digits = layout.logical_digits
     negate_a, negate_b, negate_c = modifiers.pop("neg", (0, 0, 0))
     saturates = shape.result == "i32" and modifiers.pop("clamp", False)
 

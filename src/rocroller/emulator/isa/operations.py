@@ -7,11 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.emulator.isa import accesses, alu, lanes, matrix, registers, sparse, wave_state
+from rocroller.emulator.isa import (
+    accesses,
+    alu,
+    lanes,
+    matrix,
+    registers,
+    sparse,
+    vector_conversions,
+    wave_state,
+)
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
 from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, Array, RegisterFile
+from rocroller.emulator.isa.vgpr_banks import in_banks
 
 # What each conditional branch tests, and whether it jumps when that is zero.
 BRANCHES = {
@@ -50,18 +60,31 @@ _HINTS = {
     *("s_nop", "v_nop", "s_sleep", "s_wakeup", "s_setprio", "s_clause", "s_delay_alu"),
     *("s_wait_alu", "s_waitcnt_depctr", "s_inst_prefetch", "s_set_inst_prefetch_distance"),
     *("s_icache_inv", "s_ttracedata", "s_prefetch_inst", "s_prefetch_data"),
+    *("s_prefetch_inst_pc_rel", "global_prefetch_b8", "flat_prefetch_b8", "s_setprio_inc_wg"),
+    *("s_version", "s_set_vgpr_msb"),  # the decoder follows the second
 }
-_MEMORY = re.compile(r"ds_|buffer_|global_|flat_|scratch_|s_(buffer_)?(load|store|atomic)")
+_MEMORY = re.compile(
+    r"ds_|buffer_|global_|flat_|scratch_|cluster_|tensor_|s_(buffer_)?(load|store|atomic)"
+)
 _MODE_FIELDS = {"s_round_mode": "MODE,0,4", "s_denorm_mode": "MODE,4,4"}
+# Hardware registers under each name that a disassembler gives them.
+_HARDWARE_REGISTERS = {
+    **dict.fromkeys(["HW_REG_MODE", "HW_REG_WAVE_MODE"], "MODE"),
+    **dict.fromkeys(["26", "HW_REG_WAVE_SCHED_MODE"], "SCHED_MODE"),
+    **dict.fromkeys(["28", "HW_REG_IB_STS2"], "IB_STS2"),
+}
+_IN_A_CLUSTER = 1 << 6  # of IB_STS2. A lone workgroup counts as a cluster of one
+_VGPR_BANKS = 0xFF << 12  # of gfx1250's MODE
+_WORKGROUP_BARRIER, _CLUSTER_BARRIER = 0xFFFF, 0xFFFD
 
 
 @lru_cache(maxsize=50_000)
-def operation(text: str, chip: Chip) -> Operation:
-    """The Operation for one line of disassembly. Raises Unknown."""
+def operation(text: str, chip: Chip, banks: int = 0) -> Operation:
+    """The Operation for one line of disassembly, with its VGPRs in `banks`. Raises Unknown."""
     if " :: " in text:
-        first, second = map(decode, text.split(" :: "))
+        first, second = (in_banks(decode(half), banks) for half in text.split(" :: "))
         return alu.build_dual(first, second, text, chip)
-    return build(decode(text), chip)
+    return build(in_banks(decode(text), banks), chip)
 
 
 def build(instruction: Instruction, chip: Chip) -> Operation:
@@ -75,11 +98,13 @@ def build(instruction: Instruction, chip: Chip) -> Operation:
     if state_read := wave_state.build(instruction):
         return state_read
     if name.startswith(("s_setreg", "s_getreg")) or name in _MODE_FIELDS:
-        return _mode_access(instruction)
+        return _mode_access(instruction, chip)
     if name.startswith(("v_mfma", "v_wmma")):
         builder: Callable[[Instruction, dict[str, Any], Chip], Operation] = matrix.build
     elif name.startswith("v_smfmac"):
         builder = sparse.build
+    elif vector_conversions.NAME.fullmatch(name):
+        builder = vector_conversions.build
     elif name in lanes.LANE_MOVES:
         builder = lanes.build
     else:
@@ -101,8 +126,12 @@ def _flow(instruction: Instruction, chip: Chip) -> Operation:
         reads = registers.scalars(registers.M0)
     if name == "s_setvskip":
         reads |= operands[0].bits
-    if name.startswith("s_barrier_") and (reads or int(operands[0].value) & 0xFFFF != 0xFFFF):
-        raise Unknown("a named barrier in it")
+    if name.startswith("s_barrier_"):
+        barrier = None if reads else int(operands[0].value) & 0xFFFF
+        if barrier == _CLUSTER_BARRIER:  # it only keeps workgroups in step, for multicast
+            instruction = instruction._replace(name=name.replace("s_", "s_cluster_", 1))
+        elif barrier != _WORKGROUP_BARRIER:
+            raise Unknown("a named barrier in it")
     return Operation(instruction, Unit.CONTROL, reads, writes)
 
 
@@ -149,26 +178,36 @@ def _waits(instruction: Instruction, chip: Chip) -> dict[str, int]:
     return {name: count for name, count in counts.items() if name in chip.counter_limits}
 
 
-def _mode_access(instruction: Instruction) -> Operation:
-    """Reading and writing MODE, the only hardware register that bears on results."""
+def hardware_field(instruction: Instruction) -> tuple[str, int, int]:
+    """The hardware register that an instruction reads or sets, and the first bit and the bits."""
     field = _MODE_FIELDS.get(instruction.name) or str(instruction.modifiers.get("hwreg"))
     register, *place = field.split(",")
-    (operand,) = instruction.operands
-    if "FLAT_SCR" in register and "setreg" in instruction.name:
-        return Operation(instruction, Unit.CONTROL)
-    if register not in ("MODE", "HW_REG_MODE", "HW_REG_WAVE_MODE"):
-        raise Unknown("its hardware register")
     shift, width = map(int, place or (0, 32))
-    bits, read, write = ((1 << width) - 1) << shift, reader(operand), writer(operand)
+    return _HARDWARE_REGISTERS.get(register, register), shift, ((1 << width) - 1) << shift
+
+
+def _mode_access(instruction: Instruction, chip: Chip) -> Operation:
+    """Reading and writing MODE, the only hardware register that bears on results."""
+    register, shift, bits = hardware_field(instruction)
+    (operand,) = instruction.operands
+    is_read = "getreg" in instruction.name
+    if not is_read and ("FLAT_SCR" in register or (register == "SCHED_MODE" and chip.is_gfx125x)):
+        return Operation(instruction, Unit.CONTROL)
+    if register != "MODE" and not (register == "IB_STS2" and is_read and chip.is_gfx125x):
+        raise Unknown("its hardware register")
+    if chip.is_gfx125x and not is_read and bits & _VGPR_BANKS:
+        raise Unknown("the choice of VGPR banks by it")
+    read, write = reader(operand), writer(operand)
 
     def get(r: RegisterFile) -> None:
-        write(r, np.full((1, 1), (r.mode & bits) >> shift), None)
+        value = r.mode if register == "MODE" else _IN_A_CLUSTER
+        write(r, np.full((1, 1), (value & bits) >> shift), None)
 
     def put(r: RegisterFile) -> None:
         r.mode = r.mode & ~bits | int(read(r)[0, 0]) << shift & bits
         if r.mode & registers.ROUNDING:
             raise Unknown("the rounding mode set by it")
 
-    if "getreg" in instruction.name:
+    if is_read:
         return Operation(instruction, Unit.SCALAR, writes=operand.bits, run=get)
     return Operation(instruction, Unit.SCALAR, reads=operand.bits, run=put)

@@ -12,7 +12,7 @@ Array = NDArray[Any]
 # Rows of the scalar file follow the operand encoding, and SCC is one more.
 VCC, TTMP, M0, EXEC, SCC = 106, 108, 124, 126, 128
 SCALAR_ROWS = 129
-# In the vector file, a0 comes after v255.
+# In the vector file, a0 comes after v255. gfx1250 has no a0, and goes on to v1023.
 FIRST_ACCUMULATOR = 256
 
 NAMED_SCALARS = {
@@ -36,7 +36,7 @@ def vectors(first: int, count: int = 1) -> int:
     return scalars(SCALAR_ROWS + first, count)
 
 
-ALL_SCALARS, ALL_VECTORS = scalars(0, SCALAR_ROWS), vectors(0, 512)
+ALL_SCALARS, ALL_VECTORS = scalars(0, SCALAR_ROWS), vectors(0, 1024)
 EXEC_BITS, VCC_BITS = scalars(EXEC, 2), scalars(VCC, 2)
 
 
@@ -48,11 +48,11 @@ def members(registers: int) -> Iterator[int]:
         registers ^= lowest
 
 
-def name_of(registers: int) -> str:
-    """The name of the first register of a set."""
+def name_of(registers: int, vgprs: int = FIRST_ACCUMULATOR) -> str:
+    """The name of the first register of a set, on a chip with so many VGPRs."""
     bit = next(members(registers))
     if bit >= SCALAR_ROWS:
-        is_accumulator, number = divmod(bit - SCALAR_ROWS, FIRST_ACCUMULATOR)
+        is_accumulator, number = divmod(bit - SCALAR_ROWS, vgprs)
         return f"a{number}" if is_accumulator else f"v{number}"
     named = (name for name, row in NAMED_SCALARS.items() if row == bit)
     return next(named, f"s{bit}" if bit < TTMP else f"ttmp{bit - TTMP}")

@@ -48,6 +48,7 @@ TRANSCENDENTALS: dict[str, Function] = {
     "sqrt": np.sqrt,
     "sin": lambda a: np.sin(2 * np.pi * np.fmod(a, 1)),
     "cos": lambda a: np.cos(2 * np.pi * np.fmod(a, 1)),
+    "tanh": np.tanh,
 }
 
 
@@ -73,6 +74,10 @@ def _chained(first: Function, second: Function) -> Function:
 
 def _median(least: Function, most: Function) -> Function:
     return lambda a, b, c: most(least(a, b), least(most(a, b), c))
+
+
+def _bounded_sum(pick: Function, a: Array, b: Array, bound: Array) -> Array:
+    return pick(numerics.to_integer(wide(a) + b, a.dtype), bound)
 
 
 def _times24(a: Array, b: Array, sign: str) -> Array:
@@ -197,6 +202,16 @@ def _integers(table: Table) -> None:
         define(
             f"v_mad_{s}64_{t} v_mad_co_{s}64_{t}", f"{s}64 mask = {t} {t} {s}64", _multiply_add_64
         )
+        multiply_add = f"{s}64 = {t} {t} {s}64"
+        define(f"v_mad_nc_{s}64_{t}", multiply_add, lambda a, b, c: a.astype(c.dtype) * b + c)
+        for name, pick in (("min", np.minimum), ("max", np.maximum)):
+            define(f"v_{name}_{s}64", f"{s}64 = {s}64 {s}64", pick)
+            for each in (t, half):
+                bounded = partial(_bounded_sum, pick)
+                define(f"v_add_{name}_{each}", f"{each} = {each} {each} {each}", bounded)
+    for name, operation in (("add_nc", np.add), ("sub_nc", np.subtract), ("mul", np.multiply)):
+        define(f"v_{name}_u64", "u64 = u64 u64", operation)
+    define("v_mad_u32", "u32 = u32 u32 u32", lambda a, b, c: a * b + c)
     define("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, b, c: (a << (b & 7)) + c)
     carried = "u32 mask = u32 u32"
     for names, compute in {
@@ -271,6 +286,20 @@ def _floats(table: Table, t: str) -> None:
     define(f"v_div_fixup_{t}", three, numerics.div_fixup)
 
 
+def _brain_floats(table: Table) -> None:
+    """gfx1250's arithmetic in bf16. Most of it exists only packed."""
+
+    def in_f32(function: Function) -> Function:
+        return lambda *sources: function(*(each.astype(np.float32) for each in sources))
+
+    pairs: dict[str, Function] = {"add": np.add, "mul": np.multiply}
+    for name, function in (pairs | {"min_num": minimum, "max_num": maximum}).items():
+        table.define(f"v_{name}_bf16", "bf16 = bf16 bf16", in_f32(function))
+    table.define("v_fma_bf16", "bf16 = bf16 bf16 bf16", in_f32(fma))
+    for name, function in TRANSCENDENTALS.items():
+        table.define(f"v_{name}_bf16", "bf16 = bf16", in_f32(partial(_transcendental, function)))
+
+
 def _dots(table: Table, chip: Chip) -> None:
     for count, element, total in (
         *((2, element, "f32") for element in ("f16", "bf16")),
@@ -312,6 +341,8 @@ def vector_table(chip: Chip) -> Table:
     for t in ("f16", "f32", "f64"):
         _floats(table, t)
     table.define("v_trig_preop_f64", "f64 = f64 u32", two_over_pi.piece)
+    if chip.is_gfx125x:
+        _brain_floats(table)
     _dots(table, chip)
     _comparisons(table, chip)
     return table

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa.accesses import Access, Places
+from rocroller.emulator.isa.accesses import Access
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.chips import Chip
 
 
@@ -46,7 +47,9 @@ _CDNA4_READS = {
 def service(access: Access, size: int, chip: Chip) -> Service:
     """How LDS serves one piece, of `size` bytes a lane, of an access."""
     is_single_read = access.kind == "load" and access.size == size
-    key = size, bool(access.transposed_bits)
+    key = size, bool(access.transposition)
+    if chip.is_gfx125x:
+        return Service(_consecutive(32 if size <= 8 else 16), 64, size)
     if is_single_read and chip.family == "cdna4" and key in _CDNA4_READS:
         return Service(_CDNA4_READS[key], 64, size)
     if is_single_read and size > 8:

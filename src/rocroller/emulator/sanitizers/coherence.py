@@ -201,7 +201,9 @@ class Coherence:
         if not has_finished(known):
             return "and no wait and flag order the two"
         if not is_visible(known):
-            return "but that store may still be in another XCD's L2: it needs sc1, or buffer_wbl2"
+            is_gfx125x = self._launch.chip.is_gfx125x
+            remedy = "SCOPE_DEV, or global_wb" if is_gfx125x else "sc1, or buffer_wbl2"
+            return f"but that store may still be in another XCD's L2: it needs {remedy}"
         is_cached_load = access.kind == "load" and not access.is_coherent
         if is_cached_load and not is_visible(self._fresh.get(wave, {})):
             return "but may get a stale cache line: bypass or invalidate the cache after the flag"
@@ -251,7 +253,7 @@ class Coherence:
 
     def maintain_cache(self, cohort: Cohort, words: set[str], now: int) -> Callback | None:
         """A cache instruction, given as its name and modifiers."""
-        if {"buffer_wbl2", "sc1"} <= words:
+        if any(needed <= words for needed in self._launch.chip.write_back):
             learned = {wave: self._written_back(wave, now) for wave in cohort.waves.tolist()}
             return lambda waiter: self._learn(waiter, learned)
         for wave in cohort.waves.tolist():

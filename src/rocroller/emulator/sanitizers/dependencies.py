@@ -30,14 +30,24 @@ _EVEN = int("01" * 64, 2)
 _FIELDS = {"sa_sdst": 0x1, "va_vcc": 0x2, "vm_vsrc": 0x1C, "va_sdst": 0xE00, "va_vdst": 0xF000}
 
 
-def _drained(operation: Operation) -> set[str]:
-    """The counters that an instruction waits to reach 0."""
+def alu_waits(operation: Operation) -> dict[str, int]:
+    """The count that an instruction waits for on each counter. A field of ones waits for none."""
     name, _, operands, modifiers = operation.instruction[1:]
     if name not in ("s_wait_alu", "s_waitcnt_depctr"):
-        return set()
-    if operands:
-        return {field for field, bits in _FIELDS.items() if not int(operands[0].value) & bits}
-    return {field for field in _FIELDS if modifiers.get(f"depctr_{field}") == 0}
+        return {}
+    if not operands:
+        return {
+            field: modifiers[key] for field in _FIELDS if (key := f"depctr_{field}") in modifiers
+        }
+    word = int(operands[0].value)
+    return {
+        field: (word & bits) // (bits & -bits) for field, bits in _FIELDS.items() if ~word & bits
+    }
+
+
+def _drained(operation: Operation) -> set[str]:
+    """The counters that an instruction waits to reach 0."""
+    return {field for field, count in alu_waits(operation).items() if count == 0}
 
 
 def _transcendental_results(steps: Steps, state: Any) -> tuple[Found, Any]:

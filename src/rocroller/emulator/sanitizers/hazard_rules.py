@@ -19,6 +19,7 @@ _M0_BITS = 1 << M0
 _TAKE_CARRY = ("v_addc_co_u32", "v_subb_co_u32", "v_subbrev_co_u32")
 _MATRIX_CLASSES = ("xdl", "single", "double")
 _DOUBLE_STATES = {4: (6, 6, 9, 4), 8: (11, 11, 18, 9), 16: (19, 11, 18, 17)}  # by passes
+_WMMA_STATES = {1: 1, 2: 4, 4: 8}  # on gfx1250, by passes
 
 
 class Shadow(NamedTuple):
@@ -51,6 +52,9 @@ def profile(operation: Operation, chip: Chip) -> Profile:
     if chip.generation == 9:
         shadows = tuple(each for each in _cdna_shadows(operation, chip) if each.registers)
         states = (int(operands[0].value) & 15) + 1 if name == "s_nop" else 1
+    elif chip.is_gfx125x:  # only vector instructions count, v_nop among them
+        shadows = tuple(_coexecution_shadows(operation))
+        states = operation.unit in (Unit.VECTOR, Unit.MATRIX)
     else:  # RDNA stalls by itself, except that one vector instruction must follow a WMMA
         shadows = (Shadow("A or B", operation.writes, 1),) if operation.matrix else ()
         states = operation.unit in (Unit.VECTOR, Unit.MATRIX)
@@ -85,6 +89,7 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
             "matrix source": reads | EXEC_BITS,
             "vector source": reads,
             "forwarded source": reads,
+            "result beside a transcendental": writes,
         }
     if unit is Unit.VECTOR:
         sources = reads & ~EXEC_BITS
@@ -93,7 +98,8 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
         if name in _TAKE_CARRY:  # the manual asks no wait state for a carry-in, though LLVM pads it
             roles["vector source"] = operands[2].bits | operands[3].bits
         if not is_transcendental(operation):
-            roles["forwarded source"] = sources
+            roles["forwarded source"] = roles["source beside a WMMA"] = sources
+            roles["result beside a WMMA"] = roles["result beside a transcendental"] = writes
         if "dpp" in encoding:
             roles["DPP source"] = (reads | writes) & ALL_VECTORS | EXEC_BITS
         if name in ("v_readlane_b32", "v_writelane_b32"):
@@ -118,6 +124,22 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
             roles["LDS base"] = 0 if is_exempt else reads & _M0_BITS
         return roles
     return {}
+
+
+def _coexecution_shadows(operation: Operation) -> Iterator[Shadow]:
+    """gfx1250 runs WMMAs and transcendentals beside other vector work, with no interlock."""
+    writes, shape = operation.writes, operation.matrix
+    if shape and shape.a == "f32":  # the vector unit runs this one
+        yield Shadow("A or B", writes, 1)
+    elif shape:
+        _, a, b, *_ = operation.instruction.operands
+        states = _WMMA_STATES[shape.passes]
+        yield Shadow("A or B", writes, states + 1)
+        yield Shadow("source beside a WMMA", writes, states)
+        yield Shadow("result beside a WMMA", writes | a.bits | b.bits, states)
+    elif is_transcendental(operation):
+        yield Shadow("forwarded source", writes, 1)
+        yield Shadow("result beside a transcendental", operation.reads & ALL_VECTORS, 1)
 
 
 def _cdna_shadows(operation: Operation, chip: Chip) -> Iterator[Shadow]:

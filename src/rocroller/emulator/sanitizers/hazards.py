@@ -11,7 +11,7 @@ from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Operation
 from rocroller.emulator.isa.registers import EXEC_BITS, name_of
 from rocroller.emulator.program import Block
-from rocroller.emulator.sanitizers import dependencies
+from rocroller.emulator.sanitizers import dependencies, interlocks
 from rocroller.emulator.sanitizers.hazard_rules import Profile, profile
 
 Steps = list[tuple[int, Operation]]
@@ -35,10 +35,11 @@ def check(cohort: Cohort, block: Block, chip: Chip, findings: Findings) -> None:
 
 def find(steps: Steps, chip: Chip, before: Any = None) -> tuple[list[Hazard], Any]:
     """The hazards in `steps`, and the state to give as `before` for the steps that follow."""
-    recent, tracked = before or ((), None)
+    recent, tracked, held = before or ((), None, None)
     found, recent = _too_few_wait_states(steps, chip, recent)
     unwaited, tracked = dependencies.find(steps, chip, tracked)
-    return found + [Hazard(*each) for each in unwaited], (recent, tracked)
+    unlocked, held = interlocks.find(steps, chip, held)
+    return found + [Hazard(*each) for each in unwaited + unlocked], (recent, tracked, held)
 
 
 class _Cast(NamedTuple):
@@ -60,7 +61,7 @@ def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list
             window = [cast for cast in window if now - cast.time < cast.profile.reach]
             for cast in window:
                 if cast.profile.shaded & touches:
-                    found += _in_shadow(address, own, cast, now - cast.time, window)
+                    found += _in_shadow(address, own, cast, now - cast.time, window, chip)
         now += own.states
         if own.shadows:
             window.append(_Cast(address, operation, own, now))
@@ -69,7 +70,7 @@ def _too_few_wait_states(steps: Steps, chip: Chip, recent: Recent) -> tuple[list
 
 
 def _in_shadow(
-    address: int, own: Profile, cast: _Cast, since: int, window: list[_Cast]
+    address: int, own: Profile, cast: _Cast, since: int, window: list[_Cast], chip: Chip
 ) -> Iterator[Hazard]:
     for role, registers, states, spares, lasts_while_in_pipe in cast.profile.shadows:
         used = own.roles.get(role, 0) & registers
@@ -77,7 +78,7 @@ def _in_shadow(
             later = (each.profile.roles for each in window if each.time > cast.time)
             if lasts_while_in_pipe and any("C of xdl" in roles for roles in later):
                 continue
-            message = (
-                f"uses {name_of(used)} {since} wait states after {{other}}, and needs {states}"
-            )
+            register = name_of(used, chip.vgprs)
+            unit = "vector instructions" if chip.is_gfx125x else "wait states"
+            message = f"uses {register} {since} {unit} after {{other}}, and needs {states}"
             yield Hazard(address, cast.address, message, states - since)

@@ -6,13 +6,14 @@ logs is concurrent, whatever order the emulator ran it in, and is checked in one
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import gcd
 
 import numpy as np
 
 from rocroller.emulator.cohort import Cohort, Findings
-from rocroller.emulator.isa.accesses import Places
+from rocroller.emulator.integers import ceil_div
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.pieces import VERBS, MemoryRequest, chosen
@@ -34,6 +35,8 @@ class LdsAccess:
     made_by: Array  # the waves of the cohort
     extra_cycles: int = 0
     is_shared: bool = False  # whether several lanes write one place
+    queue: str = ""  # of a copy that has a counter of its own
+    overlaps: dict["LdsAccess", int | None] = field(default_factory=dict)  # a wave, if in any
 
 
 def observe(request: MemoryRequest, use: LdsAccess, launch: Dispatch, findings: Findings) -> None:
@@ -43,11 +46,13 @@ def observe(request: MemoryRequest, use: LdsAccess, launch: Dispatch, findings: 
         cohort.lds_log[use] = request.time
     if use.is_shared:
         _check_agreement(request, use, launch, findings)
-    if request.access.locate_in_lds:
-        dwords = (use.offsets >> 2)[:, None] + np.arange(use.places.size // 4)
+    if request.access.locate_in_lds and use.kind == "store":
+        dwords = (use.offsets >> 2)[:, None] + np.arange(ceil_div(use.places.size, 4))
         cohort.batch.arrivals()[dwords] = _stamps(request.time, use)[:, None]
     elif cohort.batch.arrival_times is not None:
         _check_arrived(cohort, use, findings)
+    if launch.chip.is_gfx125x and (use.queue or use.kind != "load"):
+        _check_overtaking(cohort, use, findings)
 
 
 def _stamps(time: int, use: LdsAccess) -> Array:
@@ -79,12 +84,37 @@ def _check_arrived(cohort: Cohort, use: LdsAccess, findings: Findings) -> None:
     if not loads:
         return
     stamps = cohort.batch.arrivals()[use.offsets >> 2]
-    if stamps.max() < loads[0].time * _MOST_WAVES:
+    if stamps.max() < min(load.time for load in loads) * _MOST_WAVES:
         return
     for load in loads:
         if (marks := stamps == _stamps(load.time, use)).any():
             message = f"{VERBS[use.kind]} LDS that {{other}} has yet to fill"
             findings.add("wait", use.address, use.waves[marks.argmax()], message, load.address)
+
+
+def _check_overtaking(cohort: Cohort, use: LdsAccess, findings: Findings) -> None:
+    """LDS instructions and each kind of copy keep their own order, but not each other's."""
+    for pending in cohort.counters:
+        other = pending.in_lds
+        if not other or other.queue == use.queue or other.kind == use.kind == "load":
+            continue
+        if pending.kind == LOAD_TO_LDS and use.kind == "load":  # `_check_arrived` has seen to it
+            continue
+        if other not in use.overlaps:
+            use.overlaps[other] = _wave_in_both(use, other)
+        if (wave := use.overlaps[other]) is not None:
+            verb = "read" if other.kind == "load" else "write"
+            message = f"{VERBS[use.kind]} LDS that {{other}} has yet to {verb}"
+            findings.add("wait", use.address, wave, message, other.address)
+
+
+def _wave_in_both(first: LdsAccess, second: LdsAccess) -> int | None:
+    """A wave that reaches one byte in both accesses, if there is one."""
+    own, others = (each.waves << 32 | each.offsets for each in (first, second))
+    others = np.sort(others)
+    before = np.searchsorted(others, own + first.places.size) - 1
+    shared = (before >= 0) & (others[before] + second.places.size > own)
+    return int(first.waves[shared.argmax()]) if shared.any() else None
 
 
 def check(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> None:

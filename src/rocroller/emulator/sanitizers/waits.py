@@ -6,10 +6,13 @@ finished only if `n` is 0, or if `n` later ones must finish after it.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.decode import Operation, Unit
+
+if TYPE_CHECKING:
+    from rocroller.emulator.sanitizers.lds_races import LdsAccess
 
 LOAD_TO_LDS = "load to LDS"
 
@@ -21,6 +24,7 @@ class Pending(NamedTuple):
     stream: str | None  # operations of one stream finish in order
     kind: str = ""  # of a global access: load, store, atomic, or LOAD_TO_LDS
     when_done: Callable[[Any], None] | None = None  # called with the cohort that waited
+    in_lds: "LdsAccess | None" = None
 
 
 def counted_as(operation: Operation) -> tuple[str, ...]:
@@ -31,6 +35,8 @@ def counted_as(operation: Operation) -> tuple[str, ...]:
         return ("scalar",)
     access = operation.access
     assert access
+    if access.queue:
+        return (access.queue,)
     kind = "load" if access.kind == "load" or access.result else "store"
     return (kind, "lds") if access.space == "flat" else (kind,)
 
@@ -39,6 +45,8 @@ def stream_of(kinds: tuple[str, ...], chip: Chip) -> str | None:
     """Scalar accesses finish in any order, and on gfx9 so do flat ones."""
     if kinds == ("scalar",) or (len(kinds) == 2 and chip.generation == 9):
         return None
+    if kinds == ("async store",):  # it shares the counter of such loads, but not their order
+        return kinds[0]
     return chip.counters[kinds[0]]
 
 

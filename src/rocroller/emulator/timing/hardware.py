@@ -24,6 +24,7 @@ class Hardware:
     xcds: int = 1
     cus_per_unit: int = 1
     l1_bytes: int = 32 * KIB
+    l1_bytes_per_cycle: int = 64  # of a CU
     lds_bytes: int = 64 * KIB
     registers: int = 512  # of a lane of a SIMD
     most_waves: int = 8  # of a SIMD
@@ -88,6 +89,17 @@ HARDWARE = {
     "rdna2": _rdna(80, 2.25, 0.512, 4, 128, 1024),
     "rdna3": _rdna(96, 2.5, 0.96, 6, 96, 1536),
     "rdna4": replace(_rdna(64, 2.97, 0.64, 8, 64, 1536), best_teraflops={"bf16": 133, "f16": 129}),
+    # The MI455X. Its unit has four SIMDs, like a pair of RDNA's CUs.
+    "gfx125x": replace(
+        _rdna(256, 2.4, 19.6, 24, 0, 1024),
+        xcds=8,
+        cus_per_unit=1,
+        l1_bytes=64 * KIB,
+        l1_bytes_per_cycle=256,
+        lds_bytes=320 * KIB,
+        issue_cycles=1,
+        transcendental_cycles=2,
+    ),
 }
 # Products that differ from their family's in more than the number of CUs.
 _VARIANTS = {("cdna3", _MI308X.cus): _MI308X}

@@ -58,7 +58,6 @@ EVENT = np.dtype(
 NO_COUNTER = -1
 _VECTOR_KINDS = (Pipe.VECTOR, Pipe.PACKED)
 _LONGEST_VECTOR_RUN = 32  # cycles of vector instructions that make one event
-_L1_BYTES_PER_CYCLE = 64
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)")
 _QUARTER_RATE = re.compile(r"v_(mul_lo_u32|mul_hi_[ui]32$|mad_[ui]64)")
 _PACKED = re.compile(r"v_(pk_\w+_[fb]32$|dot)")  # these are among LLVM's isNeverCoissue
@@ -109,7 +108,8 @@ def plan_of(block: Block, data: int, chip: Chip, table_readers: frozenset[int]) 
             is_argument = operation.unit is Unit.SCALAR_MEMORY and not access.is_coherent
             is_known &= is_argument or is_arrival(operation) or address in table_readers
         elif operation.run:
-            clears_sum = operation.writes & _ACCUMULATORS and not operation.reads & ~EXEC_BITS
+            is_sum = operation.writes & _ACCUMULATORS and not chip.is_gfx125x
+            clears_sum = is_sum and not operation.reads & ~EXEC_BITS
             is_known &= operation.unit is not Unit.MATRIX and not clears_sum
             if is_known:
                 plan.steps.append(
@@ -167,7 +167,7 @@ def events_of(block: Block, chip: Chip) -> tuple[Array, list[int]]:
         name, operands = operation.instruction.name, operation.instruction.operands
         if name in ("s_nop", "s_sleep"):
             issue = (int(operands[0].value) + 1) * (64 if name == "s_sleep" else issue)
-        elif name in ("s_delay_alu", "s_clause"):
+        elif name in ("s_delay_alu", "s_clause", "s_set_vgpr_msb"):
             issue = 0
         waits = dict.fromkeys(counters, 0) if name == "s_endpgm" else operation.waits
         last = events[-1] if events else None
@@ -221,7 +221,7 @@ def _kind_and_cycles(operation: Operation, chip: Chip) -> tuple[Pipe, float]:
     if unit is Unit.SCALAR_MEMORY:
         return Pipe.SCALAR_MEMORY, 0
     if access := operation.access:
-        width = _L1_BYTES_PER_CYCLE * hardware.cus_per_unit
+        width = hardware.l1_bytes_per_cycle * hardware.cus_per_unit
         return Pipe[access.kind.upper()], chip.lanes * max(access.size, 4) / width
     if name in ("s_barrier", "s_barrier_wait"):
         return Pipe.BARRIER, 0

@@ -9,7 +9,7 @@ VECTOR_PIPE, MATRIX_PIPE, LDS_PIPE, L1_PIPE, NO_PIPE, WAIT, BARRIER = range(7)
 # The work that may queue at each pipe before it holds up the wave that brings more.
 _QUEUE_CYCLES = (0.0, 0.0, 128.0, 512.0, 0.0)
 _BARRIER_CYCLES = 16.0
-_COUNTERS, _RING = 4, 64
+_COUNTERS, _RING = 6, 64
 _NEVER = 1e30
 
 

@@ -95,11 +95,22 @@ def _rows(
     if reaches:
         at = np.concatenate([at for at, _, _ in reaches])
         sizes = np.repeat([size for _, size, _ in reaches], [len(at) for at, _, _ in reaches])
-        addresses = np.concatenate([addresses for _, _, addresses in reaches])
+        addresses = _stacked([addresses for _, _, addresses in reaches])
         order = np.argsort(rows["progress"][at], kind="stable")
         l1_lines = HARDWARE[chip.family].l1_bytes // LINE_BYTES // resident
         _count_lines(rows, at[order], sizes[order], addresses[order], l1_lines)
     return rows, spans
+
+
+def _stacked(parts: list[Array]) -> Array:
+    """A tensor instruction has a piece in place of each lane, and any number of them."""
+    width = max(part.shape[1] for part in parts)
+    if all(part.shape[1] == width for part in parts):
+        return np.concatenate(parts)
+    pads = (((0, 0), (0, width - part.shape[1])) for part in parts)
+    return np.concatenate(
+        [np.pad(*each, constant_values=DEAD) for each in zip(parts, pads, strict=True)]
+    )
 
 
 def _count_lines(rows: Array, at: Array, sizes: Array, addresses: Array, l1_lines: int) -> None:

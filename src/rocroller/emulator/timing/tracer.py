@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.isa.accesses import Places
+from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.decode import DecodedOperand, Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import writer
 from rocroller.emulator.isa.operations import BRANCHES, choices
@@ -84,6 +84,7 @@ class Tracer:
         self._last_search = -1  # the same, for any branch
         self._registers = launch.start(waves)[0]
         self._pcs = np.full(len(waves), launch.entry)
+        self._banks = np.zeros(len(waves), int)
         self._data = np.zeros(len(waves), object)
         self._progress = np.zeros(len(waves), np.int64)
         self._instructions = np.zeros(len(waves), np.int64)  # skipped ones too
@@ -99,7 +100,8 @@ class Tracer:
         steps = 0
         while (pc := int(self._pcs.min())) != _ENDED:
             waves = np.flatnonzero(self._pcs == pc)
-            block = self._launch.program.block(pc)
+            block = self._launch.program.block(pc, int(self._banks[waves[0]]))
+            self._banks[waves] = block.last_banks
             data = reduce(or_, set(self._data[waves]))
             plan = plan_of(block, data, self._launch.chip, self._tables.readers)
             self._visit(plan, waves)
@@ -239,7 +241,8 @@ class Tracer:
             addresses = places.addresses[..., 0]
             if places.live is not None:
                 addresses = np.where(places.live[..., 0], addresses, DEAD)
-            visit.reaches.append(Reach(step.event, access.size, addresses))
+            size = places.size if access.queue == "tensor" else access.size
+            visit.reaches.append(Reach(step.event, size, addresses))
             if access.result and not access.is_coherent:
                 # Even if no lane is in range, which gives zeros that the trace needs.
                 if self._tables.hold(places.addresses):

@@ -187,8 +187,7 @@ def _inputs(blocks: set[Block]) -> dict[str, float]:
 
 
 def _occupancy(launch: Dispatch, hardware: Hardware) -> int:
-    granule = 4 if launch.chip.family == "cdna1" else 8
-    registers = granule * ((launch.descriptor.rsrc1 & 63) + 1)
+    registers = launch.chip.vgpr_block * ((launch.descriptor.rsrc1 & 63) + 1)
     waves = SIMDS * min(hardware.most_waves, hardware.registers // registers)
     by_lds = hardware.lds_bytes // max(launch.lds_bytes, 1)
     return max(1, min(waves // launch.waves_per_workgroup, by_lds))
