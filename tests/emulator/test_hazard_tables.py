@@ -67,6 +67,26 @@ def matrix_instructions(arch, places):
             )
 
 
+# Opcode, registers of A (B has twice as many), registers of D, and chips.
+SPARSE = [
+    ("F32_16X16X32_F16", 2, 4, CDNA[2:]),
+    ("I32_32X32X32_I8", 2, 16, CDNA[2:]),
+    ("F32_16X16X128_FP8_FP8", 4, 4, ("gfx950",)),
+    ("F32_32X32X32_F16", 4, 16, ("gfx950",)),
+]
+
+
+def sparse_instructions(arch):
+    """v0 as D, as A and as the indices."""
+    places = [(0, 100, 90), (64, 0, 90), (64, 100, 0)]
+    for (opcode, inputs, outputs, chips), (d, a, index) in itertools.product(SPARSE, places):
+        if arch in chips:
+            yield (
+                f"{v(d, outputs)} = V_SMFMAC_{opcode}_e64 {v(a, inputs)}, {v(110, 2 * inputs)}, "
+                f"{v(index)}, 0, 0, {v(d, outputs)}, {FLOAT}"
+            )
+
+
 def plain_instructions(arch):
     """All of them use v0, s0, VCC, EXEC or M0, so that most pairs depend on each other."""
     yield f"{v(0)} = V_MOV_B32_e32 {v(90)}, {EXEC}"
@@ -120,7 +140,8 @@ def padded_by_llvm(arch, pairs):
 def is_stricter_on_purpose(first, second):
     """LLVM 22 lets two different opcodes share an accumulator with no wait, which was a bug."""
     one, other = first.split(), second.split()
-    return "mfma" in one[0] and one[0] != other[0] and one[1][:-1] in other[4:5]
+    addend = other[1:2] if "smfmac" in other[0] else other[4:5]
+    return "mfma" in one[0] and one[0] != other[0] and one[1][:-1] in [a.strip(",") for a in addend]
 
 
 @pytest.mark.slow
@@ -133,7 +154,8 @@ def test_wait_states_equal_llvms(arch):
     ]
     uses = [(64, 0, 64), (64, 100, 0), (64, 100, 2)]  # as A, as C, and as part of C
     consumers = [*plain_instructions(arch), *matrix_instructions(arch, uses)]
-    pairs = list(itertools.product(producers, consumers))
+    sparse = list(sparse_instructions(arch))
+    pairs = list(itertools.product(producers + sparse, consumers + sparse))
     chip, differences, checked = CHIPS[arch], [], 0
     for first, second, expected in padded_by_llvm(arch, pairs):
         found, _ = hazards.find([(0, operation(first, chip)), (8, operation(second, chip))], chip)

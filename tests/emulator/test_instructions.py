@@ -131,3 +131,15 @@ def test_transposing_reads(bits):
     for lane, index in np.ndindex(64, count):
         source = lane & ~15 | index * (16 // count) + lane % 16 // count
         assert element(out, lane, index) == element(given, source, lane % count)
+
+
+def test_workgroups_are_dealt_to_the_xcds_in_turn():
+    body = "s_getreg_b32 s12, hwreg(HW_REG_XCC_ID, 0, 4); v_mov_b32 v2, s12; v_mov_b32 v1, s2;"
+    report, out = assembly.run(f"{body} global_store_byte v1, v2, s[8:9]", grid=10, block=1)
+    assert not report.findings and out.view("u1")[:10].tolist() == [*range(8), 0, 1]
+
+
+def test_rdna_reads_its_clocks():
+    body = "s_sendmsg_rtn_b64 s[12:13], sendmsg(MSG_RTN_GET_REALTIME); s_waitcnt lgkmcnt(0);"
+    body += "s_getreg_b32 s14, hwreg(HW_REG_SHADER_CYCLES, 0, 20); s_sub_u32 s12, s14, s12;"
+    assert (result(f"{body} v_mov_b32 v2, s12", "gfx1100", 32) == 8).all()

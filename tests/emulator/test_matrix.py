@@ -129,3 +129,42 @@ def test_gfx950_formats_and_scales(edge, depth):
             (for_a.T, for_b),
             scales.view("u4")[..., 0],
         )
+
+
+def in_runs(values, element, run):
+    """A matrix, by rows, as [register, lane]. Groups of lanes take runs of its columns in turn."""
+    groups = 64 // len(values)
+    lanes = values.reshape(len(values), -1, groups, run).transpose(2, 0, 1, 3).reshape(64, -1)
+    return np.ascontiguousarray(lanes.astype(element)).view(np.uint32).T
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "element", "abid"),
+    [
+        ("gfx942", "f32_16x16x32_f16", np.float16, 3),
+        ("gfx942", "i32_32x32x32_i8", np.int8, 1),
+        ("gfx942", "f32_16x16x64_fp8_fp8", ml_dtypes.float8_e4m3fnuz, 0),
+        ("gfx950", "f32_32x32x32_bf16", ml_dtypes.bfloat16, 1),
+        ("gfx950", "f32_16x16x128_fp8_fp8", ml_dtypes.float8_e4m3fn, 0),
+    ],
+)
+def test_sparse_products(arch, name, element, abid):
+    """By the layouts in the CDNA3 manual, and for gfx950 in rocjitsu."""
+    (edge, _, depth), random = map(int, name.split("_")[1].split("x")), np.random.default_rng(0)
+    kept, b = (random.integers(-3, 4, (edge, columns)) for columns in (depth // 2, depth))
+    places = np.sort(random.random((edge, depth // 4, 4)).argsort()[..., :2])
+    a = np.zeros((edge, depth // 4, 4))
+    np.put_along_axis(a, places, kept.reshape(places.shape), -1)
+
+    run, result = edge * depth // 128, np.int32 if name[0] == "i" else np.float32
+    words = in_runs(kept, element, run), in_runs(b, element, 16 // np.dtype(element).itemsize)
+    words += (in_runs(np.ones((edge, edge)), result, 4),)
+    r = RegisterFile(np.zeros((64, 1, 64), np.uint32), np.zeros((129, 1, 1), np.uint32), 0)
+    for first, each in zip((0, 8, 16), words, strict=True):
+        r.v[first : first + len(each), 0] = each
+    indices = in_runs(places.reshape(edge, -1), np.uint32, run)
+    r.v[40, 0] = sum(index << 2 * (abid * run + at) for at, index in enumerate(indices))
+    spans = [f"v[{8 * at}:{8 * at + len(words[at]) - 1}]" for at in (2, 0, 1)]
+    operation(f"v_smfmac_{name} {', '.join(spans)}, v40 abid:{abid}", CHIPS[arch]).run(r)
+    expected = in_runs(b @ a.reshape(edge, depth).T + 1, result, 4)
+    assert (r.v[16 : 16 + len(expected), 0] == expected).all()

@@ -114,6 +114,24 @@ CASES = [
          "v_and_b32 v3, 4, {}; global_load_dword v2, v3, s[10:11]", "v9", "v0"),
     case("never written, in a branch", "undefined",
          "s_cmp_eq_u32 {}, 0; s_cbranch_scc1 end; end:", "s20", "s2"),
+    case("waves that have parted store alike", "lds-race",
+         "v_cmp_eq_u32 vcc, 0, v0; s_cbranch_vccz on; s_nop 0; on: v_and_b32 v3, 252, v1;"
+         "ds_write_b32 v3, {}", "v0", "v3", **TWO_WAVES),
+    case("a plain load before an atomic", "global-race",
+         "global_load_dword v3, v1, s[8:9]; s_waitcnt vmcnt(0); v_add_u32 v2, 1, v3;"
+         "global_atomic_{}, s[8:9] sc0", "swap v4, v1, v2", "cmpswap v4, v1, v[2:3]", grid=3),
+    case("a plain load beside a compare-and-swap", "global-race",
+         "global_load_dword v3, v1, s[8:9] offset:{}; s_waitcnt vmcnt(0); v_mov_b32 v2, 1;"
+         "global_atomic_cmpswap v1, v[2:3], s[8:9]", 4, 0, grid=3),
+    case("all waves load what the first updates", "global-race",
+         "v_and_b32 v3, 252, v1; global_load_dword v2, v3, s[8:9]; s_waitcnt vmcnt(0); {};"
+         f"v_cmpx_gt_u32 vcc, 64, v0; s_nop 4; {STORE}",
+         "global_store_dword v1, v2, s[10:11]", "", block=128),
+    case("a skipped load is not counted", "wait",
+         f"{LOAD}; s_setvskip {{}}, 0; global_load_dword v3, v1, s[10:11]; s_setvskip 0, 0;"
+         f"s_waitcnt vmcnt(1); {STORE}", 1, 0),
+    case("the clock is read as memory is", "wait",
+         "s_memtime s[12:13]; {}; v_mov_b32 v2, s12", "", "s_waitcnt lgkmcnt(0)"),
     case("two workgroups store", "global-race",
          f"v_mov_b32 v2, 0; v_lshl_add_u32 v1, s2, {{}}, v1; {STORE}", 7, 8, grid=2),
     case("reads what another workgroup will store", "global-race",

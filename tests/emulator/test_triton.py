@@ -138,6 +138,38 @@ def test_tables_of_pointers_reach_their_tensors():
     assert "byte 196 of targets[1]" in finding.message
 
 
+def test_a_number_that_only_looks_like_an_address_is_left_alone():
+    other = torch.zeros(4)
+    x = torch.full((64,), other.data_ptr())
+    with emulator.run_triton() as report:
+        scale[(1,)](x, 64, 2, BLOCK=64)
+    assert (x == 2 * other.data_ptr()).all() and not report.findings
+
+
+@triton.jit
+def sines(x, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), tl.sin(tl.load(x + tl.arange(0, N))))
+
+
+def test_huge_angles_are_reduced_by_the_bits_of_two_over_pi():
+    angles = torch.logspace(-2, 305, 64, dtype=torch.float64)
+    with emulator.run_triton():  # fusion would spoil the library's exact sums
+        sines[(1,)](x := angles.clone(), 64, num_warps=1, enable_fp_fusion=False)
+    torch.testing.assert_close(x, angles.sin(), rtol=1e-15, atol=0)
+
+
+@triton.jit(debug=True)
+def insist(x):
+    tl.device_assert(tl.load(x) > 0)
+
+
+def test_a_failed_assertion_names_its_line():
+    with emulator.run_triton():
+        insist[(1,)](torch.ones(1))
+        with pytest.raises(Error, match=r"test_triton.py:\d+: .* fails a tl.device_assert"):
+            insist[(1,)](torch.zeros(1))
+
+
 @triton.jit
 def mixed_bag(tiles, pair, nothing, flag, big, out):
     values = tiles.load([8, 0]) + tl.load(pair[0]) * pair[1] + tl.where(flag, big >> 32, 0)
@@ -197,18 +229,14 @@ def test_a_baseline_survives_an_edit_and_another_chip(tmp_path):
 
 def test_tritons_own_assembly_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    text = emulator_assembly()
+    with emulator.run_triton():
+        text = scale[blocks](torch.ones(256), 256, 2.0, BLOCK=256, IS_WHOLE=True).asm["amdgcn"]
     assert not emulator.unknown_instructions(emulator.assemble(text, "gfx942"))
     Path("k.s").write_text(text)
     scratch = ["null"] * (text.count("global_buffer") - 1)
     words = ["check", "k.s", "--block", "256", "x.npy=f32:255", "256", "2.0", *scratch]
     assert main.exit_code(main.rocroller, words, "rocroller") == 1
     assert "| buffer_" in capsys.readouterr().out
-
-
-def emulator_assembly():
-    with emulator.run_triton():
-        return scale[blocks](torch.ones(256), 256, 2.0, BLOCK=256, IS_WHOLE=True).asm["amdgcn"]
 
 
 def test_mistakes_are_named_and_the_driver_is_put_back(monkeypatch):

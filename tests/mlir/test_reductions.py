@@ -98,6 +98,23 @@ def test_every_reduction_and_type(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("arch", "lanes"), [("gfx942", 64), ("gfx1201", 32)])
+def test_subgroups_and_their_clusters(arch, lanes):
+    line = "%r = gpu.subgroup_reduce {} %v {} : ({t}) -> {t}"
+    kernels = {"sum": ("f32", line.format("add", "", t="f32"))}
+    kernels["least"] = "i64", line.format("minsi", "cluster(size = 4, stride = 2)", t="i64")
+    code_object, threads = compiled(arch, kernels), np.arange(107)
+    values = np.random.default_rng(0).integers(-99, 99, 1024)
+    for kernel, dtype, groups, reduce in (
+        ("sum", np.float32, threads // lanes, np.sum),
+        ("least", np.int64, threads & ~6, np.min),
+    ):
+        data = values.astype(dtype)
+        assert not emulator.run(code_object, 1, len(threads), [data], kernel).findings
+        assert data[threads].tolist() == [reduce(values[threads[groups == g]]) for g in groups]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lines", "expected"),
     [
@@ -106,8 +123,9 @@ def test_every_reduction_and_type(arch):
             "%n = arith.constant 24 : i32\n%r, %ok = gpu.shuffle xor %v, %n, %n : i32",
             "a power of two",
         ),
+        ("%r = gpu.subgroup_reduce add %v cluster(size = 128) : (i32) -> i32", "wider than a wave"),
     ],
-    ids=["not uniform", "odd width"],
+    ids=["not uniform", "odd width", "wide cluster"],
 )
 def test_what_would_be_wrong_is_refused(lines, expected):
     with pytest.raises(Error, match=expected):

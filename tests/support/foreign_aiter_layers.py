@@ -57,12 +57,21 @@ def paged_attention(code_object, lengths=(37, 300, 700), kv_heads=2, group=8, pa
     return report, out, np.array(expected)
 
 
-def experts(code_object, tokens=45, count=3, top=2, hidden=512, inner=512):
-    """A bf16 layer with SiLU and no gate. Each expert's tokens come in tiles of 32."""
+def _operand(values, element):
+    """The codes, each row's scale if they are int8, and the values that they stand for."""
+    if element is BF16:
+        return values.astype(BF16), None, values.astype(BF16).astype(float)
+    scales = (abs(values).max(-1, keepdims=True) / 127).astype(np.float32)
+    codes = np.rint(values / scales).astype(element)
+    return codes, scales, codes * scales.astype(float)
+
+
+def experts(code_object, element=BF16, tokens=45, count=3, top=2, hidden=1024, inner=512):
+    """A layer with SiLU and no gate. Each expert's tokens come in tiles of 32."""
     random, tile = np.random.default_rng(0), 32
-    x = random.normal(size=(tokens, hidden)).astype(BF16)
-    w_in = random.normal(0, hidden**-0.5, (count, inner, hidden)).astype(BF16)
-    w_out = random.normal(0, inner**-0.5, (count, hidden, inner)).astype(BF16)
+    x_codes, for_x, x = _operand(random.normal(size=(tokens, hidden)), element)
+    ups, for_ups, w_in = _operand(random.normal(0, hidden**-0.5, (count, inner, hidden)), element)
+    downs, for_downs, w_out = _operand(random.normal(0, 0.04, (count, hidden, inner)), element)
     chosen, weights = (
         random.random((tokens, count)).argsort()[:, :top],
         random.random((tokens, top)),
@@ -74,14 +83,26 @@ def experts(code_object, tokens=45, count=3, top=2, hidden=512, inner=512):
         slots += [*(choices << 24 | rows), *[top << 24 | tokens] * padding]
         slot_weights += [*weights[rows, choices], *[0] * padding]
         tile_experts += [expert] * ((len(rows) + padding) // tile)
-        h = x[rows].astype(float) @ w_in[expert].astype(float).T
-        result = h / (1 + np.exp(-h)) @ w_out[expert].astype(float).T
+        h = x[rows] @ w_in[expert].T
+        result = h / (1 + np.exp(-h)) @ w_out[expert].T
         expected[rows] += weights[rows, choices, None] * result
 
-    out, (ups, downs) = np.zeros_like(x), (shuffled(np.concatenate(w)) for w in (w_in, w_out))
-    fields = [out, x, ups, np.array([len(slots), tokens], np.int32), downs, *[None] * 4]
+    if for_x is not None:  # a token is smoothed and quantised anew for each of its experts
+        x_codes, for_x = (np.tile(each, (top, 1)) for each in (x_codes, for_x))
+    out, smoothing = np.zeros(x.shape, BF16), np.ones((count, inner), np.float32)
+    fields = [out, x_codes, shuffled(np.concatenate(ups)), np.int32([len(slots), tokens])]
+    fields += [shuffled(np.concatenate(downs)), for_x, for_ups, for_downs, smoothing]
     fields += [np.int32(slots), np.float32(slot_weights), np.int32(tile_experts)]
-    fields += [hidden, inner, tokens, count, 2 * hidden, 2 * hidden, 2 * inner, 2 * hidden]
-    fields += [w_in[0].nbytes, w_out[0].nbytes, 0, 0, 4 * inner, top, 0, inner // 512]
+    fields += [hidden, inner, tokens, count, *(a.strides[-2] for a in (x_codes, ups, downs, out))]
+    fields += [
+        ups[0].nbytes,
+        downs[0].nbytes,
+        4 * inner,
+        4 * hidden,
+        4 * inner,
+        top,
+        0,
+        inner // 512,
+    ]
     report = emulator.run(code_object, (inner // 512, len(tile_experts)), 256, in_slots(fields))
     return report, out, expected

@@ -62,6 +62,7 @@ class Cohort:
     last_progress: int = 0  # the step at which it last reached new global memory
     last_places: dict[int, int] = field(default_factory=dict)
     last_loads: dict[Any, Any] = field(default_factory=dict)  # from each region of global memory
+    last_lds_write: int = 0  # the time
     seen_version: int = 0  # of global memory, when it last ran
     snapshot: Any = None
     is_looping: bool = False  # it came back to its snapshot

@@ -96,6 +96,9 @@ class LocalUnit:
             use.extra_cycles = banks.extra_cycles(access, places, launch.chip)
         if use.kind == "store":
             use.is_shared = bool((np.diff(np.sort(offsets)) < places.size).any())
+            use.splits_workgroup = bool(
+                (np.bincount(workgroups) % launch.waves_per_workgroup).any()
+            )
         return use
 
     def _bounded(self, request: MemoryRequest, places: Places, limit: int, memory: str) -> Places:

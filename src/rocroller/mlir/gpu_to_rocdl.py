@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from math import prod
 from typing import Any, NoReturn
 
 from rocroller import files
@@ -17,6 +18,7 @@ from rocroller.target import Target, lookup
 MAX_BYTES = 2**26
 MAX_NESTING = 200  # MLIR's parser recurses, and would overflow the stack
 FORMS = ("rocdl", "llvm", "asm", "co")
+_REDUCTIONS = ("gpu.all_reduce", "gpu.subgroup_reduce")
 _HOST_SERVICES = ("gpu.printf", "cf.assert", "memref.alloc")
 
 
@@ -112,10 +114,18 @@ def _to_rocdl(device_module: Any, target: Target, origin: str) -> None:
             refuse(op, f"{op.name} needs ROCm's device library")
         if op.name == "gpu.shuffle" and _constant(op.operands[2], otherwise=1).bit_count() != 1:
             refuse(op, "ROCDL shuffles only within a width that is a power of two")
-    for number, op in enumerate([op for op in walk(device_module) if op.name == "gpu.all_reduce"]):
+    for number, op in enumerate([op for op in walk(device_module) if op.name in _REDUCTIONS]):
+        name = f"__rocroller_reduce{number}"
         if "uniform" not in op.attributes and not _starts_kernel(op.block):
-            refuse(op, "all threads must reach gpu.all_reduce, which `uniform` promises")
-        reductions.lower_all_reduce(op, device_module, f"__rocroller_reduce{number}")
+            refuse(op, f"all threads must reach {op.name}, which `uniform` promises")
+        if op.name == "gpu.all_reduce":
+            reductions.lower_all_reduce(op, device_module, name)
+        elif str(op.result.type).startswith("vector"):
+            refuse(op, f"{op.name} takes one number here, not a vector")
+        elif prod(reductions.cluster_of(op, target.wave_size)) > target.wave_size:
+            refuse(op, f"its cluster is wider than a wave of {target.wave_size}")
+        else:
+            reductions.lower_subgroup_reduce(op, device_module, name, target.wave_size)
     chip, bare = f"chipset={target.name}", str(takes_bare_pointers(device_module)).lower()
     passes = [
         "convert-vector-to-scf",

@@ -1,7 +1,7 @@
-"""Our own lowering of gpu.all_reduce.
+"""Our own lowering of gpu.all_reduce and gpu.subgroup_reduce. No pass of MLIR's has the second.
 
-MLIR's lets several lanes store different totals to one place, and shuffles with widths that ROCDL
-cannot do. So it is wrong unless the workgroup is 32 times a power of two (llvm-project PR 221532).
+Its first lets several lanes store different totals to one place, and shuffles with widths that
+ROCDL cannot do. So it is wrong unless the workgroup is 32 times a power of two (LLVM's PR 221532).
 
 Here each 32 threads reduce by shuffles, in either wave size, and the first stores the result.
 After a barrier every thread combines those results in the same order.
@@ -15,15 +15,17 @@ from typing import Any
 GROUP = 32
 _MOST_GROUPS = 1024 // GROUP
 
-_HELPERS = """
+_PARTS = """
 llvm.mlir.global internal @{name}_parts() {{addr_space = 3 : i32}} : !llvm.array<{groups} x {bits}>
+"""
+_COMBINATION = """
 func.func private @{name}(%a: {type}, %b: {type}) -> {type}
     attributes {{llvm.linkage = #llvm.linkage<internal>}} {{
   %c = {combination}
   return %c : {type}
 }}
 """
-_REDUCTION = """
+_SHUFFLES = """
 func.func @reduction(%own: {type}) -> {type} {{
   %zero = arith.constant 0 : i32
   %one = arith.constant 1 : i32
@@ -40,8 +42,10 @@ func.func @reduction(%own: {type}) -> {type} {{
   %volume = arith.muli %area, %depth : index
   %thread = arith.index_cast %flat : index to i32
   %threads = arith.index_cast %volume : index to i32
-  %sum1 = arith.bitcast %own : {type} to {type}
+  %sum{first} = arith.bitcast %own : {type} to {type}
   {rounds}
+"""
+_THROUGH_LDS = """
   %parts = llvm.mlir.addressof @{name}_parts : !llvm.ptr<3>
   %lane = arith.remui %thread, %group : i32
   %is_first = arith.cmpi eq, %lane, %zero : i32
@@ -66,6 +70,14 @@ func.func @reduction(%own: {type}) -> {type} {{
   return %total : {type}
 }}
 """
+# In a wave that is not full, only the first lane of a cluster has met all the others.
+_FROM_FIRST_LANE = """
+  %cluster_bits = arith.constant {cluster_bits} : i32
+  %leader = arith.andi %thread, %cluster_bits : i32
+  %total, %_ = gpu.shuffle idx %sum{last}, %leader, %group : {type}
+  return %total : {type}
+}}
+"""
 _ROUND = """
   %step{step} = arith.constant {step} : i32
   %other{step}, %_{step} = gpu.shuffle xor %sum{step}, %step{step}, %group : {type}
@@ -82,21 +94,42 @@ _ROUND = """
 
 def lower_all_reduce(op: Any, device_module: Any, name: str) -> None:
     """Replaces the op. `name` is a symbol that the module does not have."""
+    text = _PARTS + _COMBINATION + _SHUFFLES + _THROUGH_LDS
+    _replace(op, device_module, text, name=name, group=GROUP, first=1, last=GROUP)
+
+
+def cluster_of(op: Any, wave_size: int) -> tuple[int, int]:
+    """How many lanes a gpu.subgroup_reduce combines, and how far apart they lie."""
+    size, stride = (
+        op.attributes[key].value if key in op.attributes else default
+        for key, default in (("cluster_size", wave_size), ("cluster_stride", 1))
+    )
+    return size, stride
+
+
+def lower_subgroup_reduce(op: Any, device_module: Any, name: str, wave_size: int) -> None:
+    size, stride = cluster_of(op, wave_size)
+    fields = {"group": wave_size, "first": stride, "last": size * stride}
+    fields["cluster_bits"] = wave_size - 1 - (size - 1) * stride
+    _replace(op, device_module, _COMBINATION + _SHUFFLES + _FROM_FIRST_LANE, name=name, **fields)
+
+
+def _replace(op: Any, device_module: Any, text: str, **fields: Any) -> None:
+    """The shuffles go by steps from `first` lanes, doubling while they are under `last`."""
     from flydsl._mlir import ir
 
     type_ = op.result.type
-    fields = {"name": name, "type": type_, "bits": f"i{type_.width}", "group": GROUP}
-    steps = (1 << bit for bit in range(GROUP.bit_length() - 1))
-    rounds = "".join(_ROUND.format(step=step, following=2 * step, **fields) for step in steps)
-    holder = ir.Module.parse(
-        _HELPERS.format(groups=_MOST_GROUPS, combination=_combination(op), **fields)
-        + _REDUCTION.format(rounds=rounds, **fields)
+    fields |= {"type": type_, "bits": f"i{type_.width}", "groups": _MOST_GROUPS}
+    steps = (
+        1 << bit for bit in range(*(fields[end].bit_length() - 1 for end in ("first", "last")))
     )
+    rounds = "".join(_ROUND.format(step=step, following=2 * step, **fields) for step in steps)
+    holder = ir.Module.parse(text.format(rounds=rounds, combination=_combination(op), **fields))
     holder.operation.walk(lambda inner: _relocate(inner, op.location))
-    parts, combine, reduction = holder.body.operations
-    if op.regions[0].blocks:
-        _take_body(combine, op)
-    for helper in (parts, combine):
+    *helpers, reduction = holder.body.operations
+    if any(region.blocks for region in op.regions):
+        _take_body(helpers[-1], op)
+    for helper in helpers:
         helper.move_before(device_module.regions[0].blocks[0].operations[0])
     body = reduction.regions[0].blocks[0]
     body.arguments[0].replace_all_uses_with(op.operands[0])

@@ -87,6 +87,11 @@ def _pack(args: Sequence[Any]) -> bytes:
             block += bytes(-len(block) % arg.itemsize) + arg.tobytes()
         elif isinstance(arg, bytes):
             block += arg
+        elif isinstance(arg, list | tuple):
+            raise Error(
+                "only the emulator makes a table of addresses; set ROCROLLER_EMULATE=1, "
+                "or pass an array of device addresses"
+            )
         else:
             raise Error(f"the size of {arg!r:.40} is unknown; pass a NumPy scalar such as np.int32")
     return bytes(block)

@@ -6,9 +6,6 @@ the second sees the flag, and drops stale cache lines unless its load bypasses t
 extend the chain through a workgroup, and are all that its own waves need. A flag is a word that a
 wave writes with an atomic or a coherent store, all its active lanes naming that one word.
 
-A plain load may also race with atomics if it is the first guess of a compare-and-swap, which then
-corrects it. LLVM expands an atomic that a chip lacks into such a loop.
-
 What a wave knows is a vector clock: for each other wave, up to what time its loads and stores
 have finished, its stores have been written back, and its flags have been seen.
 """
@@ -25,6 +22,7 @@ from rocroller.emulator.isa.accesses import Access
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Region
+from rocroller.emulator.sanitizers.harmless_reads import HarmlessReads, Race
 from rocroller.emulator.sanitizers.stamps import Stamps
 
 # Reads of an array that nobody has written yet are kept, up to this many, in case somebody does.
@@ -89,17 +87,13 @@ class Coherence:
         self._at_barrier: dict[int, tuple[int, int, int]] = {}  # loads, stores, and when
         self._released: dict[int, int] = {}  # when each workgroup last passed a barrier
         self._with_news: set[int] = set()  # workgroups
-        self._guesses: set[int] = set()  # loads whose bytes a compare-and-swap has gone on to
-        self._suspects: dict[int, set[tuple[int, int]]] = {}  # by load: its races with atomics
+        self._harmless = HarmlessReads(self._group, findings)
 
     def observe(self, cohort: Cohort, region: Region, event: Event) -> Callback | None:
         """Check and record an access. What it learns from flags counts once it has finished."""
         history = self._histories.get(region) or self._histories.setdefault(region, _History())
         access = event.access
-        if access.kind == "load":
-            cohort.last_loads[region] = event
-        elif access.kind == "atomic" and 4 * access.data[0].count > access.size:
-            self._note_guess(cohort.last_loads.get(region), event)
+        self._harmless.observe(cohort, region, event)
         if history.writers is None:
             if access.kind == "load":
                 self._remember(history, event, region)
@@ -113,22 +107,14 @@ class Coherence:
         assert history.readers
         self._compare(region, event, is_flag, history.writers.get(event.offsets, event.size))
         if access.kind != "load":
-            self._compare(region, event, is_flag, history.readers.get(event.offsets, event.size))
+            readers = history.readers.get(event.offsets, event.size)
+            self._compare(region, event, is_flag, readers, cohort.last_loads.get(region))
         self._stamp(history, event, is_flag)
         if access.kind == "store":  # other workgroups of the cohort may store in this very step
             self._compare(region, event, is_flag, history.writers.get(event.offsets, event.size))
         if not is_flag and not (history.flags and access.is_coherent and access.result):
             return None
         return self._pass_flags(cohort, history, event, is_flag)
-
-    def _note_guess(self, load: Event | None, swap: Event) -> None:
-        if load is None or load.address in self._guesses:
-            return
-        loaded = load.offsets[:, None] + np.arange(0, load.size, 4)
-        if len(swap.offsets) and np.isin(swap.offsets, loaded).all():
-            self._guesses.add(load.address)
-            for pair in self._suspects.pop(load.address, ()):
-                self._findings.withdraw("global-race", *pair)
 
     def _remember(self, history: _History, event: Event, region: Region) -> None:
         if region.writable:
@@ -145,7 +131,14 @@ class Coherence:
         values = event.waves() | event.time << 32 | (_ATOMIC_STAMP if kind == "atomic" else 0)
         stamps.set(event.offsets, event.size, values)
 
-    def _compare(self, region: Region, event: Event, is_flag: bool, earlier: Array | None) -> None:
+    def _compare(
+        self,
+        region: Region,
+        event: Event,
+        is_flag: bool,
+        earlier: Array | None,
+        last_load: Event | None = None,
+    ) -> None:
         if earlier is None:
             return
         waves = event.waves()
@@ -162,18 +155,20 @@ class Coherence:
             time, other_wave = stamp >> 32, stamp & _WAVE_BITS
             if problem := self._problem(event, is_flag, wave, time, other_wave):
                 other, access, _ = self._events[time]
-                if {access.kind, event.access.kind} == {"load", "atomic"}:
-                    load = other if access.kind == "load" else event.address
-                    if load in self._guesses:
-                        continue
-                    self._suspects.setdefault(load, set()).add((event.address, other))
                 message = (
                     f"{'reads' if event.access.kind == 'load' else 'writes'} byte "
                     f"{event.offsets[piece]} of {region.name}, which "
                     f"{self._launch.wave(other_wave)} "
                     f"{'reads' if access.kind == 'load' else 'writes'} in {{other}}, {problem}"
                 )
-                self._findings.add("global-race", event.address, wave, message, other)
+                race, offset = Race(event.address, wave, message, other), event.offsets[piece]
+                load = other if access.kind == "load" else event.address
+                is_atomic = {access.kind, event.access.kind} == {"load", "atomic"}
+                if not (
+                    (is_atomic and self._harmless.is_guess(load, race))
+                    or self._harmless.is_copy(last_load, time, offset, race)
+                ):
+                    self._findings.add("global-race", *race)
 
     def _problem(self, event: Event, is_flag: bool, wave: int, time: int, other: int) -> str:
         """What is missing between another wave's access and this one, if anything."""
@@ -285,6 +280,7 @@ class Coherence:
 
     def forget(self, cohort: Cohort) -> None:
         """Drop what only waves that have ended could use."""
+        self._harmless.settle(cohort)
         for table in (self._known, self._fresh, self._invalidating):
             for wave in cohort.waves.tolist() if table else ():
                 table.pop(wave, None)

@@ -89,12 +89,13 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
             "matrix source": reads | EXEC_BITS,
             "vector source": reads,
             "forwarded source": reads,
+            "any result": writes,
             "result beside a transcendental": writes,
         }
     if unit is Unit.VECTOR:
         sources = reads & ~EXEC_BITS
         roles = {"vector source": sources, "vector result": writes & ALL_VECTORS}
-        roles |= {"result read": sources, "partial source": sources | writes}
+        roles |= {"result read": sources, "partial source": sources | writes, "any result": writes}
         if name in _TAKE_CARRY:  # the manual asks no wait state for a carry-in, though LLVM pads it
             roles["vector source"] = operands[2].bits | operands[3].bits
         if not is_transcendental(operation):
@@ -157,7 +158,7 @@ def _cdna_shadows(operation: Operation, chip: Chip) -> Iterator[Shadow]:
         # A store of over 64 bits reads its data late, unless an SGPR offset holds it up anyway.
         name, _, operands = operation.instruction[1:4]
         if access.data[0].count > 2 and not (name.startswith("buffer") and operands[-1].file):
-            yield Shadow("vector result", access.data[0].bits, 2 if is_cdna3_or_later else 1)
+            yield Shadow("any result", access.data[0].bits, 2 if is_cdna3_or_later else 1)
 
 
 def _vector(operation: Operation, chip: Chip, is_cdna3_or_later: bool) -> Iterator[Shadow]:

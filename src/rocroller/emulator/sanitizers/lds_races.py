@@ -16,6 +16,7 @@ from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
+from rocroller.emulator.memory import Bytes
 from rocroller.emulator.pieces import VERBS, MemoryRequest, chosen
 from rocroller.emulator.sanitizers.waits import LOAD_TO_LDS
 
@@ -35,6 +36,8 @@ class LdsAccess:
     made_by: Array  # the waves of the cohort
     extra_cycles: int = 0
     is_shared: bool = False  # whether several lanes write one place
+    splits_workgroup: bool = False  # so that another cohort may repeat the instruction
+    stored: Array | None = None  # the pieces of such a store, the last time
     queue: str = ""  # of a copy that has a counter of its own
     overlaps: dict["LdsAccess", int | None] = field(default_factory=dict)  # a wave, if in any
 
@@ -44,6 +47,10 @@ def observe(request: MemoryRequest, use: LdsAccess, launch: Dispatch, findings: 
     cohort = request.cohort
     if launch.waves_per_workgroup > 1:
         cohort.lds_log[use] = request.time
+    if use.kind != "load":
+        cohort.last_lds_write = request.time
+    if use.splits_workgroup and request.sent:
+        use.stored = chosen(request.sent.values, use.places)
     if use.is_shared:
         _check_agreement(request, use, launch, findings)
     if request.access.locate_in_lds and use.kind == "store":
@@ -121,8 +128,8 @@ def check(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> None:
     """Check the logs of cohorts that together hold whole workgroups, then drop what is over."""
     logs = frozenset((use, cohort.waves.tobytes()) for cohort in cohorts for use in cohort.lds_log)
     batch = cohorts[0].batch
-    if logs not in batch.race_free and any(use.kind != "load" for use, _ in logs):
-        _find_races(cohorts, launch, findings)
+    is_new = logs not in batch.race_free and any(use.kind != "load" for use, _ in logs)
+    if is_new and not _find_races(cohorts, launch, findings):
         batch.race_free.add(logs)
     for cohort in cohorts:
         signal_time, unfinished = cohort.signalled
@@ -144,12 +151,22 @@ def _logged(cohorts: list[Cohort]) -> Iterator[tuple[LdsAccess, Array, Array]]:
                 yield use, use.offsets[mine], use.waves[mine]
 
 
-def _find_races(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> None:
+def _agree(one: LdsAccess, other: LdsAccess, lds: Bytes) -> bool:
+    """Whether two cohorts stored the same with one instruction: what each wrote is still there."""
+    return one.address == other.address and all(
+        use.stored is not None and (lds.read(use.offsets, use.places.size) == use.stored).all()
+        for use in (one, other)
+    )
+
+
+def _find_races(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> bool:
+    """True if the outcome rests on the values stored, and so may differ the next time."""
+    lds, has_compared = cohorts[0].batch.lds.values, False
     accesses = sorted(_logged(cohorts), key=lambda each: _ORDER[each[0].kind])
     sizes = (int(np.bitwise_or.reduce(at, initial=use.places.size)) for use, at, _ in accesses)
     grain = gcd(16, *sizes)
     # For each cell of `grain` bytes, the last access to write it, and by which wave.
-    writers = np.full(len(cohorts[0].batch.lds.values.data) // grain, -1, np.int32)
+    writers = np.full(len(lds.data) // grain, -1, np.int32)
     first_atomic = sum(use.kind == "store" for use, _, _ in accesses)
     for index, (use, offsets, waves) in enumerate(accesses):
         cells = (offsets // grain)[:, None] + np.arange(use.places.size // grain)
@@ -157,6 +174,10 @@ def _find_races(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> 
         clash = (earlier >= 0) & (earlier % _MOST_WAVES != within)
         if use.kind == "atomic":
             clash &= earlier // _MOST_WAVES < first_atomic
+        for rival in np.unique(earlier[clash] // _MOST_WAVES) if use.stored is not None else ():
+            if _agree(use, accesses[rival][0], lds):
+                clash &= earlier // _MOST_WAVES != rival
+                has_compared = True
         if clash.any():
             piece, cell = np.argwhere(clash)[0]
             other, wave = divmod(int(earlier[piece, cell]), _MOST_WAVES)
@@ -167,3 +188,4 @@ def _find_races(cohorts: list[Cohort], launch: Dispatch, findings: Findings) -> 
             findings.add("lds-race", use.address, waves[piece], message, accesses[other][0].address)
         if use.kind != "load":
             writers[cells] = index * _MOST_WAVES + within
+    return has_compared

@@ -3,7 +3,8 @@
 import gc
 import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,31 +15,36 @@ from rocroller.errors import Error
 
 _ONE_BIT = ("i1", "u1")
 _WORDS = ("*i64", "*u64", "*ki64", "*ku64")  # may hold addresses; k marks const
-_USER_ADDRESSES = range(1 << 20, 1 << 57)
+_LOWEST_ADDRESS = 1 << 20
 
 
-def flattened(signature: dict[str, Any], values: list[Any]) -> list[tuple[str, Any]]:
-    """The arguments that the binary takes, each with its parameter's name."""
+class TritonArgument(NamedTuple):
+    """One argument of the binary, with the name of its parameter."""
+
+    name: str
+    value: Any
+    holds_words: bool = False
+
+
+def flattened(signature: dict[str, Any], values: list[Any]) -> list[TritonArgument]:
     pairs = zip(signature.items(), values, strict=True)
     return [each for (name, kind), value in pairs for each in _parts(name, kind, value)]
 
 
-def _parts(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
+def _parts(name: str, kind: Any, value: Any) -> Iterator[TritonArgument]:
     if isinstance(kind, tuple):
         for position, part in enumerate(zip(kind, value, strict=True)):
             yield from _parts(f"{name}[{position}]", *part)
     elif kind.startswith("tensordesc"):
-        yield from ((name, part) for part in _descriptor(name, value))
+        yield from (TritonArgument(name, part) for part in _descriptor(name, value))
     elif kind.startswith("*") and value is None:
-        yield name, None
-    elif kind in _WORDS:
-        yield name, _table(memory := _memory(name, value)) or memory
+        yield TritonArgument(name, None)
     elif kind.startswith("*"):
-        yield name, _memory(name, value)
+        yield TritonArgument(name, _memory(name, value), kind in _WORDS)
     elif kind in _ONE_BIT:
-        yield name, np.uint8(bool(value))
+        yield TritonArgument(name, np.uint8(bool(value)))
     elif kind != "constexpr":
-        yield name, np.asarray(value).astype(TYPES[kind.replace("fp", "f")])[()]
+        yield TritonArgument(name, np.asarray(value).astype(TYPES[kind.replace("fp", "f")])[()])
 
 
 def _descriptor(name: str, descriptor: Any) -> list[Any]:
@@ -72,30 +78,34 @@ def _span(tensor: Any) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + size
 
 
-def _table(memory: Array) -> list[Any] | None:
-    """The words of `memory`, with arrays for those that point into a live tensor, if any do.
+def with_tables(arguments: list[TritonArgument]) -> list[Any] | None:
+    """The values, with a table for each tensor whose words point into live tensors, if any do.
 
     A grouped GEMM passes its matrices so. Nothing but the addresses says which tensors they are.
     """
-    words = memory.view(np.uint64)
-    could_point = (words >= _USER_ADDRESSES.start) & (words < _USER_ADDRESSES.stop)
-    if not could_point.any():
+    words = {
+        at: each.value.view(np.uint64) for at, each in enumerate(arguments) if each.holds_words
+    }
+    if all(each.max(initial=0) < _LOWEST_ADDRESS for each in words.values()):
         return None
+    spans = _live_tensors()
+    tables = {at: table for at, each in words.items() if (table := _table(each, spans))}
+    return [tables.get(at, each.value) for at, each in enumerate(arguments)] if tables else None
+
+
+def _table(words: Array, spans: set[tuple[int, int]]) -> list[Any]:
     ends = np.zeros_like(words)
-    for start, end in _live_tensors():
+    for start, end in spans:
         inside = (words >= start) & (words < end)
         ends[inside] = np.maximum(ends[inside], end)
-    if not ends.any():
-        return None
-    table: list[Any] = list(words)
-    for position in np.flatnonzero(ends):
-        table[position] = host_bytes(int(words[position]), int(ends[position]))
-    return table
+    pairs = zip(words.tolist(), ends.tolist(), strict=True) if ends.any() else ()
+    return [host_bytes(word, end) if end else word for word, end in pairs]
 
 
 def _live_tensors() -> set[tuple[int, int]]:
-    torch = sys.modules["torch"]
-    tensors = (
-        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
-    )
-    return {_span(each) for each in tensors if each.is_cpu and each.layout is torch.strided}
+    torch, spans = sys.modules["torch"], set()
+    for each in gc.get_objects():
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cpu:
+            with suppress(RuntimeError):  # it is sparse, or has no memory of its own
+                spans.add(_span(each))
+    return spans

@@ -6,9 +6,10 @@ is the one that a GPU would get.
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import prod
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -24,8 +25,9 @@ from rocroller.emulator import machine
 from rocroller.emulator.arguments import declared_arguments
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.registers import Array
-from rocroller.emulator.report import Finding, Report
-from rocroller.emulator.triton_driver.arguments import flattened
+from rocroller.emulator.report import Finding, Report, Site
+from rocroller.emulator.source import Source
+from rocroller.emulator.triton_driver.arguments import TritonArgument, flattened, with_tables
 from rocroller.errors import Error
 
 _MOST_THREADS = 1024
@@ -39,7 +41,7 @@ class EmulatedDriver(DriverBase):
     def __init__(self, chip: Chip, patience: int) -> None:
         self._chip, self._patience = chip, patience
         self.report, self.has_launched = Report(), False
-        self._overwritten: list[tuple[Array, Array]] | None = None  # while a config is tried
+        self._overwritten: list[tuple[Array, Array]] | None = None  # during a trial
         self._seen: dict[object, Finding] = {}
         self.utils = self
 
@@ -105,27 +107,40 @@ class EmulatedDriver(DriverBase):
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
         return partial(_launch, source.signature, metadata)
 
-    def launch(self, binary: bytes, metadata: Any, grid: Any, named: list[tuple[str, Any]]) -> None:
+    def launch(self, binary: bytes, metadata: Any, grid: Any, given: list[TritonArgument]) -> None:
         self.has_launched = True
         if 0 in grid:
             return
         # After a kernel's own arguments come Triton's pointers to scratch memory.
         declared = declared_arguments(toolchain.read_code_object(binary).kernel(metadata.name))
-        size = (getattr(metadata, "global_scratch_size", 0) or 0) * int(np.prod(grid))
-        scratch = [("scratch", np.zeros(size, np.uint8) if size else None), ("profile", None)]
-        named = named + scratch[: len(declared) - len(named)]
-        args = [value for _, value in named]
+        size = (getattr(metadata, "global_scratch_size", 0) or 0) * prod(grid)
+        scratch = [np.zeros(size, np.uint8) if size else None, None][: len(declared) - len(given)]
+        given = given + [TritonArgument("scratch memory", each) for each in scratch]
+        run = partial(self._run, binary, metadata, grid)
+        args, tables = [each.value for each in given], with_tables(given)
+        # A large index can look like an address, so it is one only if the kernel strays by it.
+        report = run(tables if tables and self._strays(run, args) else args)
+        for finding in report.findings:  # Triton's metadata has no names
+            finding.message = re.sub(
+                r"argument (\d+)", lambda found: given[int(found[1])].name, finding.message
+            )
+        self._add(binary, report)
+
+    def _run(self, binary: bytes, metadata: Any, grid: Any, args: list[Any]) -> Report:
         if self._overwritten is not None:
             self._overwritten += [(array, array.copy()) for array in _writable(args)]
         block = metadata.num_warps * self._chip.lanes
-        report = machine.run(
-            binary, grid, block, args, metadata.name, metadata.shared, patience=self._patience
-        )
-        for finding in report.findings:  # Triton's metadata has no names
-            finding.message = re.sub(
-                r"argument (\d+)", lambda found: named[int(found[1])][0], finding.message
+        try:
+            return machine.run(
+                binary, grid, block, args, metadata.name, metadata.shared, patience=self._patience
             )
-        self._add(binary, report)
+        except Error as error:
+            raise Error(_in_tritons_words(str(error), metadata.name, binary)) from None
+
+    def _strays(self, run: Callable[[list[Any]], Report], args: list[Any]) -> bool:
+        with suppress(Error), self.undoing_stores():
+            return any("in no array" in finding.message for finding in run(args).findings)
+        return True
 
     def _add(self, binary: bytes, report: Report) -> None:
         """A finding that an earlier launch of the same binary had is counted, not listed again."""
@@ -148,6 +163,14 @@ class EmulatedDriver(DriverBase):
             for array, old in reversed(self._overwritten):
                 array[...] = old
             self._overwritten = outer
+
+
+def _in_tritons_words(message: str, kernel: str, binary: bytes) -> str:
+    found = re.search(r"` at (0x[0-9a-f]+)", message)
+    line = found and Source("", binary).line(Site(int(found[1], 16), ""))
+    if "MSG_INTERRUPT" in message:
+        message = "it prints, or fails a tl.device_assert; the emulator serves no call to the host"
+    return f"{line or kernel}: {message}"
 
 
 def _writable(args: list[Any]) -> Iterator[Array]:
