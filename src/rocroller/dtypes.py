@@ -25,7 +25,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dtype, (self.name,)
+        return multiplied_type, (self.name,)
 
     def __eq__(self, other: Any) -> bool:
         """It equals NumPy's and PyTorch's same type, so that a traced function can ask either."""
@@ -92,6 +92,8 @@ u4 = DType("u4", 4, "uint", "uint4")
 bool_ = DType("bool", 8, "bool", "bool")
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))
+# No array holds this one: it is what a matrix instruction keeps of an f32.
+xf32 = DType("xf32", 32, "float", "float32", 10)
 FP8_TYPES = (fp8, bf8, fp8_fnuz, bf8_fnuz)
 
 _BY_NAME = {name: type_ for type_ in ALL for name in (type_.name, type_.numpy_name)}
@@ -107,6 +109,11 @@ def dtype(spec: Any) -> DType:
     if found is None:
         raise Error(f"no element type {name!r}; use one of {', '.join(t.name for t in ALL)}")
     return found
+
+
+def multiplied_type(name: str) -> DType:
+    """The same for a matrix instruction's operand, which may also be xf32."""
+    return xf32 if name == xf32.name else dtype(name)
 
 
 def pack(elements: np.ndarray) -> np.ndarray:

@@ -80,6 +80,7 @@ SETTINGS = {
     "cache_megabytes": Setting(_count, 1024, "the size past which the least used kernels go"),
     "tuning_table": Setting(str, "", "the table to use, instead of ~/.local/share/rocroller's"),
     "batch_invariant": Setting(_flag, False, "give a row the same bits in any batch"),
+    "allow_xf32": Setting(_flag, False, "on gfx942, cut f32 factors to 10 bits of mantissa"),
     "emulate": Setting(_flag, False, "run NumPy arrays on the emulator even if there is a GPU"),
     "hip_library": Setting(str, "", "load this libamdhip64, unless one is in the process"),
     "roctx": Setting(_flag, False, "send ranges to roctx"),

@@ -7,7 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from rocroller import driver, trace
-from rocroller.api.defaults import checked_solution, choose_arch, choose_kernel, kernel_name
+from rocroller.api.defaults import (
+    as_allowed,
+    checked_solution,
+    choose_arch,
+    choose_kernel,
+    kernel_name,
+)
 from rocroller.api.kernel import Kernel, as_tuple
 from rocroller.api.problem import state
 from rocroller.command import AnyCommand
@@ -46,6 +52,7 @@ def compile(
     with trace.range("compile"):
         problem = state(function, examples, as_tuple(out), align)
         arch = choose_arch(problem.command, arch, problem.gpu)
+        problem = as_allowed(problem, arch)
         symbol = str(name or kernel_name(function))
 
         def build(solution: Solution) -> Launcher:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from rocroller import settings
 from rocroller.api.language.tracing import identifier
 from rocroller.api.problem import Problem
-from rocroller.command import AnyCommand
+from rocroller.command import AnyCommand, Command, Node, node
 from rocroller.command.product import MX_TYPES
-from rocroller.dtypes import DType
+from rocroller.dtypes import DType, xf32
 from rocroller.errors import Error
 from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
@@ -38,6 +40,23 @@ def choose_arch(command: AnyCommand, arch: str | None, gpu: Gpu | None) -> str:
         if name not in in_software:
             check_fp8_encoding(target, name, dtype)
     return target.arch
+
+
+def as_allowed(problem: Problem, arch: str) -> Problem:
+    """With its f32 products in xf32, if the setting allows that and the chip has it."""
+    command = problem.command
+    if not (command.products and settings.get("allow_xf32") and lookup(arch).multiplies(xf32)):
+        return problem
+    assert isinstance(command, Command)
+
+    def cut_short(old: Node, args: tuple[Node, ...]) -> Node:
+        is_f32 = old.op == "product" and old.source.is_f32
+        source = replace(old.source, in_xf32=True) if is_f32 else old.source
+        return node.node(old.op, old.dtype, args, source)
+
+    tensors, values = zip(*command.outputs, strict=True)
+    outputs = tuple(zip(tensors, node.rebuild(values, cut_short), strict=True))
+    return problem._replace(command=replace(command, outputs=outputs))
 
 
 def _decoded_in_registers(command: AnyCommand, target: Target) -> set[str]:

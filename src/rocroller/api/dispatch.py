@@ -14,7 +14,7 @@ from typing import Any
 
 from rocroller import driver, settings
 from rocroller.api.bands import Bands, typical_sizes
-from rocroller.api.defaults import choose_arch, choose_kernel
+from rocroller.api.defaults import as_allowed, choose_arch, choose_kernel
 from rocroller.api.fast_path import FastPath, describe
 from rocroller.api.kernel import Kernel
 from rocroller.api.problem import Problem
@@ -78,6 +78,7 @@ class Dispatcher:
     def kernel_of(self, problem: Problem) -> Kernel:
         """One Solution serves a band of M, and one loaded kernel every problem with it."""
         arch = choose_arch(problem.command, self.arch, problem.gpu)
+        problem = as_allowed(problem, arch)
         typical = typical_sizes(problem, arch, self.bands)
         launcher = launcher_for(problem, arch, self.name, typical, self.solution)
         return Kernel(launcher, problem.signature)

@@ -24,6 +24,7 @@ def kernel_name(options: Options) -> str:
         "GEMM_{trans_A}{trans_B}".format(**options),
         operand("A"),
         operand("B"),
+        when(options["xf32"], "XF32"),
         "{type_C}_{type_D}_{type_acc}_MT{mac_m}x{mac_n}x{mac_k}".format(**options),
         "WG{workgroup_size_x}x{workgroup_size_y}".format(**options),
         when(

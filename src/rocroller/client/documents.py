@@ -34,7 +34,7 @@ _SOLUTION_SPELLINGS = {"match_memory_access": "matchMemoryAccess"}
 _SOLUTION_SPELLINGS |= {f"loadLDSScale_{x}": f"loadScaleLDS_{x}" for x in "AB"}
 _PROBLEM_KEYS = ("M", "N", "K", "alpha", "beta")
 _MAPPING = ("workgroupMappingDim", "workgroupMappingValue")
-_LATER_TYPE_KEYS = ["scaleSkipPermlane", "pretileA", "pretileB"]
+_LATER_TYPE_KEYS = ["scaleSkipPermlane", "pretileA", "pretileB", "xf32"]
 _LATER_TYPE_KEYS += [f"{key}_{x}" for key in ("scaleBlock", "transScale", "zeroType") for x in "AB"]
 _RETIRED = {  # the nested layout has `_later_spellings` instead
     *"workgroupMapping storeLDS_D streamKTwoTile streamKTwoTileDPFirst".split(),

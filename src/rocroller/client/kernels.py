@@ -14,6 +14,7 @@ from rocroller.client import options as table
 from rocroller.client.options import DEFAULTS, TUNING, TYPES, Options
 from rocroller.command import Command
 from rocroller.driver import saved
+from rocroller.dtypes import xf32
 from rocroller.errors import Error, OutOfRegistersError
 from rocroller.generated import Generated
 from rocroller.runtime import Gpu, choosing, tuning_table
@@ -41,9 +42,10 @@ class KernelRecipe:
 def completed(given: Mapping[str, Any]) -> Options:
     """Every option, with its default if it was not given."""
     options = DEFAULTS | _implied(given) | dict(given)
-    return options | {
-        "arch": lookup(options["arch"] or runtime.default_arch(_emulated_arch(options))).arch
-    }
+    target = lookup(options["arch"] or runtime.default_arch(_emulated_arch(options)))
+    is_f32 = all(options[f"type_{x}"] == "float" for x in ("A", "B", "acc"))
+    allowed = settings.get("allow_xf32") and is_f32 and target.multiplies(xf32)
+    return options | {"arch": target.arch, "xf32": given.get("xf32", allowed)}
 
 
 def recipe(given: Mapping[str, Any]) -> KernelRecipe:

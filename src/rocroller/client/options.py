@@ -103,6 +103,7 @@ _TYPES = (
         "float",
         "the accumulator; unscaled int8 and double products take their own",
     ),
+    switch("xf32", False, "multiply float A and B as xf32, on gfx942"),
     shorthand("hgemm", read.boolean, "half for A, B, C and D", _all_half, bare=True),
     *Option("trans_{x}", read.one_of("N", "T"), "N", "the storage order of {x}, as in BLAS").each(
         "AB"

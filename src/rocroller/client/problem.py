@@ -53,7 +53,9 @@ def command(options: Options, target: Target, tile: Options) -> Command:
         for x, row in ("Am", "Bn")
     )
     c, d = (tensor(name, ("m", "n"), "m") for name in "CD")
-    return commands.gemm(a, b, c, d, dtype(options["type_acc"]), options["betaInFma"])
+    return commands.gemm(
+        a, b, c, d, dtype(options["type_acc"]), options["betaInFma"], options["xf32"]
+    )
 
 
 def views(options: Options, command: Command) -> dict[str, View]:

@@ -17,6 +17,7 @@ def gemm(
     d: Tensor,
     accumulator: DType | None = None,
     beta_in_fma: bool = True,
+    in_xf32: bool = False,
 ) -> Command:
     """D = alpha·A·B + beta·C, with scalars named alpha and beta. C is not read when beta is 0.
 
@@ -24,7 +25,7 @@ def gemm(
     too, since f32 would round it from 2^24 on. `beta_in_fma` says which term is fused into the
     last addition, which affects only rounding.
     """
-    product = node.product(a, b, accumulator)
+    product = node.product(a, b, accumulator, in_xf32)
     scalar_type = f64 if product.dtype is f64 else f32
     wide = scalar_type if d.dtype.kind == "float" else f64
     alpha, beta = (node.scalar(Scalar(name, scalar_type)) for name in ("alpha", "beta"))

@@ -130,10 +130,10 @@ def scalar(argument: Scalar) -> Node:
     return node("scalar", argument.dtype, (), argument)
 
 
-def product(a: Operand, b: Operand, dtype: DType | None = None) -> Node:
+def product(a: Operand, b: Operand, dtype: DType | None = None, in_xf32: bool = False) -> Node:
     is_whole = all(side.tensor.dtype.kind != "float" and not side.scale for side in (a, b))
     usual = a.tensor.dtype.wide if is_whole or a.tensor.dtype.kind == "float" else f32
-    source = Product(a, b, dtype or usual)
+    source = Product(a, b, dtype or usual, in_xf32)
     return node("product", source.dtype, (), source)
 
 

@@ -23,6 +23,7 @@ from rocroller.dtypes import (
     i8,
     u4,
     u8,
+    xf32,
 )
 from rocroller.errors import Error
 
@@ -80,11 +81,19 @@ class ProductTypes(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`."""
+    """The sum over k of a[m, k] * b[n, k], accumulated in `dtype`.
+
+    `in_xf32`, each f32 operand keeps only the upper 10 bits of its mantissa.
+    """
 
     a: Operand
     b: Operand
     dtype: DType
+    in_xf32: bool = False
+
+    @property
+    def is_f32(self) -> bool:
+        return self.a.tensor.dtype is self.b.tensor.dtype is self.dtype is f32
 
     @property
     def depth(self) -> str:
@@ -99,6 +108,8 @@ class Product:
 
     @property
     def types(self) -> ProductTypes:
+        if self.in_xf32:
+            return ProductTypes(xf32, xf32, self.dtype, is_scaled=False)
         sides = (self.a, self.b)
         a, b = (self.dequantised(side) or side.tensor.dtype for side in sides)
         scaled = [side for side in sides if side.scale and not self.dequantised(side)]
@@ -107,6 +118,8 @@ class Product:
         return ProductTypes(a, b, self.dtype, False, math.gcd(*(x.block[1] for x in scaled)))
 
     def check(self) -> None:
+        if self.in_xf32 and not self.is_f32:
+            raise Error("xf32 is for f32 operands that are summed in f32; use those, or no xf32")
         for operand, row in ((self.a, "m"), (self.b, "n")):
             _check_parts(operand, row)
             if self.dequantised(operand):

@@ -14,7 +14,7 @@ from rocroller.command.groups import Groups
 from rocroller.command.node import Node, identity, in_order, stored
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import TABLE, Scalar, Tensor, axis_of
-from rocroller.dtypes import DType, bool_, f32, f64
+from rocroller.dtypes import DType, bool_, f32, f64, xf32
 from rocroller.errors import Error
 
 
@@ -167,6 +167,9 @@ def widened(values: np.ndarray, dtype: DType) -> np.ndarray:
 def cast(values: Any, dtype: DType) -> np.ndarray:
     """`values` as `dtype`, by a kernel's rules: see `node.convert`."""
     values = np.asarray(values)
+    if dtype is xf32:
+        dropped = f32.mantissa - xf32.mantissa
+        return (cast(values, f32).view(np.uint32) >> dropped << dropped).view(np.float32)
     if values.dtype == dtype.numpy or dtype is bool_:
         return values.astype(dtype.numpy, copy=False)
     if dtype.kind == "float" and dtype.bits <= 8:
@@ -199,8 +202,9 @@ def operand_values(operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
 
 
 def multiplied_values(product: Product, operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
-    """The same, but weights are rounded as a kernel dequantises them."""
-    exact, dtype = operand_values(operand, values), product.dequantised(operand)
+    """The same, but weights are rounded as a kernel dequantises them, and xf32 is cut short."""
+    exact = operand_values(operand, values)
+    dtype = xf32 if product.in_xf32 else product.dequantised(operand)
     return cast(cast(exact, f32), dtype).astype(np.float64) if dtype else exact
 
 

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 FORMAT = Format()
 MAX_YAML_BYTES = 2**20
 _MAX_BLOCK = 2**16
+_XF32_PRODUCT = "xf32_product"
+_PRODUCTS = ("product", _XF32_PRODUCT)
 _ATTENTION_TENSORS = ("q", "k", "v", "out", "lse", "table", "lengths", "query_starts", "shift")
 _ATTENTION_GRAPHS = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
 _ATTENTION_NUMBERS = {
@@ -157,6 +159,8 @@ def _node_data(each: Node, rows: Mapping[Node, int]) -> dict[str, Any]:
     if each.op == "product":
         sides = (each.source.a, each.source.b)
         data["source"] = [*map(_operand_data, sides)]
+        if each.source.in_xf32:  # under another name, so that an older reader refuses it
+            data["op"] = _XF32_PRODUCT
     elif each.op == "reduce_blocks":
         data["source"] = list(each.source)
     elif each.source is not None:
@@ -193,9 +197,9 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
         return node.words(*args)[source]
     if op == "scalar" and isinstance(arguments[source], Scalar):
         return node.scalar(arguments[source])
-    if op == "product":
+    if op in _PRODUCTS:
         a, b = (_operand(arguments, *side) for side in source)
-        return node.product(a, b, dtype)
+        return node.product(a, b, dtype, in_xf32=op == _XF32_PRODUCT)
     if op == "index" and source in ("b", "m", "n"):
         return node.index(source)
     if op == "constant" and 0 <= source < 2**dtype.bits:
@@ -221,14 +225,24 @@ def _attention_node(data: Mapping[str, Any], args: list[Node], arguments: Any) -
         return node.node(op, i32, (), source)
     if op == "gather" and [arg.dtype for arg in args] == [i32] * len(arguments[source].axes):
         return node.node(op, arguments[source].dtype, tuple(args), arguments[source])
-    if op in ("index", "gather", "scatter", "load", "product", "reduce", "reduce_blocks", "encode"):
+    if op in (
+        "index",
+        "gather",
+        "scatter",
+        "load",
+        *_PRODUCTS,
+        "reduce",
+        "reduce_blocks",
+        "encode",
+    ):
         raise ValueError(op)
     return _node(data, args, arguments)
 
 
 def _leaf_text(each: Node) -> list[str]:
     if each.op == "product":
-        return [_operand_text(each.source.a), _operand_text(each.source.b)]
+        operands = [_operand_text(each.source.a), _operand_text(each.source.b)]
+        return [*operands, "in xf32"] if each.source.in_xf32 else operands
     if each.op == "reduce_blocks":
         return ["{} by {}".format(*each.source)]
     if each.op == "constant":

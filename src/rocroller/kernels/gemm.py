@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocroller.command import Command, Node, Operand, Product, Scalar, Tensor
-from rocroller.dtypes import f32
+from rocroller.dtypes import f32, xf32
 from rocroller.kernels.addends import addends
 from rocroller.kernels.translate import Subscripts, items, store_outputs, values_at, window_at
 from rocroller.program.build import Builder, Tile, add, apply, dot, full, load, scalar
@@ -66,7 +66,7 @@ def _factor(product: Product, operand: Operand, at: Subscripts) -> tuple[Tile, T
     codes = load(window_at(operand.tensor, at))
     scale = per_block(operand.scale) if operand.scale else None
     if not (dtype := product.dequantised(operand)):
-        return codes, scale
+        return codes.astype(xf32) if product.in_xf32 else codes, scale
     values = codes.astype(f32)
     if operand.zero:
         values -= per_block(operand.zero).astype(f32)

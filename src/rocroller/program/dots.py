@@ -16,7 +16,7 @@ from typing import NamedTuple
 from rocroller.command import Node
 from rocroller.command.node import constant, in_order
 from rocroller.command.product import MX_BLOCK, MX_TYPES, ProductTypes
-from rocroller.dtypes import DType, bf16, e8m0
+from rocroller.dtypes import DType, bf16, e8m0, xf32
 from rocroller.errors import UnsupportedError
 from rocroller.program.ir import (
     GROUP,
@@ -37,18 +37,19 @@ class Factor(NamedTuple):
     """One side of a dot. Its scale is a window, one scalar for it all, or None.
 
     A factor that is `dequantised` takes its zero points and scales first, and is rounded to that
-    type. Any other goes to the matrix unit as it is stored.
+    type. Any other goes to the matrix unit as it is stored, which reads less of one `in_xf32`.
     """
 
     window: Window
     scale: Window | Node | None
     zero: Window | None = None
     dequantised: DType | None = None
+    in_xf32: bool = False
 
     @property
     def dtype(self) -> DType:
         """Of what is multiplied."""
-        return self.dequantised or self.window.tensor.dtype
+        return xf32 if self.in_xf32 else self.dequantised or self.window.tensor.dtype
 
     @property
     def windows(self) -> dict[str, Window]:
@@ -266,7 +267,8 @@ def _dots_of(loop: Loop, number: int, axes: list[str]) -> list[Dot]:
 
 def _factor(data: Node, scale: Node | None) -> Factor:
     """From a load, or from `((load - zero) * scale).astype(dtype)`, with or without those two."""
-    dtype, zero = data.dtype if data.op == "convert" else None, None
+    in_xf32 = data.dtype is xf32
+    dtype, zero = data.dtype if data.op == "convert" and not in_xf32 else None, None
     data = _unconverted(data)
     if dtype and data.op == "mul" and scale is None:
         data, scale = map(_unconverted, data.args)
@@ -282,7 +284,7 @@ def _factor(data: Node, scale: Node | None) -> Factor:
     are_alike = all(x.op == "load" and axes_of(x) == axes_of(data) for x in per_block)
     _need(are_alike and (not zero or zero in per_block), "a scale for each row")
     window = scale.source if scale and scale in per_block else scale
-    return Factor(data.source, window, zero.source if zero else None, dtype)
+    return Factor(data.source, window, zero.source if zero else None, dtype, in_xf32)
 
 
 def _is_plain(window: Window) -> bool:

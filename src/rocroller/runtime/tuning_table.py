@@ -106,7 +106,8 @@ def key_of(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) ->
     a, b = (_as_traced(side, sizes) for side in (product.a, product.b))
     groups = command.groups
     prefix = "" if not groups else "gathered groups, " if groups.rows else "groups, "
-    kinds = (prefix + _kind(a), _kind(b), product.dtype.name, output.dtype.name)
+    summed = f"{product.dtype} of xf32" if product.in_xf32 else product.dtype.name
+    kinds = (prefix + _kind(a), _kind(b), summed, output.dtype.name)
     return Key(part_name(arch), *kinds, command.fast_axis, *(sizes.get(axis, 1) for axis in "bmnk"))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8_fnuz, i8, i32
+from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8_fnuz, i8, i32, xf32
 from rocroller.layout import LANE, REGISTER, Digit, Layout
 
 
@@ -108,6 +108,7 @@ CDNA3 = (
     *_CDNA3_AND_4,
     *_fp8_pairs("v_mfma_f32_{}", fp8_fnuz, bf8_fnuz, (16, 32, 16), (32, 16, 32)),
     *_rows("v_mfma_f64_{}_f64", f64, f64, f64, (16, 4, 32), row_run=1),
+    *_rows("v_mfma_f32_{}_xf32", xf32, xf32, f32, (16, 8, 16), (32, 4, 32)),
 )
 CDNA4 = (
     *_CDNA3_AND_4,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rocroller import files, logs
-from rocroller.dtypes import DType, dtype
+from rocroller.dtypes import DType, dtype, multiplied_type
 from rocroller.errors import Error
 from rocroller.formats import Format
 from rocroller.target.chips import CHIPS
@@ -112,7 +112,8 @@ def _word(value: Any) -> str:
 
 
 def _instruction(data: Mapping[str, Any]) -> MatrixInstruction:
-    readers: dict[str, Callable[[Any], Any]] = dict.fromkeys(("a", "b", "accumulator"), dtype)
+    readers: dict[str, Callable[[Any], Any]] = {"accumulator": dtype}
+    readers |= dict.fromkeys(("a", "b"), multiplied_type)
     readers |= dict.fromkeys(("mnemonic", "modifiers", "scaled"), _word) | {"k_groups": int}
     given = {_INSTRUCTION_FIELDS.get(k, k): readers.get(k, _positive)(v) for k, v in data.items()}
     row = MatrixInstruction(**given)

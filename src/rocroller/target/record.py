@@ -55,6 +55,10 @@ class Target:
         """The library that runs its kernels."""
         return "hip" if self.is_amd else "cuda"
 
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether one of its `instructions` takes operands of this type."""
+        return any(row.a is dtype for row in self.instructions)
+
     def register_budget(self, threads: Integers) -> Integers:
         """The most registers that a lane can have when one workgroup has the CU to itself."""
         waves_per_simd = ceil_div(threads, self.wave_size * WORKGROUP_SIMDS)

@@ -74,7 +74,7 @@ class Fusion(NamedTuple):
             return value
 
         alpha, beta = (node.scalar(Scalar(name, wide)) for name in ("alpha", "beta"))
-        sums = node.convert(node.product(product.a, product.b, product.dtype), wide)
+        sums = node.convert(node.node("product", product.dtype, (), product), wide)
         addend = combined("mul", node.convert(node.load(c, unless_zero=beta), wide), "scale_C")
         total = call("fma", beta, addend, combined("mul", call("mul", alpha, sums), *_FACTORS))
         activated = ACTIVATIONS[self.activation](combined("add", total, "bias"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rocroller.amd.rocdl.arithmetic import type_name
 from rocroller.amd.rocdl.function import vector
-from rocroller.dtypes import DType, bf6, bf8, bf16, fp4, fp6, fp8, i8
+from rocroller.dtypes import DType, bf6, bf8, bf16, f32, fp4, fp6, fp8, i8, xf32
 from rocroller.target import MatrixInstruction
 
 _FORMATS = {fp8: "fp8_e4m3", bf8: "fp8_e5m2", fp6: "fp6_e2m3", bf6: "fp6_e3m2", fp4: "fp4_e2m1"}
@@ -26,6 +26,8 @@ def register_type(instruction: MatrixInstruction, dtype: DType, words: int) -> s
     is_wmma = "wmma" in instruction.mnemonic
     if dtype.bits <= 8:
         return "i64" if words == 2 and not is_wmma else vector(words)
+    if dtype is xf32:
+        return vector(words, type_name(f32))
     as_integers = dtype is bf16 and (is_wmma or words < 4)
     return vector(words * 32 // dtype.bits, "i16" if as_integers else type_name(dtype))
 

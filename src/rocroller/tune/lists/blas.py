@@ -22,7 +22,6 @@ ELEMENTS = read.whole(0, 2**40)
 TYPES = tuple(f"type_{x}" for x in "ABCD")
 DEFAULTS: Values = {"trans_A": "N", "trans_B": "N", "alpha": 1.0, "beta": 0.0}
 BENCH_SIZES: Values = dict.fromkeys("MNK", 128)
-NO_XF32 = "no kernel here rounds its operands to xf32"
 _TRANSPOSES = {"N": "N", "T": "T", "C": "T"}  # a real matrix is its own conjugate
 
 

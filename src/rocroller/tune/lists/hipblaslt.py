@@ -45,7 +45,7 @@ _COMPUTE_TYPES: dict[str, tuple[str, str | None]] = {
 def _compute_type(text: str) -> Values:
     name = text.lower().removeprefix("c_")
     if name in ("x", "xf32_r"):
-        raise Refused(blas.NO_XF32)
+        return {"type_acc": "float", "xf32": True}
     accumulator, operands = choice(_COMPUTE_TYPES)(name)
     converted = operands and dtype(operands)
     return {"type_acc": accumulator, "converted_A": converted, "converted_B": converted}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from rocroller.client import flag_readers as read
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
     OFF,
@@ -18,6 +19,7 @@ from rocroller.tune.lists.fields import (
     option,
     refused,
     require,
+    sets,
     types,
 )
 
@@ -49,7 +51,7 @@ _RULES: dict[str, Rule] = {
     **{f"transpose{x}": blas.RULES[f"trans{x}"] for x in "ab"},
     "compute_type": lambda text: option("type_acc")(element_type(text).name),
     "composite_compute_type": refused("that is for gemm_ex3", ("invalid", "-1")),
-    "math_mode": refused(blas.NO_XF32),
+    "math_mode": sets("is_xf32_allowed", read.boolean),
     **each(
         "flags stochastic_rounding",
         refused("no kernel here packs or rounds in that way", _SAME_RESULT_FLAGS),
@@ -73,6 +75,8 @@ def _complete_bench(values: Values) -> Values:
 
 
 def _complete(values: Values, least_strides: str = "") -> Values:
+    if values.get("is_xf32_allowed") and values.get("type_A") == "float":
+        values = values | {"xf32": True}
     if "is_batched" not in values:
         raise Refused("it names no function; add -f gemm, or -f gemm_ex")
     values = blas.DEFAULTS | blas.BENCH_SIZES | values

@@ -58,7 +58,7 @@ def _unknown(text: str) -> Values:
 
 def _precision(text: str) -> Values:
     if text == "tf32":
-        raise Refused(blas.NO_XF32)
+        return types("ABCD")("f32") | {"xf32": True}
     return types("ABCD")(text)
 
 
