@@ -10,10 +10,7 @@ from support.layers import whole_numbers
 from support.ptx import Fault, copies, simulated_hopper
 
 import rocroller as rr
-from rocroller import hopper
 from rocroller.hopper import prefetching
-from rocroller.kernels import program_for
-from rocroller.target import lookup
 
 THIN = tiled(16, 64, 128, (1, 1), stages=3, persistent=False, stream_k="None")
 SCHEDULES = [
@@ -83,12 +80,3 @@ def test_a_load_in_the_place_of_a_prefetch_is_caught():
 
 def test_tall_tiles_do_not_prefetch():
     assert "prefetch the first weights" not in VARIANTS["plain"].compile().assembly
-
-
-@pytest.mark.parametrize("is_first", [False, True])
-def test_a_norm_may_let_the_next_kernel_start_before_it_waits(monkeypatch, is_first):
-    kernel = rr.compile(rr.softmax, rr.spec((1, 256), rr.bf16), arch="sm_90a")
-    monkeypatch.setattr(hopper, "DIRECT_LAUNCHES_FIRST", is_first)
-    program = program_for(kernel.command, kernel.solution.tile)
-    text = hopper.generate(program, kernel.solution, lookup("sm_90a"), "k").assembly
-    assert (text.index("launch_dependents") < text.index("griddepcontrol.wait")) == is_first

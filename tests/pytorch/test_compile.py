@@ -212,6 +212,17 @@ def test_gradients_are_pytorchs(device):
 
 
 @slow
+def test_with_batch_invariant_each_result_is_rounded_from_the_next_call_on(device):
+    def function(x):
+        return (x * 3 + 1) * 7 - x
+
+    run, x = compiled(function, device), half(64, device=device)
+    assert not torch.equal(run(x), function(x))
+    with rr.settings.override(batch_invariant=True):
+        assert torch.equal(run(x), function(x))
+
+
+@slow
 def test_it_follows_autocast(device):
     def function(x, *rest):
         with torch.autocast(x.device.type, torch.bfloat16):

@@ -107,13 +107,25 @@ def test_a_layer_of_llama_decodes_in_eight_launches(device):
     assert (three - two, more_kinds) == (8, kinds)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-def test_a_prompt_has_the_same_bits_in_any_batch(name, device):
-    model = random_model(name, device, num_hidden_layers=1 if device == "cpu" else 2)
-    ids = torch.randint(200, (300, 2 if device == "cpu" else 21), device=device)
-    run = compiled(model, device)
-    run(ids[:1])  # Dynamo keeps this graph, though the setting changes
+@pytest.mark.parametrize(
+    ("name", "decodes"), [("llama", False), ("llama", True), ("qwen3_moe", False)]
+)
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_prompt_has_the_same_bits_in_any_batch(name, decodes, device):
+    """Only on a GPU, since the emulator's matrix instructions round as the host's BLAS does."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "head_dim": 128}
+    model = random_model(name, device, **sizes, initializer_range=0.02, num_hidden_layers=1)
+    ids = torch.randint(200, (300, 21), device=device)
+    run = compiled(model, device, dynamic=False)
+
+    def logits(batch):
+        first = run(batch[:, :-1].clone())
+        if not decodes:
+            return first.logits
+        return run(batch[:, -1:].clone(), past_key_values=first.past_key_values).logits
+
     with rr.settings.override(batch_invariant=True):
-        alone, seven, many = run(ids[5:6]).logits, run(ids[:7]).logits, run(ids).logits
+        alone, seven, many = (logits(batch) for batch in (ids[5:6], ids[:7], ids))
     assert torch.equal(alone[0], seven[5])
     assert torch.equal(seven, many[:7])
+    assert decodes or not torch.equal(logits(ids[5:6])[0], logits(ids)[5])

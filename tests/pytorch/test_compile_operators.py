@@ -150,7 +150,7 @@ FUSED = {
     "views that only strides describe": (
         lambda x: ((x + 1).unfold(1, 3, 2) * 2, (x * 3).diagonal() + 1),
         lambda: [torch.randn(6, 9)],
-        2,
+        3,
     ),
     "look-ups": (
         lambda x, i, j: (F.embedding(i, x), x[i - 3, j], x[:, j], x.index_select(1, j[0])),
@@ -222,7 +222,7 @@ FUSED = {
     ),
     "q, k and v of a few rows": (
         lambda x, q, k, v, b: (F.linear(x, q, b), F.linear(x, k), F.linear(x, v)),
-        lambda: [half(2, 64), half(128, 64), half(32, 64), half(32, 64), half(128)],
+        lambda: [half(2, 64), half(128, 64), half(64, 64), half(64, 64), half(128)],
         1,
     ),
     "two products of different depths": (

@@ -20,7 +20,13 @@ CONFIGURATIONS = {
     "bert": {},
 }
 PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
-PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs back to the"
+# Long, since a few large channels make most of a token's error, which so varies widely.
+PROMPT = (
+    "The ferry leaves the harbour at seven, and on most mornings it is half empty. A few people "
+    "read, one or two sleep, and the rest watch the town grow small behind them. By the time it "
+    "reaches the island the fog has lifted, the shops along the quay are open, and somebody is "
+    "always waiting there with a van, a dog, or a list of things that were forgotten."
+)
 
 
 def random_model(name, device="cpu", **sizes):

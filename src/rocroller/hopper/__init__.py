@@ -31,9 +31,6 @@ from rocroller.target import Target
 
 __all__ = ["generate"]
 
-# Whether a kernel with no product lets the next start before it waits for the last.
-DIRECT_LAUNCHES_FIRST = False
-
 
 def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
     """One kernel. Its code object is its PTX."""
@@ -59,7 +56,7 @@ def _write_direct(ptx: Ptx, program: Program, solution: Solution, target: Target
     if solution.split_in_cluster:
         check_cluster(solution, solution.split_k, target)
         team = ClusterTeam(machine, solution.split_k)
-    machine.await_earlier_kernels(solution, DIRECT_LAUNCHES_FIRST)
+    machine.await_earlier_kernels(solution)
     direct = lower_direct(machine, program, solution, target, team)
     return ptx.contract(
         direct.grid,

@@ -38,15 +38,11 @@ class PtxMachine:
         self.workgroup = ptx.index("mov.u32", "%ctaid.x")
         self.shared = ptx.index("mov.u32", "$shared")
 
-    def await_earlier_kernels(self, solution: Solution, launches_first: bool = False) -> None:
-        """A kernel may start before the last one has ended. It only prefetches before this.
-
-        With `launches_first`, the next may start before that too. It waits for this one's end,
-        which follows this wait, so it still sees all earlier kernels' stores.
-        """
-        actions = ["wait", "launch_dependents"] if solution.launch_next else ["wait"]
-        for action in reversed(actions) if launches_first else actions:
-            self.ptx.emit(f"griddepcontrol.{action}")
+    def await_earlier_kernels(self, solution: Solution) -> None:
+        """A kernel may start before the last one has ended. It only prefetches before this."""
+        self.ptx.emit("griddepcontrol.wait")
+        if solution.launch_next:
+            self.ptx.emit("griddepcontrol.launch_dependents")
 
     def declare(self, argument: Argument) -> Argument:
         return argument

@@ -18,7 +18,9 @@ from rocroller.hopper.tma import TmaTiles
 from rocroller.hopper.work import ClusterSchedule
 from rocroller.hopper.workgroup import Workgroup
 
-PREFETCHED_BYTES = 128 * 1024  # of weights, for each workgroup; 0 for none
+# Of weights, for each workgroup. Whole models were measured to lose from 64 KiB on, where the
+# running kernel's own loads queue behind them.
+PREFETCHED_BYTES = 32 * 1024
 _MOST_ROWS = 64  # of a tile. With more, memory seldom sets the time
 _WARP = 3  # of the producer. The first is then free to load as soon as it may
 

@@ -12,11 +12,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rocroller.command import Scalar
-from rocroller.runtime import View, device_for
-from rocroller.runtime.launch import Launch, symbol_values
+from rocroller.runtime import View
+from rocroller.runtime.launch import Launch
 from rocroller.runtime.launcher import PreparedLaunch
 from rocroller.torch import operators
-from rocroller.torch.compiler.kernels import Evaluate, KernelSource
+from rocroller.torch.compiler.kernels import Evaluate, KernelSource, Sized
 from rocroller.torch.compiler.memory import MemoryPlan
 from rocroller.torch.compiler.steps import WIDE, KernelStep, TorchStep
 from rocroller.torch.compiler.values import Strided, TensorStorage
@@ -33,6 +33,7 @@ class Actions:
 
     def __init__(self, memory: MemoryPlan, kernels: KernelSource, evaluate: Evaluate) -> None:
         self._memory, self._kernels, self._evaluate = memory, kernels, evaluate
+        self._sized: dict[KernelStep, Sized] = {}
 
     def allocating(self, storage: TensorStorage) -> Action:
         slot, (shape, strides) = self._memory.slots[storage].number, self._lying(storage)
@@ -44,13 +45,16 @@ class Actions:
 
         return allocate
 
-    def launching(self, step: KernelStep) -> Action:
-        launcher, sizes, views, scalars = self._kernels.sized(step, self._evaluate)
-        slots = {name: self._memory.slots[x.storage] for name, x in step.tensors.items()}
-        places = [(slots[name].number, slots[name].offset + x.address) for name, x in views.items()]
-        device = self._kernels.gpu or device_for(launcher.generated.arch)
-        values = symbol_values(step.command, sizes, views, scalars) | {"workspace.address": 0}
-        launcher.check(values := values | launcher.launch_parameters(device))
+    def launching(self, step: KernelStep, like: KernelStep) -> Action:
+        """`like` differs from it at most in its storages, as the same step of another layer does."""
+        if like not in self._sized:
+            self._sized[like] = self._kernels.sized(like, self._evaluate)
+        launcher, device, views, values = self._sized[like]
+        slots = [self._memory.slots[each.storage] for each in step.tensors.values()]
+        places = [
+            (slot, start + view.address)
+            for (slot, start), view in zip(slots, views.values(), strict=True)
+        ]
         if not self._kernels.gpu:
             written = {tensor.name for tensor, _ in step.command.outputs}
 

@@ -14,7 +14,9 @@ from rocroller.api.dispatch import launcher_for
 from rocroller.api.problem import Problem
 from rocroller.errors import Error
 from rocroller.expr import INDEX_MAX
-from rocroller.runtime import View, arrays, choosing, target_for
+from rocroller.runtime import View, arrays, choosing, device_for, target_for
+from rocroller.runtime.device import Device
+from rocroller.runtime.launch import symbol_values
 from rocroller.runtime.launcher import Launcher
 from rocroller.solution import Solution
 from rocroller.torch.compiler.sizes import Size
@@ -27,9 +29,9 @@ class Sized(NamedTuple):
     """A step with numbers. Each View's address is its offset in its TensorStorage."""
 
     launcher: Launcher
-    sizes: dict[str, int]
+    device: Device
     views: dict[str, View]
-    scalars: dict[str, Any]
+    values: dict[str, int]  # of its Contract's symbols
 
 
 class KernelSource:
@@ -54,7 +56,12 @@ class KernelSource:
             shape, strides = (tuple(map(evaluate, each)) for each in (shape, strides))
             views[tensor.name] = View(evaluate(offset), shape, strides, tensor.dtype, self.gpu)
         scalars = {name: evaluate(value) for name, value in step.scalars.items()}
-        return Sized(self._launcher(step, sizes, views), sizes, views, scalars)
+        launcher = self._launcher(step, sizes, views)
+        device = self.gpu or device_for(self.arch)
+        values = symbol_values(step.command, sizes, views, scalars) | {"workspace.address": 0}
+        values |= launcher.launch_parameters(device)
+        launcher.check(values)
+        return Sized(launcher, device, views, values)
 
     def _launcher(self, step: KernelStep, sizes: dict[str, int], views: Any) -> Launcher:
         """Sizes that vary are taken in bands, so that a new length seldom needs a new kernel."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rocroller.torch.compiler.steps import GraphPlan, TorchStep, views_in
 from rocroller.torch.compiler.values import TensorStorage
 
-ARENA = 0  # its slot. The graph's inputs have the next ones
+ARENA, FIRST_INPUT = 0, 1  # slots
 _LINE = 256  # bytes
 
 
@@ -31,9 +31,9 @@ class MemoryPlan:
     """
 
     def __init__(self, plan: GraphPlan) -> None:
-        given = enumerate(plan.inputs, ARENA + 1)
+        given = enumerate(plan.inputs, FIRST_INPUT)
         self.slots = {x: Residence(number) for number, x in given if isinstance(x, TensorStorage)}
-        self.count, self.arena_bytes = ARENA + 1 + len(plan.inputs), 0
+        self.count, self.arena_bytes = FIRST_INPUT + len(plan.inputs), 0
         self.made: dict[int, list[TensorStorage]] = defaultdict(list)
         self.dropped: dict[int, list[int]] = defaultdict(list)
         for constant in plan.constants:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rocroller import logs
-from rocroller.torch.compiler.memory import ARENA
+from rocroller.torch.compiler.memory import FIRST_INPUT
 from rocroller.torch.compiler.running import Ready, Runner
 from rocroller.torch.compiler.steps import views_in
 
@@ -37,7 +37,7 @@ class Replays:
         self._can_capture: bool | None = None
         returned = (view.storage for view in views_in(runner.plan.outputs))
         slots = {runner.memory.slots[each].number for each in returned}
-        self._results = [slot for slot in slots if slot > ARENA + len(runner.plan.inputs)]
+        self._results = [slot for slot in slots if slot >= FIRST_INPUT + len(runner.plan.inputs)]
 
     def __call__(self, ready: Ready, inputs: list[Any]) -> list[Any]:
         if self._can_capture is False or torch.cuda.is_current_stream_capturing():
@@ -51,7 +51,7 @@ class Replays:
             copy.copy_(inputs[number])
         captured.graph.replay()
         tensors = {slot: tensor.clone() for slot, tensor in captured.results.items()}
-        return ready.outputs(tensors | dict(enumerate(inputs, ARENA + 1)))  # type: ignore[arg-type]
+        return ready.outputs(tensors | dict(enumerate(inputs, FIRST_INPUT)))  # type: ignore[arg-type]
 
     def _key(self, ready: Ready, inputs: list[Any]) -> tuple[int, ...]:
         return (id(ready), len(self._staged), *[inputs[n].data_ptr() for n in self._fixed])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +11,7 @@ import torch
 from rocroller.runtime import arrays
 from rocroller.torch.compiler.actions import Action, Actions, Getter, dropping, laid_out
 from rocroller.torch.compiler.kernels import KernelSource
-from rocroller.torch.compiler.memory import ARENA, MemoryPlan
+from rocroller.torch.compiler.memory import FIRST_INPUT, MemoryPlan
 from rocroller.torch.compiler.sizes import evaluator
 from rocroller.torch.compiler.steps import WIDE, GraphPlan, KernelStep
 from rocroller.torch.compiler.values import TensorStorage
@@ -52,8 +50,13 @@ class Runner:
             for tensor in step.command.tensors
             if tensor.align > tensor.dtype.bytes_for(1)
         }
-        self._wide_inputs = [n for n in self.tensor_inputs if plan.inputs[n] in wide]
-        self._rest: list[Any] = [None] * (self.memory.count - ARENA - 1 - len(plan.inputs))
+        self._wide_slots = [FIRST_INPUT + n for n in self.tensor_inputs if plan.inputs[n] in wide]
+        launches, first = (
+            [x for x in plan.steps if isinstance(x, KernelStep)],
+            dict[Any, KernelStep](),
+        )
+        self._like = {step: first.setdefault(step.likeness, step) for step in launches}
+        self._rest: list[Any] = [None] * (self.memory.count - FIRST_INPUT - len(plan.inputs))
         for storage, constant in plan.constants.items():
             self._rest[self.memory.slots[storage].number - self.memory.count] = constant
         self._ready: dict[tuple[Any, ...], Ready] = {}
@@ -80,24 +83,17 @@ class Runner:
 
     def run(self, ready: Ready, inputs: list[Any]) -> list[Any]:
         """The call's tensors, by slot. `inputs` is emptied, so that they can be freed early."""
-        size, first = self.memory.arena_bytes, ARENA + 1
-        tensors = [
-            torch.empty(size, dtype=torch.uint8, device=self.plan.device),
-            *inputs,
-            *self._rest,
-        ]
+        arena = torch.empty(self.memory.arena_bytes, dtype=torch.uint8, device=self.plan.device)
+        tensors = [arena, *inputs, *self._rest]
         inputs.clear()
         addresses = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 for x in tensors]
         moved = []
-        if (
-            functools.reduce(operator.or_, [addresses[first + n] for n in self._wide_inputs], 0)
-            % WIDE
-        ):
-            for number in (n for n in self._wide_inputs if addresses[first + n] % WIDE):
-                given = tensors[first + number]
-                tensors[first + number] = copy = laid_out(given, given.stride())
-                addresses[first + number] = copy.data_ptr()
-                moved += [(given, copy)] * (number in self.written_inputs)
+        for slot in [slot for slot in self._wide_slots if addresses[slot] % WIDE]:
+            given = tensors[slot]
+            tensors[slot] = copy = laid_out(given, given.stride())
+            addresses[slot] = copy.data_ptr()
+            if slot - FIRST_INPUT in self.written_inputs:
+                moved.append((given, copy))
         stream = self._stream()
         for action in ready.actions:
             action(tensors, addresses, stream)
@@ -113,11 +109,10 @@ class Runner:
             actions += map(make.allocating, memory.made[number])
             if not isinstance(step, KernelStep):
                 actions.append(make.calling(step))
-            elif step.symbols:
-                actions.append(make.launching(step))
             else:
-                actions.append(self._fixed.get(step) or make.launching(step))
-                self._fixed[step] = actions[-1]
+                actions.append(self._fixed.get(step) or make.launching(step, self._like[step]))
+                if not step.symbols:
+                    self._fixed[step] = actions[-1]
             actions += [dropping(memory.dropped[number])] if memory.dropped[number] else []
         actions += map(make.allocating, memory.made[len(self.plan.steps)])
         return Ready(actions, make.getter(list(self.plan.outputs)))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import sympy
@@ -90,8 +90,12 @@ def evaluator(symbols: Sequence[Any], values: Sequence[Any]) -> Callable[[Size],
     """What gives a size's number, where the symbols have these values."""
     names = {"math": math, "torch": torch} | dict(zip(map(str, symbols), values, strict=True))
 
+    @cache
+    def of_symbols(size: Size) -> Any:
+        return eval(_compiled(size), names)
+
     def evaluate(size: Size) -> Any:
-        return eval(_compiled(size), names) if isinstance(size, sympy.Basic) else size
+        return of_symbols(size) if isinstance(size, sympy.Basic) else size
 
     return evaluate
 

@@ -69,6 +69,13 @@ class KernelStep:
     def storages(self) -> list[TensorStorage]:
         return [each.storage for each in self.tensors.values()]
 
+    @property
+    def likeness(self) -> tuple[Any, ...]:
+        """All but its storages."""
+        lying = tuple(each[1:] for each in self.tensors.values())
+        numbers = (*self.sizes.items(), *self.scalars.items(), *self.positions)
+        return self.command, self.name, lying, numbers
+
     @cached_property
     def symbols(self) -> set[Any]:
         lying = (x for each in self.tensors.values() for x in (each.offset, *each.strides))
