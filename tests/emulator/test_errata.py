@@ -144,6 +144,7 @@ def test_llvms_bugs_are_accounted_for_on_the_same_chips():
     features = llvms_features()
     assert features["cvt-fp8-vop1-bug"] == {"gfx942"}
     features["max-hard-clause-length-32"] -= features["max-hard-clause-length-63"]  # LLVM's choice
+    features["back-off-barrier"].add("gfx1250")  # it has only split barriers, which need not
     known = {name.removeprefix("no-") for name in documented()}
     assert not {name for name, chips in features.items() if chips} - known
     for name, chips in features.items():

@@ -98,6 +98,7 @@ TRITON_TYPES = {
     "gfx950": ("f16", "bf16", "fp8", "mxfp4"),
     "gfx1100": ("f16", "bf16"),
     "gfx1201": ("f16", "bf16", "fp8"),
+    "gfx1250": ("f16", "bf16", "fp8", "mxfp4"),
 }
 TRITON = [
     (arch, dtype, trans, edge)

@@ -6,6 +6,8 @@ import pytest
 from support import foreign_aiter_gfx1250 as aiter
 
 from rocroller import emulator, toolchain
+from rocroller.emulator.isa import operations
+from rocroller.emulator.isa.chips import CHIPS
 
 pytestmark = pytest.mark.slow
 
@@ -121,3 +123,52 @@ def test_tritons_elementwise(triton, dtype, having):
     y, exact = np.zeros_like(x), x.astype(np.float32)
     launch(triton, "silu", 2, [x, y, 2000], having, BLOCK=1024)
     assert (y == (exact / (1 + np.exp(-exact))).astype(dtype)).all()
+
+
+def aiters(*families):
+    paths = aiter.code_objects(*families)
+    skipped = pytest.param(
+        None, marks=pytest.mark.skip(reason="set ROCROLLER_AITER_DIR to AITER's hsa/")
+    )
+    return pytest.mark.parametrize("path", paths or [skipped], ids=lambda path: path and path.stem)
+
+
+def causes(report):
+    """docs/emulator.md explains each of these."""
+    return {(finding.kind, finding.instruction.text.split("_")[0]) for finding in report.findings}
+
+
+@aiters("f4gemm", "mxfp8fp4gemm")
+def test_aiters_gemms(path):
+    report, got, exact = aiter.run_gemm(path)
+    result = path.stem.split("_")[1]
+    if result == "fp8":  # with a scale for each 128 columns
+        np.testing.assert_allclose(got, exact, rtol=2**-4, atol=2**-6)
+    else:
+        assert (got == exact.astype({"bf16": BF16, "fp4": aiter.FP4}[result]).astype(float)).all()
+    assert causes(report) <= {("hazard", "v"), ("hazard", "ds")}
+
+
+@aiters("fmha_fwd_bf16", "fmha_fwd_bf16_varlen")
+def test_aiters_attention(path):
+    report, got, exact = aiter.run_attention(path)
+    np.testing.assert_allclose(got, exact, atol=2e-3)
+    assert causes(report) == {
+        ("hazard", "v"),
+        ("hazard", "ds"),
+        ("lds-race", "ds"),
+        ("bounds", "tensor"),
+    }
+
+
+@aiters("mla")
+def test_aiters_latent_attention(path):
+    report, got, exact = aiter.run_latent_attention(path)
+    np.testing.assert_allclose(got, exact, atol=0.015)  # its probabilities are FP8
+    assert {kind for kind, _ in causes(report)} <= {"hazard", "lds-race", "wait"}
+
+
+@aiters("*")
+def test_every_instruction_of_aiters_is_known(path):
+    texts = {each.text for each in toolchain.disassemble(path.read_bytes())} - {"s_code_end"}
+    assert all(operations.operation(text, CHIPS["gfx1250"]) for text in texts)

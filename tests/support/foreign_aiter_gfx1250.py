@@ -94,6 +94,15 @@ def run_gemm(path, k=2048):
     return report, *(np.stack([each[at] for at in corners]) for each in (got, x @ y.T))
 
 
+def _attended(q, k, v, is_causal, sinks=-np.inf):
+    """`q` is [query, head, depth], and its heads share `k` and `v`."""
+    scores = np.einsum("qhd,kd->qhk", q.astype(float), k.astype(float)) * q.shape[-1] ** -0.5
+    if is_causal:
+        scores = np.where(np.tri(len(q), len(k), len(k) - len(q))[:, None], scores, -np.inf)
+    total = np.exp(scores).sum(-1) + np.exp(sinks)
+    return np.exp(scores) @ v.astype(float) / total[..., None]
+
+
 def run_attention(path, queries=200, keys=600):
     """Two heads that share their keys. Gives the report, the output, and what it should be."""
     name, random = path.stem, np.random.default_rng(0)
@@ -115,10 +124,44 @@ def run_attention(path, queries=200, keys=600):
         args += [scale, queries, q.strides[0], 128 * q.strides[0], *strides(q)[1:], 2, *strides(k)]
         args += [7, 1, keys, 2, *strides(v), *strides(out), 4 * queries, sinks]
     report = emulator.run(path.read_bytes(), (2, 1), 128, _packed(*args))
+    exact = _attended(q, k[:, 0], v[:, 0], "mask" in name, sinks if depth == 64 else -np.inf)
+    return report, out.astype(float), exact
 
-    scores = np.einsum("qhd,kd->qhk", q.astype(float), k[:, 0].astype(float)) * scale
-    if "mask" in name:
-        is_seen = np.arange(keys) <= np.arange(queries)[:, None, None] + keys - queries
-        scores = np.where(is_seen, scores, -np.inf)
-    total = np.exp(scores).sum(-1) + (np.exp(sinks) if depth == 64 else 0)
-    return report, out.astype(float), np.exp(scores) @ v[:, 0].astype(float) / total[..., None]
+
+def run_latent_attention(path, keys=300):
+    """The last tokens of a sequence, on pages of 64 keys. Gives what `run_attention` does."""
+    heads, rows, tokens = map(int, re.search(r"qh(\d+)_1tg_(\d+)mx(\d)", path.stem).groups())
+    random, tokens = np.random.default_rng(0), 1 if heads > rows else tokens
+    q = random.standard_normal((tokens, heads, 576)).astype(FP8)
+    pages, order = (
+        random.standard_normal((8, 64, 576)).astype(FP8),
+        np.int32([6, 2, 0, 5, 3, 1, 4, 7]),
+    )
+    # A page has all its keys' latent parts, and then their rotary parts.
+    cache = np.hstack([pages[..., :512].reshape(8, -1), pages[..., 512:].reshape(8, -1)])
+    padded, one = np.pad(q, ((0, 0), (0, 0), (0, 192))), np.ones(1, np.float32)
+    out, sums = np.zeros((tokens, heads, 512), BF16), np.zeros((tokens, heads), np.float32)
+    args = [out, sums, padded, cache, np.int32([0, -(-keys // 64)]), order, np.int32([keys % 64])]
+    spans, scale = np.int32([0, tokens]), 576**-0.5
+    if heads == 128:  # its arguments are 16 bytes apart
+        args += [scale, heads, 1, q.nbytes, 64 * 576, 6, spans, np.int32([0, 1]), 1, one, one]
+        gaps = (bytes(8 if isinstance(arg, np.ndarray) else 12) for arg in args)
+        args = [part for pair in zip(args, gaps, strict=True) for part in pair]
+    else:
+        args += [
+            spans,
+            one,
+            one,
+            np.zeros(1, np.int32),
+            1,
+            scale,
+            tokens * heads,
+            1,
+            64 * 576,
+            6,
+            q.nbytes,
+            0,
+        ]
+    report = emulator.run(path.read_bytes(), (1, 1, 1 + (heads == 128)), 128, _packed(*args))
+    k = pages[order].reshape(-1, 576)[:keys]
+    return report, out.astype(float), _attended(q, k, k[:, :512], is_causal=True)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class State(Enum):
     RUNNING = "running"
     AT_BARRIER = "at a barrier"
+    AT_NAMED_BARRIER = "at a named barrier"
     ENDED = "ended"
 
 
@@ -58,6 +59,8 @@ class Cohort:
     hazards: Any = None
     lds_log: dict[Any, int] = field(default_factory=dict)  # since the last barrier, and when
     signalled: tuple[int, set[int]] = (0, set())  # when, and what was then unfinished
+    signalled_by_name: tuple[int, set[int]] = (0, set())  # the same, for a named barrier
+    request: tuple[str, int] = ("", 0)  # to a named barrier: the verb and its operand
     steps: int = 0
     last_progress: int = 0  # the step at which it last reached new global memory
     last_places: dict[int, int] = field(default_factory=dict)

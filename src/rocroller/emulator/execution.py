@@ -7,7 +7,13 @@ from rocroller.emulator.isa import wave_state
 from rocroller.emulator.isa.accesses import cache_controls
 from rocroller.emulator.isa.decode import Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import writer
-from rocroller.emulator.isa.operations import BRANCHES, CACHE_OPERATIONS, RELATIVE_MOVES, choices
+from rocroller.emulator.isa.operations import (
+    BRANCHES,
+    CACHE_OPERATIONS,
+    NAMED_BARRIER,
+    RELATIVE_MOVES,
+    choices,
+)
 from rocroller.emulator.isa.registers import SCALAR_ROWS, name_of
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.program import Block, first_lds_reads, skipping
@@ -127,11 +133,20 @@ class Executor:
             if (differs := chosen != choices(operation, twin)).any():
                 message = "where it goes depends on a value that was never written"
                 self._findings.add("undefined", address, cohort.first_wave(differs), message)
-        values = list(dict.fromkeys(chosen.tolist()))
-        parts = [cohort.part(chosen == value) for value in values] if values[1:] else [cohort]
+        if operation.instruction.name in NAMED_BARRIER:
+            values, keys = chosen.tolist(), cohort.waves
+            groups = keys.tolist()
+        else:
+            groups = values = list(dict.fromkeys(chosen.tolist()))
+            keys = chosen
+        parts = [cohort.part(keys == group) for group in groups] if groups[1:] else [cohort]
         for part, value in zip(parts, values, strict=True):
             self._go(part, block, value)
         return parts
+
+    def _progress(self, cohort: Cohort) -> tuple[int, set[int]]:
+        """The time, and the times of the cohort's unfinished accesses."""
+        return self.transfers.time, {pending.time for pending in cohort.counters}
 
     def _go(self, cohort: Cohort, block: Block, choice: int) -> None:
         """Carry out a block's last operation."""
@@ -153,12 +168,15 @@ class Executor:
         elif name in RELATIVE_MOVES:
             move = launch.program.shifted(address, operation, RELATIVE_MOVES[name], choice)
             self._run(cohort, Block([(address, move)], block.end))
+        elif name in NAMED_BARRIER:
+            cohort.state, cohort.request = State.AT_NAMED_BARRIER, (NAMED_BARRIER[name], choice)
+            cohort.signalled_by_name = self._progress(cohort)
         elif name == "s_trap":
             raise Error(f"{launch.wave(cohort.waves[0])} traps in {launch.program.site(address)}")
         elif name == "s_barrier":
             self._errata.check_barrier(cohort, address)
         if name in ("s_barrier", "s_barrier_signal", "s_endpgm"):
-            cohort.signalled = self.transfers.time, {pending.time for pending in cohort.counters}
+            cohort.signalled = self._progress(cohort)
             if self.coherence:
                 self.coherence.signal_barrier(cohort, self.transfers.time)
         if name in ("s_barrier", "s_barrier_wait", "s_endpgm"):

@@ -19,6 +19,7 @@ from rocroller.emulator.execution import Executor
 from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
+from rocroller.emulator.named_barriers import NamedBarriers
 from rocroller.emulator.report import Report
 from rocroller.emulator.sanitizers import lds_races
 from rocroller.emulator.sanitizers.poison import Twin
@@ -31,6 +32,7 @@ _MOST_RESIDENT_BATCHES = 32
 _STEPS_PER_TURN = 256  # that a cohort may loop without reaching new memory, before others run
 _STEPS_PER_BYTE = 16
 _SLOW_SECONDS = 60
+_UNDER_WAY = (State.RUNNING, State.AT_NAMED_BARRIER)  # to the workgroup's barrier, or the end
 
 
 def run(
@@ -70,6 +72,7 @@ class EmulatedGpu:
         self._report = Report(workgroups=launch.workgroup_count)
         self._findings = Findings(launch, self._report, sanitize)
         self._executor = Executor(launch, self._report, self._findings)
+        self._named_barriers = NamedBarriers(launch, self._findings)
         self._cohorts: list[Cohort] = []
         # A loop that cycles through memory for ever is caught by its length alone.
         size = sum(region.end - region.start for region in launch.memory.regions)
@@ -142,6 +145,7 @@ class EmulatedGpu:
                     self._look_for_spin(part)
                 elif part.state is State.RUNNING:
                     queue.append((part, turn_start))
+        has_moved |= self._named_barriers.serve(self._cohorts)
         for batch in dict.fromkeys(cohort.batch for cohort in self._cohorts):
             has_moved |= self._open_barriers(batch)
         return has_moved
@@ -162,8 +166,12 @@ class EmulatedGpu:
         )
 
     def _hang(self) -> Error:
-        cohort = next(each for each in self._cohorts if each.state is State.RUNNING)
+        cohort = next(each for each in self._cohorts if each.state in _UNDER_WAY)
         who, where = self._launch.wave(cohort.waves[0]), self._launch.program.site(cohort.pc)
+        if cohort.state is State.AT_NAMED_BARRIER:
+            return Error(
+                f"deadlock: {who} waits before {where} at a named barrier that too few signal"
+            )
         if cohort.is_stuck:
             return Error(f"deadlock: {who} spins at {where}, and no wave is left to end the loop")
         return Error(
@@ -175,8 +183,8 @@ class EmulatedGpu:
         """Let go the workgroups whose waves are all at a barrier or have ended."""
         size = self._launch.waves_per_workgroup
         cohorts = [cohort for cohort in self._cohorts if cohort.batch is batch]
-        ready = [cohort for cohort in cohorts if cohort.state is not State.RUNNING]
-        if busy := [cohort.waves // size for cohort in cohorts if cohort.state is State.RUNNING]:
+        ready = [cohort for cohort in cohorts if cohort.state not in _UNDER_WAY]
+        if busy := [cohort.waves // size for cohort in cohorts if cohort.state in _UNDER_WAY]:
             stopped, ready = ready, []
             for cohort in stopped:
                 is_held = np.isin(cohort.waves // size, np.concatenate(busy))

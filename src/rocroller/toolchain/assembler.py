@@ -65,7 +65,8 @@ def assemble_generated(text: str, arch: str) -> bytes:
     from rocroller.toolchain import in_process
 
     chip, features = parse_target(arch)
-    suits_library = llvm.chosen_tools().bundled and _check_fields(text, chip)
+    # The library predates LLVM 22's release, and encodes gfx1250's long instructions otherwise.
+    suits_library = chip != "gfx1250" and llvm.chosen_tools().bundled and _check_fields(text, chip)
     if suits_library and (kernel := in_process.assembled(text, chip, _switches(features))):
         return linker.link(kernel)
     return assemble(text, arch)  # which also words any error

@@ -232,6 +232,8 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         if is_buffer:
             piece = min(size, 4)
             address, records = base_and_records(chip, r.s[base.first : base.first + 4, ..., None])
+            if chip.is_gfx125x:  # with a stride, its records are not bytes
+                records = records * np.maximum(r.s[base.first + 3, ..., None] >> 12 & 0x3FFF, 1)
             offset = offset + np.arange(0, size, piece)
             live = offset + piece <= records
         address = address + offset

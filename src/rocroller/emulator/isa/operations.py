@@ -39,11 +39,16 @@ RELATIVE_MOVES = {
     for unit, bits in (("v", 32), ("s", 32), ("s", 64))
     for letters, operands in (("s", (1,)), ("d", (0,)), ("sd", (0, 1)))
 }
+# The names that the instructions on a named barrier get here, and their verbs.
+NAMED_BARRIER = {
+    f"s_named_barrier_{verb}": verb for verb in ("init", "join", "leave", "signal", "wait")
+}
 # The machine carries these out itself, and they end a straight run of code.
 FLOW = {
     *BRANCHES,
     *("s_branch", "s_endpgm", "s_trap", "s_getpc_b64", "s_setpc_b64", "s_swappc_b64"),
     *("s_barrier", "s_barrier_signal", "s_barrier_wait"),
+    *("s_barrier_init", "s_barrier_join", "s_barrier_leave", *NAMED_BARRIER),
     *("s_set_gpr_idx_on", "s_set_gpr_idx_off", "s_set_gpr_idx_idx", "s_setvskip"),
     *RELATIVE_MOVES,
 }
@@ -127,11 +132,13 @@ def _flow(instruction: Instruction, chip: Chip) -> Operation:
     if name == "s_setvskip":
         reads |= operands[0].bits
     if name.startswith("s_barrier_"):
-        barrier = None if reads else int(operands[0].value) & 0xFFFF
+        barrier = None if reads or not operands else int(operands[0].value) & 0xFFFF
         if barrier == _CLUSTER_BARRIER:  # it only keeps workgroups in step, for multicast
             instruction = instruction._replace(name=name.replace("s_", "s_cluster_", 1))
         elif barrier != _WORKGROUP_BARRIER:
-            raise Unknown("a named barrier in it")
+            if not chip.is_gfx125x:
+                raise Unknown("a named barrier in it")
+            instruction = instruction._replace(name=name.replace("s_", "s_named_", 1))
     return Operation(instruction, Unit.CONTROL, reads, writes)
 
 
@@ -155,6 +162,9 @@ def choices(flow: Operation, r: RegisterFile) -> Array:
     if name in BRANCHES:
         first, jumps_on_zero = BRANCHES[name]
         return r.s[first : first + flow.reads.bit_count(), :, 0].any(0) != jumps_on_zero
+    if name in NAMED_BARRIER:
+        value = reader(operands[0])(r)[:, 0] if operands else 0
+        return np.broadcast_to(value, r.shape[:1])
     if name in ("s_setpc_b64", "s_swappc_b64", "s_set_gpr_idx_on", "s_set_gpr_idx_idx"):
         value = reader(operands[-1], "u64" if "pc" in name else "u32")(r)
         return np.broadcast_to(value[:, 0], r.shape[:1])

@@ -27,7 +27,7 @@ _PIPES = {
     "vm_vsrc": ("ds", "global", "buffer"),
 }
 _MEMORY_PIPES = {"ds": "ds", "buffer": "buffer", "tensor": "buffer"}  # by prefix; else "global"
-_ENDS_REPLAY = ("s_setreg", "s_getreg", "s_sendmsg", "s_set_vgpr_msb", *FLOW)
+_ENDS_REPLAY = ("s_setreg", "s_getreg", "s_sendmsg", "s_set_vgpr_msb", "s_cluster", *FLOW)
 
 
 class _Hold(NamedTuple):
@@ -70,6 +70,9 @@ class _Holds:
         if not registers & self._registers:
             return []
         return [hold for hold in self._holds if hold.registers & registers]
+
+    def release(self, registers: int) -> None:
+        self._keep([hold for hold in self._holds if not hold.registers & registers])
 
     def clear(self) -> None:
         self._keep([])
@@ -118,6 +121,7 @@ class _Interlocks:
                 register = name_of(hold.registers & registers, self._chip.vgprs)
                 message = f"{verb} {register} after {{other}} with no wait for {counter}"
                 yield address, hold.address, message
+                holds.release(registers)  # so that one missing wait is one finding
         if self._is_expert:
             self._hold_for_expert(address, operation)
         if self._replays_groups:
