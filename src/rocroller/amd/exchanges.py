@@ -35,6 +35,11 @@ def _in_quads(mask: int) -> Dpp:
     return Dpp(f"quad_perm:[{','.join(map(str, order))}]", code)
 
 
+def row_share(source: int) -> Dpp:
+    """On RDNA, each 16 lanes get the word of that one among them."""
+    return Dpp(f"row_share:{source}", 0x150 + source)
+
+
 def swizzle_pattern(distance: int) -> int:
     """The offset field of ds_swizzle_b32: keep all five bits of the lane, then flip one."""
     return distance << 10 | 0x1F

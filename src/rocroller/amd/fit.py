@@ -112,8 +112,9 @@ def candidates(
     others = [name for name, chip in CHIPS.items() if offered(chip)]
     if not others:
         raise Error(f"no matrix instruction multiplies {what}; convert the operands to one type")
-    lacks = f"matrix instruction for {what}" if target.instructions else "matrix unit"
-    raise UnsupportedError(f"{target.name} has no {lacks}; these do: {', '.join(others)}")
+    raise UnsupportedError(
+        f"{target.name} has no matrix instruction for {what}; these do: {', '.join(others)}"
+    )
 
 
 def matrix_instruction(

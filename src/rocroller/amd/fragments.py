@@ -47,7 +47,8 @@ def lane_origin(
     """The line and byte from which a lane's accesses count."""
     geometry, bits = operand.geometry, operand.tensor.dtype.bits
     size = geometry.instruction.size
-    own_row, group, turn = lane % size, lane // size % geometry.k_groups, 0
+    own_row = geometry.instruction.row_of_a(lane) if operand.split is geometry.rows else lane % size
+    group, turn = lane // size % geometry.k_groups, 0
     if (
         operand.is_read_transposed
     ):  # the lanes address a block row by row, and receive it column by column

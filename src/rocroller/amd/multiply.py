@@ -15,9 +15,9 @@ from rocroller.amd.dequantise import Dequantiser, Stored
 from rocroller.amd.geometry import Geometry, WaveSplit
 from rocroller.amd.operand_steps import OperandSteps
 from rocroller.amd.operands import name_of
-from rocroller.amd.packing import unpacked
+from rocroller.amd.packing import as_factor, unpacked
 from rocroller.amd.steps import Interval
-from rocroller.amd.wave import Field, Registers, Wave
+from rocroller.amd.wave import Field, Registers, Wave, bytes_of
 from rocroller.contract import Argument
 from rocroller.dtypes import E8M0_BIAS, e8m0, f32
 from rocroller.program.dots import Factor
@@ -82,11 +82,12 @@ class WaveMultiplier:
         self._started: set[ResultTile] = set()
         self._dequantising = 0  # instructions that the last fragment took
         self._ready: dict[tuple[Factor, int, int], Registers] = {}
+        self._values: dict[tuple[Factor, int], Registers] = {}  # dequantised, for a whole phase
 
     def multiply(self, tile: int, phase: int, time: Interval, is_first: bool) -> None:
         """In the K tile that `is_first`, an accumulator is not read until it has been written."""
         wave, geometry = self._wave, self._geometry
-        self._tile, self._phase, self._ready = tile, phase, {}
+        self._tile, self._phase, self._ready, self._values = tile, phase, {}, {}
         if phase == 0 or not self._scales_stay:
             self._dequantiser = Dequantiser(wave, self._is_thin)
         order, lead = self._order()
@@ -141,23 +142,28 @@ class WaveMultiplier:
         return order, UNPACK_LEAD
 
     def _fragment(self, side: _Side, tile: int, k_step: int) -> Registers:
-        """A dequantised one is made for all of the phase's steps at once."""
-        factor, steps = side.factor, self._geometry.phases[self._phase].k_steps
-        key = factor, tile, steps.start if factor.dequantised else k_step
+        key = side.factor, tile, k_step
         if key not in self._ready:
-            bytes_ = side.steps["data"].fragment(self._tile, self._phase, key[1:])
-            if factor.dequantised:
-                scale, zero = (self._stored(side, x, tile, k_step)[0] for x in ("scale", "zero"))
-                types, length = (factor.window.tensor.dtype, factor.dequantised), self._wave.length
-                self._ready[key] = self._dequantiser.dequantised(bytes_, *types, scale, zero)
-                self._dequantising = self._wave.length - length + UNPACK_LEAD
+            if side.factor.dequantised:
+                bytes_ = self._dequantised(side, tile, k_step)
             else:
-                self._ready[key] = self._wave.gather(bytes_)
-        words = self._ready[key]
-        if not factor.dequantised:
-            return words
-        count, number = len(words) // len(steps), steps.index(k_step)
-        return words[number * count : (number + 1) * count]
+                bytes_ = side.steps["data"].fragment(self._tile, self._phase, (tile, k_step))
+            self._ready[key] = as_factor(self._wave, self._geometry.instruction, bytes_)
+        return self._ready[key]
+
+    def _dequantised(self, side: _Side, tile: int, k_step: int) -> list[Field]:
+        """The fragment is made with those of the phase's other steps."""
+        factor, steps = side.factor, self._geometry.phases[self._phase].k_steps
+        assert factor.dequantised
+        if (factor, tile) not in self._values:
+            codes = side.steps["data"].fragment(self._tile, self._phase, (tile, steps.start))
+            scale, zero = (self._stored(side, x, tile, k_step)[0] for x in ("scale", "zero"))
+            types, length = (factor.window.tensor.dtype, factor.dequantised), self._wave.length
+            self._values[factor, tile] = self._dequantiser.dequantised(codes, *types, scale, zero)
+            self._dequantising = self._wave.length - length + UNPACK_LEAD
+        words = self._values[factor, tile]
+        count = 4 * len(words) // len(steps)
+        return bytes_of(words, steps.index(k_step) * count, count)
 
     def _stored(self, side: _Side, role: str, tile: int, k_step: int) -> list[Stored | None]:
         """A lane's scale or zero point, or one for each of its results. None stands for neither."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from rocroller.amd.wave import Field, Registers, Wave, bytes_of
 from rocroller.dtypes import DType
+from rocroller.target import MatrixInstruction
 
 
 def unpacked(dtype: DType, registers: Registers, count: int | None = None) -> list[Any]:
@@ -29,6 +30,13 @@ def packed(
     if any(isinstance(element, int) for element in elements):
         elements = wave.compute("copy", dtype, elements)
     return wave.gather([byte for element in elements for byte in bytes_of(element)], into)
+
+
+def as_factor(wave: Wave, instruction: MatrixInstruction, bytes_: Sequence[Field]) -> Registers:
+    """A lane's bytes of A or B, as the instruction takes them."""
+    if instruction.widens:
+        return cast(Registers, wave.widen(instruction.a, bytes_[:1])[0])
+    return wave.gather(bytes_)
 
 
 def accumulate(wave: Wave, dtype: DType, total: Registers, addend: Registers) -> None:

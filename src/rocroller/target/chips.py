@@ -80,6 +80,7 @@ _GFX1012 = Target(
     # Unpublished, so swizzles suit both CDNA's groups and adjacent lanes.
     lds_quad_groups=(*_GFX908.lds_quad_groups, (0, 1), (2, 3), (4, 5), (6, 7)),
     optional_features=("xnack",),
+    instructions=matrix.VECTOR,
 )
 _GFX1030 = replace(
     _GFX1012,

@@ -16,6 +16,9 @@ class MatrixInstruction:
 
     Lane `l` holds row `l % size` of A and of B, and column `l % size` of D. Lanes with the same
     `l // size` are a group. The groups take turns along k, and along the rows of D.
+
+    One that `is_vector` stands for a vector instruction for each of a lane's rows of D. A group's
+    first lanes hold those rows of A, and the r-th instruction takes A from its r-th lane.
     """
 
     mnemonic: str
@@ -33,6 +36,21 @@ class MatrixInstruction:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.size, self.size, self.k
+
+    @property
+    def is_vector(self) -> bool:
+        return self.mnemonic.startswith(("v_fma", "v_dot"))
+
+    @property
+    def widens(self) -> bool:
+        """Whether its operands are first made f32, since no vector instruction takes them."""
+        return self.is_vector and self.a is bf16
+
+    def row_of_a(self, lane: Any) -> Any:
+        """The one that a lane holds."""
+        if self.is_vector:
+            return lane // self.size * self.row_run + lane % self.row_run
+        return lane % self.size
 
     def result_layout(self, wave_size: int) -> Layout:
         """Which register of which lane holds each "row" and "column" of D."""
@@ -118,6 +136,16 @@ CDNA4 = (
     *_rows("v_mfma_f32_{}_bf16", bf16, bf16, f32, (16, 32, 16), (32, 16, 32)),
     *_rows("v_mfma_i32_{}_i8", i8, i8, i32, (16, 64, 16), (32, 32, 32)),
     *_F8F6F4,
+)
+
+# gfx1012 and gfx1030 have no matrix unit, but have LLVM's dot5-insts and dot6-insts.
+_ON_VECTOR_UNITS: dict[str, Any] = {"row_run": 8, "k_groups": 1}
+VECTOR = (
+    *_rows("v_fmac_f32", f32, f32, f32, (16, 1, 8), **_ON_VECTOR_UNITS),
+    *_rows("v_fmac_f32", bf16, bf16, f32, (16, 1, 8), **_ON_VECTOR_UNITS),
+    *_rows("v_dot2c_f32_f16", f16, f16, f32, (16, 2, 8), **_ON_VECTOR_UNITS),
+    *_rows("v_dot4c_i32_i8", i8, i8, i32, (16, 4, 8), **_ON_VECTOR_UNITS),
+    *_rows("v_fma_f64", f64, f64, f64, (16, 1, 128), **_ON_VECTOR_UNITS),
 )
 
 _SIGNED = "neg_lo:[1,1,0]"

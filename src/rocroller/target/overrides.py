@@ -163,7 +163,8 @@ def _from_original(architectures: Mapping[str, Any]) -> dict[str, dict[str, Any]
         opcodes = entry.get("InstructionInfos") or {}
         listed = [row for row in CHIPS[name].instructions if row.mnemonic in opcodes]
         if not capabilities.keys() & {"HasMFMA", "HasWMMA"}:
-            change["instructions"] = []
+            on_vector_units = (row for row in CHIPS[name].instructions if row.is_vector)
+            change["instructions"] = _plain(tuple(on_vector_units))
         elif listed:
             change["instructions"] = _plain(tuple(listed))
         changes[name] = change

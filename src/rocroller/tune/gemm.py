@@ -86,7 +86,7 @@ class Gemm:
             c, d = (replace(tensor, unit="n") for tensor in turned.elementwise)
         a, b = (replace(x, tensor=self._strided(x.tensor)) for x in (product.a, product.b))
         c, d = self._strided(c), self._strided(d)
-        return commands.gemm(a, b, c, d, product.dtype, options["betaInFma"])
+        return commands.gemm(a, b, c, d, product.dtype, options["betaInFma"], product.in_xf32)
 
     def command(self) -> Command:
         return self.epilogue.applied(self.plain_command())

@@ -7,8 +7,16 @@ from collections.abc import Sequence
 from rocroller.amd.asm.builder import InstBuilder, Operand, fresh
 from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.mir import Inst, Kind, Reg, new
-from rocroller.amd.exchanges import EXCHANGES, SAME_PLACE_IN_ROW, Dpp, Permute, swizzle_pattern
+from rocroller.amd.exchanges import (
+    EXCHANGES,
+    SAME_PLACE_IN_ROW,
+    Dpp,
+    Permute,
+    row_share,
+    swizzle_pattern,
+)
 from rocroller.expr import Int
+from rocroller.target import MatrixInstruction
 
 _ALL_LANES = "row_mask:0xf bank_mask:0xf bound_ctrl:1"
 
@@ -37,6 +45,21 @@ class Lanes:
             self._by_dpp(moves, how)
         exchanged: dict[Operand, Operand] = dict(zip(varying, results, strict=True))
         return [exchanged.get(value, value) for value in values]
+
+    def add_products(self, instruction: MatrixInstruction, sums: Reg, a: Reg, b: Reg) -> None:
+        """Adds to a lane's r-th sum its own `b` times the `a` of the r-th lane of its 16."""
+        builder, op, words = self._builder, instruction.mnemonic, len(a)
+        for row in range(instruction.row_run):
+            total = sums[row * words : (row + 1) * words]
+            source = f"{row_share(row).text} {_ALL_LANES}"
+            if words == 1:
+                operands = (total, a, b)
+                builder.emit(Inst(Kind.DPP, f"{op}_dpp", operands, (total,), operands, source))
+                continue
+            shared = new("v", words)  # DPP has no 64-bit form
+            for i in range(words):
+                builder.valu("v_mov_b32_dpp", shared[i], a[i], kind=Kind.DPP, suffix=source)
+            builder.valu(op, total, shared, b, total)
 
     def _by_dpp(self, moves: list[tuple[Reg, Reg]], controls: tuple[Dpp, ...]) -> None:
         for control in controls:

@@ -329,6 +329,10 @@ class AmdWave(Wave):
         scales: tuple[Field, Field] | None,
     ) -> None:
         result, op, suffix = cast(Reg, into), instruction.mnemonic, instruction.modifiers
+        if instruction.is_vector:
+            self.builder.move(result, cast(Operand, addend))
+            self._lanes.add_products(instruction, result, *cast("tuple[Reg, Reg]", operands))
+            return
         a, b = (self._apart(cast(Reg, operand), result) for operand in operands)
         sources: tuple[Operand, ...] = (a, b, self._addend(cast(Operand, addend), result))
         if scales:

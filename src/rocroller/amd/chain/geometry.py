@@ -59,7 +59,7 @@ class ChainGeometry:
     @property
     def run(self) -> int:
         """Neighbours along k in a lane's fragment. They may feed several instructions."""
-        return max(RUN, self.lane_k)
+        return max(RUN * self.groups // self.k_groups, self.lane_k)
 
     @property
     def step(self) -> int:

@@ -153,7 +153,10 @@ class StreamTile:
 
     def reader(self, wave: Any, lane: Any) -> tuple[Any, Any]:
         geometry, size = self.geometry, self.geometry.instruction.size
-        row, k = lane % size, lane // size % geometry.k_groups * geometry.run
+        row, k = (
+            geometry.instruction.row_of_a(lane),
+            lane // size % geometry.k_groups * geometry.run,
+        )
         if not self.is_read_transposed:
             return geometry.line(self.tile_axis, wave, row), k * ELEMENT_BYTES
         # The lanes address a block line by line, and receive it column by column.

@@ -26,8 +26,8 @@ from rocroller.amd.chain.lifting import lifted, lower_again
 from rocroller.amd.chain.loads import SlabSource, Staged, StreamLoads
 from rocroller.amd.chain.plan import ChainPlan
 from rocroller.amd.chain.tiles import StreamTile
-from rocroller.amd.packing import packed, unpacked
-from rocroller.amd.wave import Registers, Wave
+from rocroller.amd.packing import as_factor, packed, unpacked
+from rocroller.amd.wave import Registers, Wave, bytes_of
 from rocroller.command import Node
 from rocroller.compute.chain import ChainState
 from rocroller.compute.evaluate import Evaluator
@@ -243,8 +243,14 @@ class ChainLoop:
         """Reads stay `lds_prefetch` fragments ahead of the products."""
         wave, geometry, tile = self._wave, self._geometry, stream.tile
         ready, unread = deque(read), iter(tile.fragments[len(read) :])
-        words = geometry.lane_k * ELEMENT_BYTES // 4
-        parts = [slice(i, i + words) for i in range(0, geometry.run * ELEMENT_BYTES // 4, words)]
+        width = geometry.lane_k * ELEMENT_BYTES
+
+        def factor(registers: Registers, start: int) -> Registers:
+            if geometry.instruction.widens:
+                return as_factor(wave, geometry.instruction, bytes_of(registers, start, width))
+            return registers[start // 4 : (start + width) // 4]
+
+        starts = range(0, geometry.run * ELEMENT_BYTES, width)
         pace = 0.5 / tile.products
         time = 0.5 if tile.is_summed else 0
         wave.note(f"multiply by {stream.name}")
@@ -253,9 +259,10 @@ class ChainLoop:
             while len(ready) <= self._plan.solution.lds_prefetch and (place := next(unread, None)):
                 ready.append(stream.buffers.read(self._fragment_registers(), *place))
             fragment = ready.popleft()
-            for part, rows in itertools.product(parts, range(geometry.row_tiles)):
-                into, factors = results[line, rows], (fragment[part], operands[step, rows][part])
-                is_first = not tile.is_summed and step == part.start == 0
+            for start, rows in itertools.product(starts, range(geometry.row_tiles)):
+                into = results[line, rows]
+                factors = factor(fragment, start), factor(operands[step, rows], start)
+                is_first = not tile.is_summed and step == start == 0
                 wave.deadline(time)
                 wave.multiply(geometry.instruction, into, factors, 0 if is_first else into, None)
                 time += pace

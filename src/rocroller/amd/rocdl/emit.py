@@ -320,6 +320,10 @@ class RocdlWave(Wave):
         addend: Registers | Literal[0],
         scales: tuple[Field, Field] | None,
     ) -> None:
+        if instruction.is_vector:
+            matrix.add_products(self._f, instruction, into, operands, addend)
+            self._operations += instruction.row_run
+            return
         f, dtypes = self._f, (instruction.a, instruction.b, instruction.accumulator)
         types = [
             matrix.register_type(instruction, dtype, len(registers))

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from rocroller.amd.exchanges import EXCHANGES, SAME_PLACE_IN_ROW, Permute, swizzle_pattern
+from rocroller.amd.exchanges import (
+    EXCHANGES,
+    SAME_PLACE_IN_ROW,
+    Permute,
+    row_share,
+    swizzle_pattern,
+)
 from rocroller.amd.rocdl.function import Function
 
 _PAIR = "!llvm.struct<(i32, i32)>"
@@ -30,6 +36,11 @@ def exchange(f: Function, family: str, word: str, lane: str, distance: int) -> s
     for control in how:
         word = call("update.dpp", 0, word, control.code, _ALL, _ALL, True)
     return word
+
+
+def broadcast(f: Function, word: str, source: int) -> str:
+    operands = 0, word, row_share(source).code, _ALL, _ALL, True
+    return f.intrinsic("amdgcn.update.dpp", "i32", *(_typed(f, x) for x in operands))
 
 
 def _typed(f: Function, operand: str | int | bool) -> tuple[str, str]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rocroller.amd.rocdl.arithmetic import type_name
-from rocroller.amd.rocdl.function import vector
+from rocroller.amd.rocdl.function import Function, Words, vector
+from rocroller.amd.rocdl.lanes import broadcast
+from rocroller.amd.wave import Registers, Value
 from rocroller.dtypes import DType, bf6, bf8, bf16, f32, fp4, fp6, fp8, i8, xf32
 from rocroller.target import MatrixInstruction
 
@@ -19,6 +21,35 @@ _MFMA_ENDINGS = {
     ("bf16", 2): "bf16.1k",
     ("i8", 1): "i8",
 }
+
+
+# A vector instruction's intrinsic, the type of its factors, and whether it has a flag to clamp.
+_VECTOR_INTRINSICS = {
+    "v_fmac_f32": ("fma", "f32", False),
+    "v_fma_f64": ("fma", "f64", False),
+    "v_dot2c_f32_f16": ("amdgcn.fdot2", vector(2, "f16"), True),
+    "v_dot4c_i32_i8": ("amdgcn.sdot4", "i32", True),
+}
+
+
+def add_products(
+    f: Function,
+    instruction: MatrixInstruction,
+    into: Registers,
+    operands: tuple[Registers, Registers],
+    addend: Value,
+) -> None:
+    """For an instruction that `is_vector`."""
+    name, factor_type, can_clamp = _VECTOR_INTRINSICS[instruction.mnemonic]
+    (a, b), sum_type = operands, type_name(instruction.accumulator)
+    words, own = [f.fetch(a[i], "i32") for i in range(len(a))], f.fetch(b, factor_type)
+    flags = [(f.at_entry("llvm.mlir.constant(false) : i1"), "i1")] if can_clamp else []
+    for row in range(instruction.row_run):
+        at = slice(row * len(a), (row + 1) * len(a))
+        shared = f.fetch(Words(tuple(broadcast(f, word, row) for word in words)), factor_type)
+        old = f.fetch(addend if isinstance(addend, int) else addend[at], sum_type, len(a))
+        terms = (shared, factor_type), (own, factor_type), (old, sum_type)
+        f.put(into[at], f.intrinsic(name, sum_type, *terms, *flags), sum_type)
 
 
 def register_type(instruction: MatrixInstruction, dtype: DType, words: int) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rocroller.amd.asm.isa import FILE_REGISTERS
 from rocroller.amd.chain.plan import ChainPlan, plan_chain
+from rocroller.choose.amd.orders import most_keys
 from rocroller.choose.fitting import first_that_fit
 from rocroller.choose.order import FREE, Order
 from rocroller.command import Attention
@@ -89,7 +90,9 @@ def candidates(
     offered = (
         (*_PING_PONG, *_PLAIN) if target.accumulators == "unified" and not is_small else _PLAIN
     )
-    in_order = (_in_order(design, order) for design in offered if design.rows <= rows)
+    keys = most_keys(command, target)
+    fitting = (x._replace(keys=min(x.keys, keys)) for x in offered if x.rows <= rows)
+    in_order = (_in_order(design, order) for design in fitting)
     designs = list(dict.fromkeys(in_order))
 
     def complete(design: _Design, group: int = shape.group) -> Solution:

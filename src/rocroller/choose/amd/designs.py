@@ -18,7 +18,7 @@ from rocroller.amd.fit import (
 )
 from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.orders import tile_depth
-from rocroller.choose.amd.request import LINE_BYTES, Request
+from rocroller.choose.amd.request import LINE_BYTES, MOST_VECTOR_PRODUCTS, Request
 from rocroller.target import MatrixInstruction
 from rocroller.target.record import WORKGROUP_SIMDS
 
@@ -37,6 +37,7 @@ WAVES = (
     (1, 1, 1),
 )
 ROW_BYTES = (64, 128, 256, 512, 1024)  # of an operand's row in one K tile
+_VECTOR_ROW_BYTES = (16, 32)  # and these, since vector units take far more code for each
 # LDS buffers, K tiles in registers, and early reads from LDS.
 PIPELINES = ((4, 4, 1), (3, 3, 1), (2, 2, 1), (2, 1, 1), (1, 1, 1), (1, 0, 0))
 # A wave that scales its sums and quantises long blocks has no registers for early reads.
@@ -163,7 +164,19 @@ def designs_for(request: Request, tiles: Tiles) -> Designs:
     fields: list[Any] = [*_crossed(_rows(shapes), _pipelines(request), (0, 1)), instruction]
     designs = Designs(*fields)
     may_skip = [designs.is_pairs(x.axis) for x in request.operands if request.may_skip_lds(x)]
-    return designs.take(np.any([designs.pair_skips_lds == 0, *may_skip], axis=0))
+    designs = designs.take(np.any([designs.pair_skips_lds == 0, *may_skip], axis=0))
+    return _in_instruction_cache(request, designs) if instruction.is_vector else designs
+
+
+def _in_instruction_cache(request: Request, designs: Designs) -> Designs:
+    """Those whose unrolled loop fits it, or else the shortest."""
+    unroll = np.lcm(designs.stages, np.maximum(designs.prefetch, 1))
+    for operand in filter(request.may_skip_lds, request.operands):  # two sets of fragments
+        skips = (designs.sharing(operand.axis) == 1) | (designs.pair_skips_lds > 0)
+        unroll = np.where(skips & (designs.prefetch == 1), np.lcm(unroll, 2), unroll)
+    threads = designs.waves * request.target.wave_size
+    products = unroll * designs.area * designs.k / (threads * designs.instruction.k)
+    return designs.take(products <= max(MOST_VECTOR_PRODUCTS, products.min(initial=np.inf)))
 
 
 def _rows(record: Tiles) -> np.ndarray:
@@ -201,7 +214,8 @@ def _depths(request: Request) -> list[int]:
     widths = [request.widest_bits]
     if request.dequantises:  # the weights' rows count too, though they are narrower
         widths += [each.bits for each in request.operands if each.dequantising]
-    depths = [2 ** math.floor(math.log2(8 * size / bits)) for bits in widths for size in ROW_BYTES]
+    sizes = (*_VECTOR_ROW_BYTES, *ROW_BYTES) if request.instructions[0].is_vector else ROW_BYTES
+    depths = [2 ** math.floor(math.log2(8 * size / bits)) for bits in widths for size in sizes]
     odd_blocks = {each.block[1] for each in request.operands if each.block[1].bit_count() > 1}
     for block in odd_blocks:
         depths += [block, 2 * block, math.gcd(block, max(depths))]

@@ -28,6 +28,7 @@ _L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up
 _L1_LINES = 256
 _STRADDLED = 0.75  # more lines that a run touches, on average, if it is not whole ones
 _MATRIX_READ_CYCLES = 8  # at most, for which a matrix instruction holds up vector ones
+_RDNA_ISSUE_CYCLES = 2  # between two instructions of one wave, in the timing model
 _CLOCK_ITERATIONS = 3
 _SEARCH = 250  # instructions, as counted in a kernel, that find a tile's group
 
@@ -130,6 +131,9 @@ def _k_tile(
         pipe = np.maximum(pipe, 4 * vector + reading)
     else:
         pipe = pipe + vector
+    if designs.instruction.is_vector:  # a wave that is alone on its SIMD leaves half of it idle
+        own = instructions.multiplies * designs.instruction.row_run + instructions.k_tile
+        issue = np.maximum(issue, _RDNA_ISSUE_CYCLES * own / concurrent)
     busiest = np.maximum(pipe, issue)
     busiest = np.maximum(busiest, lds) + c.lds_exposed * np.minimum(busiest, lds)
     l1 = _L1_CYCLES * resources.loads * designs.waves

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from rocroller.amd.fit import LEAST_DEQUANTISED, candidates, lane_groups, takes_whole_blocks
-from rocroller.choose.amd.request import LINE_BYTES, Request
+from rocroller.choose.amd.request import LINE_BYTES, MOST_VECTOR_PRODUCTS, Request
 from rocroller.choose.order import UNSPLIT, Order
 from rocroller.command import Attention, Command, Product
 from rocroller.command.product import ProductTypes
 from rocroller.dtypes import f32
 from rocroller.errors import Error
 from rocroller.layout import largest_power_of_two
-from rocroller.target import Target
+from rocroller.target import MatrixInstruction, Target
 
 _USUAL_HEAD = 128  # larger ones leave few registers
 _KEY_BYTES = 8 * _USUAL_HEAD  # of LDS: a key and its value, in each of two buffers
@@ -37,6 +37,8 @@ def tile_depth(request: Request) -> int:
     weights would get too little of theirs. Blocks may force another."""
     instruction, operands = request.instructions[0], request.operands
     line = 8 * LINE_BYTES * (2 if request.dequantises else 1)
+    if instruction.is_vector:  # the code of such a K tile would be too long
+        line //= 4
     steps = [instruction.k]
     steps += [x.tensor.blocking.k * x.block[1] for x in operands if x.tensor.blocking]
     if request.dequantises:
@@ -53,15 +55,27 @@ def tile_depth(request: Request) -> int:
 
 def of_attention(command: Attention, target: Target, is_decoding: bool) -> Order:
     """Where prefill can be ping-pong, it has that design's instruction and keys at any length."""
-    types = ProductTypes(command.q.dtype, command.q.dtype, f32, is_scaled=False)
-    instruction, *others = candidates(types, target)
+    instruction, *others = _instructions(command, target)
     keys = _USUAL_KEYS
     if max(command.depths) > _USUAL_HEAD:
         keys //= 2
     elif target.accumulators == "unified" and not is_decoding:
         instruction = others[0]  # as fast, and twice as wide
         keys = largest_power_of_two(_MOST_KEYS, target.lds_bytes // _KEY_BYTES)
-    return Order({"instruction": instruction.shape}, {1: (keys,)})
+    return Order({"instruction": instruction.shape}, {1: (min(keys, most_keys(command, target)),)})
+
+
+def most_keys(command: Attention, target: Target) -> int:
+    """Of one trip, whose code must stay in the instruction cache."""
+    instruction = _instructions(command, target)[0]
+    if not instruction.is_vector:
+        return _MOST_KEYS
+    per_key = instruction.size * sum(command.depths) // (target.wave_size * instruction.k)
+    return largest_power_of_two(0, max(MOST_VECTOR_PRODUCTS // per_key, instruction.size))
+
+
+def _instructions(command: Attention, target: Target) -> list[MatrixInstruction]:
+    return candidates(ProductTypes(command.q.dtype, command.q.dtype, f32, is_scaled=False), target)
 
 
 def _formats(product: Product) -> tuple[object, ...]:

@@ -22,6 +22,8 @@ from rocroller.program.dots import lacks_mx
 from rocroller.target import Target
 
 LINE_BYTES = 128
+# Of one loop. Each takes 8 bytes, and RDNA's instruction cache of 32 KiB must hold the rest too.
+MOST_VECTOR_PRODUCTS = 3072
 _DEVIATIONS = 3  # from a group's mean size, when rows are dealt at random
 _LANE_CODES = 32  # of 4 bits, in one access
 

@@ -221,8 +221,9 @@ def _arithmetic(request: Request, designs: Designs, layout: _Fragments) -> Colum
         results = _repeats(designs, "m") * _repeats(designs, "n") * _lane_results(request, designs)
         sums = np.maximum(layout.reads, designs.k / (designs.k_waves * depth))
         return sums * (results * per_result + _repeats(designs, "m"))
-    codes = layout.k_steps * layout.lane_k
-    return sum(codes * _repeats(designs, x.axis) * x.dequantising for x in request.operands)  # type: ignore[return-value]
+    codes, widening = layout.k_steps * layout.lane_k, designs.instruction.widens
+    data = (x for x in request.operands if not x.is_scale)
+    return sum(codes * _repeats(designs, x.axis) * (x.dequantising + widening) for x in data)  # type: ignore[return-value]
 
 
 def _temporaries(request: Request, designs: Designs) -> Column | int:
@@ -230,7 +231,13 @@ def _temporaries(request: Request, designs: Designs) -> Column | int:
     if request.types.scaled_depth:
         return (SCALING_LAG + 2) * _lane_results(request, designs) + 4
     weights = (each for each in request.operands if each.dequantising)
-    return sum(_DEQUANTISING + _PER_WEIGHT_TILE * _repeats(designs, x.axis) for x in weights)
+    words = sum(_DEQUANTISING + _PER_WEIGHT_TILE * _repeats(designs, x.axis) for x in weights)
+    if not designs.instruction.widens:
+        return words
+    # Each dequantised fragment meets a whole read of the other side, which so stays widened.
+    held = [x.axis for x in request.operands if not (x.dequantising or x.is_scale)]
+    steps = ACCESS_BYTES * 8 // designs.instruction.a.bits if request.dequantises else 1
+    return words + steps * sum(_repeats(designs, axis) for axis in held or "mn")
 
 
 def _epilogue_registers(
