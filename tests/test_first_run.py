@@ -19,7 +19,6 @@ ROOT = Path(__file__).parents[1]
     [
         ("gfx942", ["MT128x256x16", "Setting HIP device", "Result: Correct"]),
         ("gfx1100", ["architecture: gfx1100", "Setting HIP device", "Result: Correct"]),
-        ("gfx1030", ["MT128x256x16", "Result: Correct", "for gfx1030> matches"]),
     ],
 )
 def test_the_demo_and_the_doctor(arch, shown, tmp_path):

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 PROBLEM = """--M=512 --N=768 --K=512 --alpha=2.0 --beta=0.5 --trans_A=N --trans_B=T
     --type_A=half --type_B=half --type_C=half --type_D=half --type_acc=float
@@ -11,7 +10,6 @@ TUNING = """--mac_m=128 --mac_n=256 --mac_k=16 --workgroup_size_x=256 --workgrou
     --loadLDS_A=True --loadLDS_B=True --storeLDS_D=False --scheduler=Priority
     --visualize=True --match_memory_access=False""".split()
 CLIENT = ["-m", "rocroller", "gemm"]
-UNSUPPORTED = 3
 
 
 def generate(*flags):
@@ -28,11 +26,7 @@ def show(title, *words):
 
 if generate(*PROBLEM, *TUNING) == 0:
     show("The original's example", *CLIENT, *PROBLEM, *TUNING)
-elif generate(*PROBLEM) != UNSUPPORTED:
+else:
     show(
         "The original's problem, with a tile that the chooser picks for this GPU", *CLIENT, *PROBLEM
     )
-else:
-    show("The original's example, for gfx942", *CLIENT, *PROBLEM, *TUNING, "--arch=gfx942")
-    axpby = Path(__file__).resolve().parents[1] / "axpby.py"
-    show("This GPU has no matrix unit, so it runs an elementwise kernel", str(axpby))

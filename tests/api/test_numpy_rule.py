@@ -13,7 +13,7 @@ from support.on_numpy import evaluate
 import rocroller as rr
 from rocroller.target import CHIPS
 
-MATRIX_CHIPS = [name for name, chip in CHIPS.items() if chip.is_amd and chip.instructions]
+MATRIX_CHIPS = [name for name, chip in CHIPS.items() if chip.is_amd and chip.has_matrix_unit]
 
 
 def array(dtype, *values):
@@ -69,8 +69,6 @@ def test_random_functions_on_the_gpu(first):
     if not (gpu := rr.runtime.local_gpu()):
         pytest.skip("needs a GPU")
     arch = gpu.arch.partition(":")[0]
-    if CHIPS[arch].is_amd and not CHIPS[arch].instructions:
-        pytest.skip("the chip has no matrix unit")
     assert_mostly_judged(range(first, first + 125), lambda seed: compiled_for(arch))
 
 

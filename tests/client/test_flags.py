@@ -137,7 +137,7 @@ def test_auto_keeps_what_is_given_and_chooses_the_rest():
         ("--wgts=64x64x64 --mac_k=32", 109, "conflicts"),
         ("validate --co k.co generate --load k.co", 1, "keep one"),
         ("example", 109, "needs a path"),
-        ("--arch=gfx1030 --hgemm", 3, "no matrix unit"),
+        ("--arch=gfx1030 --xf32", 3, "no matrix instruction"),
         ("--arch=gfx1201", 3, "these do"),
         ("--arch=gfx9", 1, "unknown architecture"),
         ("--type_A=half", 1, "one type"),

@@ -63,8 +63,6 @@ def mutants(assembly):
 @pytest.mark.parametrize("name", SUMS)
 def test_a_sum_needs_each_of_its_controls_and_no_whole_cache_operation(name, chip, backend):
     function, args, solution = SUMS[name]
-    if function is product and not rr.target.lookup(chip).instructions:
-        pytest.skip("has no matrix instruction")
     kernel = rr.compile(function, *args, arch=chip, backend=backend, solution=solution)
     assert not WHOLE_CACHE.search(kernel.assembly)
     np.testing.assert_array_equal(run(kernel, *args), function(*args))

@@ -15,7 +15,7 @@ HINTS |= {"gfx1100": "slc dlc", "gfx1200": "th:TH_LOAD_NT"}
 CHIPS = [
     chip if chip == "gfx950" else pytest.param(chip, marks=pytest.mark.slow)
     for chip in ONE_OF_EACH_FAMILY
-    if rr.target.lookup(chip).instructions
+    if rr.target.lookup(chip).has_matrix_unit
 ]
 X, W = whole_numbers(35, 200), whole_numbers(41, 200)
 VECTORS = whole_numbers(35, dtype=rr.f32), whole_numbers(41, dtype=rr.f32), whole_numbers(41)

@@ -163,7 +163,7 @@ def test_the_schedulers_differ_and_are_all_right():
 @pytest.mark.parametrize(
     ("arch", "type_", "solution", "error", "words"),
     [
-        ("gfx1030", "f16", {}, UnsupportedError, "no matrix unit"),
+        ("gfx1100", "f32", {}, UnsupportedError, "no matrix instruction for f32"),
         ("gfx908", "f64", {}, UnsupportedError, "these do: gfx90a"),
         ("gfx942", "fp8", {}, Error, "fp8_fnuz.*rr.convert_fp8"),
         ("gfx942", "f16", {"tile": (72, 64, 64)}, Error, "multiple of 32"),

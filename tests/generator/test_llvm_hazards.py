@@ -15,7 +15,7 @@ from rocroller.target import CHIPS
 pytestmark = needs_llvm
 
 AMD = [name for name, chip in CHIPS.items() if chip.is_amd]
-WITH_MATRIX = [name for name in AMD if CHIPS[name].instructions]
+WITH_MATRIX = [name for name in AMD if CHIPS[name].has_matrix_unit]
 REMEDIES = re.compile(r"^ *(s_nop|s_waitcnt_depctr|s_wait_alu|s_mov_b32 null).*\n", re.M)
 
 

@@ -14,7 +14,7 @@ import rocroller as rr
 CHIPS = [
     chip if chip in ("gfx950", "gfx1100") else pytest.param(chip, marks=pytest.mark.slow)
     for chip in ONE_OF_EACH_FAMILY
-    if rr.target.lookup(chip).instructions
+    if rr.target.lookup(chip).has_matrix_unit
 ]
 OVERLAPPING = {"persistent": True, "overlap_tiles": True, "workgroups": 2}
 PIPELINE = {"tile": (96, 128, 16), "stages": 2, "prefetch": 1}

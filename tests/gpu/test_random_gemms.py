@@ -23,8 +23,6 @@ def gpu():
     found = runtime.local_gpu()
     if found is None:
         pytest.skip("needs a GPU")
-    if (target := lookup(found.arch)).is_amd and not target.instructions:
-        pytest.skip(f"{target.name} has no matrix unit")
     return found
 
 

@@ -10,7 +10,7 @@ import rocroller as rr
 from rocroller.errors import OutOfRegistersError
 from rocroller.target import CHIPS
 
-WITH_MATRIX = [name for name in AMD if CHIPS[name].instructions]
+WITH_MATRIX = [name for name in AMD if CHIPS[name].has_matrix_unit]
 KINDS = [(programs.without_dots, AMD), (programs.with_dots, WITH_MATRIX)]
 
 

@@ -80,7 +80,7 @@ def doctor(arch: str | None, compare: bool, output: str | None) -> int:
         return code
     if gpu is None:
         raise Error("--compare needs a GPU of the target, and none is in use")
-    if target.is_amd and _has_product(target):
+    if target.is_amd and target.has_matrix_unit:
         code = max(code, _compare_with_model(target, gpu, output or _MEASUREMENTS))
     elif output:
         raise Error(f"--output needs an AMD GPU with a matrix unit, and {gpu.arch} is none")

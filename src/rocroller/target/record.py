@@ -55,6 +55,10 @@ class Target:
         """The library that runs its kernels."""
         return "hip" if self.is_amd else "cuda"
 
+    @property
+    def has_matrix_unit(self) -> bool:
+        return not self.is_amd or any(not row.is_vector for row in self.instructions)
+
     def multiplies(self, dtype: DType) -> bool:
         """Whether one of its `instructions` takes operands of this type."""
         return any(row.a is dtype for row in self.instructions)

@@ -43,7 +43,9 @@ def sample(
     assert product
     m, n, k = solution.tile
     counts = (sizes["b"], ceil_div(sizes["m"], m), ceil_div(sizes["n"], n))
-    step_work = m * n * k // math.prod(matrix_instruction(product.types, solution, target).shape)
+    instruction = matrix_instruction(product.types, solution, target)
+    issued = instruction.row_run if instruction.is_vector else 1
+    step_work = issued * m * n * k // math.prod(instruction.shape)
     if math.prod(counts) * (ceil_div(sizes["k"], k) * step_work + TILE_WORK) <= WHOLE_WORK:
         return None
     owners, steps = _owners(kernel, {**sizes, **launch_parameters})
