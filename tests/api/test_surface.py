@@ -63,12 +63,14 @@ def test_the_stored_kernel_with_formulas_still_computes_and_checks_them():
     assert "x.shape[1] to be 8" in kernel.why_not(x[:, :4], 4)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_examples_check_their_own_results(path, capsys, monkeypatch, tmp_path):
-    for library in ("torch", "triton"):
-        if f"import {library}" in path.read_text():
-            pytest.importorskip(library)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+# Triton takes seconds to start, so its example is among the emulator's slow tests.
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "triton" not in path.stem]
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_examples_check_their_own_results(path, capsys):
+    if "import torch" in path.read_text():
+        pytest.importorskip("torch")
     runpy.run_path(str(path), run_name="__main__")
     assert " matches " in capsys.readouterr().out
 

@@ -7,7 +7,7 @@ from rocroller.emulator.isa.chips import chip_named
 from rocroller.emulator.report import Report
 from rocroller.errors import Error
 
-_OLDEST_TRITON = (3, 4)
+_OLDEST_TRITON = (3, 5)  # those before it need ROCm's linker
 
 
 @contextmanager
