@@ -180,3 +180,15 @@ def test_a_quantised_and_shuffled_weight_is_sliced_in_whole_blocks():
 def test_what_one_kernel_cannot_do_is_refused_at_the_users_line(function, words):
     with pytest.raises(rr.Error, match=rf"test_views.py.*({words})"):
         rr.compile(function, normal(8, 8), np.arange(8))
+
+
+def test_a_position_may_be_a_quotient():
+    table, ids = np.arange(32, dtype=np.float32).reshape(4, 8), np.int32([1, 5, 11])
+    found = rr.jit(lambda table, ids: table[ids // 3], arch="gfx942")(table, ids)
+    np.testing.assert_array_equal(found, table[ids // 3])
+
+
+def test_sums_of_gathered_rows_run_along_the_rows():
+    table, ids = rr.spec((64, 128), rr.bf16), rr.spec((4, 192), rr.i32)
+    kernel = rr.compile(lambda table, ids: table[ids].sum(-1), table, ids, arch="sm_90a")
+    assert kernel.command.fast_axis == "n"

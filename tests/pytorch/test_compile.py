@@ -255,9 +255,15 @@ def test_converted_layers_are_fused_like_any_product(form, dynamic, device):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("waits", [False, True])
 def test_reduce_overhead_replays_graphs_and_keeps_earlier_results(waits, device, monkeypatch):
+    @torch.library.custom_op("tests::through_the_host", mutates_args=())
+    def through_the_host(x: torch.Tensor) -> torch.Tensor:
+        return x.cpu().to(x.device)
+
+    through_the_host.register_fake(torch.empty_like)
+
     def step(x, cache, length, *rest):
         total = update(cache, length, block(x, *rest))
-        return total[:, :2].float().inverse() * 0 + total[:, :2] if waits else total
+        return through_the_host(total) if waits else total
 
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))

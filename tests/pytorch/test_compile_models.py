@@ -80,6 +80,8 @@ def test_generate(name, cache, arch, device):
     options = {"max_new_tokens": 5, "cache_implementation": cache, "disable_compile": True}
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     exact, eager = in_float32(model), model.forward
+    if name == "mixtral":  # as `generate` does for its steps, but only on a GPU
+        model.set_experts_implementation("batched_mm")
     model.forward = compiled(eager, device, arch)
     with planned() as plans:
         made = model.generate(**inputs, **options)
@@ -91,7 +93,7 @@ def test_generate(name, cache, arch, device):
     assert 2 <= len(plans) <= 4
 
 
-def test_a_layer_of_llama_decodes_in_eight_launches(device):
+def test_a_layer_of_llama_decodes_in_nine_launches(device):
     def launches(layers):
         torch.compiler.reset()
         model = random_model("llama", device, num_hidden_layers=layers)
@@ -104,7 +106,7 @@ def test_a_layer_of_llama_decodes_in_eight_launches(device):
         return len(plans.kernels), len({step.command for step in plans.kernels})
 
     (two, kinds), (three, more_kinds) = launches(2), launches(3)
-    assert (three - two, more_kinds) == (8, kinds)
+    assert (three - two, more_kinds) == (9, kinds)
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,7 @@ FUSED = {
     "q, k and v of a few rows": (
         lambda x, q, k, v, b: (F.linear(x, q, b), F.linear(x, k), F.linear(x, v)),
         lambda: [half(2, 64), half(128, 64), half(64, 64), half(64, 64), half(128)],
-        1,
+        2,
     ),
     "two products of different depths": (
         lambda x, w, y, v: x @ w * (y @ v),

@@ -220,7 +220,11 @@ def test_a_step_of_lora(device, name, weights, how):
     if how in ("checkpointed", "reentrant"):
         ours.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
         ours.enable_input_require_grads()
-    for model in (compiled(ours, device) if how == "compiled" else ours, theirs):
+    if how == "compiled":
+        from rocroller.torch.compiler import backend
+
+        ours.compile(backend=backend, fullgraph=True)
+    for model in (ours, theirs):
         model(input_ids=tokens(device), labels=tokens(device), use_cache=False).loss.backward()
     trained = {key: each for key, each in theirs.named_parameters() if each.requires_grad}
     assert len(trained) >= 4

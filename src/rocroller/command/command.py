@@ -185,7 +185,9 @@ class Command:
         """The one of m and n along which the elements of the outputs are adjacent, or nearest."""
         if self.block_reductions or any(tensor.dtype.bits < 8 for tensor in self.encoded):
             return "n"
-        leading = max((*(out for out, _ in self.outputs), *self.elementwise), key=_rank)
+        tensors = (*(out for out, _ in self.outputs), *self.elementwise)
+        # A table of rows may have no more axes than their sums do.
+        leading = max(tensors, key=lambda x: (bool(self.reductions) and "n" in x.axes, _rank(x)))
         own = _without_table(leading)
         return leading.unit if leading.unit in own else "m" if own[-1:] == ("m",) else "n"
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,30 +14,27 @@ from rocroller.api.specs import spec
 from rocroller.command import Command, Groups, Node, Operand, Scalar, Tensor, node
 from rocroller.command.tensor import GATHERED_ROWS
 from rocroller.dtypes import DType, f32
-from rocroller.expr import INDEX_MAX
 from rocroller.kernels.addends import addends
-from rocroller.torch.compiler.indexing import Affine, LoopVariable
+from rocroller.torch.compiler.indexing import Affine
 from rocroller.torch.compiler.loops import Merged, Portion
 from rocroller.torch.compiler.sizes import Size, at_most, is_small, tidy, typical, volume
 from rocroller.torch.compiler.steps import Along, Bound, KernelStep, StepBuilder
 from rocroller.torch.compiler.translation import Translator
 from rocroller.torch.compiler.values import (
-    Address,
     LeftToPyTorch,
     Multiplied,
     Strided,
     element_type,
 )
 
-_MOST_PRODUCTS = 4  # of one portion
-_MOST_SIDE_BY_SIDE, _FEW_ROWS = 10, 64
+_MOST_PRODUCTS, _FEW_ROWS = 4, 64
 _DEEPEST_ADDEND = 256  # LoRA's rank. A deeper product is faster in a pipeline of its own
 
 
 def product_step(portions: Sequence[Portion]) -> KernelStep:
     """Several portions must `share_rows`."""
     builder, outputs, groups = StepBuilder({}), [], None
-    for portion in _of_one_width(portions) if portions[1:] else portions:
+    for portion in portions:
         sources = [each.source for each in portion.products]
         main: Multiplied = max(sources, key=lambda each: typical(_depth(each)))
         axes = _axes(portion, main)
@@ -58,49 +54,18 @@ def product_step(portions: Sequence[Portion]) -> KernelStep:
 
 
 def share_rows(portions: Sequence[Portion]) -> bool:
-    """Whether they are a few rows times several matrices, such as those of q, k and v.
+    """Whether they are a few rows times matrices of one shape, such as those of k and v.
 
     Each is then too short to hide its own start and end, so one launch is the faster.
     """
     products = [each.source for portion in portions for each in portion.products]
-    first = products[0]
-    if len(products) > len(portions) or first.factors.ends or first.batch.terms:
-        return False
-    for each in products:
-        if (each.factors.a, each.batch, each.factors.ends) != (first.factors.a, Affine(), None):
-            return False
-        rows, columns = (volume(x.extent for x in index.variables) for index in each[2:])
-        is_whole = rows == first.factors.a.shape[1] and len(each.column.variables) == 1
-        if not (is_whole and is_small(rows, _FEW_ROWS) and is_small(columns, INDEX_MAX)):
-            return False
-    widths = [each.column.variables[0].extent for each in products]
-    return sum(widths) <= _MOST_SIDE_BY_SIDE * math.gcd(*widths)
-
-
-def _of_one_width(portions: Sequence[Portion]) -> Iterator[Portion]:
-    """A kernel's products have one shape, so the wider ones are cut."""
-    columns = [portion.products[0].source.column.variables[0] for portion in portions]
-    width = math.gcd(*(each.extent for each in columns))
-    for portion, column in zip(portions, columns, strict=True):
-        for start in range(0, column.extent, width):
-            yield _with(portion, column, column.part(0, width) + start)
-
-
-def _with(portion: Portion, variable: LoopVariable, other: Affine) -> Portion:
-    """With `other` in place of one of its variables."""
-
-    def moved(source: Any) -> Any:
-        if isinstance(source, Address | Multiplied):
-            kind: Any = type(source)
-            return kind(*map(moved, source))
-        return source.substituted({variable: other}) if isinstance(source, Affine) else source
-
-    def remade(old: Node, args: tuple[Node, ...]) -> Node:
-        return node.node(old.op, old.dtype, args, moved(old.source))
-
-    stores = [(moved(to), node.rebuild([value], remade)[0]) for to, value in portion.stores]
-    variables = [*(each for each in portion.variables if each != variable), *other.variables]
-    return replace(portion, variables=variables, stores=stores)
+    a, width = products[0].factors.a, products[0].factors.b.shape[-2]
+    return len(products) == len(portions) <= _MOST_PRODUCTS and all(
+        (each.factors.a, each.factors.ends, each.batch) == (a, None, Affine())
+        and [volume(x.extent for x in at.variables) for at in each[2:]] == [a.shape[1], width]
+        and is_small(a.shape[1], _FEW_ROWS)
+        for each in products
+    )
 
 
 def _depth(product: Multiplied) -> Size:

@@ -211,10 +211,7 @@ class Storer:
         if products:
             _refuse_in_epilogue(portion, nest, inlined)
         try:
-            if not products:
-                step_of([portion])
-                return portion
-            self.build(product_step([portion]))
+            self.build((product_step if products else step_of)([portion]))
             return portion
         except InternalError:
             raise
