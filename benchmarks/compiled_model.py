@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 import rocroller as rr
 
 DEVICE = "cuda"
+CHUNK = 128  # tokens with which the cache is filled at a time, since all processes share the memory
 QUANTISING_ERROR = 0.2  # of a matrix of int4 weights, at most
 
 
@@ -36,7 +37,8 @@ class CompiledModel:
         if setup.decodes:
             cache = transformers.StaticCache(config=model.config, max_cache_len=CACHE)
             self._inputs["past_key_values"] = cache
-            plain(**self._inputs | {"input_ids": tokens[:, :-1]})
+            for chunk in tokens[:, :-1].split(CHUNK, 1):
+                plain(**self._inputs | {"input_ids": chunk})
             self._inputs["input_ids"], self._layers = tokens[:, -1:].clone(), cache.layers
         self._lengths = [layer.cumulative_length for layer in self._layers]
         self._starts = [length.clone() for length in self._lengths]

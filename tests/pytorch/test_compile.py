@@ -50,7 +50,8 @@ def test_other_chips(arch):
 def test_pytorch_finds_it_by_its_name_alone():
     if not metadata.entry_points(group="torch_dynamo_backends", name="rocroller"):
         pytest.skip("the package is not installed")
-    code = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='rocroller')(torch.ones(2)))"
+    code = "import torch; f = torch.compile(lambda x: x * 2 + 1, backend='rocroller'); "
+    code += "print(f(torch.ones(2)))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout == "tensor([3., 3.])\n"
     assert "on the emulator" in done.stderr

@@ -1,4 +1,4 @@
-"""Models of Hugging Face's under the back end. On the CPU, a finding of the emulator would raise."""
+"""Hugging Face's models under the back end. On the CPU, a finding of the emulator would raise."""
 
 import pytest
 

@@ -46,7 +46,7 @@ class Actions:
         return allocate
 
     def launching(self, step: KernelStep, like: KernelStep) -> Action:
-        """`like` differs from it at most in its storages, as the same step of another layer does."""
+        """`like` differs from it at most in its storages, as one of another layer does."""
         if like not in self._sized:
             self._sized[like] = self._kernels.sized(like, self._evaluate)
         launcher, device, views, values = self._sized[like]
