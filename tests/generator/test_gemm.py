@@ -50,6 +50,7 @@ EVERY_INSTRUCTION = {
     f"{name}-{row.mnemonic}-{row.a}-{row.b}": (name, row)
     for name in ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1200")
     for row in CHIPS[name].instructions
+    if row.a in dtypes.ALL  # no array is xf32
 }
 
 

@@ -23,11 +23,10 @@ _HOPPER_OPERANDS = [
 def random_gemm(seed, archs=ARCHS):
     pick = random.Random(seed)
     target = lookup(pick.choice(archs))
-    kinds = sorted({(i.a.bits, i.b.bits, bool(i.scaled)) for i in target.instructions})
+    rows = [i for i in target.instructions if i.a in dtypes.ALL]  # no array is xf32
+    kinds = sorted({(i.a.bits, i.b.bits, bool(i.scaled)) for i in rows})
     kind = pick.choice(kinds)
-    instruction = pick.choice(
-        [i for i in target.instructions if (i.a.bits, i.b.bits, bool(i.scaled)) == kind]
-    )
+    instruction = pick.choice([i for i in rows if (i.a.bits, i.b.bits, bool(i.scaled)) == kind])
     solution = _solution(pick, target, instruction)
     scales = (None, None)
     if instruction.scaled:
