@@ -17,7 +17,7 @@ _LIBRARY = re.compile(r"/triton/(language|experimental)/|/(usr|lib|rocm[^/]*)/(.
 _ASSEMBLED_TEXT = "<stdin>"
 
 
-class _Stretch(NamedTuple):
+class _LineSpan(NamedTuple):
     """The addresses from `start` to `end` come from this line. Line 0 is no line."""
 
     start: int
@@ -53,14 +53,14 @@ class Source:
             finding.other_line = finding.other and self.line(finding.other)
 
     @cached_property
-    def _tables(self) -> tuple[list[_Stretch], list[_Stretch]]:
+    def _tables(self) -> tuple[list[_LineSpan], list[_LineSpan]]:
         """The line table by address, and the inlined calls with each before those inside it."""
         if b".debug_line" not in self._code_object:
             return [], []
         from elftools.elf.elffile import ELFFile
 
-        rows: list[_Stretch] = []
-        calls: list[_Stretch] = []
+        rows: list[_LineSpan] = []
+        calls: list[_LineSpan] = []
         try:
             dwarf = ELFFile(io.BytesIO(self._code_object)).get_dwarf_info()
             for unit in dwarf.iter_CUs():
@@ -94,19 +94,19 @@ def _paths(unit: Any, program: Any) -> dict[int, str]:
     }
 
 
-def _rows(program: Any, paths: dict[int, str]) -> Iterator[_Stretch]:
+def _rows(program: Any, paths: dict[int, str]) -> Iterator[_LineSpan]:
     states = [entry.state for entry in program.get_entries() if entry.state]
     for state, following in pairwise(states):
         if not state.end_sequence and state.address < following.address:
-            yield _Stretch(state.address, following.address, paths[state.file], state.line)
+            yield _LineSpan(state.address, following.address, paths[state.file], state.line)
 
 
-def _inlined_calls(dwarf: Any, unit: Any, paths: dict[int, str]) -> Iterator[_Stretch]:
+def _inlined_calls(dwarf: Any, unit: Any, paths: dict[int, str]) -> Iterator[_LineSpan]:
     for entry in unit.iter_DIEs():
         fields = {name.removeprefix("DW_AT_"): at.value for name, at in entry.attributes.items()}
         if entry.tag == "DW_TAG_inlined_subroutine" and fields.get("call_file") in paths:
             for start, end in _ranges(dwarf, unit, fields):
-                yield _Stretch(start, end, paths[fields["call_file"]], fields.get("call_line", 0))
+                yield _LineSpan(start, end, paths[fields["call_file"]], fields.get("call_line", 0))
 
 
 def _ranges(dwarf: Any, unit: Any, fields: dict[str, Any]) -> Iterator[tuple[int, int]]:
