@@ -80,4 +80,4 @@ def test_what_cannot_be_scattered_is_refused():
         with pytest.raises(rr.Error, match=message):
             Command(((out, value),))
     with pytest.raises(rr.Error, match="must be i32"):
-        node.scatter(node.load(X), column)
+        node.scatter(node.load(X), node.index("n"))
