@@ -121,6 +121,12 @@ def through_a_view_of_bits(a, b):
     a.add_(1)
 
 
+def clear_what_is_viewed_as_bits(a, b):
+    bits = (a.view(torch.int32).T + 1).contiguous()
+    a.zero_()
+    return bits
+
+
 def counters(a, b):
     a[0].add_(1)
     a[:, 2].sub_(b[:, 0])
@@ -128,12 +134,13 @@ def counters(a, b):
 
 
 MUTATIONS = [swap, shift, read_before_and_after, return_the_update, normalise_in_place]
+MUTATIONS += [through_a_view_of_bits, clear_what_is_viewed_as_bits, counters]
 
 
 @slow
-@pytest.mark.parametrize("function", [*MUTATIONS, through_a_view_of_bits, counters])
+@pytest.mark.parametrize("function", MUTATIONS)
 def test_writes_to_inputs(function, device):
-    check(function, torch.rand(12, 12), torch.rand(12, 12), device=device)
+    check(function, torch.rand(72, 72), torch.rand(72, 72), device=device)
 
 
 @slow

@@ -280,6 +280,15 @@ def test_what_is_fused_gives_pytorchs_results(name, device):
 
 
 LEFT = {
+    "pow": (lambda x, n: x * 2**n, lambda: [torch.randn(16), torch.arange(16).int()]),
+    "arange": (
+        lambda x: x + torch.arange(2**24, 2**24 + 5, 1.0, dtype=x.dtype, device=x.device),
+        lambda: [torch.zeros(5).int()],
+    ),
+    "_to_copy": (
+        lambda number, x: x + number.cpu().int(),
+        lambda: [torch.tensor(2**24 + 1, dtype=torch.float64), torch.zeros(5).int()],
+    ),
     "cumsum": (lambda x: (x * 2).cumsum(1) + 1, lambda: [torch.randn(4, 9)]),
     "convolution": (
         lambda x, w: F.conv1d(x.mT * 2, w).relu(),

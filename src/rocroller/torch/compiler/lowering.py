@@ -144,6 +144,7 @@ class _GraphLowering:
             raise LeftToPyTorch("no kernel computes it")
         rule = RULES[node.target]
         takes_numbers = rule.locality == Locality.NEAR and not _makes_a_view(node)
+        takes_numbers &= all(each.dtype.is_floating_point for each in results)
         for each in (*(x for x in inputs if x.number is None or not takes_numbers), *results):
             if each.example.device != self._device:
                 raise LeftToPyTorch(f"it has a tensor on {each.example.device}")

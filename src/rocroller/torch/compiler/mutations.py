@@ -67,7 +67,7 @@ class Mutations:
         def checked(nest: Nest) -> list[tuple[Address, Node]]:
             ((to, element),) = copying(source, destination)(nest)
             for read in (x.source for x in in_order([element]) if x.op == "read"):
-                if read != to and (read.storage in changed or read.storage.is_alias):
+                if read != to and read.storage.with_viewed & changed:
                     raise _OverlapError
             return [(to, element)]
 
@@ -79,7 +79,7 @@ class Mutations:
             except (_OverlapError, LeftToPyTorch):
                 pass
         new = storer.as_in_pytorch(source)
-        if new.storage in changed or new.storage.is_alias:
+        if new.storage.with_viewed & changed:
             kept = TensorStorage(source.dtype, source.shape, dense_strides(source.shape))
             storer.work.append(TorchStep(torch.clone, (new,), {}, [kept], "its memory is reused"))
             new = kept.whole

@@ -8,6 +8,7 @@ from typing import TypeVar
 from rocroller import settings
 from rocroller.command import Node, node
 from rocroller.dtypes import f32
+from rocroller.errors import Error
 from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.indexing import (
     REDUCED,
@@ -82,8 +83,8 @@ class Nest:
                 raise StoreFirst(value, "only its strides say which elements it has")
             try:
                 result = value.compute(self, key[1])
-            except LeftToPyTorch as refusal:
-                raise StoreFirst(value, str(refusal)) from None
+            except (LeftToPyTorch, Error) as refusal:  # the latter for a type that a function lacks
+                raise StoreFirst(value, str(refusal).partition(";")[0]) from None
             except NotLinear:
                 raise StoreFirst(value, "its positions are not linear") from None
             is_rounded = self._rounds_each_result or dtype.kind != "float"

@@ -57,8 +57,9 @@ def _are_portions(group: Sequence[Work]) -> bool:
 
 
 def _conflict(first: Work, second: Work) -> bool:
-    if first.writes & second.reads or first.reads & second.writes:
-        return True
+    for reader, writer in ((first, second), (second, first)):
+        if any(each.with_viewed & writer.writes for each in reader.reads):
+            return True
     are_siblings = (
         isinstance(first, Portion) and isinstance(second, Portion) and first.kin is second.kin
     )

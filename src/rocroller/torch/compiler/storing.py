@@ -23,7 +23,7 @@ from rocroller.torch.compiler.loops import Merged, Portion, RepeatedReduction, c
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.products import product_step
 from rocroller.torch.compiler.sizes import Size, dense_strides, size_of, typical, volume
-from rocroller.torch.compiler.steps import KernelStep, TorchStep
+from rocroller.torch.compiler.steps import KernelStep, TorchStep, views_in
 from rocroller.torch.compiler.translation import step_of
 from rocroller.torch.compiler.values import (
     Address,
@@ -144,12 +144,13 @@ class Storer:
             return pytree.tree_map(self.as_argument, self.values[argument])
 
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), given)
+        sources = views_in((args, kwargs)) if getattr(node.target, "is_view", True) else []
+        viewed = frozenset().union(*(each.storage.with_viewed for each in sources))
         results: list[TensorStorage | None] = []
         for each in pytree.tree_leaves(self.values[node]):
             results.append(None)
             if isinstance(each, LazyTensor):
-                is_alias = getattr(node.target, "is_view", True)
-                results[-1] = storage = replace(each.storage(), is_alias=is_alias)
+                results[-1] = storage = replace(each.storage(), viewed=viewed)
                 each.stored, each.base = storage.whole, None
         assert callable(node.target)
         self.work.append(TorchStep(node.target, args, kwargs, results, reason))

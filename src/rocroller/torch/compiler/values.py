@@ -56,7 +56,11 @@ class TensorStorage:
     strides: tuple[Size, ...]
     bounds: tuple[int, int] | None = None
     is_on_host: bool = False
-    is_alias: bool = False  # whether PyTorch may have made it from another one's memory
+    viewed: frozenset[TensorStorage] = frozenset()  # of which PyTorch may have made it a view
+
+    @property
+    def with_viewed(self) -> frozenset[TensorStorage]:
+        return self.viewed | {self}
 
     @property
     def bytes(self) -> Size:

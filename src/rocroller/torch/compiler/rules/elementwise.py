@@ -197,9 +197,11 @@ rule("ones ones_like new_ones")(lambda call, *_, **__: _filled(call, 1))
 @rule("arange arange.start arange.start_step")
 def _arange(call: OperatorCall, *bounds: Any, **_: Any) -> Compute:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
+    dtype = i64 if all(isinstance(x, int | torch.SymInt) for x in (start, step)) else f32
+    if dtype is f32 and call.dtype.kind != "float":
+        raise LeftToPyTorch("it counts integers by floats")
 
     def compute(nest: Nest, at: Coordinates) -> Node:
-        dtype = i64 if all(isinstance(x, int | torch.SymInt) for x in (start, step)) else f32
         count = elements.cast(elements.position(at[0], i64), dtype)
         return elements.rounded(apply("add", _scaled(count, step), start), call.dtype)
 
