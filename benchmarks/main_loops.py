@@ -1,6 +1,7 @@
 """Figures for the tuned 256×256 main loops, through both back ends.
 
 They are counted in the binaries by `loopstats.py`; nothing is run. Needs llvm-objdump-22.
+`gfx1250_loops.py` counts those of gfx1250.
 """
 
 import tempfile
@@ -30,7 +31,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.co")
         for backend in ["asm", "rocdl"] if compiler.is_installed() else ["asm"]:
-            for name in FLAGS:
+            for name in (x for x in FLAGS if not x.startswith("gfx1250")):
                 path.write_bytes(kernel(name, f"--backend={backend}").code_object)
                 figures = loop_stats(path)
                 print(f"| {name} | {backend} |", " | ".join(str(figures[c]) for c in COLUMNS), "|")

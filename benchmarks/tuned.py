@@ -16,6 +16,8 @@ FLAGS = {
     "gfx950-fp8": f"--arch=gfx950 {_FP8} {_TN}",
     "gfx950-mxfp4": f"--arch=gfx950 {_FP4} {_TN}",
     "gfx950-mxfp4-shuffled": f"--arch=gfx950 {_FP4} {_TN} {_SHUFFLED}",
+    "gfx1250-bf16": f"--arch=gfx1250 {_BF16} {_TN}",
+    "gfx1250-mxfp4": f"--arch=gfx1250 {_FP4} {_TN}",
 }
 
 

@@ -94,6 +94,8 @@ bool_ = DType("bool", 8, "bool", "bool")
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))
 # No array holds this one: it is what a matrix instruction keeps of an f32.
 xf32 = DType("xf32", 32, "float", "float32", 10)
+# Nor this one, an unsigned scale with a bias of 15, which is kept in bytes. Its last code is NaN.
+e5m3 = DType("e5m3", 8, "float", "uint8", 3)
 FP8_TYPES = (fp8, bf8, fp8_fnuz, bf8_fnuz)
 
 _BY_NAME = {name: type_ for type_ in ALL for name in (type_.name, type_.numpy_name)}
@@ -112,8 +114,15 @@ def dtype(spec: Any) -> DType:
 
 
 def multiplied_type(name: str) -> DType:
-    """The same for a matrix instruction's operand, which may also be xf32."""
-    return xf32 if name == xf32.name else dtype(name)
+    """The same for a matrix instruction's operand, which may also be xf32, or a scale in e5m3."""
+    return {its.name: its for its in (xf32, e5m3)}.get(name) or dtype(name)
+
+
+def e5m3_values() -> np.ndarray:
+    """The value of each code."""
+    exponents, fractions = np.divmod(np.arange(255), 8)
+    values = np.ldexp((exponents > 0) + fractions / 8, np.maximum(exponents, 1) - 15)
+    return np.append(values, np.nan)
 
 
 def pack(elements: np.ndarray) -> np.ndarray:

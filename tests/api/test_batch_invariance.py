@@ -32,10 +32,10 @@ def attention(function, **arguments):
 
 # Each gives the distinct bits of one row, and is run on these chips.
 CASES = {
-    "bf16": (product("bf16"), "gfx942 gfx908 gfx1100 gfx1201"),
+    "bf16": (product("bf16"), "gfx942 gfx908 gfx1100 gfx1201 gfx1250"),
     "f32": (product("f32"), "gfx90a"),
     "int4": (product("int4"), "gfx950 sm_90a"),
-    "fp8_blocks": (product("fp8_blocks", 128), "gfx942 gfx1201"),
+    "fp8_blocks": (product("fp8_blocks", 128), "gfx942 gfx1201 gfx1250"),
     "mxfp4": (product("mxfp4"), "gfx950"),
     "other_commands": (other_commands("bf16", k=1000), "gfx90a sm_90a"),
     "lora": (partial(invariance.lora_bits, n=32, k=1000, most_rows=9), "gfx942"),
@@ -47,7 +47,7 @@ CASES = {
     ),
     "layer_norm": (
         partial(invariance.rows_bits, function=invariance.layer_norm, width=768, most_rows=5),
-        "gfx942 gfx1201 sm_90a",
+        "gfx942 gfx1201 gfx1250 sm_90a",
     ),
     "long_rows": (
         partial(invariance.rows_bits, function=invariance.softmax, width=40001, most_rows=2),

@@ -23,7 +23,7 @@ def test_random_cases():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("arch", ["gfx908", "gfx90a", "gfx950", "gfx1100", "gfx1201", "gfx1250"])
 def test_random_cases_on_each_chip(arch):
     assert experts.count_of_passed(experts.check_random_layer, range(5, 11), arch) >= 5
 

@@ -120,7 +120,8 @@ def test_the_files_keep_the_format(layout):
     [
         (f"{INT4} --scaleBlockSize=100", "each 1x100 block"),
         (f"{INT4} --scaleBlock_B=128", "ROWSxK"),
-        (f"{INT4} --scaleType_B=E5M3", "one of None, E8M0"),
+        (f"{INT4} --scaleType_B=E5M2", "one of None, E8M0"),
+        (f"{INT4} --scaleType_B=E5M3", "suits only blocks of 16 or 32 in fp4"),
         (f"{INT4} --scale_B=SingleScale", "a SingleScale is E8M0"),
         (f"{INT4} --pretileScale", "one E8M0 for 32"),
         (f"{INT4} --trans_B=T", "packed along K"),

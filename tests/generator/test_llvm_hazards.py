@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support import gemms, tuned
-from support.gemms import Gemm
+from support.gemms import Blocks, Gemm
 from support.machine_ir import HAZARD_PASSES, assert_nothing_added, before_and_after, needs_llvm
 from support.random_gemms import random_gemm
 
@@ -16,7 +16,7 @@ pytestmark = needs_llvm
 
 AMD = [name for name, chip in CHIPS.items() if chip.is_amd]
 WITH_MATRIX = [name for name in AMD if CHIPS[name].has_matrix_unit]
-REMEDIES = re.compile(r"^ *(s_nop|s_waitcnt_depctr|s_wait_alu|s_mov_b32 null).*\n", re.M)
+REMEDIES = re.compile(r"^ *(s_nop|v_nop|s_waitcnt_depctr|s_wait_alu|s_mov_b32 null).*\n", re.M)
 
 
 def floats(x, y, i):
@@ -70,9 +70,12 @@ def test_random_gemms(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gfx942-bf16", "gfx950-bf16", "gfx950-fp8", "gfx950-mxfp4"])
+@pytest.mark.parametrize(
+    "name",
+    ["gfx942-bf16", "gfx950-bf16", "gfx950-fp8", "gfx950-mxfp4", "gfx1250-bf16", "gfx1250-mxfp4"],
+)
 def test_the_tuned_gemms(name):
-    assert_nothing_added(tuned.kernel(name).assembly, name[:6])
+    assert_nothing_added(tuned.kernel(name).assembly, name.partition("-")[0])
 
 
 # LLVM asks nothing of gfx1030 and gfx1151 that our instructions could need.
@@ -81,6 +84,10 @@ def test_llvm_puts_back_the_remedies_that_are_taken_out(arch):
     case = Gemm(arch, (64, 64, 64), solution={"load_a": "direct"})
     looping = elementwise(arch, solution={"persistent": True})
     ours = gemms.generate(case).assembly if arch.startswith("gfx9") else looping
+    if arch == "gfx1250":  # only sums that are scaled at once need its no-ops
+        ours = gemms.generate(
+            Gemm(arch, (64, 64, 64), "i8", scales=(Blocks((1, 64)), None))
+        ).assembly
     before, after = before_and_after(REMEDIES.sub("", ours), arch, HAZARD_PASSES)
     assert len(after) > len(before)
     assert [line for line in after if not REMEDIES.match(f"{line}\n")] == before

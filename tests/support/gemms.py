@@ -8,7 +8,7 @@ import numpy as np
 
 from rocroller import driver, dtypes, runtime
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES, Blocking, Operand, Scalar, Tensor, gemm
-from rocroller.command.reference import reference
+from rocroller.command.reference import cast, reference
 from rocroller.command.storage import stored
 from rocroller.errors import Error, InternalError
 from rocroller.runtime.view import host_view
@@ -79,7 +79,7 @@ class Gemm:
         return Operand(tensor, scales)
 
     def _tensor(self, name, dtype, axes, unit, block=1):
-        dtype, extent = dtypes.dtype(dtype), -(-self.extents[unit] // block)
+        dtype, extent = dtypes.multiplied_type(dtype), -(-self.extents[unit] // block)
         bits = math.gcd(extent * dtype.bits, 8 * self.align)
         align = max(bits // 8, dtype.bits // 8, 1)
         return Tensor(name, dtype, ("b",) * bool(self.batch) + axes, unit, align)
@@ -188,7 +188,7 @@ def random_elements(argument, command, extents, random, most=3):
         for axis, size in zip(argument.axes, argument.sizes, strict=True)
     ]
     if argument.name.startswith("scale"):
-        return (2.0 ** random.integers(-1, 2, shape)).astype(argument.dtype.numpy)
+        return cast(2.0 ** random.integers(-1, 2, shape), argument.dtype)
     least = 0 if argument.dtype.kind == "uint" else -most
     return (
         random.integers(least, least + 2 * most + 1, shape)

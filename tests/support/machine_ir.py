@@ -5,6 +5,7 @@ So a fault in this translation shows as a difference, just as an inserted instru
 """
 
 import difflib
+import itertools
 import re
 import shutil
 import subprocess
@@ -21,9 +22,10 @@ HAZARD_PASSES = ("post-RA-hazard-rec", "amdgpu-wait-sgpr-hazards")
 _RENAMES = (
     (r"_gfx9(0a|40)_vcd$", "_vgprcd_e64"),
     (r"_gfx9(0a|40)_acd$", "_e64"),
-    (r"_(vi|gfx\w+)$", ""),
+    (r"_(vi|gfx(?!1250_\w*e64)\w+)$", ""),
     (r"^V_CVT_\w+(?=V_CVT_)", ""),
     (r"^(V_(?!PK_|WMMA|READFIRST)\w+)(?<!_e32)(?<!_e64)(?<!sdwa)(?<!dpp)$", r"\1_e64"),
+    (r"^(V_WMMA_SCALE\w+_w32)$", r"\1_twoaddr"),
     (r"_NC_U32", "_U32"),
     (r"_NUM_F32", "_F32"),
     (r"^S_LOAD_B32", "S_LOAD_DWORD"),
@@ -37,10 +39,13 @@ _NO_RESULT = re.compile(
 _IMPLICIT = (
     (r"V_", "implicit $mode, implicit $exec"),
     (r"(BUFFER|GLOBAL|DS)_", "implicit $exec"),
+    (r"TENSOR_|S_WAIT_TENSOR", "implicit-def $tensorcnt, implicit $tensorcnt, implicit $exec"),
+    (r"\w+_ASYNC", "implicit-def $asynccnt, implicit $asynccnt"),
     (r"BUFFER_\w+_LDS_", "implicit $m0"),
     (r"S_(ADD|SUB|AND|OR|XOR|LSH|ASH|MIN|MAX|CMP)", "implicit-def $scc"),
     (r"S_(ADDC|CSELECT|CBRANCH)", "implicit $scc"),
 )
+_VGPR = re.compile(r"(?<![\w*])v\[?(\d+)[:\d\]]*(?: /\*v\[?(\d+))?")
 _LINE = re.compile(r"^(\.L\w+):|^\t(\w[^;\n]*?) *; <MCInst #\d+ (\w+)(.*(?:\n +;.*)*)", re.M)
 
 
@@ -55,7 +60,7 @@ def before_and_after(assembly, arch, passes):
     target = (f"-mcpu={arch}", "-mattr=-real-true16")
     code = assembly[re.search(r"^\w+:$", assembly, re.M).end() : assembly.index(".Lend:")]
     listing = tool("llvm-mc-22", "-triple=amdgcn", *target, "-show-inst", feed=code)
-    lines = _LINE.findall(listing)
+    lines = _with_full_numbers(_LINE.findall(listing), code)
     llc = ("llc-22", "-mtriple=amdgcn-amd-amdhsa", *target, "-x=mir", "-o", "-")
     changed = tool(*llc, f"-run-pass={','.join(passes)}", feed=_function(lines, arch))
     printed = tool(*llc, "-start-after=branch-relaxation", feed=changed)
@@ -70,7 +75,25 @@ def assert_nothing_added(assembly, arch, passes=HAZARD_PASSES):
 
 
 def _plain(instructions):
-    return [re.sub(r"\.L\w+", "label", text.strip()) for text in instructions]
+    texts = (re.sub(r" /\*.*?\*/", "", text.strip()) for text in instructions)
+    return [re.sub(r"\.L\w+", "label", text) for text in texts]
+
+
+def _with_full_numbers(lines, code):
+    """LLVM's passes see VGPRs over 255 by their full numbers, which our comments give."""
+    if "s_set_vgpr_msb" not in code:
+        return lines
+    written, found = iter(re.findall(r"^  (\w[^;\n]*)", code, re.M)), []
+    for label, text, opcode, operands in lines:
+        named = _VGPR.findall(next(written)) if text else []
+        moves = [int(full or low) - int(low) for low, full in named]
+        pieces = re.split(r"(?<=Reg:)(VGPR\w+)", operands)
+        for at, move in zip(range(1, len(pieces), 2), itertools.chain(moves, moves), strict=False):
+            numbers = re.findall(r"VGPR(\d+)", pieces[at])
+            pieces[at] = "_".join(f"VGPR{int(number) + move}" for number in numbers)
+        if not text.startswith("s_set_vgpr_msb"):
+            found.append((label, text, opcode, "".join(pieces)))
+    return found
 
 
 def _function(lines, arch):

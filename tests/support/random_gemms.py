@@ -5,10 +5,10 @@ import random
 from dataclasses import replace
 
 from rocroller import dtypes
-from rocroller.amd.fit import candidates
+from rocroller.amd.fit import candidates, load_paths
 from rocroller.command.product import MX_TYPES, SCALE_TYPES, WEIGHT_TYPES, ZERO_TYPES
 from rocroller.solution import Solution
-from rocroller.solution.solution import LOAD_PATHS, SCHEDULERS, STREAM_K_MODES
+from rocroller.solution.solution import SCHEDULERS, STREAM_K_MODES
 from rocroller.target import lookup
 from support.gemms import Blocks, Gemm
 
@@ -141,7 +141,7 @@ def _solution(pick, target, instruction):
     k_waves = pick.choice([1, 1, 1, 2])
     repeats = [pick.choice([1, 2, 2, 3, 4] if instruction.size == 16 else [1, 2]) for _ in "mn"]
     steps = pick.choice([1, 2, 2, 3, 4] if instruction.k < 64 else [1, 2])
-    paths = [path for path in LOAD_PATHS if path != "direct" or target.direct_load_bytes]
+    paths = load_paths(target)
     schedule = pick.choice(
         [
             {},

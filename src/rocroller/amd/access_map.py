@@ -22,7 +22,10 @@ def loaders(buffering: Buffering) -> Loaders:
     """Where several threads load one element, the first of them is given."""
     operand = buffering.operand
     threads = np.arange(operand.geometry.threads)
-    if operand.in_lds:
+    if operand.path == "tensor":  # a wave moves its lines as a whole
+        first = threads // operand.geometry.target.wave_size * operand.wave_lines
+        loads = [(first + i, 0 * threads, operand.line_bytes) for i in range(operand.wave_lines)]
+    elif operand.in_lds:
         loads = [
             (*fill_place(buffering, threads, piece), operand.chunk)
             for piece in range(operand.pieces)

@@ -7,6 +7,7 @@ from rocroller.solution.solution import shares_tiles
 _FILLS = {
     "lds": (Action.GLOBAL_LOAD, Action.LDS_WRITE),
     "direct": (Action.LOAD_TO_LDS,),
+    "tensor": (Action.LOAD_TO_LDS,),
     "registers": (),
 }
 

@@ -41,6 +41,7 @@ _CDNA3 = CacheControls(_SC1, _SC1, CacheControl("nt", 2), _CDNA1.await_stores)
 _RDNA1 = CacheControls(
     CacheControl("glc dlc", 5), _PLAIN, CacheControl("slc", 2), "s_waitcnt_vscnt null, 0"
 )
+_GFX12 = CacheControls(_DEVICE, _DEVICE, CacheControl("th:TH_LOAD_NT", 1), "s_wait_storecnt 0")
 
 CACHE_CONTROLS = {
     "cdna1": _CDNA1,
@@ -50,5 +51,6 @@ CACHE_CONTROLS = {
     "rdna1": _RDNA1,
     "rdna2": _RDNA1,
     "rdna3": CacheControls(_GLC, _PLAIN, CacheControl("slc dlc", 6), _RDNA1.await_stores),
-    "rdna4": CacheControls(_DEVICE, _DEVICE, CacheControl("th:TH_LOAD_NT", 1), "s_wait_storecnt 0"),
+    "rdna4": _GFX12,
+    "gfx125x": _GFX12,
 }

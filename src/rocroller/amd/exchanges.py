@@ -61,5 +61,5 @@ _RDNA: dict[int, Exchange] = {
 EXCHANGES = {
     **dict.fromkeys(("cdna1", "cdna2", "cdna3"), _CDNA),
     "cdna4": _CDNA | {16: Permute.SWAP, 32: Permute.SWAP},
-    **dict.fromkeys(("rdna1", "rdna2", "rdna3", "rdna4"), _RDNA),
+    **dict.fromkeys(("rdna1", "rdna2", "rdna3", "rdna4", "gfx125x"), _RDNA),
 }

@@ -14,14 +14,15 @@ from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import ceil_div
 from rocroller.program.dots import DotLoop, Factor, lacks_mx, needed_types
 from rocroller.program.ir import Program, Window, roots_of
-from rocroller.solution.solution import Solution, loops_over_tiles
+from rocroller.solution.solution import LOAD_PATHS, STRAIGHT_TO_LDS, Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
+from rocroller.target.record import BANK_REGISTERS
 
 MAX_THREADS = 1024
 MAX_TILE_INSTRUCTIONS = 4096  # matrix instructions of one wave for one K tile
-MAX_LANE_RESULTS = 256
 LEAST_DEQUANTISED = 8  # adjacent codes of one lane, so that they are whole bytes
 KEPT_OFFSETS = 24  # with more accesses than this, their offsets are recomputed to save registers
+_LONGEST_TILE = 2**16 - 1  # along either axis of a tensor load
 _HOPPER_FIELDS = ("cluster", "split_in_cluster", "launch_next", "pad_a", "pad_b")
 _FIELDS_WITHOUT_DOTS = {"tile", "waves", "workgroup_size", "scheduler", "persistent", "workgroups"}
 _FIELDS_WITHOUT_DOTS |= {"group_axis", "group_size", "xcds", "split_k", "fixed_order"}
@@ -73,6 +74,20 @@ def fit(program: Program, dots: DotLoop | None, solution: Solution, target: Targ
     return solution
 
 
+def most_lane_results(target: Target) -> int:
+    """Registers of accumulators. Where there are several banks, half are left for the operands."""
+    return max(target.vector_registers // 2, BANK_REGISTERS)
+
+
+def load_paths(target: Target) -> list[str]:
+    """Those of a Solution that the chip has."""
+    has = {
+        "direct": target.direct_load_bytes or "async_loads" in target.traits,
+        "tensor": "tensor_loads" in target.traits,
+    }
+    return [path for path in LOAD_PATHS if has.get(path, True)]
+
+
 def path_field(role: str, side: int) -> str:
     """The field of a Solution that says how a tensor is loaded. Zero points go as scales do."""
     return f"load_{'' if role == 'data' else 'scale_'}{'ab'[side]}"
@@ -95,7 +110,7 @@ def candidates(
     """The chip's instructions for a product, the fastest first; among equals, 16×16."""
     if lacks_mx(types, target):
         types = ProductTypes(bf16, bf16, types.accumulator, is_scaled=False)
-    a, b, accumulator, scaled, scaled_depth = types
+    a, b, accumulator, scaled, scaled_depth, (depth, *scales) = types
     if scaled_depth:  # each block has a sum of its own
         accumulator = a.wide
     wanted = (b, a, accumulator) if swapped else (a, b, accumulator)
@@ -107,8 +122,11 @@ def candidates(
         return [i for i in usable if (i.a, i.b, i.accumulator) == wanted]
 
     if found := offered(target):
+        scales = scales[:: -1 if swapped else 1]
+        found = [i.with_scales(depth, *scales) if i.takes_whole_scales else i for i in found]
         return sorted(found, key=lambda i: (i.cycles / (i.size**2 * i.k), i.size))
     what = f"{'scaled ' if scaled else ''}{a} × {b} into {accumulator}"
+    what += f" with a scale for each {scaled_depth} along K" if scaled_depth else ""
     others = [name for name, chip in CHIPS.items() if offered(chip)]
     if not others:
         raise Error(f"no matrix instruction multiplies {what}; convert the operands to one type")
@@ -169,10 +187,10 @@ def _check_tile(
     registers = (
         len(dots.results) * results * instruction.accumulator.bits // (32 * target.wave_size)
     )
-    if registers > MAX_LANE_RESULTS:
+    if registers > (most := most_lane_results(target)):
         raise Error(
             f"a {m}x{n} tile on {_shape(solution.waves)} waves needs {registers} accumulator "
-            f"registers, over the limit of {MAX_LANE_RESULTS}; use more waves or a smaller tile"
+            f"registers, over the limit of {most}; use more waves or a smaller tile"
         )
     count = (
         len(dots.dots) * results // instruction.size**2 * k // (instruction.k * solution.k_waves)
@@ -238,12 +256,20 @@ def _with_usable_path(
     line_bits = (
         extent if is_transposed else depth * (blocking.rows if blocking else 1)
     ) * tensor.dtype.bits
-    if path == "direct" and not target.direct_load_bytes:
-        raise UnsupportedError(f"{target.name} has no loads that write LDS; load through registers")
+    if path not in load_paths(target):
+        what = "tensor loads" if path == "tensor" else "loads that write LDS"
+        raise UnsupportedError(f"{target.name} has no {what}; load through registers")
+    is_straight = path in STRAIGHT_TO_LDS
     is_narrow = tensor.align < 4 or (moves_elements_singly(window) and tensor.dtype.bits < 32)
-    if path == "direct" and (is_narrow or line_bits % 32):
+    if is_straight and (is_narrow or line_bits % 32):
         reason = "loads that write LDS need rows of whole, aligned dwords"
-    elif path == "direct" and is_transposed and tensor.dtype.bits == 6:
+    elif is_straight and not target.direct_load_bytes and window.ragged == window.contiguous:
+        reason = "a group's rows start anywhere in a line"
+    elif is_straight and not target.direct_load_bytes and window.gathered:
+        reason = "only buffer loads gather rows"
+    elif path == "tensor" and (blocking or max(line_bits // 8, extent, depth) > _LONGEST_TILE):
+        reason = "tensor loads take plain tiles, with lines of under 64 KiB"
+    elif is_straight and is_transposed and tensor.dtype.bits == 6:
         reason = "6-bit elements need padding in LDS to be transposed"
     elif path == "registers" and is_transposed and tensor.dtype.bits < 8:
         reason = "only LDS can transpose elements smaller than a byte"

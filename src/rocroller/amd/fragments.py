@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rocroller.amd.geometry import TRANSPOSE_LANES, transposed_run
+from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.operands import OperandTile
+from rocroller.amd.transposes import addressed, transposed_run
 from rocroller.amd.wave import words_for
 from rocroller.command import SCALE_BLOCK
 from rocroller.errors import Error
@@ -49,20 +50,15 @@ def lane_origin(
     size = geometry.instruction.size
     own_row = geometry.instruction.row_of_a(lane) if operand.split is geometry.rows else lane % size
     group, turn = lane // size % geometry.k_groups, 0
-    if (
-        operand.is_read_transposed
-    ):  # the lanes address a block row by row, and receive it column by column
-        run = transposed_run(bits)
-        per_row = TRANSPOSE_LANES // run
-        own_row = own_row // TRANSPOSE_LANES * TRANSPOSE_LANES + lane % per_row * run
-        turn = lane % TRANSPOSE_LANES // per_row
+    if operand.is_read_transposed:
+        own_row, group, turn = addressed(geometry.target, bits, lane, own_row, group)
     own_k = geometry.instruction_k(bits, group, 0)
     if operand.scales_sums:
         own_k = 0 * group  # the same in every lane
         if operand.split is geometry.rows:
             own_row = _results(operand).position("row", lane=lane)
     elif operand.is_scale and geometry.dots.types.is_scaled:
-        own_k = group * SCALE_BLOCK
+        own_k = group * (0 if geometry.instruction.takes_whole_scales else SCALE_BLOCK)
     own_k = geometry.memory_k(0, own_k) + turn
     own_k += geometry.k_wave(wave) * (geometry.depth // geometry.k_waves)
     own_row = geometry.wave_origin(operand.split, wave) + operand.split.position(0, own_row)
@@ -100,11 +96,13 @@ def parts(operand: OperandTile) -> list[ReadGroup]:
     return [*map(_part, next(groups for groups in splits if _share_no_access(groups)))]
 
 
-def shared_layout(operand: OperandTile, first: FragmentRead, swizzle: bool) -> SharedLayout:
+def shared_layout(operand: OperandTile, first: FragmentRead) -> SharedLayout:
     """The operand's LDS buffer, swizzled on request for reads like `first`."""
+    if operand.path == "tensor":
+        return SharedLayout(operand.line_bytes + operand.padding, ACCESS_BYTES)
     width = operand.pitch if operand.is_padded else first.width
     layout = SharedLayout(operand.to_lds(operand.line_bytes), max(operand.pitch, width, BANK_BYTES))
-    if not swizzle or layout.line_bytes % (2 * layout.granule):
+    if not operand.swizzled or layout.line_bytes % (2 * layout.granule):
         return layout
     target = operand.geometry.target
     line, byte = lane_origin(operand, 0, np.array(target.lds_lane_groups(width)))
@@ -121,14 +119,15 @@ def _runs(operand: OperandTile, tile: int, step: int) -> list[_Run]:
     """
     geometry, bits, rows = operand.geometry, operand.tensor.dtype.bits, [0]
     if operand.is_scale:
-        count, ks = 1, [geometry.memory_k(step, 0) // operand.block[1]]
+        first = geometry.memory_k(step, 0) // operand.block[1]
+        count, ks = 1, [*range(first, first + geometry.lane_scales)]
         if operand.scales_sums and operand.split is geometry.rows:
             rows = _results(operand).offsets("row")
     else:
         steps, lane_k = geometry.step_size if operand.factor.dequantised else 1, geometry.lane_k
         count, first = 1, step - step % steps
         if operand.is_read_transposed:
-            count = transposed_run(bits)
+            count = transposed_run(geometry.target, bits)
         elif operand.k_in_line:
             blocking = operand.tensor.blocking
             count = largest_power_of_two(blocking.k if blocking else 0, min(steps * lane_k, 16))

@@ -17,7 +17,6 @@ from rocroller.solution import Solution
 from rocroller.target import MatrixInstruction, Target
 
 ACCESS_BYTES = 16  # the widest load or store of one lane
-TRANSPOSE_LANES = 16  # lanes that exchange elements in a transposing read
 REGROUP_ROWS = 64
 MOST_PHASE_REGISTERS = 192  # for the accumulators and two phases of fragments, if sums are scaled
 
@@ -117,6 +116,13 @@ class Geometry:
         return self.instruction.k // self.k_groups
 
     @property
+    def lane_scales(self) -> int:
+        """Along k, those that one lane needs for one instruction."""
+        types = self.dots.types
+        takes_all = types.is_scaled and self.instruction.takes_whole_scales
+        return self.instruction.k // types.scale_format.depth if takes_all else 1
+
+    @property
     def lane_results(self) -> int:
         return self.instruction.size**2 // self.target.wave_size
 
@@ -185,8 +191,8 @@ class Geometry:
         return wave // self.storing_waves
 
     def instruction_k(self, bits: int, group: Any, element: int) -> Any:
-        """The k, within one instruction, of a lane's element. 8-bit scaled forms hold two runs."""
-        run = 16 if self.instruction.scaled and bits == 8 else self.lane_k
+        """The k, within one instruction, of a lane's element. Only scaled forms fix its runs."""
+        run = (16 if bits == 8 else 32) if self.instruction.scaled else self.lane_k
         return element // run * run * self.k_groups + group * run + element % run
 
     def memory_k(self, step: int, k: Any) -> Any:
@@ -198,11 +204,6 @@ class Geometry:
         run = SCALE_BLOCK if self.instruction.scaled else self.lane_k
         first = step // self.k_pack * self.k_pack * self.instruction.k + step % self.k_pack * run
         return first + (k if self.k_pack == 1 else k // run * (run * self.k_pack) + k % run)
-
-
-def transposed_run(bits: int) -> int:
-    """Elements that a transposing read takes from each lane, and gives to each."""
-    return 16 if bits == 6 else 64 // bits
 
 
 def reads_transposed(target: Target, factor: Factor, depth_axis: str, path: str) -> bool:
@@ -280,6 +281,8 @@ def _read_steps(
 ) -> tuple[int, int]:
     """A Geometry's `k_pack` and `step_size`."""
     factors, k = dots.all_factors, dots.depth_axis
+    if instruction.takes_whole_scales:
+        return 1, 1
     if instruction.scaled:
         scales = [x.scale for x in factors if isinstance(x.scale, Window) and dots.types.is_scaled]
         are_plain = any(scale.contiguous == k and not scale.tensor.blocking for scale in scales)

@@ -103,16 +103,19 @@ class GlobalLoads:
     def open(self, exists: Int, more: Int) -> None:
         """Points the sliding buffer at the first whole tile and `more` after it. This waits until
         the ragged tile's loads are issued, so as not to delay them."""
-        wave, operand = self._wave, self._operand
+        operand = self._operand
         lines, bits = operand.cover(self._rows, operand.depth)
         # A dword that crosses a buffer's end is dropped whole. The ragged tile follows, so the few
         # bytes that round this one up are still the tensor's.
         is_exact = operand.k_in_line or operand.widest_access < 4
         line_bytes = ceil_div(bits, 8) if is_exact else ceil_div(bits, 32) * 4
         self._whole_bytes = self._span(lines, line_bytes)
-        self._whole = wave.buffer(self._whole_tile(self._skipped), self._window(exists, more))
+        self._whole = self._sliding(self._whole_tile(self._skipped), self._window(exists, more))
         if self._skipped != 0:
-            self._home = wave.buffer(self._whole_tile(0), 0)
+            self._home = self._sliding(self._whole_tile(0), 0)
+
+    def _sliding(self, start: Value, size: Int) -> Buffer:
+        return self._wave.buffer(start, size)
 
     def _whole_tile(self, number: Int) -> Value:
         index = (self._item.k_first + number) // self._operand.lifetime

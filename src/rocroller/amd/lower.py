@@ -24,6 +24,7 @@ from rocroller.program.chains import chain_of
 from rocroller.program.dots import dot_loop_on
 from rocroller.program.ir import Program
 from rocroller.solution import Solution
+from rocroller.solution.solution import STRAIGHT_TO_LDS
 from rocroller.target import Target
 
 W = TypeVar("W", bound=Wave)
@@ -102,5 +103,5 @@ def _alignments(program: Program, planned: AmdPlan | None) -> list[Predicate]:
     starts = {tensor: max(tensor.dtype.bits // 8, 1) for tensor in program.tensors}
     plans = [each for each in (planned, planned and planned.opening) if each]
     operands = [buffering.operand for each in plans for buffering in each.bufferings.values()]
-    starts |= {operand.tensor: 4 for operand in operands if operand.path == "direct"}
+    starts |= {operand.tensor: 4 for operand in operands if operand.path in STRAIGHT_TO_LDS}
     return shape_predicates(program, starts)

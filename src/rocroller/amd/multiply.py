@@ -82,12 +82,14 @@ class WaveMultiplier:
         self._started: set[ResultTile] = set()
         self._dequantising = 0  # instructions that the last fragment took
         self._ready: dict[tuple[Factor, int, int], Registers] = {}
+        self._ready_scales: dict[tuple[Factor, int, int], Registers] = {}
         self._values: dict[tuple[Factor, int], Registers] = {}  # dequantised, for a whole phase
 
     def multiply(self, tile: int, phase: int, time: Interval, is_first: bool) -> None:
         """In the K tile that `is_first`, an accumulator is not read until it has been written."""
         wave, geometry = self._wave, self._geometry
-        self._tile, self._phase, self._ready, self._values = tile, phase, {}, {}
+        self._tile, self._phase = tile, phase
+        self._ready, self._ready_scales, self._values = {}, {}, {}
         if phase == 0 or not self._scales_stay:
             self._dequantiser = Dequantiser(wave, self._is_thin)
         order, lead = self._order()
@@ -98,12 +100,12 @@ class WaveMultiplier:
             wave.deadline(time.start + (i - lead) * pace, spread)
             sides = [*zip(self._sides[product.dot], (product.row, product.column), strict=True)]
             a, b = (self._fragment(side, its, product.k_step) for side, its in sides)
+            scales = self._mx_scales(product)
             wave.deadline(time.start + i * pace)
             result = ResultTile(geometry.dots.dots[product.dot].accumulator, *product[2:])
             total = self._accumulators[result]
             is_unset = is_first and result not in self._started
             if not geometry.sum_steps:
-                scales = self._mx_scales(product)
                 wave.multiply(geometry.instruction, total, (a, b), 0 if is_unset else total, scales)
                 self._started.add(result)
                 continue
@@ -180,9 +182,20 @@ class WaveMultiplier:
     def _mx_scales(self, product: _Product) -> tuple[Field, Field] | None:
         if not self._geometry.dots.types.is_scaled:
             return None
-        (a,), (b,) = self._scales(product)
-        assert a and b
-        return a.place, b.place
+        sides = zip(self._sides[product.dot], (product.row, product.column), strict=True)
+        a, b = (self._mx_scale(side, tile, product.k_step) for side, tile in sides)
+        return a, b
+
+    def _mx_scale(self, side: _Side, tile: int, k_step: int) -> Field:
+        if side.whole_scale:
+            return side.whole_scale
+        bytes_ = side.steps["scale"].fragment(self._tile, self._phase, (tile, k_step))
+        if len(bytes_) == 1:
+            return bytes_[0]
+        key = side.factor, tile, k_step
+        if key not in self._ready_scales:
+            self._ready_scales[key] = self._wave.gather(bytes_)
+        return Field(self._ready_scales[key], 0)
 
     def _add_scaled(
         self, total: Registers, sums: Registers, product: _Product, is_unset: bool
@@ -213,4 +226,5 @@ class WaveMultiplier:
         argument = scale and Argument(scale.source.name, "u32", scale.source.bits)
         word = wave.registers(1)
         wave.set(word, [wave.value(wave.declare(argument)) if argument else E8M0_BIAS])
-        return Field(word, 0)
+        count = self._geometry.lane_scales
+        return Field(wave.gather([Field(word, 0)] * count) if count > 1 else word, 0)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rocroller import expr
+from rocroller.amd.copies import AsyncLoads, TensorLoads
 from rocroller.amd.fragments import Fragment, FragmentRead, every_lane, lane_origin
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.global_loads import GlobalLoads, TileRequest
@@ -18,9 +19,11 @@ from rocroller.amd.wave import Field, Registers, Wave, words_for
 from rocroller.compute.evaluate import Evaluator
 from rocroller.expr import Int
 from rocroller.program.work import Item
+from rocroller.target.record import BANK_REGISTERS
 
 T = TypeVar("T")
 SAMPLE = 64  # accesses of a step, after which the length of the rest is judged
+BURST = 4  # accesses that fall due together, where each turn to them switches the VGPRs' banks
 
 
 def fill_place(buffering: Buffering, thread: Any, piece: int) -> tuple[Any, Any]:
@@ -39,10 +42,11 @@ def fill_place(buffering: Buffering, thread: Any, piece: int) -> tuple[Any, Any]
 def paced(wave: Wave, step: Step, things: Sequence[T]) -> Iterator[T]:
     """`things`, each falling due in its turn through the step's time."""
     (start, end), length = step.time or (0, 0), wave.length
+    burst = BURST if wave.target.vector_registers > BANK_REGISTERS else 1
     for i, thing in enumerate(things):
         if i == SAMPLE:  # halved, as the first ones also make what the others share
             wave.expect((wave.length - length) * (len(things) - i) // (2 * i))
-        wave.deadline(start + (end - start) * i / len(things))
+        wave.deadline(start + (end - start) * (i - i % burst) / len(things))
         yield thing
 
 
@@ -63,7 +67,9 @@ class OperandSteps:
         self._origin = lane_origin(self.operand, wave.index, wave.lane)
         reads = (access for part in buffering.parts for access in part.accesses)
         requests = self._chunks if self.operand.in_lds else [*map(self._request, reads)]
-        self.loads = GlobalLoads(wave, self.operand, item, values, requests, skipped)
+        kind = TensorLoads if self.operand.path == "tensor" else GlobalLoads
+        kind = AsyncLoads if self.operand.is_async else kind
+        self.loads = kind(wave, self.operand, item, values, requests, skipped)
         words = max(part.words for part in buffering.parts)
         self._ring = [
             wave.registers(words, f"fragments of {self.operand.name}")
@@ -129,12 +135,19 @@ class OperandSteps:
 
     def _load_to_lds(self, step: Step, tile: int, ragged: bool) -> None:
         wave, chunk = self._wave, self.operand.chunk
+        if isinstance(self.loads, TensorLoads):
+            self.loads.copy(self._buffers[tile % len(self._buffers)], ragged, self.region(tile))
+            return
         if ragged and not self.loads.loads_ragged_whole(chunk):
             for piece, request in enumerate(self._chunks):
                 data = wave.registers(words_for(chunk))
                 self.loads.load(request, data, ragged, partial(self._write, data, tile, piece))
             return
         for piece, request in paced(wave, step, [*enumerate(self._chunks)]):
+            if isinstance(self.loads, AsyncLoads):
+                address = self._chunk_address(wave.thread, tile, piece)
+                self.loads.copy(request, address, self.region(tile))
+                continue
             address = self._chunk_address(wave.index * wave.target.wave_size, tile, piece)
             place = self.loads.locate(request, ragged)
             wave.load_to_lds(address, *place, chunk, self.region(tile), self.operand.caching)

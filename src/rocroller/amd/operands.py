@@ -18,6 +18,7 @@ from rocroller.program.ir import Span, Window
 from rocroller.solution import Solution
 
 FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes
+_PADDED_LINES = (64, 128, 256, 512, 1024)  # bytes: a tensor load pads after a power of two
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class OperandTile:
     factor: Factor
     is_scale: bool  # or zero points
     caching: Caching
+    swizzled: bool = False
 
     @cached_property
     def block(self) -> tuple[int, int]:
@@ -53,6 +55,10 @@ class OperandTile:
     @property
     def in_lds(self) -> bool:
         return self.path != "registers"
+
+    @property
+    def is_async(self) -> bool:
+        return self.path == "direct" and "async_loads" in self.geometry.target.traits
 
     @cached_property
     def k_in_line(self) -> bool:
@@ -152,6 +158,8 @@ class OperandTile:
             return FP6_READ_BYTES
         share = max(self.lines * self.line_bytes // self.geometry.threads, 4)
         widest = largest_power_of_two(self.line_bytes, min(share, self.widest_access))
+        if self.is_async:  # nothing cuts its access short at the tensor's end
+            return min(widest, self.tensor.align)
         if self.path == "direct":
             return max(width for width in self.geometry.target.direct_load_bytes if width <= widest)
         return widest
@@ -177,7 +185,21 @@ class OperandTile:
         return ceil_div(self.chunks, self.geometry.threads)
 
     @property
+    def wave_lines(self) -> int:
+        """Those that each wave's tensor load moves."""
+        return ceil_div(self.lines, self.geometry.waves)
+
+    @property
+    def padding(self) -> int:
+        """Bytes after each line in LDS. A tensor load cannot swizzle, but it can skip as many as
+        the lanes read of one line at once, so that the next line starts in the next banks."""
+        can_pad = self.line_bytes in _PADDED_LINES and self.path == "tensor" and self.swizzled
+        return can_pad * ACCESS_BYTES * (2 if self.is_read_transposed else 1)
+
+    @property
     def buffer_bytes(self) -> int:
+        if self.path == "tensor":
+            return self.wave_lines * self.geometry.waves * (self.line_bytes + self.padding)
         return self.pieces * self.geometry.threads * self.pitch
 
 
@@ -202,9 +224,8 @@ def operands(geometry: Geometry, solution: Solution) -> list[OperandTile]:
                 name = name_of(geometry, split, factor, role)
                 path, is_scale = getattr(solution, path_field(role, split.side)), role != "data"
                 caching = "plain" if is_scale else of_data[split.side]
-                found.append(
-                    OperandTile(name, window, split, geometry, path, factor, is_scale, caching)
-                )
+                how = path, factor, is_scale, caching, solution.swizzle
+                found.append(OperandTile(name, window, split, geometry, *how))
     return sorted(found, key=lambda operand: not operand.is_scale)
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from rocroller.amd.plan import AmdPlan, Buffering
 from rocroller.amd.steps import Action, Interval, Step, Steps
+from rocroller.solution.solution import STRAIGHT_TO_LDS
 
 LDS_LATENCY = 192  # cycles that are left between an LDS access and what waits for it
 WIDEST_MARGIN = 0.1  # of a trip, where that is shorter
@@ -120,7 +121,7 @@ class _Timetable:
 
     def _fill(self, buffering: Buffering) -> tuple[int, Interval]:
         """How many tiles ahead an operand's LDS buffer is filled, and when."""
-        is_direct, buffers = buffering.operand.path == "direct", buffering.lds_buffers
+        is_direct, buffers = buffering.operand.path in STRAIGHT_TO_LDS, buffering.lds_buffers
         before_acquire = self._acquire - self._margin
         # A direct load takes a whole trip to arrive, so one of its buffers is never spare.
         if buffers > (2 if is_direct else 1):

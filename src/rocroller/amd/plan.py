@@ -89,7 +89,7 @@ def _buffering(operand: OperandTile, solution: Solution) -> Buffering:
         # A ring that divides two K tiles costs an unrolling, which is free with even `stages`.
         tiles = 2 if solution.stages % 2 == 0 or ahead == count else 1
         ring = next(r for r in range(ahead + 1, 2 * count + 1) if tiles * count % r == 0)
-    layout = fragments.shared_layout(operand, parts[0].accesses[0], solution.swizzle)
+    layout = fragments.shared_layout(operand, parts[0].accesses[0])
     if solution.scale_tiles > 1 and _can_batch(operand, solution):
         batch = solution.scale_tiles
         return Buffering(operand, parts, layout, solution.stages, batch, ahead, ring, batch)

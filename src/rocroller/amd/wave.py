@@ -24,6 +24,8 @@ from rocroller.target import MatrixInstruction, Target
 OUT_OF_RANGE = 2**32 - 2**16  # an offset past every buffer, also after an immediate is added
 IMMEDIATE_LIMIT = 4096  # of a buffer access's offset field, on every chip
 LDS_OFFSET_LIMIT = 1 << 16  # of an LDS access's offset field
+NO_LDS_ADDRESS = 2**31 - 1  # turns a lane of an asynchronous load off
+ADDRESS_BITS, TILE_TYPE = 57, 2 << 30  # a tensor load's address, and the mark in its upper word
 MAX_INSTRUCTIONS = 200_000
 
 
@@ -43,6 +45,25 @@ class Field(NamedTuple):
 
     word: Registers
     byte: int
+
+
+class TileShape(NamedTuple):
+    """What a tensor load moves: `lines` of `line_bytes`, each followed in LDS by `padding`."""
+
+    line_bytes: int
+    lines: int
+    padding: int
+    stride: Int
+    bytes_inside: Int  # of a line, before the tensor ends
+    lines_inside: Int
+
+    @property
+    def words(self) -> tuple[Int, ...]:
+        """The descriptor's second group, for elements of one byte. Each extent fits 16 bits."""
+        interval, amount = self.line_bytes.bit_length() - 4, self.padding // 4 - 1
+        padding = 1 << 20 | interval << 22 | amount << 25 if self.padding else 0
+        extents = self.bytes_inside * 2**16, self.lines_inside * 2**16
+        return padding, *extents, self.line_bytes << 16, self.lines, self.stride, 0, 0
 
 
 Value = Registers | int  # of a wide type; an int is a constant's bit pattern
@@ -239,6 +260,35 @@ class Wave(ABC):
         caching: Caching = "plain",
     ) -> None:
         """Lane i's bytes go to `address + i * width`."""
+
+    # Only for a target with the trait "async_loads" or "tensor_loads". Such a source slides as a
+    # buffer does, and its size is just whether there is anything to load.
+
+    @abstractmethod
+    def async_source(self, pointer: Value, exists: Int) -> Buffer: ...
+
+    @abstractmethod
+    def async_load(
+        self,
+        address: Int,
+        source: Buffer,
+        offset: Int,
+        width: int,
+        region: Hashable,
+        caching: Caching,
+    ) -> None:
+        """Each lane's bytes go to its own `address`. No range is checked."""
+
+    @abstractmethod
+    def tile_source(self, pointer: Value, exists: Int) -> Buffer: ...
+
+    @abstractmethod
+    def tile_shape(self, shape: TileShape) -> Registers: ...
+
+    @abstractmethod
+    def tensor_load(
+        self, address: Int, source: Buffer, shape: Registers, region: Hashable, caching: Caching
+    ) -> None: ...
 
     @abstractmethod
     def lds_read(

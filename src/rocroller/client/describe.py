@@ -35,6 +35,10 @@ def kernel_name(options: Options) -> str:
         f"LDS{bits('loadLDS_A', 'loadLDS_B', 'storeLDS_D')}",
         f"SLDS{bits('loadLDSScale_A', 'loadLDSScale_B')}",
         f"Direct2LDS{bits('direct2LDS_A', 'direct2LDS_B')}",
+        when(
+            "1" in bits("tensor2LDS_A", "tensor2LDS_B"),
+            f"TDM{bits('tensor2LDS_A', 'tensor2LDS_B')}",
+        ),
         "UNROLL{unroll_x}x{unroll_y}".format(**options),
         f"SwizzleScale{bits('swizzleScale', 'prefetchScale')}",
         when(options["prefetch"], "PF{prefetchInFlight}x{prefetchLDSFactor}m{prefetchMixMemOps:d}"),

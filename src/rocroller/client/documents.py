@@ -174,8 +174,10 @@ def _later_spellings(options: Options) -> Options:
     paths = {uses: name for name, uses in reversed(table.LOAD_PATHS.items())}
     spelled = {key: options[key] for key in _MAPPING}
     for x, scale in itertools.product("AB", ("", "Scale")):
-        direct = options[f"direct2LDS{scale}_{x}"]
-        spelled[f"load{scale}_{x}"] = paths[options[f"loadLDS{scale}_{x}"] or direct, direct]
+        tensor = options[f"tensor2LDS{scale}_{x}"]
+        direct = options[f"direct2LDS{scale}_{x}"] and not tensor
+        through = options[f"loadLDS{scale}_{x}"] or direct or tensor
+        spelled[f"load{scale}_{x}"] = paths[through, direct, tensor]
     return spelled | {
         "store": f"VGPRToGlobalMemory{'ViaLDS' if options['storeLDS_D'] else ''}WithBuffer",
         "streamK": table.stream_k_mode(options),

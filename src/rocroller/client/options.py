@@ -17,15 +17,16 @@ MAX_SIZE = 2**31 - 2**16 - 1
 _SIZE, _SMALL = read.whole(0, MAX_SIZE), read.whole(0, 2**16)
 _UNSET_OR_SMALL = read.whole(-1, 2**16)
 _INPUTS = "float half bf16 fp8 bf8 fp6 bf6 fp4 int8 uint8 int4 uint4 double".split()
-_SCALES = ("None", "E8M0", "E4M3", "float", "half", "bf16")
+_SCALES = ("None", "E8M0", "E4M3", "E5M3", "float", "half", "bf16")
 _ZEROS = ("None", "uint8", "int8", "float", "half", "bf16")
 _OUTPUTS = ("float", "half", "bf16", "fp8", "bf8", "int8", "int32", "double")
-LOAD_PATHS = {  # through LDS, and straight into it
-    "BufferToVGPR": (False, False),
-    "BufferToLDSViaVGPR": (True, False),
-    "BufferToLDS": (True, True),
-    "GlobalToVGPR": (False, False),
-    "GlobalToLDSViaVGPR": (True, False),
+LOAD_PATHS = {  # through LDS, straight into it, and by tensor loads
+    "BufferToVGPR": (False, False, False),
+    "BufferToLDSViaVGPR": (True, False, False),
+    "BufferToLDS": (True, True, False),
+    "GlobalToVGPR": (False, False, False),
+    "GlobalToLDSViaVGPR": (True, False, False),
+    "TDMToLDS": (True, False, True),
 }
 _STORE_PATHS = [
     f"VGPRToGlobalMemory{via}With{by}" for via in ("ViaLDS", "") for by in ("Buffer", "Global")
@@ -48,9 +49,9 @@ def _store_path(path: str) -> Options:
 
 def _load_path(part: str, x: str, what: str) -> Option:
     def sets(path: str) -> Options:
-        through, direct = LOAD_PATHS[path]
+        names = (f"{name}{part}_{x}" for name in ("loadLDS", "direct2LDS", "tensor2LDS"))
         addressing = {"globalAddressing": True} if path.startswith("Global") else {}
-        return {f"loadLDS{part}_{x}": through, f"direct2LDS{part}_{x}": direct} | addressing
+        return dict(zip(names, LOAD_PATHS[path], strict=True)) | addressing
 
     return shorthand(f"load{part}_{x}", read.one_of(*LOAD_PATHS), f"the path of {what}", sets)
 
@@ -201,6 +202,8 @@ _TUNING = (
         aliases=("loadScaleLDS_{x}",),
     ).each("AB"),
     *switch("direct2LDSScale_{x}", False, "their loads write LDS themselves").each("AB"),
+    *switch("tensor2LDS_{x}", False, "tensor loads bring {x} to LDS, on gfx1250").each("AB"),
+    *switch("tensor2LDSScale_{x}", False, "and the scales of {x}").each("AB"),
     switch("storeLDS_D", True, "results are regrouped through LDS"),
     *(_load_path("", x, x) for x in "AB"),
     *(_load_path("Scale", x, f"the scales of {x}") for x in "AB"),

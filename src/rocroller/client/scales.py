@@ -8,10 +8,10 @@ from typing import Any
 from rocroller.client.options import Options
 from rocroller.command import SCALE_BLOCK, Operand, Scalar, Tensor
 from rocroller.command.product import MX_BLOCK
-from rocroller.dtypes import DType, dtype, e8m0, fp8
+from rocroller.dtypes import DType, dtype, e5m3, e8m0, fp8
 from rocroller.errors import Error
 
-_NAMED_TYPES = {"None": e8m0, "E8M0": e8m0, "E4M3": fp8}
+_NAMED_TYPES = {"None": e8m0, "E8M0": e8m0, "E4M3": fp8, "E5M3": e5m3}
 _NONE_SEPARATE = "no scale is Separate"
 # The options that describe an array of scales, and their values that say nothing of one.
 _SILENT = {

@@ -23,8 +23,13 @@ DEFAULT_XCDS = 8
 # The original's instruction for each width of operand, where the chip has it.
 _DEFAULT_SHAPES = {"f32": (32, 32, 2), "f16": (32, 32, 8), "bf16": (16, 16, 8)}
 _DEFAULT_FP8_SHAPE = (16, 16, 32)
-_PATHS = {f"load_{x.lower()}": (f"loadLDS_{x}", f"direct2LDS_{x}") for x in "AB"}
-_PATHS |= {f"load_scale_{x.lower()}": (f"loadLDSScale_{x}", f"direct2LDSScale_{x}") for x in "AB"}
+_PATHS = {
+    f"load_{field}{x.lower()}": tuple(
+        f"{way}LDS{part}_{x}" for way in ("load", "direct2", "tensor2")
+    )
+    for field, part in (("", ""), ("scale_", "Scale"))
+    for x in "AB"
+}
 _SAME = {  # Solution field -> the option that is just another name for it
     "k_waves": "kWaves",
     "ping_pong": "pingPong",
@@ -111,9 +116,13 @@ def as_options(solution: Solution, command: Command, target: Target) -> Options:
     if target.is_amd:
         shape = matrix_instruction(command.product.types, solution, target).shape
     options: Options = {option: getattr(solution, field) for field, option in _SAME.items()}
-    for field, (through, direct) in _PATHS.items():
+    for field, (through, direct, tensor) in _PATHS.items():
         path = getattr(solution, field)
-        options |= {through: path != "registers", direct: path == "direct"}
+        options |= {
+            through: path != "registers",
+            direct: path == "direct",
+            tensor: path == "tensor",
+        }
     for axis, extent, size in zip("mnk", solution.tile, shape, strict=True):
         options |= {f"mac_{axis}": extent, f"wave_{axis}": size}
     pipelined = solution.stages > 1 or solution.prefetch > 0
@@ -191,8 +200,11 @@ def _fields(options: Options, command: Command, target: Target) -> dict[str, Any
         "xcds": (xcds if xcds > 0 else DEFAULT_XCDS) * options["workgroupRemapXCC"],
         "stream_k": stream_k_mode(options),
     }
-    for field, (through, direct) in _PATHS.items():
-        fields[field] = "direct" if options[direct] else "lds" if options[through] else "registers"
+    for field, (through, direct, tensor) in _PATHS.items():
+        if options[direct] and options[tensor]:
+            raise Error(f"--{direct} conflicts with --{tensor}; keep one of them")
+        asked = (("tensor", tensor), ("direct", direct), ("lds", through))
+        fields[field] = next((path for path, name in asked if options[name]), "registers")
     return fields | {"instruction": _instruction(options, fields, command, target)}
 
 

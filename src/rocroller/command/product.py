@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rocroller.dtypes import (
     bf6,
     bf8,
     bf16,
+    e5m3,
     e8m0,
     f16,
     f32,
@@ -34,6 +36,7 @@ ZERO_TYPES = (u8, i8, f16, bf16, f32)
 WEIGHT_TYPES = (i4, u4, i8, u8, fp4, fp6, bf6, *FP8_TYPES)
 ACTIVATION_TYPES = (f16, bf16)  # that those are dequantised to
 _LEAST_DEPTH = 16  # of a block of weights: NVFP4's
+_MICRO_BLOCKS = (MX_BLOCK, (1, _LEAST_DEPTH))
 _LARGEST_BLOCK = 2**16
 
 
@@ -59,24 +62,56 @@ class Operand:
         return tuple(x for x in (self.tensor, self.scale, self.zero) if x)
 
     @property
-    def is_mx(self) -> bool:
-        """Whether it is a microscaling format of OCP's, or plain elements of one."""
-        is_usual = not self.scale or (self.scale.dtype is e8m0 and self.block == MX_BLOCK)
-        return self.tensor.dtype in MX_TYPES and is_usual
+    def scaling(self) -> Scaling:
+        block = self.block if isinstance(self.scale, Tensor) else None
+        return Scaling(self.tensor.dtype, self.scale.dtype if self.scale else e8m0, block)
+
+
+class Scaling(NamedTuple):
+    """An operand's types. With no `block`, it has one scale for all, or none."""
+
+    codes: DType
+    scale: DType
+    block: tuple[int, int] | None
+
+    @property
+    def is_micro(self) -> bool:
+        """Whether a matrix instruction could take its scales, as one does MX's and NVFP4's."""
+        has_format = self.scale is e8m0 or (self.scale in (fp8, e5m3) and self.codes is fp4)
+        return self.codes in MX_TYPES and has_format and self.block in (None, *_MICRO_BLOCKS)
+
+
+class ScaleFormat(NamedTuple):
+    """The scales that a matrix instruction takes. The defaults are OCP's MX."""
+
+    depth: int = SCALE_BLOCK
+    a: DType = e8m0
+    b: DType = e8m0
+
+
+def scale_format(a: Sequence[Scaling], b: Sequence[Scaling]) -> ScaleFormat | None:
+    """The one that suits all of the first operands and all of the second, if one does."""
+    depths = {x.block[1] for x in (*a, *b) if x.block} or {SCALE_BLOCK}
+    of_a, of_b = ({x.scale for x in side} for side in (a, b))
+    are_alike = len(depths) == len(of_a) == len(of_b) == 1 and len((of_a | of_b) - {e8m0}) <= 1
+    if are_alike and all(x.is_micro for x in (*a, *b)):
+        return ScaleFormat(*depths, *of_a, *of_b)
+    return None
 
 
 class ProductTypes(NamedTuple):
     """All that decides which matrix instructions can compute a product.
 
     `a` and `b` are the types that are multiplied, and so those of weights once dequantised. Any
-    scales that are left are either MX's, or hold for `scaled_depth` terms of the sum at a time.
+    scales that are left are either a `scale_format`'s, or hold for `scaled_depth` terms at a time.
     """
 
     a: DType
     b: DType
     accumulator: DType
-    is_scaled: bool  # by MX's scales
+    is_scaled: bool  # by scales of the `scale_format`
     scaled_depth: int = 0
+    scale_format: ScaleFormat = ScaleFormat()
 
 
 @dataclass(frozen=True)
@@ -113,31 +148,43 @@ class Product:
         sides = (self.a, self.b)
         a, b = (self.dequantised(side) or side.tensor.dtype for side in sides)
         scaled = [side for side in sides if side.scale and not self.dequantised(side)]
-        if all(side.is_mx for side in sides) or not scaled:
-            return ProductTypes(a, b, self.dtype, bool(scaled))
+        if not scaled:
+            return ProductTypes(a, b, self.dtype, is_scaled=False)
+        if self._scale_format:
+            return ProductTypes(a, b, self.dtype, True, scale_format=self._scale_format)
         return ProductTypes(a, b, self.dtype, False, math.gcd(*(x.block[1] for x in scaled)))
+
+    @property
+    def _scale_format(self) -> ScaleFormat | None:
+        return scale_format([self.a.scaling], [self.b.scaling])
 
     def check(self) -> None:
         if self.in_xf32 and not self.is_f32:
             raise Error("xf32 is for f32 operands that are summed in f32; use those, or no xf32")
         for operand, row in ((self.a, "m"), (self.b, "n")):
-            _check_parts(operand, row)
+            _check_parts(operand, row, self._scale_format is not None)
             if self.dequantised(operand):
                 _check_block(operand, _LEAST_DEPTH)
-            elif not (self.a.is_mx and self.b.is_mx):
+            elif not self._scale_format:
                 _check_as_stored(operand)
         if self.types.scaled_depth and self.dtype is not f32:
             raise Error(f"a product with block scales is summed in f32, not {self.dtype}")
 
 
-def _check_parts(operand: Operand, row: str) -> None:
+def _check_parts(operand: Operand, row: str, is_micro: bool) -> None:
     tensor, scale, zero = operand.tensor, operand.scale, operand.zero
     for part in (tensor, *operand.per_block):
         if part.axes[-2:] != (row, "k") or part.unit is None:
             raise Error(f"{part.name} needs the axes {row} and k, one of them contiguous")
     if scale and tensor.dtype not in WEIGHT_TYPES:
         raise Error(f"{tensor.name} is {tensor.dtype}, which takes no scales; use 8 bits or fewer")
-    allowed = SCALE_TYPES if isinstance(scale, Tensor) else (e8m0,)
+    if scale and scale.dtype is e5m3 and not is_micro:
+        raise Error(
+            f"the scale {scale.name} is e5m3, which suits only blocks of 16 or 32 in fp4, beside "
+            "an operand with the same blocks in e5m3 or e8m0; use those"
+        )
+    of_arrays = (*SCALE_TYPES, e5m3) if is_micro else SCALE_TYPES
+    allowed = of_arrays if isinstance(scale, Tensor) else (e8m0,)
     if scale and scale.dtype not in allowed:
         raise Error(f"the scale {scale.name} must be {_any_of(allowed)}, not {scale.dtype}")
     if zero and (tensor.dtype.kind == "float" or not isinstance(scale, Tensor)):

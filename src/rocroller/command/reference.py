@@ -14,7 +14,7 @@ from rocroller.command.groups import Groups
 from rocroller.command.node import Node, identity, in_order, stored
 from rocroller.command.product import Operand, Product
 from rocroller.command.tensor import TABLE, Scalar, Tensor, axis_of
-from rocroller.dtypes import DType, bool_, f32, f64, xf32
+from rocroller.dtypes import DType, bool_, e5m3, e5m3_values, f32, f64, xf32
 from rocroller.errors import Error
 
 
@@ -172,6 +172,9 @@ def cast(values: Any, dtype: DType) -> np.ndarray:
         return (cast(values, f32).view(np.uint32) >> dropped << dropped).view(np.float32)
     if values.dtype == dtype.numpy or dtype is bool_:
         return values.astype(dtype.numpy, copy=False)
+    if dtype is e5m3:
+        known = e5m3_values()[:-1]
+        return np.searchsorted((known[1:] + known[:-1]) / 2, values).astype(np.uint8)
     if dtype.kind == "float" and dtype.bits <= 8:
         import ml_dtypes
 
@@ -194,6 +197,7 @@ def operand_values(operand: Operand, values: Mapping[str, Any]) -> np.ndarray:
 
     def spread(tensor: Tensor) -> np.ndarray:
         blocks = np.asarray(values[tensor.name]).view(tensor.dtype.numpy)
+        blocks = e5m3_values()[blocks] if tensor.dtype is e5m3 else blocks
         return blocks.astype(np.float64)[..., rows[:, None], depth]
 
     if operand.zero:

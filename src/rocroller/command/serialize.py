@@ -134,7 +134,7 @@ def _argument_data(argument: Tensor | Scalar) -> dict[str, Any]:
 
 
 def _argument(data: Mapping[str, Any]) -> Any:
-    name, dtype = data["name"], dtypes.dtype(data["type"])
+    name, dtype = data["name"], dtypes.multiplied_type(data["type"])
     if "axes" not in data:
         return Scalar(name, dtype)
     blocking = _blocking(*data["blocking"]) if data.get("blocking") else None

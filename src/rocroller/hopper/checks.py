@@ -45,7 +45,7 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
                     f"{target.name} dequantises {tensor.name} ({tensor.dtype}) only if it is "
                     "packed along K; transpose it"
                 )
-        a, b, accumulator, _, scaled_depth = dots.types
+        a, b, accumulator, _, scaled_depth, _ = dots.types
         accumulator = a.wide if scaled_depth else accumulator
         if not any({a, b} <= types and accumulator is wide for types, wide in _FAMILIES):
             raise UnsupportedError(

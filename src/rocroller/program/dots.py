@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from rocroller.command import Node
 from rocroller.command.node import constant, in_order
-from rocroller.command.product import MX_BLOCK, MX_TYPES, ProductTypes
-from rocroller.dtypes import DType, bf16, e8m0, xf32
+from rocroller.command.product import MX_BLOCK, ProductTypes, ScaleFormat, Scaling, scale_format
+from rocroller.dtypes import DType, bf16, e5m3, e8m0, xf32
 from rocroller.errors import UnsupportedError
 from rocroller.program.ir import (
     GROUP,
@@ -71,10 +71,16 @@ class Factor(NamedTuple):
         return rows, depth
 
     @property
+    def scaling(self) -> Scaling:
+        codes, scale = self.window.tensor.dtype, self.scale
+        if isinstance(scale, Window):
+            return Scaling(codes, scale.tensor.dtype, self.block)
+        return Scaling(codes, scale.dtype if scale else e8m0, None)
+
+    @property
     def is_mx(self) -> bool:
-        scale = self.scale.tensor if isinstance(self.scale, Window) else self.scale
-        is_usual = not scale or (scale.dtype is e8m0 and self.block == MX_BLOCK)
-        return self.window.tensor.dtype in MX_TYPES and is_usual
+        """Whether it is a microscaling format of OCP's, or plain elements of one."""
+        return scale_format([self.scaling], [self.scaling]) == ScaleFormat()
 
 
 class Dot(NamedTuple):
@@ -122,8 +128,10 @@ class DotLoop:
     def types(self) -> ProductTypes:
         a, b = (factor.dtype for factor in self.dots[0].factors)
         scaled = [x for x in self.all_factors if x.scale and not x.dequantised]
-        if all(factor.is_mx for factor in self.all_factors) or not scaled:
-            return ProductTypes(a, b, self.dtype, bool(scaled))
+        if not scaled:
+            return ProductTypes(a, b, self.dtype, is_scaled=False)
+        if format_ := scale_format(*([x.scaling for x in self.factors(side)] for side in (0, 1))):
+            return ProductTypes(a, b, self.dtype, True, scale_format=format_)
         return ProductTypes(a, b, self.dtype, False, math.gcd(*(x.block[1] for x in scaled)))
 
     @property
@@ -207,9 +215,17 @@ def dot_loop_on(target: Target, program: Program) -> DotLoop | None:
 
 
 def lacks_mx(types: ProductTypes, target: Target) -> bool:
-    """Whether these are MX operands that the chip has no instruction for. bf16 holds them."""
+    """Whether these are MX or NVFP4 operands that no instruction takes. bf16 holds them.
+
+    Nothing but an instruction decodes e5m3, so that is refused.
+    """
     is_mx = types.is_scaled or min(types.a.bits, types.b.bits) < 8
-    return is_mx and not any(instruction.scaled for instruction in target.instructions)
+    is_ocp = types.scale_format == ScaleFormat()
+    takers = (x.scaled if is_ocp else x.takes_whole_scales for x in target.instructions)
+    lacks = is_mx and not any(takers)
+    if lacks and e5m3 in types.scale_format:
+        raise UnsupportedError(f"{target.name} takes no scales in e5m3; use e4m3 or e8m0")
+    return lacks
 
 
 def needed_types(program: Program, dots: DotLoop | None) -> dict[DType, str]:

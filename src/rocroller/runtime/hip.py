@@ -119,7 +119,7 @@ def _xcds(index: int) -> int:
 
 def compute_units(arch: str, multiprocessors: int) -> int:
     """On RDNA, what HIP counts is pairs of them."""
-    return multiprocessors * (2 if arch.startswith(("gfx10", "gfx11", "gfx12")) else 1)
+    return multiprocessors * (2 if arch.startswith(("gfx10", "gfx11", "gfx120")) else 1)
 
 
 def current() -> int:

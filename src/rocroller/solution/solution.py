@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from rocroller.command import AnyCommand
     from rocroller.target import Target
 
-LOAD_PATHS = ("lds", "direct", "registers")
+LOAD_PATHS = ("lds", "direct", "registers", "tensor")
+STRAIGHT_TO_LDS = ("direct", "tensor")
 SCHEDULERS = ("Priority", "Sequential", "RoundRobin", "Cooperative", "Random")
 STREAM_K_MODES = ("None", "Standard", "TwoTile", "TwoTileDPFirst")
 
@@ -55,7 +56,8 @@ class Solution:
         k_waves: Waves that share each K step, and add their sums at the end.
         instruction: The matrix instruction's m, n and k. None takes the best that fits.
         load_a: How A reaches the matrix unit: "lds" through registers and LDS, "direct" by loads
-            that write LDS themselves, or "registers" with no LDS. Likewise B and the scales.
+            that write LDS themselves, "tensor" by gfx1250's loads of whole tiles, or "registers"
+            with no LDS. Likewise B and the scales.
         stages: LDS buffers for each operand.
         prefetch: K tiles that are on their way from memory to registers during the products.
         lds_prefetch: Reads of the next K tile's LDS buffer that are made during the present one.

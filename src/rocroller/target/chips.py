@@ -115,6 +115,28 @@ _GFX1201 = replace(
     fp8_types=(fp8, bf8),
     instructions=matrix.RDNA4,
 )
+# Its units, clock and memory are the timing model's guesses; none was measured.
+_GFX1250 = Target(
+    "gfx1250",
+    "gfx125x",
+    wave_size=32,
+    lds_bytes=320 * KIB,
+    compute_units=256,
+    clock_mhz=2400,
+    memory_gb_per_s=19600,
+    l2_bytes=24 * MIB,
+    xcds=8,
+    simd_registers=1024,
+    vector_registers=1024,
+    buffer_flags=0,
+    lds_banks=64,
+    transposing_read_bits=(16, 8, 6, 4),
+    fp8_types=(fp8, bf8),
+    traits=frozenset(
+        {"pack_bf16", "pack_f16", "nan_minmax", "paired_transposes", "async_loads", "tensor_loads"}
+    ),
+    instructions=matrix.GFX125X,
+)
 _SM_90A = Target(
     "sm_90a",
     "hopper",
@@ -155,6 +177,7 @@ CHIPS = {
             l2_bytes=4 * MIB,
         ),
         _GFX1201,
+        _GFX1250,
         _SM_90A,
     )
 }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rocroller import dtypes
 from rocroller.dtypes import DType, bf8, bf8_fnuz, bf16, f16, f32, f64, fp8, fp8_fnuz, i8, i32, xf32
 from rocroller.layout import LANE, REGISTER, Digit, Layout
+
+SCALE_FORMATS = {fp8: "E4M3", dtypes.e5m3: "E5M3"}  # beside E8M0, which goes without saying
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,24 @@ class MatrixInstruction:
         return self.mnemonic.startswith(("v_fma", "v_dot"))
 
     @property
+    def takes_whole_scales(self) -> bool:
+        """Whether a lane gives all its row's scales along k, rather than its own elements' one."""
+        return self.scaled.startswith("v_wmma")
+
+    @property
     def widens(self) -> bool:
         """Whether its operands are first made f32, since no vector instruction takes them."""
         return self.is_vector and self.a is bf16
+
+    def with_scales(self, depth: int, a: DType, b: DType) -> MatrixInstruction:
+        """The form of one that `takes_whole_scales` for these, each for `depth` elements."""
+        scaled = self.scaled.replace("_scale_", "_scale16_") if depth == 16 else self.scaled
+        formats = (
+            f"matrix_{side}_scale_fmt:MATRIX_SCALE_FMT_{SCALE_FORMATS[dtype]}"
+            for side, dtype in zip("ab", (a, b), strict=True)
+            if dtype in SCALE_FORMATS
+        )
+        return replace(self, scaled=scaled, modifiers=" ".join((self.modifiers, *formats)))
 
     def row_of_a(self, lane: Any) -> Any:
         """The one that a lane holds."""
@@ -163,4 +180,31 @@ RDNA4 = (
     *_rows("v_wmma_bf16_{}_bf16", bf16, bf16, bf16, (16, 16, 16), row_run=8),
     *_rows("v_wmma_i32_{}_iu8", i8, i8, i32, (16, 16, 8), row_run=8, modifiers=_SIGNED),
     *_fp8_pairs("v_wmma_f32_{}", fp8, bf8, (16, 16, 8), row_run=8),
+)
+
+_FORMAT_NAMES = {dtype: f"MATRIX_FMT_{dtype.name.upper()}" for dtype in FORMAT_CODES}
+GFX125X = (
+    *_rows("v_wmma_f32_{}_f32", f32, f32, f32, (16, 4, 16), row_run=8),
+    *_rows("v_wmma_f32_{}_f16", f16, f16, f32, (16, 32, 8), row_run=8),
+    *_rows("v_wmma_f32_{}_bf16", bf16, bf16, f32, (16, 32, 8), row_run=8),
+    *_rows("v_wmma_f16_{}_f16", f16, f16, f16, (16, 32, 8), row_run=8),
+    *_rows("v_wmma_bf16_{}_bf16", bf16, bf16, bf16, (16, 32, 8), row_run=8),
+    *_rows("v_wmma_i32_{}_iu8", i8, i8, i32, (16, 64, 16), row_run=8, modifiers=_SIGNED),
+    *_fp8_pairs("v_wmma_f32_{}", fp8, bf8, (16, 64, 4), row_run=8),
+    *(
+        MatrixInstruction(
+            "v_wmma_f32_16x16x128_f8f6f4",
+            16,
+            128,
+            a,
+            b,
+            f32,
+            cycles=4 if a.bits == b.bits == 4 else 8,
+            row_run=8,
+            modifiers=f"matrix_a_fmt:{_FORMAT_NAMES[a]} matrix_b_fmt:{_FORMAT_NAMES[b]}",
+            scaled="v_wmma_scale_f32_16x16x128_f8f6f4",
+        )
+        for a in FORMAT_CODES
+        for b in FORMAT_CODES
+    ),
 )

@@ -20,7 +20,7 @@ MAX_BYTES = 2**26  # the original lists every opcode of every target
 _MOST_CYCLES = 1024
 _SUFFIXES = (".yaml", ".yml", ".msgpack")
 # The generator's code depends on these.
-_FIXED = ("family", "wave_size", "accumulators", "largest_cluster")
+_FIXED = ("family", "wave_size", "accumulators", "vector_registers", "largest_cluster")
 _CAPABILITIES = {
     "DefaultWavefrontSize": "wave_size",
     "MaxLdsSize": "lds_bytes",
@@ -130,6 +130,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lds_quad_groups": lambda groups: tuple(tuple(int(q) % 8 for q in its) for its in groups),
     "direct_load_bytes": lambda widths: tuple(map(_positive, widths)),
     "transposing_read_bits": lambda bits: tuple(map(_positive, bits)),
+    "buffer_flags": lambda flags: flags and _positive(flags),
     "fp8_types": lambda names: tuple(map(dtype, names)),
     "traits": lambda names: frozenset(map(_word, names)),
     "optional_features": lambda names: tuple(map(_word, names)),

@@ -9,6 +9,7 @@ from rocroller.expr import Integers, ceil_div
 from rocroller.target.matrix import MatrixInstruction
 
 WORKGROUP_SIMDS = 4  # a workgroup spreads over a CDNA CU, or over a pair of RDNA CUs
+BANK_REGISTERS = 256  # as many VGPRs as an instruction can name
 _MOST_GRANULES, _LEAST_GRANULE = 64, 8  # a register file is handed out in so many equal parts
 
 
@@ -29,6 +30,7 @@ class Target:
     simds: int = 4  # of one compute unit
     simd_registers: int = 512  # per lane, shared by the waves of one SIMD
     accumulators: str = "none"  # AGPRs: "none", a "separate" file, or "unified" with the VGPRs
+    vector_registers: int = BANK_REGISTERS  # the most VGPRs that one wave can reach
     scalar_registers: int = 102
     buffer_flags: int = 0x00020000  # a descriptor's last word: raw, range-checked in bytes
     lds_banks: int = 32

@@ -25,6 +25,7 @@ _F8F6F4, _F4 = 0xCC33, 0xCC88
 _UNUSED_OF_F4 = 1 << 14, 3 << 27  # op_sel_hi, in its two words
 _SCOPES = ("", "SCOPE_SE", "SCOPE_DEV", "SCOPE_SYS")
 _SCALE_FORMATS = ("", "MATRIX_SCALE_FMT_E5M3", "MATRIX_SCALE_FMT_E4M3", "3")
+_VCC = {106: "vcc_lo", 107: "vcc_hi"}
 _FLOATS = ("0.5", "-0.5", "1.0", "-1.0", "2.0", "-2.0", "4.0", "-4.0")
 
 
@@ -95,6 +96,8 @@ def _tensor(opcode: int, policy: int, groups: int) -> str:
 def _source(code: int, count: int) -> str:
     if code >= 256 or code < 106:
         return _registers("v" if code >= 256 else "s", code % 256, count)
+    if code in _VCC and count == 1:
+        return _VCC[code]
     if 128 <= code <= 208:
         return str(code - 128 if code <= 192 else 192 - code)
     return _FLOATS[code - 240] if 240 <= code < 248 else ""

@@ -50,6 +50,7 @@ def _changes(solution: Solution, target: Target) -> Iterator[dict[str, Any]]:
     yield {"waves": solution.waves[::-1]}
     yield from ({"k_waves": count} for count in (2 * solution.k_waves, solution.k_waves // 2))
     through_lds = "direct" if 16 in target.direct_load_bytes else "lds"
+    through_lds = "tensor" if "tensor_loads" in target.traits else through_lds
     for field in ("load_a", "load_b"):
         path = through_lds if getattr(solution, field) == "registers" else "registers"
         yield {field: path, "prefetch": max(solution.prefetch, 2 if path == "registers" else 0)}

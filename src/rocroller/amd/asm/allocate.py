@@ -3,14 +3,18 @@
 A Var lives from its first mention to its last, and through any loop that it enters alive. Those
 that live through a hot loop are placed first, the widest first, so that they leave no holes. The
 rest are placed in the order in which they appear.
+
+Where VGPRs come in banks, a tuple lies in one, and the scales of matrix instructions in the first.
 """
 
 from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass
+from functools import cache
 
 from rocroller.amd.asm.mir import FLOW, Inst, Kind, Var
+from rocroller.target.record import BANK_REGISTERS
 
 _PLACES = 2048  # more than any file has: a kernel that does not fit still gets a count
 _ALL = (1 << _PLACES) - 1
@@ -24,6 +28,7 @@ class Allocation:
     used: dict[str, int]  # registers of each file
     in_loop: list[Var]  # those that are alive in a hot loop
     placed: list[Var]
+    scales_end: int = 0  # the VGPRs up to the last that must be in the first bank
 
     def bind(self) -> None:
         """Gives the code its physical registers. Until then it can be allocated again."""
@@ -32,14 +37,16 @@ class Allocation:
                 register.bind(var.place or 0)
 
 
-def allocate(code: list[Inst]) -> Allocation:
+def allocate(code: list[Inst], in_banks: bool = False) -> Allocation:
     intervals, hot_loops = live_intervals(code)
+    products = (inst for inst in code if inst.kind is Kind.MATRIX) if in_banks else ()
+    scales = {scale.var for inst in products for scale in inst.operands[4:]}
     resident: dict[str, list[Var]] = {file: [] for file in "vas"}
     passing: dict[str, list[Var]] = {file: [] for file in "vas"}
     in_loop = []
     for var, (start, end) in intervals.items():
         var.place = var.fixed
-        is_resident, is_in_loop = var.carried, False
+        is_resident, is_in_loop = var.carried or var in scales, False
         for top, bottom in hot_loops:
             is_resident |= start < top and bottom <= end
             is_in_loop |= start < bottom and top < end
@@ -48,15 +55,16 @@ def allocate(code: list[Inst]) -> Allocation:
             in_loop.append(var)
     used = {}
     for file, early in resident.items():
-        early.sort(key=lambda var: (var.fixed is None, -var.size))
+        early.sort(key=lambda var: (var.fixed is None, var not in scales, -var.size))
         placed: list[tuple[int, int, int]] = []
         for var in early:
-            mask = _place(var, _taken(placed, *intervals[var]))
+            mask = _place(var, _taken(placed, *intervals[var]), in_banks)
             placed.append((*intervals[var], mask))
-        _sweep(passing[file], intervals, placed)
+        _sweep(passing[file], intervals, placed, in_banks)
         ends = [(var.place or 0) + var.size for var in early + passing[file]]
         used[file] = max(ends, default=0)
-    return Allocation(used, in_loop, list(intervals))
+    scales_end = max(((var.place or 0) + var.size for var in scales), default=0)
+    return Allocation(used, in_loop, list(intervals), scales_end)
 
 
 def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval]]:
@@ -87,7 +95,10 @@ def live_intervals(code: list[Inst]) -> tuple[dict[Var, Interval], list[Interval
 
 
 def _sweep(
-    rest: list[Var], intervals: dict[Var, Interval], placed: list[tuple[int, int, int]]
+    rest: list[Var],
+    intervals: dict[Var, Interval],
+    placed: list[tuple[int, int, int]],
+    in_banks: bool,
 ) -> None:
     """Places `rest` around the (start, end, mask) that are `placed` already."""
     active: list[tuple[int, int]] = []
@@ -103,7 +114,7 @@ def _sweep(
                     heapq.heappush(active, (until, mask))
                     busy |= mask
             placed = []
-        mask = _place(var, busy | _taken(placed, start, end) if placed else busy)
+        mask = _place(var, busy | _taken(placed, start, end) if placed else busy, in_banks)
         heapq.heappush(active, (end, mask))
         busy |= mask
 
@@ -116,7 +127,14 @@ def _taken(placed: list[tuple[int, int, int]], start: int, end: int) -> int:
     return taken
 
 
-def _place(var: Var, taken: int) -> int:
+@cache
+def _inside_a_bank(size: int) -> int:
+    """The places at which a tuple can start, as a mask."""
+    starts = (1 << max(BANK_REGISTERS - size + 1, 0)) - 1
+    return sum(starts << first for first in range(0, _PLACES, BANK_REGISTERS))
+
+
+def _place(var: Var, taken: int, in_banks: bool) -> int:
     """Gives `var` the first free, aligned place, and returns its registers as a mask."""
     if var.fixed is None and var.size == 1:
         var.place = min((~taken & taken + 1).bit_length() - 1, _PLACES)
@@ -127,5 +145,7 @@ def _place(var: Var, taken: int) -> int:
             free &= free >> step
             run += step
         free &= _STARTS[4 if var.file == "s" and var.size > 2 else 2]
+        if in_banks:
+            free &= _inside_a_bank(var.size)
         var.place = (free & -free).bit_length() - 1 if free else _PLACES
     return ((1 << var.size) - 1) << (var.place or 0)

@@ -32,6 +32,8 @@ _FILES = {
     Kind.MATRIX: ("va", "va"),
     Kind.LOAD: ("", "vs"),
     Kind.LOAD_TO_LDS: ("", "vs"),
+    Kind.ASYNC_LOAD: ("", "vs"),
+    Kind.TENSOR_LOAD: ("", "s"),
     Kind.STORE: ("", "vs"),
     Kind.ATOMIC: ("v", "vs"),
     Kind.LDS: ("v", "v"),
@@ -118,7 +120,7 @@ def _operand_faults(inst: Inst, target: Target) -> Iterator[str]:
 def _alignment(register: Reg, target: Target) -> int:
     if register.file == "s":
         return 4 if register.count > 2 else 2
-    return 2 if target.accumulators == "unified" else 1
+    return 2 if FAMILIES[target.family].aligns_tuples else 1
 
 
 def _matrix_faults(inst: Inst, target: Target) -> Iterator[str]:

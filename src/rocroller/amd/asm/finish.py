@@ -10,11 +10,13 @@ from rocroller.amd.asm import check, text
 from rocroller.amd.asm.accumulators import agpr_choices, move_to_agprs
 from rocroller.amd.asm.allocate import Allocation, allocate
 from rocroller.amd.asm.arguments import loaded_at_start
+from rocroller.amd.asm.banks import select_banks
 from rocroller.amd.asm.branches import within_reach, without_overtaking
 from rocroller.amd.asm.constants import near_their_uses
 from rocroller.amd.asm.hazards import insert_wait_states
 from rocroller.amd.asm.holdings import holdings
 from rocroller.amd.asm.isa import FILE_REGISTERS
+from rocroller.amd.asm.masks import under_their_masks
 from rocroller.amd.asm.mir import Inst, Kind
 from rocroller.amd.asm.schedule import schedule
 from rocroller.amd.asm.select import AmdWave
@@ -23,6 +25,7 @@ from rocroller.contract import Contract
 from rocroller.errors import OutOfRegistersError
 from rocroller.generated import Holding
 from rocroller.target import Target
+from rocroller.target.record import BANK_REGISTERS
 
 
 class AsmCode(NamedTuple):
@@ -54,12 +57,12 @@ def finish(
         if checking:
             check.registers(selected, target, "selection")
         with trace.range("schedule"):
-            scheduled = schedule(selected, scheduler)
+            scheduled = schedule(selected, scheduler, isa.least_shadow)
         if checking:
             check.same_meaning(selected, scheduled, "scheduling")
         with trace.range("allocate"):
             scheduled, allocation = _allocated(scheduled, target)
-        if not (shortage := _shortage(allocation.used, target, threads)):
+        if not (shortage := _shortage(allocation, target, threads)):
             break
     else:
         raise OutOfRegistersError(f"{subject} needs {shortage}; {remedy}")
@@ -67,9 +70,12 @@ def finish(
     if checking:
         check.registers(scheduled, target, "allocation")
     with trace.range("waits"):
-        code = insert_waits(scheduled, isa)
+        code = insert_waits(under_their_masks(scheduled), isa)
     with trace.range("hazards"):
-        code = within_reach(insert_wait_states(code, target))
+        code = insert_wait_states(code, target)
+        if allocation.used["v"] > BANK_REGISTERS:
+            code = select_banks(code)
+        code = within_reach(code)
         if isa.branch_needs_vscnt:
             code = without_overtaking(code)
     if checking:
@@ -86,17 +92,18 @@ def _allocated(code: list[Inst], target: Target) -> tuple[list[Inst], Allocation
     """Each form of the code holds fewer SGPRs than the one before, and is a little slower."""
     for form in (loaded_at_start, list, near_their_uses):
         formed = form(code)
-        allocation = allocate(formed)
+        allocation = allocate(formed, target.vector_registers > BANK_REGISTERS)
         if allocation.used["s"] <= target.scalar_registers:
             break
     return formed, allocation
 
 
-def _shortage(used: dict[str, int], target: Target, threads: int) -> str:
+def _shortage(allocation: Allocation, target: Target, threads: int) -> str:
     """What the kernel needs more of than the chip has, if anything."""
-    budget = target.register_budget(threads)
+    used, budget = allocation.used, target.register_budget(threads)
     needs = [
-        (used["v"], FILE_REGISTERS, "VGPRs"),
+        (used["v"], target.vector_registers, "VGPRs"),
+        (allocation.scales_end, BANK_REGISTERS, "VGPRs that can hold scales"),
         (used["a"], FILE_REGISTERS, "AGPRs"),
         (text.vector_registers(target, used), budget, f"registers a lane with {threads} threads"),
         (used["s"], target.scalar_registers, "SGPRs"),

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from rocroller.amd.asm import flow
 from rocroller.amd.asm.mir import EXEC, M0, NOT_ISSUED, VECTOR_ALU, Inst, Kind, Reg, new
-from rocroller.dtypes import f32, f64
+from rocroller.dtypes import f32, f64, i8
 from rocroller.target import Target
 
 K = Kind
@@ -134,6 +134,22 @@ _GFX94X = (
 _WMMA_RESULT_AS_FACTOR = Rule(
     _MATRIX, ("v",), _MATRIX, second_operands=_factors, fix="v_nop", ended_by=_VALU | _MATRIX
 )
+
+
+def _beside_wmma(extra: int) -> States:
+    """Vector instructions that run while a WMMA does. These are LLVM 22's figures, which its later
+    releases lower for some."""
+
+    def states(inst: Inst) -> int:
+        row = inst.detail
+        is_slow = row.a is i8 or (row.scaled and 8 in (row.a.bits, row.b.bits))
+        return extra + (0 if row.a is f32 else 8 if is_slow else 4)
+
+    return states
+
+
+# Families in which only vector instructions count as states, so that v_nop must fill a gap.
+_COUNT_VECTOR_STATES = ("gfx125x",)
 RULES: dict[str, tuple[Rule, ...]] = {
     "cdna1": (
         *_gfx9_rules(store_states=1),
@@ -190,6 +206,13 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _WMMA_RESULT_AS_FACTOR,
     ),
     "rdna4": (_WMMA_RESULT_AS_FACTOR,),
+    "gfx125x": (
+        Rule(_MATRIX, ("v",), _VALU, _beside_wmma(0), second_operands=_touched),
+        Rule(_MATRIX, ("v",), _VALU, _beside_wmma(0), _factors, _written),
+        Rule(_MATRIX, ("v",), _MATRIX, _beside_wmma(1), second_operands=_factors),
+        Rule(_only(K.TRANSCENDENTAL), ("v",), _PLAIN_VALU | _MATRIX, 1, _written, _read_or_kept),
+        Rule(_only(K.TRANSCENDENTAL), ("v",), _PLAIN_VALU | _MATRIX, 1, _read, _written),
+    ),
 }
 
 
@@ -370,6 +393,8 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
     kinds = {inst.kind for inst in code}
     rules = _rules_for(code, kinds, target)
     parts = {kind: _part(kind, rules) for kind in kinds}
+    by_vectors = target.family in _COUNT_VECTOR_STATES
+    counted = _VALU | _MATRIX if by_vectors else kinds - NOT_ISSUED
 
     def transfer(block: list[Inst], state: _State) -> tuple[list[Inst], _State]:
         holds: list[list[_Hold]] = [[] for _ in rules]
@@ -387,11 +412,12 @@ def insert_wait_states(code: list[Inst], target: Target) -> list[Inst]:
                     out.append(Inst(Kind.WAIT, rule.fix, tag=inst.tag))
                     holds[i], now = [], now + 1
                 while until > now and not rule.fix:
-                    states = min(until - now, _MOST_NOP_STATES)
-                    out.append(Inst(Kind.WAIT, "s_nop", (states - 1,), tag=inst.tag))
+                    states = 1 if by_vectors else min(until - now, _MOST_NOP_STATES)
+                    op, operands = ("v_nop", ()) if by_vectors else ("s_nop", (states - 1,))
+                    out.append(Inst(Kind.WAIT, op, operands, tag=inst.tag))
                     now += states
             out.append(inst)
-            if inst.kind not in NOT_ISSUED:
+            if inst.kind in counted:
                 now += 1
             for i in ends:
                 holds[i].clear()

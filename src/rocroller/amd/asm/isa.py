@@ -37,6 +37,10 @@ class Isa:
     workgroup_id: str = ""  # where it arrives, if not in an SGPR
     renamed: Mapping[str, str] = field(default_factory=dict)
     end_padding: tuple[str, ...] = ()
+    least_shadow: int = 1  # instructions that may always stay together between two matrix ones
+    wide_descriptors: bool = False  # whether a buffer's address has 57 bits
+    transposing_read: str = "ds_read_b{width}_tr_b{element}"  # each in bits
+    aligns_tuples: bool = False  # of VGPRs, to even registers
 
 
 _LOADS = frozenset({Kind.LOAD, Kind.LOAD_TO_LDS, Kind.ATOMIC})
@@ -58,6 +62,7 @@ _CDNA2 = replace(
     barrier_backs_off=True,
     constant_addend=True,
     packed_thread_ids=True,
+    aligns_tuples=True,
     end_padding=(".p2alignl 6, 0xbf800000", ".fill 256, 4, 0xbf800000"),
 )
 _CDNA3 = replace(
@@ -94,6 +99,18 @@ _RDNA4 = replace(
     user_sgprs=2,
     workgroup_id="ttmp9",
 )
+_GFX125X = replace(
+    _RDNA4,
+    counters=(
+        *_RDNA4.counters,
+        Counter(frozenset({Kind.ASYNC_LOAD}), 63, "s_wait_asynccnt {}"),
+        Counter(frozenset({Kind.TENSOR_LOAD}), 63, "s_wait_tensorcnt {}"),
+    ),
+    least_shadow=4,  # each turn from one kind to the other may take a switch of banks
+    wide_descriptors=True,
+    transposing_read="ds_load_tr{element}_b{width}",
+    aligns_tuples=True,
+)
 
 FAMILIES = {
     "cdna1": _CDNA1,
@@ -104,6 +121,7 @@ FAMILIES = {
     "rdna2": _RDNA2,
     "rdna3": _RDNA3,
     "rdna4": _RDNA4,
+    "gfx125x": _GFX125X,
 }
 
 _WORDS = {4: "dword", 8: "dwordx2", 12: "dwordx3", 16: "dwordx4"}

@@ -8,7 +8,10 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
-# Physical registers of all files are numbered in one row, so that passes can key on ints.
+from rocroller.target.record import BANK_REGISTERS
+
+# Physical registers of all files are numbered in one row, so that passes can key on ints. A chip
+# with over 512 VGPRs has no AGPRs.
 FILE_BASE = {"v": 0, "a": 512, "s": 1024}
 _VAR_BITS = 10  # virtual ids lie above those, in a block of 2^10 for each Var
 _ids = itertools.count(4 << _VAR_BITS, 1 << _VAR_BITS)
@@ -99,8 +102,14 @@ class Reg:
 
 @cache
 def _physical(file: str, first: int, count: int) -> tuple[range, str]:
-    text = f"{file}{first}" if count == 1 else f"{file}[{first}:{first + count - 1}]"
+    text = _named(file, first % BANK_REGISTERS, count)
+    if first >= BANK_REGISTERS:
+        text += f" /*{_named(file, first, count)}*/"
     return range(FILE_BASE[file] + first, FILE_BASE[file] + first + count), text
+
+
+def _named(file: str, first: int, count: int) -> str:
+    return f"{file}{first}" if count == 1 else f"{file}[{first}:{first + count - 1}]"
 
 
 def new(file: str, size: int = 1, name: str = "", fixed: int | None = None) -> Reg:
@@ -124,6 +133,8 @@ class Kind(Enum):
     MATRIX = auto()
     LOAD = auto()
     LOAD_TO_LDS = auto()
+    ASYNC_LOAD = auto()
+    TENSOR_LOAD = auto()
     STORE = auto()
     ATOMIC = auto()
     LDS = auto()
@@ -140,6 +151,7 @@ class Kind(Enum):
 # Naming an Enum's member is slow, so a pass first asks whether an instruction is one of these.
 FLOW = frozenset({Kind.LABEL, Kind.BRANCH})
 NOT_ISSUED = frozenset({Kind.LABEL, Kind.COMMENT})
+FROM_MEMORY = frozenset({Kind.LOAD, Kind.LOAD_TO_LDS, Kind.ASYNC_LOAD, Kind.TENSOR_LOAD})
 VECTOR_ALU = frozenset(
     {Kind.VALU, Kind.TRANSCENDENTAL, Kind.PACKED, Kind.READ_LANE, Kind.DPP, Kind.PERMLANE}
     | {Kind.ACC_READ, Kind.ACC_WRITE}

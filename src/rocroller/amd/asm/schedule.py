@@ -13,19 +13,18 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from rocroller import settings
-from rocroller.amd.asm.mir import FLOW, M0, Inst, Kind
+from rocroller.amd.asm.mir import FLOW, FROM_MEMORY, M0, Inst, Kind
 
 ISSUE_CYCLES = 4
 _BOUNDARIES = FLOW | {Kind.COMMENT, Kind.PRIORITY}
 _SLOW = (Kind.LOAD, Kind.LDS)
-_FROM_MEMORY = (Kind.LOAD, Kind.LOAD_TO_LDS)
 # Naming an Enum's member is slow.
 _MATRIX, _LOAD_TO_LDS, _BARRIER = Kind.MATRIX, Kind.LOAD_TO_LDS, Kind.BARRIER
 
 _Key = tuple[float, ...]
 
 
-def schedule(code: list[Inst], rule: str) -> list[Inst]:
+def schedule(code: list[Inst], rule: str, least_shadow: int = 1) -> list[Inst]:
     ordered: list[Inst] = []
     block: list[Inst] = []
     hot = False
@@ -34,7 +33,7 @@ def schedule(code: list[Inst], rule: str) -> list[Inst]:
             block.append(inst)
             continue
         if block:
-            ordered += _Scheduler(block).run(RULES[rule])
+            ordered += _Scheduler(block, least_shadow).run(RULES[rule])
             block = []
         ordered.append(inst)
         if inst.kind in FLOW and inst.kind is Kind.LABEL:
@@ -46,7 +45,7 @@ class _Scheduler:
     """Instructions go by their index in `block`. The `shadow` is how many others fit between two
     matrix instructions. Of the ready ones, a rule takes the one with the least key."""
 
-    def __init__(self, block: list[Inst]) -> None:
+    def __init__(self, block: list[Inst], least_shadow: int) -> None:
         self.block = block
         self.needs = dependences(block)
         self.is_matrix = [inst.kind is _MATRIX for inst in block]
@@ -65,7 +64,9 @@ class _Scheduler:
         matrix = [inst for inst in block if inst.kind is _MATRIX]
         # One slot of each shadow is kept for a wait, unless the others would then not fit.
         slots = matrix[0].detail.cycles // ISSUE_CYCLES - 2 if matrix else 0
-        self.shadow = max(slots, 2 * (len(block) - len(matrix)) // max(len(matrix), 1), 1)
+        self.shadow = max(
+            slots, 2 * (len(block) - len(matrix)) // max(len(matrix), 1), least_shadow
+        )
         self.pace = 1 / max(len(matrix), 1)
         self.since_matrix = self.shadow  # the branch has used up the last one
         if matrix and block[0].kind is Kind.LOAD:  # loads that lead a trip keep their lead
@@ -76,7 +77,7 @@ class _Scheduler:
         """A barrier waits for memory, so the loads that are due before it must be on their way."""
         loads: list[int] = []
         for i, inst in enumerate(self.block):
-            if inst.kind in _FROM_MEMORY:
+            if inst.kind in FROM_MEMORY:
                 loads.append(i)
             elif inst.kind is _BARRIER:
                 self.needs[i].update(x for x in loads if self.deadline[x] <= self.deadline[i])

@@ -5,13 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Literal, cast
 
 from rocroller import expr
 from rocroller.amd.asm import flow, isa
 from rocroller.amd.asm.arithmetic import AsmAlu, Into, Vector
 from rocroller.amd.asm.builder import InstBuilder, Operand, Scope
+from rocroller.amd.asm.descriptors import (
+    AsyncSource,
+    BufferDescriptor,
+    TileSource,
+    WideBufferDescriptor,
+)
 from rocroller.amd.asm.indices import IndexSelector
 from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.mir import (
@@ -34,6 +39,7 @@ from rocroller.amd.wave import (
     Buffer,
     Field,
     Registers,
+    TileShape,
     Value,
     Wave,
 )
@@ -44,11 +50,6 @@ from rocroller.expr import Expr, Int
 from rocroller.target import MatrixInstruction, Target
 
 _ZERO_BYTE = 0x0C  # v_perm_b32's selector for it
-
-
-@dataclass(frozen=True)
-class _Descriptor(Buffer):
-    words: Reg
 
 
 class AmdWave(Wave):
@@ -192,30 +193,32 @@ class AmdWave(Wave):
         return result
 
     def buffer(self, pointer: Value, size: Int) -> Buffer:
-        start, words = cast(Reg, pointer), new("s", 4, "buffer")
-        self.builder.move(words[0], start[0])
-        # The word's upper half is the stride. An address outside the tensor must not reach it.
-        self.builder.salu("s_and_b32", words[1], start[1], 0xFFFF)
-        self.indices.into(words[2], size)
-        self.builder.move(words[3], self.target.buffer_flags)
-        return _Descriptor(words)
+        form = WideBufferDescriptor if self._isa.wide_descriptors else BufferDescriptor
+        return form(self.builder, self.indices, cast(Reg, pointer), size)
+
+    def async_source(self, pointer: Value, exists: Int) -> Buffer:
+        return AsyncSource(self.builder, self.indices, cast(Reg, pointer), exists)
+
+    def tile_source(self, pointer: Value, exists: Int) -> Buffer:
+        return TileSource(self.builder, self.indices, cast(Reg, pointer), exists)
+
+    def tile_shape(self, shape: TileShape) -> Reg:
+        words = new("s", len(shape.words), "tile shape")
+        for i, word in enumerate(shape.words):
+            self.indices.into(words[i], word)
+        return words
 
     def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
-        words = _words(buffer)
-        self.builder.salu("s_add_u32", words[0], words[0], self.indices.get(step))
-        self.builder.salu("s_addc_u32", words[1], words[1], 0)
-        self.indices.into(words[2], size)
+        cast(BufferDescriptor, buffer).advance(step, size)
 
     def return_to(self, buffer: Buffer, home: Buffer, test: Int) -> None:
-        self.indices.test(test)
-        for word, homes in ((_words(buffer)[i], _words(home)[i]) for i in (0, 1)):
-            self.builder.salu("s_cselect_b32", word, homes, word)
+        cast(BufferDescriptor, buffer).return_to(cast(BufferDescriptor, home), test)
 
     def registers(self, words: int, name: str = "") -> Reg:
         if words > isa.FILE_REGISTERS:  # no need to finish the kernel to know that it cannot fit
             raise OutOfRegistersError(
                 f"the {name} alone need {words} VGPRs, and {self.target.name} has "
-                f"{isa.FILE_REGISTERS}; use a smaller tile, or load through LDS"
+                f"{isa.FILE_REGISTERS} in a row; use a smaller tile, or load through LDS"
             )
         registers = new("v", words, name)
         self._writable.add(registers.var)
@@ -273,11 +276,42 @@ class AmdWave(Wave):
         suffix = " ".join(filter(None, ("offen", self._controls.load(caching).modifiers, "lds")))
         self.builder.emit(Inst(Kind.LOAD_TO_LDS, op, operands, defs, uses, suffix))
 
+    def async_load(
+        self,
+        address: Int,
+        source: Buffer,
+        offset: Int,
+        width: int,
+        region: Hashable,
+        caching: Caching,
+    ) -> None:
+        # An immediate would move both addresses.
+        in_lds, lanes = (self.builder.in_vgpr(self.indices.get(x)) for x in (address, offset))
+        operands, mask = (in_lds, lanes, _words(source)[:2]), _words(source)[2]
+        op, suffix = (
+            f"global_load_async_to_lds_b{8 * width}",
+            self._controls.load(caching).modifiers,
+        )
+        defs, uses = (self._region(region),), (*operands, mask)
+        self.builder.emit(Inst(Kind.ASYNC_LOAD, op, operands, defs, uses, suffix))
+
+    def tensor_load(
+        self, address: Int, source: Buffer, shape: Registers, region: Hashable, caching: Caching
+    ) -> None:
+        groups, (base, constant) = (_words(source), cast(Reg, shape)), expr.split_constant(address)
+        self.builder.salu("s_add_u32", groups[0][1], self.indices.get(base), constant)
+        defs, suffix = (self._region(region),), self._controls.load(caching).modifiers
+        self.builder.emit(
+            Inst(Kind.TENSOR_LOAD, "tensor_load_to_lds", groups, defs, groups, suffix)
+        )
+
     def lds_read(
         self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
         lanes, suffix = self._address(address, LDS_OFFSET_LIMIT)
-        op = isa.LDS_READS[width] + (f"_tr_b{transpose_bits}" if transpose_bits else "")
+        op = isa.LDS_READS[width]
+        if transpose_bits:
+            op = self._isa.transposing_read.format(width=8 * width, element=transpose_bits)
         data, uses = cast(Reg, into), (lanes, self._region(region))
         self.builder.emit(Inst(Kind.LDS, op, (data, lanes), (data,), uses, suffix, data))
 
@@ -337,9 +371,10 @@ class AmdWave(Wave):
         sources: tuple[Operand, ...] = (a, b, self._addend(cast(Operand, addend), result))
         if scales:
             (a_scale, a_byte), (b_scale, b_byte) = scales
-            selects = f"op_sel:[{a_byte % 2},{b_byte % 2},0]"
-            selects += f" op_sel_hi:[{a_byte // 2},{b_byte // 2},0]"
-            op, suffix = instruction.scaled, f"{selects} {suffix}"
+            op = instruction.scaled
+            if not instruction.takes_whole_scales:
+                selects = f"op_sel:[{a_byte % 2},{b_byte % 2},0]"
+                suffix = f"{selects} op_sel_hi:[{a_byte // 2},{b_byte // 2},0] {suffix}"
             sources += (cast(Reg, a_scale), cast(Reg, b_scale))
         uses = tuple([source for source in sources if isinstance(source, Reg)])
         self.builder.emit(
@@ -446,7 +481,7 @@ def _immediate(address: Int, limit: int) -> int:
 
 
 def _words(buffer: Buffer) -> Reg:
-    return cast(_Descriptor, buffer).words
+    return cast(BufferDescriptor, buffer).words
 
 
 def _whole_word(bytes_: Sequence[Field]) -> Reg | None:

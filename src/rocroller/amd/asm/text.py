@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from rocroller.amd.asm.allocate import Allocation
 from rocroller.amd.asm.isa import FAMILIES
-from rocroller.amd.asm.mir import NOT_ISSUED, Inst, Kind
+from rocroller.amd.asm.mir import FROM_MEMORY, NOT_ISSUED, Inst, Kind
 from rocroller.contract import Contract
 from rocroller.expr import ceil_div
 from rocroller.target import Target
 
 _COMMENT_COLUMN = 72
-_ANNOTATED = frozenset({Kind.LOAD, Kind.LOAD_TO_LDS, Kind.LDS, Kind.BARRIER, Kind.MATRIX})
+_ANNOTATED = FROM_MEMORY | {Kind.LDS, Kind.BARRIER, Kind.MATRIX}
 _TYPE_NAMES = {"pointer": "void*", "u32": "uint", "i32": "int", "f32": "float", "f64": "double"}
 _EXTRA_SGPRS = 6  # VCC, XNACK_MASK and FLAT_SCRATCH
 _KEEP_DENORMALS = 3

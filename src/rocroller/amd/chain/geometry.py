@@ -67,12 +67,17 @@ class ChainGeometry:
         return self.run * self.k_groups
 
     @property
+    def own_run(self) -> int:
+        """Of those, the neighbours whose scores one lane holds."""
+        return self.step // self.groups
+
+    @property
     def reads_transposed(self) -> bool:
         return 8 * ELEMENT_BYTES in self.target.transposing_read_bits
 
     @property
     def least_trip(self) -> int:
-        return max(self.instruction.size, RUN * self.groups)
+        return max(self.instruction.size, self.step)
 
     @property
     def least_rows(self) -> int:
@@ -105,7 +110,7 @@ class ChainGeometry:
         digits = {
             depth.axis: (Digit(REGISTER, self.run), Digit(LANE, self.k_groups, size), steps),
             across.axis: self._results(across.extent, run, self.column_waves),
-            along.axis: self._results(along.extent, RUN, 1),
+            along.axis: self._results(along.extent, self.own_run, 1),
         }
         return Layout(digits | self.over_rows(Digit(LANE, size), Digit(REGISTER, self.row_tiles)))
 

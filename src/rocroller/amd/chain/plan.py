@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rocroller.amd.chain.geometry import ChainGeometry
 from rocroller.amd.chain.results import can_regroup, regrouping_bytes
 from rocroller.amd.chain.tiles import LEAST_PAGE, StreamTile
-from rocroller.amd.fit import MAX_LANE_RESULTS, MAX_THREADS, candidates
+from rocroller.amd.fit import MAX_THREADS, candidates, most_lane_results
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.wave import LDS_OFFSET_LIMIT
 from rocroller.command.product import ProductTypes
@@ -102,6 +102,8 @@ def _check_fields(solution: Solution, target: Target) -> None:
         raise Error(f"chained dots take a power of two of waves, with up to {MAX_THREADS} threads")
     if "registers" in paths:
         raise Error('chained dots stream through LDS; use the load path "lds" or "direct"')
+    if "tensor" in paths:
+        raise Error('chained dots make no tensor loads; use the load path "lds"')
     if solution.stages > 2:
         raise Error("chained dots keep one or two tiles in LDS; use stages=1 or 2")
     if solution.ping_pong and (waves != 8 or solution.stages != 2):
@@ -144,10 +146,11 @@ def _check_tile(geometry: ChainGeometry) -> None:
     except ValueError:
         raise Error(f"the tile's {axes} cut across its waves; use powers of two") from None
     results = geometry.row_tiles * layout.held([trip.axis]), layout.held([chain.values.across.axis])
-    if (words := results[0] + geometry.row_tiles * results[1]) > MAX_LANE_RESULTS:
+    most = most_lane_results(geometry.target)
+    if (words := results[0] + geometry.row_tiles * results[1]) > most:
         raise Error(
             f"the tile needs {words} registers for its sums, over the limit of "
-            f"{MAX_LANE_RESULTS}; use more waves or a smaller tile"
+            f"{most}; use more waves or a smaller tile"
         )
 
 
@@ -163,7 +166,7 @@ def _check_stream(tile: StreamTile) -> None:
     if tile.is_direct:
         if ACCESS_BYTES not in target.direct_load_bytes:
             raise UnsupportedError(
-                f'{target.name} has no wide loads that write LDS; use the load path "lds"'
+                f'{target.name} has no wide buffer loads that write LDS; use the load path "lds"'
             )
         if (
             tensor.dtype is not dtype

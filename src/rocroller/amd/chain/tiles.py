@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocroller.amd.chain.geometry import ELEMENT_BYTES, RUN, ChainGeometry
-from rocroller.amd.geometry import ACCESS_BYTES, TRANSPOSE_LANES, transposed_run
+from rocroller.amd.geometry import ACCESS_BYTES
+from rocroller.amd.transposes import addressed, transposed_run
 from rocroller.expr import Int, ceil_div, divisor
 from rocroller.layout import LANE, REGISTER, Digit, Layout, SharedLayout
 from rocroller.program.chains import Stream
 
 PANEL_BYTES = 128  # also what LDS writes in one cycle, on every chip
 LEAST_PAGE = 16
-_TRANSPOSED_RUN = transposed_run(8 * ELEMENT_BYTES)
 
 Origin = Callable[[Any, Any], tuple[Any, Any]]  # a wave's lane's first line and byte
 
@@ -153,16 +153,11 @@ class StreamTile:
 
     def reader(self, wave: Any, lane: Any) -> tuple[Any, Any]:
         geometry, size = self.geometry, self.geometry.instruction.size
-        row, k = (
-            geometry.instruction.row_of_a(lane),
-            lane // size % geometry.k_groups * geometry.run,
-        )
+        row, group = geometry.instruction.row_of_a(lane), lane // size % geometry.k_groups
         if not self.is_read_transposed:
-            return geometry.line(self.tile_axis, wave, row), k * ELEMENT_BYTES
-        # The lanes address a block line by line, and receive it column by column.
-        per_line = TRANSPOSE_LANES // _TRANSPOSED_RUN
-        row = row // TRANSPOSE_LANES * TRANSPOSE_LANES + lane % per_line * _TRANSPOSED_RUN
-        position = k + lane % TRANSPOSE_LANES // per_line
+            return geometry.line(self.tile_axis, wave, row), group * geometry.run * ELEMENT_BYTES
+        row, group, line = addressed(geometry.target, 8 * ELEMENT_BYTES, lane, row, group)
+        position = group * geometry.run + line
         return self.in_lds(position, geometry.line(self.tile_axis, wave, row))
 
     @property
@@ -187,7 +182,9 @@ class StreamTile:
         """The reads that fill one fragment, in order."""
         geometry = self.geometry
         start = geometry.tile_start(self.tile_axis, tile)
-        length = _TRANSPOSED_RUN if self.is_read_transposed else RUN
+        length = (
+            transposed_run(geometry.target, 8 * ELEMENT_BYTES) if self.is_read_transposed else RUN
+        )
         ks = range(step * geometry.step, step * geometry.step + geometry.run, length)
         places = (self.in_lds(k, start) if self.is_summed else self.in_lds(start, k) for k in ks)
         return [PanelAccess(*place, length * ELEMENT_BYTES) for place in places]

@@ -231,7 +231,8 @@ class ChainLoop:
         def take(run: Run, weights: Elements) -> None:
             rows, register = geometry.register(run.start, geometry.chain.loop.span.axis)
             own = packed(self._wave, geometry.chain.dtype, weights)
-            operands[register // RUN, rows] = own if geometry.run == RUN else self._whole(own)
+            is_whole = geometry.run == geometry.own_run
+            operands[register // geometry.own_run, rows] = own if is_whole else self._whole(own)
 
         own = self._elements(scores, link.scores, self._plan.keys)
         self.state.fade(self.state.weigh(trip, link, own, take))

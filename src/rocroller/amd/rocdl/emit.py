@@ -18,7 +18,18 @@ from rocroller.amd.caching import CACHE_CONTROLS, Caching
 from rocroller.amd.rocdl import lanes, matrix
 from rocroller.amd.rocdl.arithmetic import RocdlAlu
 from rocroller.amd.rocdl.function import STACK, Cells, Function, Words, vector
-from rocroller.amd.wave import Buffer, Field, Registers, Value, Wave, words_for
+from rocroller.amd.wave import (
+    ADDRESS_BITS,
+    NO_LDS_ADDRESS,
+    TILE_TYPE,
+    Buffer,
+    Field,
+    Registers,
+    TileShape,
+    Value,
+    Wave,
+    words_for,
+)
 from rocroller.contract import Argument, Contract
 from rocroller.dtypes import DType
 from rocroller.expr import Expr, Int
@@ -31,6 +42,8 @@ _COUNTING = 'syncscope("agent") monotonic {rocdl.no_fine_grained_memory, rocdl.n
 _LOADS_STAY_BEHIND = 'llvm.fence syncscope("wavefront") acquire'  # binds LLVM, and makes no code
 _UNIT_SCALE = 0  # with this for both scales LLVM takes the form without any
 _AWAIT_LOADS = "rocdl.s.waitcnt 3952"  # vmcnt(0), on the chips whose loads can write LDS
+_COPY_COUNTERS = {"async_loads": "asynccnt", "tensor_loads": "tensorcnt"}  # LLVM awaits neither
+_GFX12 = ("rdna4", "gfx125x")
 _EXPANDED = {"div": 10, "sqrt": 10}  # about so many instructions each
 _LDS_ATTRIBUTES = "{addr_space = 3 : i32, alignment = 256}"
 _MODULE = """\
@@ -153,9 +166,12 @@ class RocdlWave(Wave):
     def barrier(self, regions: Sequence[Hashable]) -> None:
         if self._at_loop_top and self._top_barrier is None:
             # LLVM drops the barrier's own wait if no LDS write is under way on the first trip.
-            wait = "s_wait_dscnt 0" if self.target.family == "rdna4" else "s_waitcnt lgkmcnt(0)"
+            wait = "s_wait_dscnt 0" if self.target.family in _GFX12 else "s_waitcnt lgkmcnt(0)"
             self._f.do(f'llvm.inline_asm has_side_effects "{wait}", "~{{memory}}" : () -> ()')
             self._top_barrier = self._f.position()
+        for trait, counter in _COPY_COUNTERS.items():
+            if trait in self.target.traits:
+                self._f.do(f"rocdl.s.wait.{counter} 0")
         self._f.do("rocdl.barrier")
 
     def order_lanes(self) -> None:
@@ -259,15 +275,54 @@ class RocdlWave(Wave):
             f"rocdl.raw.ptr.buffer.load.lds {places}, {sizes}, {self._controls.load(caching).bits}"
         )
 
+    def async_source(self, pointer: Value, exists: Int) -> Buffer:
+        return self.buffer(pointer, exists)
+
+    def async_load(
+        self,
+        address: Int,
+        source: Buffer,
+        offset: Int,
+        width: int,
+        region: Hashable,
+        caching: Caching,
+    ) -> None:
+        f, own = self._f, cast(_Buffer, source)
+        in_lds = self._in_lds(expr.select(expr.symbol(own.size), address, NO_LDS_ADDRESS))
+        start = cast(str, self.offset(self._address(own), offset, 1))
+        places = f"{f.cast('inttoptr', start, 'i64', _GLOBAL)}, {in_lds}"
+        op, control = f"global.load.async.to.lds.b{8 * width}", self._controls.load(caching).bits
+        f.do(f"rocdl.{op} {places}, 0, {control} : {_GLOBAL}, {_LDS}")
+
+    def tile_source(self, pointer: Value, exists: Int) -> Buffer:
+        return self.buffer(pointer, exists)
+
+    def tile_shape(self, shape: TileShape) -> Registers:
+        return Words(tuple(map(self._index, shape.words)))
+
+    def tensor_load(
+        self, address: Int, source: Buffer, shape: Registers, region: Hashable, caching: Caching
+    ) -> None:
+        f, own, integer = self._f, cast(_Buffer, source), self._arithmetic.integer
+        low, high = f.split(self._address(own), "i64", 2).names
+        high = integer("and", False, high, f.constant(2 ** (ADDRESS_BITS - 32) - 1))
+        high = integer("or", False, high, f.constant(TILE_TYPE))
+        in_lds = f.cast("ptrtoint", self._in_lds(address), _LDS, "i32")
+        first = Words((f.fetch(own.size, "i32"), in_lds, low, high))
+        groups = [f.fetch(first, vector(4)), f.fetch(shape, vector(8))]
+        groups += [f.at_entry(f"llvm.mlir.zero : {vector(words)}") for words in (4, 4, 8)]
+        control = self._controls.load(caching).bits
+        f.do(f"rocdl.tensor.load.to.lds {', '.join(groups)}, {control} : {vector(4)}, {vector(8)}")
+
     def lds_read(
         self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
         self._at_loop_top = False
         pointer, type_ = self._in_lds(address), _bytes(width)
-        if transpose_bits == 16:
-            op, type_ = f"rocdl.ds.read.tr16.b64 {pointer}", "vector<4xi16>"
-        elif transpose_bits:
-            op = f"rocdl.ds.read.tr{transpose_bits}.b{8 * width} {pointer}"
+        if transpose_bits:
+            verb = "load" if "paired_transposes" in self.target.traits else "read"
+            op = f"rocdl.ds.{verb}.tr{transpose_bits}.b{8 * width} {pointer}"
+            type_ = vector(width // 2, "i16") if transpose_bits == 16 else type_
         else:
             op = f"llvm.load {pointer} {_aligned(width)}"
         value = self._f.let(f"{op} : {_LDS} -> {type_}")
@@ -329,7 +384,10 @@ class RocdlWave(Wave):
             matrix.register_type(instruction, dtype, len(registers))
             for dtype, registers in zip(dtypes, (*operands, into), strict=True)
         ]
-        picks = [(f.fetch(word, "i32"), byte) for word, byte in scales or [(_UNIT_SCALE, 0)] * 2]
+        scale_type = matrix.scale_type(instruction)
+        picks = [
+            (f.fetch(word, scale_type), byte) for word, byte in scales or [(_UNIT_SCALE, 0)] * 2
+        ]
         values = [f.fetch(its, type_) for its, type_ in zip(operands, types, strict=False)]
         zero = f"llvm.mlir.zero : {types[2]}"
         values.append(f.at_entry(zero) if isinstance(addend, int) else f.fetch(addend, types[2]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from rocroller.amd.rocdl.arithmetic import type_name
@@ -59,8 +60,12 @@ def register_type(instruction: MatrixInstruction, dtype: DType, words: int) -> s
         return "i64" if words == 2 and not is_wmma else vector(words)
     if dtype is xf32:
         return vector(words, type_name(f32))
-    as_integers = dtype is bf16 and (is_wmma or words < 4)
+    as_integers = dtype is bf16 and (instruction.k == 16 if is_wmma else words < 4)
     return vector(words * 32 // dtype.bits, "i16" if as_integers else type_name(dtype))
+
+
+def scale_type(instruction: MatrixInstruction) -> str:
+    return "i64" if "_scale16_" in instruction.scaled else "i32"
 
 
 def operation(
@@ -75,13 +80,24 @@ def operation(
     sizes = "x".join(map(str, instruction.shape))
     shape, operands = f"{result}.{sizes}", ", ".join(values)
     kind = instruction.mnemonic.partition(sizes)[2].lstrip("_")  # such as "f16" or "fp8_bf8"
+    if instruction.takes_whole_scales:
+        name, type_ = instruction.scaled.split("_")[2], scale_type(instruction)
+        options = [f"fmtA = {_FORMATS[a]}", f"fmtB = {_FORMATS[b]}", "modC = none"]
+        for side in "AB":
+            named = re.search(rf"{side.lower()}_scale_fmt:\w+_(\w+)", instruction.modifiers)
+            format_ = named[1].lower() if named else "e8"
+            options += [f"scale{side}Type = row0", f"fmtScale{side} = {format_}"]
+        call = f"wmma.{name}.{shape}.f8f6f4 {operands}, {', '.join(word for word, _ in scales)}"
+        signature = f"({', '.join(types)}, {type_}, {type_}) -> {types[2]}"
+        return f"rocdl.{call}, {', '.join(options)} : {signature}"
     if instruction.scaled:
         picks = ", ".join(f"{byte}, {word}" for word, byte in scales)
         call = f"mfma.scale.{shape}.f8f6f4 {operands}, {_FORMATS[a]}, {_FORMATS[b]}, {picks}"
         return f"rocdl.{call} : ({', '.join(types)}, i32, i32) -> {types[2]}"
     if "wmma" in instruction.mnemonic:
         signs = " {signA = true, signB = true, clamp = false}" if a is i8 else ""
-        call = f"wmma.{shape}.{kind} {operands}{signs}"
+        has_modifier = a is not i8 and instruction.k != 16  # as gfx1250's float ones do
+        call = f"wmma.{shape}.{kind} {operands}{', modC = none' * has_modifier}{signs}"
     else:
         ending = _MFMA_ENDINGS.get((a.name, words), "." + kind.replace("_", "."))
         call = f"mfma.{shape}{ending} {operands}, 0, 0, none"

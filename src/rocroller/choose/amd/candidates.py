@@ -12,7 +12,7 @@ from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import LINE_BYTES, OperandPath, Request
 from rocroller.choose.amd.resources import Resources, vector_registers
 from rocroller.choose.amd.schedules import Schedules, most_tiles_m, schedules_of, swizzle_group
-from rocroller.solution.solution import Solution
+from rocroller.solution.solution import STRAIGHT_TO_LDS, Solution
 
 _MOST_VECTOR_REGISTERS = 48
 _READ_ONCE = 1.1  # sharers: a few groups may need a second tile
@@ -78,7 +78,7 @@ class Candidates(Columns):
             **paths,
             **{x.streaming_field: bool(self.streams(x)[row]) for x in data},
             "stages": int(designs.stages[row]) if uses_lds else 1,
-            "prefetch": int(designs.prefetch[row]) if used != {"direct"} else 0,
+            "prefetch": int(designs.prefetch[row]) if used - {*STRAIGHT_TO_LDS} else 0,
             "lds_prefetch": int(designs.lds_prefetch[row]) if uses_lds else 0,
             "scale_tiles": scale_tiles if self.schedules.k_tiles[row] > scale_tiles else 1,
             "interleave": True,

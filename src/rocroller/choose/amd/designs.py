@@ -11,9 +11,9 @@ import numpy as np
 
 from rocroller.amd.fit import (
     LEAST_DEQUANTISED,
-    MAX_LANE_RESULTS,
     MAX_THREADS,
     lane_groups,
+    most_lane_results,
     takes_whole_blocks,
 )
 from rocroller.choose.amd.columns import Column, Columns
@@ -115,7 +115,7 @@ def every_tile(request: Request) -> Tiles:
     words = tiles.area * request.instructions[0].accumulator.bits // 32
     if request.types.scaled_depth:  # vector instructions add to them, and do not reach AGPRs
         words = words * 2
-    keep = words <= MAX_LANE_RESULTS * WORKGROUP_SIMDS * request.target.wave_size
+    keep = words <= most_lane_results(request.target) * WORKGROUP_SIMDS * request.target.wave_size
     divides = [(tiles.m % (16 * m) == 0) & (tiles.n % (16 * n) == 0) for m, n in _GRIDS_OF_FOUR]
     keep &= np.any(divides, axis=0) | (tiles.area <= _MOST_PARTIAL_SUMS // 4)  # or along k
     keep &= tiles.n % request.command.longest_block == 0
@@ -266,7 +266,9 @@ def _stored_together(request: Request, instruction: MatrixInstruction) -> int:
 def _suits(request: Request, shapes: Divisions, instruction: MatrixInstruction) -> Column:
     """Whether each wave gets whole instructions and shuffled blocks, and can hold its results."""
     lanes = shapes.waves_m * shapes.waves_n * request.target.wave_size
-    keep = shapes.area * instruction.accumulator.bits <= 32 * MAX_LANE_RESULTS * lanes
+    keep = (
+        shapes.area * instruction.accumulator.bits <= 32 * most_lane_results(request.target) * lanes
+    )
     keep &= lanes * shapes.k_waves <= MAX_THREADS
     keep &= shapes.n % (shapes.waves_n * _stored_together(request, instruction)) == 0
     k_step = instruction.k

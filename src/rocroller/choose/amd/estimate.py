@@ -23,6 +23,7 @@ from rocroller.choose.amd.constants import Constants
 from rocroller.choose.amd.request import LINE_BYTES, OperandPath, Request
 from rocroller.choose.amd.resources import VGPRS, store_run
 from rocroller.choose.amd.schedules import compute_units
+from rocroller.solution.solution import STRAIGHT_TO_LDS
 
 _L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up of 16 rows' lines
 _L1_LINES = 256
@@ -118,7 +119,7 @@ def _k_tile(
 
     matrix = instructions.multiplies * designs.instruction.cycles * designs.waves_per_simd
     # A buffer that is filled as soon as it is free needs a barrier of its own for that.
-    is_direct = any(x.path == "direct" for x in request.operands)
+    is_direct = any(x.path in STRAIGHT_TO_LDS for x in request.operands)
     barriers = _where(uses_lds, 1 + _where(designs.stages <= 1 + is_direct, c.second_barrier))
     pipe = matrix + barriers * c.barrier / concurrent
     issue = c.issue * instructions.k_tile + c.arithmetic_stall * resources.arithmetic

@@ -25,6 +25,7 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 SHORTLIST = 12  # tiles that get real designs
+_GFX12 = ("rdna4", "gfx125x")
 _EVEN_WEIGHT = 0.75  # of the time with equal groups, beside that with random ones
 
 
@@ -93,9 +94,9 @@ def _usable(request: Request, designs: Designs, resources: Resources) -> Column:
         nearest = np.lexsort((registers, resources.lds > request.target.lds_bytes))[0]
         return np.arange(len(fits)) == nearest
     # The timing model lets other workgroups hide a single buffer's second barrier almost wholly.
-    # Nothing measured on RDNA4 bears that out, so there two buffers come first.
+    # Nothing measured on gfx12 bears that out, so there two buffers come first.
     double_buffered = fits & ((designs.stages > 1) | (resources.lds_traffic == 0))
-    if request.target.family == "rdna4" and (double_buffered & (resources.lds_traffic > 0)).any():
+    if request.target.family in _GFX12 and (double_buffered & (resources.lds_traffic > 0)).any():
         fits = double_buffered
     as_asked = fits & (resources.scale_tiles == request.fixed.get("scale_tiles", 0))
     return as_asked if as_asked.any() else fits

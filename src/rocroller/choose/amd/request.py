@@ -11,7 +11,7 @@ import numpy as np
 
 from rocroller.amd.asm.select import AmdWave
 from rocroller.amd.dequantise import Dequantiser, Stored
-from rocroller.amd.fit import candidates, path_field
+from rocroller.amd.fit import candidates, load_paths, path_field
 from rocroller.amd.wave import Field, bytes_of
 from rocroller.choose.amd.columns import Column
 from rocroller.choose.groups import GroupSizes
@@ -85,7 +85,8 @@ class Request:
             self.sizes |= {"b": used, "m": groups.rows / used}
         self.types = command.product.types
         offered = candidates(self.types, target)  # the fastest first
-        self.operands = tuple(_operands(command.product, target, fixed))
+        is_gathered = bool(command.groups and command.groups.rows)
+        self.operands = tuple(_operands(command.product, target, fixed, is_gathered))
         self.widest_bits = max(operand.bits for operand in self.operands)
         self.dequantises = any(operand.dequantising for operand in self.operands)
         self.instructions = [i for i in offered if i.shape == fixed.get("instruction")] or offered
@@ -143,12 +144,16 @@ class Request:
         return bool(self.fixed.get("persistent")) or self.fixed.get("stream_k", "None") != "None"
 
 
-def _operands(product: Product, target: Target, fixed: Mapping[str, Any]) -> Iterator[OperandPath]:
+def _operands(
+    product: Product, target: Target, fixed: Mapping[str, Any], is_gathered: bool
+) -> Iterator[OperandPath]:
     for side, (axis, operand) in enumerate(zip("mn", (product.a, product.b), strict=True)):
         data, field, cost = operand.tensor, path_field("data", side), 0.0
         padded = data.unit != "k" and data.dtype.bits == 6
         whole = data.blocking or data.align == 16
         path = "direct" if 16 in target.direct_load_bytes and whole and not padded else "lds"
+        is_plain = whole and not (padded or data.blocking or (is_gathered and axis == "m"))
+        path = "tensor" if is_plain and "tensor" in load_paths(target) else path
         if dtype := bf16 if lacks_mx(product.types, target) else product.dequantised(operand):
             scale, zero = (x.dtype if x else None for x in (operand.scale, operand.zero))
             cost = _dequantising(target, data.dtype, dtype, scale, zero)

@@ -16,6 +16,7 @@ from rocroller.choose.amd.columns import Column, Columns
 from rocroller.choose.amd.designs import Designs
 from rocroller.choose.amd.request import OperandPath, Request
 from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WORD
+from rocroller.solution.solution import STRAIGHT_TO_LDS
 
 VGPRS = 256
 _SPARE_REGISTERS = 14
@@ -26,6 +27,8 @@ _NARROW_LOADS = 36  # registers, at most, for the pieces of unaligned loads
 _DEQUANTISING, _PER_WEIGHT_TILE = 28, 5  # registers: for codes on their way, and for each scale
 _DEFERRED_SHARE, _MOST_DEFERRED = 0.75, 32  # the rest leave during the first K tiles anyway
 _LDS_ALIGNMENT = 256
+_LOST_IN_A_BANK = 16  # registers
+_LINE_PADDING = 16  # bytes, and twice that for a transposing read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +108,10 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         registers = vgprs + accumulators
         # Sums that are scaled stay in VGPRs, and then it is the fragments that move.
         in_agprs = total("fragments") if request.types.scaled_depth else accumulators
-        room = np.minimum(VGPRS, budget) - accumulators + np.where(has_agprs, in_agprs, 0)
+        room = np.minimum(target.vector_registers, budget) - accumulators
+        room = room + np.where(has_agprs, in_agprs, 0)
+        if target.vector_registers > VGPRS:  # a tuple lies in one bank, which leaves holes
+            room = room - _LOST_IN_A_BANK * ((np.minimum(registers, budget) - 1) // VGPRS)
     resident = np.minimum(budget // registers, target.lds_bytes // np.maximum(lds, 1))
     overlapping = _SPARE_REGISTERS + carried + narrow + epilogue
     if request.types.scaled_depth and target.accumulators == "unified":
@@ -282,11 +288,14 @@ def _use(
     in_lds = _in_lds(request, designs, operand, batch)
     tile_bytes = extent * designs.k * (operand.bits / 8)
     fills, buffer_bytes = _filling(request, layout, operand, tile_bytes)
+    if operand.path == "tensor":
+        padding = _LINE_PADDING * (2 * designs.k if operand.transposed else extent)
+        fills, buffer_bytes = np.ones_like(fills), tile_bytes + padding
 
     # Through LDS, a lane keeps its share of each tile that is not loaded there directly.
     staged_tiles = np.maximum(designs.prefetch, batch) if operand.path == "lds" else 0
     staged = staged_tiles * buffer_bytes / (4 * layout.threads)
-    ahead = designs.stages - 1 if operand.path == "direct" else designs.prefetch
+    ahead = designs.stages - 1 if operand.path in STRAIGHT_TO_LDS else designs.prefetch
     # With no LDS, it keeps the fragments of the tile in use and of those that are prefetched.
     loaded_tiles = np.where(designs.prefetch > 0, np.maximum(designs.prefetch, 2), 1)
     loads = 2 * layout.k_steps if operand.transposed else repeats
@@ -338,6 +347,9 @@ def _words(
         if rows == 1 and operand.axis == request.command.fast_axis:
             along_rows = along_rows * _lane_results(request, designs)
         return along_rows * np.ceil(steps * designs.instruction.k / depth)
+    if operand.is_scale and designs.instruction.takes_whole_scales:
+        scales = repeats * steps * designs.instruction.k / operand.block[1]
+        return scales if operand.transposed or operand.tensor.blocking else scales / 4
     if operand.is_scale and operand.tensor.blocking:
         words = np.ceil(repeats / 2) * np.ceil(steps / 2)
         return np.where(_divides(2, repeats), words, 2 * words)
@@ -382,7 +394,7 @@ def _filling(
     pitch: Column | int
     if operand.transposed and operand.bits == 6:
         width, pitch = 12, 16
-    elif operand.path == "direct" and 16 not in request.target.direct_load_bytes:
+    elif operand.path == "direct" and request.target.direct_load_bytes == (4,):
         width = pitch = 4
     else:
         lane_bytes = tile_bytes / layout.threads

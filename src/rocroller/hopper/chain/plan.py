@@ -177,8 +177,9 @@ class HopperChainPlan:
             )
         if keys % DEPTH or keys > _MOST_COLUMNS:
             raise Error(f"a trip cannot take {keys} keys; use a multiple of 16 up to 256")
-        if solution.load_a == "direct":
-            raise Error(f"load_a='direct' has no meaning on {name}; use 'lds' or 'registers'")
+        if solution.load_a not in ("lds", "registers"):
+            path = solution.load_a
+            raise Error(f"load_a={path!r} has no meaning on {name}; use 'lds' or 'registers'")
         if solution.workgroups and not self.draws_items:
             raise Error("workgroups needs persistent or split_k; set one, or leave it out")
         if solution.ping_pong and (self.consumers == 1 or not solution.interleave):

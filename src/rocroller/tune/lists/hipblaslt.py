@@ -29,7 +29,8 @@ _FACTOR_MODES = {"0": "none", "1": "one", "2": "vector"}
 _FACTOR_MODES |= {"false": "none", "true": "one", "s": "one", "v": "vector"}  # in older releases
 # The scales' type, and the elements along K that share one.
 _BLOCK_MODES = {"3": ("E8M0", 32), "4": ("E8M0", 16), "5": ("E4M3", 32), "6": ("E4M3", 16)}
-_SHUFFLED_MODE, _E5M3_MODES = "1001", ("7", "8")
+_BLOCK_MODES |= {"7": ("E5M3", 32), "8": ("E5M3", 16)}
+_SHUFFLED_MODE = "1001"
 _BLOCK_MODES[_SHUFFLED_MODE] = _BLOCK_MODES["3"]
 # The accumulator, and the type that the operands are first converted to.
 _COMPUTE_TYPES: dict[str, tuple[str, str | None]] = {
@@ -57,8 +58,6 @@ def _type_if_set(name: str) -> Rule:
 
 def _scale_mode(x: str) -> Rule:
     def rule(text: str) -> Values:
-        if text in _E5M3_MODES:
-            raise Refused("no kernel here takes E5M3 scales")
         mode = read.one_of(*_FACTOR_MODES, *_BLOCK_MODES)(text)
         if mode in _FACTOR_MODES:
             return {f"mode_{x}": _FACTOR_MODES[mode], f"scale_{x}": "None"}
