@@ -91,6 +91,7 @@ def test_generate(name, cache, arch, device):
     by_pytorch = eager(made.sequences[:, :-1], **again).logits[:, 5:]
     assert error(torch.stack(made.logits, 1), wanted) <= 1.25 * error(by_pytorch, wanted)
     assert 2 <= len(plans) <= 4
+    assert not plans.left
 
 
 def test_a_layer_of_llama_decodes_in_nine_launches(device):

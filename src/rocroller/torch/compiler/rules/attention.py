@@ -55,12 +55,19 @@ def kept_whole(
     if not is_plain or any(x.is_nested or x.dtype is torch.float64 for x in tensors):
         args = query, key, value, attn_mask, dropout_p, is_causal
         return scaled_dot_product_attention(*args, scale=scale, enable_gqa=enable_gqa)
-    for x in (query, key, value):
-        int(x.shape[-1])  # a kernel is made for one size of head, so this guards a symbolic one
+    _guard_sizes(query, key, value)
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         tensors = [x.to(dtype) if x.is_floating_point() else x for x in tensors]
     return _operator(*[*tensors, None][:4], is_causal, scale, enable_gqa)
+
+
+def _guard_sizes(q: Any, k: Any, v: Any) -> None:
+    """A kernel is for one size of head. And sizes that agree must have one symbol to be seen so."""
+    for x in (q, k, v):
+        int(x.shape[-1])
+    for first, second in ((q.shape[0], k.shape[0]), *zip(k.shape[:-1], v.shape, strict=False)):
+        bool(first == second)
 
 
 @rule("rocroller::attention", Locality.MEMORY)

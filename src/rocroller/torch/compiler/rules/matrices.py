@@ -57,6 +57,8 @@ def _multiply(call: OperatorCall, a: LazyTensor, b: LazyTensor) -> Compute:
 def _multiply_and_add(
     call: OperatorCall, c: LazyTensor, a: LazyTensor, b: LazyTensor, beta: Any = 1, alpha: Any = 1
 ) -> Compute:
+    if alpha == 0:
+        raise LeftToPyTorch("it ignores its product")
     product = _multiply(call, a, b)
 
     def compute(nest: Nest, at: Coordinates) -> Node:
