@@ -207,7 +207,9 @@ def test_a_product_with_float_c_and_fp8_d(arch, options):
 )
 def test_random_layouts_and_broadcasts(seed):
     rng = np.random.default_rng(seed)
-    chip = rng.choice([name for name, chip in CHIPS.items() if chip.has_matrix_unit and chip.is_amd])
+    chip = rng.choice(
+        [name for name, chip in CHIPS.items() if chip.has_matrix_unit and chip.is_amd]
+    )
 
     def scrambled(shape):
         order, pads = rng.permutation(len(shape)), rng.choice([0, 0, 3, 8], len(shape))

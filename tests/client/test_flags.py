@@ -54,10 +54,23 @@ def test_a_saved_tuned_kernel_takes_other_sizes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tuned.FLAGS)
+@pytest.mark.parametrize("name", [name for name in tuned.FLAGS if "gfx1250" not in name])
 @pytest.mark.parametrize("sizes", ["--M=512 --N=768 --K=512", "--M=301 --N=259 --K=133"])
 def test_tuned_kernels(name, sizes):
     assert gemm(tuned.FLAGS[name], sizes).correct
+
+
+@pytest.mark.slow
+def test_gfx1250_takes_tensor_loads_and_e5m3_scales_also_from_a_saved_solution():
+    flags = "--arch=gfx1250 --type_A=fp4 --type_B=fp4 --trans_A=T --trans_B=N --mac_k=128"
+    flags += " --scaleType_A=E5M3 --scaleType_B=E5M3 --scaleBlockSize=16"
+    flags += " --load_A=TDMToLDS --load_B=BufferToLDS"
+    assert gemm(flags, "--M=70 --N=50 --K=288").correct
+    assert gemm("example k.yaml", flags).code == 0
+    assert gemm("generate --config k.yaml --co k.co --asm k.s").code == 0
+    assembly = Path("k.s").read_text()
+    assert all(x in assembly for x in ("tensor_load_to_lds", "async_to_lds", "SCALE_FMT_E5M3"))
+    assert gemm("validate --load k.co --M=72 --N=48 --K=512").correct
 
 
 @pytest.mark.slow

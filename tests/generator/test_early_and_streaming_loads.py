@@ -11,7 +11,7 @@ import rocroller as rr
 
 # What LLVM makes of __builtin_nontemporal_load.
 HINTS = {"gfx908": "glc slc", "gfx90a": "glc slc", "gfx942": "nt", "gfx950": "nt"}
-HINTS |= {"gfx1100": "slc dlc", "gfx1200": "th:TH_LOAD_NT"}
+HINTS |= {"gfx1100": "slc dlc", "gfx1200": "th:TH_LOAD_NT", "gfx1250": "th:TH_LOAD_NT"}
 CHIPS = [
     chip if chip == "gfx950" else pytest.param(chip, marks=pytest.mark.slow)
     for chip in ONE_OF_EACH_FAMILY
@@ -34,7 +34,7 @@ def layer(x, w, row_scales, column_scales, bias):
 @pytest.mark.parametrize("path", ["lds", "direct", "registers"])
 def test_only_the_named_operand_has_the_hint(path, chip, backend):
     if path == "direct" and not rr.target.lookup(chip).direct_load_bytes:
-        pytest.skip("has no loads that write LDS")
+        pytest.skip("has no buffer loads that write LDS")
 
     def hinted(**hints):
         solution = rr.Solution(tile=(32, 64, 64), load_a=path, load_b=path, **hints)

@@ -188,7 +188,7 @@ def test_llvm_adds_nothing_to_a_layer(layer):
 
 
 @slow
-@pytest.mark.parametrize(("name", "most"), [("bf16", 1.6), ("mxfp4", 1.5)])
+@pytest.mark.parametrize(("name", "most"), [("bf16", 1.7), ("mxfp4", 1.5)])
 def test_a_tuned_loop_is_lean(name, most, monkeypatch):
     """Triton 3.9's loops have more, as the benchmark prints."""
     folder = Path(__file__).parents[2] / "benchmarks"

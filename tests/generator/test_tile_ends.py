@@ -20,6 +20,10 @@ OVERLAPPING = {"persistent": True, "overlap_tiles": True, "workgroups": 2}
 PIPELINE = {"tile": (96, 128, 16), "stages": 2, "prefetch": 1}
 
 
+def pipeline(chip):
+    return PIPELINE | ({"tile": (96, 128, 32)} if chip == "gfx1250" else {})
+
+
 def stores(text):
     return re.findall(r"buffer_store_(\w+)", text)
 
@@ -43,7 +47,7 @@ def test_more_arguments_than_sgprs_are_loaded_where_they_are_used():
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_overlapping_tiles_start_from_a_zero_c(chip):
-    case = Gemm(chip, (200, 70, 50), solution=PIPELINE | OVERLAPPING)
+    case = Gemm(chip, (200, 70, 50), solution=pipeline(chip) | OVERLAPPING)
     kernel = gemms.generate(case)
     gemms.check(case, kernel)
     assert len(re.findall(r"(v_mov_b32|v_accvgpr_write_b32) \w+, 0\n", kernel.assembly)) < 16
@@ -62,7 +66,7 @@ def test_deferred_stores_are_all_made_however_short_the_loop(output, chip, backe
     def product(x, w):
         return (x @ w.T).astype(getattr(rr, output))
 
-    solution = rr.Solution(**PIPELINE, **OVERLAPPING, deferred_stores=6, wide_stores=True)
+    solution = rr.Solution(**pipeline(chip), **OVERLAPPING, deferred_stores=6, wide_stores=True)
     shapes = whole_numbers(200, 8), whole_numbers(136, 8)
     kernel = rr.compile(product, *shapes, arch=chip, backend=backend, solution=solution)
     for k in (8, 48, 104):
@@ -97,7 +101,7 @@ def test_stores_are_deferred_only_to_a_next_tile():
 @pytest.mark.parametrize("chip", CHIPS)
 def test_lines_of_odd_length_are_stored_widely_up_to_their_ends(chip, backend):
     def case(n):
-        solution = PIPELINE | {"wide_stores": True}
+        solution = pipeline(chip) | {"wide_stores": True}
         return Gemm(chip, (20, n, 32), d="f16", output_unit="n", align=2, solution=solution)
 
     kernel = gemms.generate(case(77), backend)

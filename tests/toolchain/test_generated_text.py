@@ -17,7 +17,8 @@ from rocroller.target import chips
 from rocroller.toolchain import in_process, linker, llvm
 
 needs_library = pytest.mark.skipif(not in_process._library(), reason="needs LLVM's library")
-ARCHS = [target.name for target in chips().values() if target.is_amd]
+# gfx1250 is assembled by a process, since the library encodes some of it wrongly.
+ARCHS = [name for name, target in chips().items() if target.is_amd and name != "gfx1250"]
 ARCHS += ["gfx90a:xnack+", "gfx942:sramecc+:xnack+"]
 
 

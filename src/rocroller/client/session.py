@@ -165,6 +165,7 @@ class _Run:
         self._kernel, self._options, self._steps = kernel, options, steps
         self._device = _device(options)
         self._seconds: list[float] = []
+        self._time_label = ""
         self._verdict: Verdict | None = None
 
     def finish(self, nanoseconds: Mapping[str, int]) -> int:
@@ -229,6 +230,8 @@ class _Run:
                 self._kernel.code_object, launch.grid, launch.block, launch.args
             )
             self._seconds = [estimate.microseconds / 1e6]
+            caveat = "" if estimate.calibrated else ", uncalibrated"
+            self._time_label = f" (modelled, not measured{caveat})"
 
     def _list(self, findings: Sequence[emulator.Finding]) -> None:
         file = self._options["load"] or "kernel"
@@ -241,9 +244,8 @@ class _Run:
         if self._seconds:
             seconds = statistics.fmean(self._seconds)
             operations = 2 * math.prod(problem.sizes(self._options).values())
-            label = "" if isinstance(self._device, Gpu) else " (modelled, not measured)"
-            say(f"Average runtime (s): {seconds:g}{label}")
-            say(f"Average GFLOPS:      {operations / seconds / 1e9:g}{label}")
+            say(f"Average runtime (s): {seconds:g}{self._time_label}")
+            say(f"Average GFLOPS:      {operations / seconds / 1e9:g}{self._time_label}")
         if verdict := self._verdict:
             say(
                 f"Result: {'Correct' if verdict.correct else 'Incorrect'}\nRNorm: {verdict.rnorm:g}"

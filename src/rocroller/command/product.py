@@ -95,7 +95,7 @@ def scale_format(a: Sequence[Scaling], b: Sequence[Scaling]) -> ScaleFormat | No
     of_a, of_b = ({x.scale for x in side} for side in (a, b))
     are_alike = len(depths) == len(of_a) == len(of_b) == 1 and len((of_a | of_b) - {e8m0}) <= 1
     if are_alike and all(x.is_micro for x in (*a, *b)):
-        return ScaleFormat(*depths, *of_a, *of_b)
+        return ScaleFormat(depths.pop(), of_a.pop(), of_b.pop())
     return None
 
 

@@ -45,6 +45,13 @@ def check_types(program: Program, dots: DotLoop | None, target: Target) -> None:
                     f"{target.name} dequantises {tensor.name} ({tensor.dtype}) only if it is "
                     "packed along K; transpose it"
                 )
+        if not all(x.is_mx for x in dots.all_factors) and all(
+            x.dequantised for x in dots.all_factors
+        ):
+            raise UnsupportedError(
+                f"{target.name} takes blocks of 16 or E4M3 scales only on weights; make both "
+                "sides MX, or keep one in f16 or bf16"
+            )
         a, b, accumulator, _, scaled_depth, _ = dots.types
         accumulator = a.wide if scaled_depth else accumulator
         if not any({a, b} <= types and accumulator is wide for types, wide in _FAMILIES):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rocroller import logs, runtime
 from rocroller.choose.chooser import choose, shortlist
+from rocroller.emulator.timing.hardware import calibration
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
@@ -37,6 +38,8 @@ class Search:
             raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
         shape.check_sizes()  # or each candidate would be built to find it out
         self.timing = "measured" if self._gpu else "modelled"
+        if not self._gpu and not calibration(self._target.name).inputs:
+            logs.notice(f"the model of {self._target.name} is uncalibrated; tune on that GPU")
         self.key = key_of(self._command, self._target, self._sizes)
         self._chosen = choose(self._command, self._target, self._sizes, {})
 

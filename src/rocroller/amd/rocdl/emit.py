@@ -43,6 +43,7 @@ _LOADS_STAY_BEHIND = 'llvm.fence syncscope("wavefront") acquire'  # binds LLVM, 
 _UNIT_SCALE = 0  # with this for both scales LLVM takes the form without any
 _AWAIT_LOADS = "rocdl.s.waitcnt 3952"  # vmcnt(0), on the chips whose loads can write LDS
 _COPY_COUNTERS = {"async_loads": "asynccnt", "tensor_loads": "tensorcnt"}  # LLVM awaits neither
+_AFTER_WMMA = "\\n".join(["v_nop"] * 8)
 _GFX12 = ("rdna4", "gfx125x")
 _EXPANDED = {"div": 10, "sqrt": 10}  # about so many instructions each
 _LDS_ATTRIBUTES = "{addr_space = 3 : i32, alignment = 256}"
@@ -134,6 +135,10 @@ class RocdlWave(Wave):
             yield
         self._at_loop_top, self._top_barrier = False, None
         self._jump(self._tops.pop(), self._exits.pop())
+        if hot and self.target.family == "gfx125x":
+            # Across several branches, LLVM may leave a WMMA's result too little time.
+            self._f.do(f'llvm.inline_asm has_side_effects "{_AFTER_WMMA}", "" : () -> ()')
+            self._f.do("rocdl.sched.barrier none")
 
     def repeat_from_here(self) -> None:
         top = self._tops[-1] = self._f.label()
