@@ -1,6 +1,7 @@
 """Seeded random Programs give the same on the interpreter and on a chip."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from support import programs
@@ -19,8 +20,11 @@ def check(seeds, backend):
     for seed in seeds:
         make, chips = KINDS[seed % 3 // 2]
         case, program, solution = make(seed)
+        chip = chips[seed // 3 % len(chips)]
+        if chip == "gfx1250":  # its instructions are too deep for waves to share these K tiles
+            solution = replace(solution, k_waves=1)
         with suppress(OutOfRegistersError):
-            case.check(program, solution, chips[seed // 3 % len(chips)], backend)
+            case.check(program, solution, chip, backend)
             ran += 1
     assert ran >= 0.85 * len(seeds)
 
