@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Callable, Iterator
 
 import torch
@@ -64,6 +65,20 @@ class Meetings:
 def users_of(node: Node) -> list[Node]:
     """Without those that only ask for a size, or check a type."""
     return [user for user in node.users if user.op == "output" or _tensors(user)]
+
+
+def makes_a_view(node: Node) -> bool:
+    is_unsafe = node.target is torch.ops.aten._unsafe_view.default
+    return is_unsafe or getattr(node.target, "is_view", False)
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the graph gives it, or a view of it."""
+    return any(
+        user.op == "output"
+        or ((makes_a_view(user) or user.target is operator.getitem) and is_returned(user))
+        for user in node.users
+    )
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:

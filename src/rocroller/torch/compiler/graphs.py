@@ -13,17 +13,16 @@ from torch.utils import _pytree as pytree
 
 from rocroller import logs, settings
 from rocroller.api.defaults import choose_target
-from rocroller.errors import Error, InternalError
+from rocroller.errors import Error
 from rocroller.runtime.devices import runs
 from rocroller.torch.compiler.kernels import KernelSource, gpu_of
 from rocroller.torch.compiler.lowering import host_numbers, plan_of
 from rocroller.torch.compiler.mutations import is_copy_to_input
 from rocroller.torch.compiler.replays import Replays
 from rocroller.torch.compiler.running import Runner
-from rocroller.torch.compiler.sizes import evaluator
+from rocroller.torch.compiler.sizes import SYMBOLIC, evaluator
 from rocroller.torch.compiler.steps import GraphPlan, KernelStep
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from rocroller.torch.compiler.values import LeftToPyTorch, cause_of
 
 
 class CompiledGraph:
@@ -63,7 +62,7 @@ class CompiledGraph:
             traced = _traced_sizes(self._module.graph, examples, device)
             kernels = KernelSource(device, choose_target((), self._arch, gpu).arch, traced)
             runner = Runner(plan_of(self._module, kernels), kernels)
-        except Error as error:
+        except (Error, LeftToPyTorch) as error:
             _give_up(error)
             return None
         if logs.enabled("verbose"):
@@ -85,10 +84,8 @@ def summary(plan: GraphPlan) -> list[str]:
     ]
 
 
-def _give_up(error: Error) -> None:
-    if isinstance(error, InternalError):
-        raise error
-    logs.notice(f"torch.compile leaves a whole graph to PyTorch: {str(error).partition(';')[0]}")
+def _give_up(error: Exception) -> None:
+    logs.notice(f"torch.compile leaves a whole graph to PyTorch: {cause_of(error)}")
 
 
 def _examples(graph: torch.fx.Graph) -> Iterator[Any]:
@@ -105,9 +102,9 @@ def _traced_sizes(graph: torch.fx.Graph, examples: list[Any], device: torch.devi
         if schema and schema.is_mutable and not is_copy_to_input(node):
             raise Error(f"its {node.target} changes a tensor")
     given = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
-    numbers = [each.node for each in given if isinstance(each, _SYMBOLIC)]
+    numbers = [each.node for each in given if isinstance(each, SYMBOLIC)]
     known = {x._expr: x.hint for x in numbers if isinstance(x._expr, sympy.Symbol)}
-    needed = free_symbols([*tensors, *(x for x in examples if isinstance(x, _SYMBOLIC))])
+    needed = free_symbols([*tensors, *(x for x in examples if isinstance(x, SYMBOLIC))])
     if None in known.values() or not known.keys() >= set(needed):
         raise Error("it has sizes or numbers that depend on the data")
     known |= dict.fromkeys(host_numbers(graph).values(), 1.0)

@@ -9,12 +9,13 @@ import sympy
 import torch
 from torch.utils import _pytree as pytree
 
-from rocroller.torch.compiler.dominance import Locality, Meetings, users_of
+from rocroller.torch.compiler.dominance import Locality, Meetings, is_returned, makes_a_view
 from rocroller.torch.compiler.kernels import KernelSource
 from rocroller.torch.compiler.mutations import Mutations
 from rocroller.torch.compiler.rules import RULES, OperatorCall, OperatorRule
 from rocroller.torch.compiler.rules.matrices import fix_quantised_sizes
 from rocroller.torch.compiler.scheduling import scheduled
+from rocroller.torch.compiler.sizes import SYMBOLIC
 from rocroller.torch.compiler.steps import GraphPlan
 from rocroller.torch.compiler.storing import Storer
 from rocroller.torch.compiler.values import (
@@ -28,7 +29,6 @@ from rocroller.torch.compiler.values import (
 _aten = torch.ops.aten
 _CONVERT = torch.ops.prims.convert_element_type.default
 _WIDE_FLOATS = (torch.float32, torch.float64)
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WORTH_STORING = 2  # the cost from which on a tensor is stored, rather than computed twice
 _DEEPEST = 48  # operators in one expression
 
@@ -43,11 +43,7 @@ def host_numbers(graph: torch.fx.Graph) -> dict[torch.fx.Node, sympy.Symbol]:
     """Dynamo passes a Python float that may change as a tensor on the CPU. Each gets a symbol."""
 
     def is_number(x: Any) -> bool:
-        return isinstance(x, torch.Tensor) and (x.dtype, x.ndim, x.is_cpu) == (
-            torch.float64,
-            0,
-            True,
-        )
+        return isinstance(x, torch.Tensor) and x.dtype is torch.float64 and x.is_cpu and not x.ndim
 
     given = graph.find_nodes(op="placeholder")
     return {x: sympy.Symbol(f"number_{x.name}") for x in given if is_number(x.meta.get("val"))}
@@ -112,7 +108,7 @@ class _GraphLowering:
             for each in results:
                 each.stored, each.number = each.storage().whole, self._numbers.get(node)
             return
-        if isinstance(self._values[node], _SYMBOLIC) or _only_checks_types(node):
+        if isinstance(self._values[node], SYMBOLIC) or _only_checks_types(node):
             return
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         inputs = tensors_in((args, kwargs))
@@ -143,7 +139,7 @@ class _GraphLowering:
         if node.target not in RULES:
             raise LeftToPyTorch("no kernel computes it")
         rule = RULES[node.target]
-        takes_numbers = rule.locality == Locality.NEAR and not _makes_a_view(node)
+        takes_numbers = rule.locality == Locality.NEAR and not makes_a_view(node)
         takes_numbers &= all(each.dtype.is_floating_point for each in results)
         for each in (*(x for x in inputs if x.number is None or not takes_numbers), *results):
             if each.example.device != self._device:
@@ -164,11 +160,9 @@ class _GraphLowering:
         """Notes who else needs it, and stores it now if no later kernel could do so."""
         for product in self._epilogues.get(node, ()):
             product.epilogue.append(value)
-        if any(user.op == "output" for user in node.users) or _has_returned_view(node):
+        if is_returned(node):
             (value.base or value).is_result = True
-        computed = value
-        while computed.source and not (computed.in_memory or computed.is_result):
-            computed = computed.source
+        computed = value.underlying
         if self._meetings.diverges(node) and computed.cost >= _WORTH_STORING:
             computed.is_shared = True
         if node in self._epilogue_ends or computed.depth > _DEEPEST:
@@ -179,7 +173,7 @@ def _input(value: Any) -> Any:
     if isinstance(value, LazyTensor):
         assert value.stored
         return value.stored.storage
-    return value.node._expr if isinstance(value, _SYMBOLIC) else None
+    return value.node._expr if isinstance(value, SYMBOLIC) else None
 
 
 def _locality_of(node: torch.fx.Node) -> Locality:
@@ -195,23 +189,12 @@ def _only_checks_types(node: torch.fx.Node) -> bool:
 
 def _is_view_of(result: LazyTensor, inputs: list[LazyTensor]) -> bool:
     """Whether strides alone say which of its first input's elements it has."""
-    if not inputs or not _makes_a_view(result.origin):
+    if not inputs or not makes_a_view(result.origin):
         return False
     own, source = result.example, inputs[0].example
     same_kind = all(getattr(own, x)() == getattr(source, x)() for x in ("is_conj", "is_neg"))
     same_memory = own.untyped_storage()._cdata == source.untyped_storage()._cdata
     return same_kind and same_memory and own.dtype == source.dtype
-
-
-def _makes_a_view(node: torch.fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is _aten._unsafe_view.default
-
-
-def _has_returned_view(node: torch.fx.Node) -> bool:
-    views = [user for user in users_of(node) if _makes_a_view(user)]
-    return any(x.op == "output" for view in views for x in view.users) or any(
-        map(_has_returned_view, views)
-    )
 
 
 def _weigh(result: LazyTensor, inputs: list[LazyTensor], rule: OperatorRule) -> None:

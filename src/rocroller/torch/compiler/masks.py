@@ -114,7 +114,8 @@ def _limit(test: Node, at: Coordinates, sign: int) -> _Sum | None:
     if test.op not in ("lt", "le") or test.args[0].dtype is not i64:
         return None
     small, large = test.args[:: -1 if is_negated else 1]
-    index, counts = at[3] * sign + at[2] * -sign + -int((test.op == "lt") != is_negated), Counter()  # type: ignore[var-annotated]
+    is_strict = (test.op == "lt") != is_negated
+    index, counts = at[3] * sign + at[2] * -sign + -int(is_strict), Counter[Node]()
     for term, factor in (*_terms(large, 1), *_terms(small, -1)):
         if term.op == "position":
             index += term.source * factor

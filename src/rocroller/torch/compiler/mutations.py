@@ -11,7 +11,7 @@ import torch
 
 from rocroller.command import Node
 from rocroller.command.node import in_order
-from rocroller.torch.compiler.dominance import users_of
+from rocroller.torch.compiler.dominance import is_returned, users_of
 from rocroller.torch.compiler.nests import Nest
 from rocroller.torch.compiler.sizes import dense_strides
 from rocroller.torch.compiler.steps import TorchStep
@@ -46,7 +46,7 @@ class Mutations:
         """The input that an operator may update where it lies, since nothing needs it as it was."""
         for copy, (target, source) in self.copies.items():
             is_its_own = (target, source) == (update.args[0], update)
-            if is_its_own and {*users_of(target)} <= {copy, update} and not _is_returned(update):
+            if is_its_own and {*users_of(target)} <= {copy, update} and not is_returned(update):
                 return self._storer.values[target].stored
         return None
 
@@ -89,8 +89,3 @@ class Mutations:
 
 def is_copy_to_input(node: torch.fx.Node) -> bool:
     return node.target is _COPY and getattr(node.args[0], "op", "") == "placeholder"
-
-
-def _is_returned(node: torch.fx.Node) -> bool:
-    views = (user for user in node.users if getattr(user.target, "is_view", False))
-    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))

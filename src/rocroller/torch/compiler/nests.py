@@ -27,6 +27,7 @@ from rocroller.torch.compiler.values import (
     Reduced,
     StoreFirst,
     broadcast,
+    cause_of,
     element_type,
 )
 
@@ -84,7 +85,7 @@ class Nest:
             try:
                 result = value.compute(self, key[1])
             except (LeftToPyTorch, Error) as refusal:  # the latter for a type that a function lacks
-                raise StoreFirst(value, str(refusal).partition(";")[0]) from None
+                raise StoreFirst(value, cause_of(refusal)) from None
             except NotLinear:
                 raise StoreFirst(value, "its positions are not linear") from None
             is_rounded = self._rounds_each_result or dtype.kind != "float"

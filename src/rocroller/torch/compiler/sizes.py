@@ -15,14 +15,17 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 Size: TypeAlias = Any
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _TYPICAL = 1000  # stands for a symbol where only the order of sizes counts
 _remembered = lru_cache(maxsize=4096)
 
 
 def size_of(number: Any) -> Size:
-    """Of an int or a SymInt."""
-    return tidy(number.node.expr) if isinstance(number, torch.SymInt) else number
+    """What a symbolic number stands for. Anything else is left as it is."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    return tidy(number.node.expr) if isinstance(number, torch.SymInt) else number.node.expr
 
 
 def tidy(size: Size) -> Size:

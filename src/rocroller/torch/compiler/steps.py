@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from rocroller.command import AnyCommand, Node, Scalar, Tensor, node
-from rocroller.command.tensor import ALIGNMENTS, TABLE, axis_of
+from rocroller.command.tensor import ALIGNMENTS, axis_of
 from rocroller.dtypes import DType
 from rocroller.torch.compiler.sizes import Size, symbols_of, tidy, whole_factor
 from rocroller.torch.compiler.values import Strided, TensorStorage
@@ -217,8 +217,5 @@ class StepBuilder:
 
     def finish(self, command: AnyCommand, operators: Iterable[str]) -> KernelStep:
         tensors = {tensor.name: self._bound[tensor.name] for tensor in command.tensors}
-        sizes = {
-            name: x for name, x in self.sizes.items() if name in command.sizes or name != TABLE
-        }
         named = list(dict.fromkeys(operators))
-        return KernelStep(command, sizes, tensors, self._scalars, self.positions, named)
+        return KernelStep(command, self.sizes, tensors, self._scalars, self.positions, named)

@@ -5,7 +5,6 @@ A kernel that cannot be stated names a tensor to store first. If that is its own
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from rocroller.command import Node
 from rocroller.command.node import in_order
-from rocroller.errors import Error, InternalError
+from rocroller.errors import Error
 from rocroller.torch.compiler import elements, nests
 from rocroller.torch.compiler.indexing import Coordinates, by_stride, weighted
 from rocroller.torch.compiler.kernels import KernelSource
@@ -32,11 +31,13 @@ from rocroller.torch.compiler.values import (
     StoreFirst,
     Strided,
     TensorStorage,
+    cause_of,
     element_type,
 )
 
 Stores: TypeAlias = Callable[[Nest], Sequence[tuple[Address, Node]]]
 Work: TypeAlias = Portion | KernelStep | TorchStep
+_SHOWN_AS = {"_to_copy": "", "call": "linear"}  # in the log, and in a kernel's name
 
 
 class Storer:
@@ -73,9 +74,9 @@ class Storer:
             value.stored = self._written(value, value.storage(), None)
         return self.store(value)
 
-    def copy(self, value: LazyTensor, strides: Sequence[Size] | None = None) -> Strided:
-        """In memory of its own, which is contiguous unless it has these `strides`."""
-        own = tuple(strides or dense_strides(value.shape))
+    def copy(self, value: LazyTensor) -> Strided:
+        """In contiguous memory of its own."""
+        own = dense_strides(value.shape)
         return self._written(value, TensorStorage(value.dtype, value.shape, own), None)
 
     def strided(self, value: LazyTensor) -> Strided:
@@ -92,9 +93,7 @@ class Storer:
 
     def store_source(self, value: LazyTensor) -> None:
         """Stores what it is a view or a copy of. Of more that nothing else needs, only its part."""
-        inner = value
-        while inner.source and not (inner.in_memory or inner.is_result):
-            inner = inner.source
+        inner = value.underlying
         is_needed = inner.in_memory or inner.is_shared or inner.is_result or inner.epilogue
         if is_needed or typical(inner.count) <= typical(value.count):
             self.store(inner)
@@ -131,10 +130,8 @@ class Storer:
     def launch(self, step: KernelStep) -> None:
         try:
             self.build(step)
-        except InternalError:
-            raise
         except Error as refusal:
-            raise LeftToPyTorch(str(refusal).partition(";")[0]) from None
+            raise LeftToPyTorch(cause_of(refusal)) from None
         self.work.append(step)
 
     def leave(self, node: torch.fx.Node, reason: str) -> None:
@@ -156,11 +153,7 @@ class Storer:
         self.work.append(TorchStep(node.target, args, kwargs, results, reason))
 
     def as_argument(self, value: Any) -> Any:
-        if isinstance(value, LazyTensor):
-            return self.as_in_pytorch(value)
-        return (
-            value.node.expr if isinstance(value, torch.SymFloat | torch.SymBool) else size_of(value)
-        )
+        return self.as_in_pytorch(value) if isinstance(value, LazyTensor) else size_of(value)
 
     def write(self, stores: Stores, root: LazyTensor | None = None, last: str = "") -> None:
         """Adds the kernels that do `stores`. `last` names an operator that is in no tensor."""
@@ -214,10 +207,8 @@ class Storer:
         try:
             self.build((product_step if products else step_of)([portion]))
             return portion
-        except InternalError:
-            raise
         except (Error, LeftToPyTorch) as refusal:
-            reason = str(refusal).partition(";")[0]
+            reason = cause_of(refusal)
             if products and (candidates := [x for x in products if x in inlined]):
                 raise _earlier_epilogue(candidates[-1], inlined, reason) from None
             if isinstance(refusal, RepeatedReduction):
@@ -236,11 +227,8 @@ def copying(value: LazyTensor, destination: Strided) -> Stores:
 
 
 def _name(value: LazyTensor) -> str:
-    target = value.origin.target
-    name = getattr(target, "__name__", "").partition(".")[0]
-    return (
-        "" if name == "_to_copy" or target is operator.getitem else name.replace("call", "linear")
-    )
+    name = getattr(value.origin.target, "__name__", "").partition(".")[0]
+    return _SHOWN_AS.get(name, name)
 
 
 def _earlier_epilogue(product: LazyTensor, inlined: list[LazyTensor], reason: str) -> StoreFirst:

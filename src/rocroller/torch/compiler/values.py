@@ -24,6 +24,7 @@ from rocroller.api.scaled import Scaled
 from rocroller.command import Node
 from rocroller.command.node import node
 from rocroller.dtypes import DType
+from rocroller.errors import InternalError
 from rocroller.torch.compiler.indexing import Affine, Coordinates, LoopVariable, weighted
 from rocroller.torch.compiler.sizes import Size, size_of, span, tidy, volume
 
@@ -187,9 +188,22 @@ class LazyTensor:
         offset = tidy(base.stored.offset + shift)
         return Strided(base.stored.storage, self.shape, self.strides, offset)
 
+    @property
+    def underlying(self) -> LazyTensor:
+        """What it is a view or a copy of, as far back as nothing needs memory anyway."""
+        is_needed = self.in_memory or self.is_result
+        return self.source.underlying if self.source and not is_needed else self
+
     def storage(self) -> TensorStorage:
         """A new one, laid out as PyTorch would."""
         return TensorStorage(self.dtype, self.shape, self.strides, is_on_host=self.example.is_cpu)
+
+
+def cause_of(refusal: Exception) -> str:
+    """Without its way out, which is for a kernel's author. A fault of ours is raised."""
+    if isinstance(refusal, InternalError):
+        raise refusal
+    return str(refusal).partition(";")[0]
 
 
 def broadcast(value: LazyTensor, at: Sequence[Affine]) -> Coordinates:
