@@ -104,3 +104,9 @@ rr.compile(lambda a, b: a @ b, x, x, arch="sm_90a")
 print([m for m in sys.modules if m.startswith(("rocroller.amd", "ziglang", "elftools", "rocm"))])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_three_products_find_a_tile_where_all_are_too_narrow_to_share():
+    x, w = rr.spec((2, 64), rr.bf16), rr.spec((64, 64), rr.bf16)
+    kernel = rr.compile(lambda x, q, k, v: (x @ q.T, x @ k.T, x @ v.T), x, w, w, w, arch="sm_90a")
+    assert len(kernel.command.products) == 3

@@ -60,7 +60,9 @@ def ranked(
         check(command, solution, target)
         return solution
 
-    distinct = dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint])
+    # A tile too narrow to share out is taken whole by each product, in a ring that has room for it.
+    shallow = [replace(solution, stages=min(solution.stages, 3)) for solution in joint]
+    distinct = dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint, *shallow])
     try:
         return first_that_fit(distinct, checked, count)
     except Error as refusal:
