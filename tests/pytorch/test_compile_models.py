@@ -43,6 +43,11 @@ def assert_as_near_as_pytorch(model, inputs, device, arch):
     return plans
 
 
+def left_to_pytorch(plans, device):
+    """On a GPU, but for the copies there of small tensors that a cache makes on the CPU."""
+    return [x for x in plans.left if device == "cpu" or x not in ("_to_copy", "lift_fresh_copy")]
+
+
 def on_each_chip(device, arch):
     if device != "cpu" and arch != ARCHES[0]:
         pytest.skip("a GPU is one chip")
@@ -53,7 +58,7 @@ def on_each_chip(device, arch):
 def test_small_models_are_as_near_to_float32_as_pytorchs_bf16(name, arch, device):
     on_each_chip(device, arch)
     plans = assert_as_near_as_pytorch(random_model(name, device), padded(device), device, arch)
-    assert (len(plans), plans.left) == (1, [])
+    assert (len(plans), left_to_pytorch(plans, device)) == (1, [])
 
 
 @pytest.mark.parametrize("arch", ARCHES)
@@ -91,7 +96,7 @@ def test_generate(name, cache, arch, device):
     by_pytorch = eager(made.sequences[:, :-1], **again).logits[:, 5:]
     assert error(torch.stack(made.logits, 1), wanted) <= 1.25 * error(by_pytorch, wanted)
     assert 2 <= len(plans) <= 4
-    assert not plans.left
+    assert not left_to_pytorch(plans, device)
 
 
 def test_a_layer_of_llama_decodes_in_nine_launches(device):
