@@ -7,7 +7,7 @@ from rocroller.errors import Error
 from rocroller.toolchain import linker, llvm
 from rocroller.toolchain.chips import CHIPS, parse_target
 
-_FEATURE_OFF_OR_ON = re.compile(r"(\w+)([+-])")
+_FEATURE_OFF_OR_ON = re.compile(r"([\w-]+)([+-])")
 # File, line, message, the faulty text, and the notes up to the next error.
 _LOCATED_ERROR = re.compile(r"^(.+?):(\d+):\d+: error: (.*)\n(.*)((?:\n(?!.*: error: ).*)*)", re.M)
 
@@ -34,9 +34,18 @@ def assemble(text: str, arch: str, line_info: bool = False) -> bytes:
     `line_info` records each instruction's line in `text`, in place of any lines that a compiler
     put there.
     """
+    return _assemble(text, *parse_target(arch), line_info)
+
+
+def assemble_true16(text: str, arch: str) -> bytes:
+    """The same for text whose 16-bit operands name half a register, as in `v0.h`."""
+    chip, features = parse_target(arch)
+    return _assemble(text, chip, [*features, "real-true16+"], line_info=False)
+
+
+def _assemble(text: str, chip: str, features: list[str], line_info: bool) -> bytes:
     import tempfile
 
-    chip, features = parse_target(arch)
     text = _TRIPLE.sub(rf"\1{llvm.TRIPLE}--", text)
     if line_info:
         text = _DEBUG_INFORMATION.sub(lambda found: "\n" * found[0].count("\n"), text)

@@ -6,10 +6,11 @@ import re
 from typing import NamedTuple
 
 from rocroller import trace
-from rocroller.amd.rocdl import compiler
+from rocroller.amd.rocdl import compiler, hazards
 from rocroller.amd.rocdl.emit import RocdlWave
 from rocroller.contract import Contract
 from rocroller.errors import OutOfRegistersError
+from rocroller.toolchain.assembler import assemble_true16
 
 # A vector instruction after a loop over the lanes, and before the mask of lanes is restored.
 _LOST_SPILL = re.compile(
@@ -36,4 +37,6 @@ def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> RocdlCode:
                 f"{contract.name} needs so many registers that LLVM spills one while no lane is "
                 "active, and loses it; use a smaller tile"
             )
+        if (padded := hazards.padded(assembly, target)) != assembly:
+            return RocdlCode(padded, assemble_true16(padded, target.arch), text)
         return RocdlCode(assembly, compiler.compiled(module, target, "co")["kernels"], text)
