@@ -165,6 +165,20 @@ CASES = {  # the finding, a kernel with a gap, what makes it faulty there, and w
         "v_mov_b32 v2, 1",
         "v_exp_f32 v2, 1.0",
     ),
+    "expert: only a register's last result counts": (
+        "hazard",
+        f"{EXPERT}; v_mov_b32 v0, 1; v_exp_f32 {{}}, 1.0; v_exp_f32 v3, 1.0; "
+        f"s_wait_alu depctr_va_vdst(1); {FILL}",
+        "v2",
+        "v0",
+    ),
+    "expert: the rest of a result still counts": (
+        "hazard",
+        f"{EXPERT}; v_mov_b64 v[2:3], 1; v_exp_f32 v2, 1.0; v_exp_f32 v4, 1.0; "
+        "s_wait_alu depctr_va_vdst(1); ds_store_b32 v1, {}",
+        "v3",
+        "v2",
+    ),
     "expert: a scaled WMMA counts twice": (
         "hazard",
         f"{EXPERT}; {BF16}; {SCALED}; s_wait_alu depctr_va_vdst({{}}); ds_store_b32 v1, v8",

@@ -74,6 +74,12 @@ class _Holds:
     def release(self, registers: int) -> None:
         self._keep([hold for hold in self._holds if not hold.registers & registers])
 
+    def supersede(self, registers: int) -> None:
+        """Take `registers` out of the holds, which keep their others."""
+        if registers & self._registers:
+            rest = (hold._replace(registers=hold.registers & ~registers) for hold in self._holds)
+            self._keep([hold for hold in rest if hold.registers])
+
     def clear(self) -> None:
         self._keep([])
 
@@ -168,6 +174,8 @@ class _Interlocks:
                 self._results.add(address, 0, pipe, "any")
             if pipe == "matrix" and results.bit_count() >= 8:  # it finishes after all before it
                 self._results.add(address, 0, *(each for each in _PIPES["va_vdst"] if each != pipe))
+            # Vector instructions write a register in order, whatever their pipes.
+            self._results.supersede(results & ~operation.keeps)
             self._results.add(address, results, pipe, "any")
             self._results.wait({"any": _MOST_RESULTS})
         elif operation.unit in (Unit.VECTOR_MEMORY, Unit.LDS):
