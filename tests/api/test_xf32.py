@@ -127,3 +127,18 @@ def test_other_libraries_ask_for_it(line, tmp_path):
     (tmp_path / "list.txt").write_text(line)
     (listed,) = shapes.read(str(tmp_path / "list.txt"), {"arch": "gfx942"})
     assert listed.options["xf32"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("solution", "is_cut"),
+    [
+        ({"instruction": (16, 16, 4)}, False),
+        (rr.Solution(tile=(32, 32, 16), instruction=(16, 16, 4)), False),
+        (rr.Solution(tile=(32, 32, 4)), False),
+        (rr.Solution(tile=(32, 32, 16), instruction=(16, 16, 8)), True),
+    ],
+)
+def test_a_solution_that_only_f32_fits_stays_in_f32(solution, is_cut):
+    kernel = allowed(product, SPEC, SPEC, solution=solution)
+    assert ("in xf32" in str(kernel.command)) == is_cut

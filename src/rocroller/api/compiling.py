@@ -52,14 +52,14 @@ def compile(
     with trace.range("compile"):
         problem = state(function, examples, as_tuple(out), align)
         arch = choose_arch(problem.command, arch, problem.gpu)
-        problem = as_allowed(problem, arch)
+        given = checked_solution(solution)
+        problem = as_allowed(problem, arch, given)
         symbol = str(name or kernel_name(function))
 
         def build(solution: Solution) -> Launcher:
             return Launcher(driver.build(problem.command, solution, arch, symbol, backend))
 
         fixed = {} if workgroup_size is None else {"workgroup_size": workgroup_size}
-        given = checked_solution(solution)
         if isinstance(given, Solution):
             stated = replace(given, **fixed)  # type: ignore[arg-type]
             if given.workgroup_size not in (None, stated.workgroup_size):

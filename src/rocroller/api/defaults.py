@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
@@ -42,10 +42,10 @@ def choose_arch(command: AnyCommand, arch: str | None, gpu: Gpu | None) -> str:
     return target.arch
 
 
-def as_allowed(problem: Problem, arch: str) -> Problem:
-    """With its f32 products in xf32, if the setting allows that and the chip has it."""
+def as_allowed(problem: Problem, arch: str, given: Solution | Mapping[str, Any]) -> Problem:
+    """With its f32 products in xf32, if the setting, the chip and the `given` Solution allow it."""
     command = problem.command
-    if not (command.products and settings.get("allow_xf32") and lookup(arch).multiplies(xf32)):
+    if not (command.products and settings.get("allow_xf32") and _suits_xf32(given, lookup(arch))):
         return problem
     assert isinstance(command, Command)
 
@@ -57,6 +57,23 @@ def as_allowed(problem: Problem, arch: str) -> Problem:
     tensors, values = zip(*command.outputs, strict=True)
     outputs = tuple(zip(tensors, node.rebuild(values, cut_short), strict=True))
     return problem._replace(command=replace(command, outputs=outputs))
+
+
+def _suits_xf32(given: Solution | Mapping[str, Any], target: Target) -> bool:
+    """Whether the chip has an xf32 instruction that the stated fields leave possible."""
+    fields = asdict(given) if isinstance(given, Solution) else given
+    shapes = [row.shape for row in target.instructions if row.a is xf32]
+    if instruction := fields.get("instruction"):
+        shapes = [shape for shape in shapes if shape == instruction]
+    if tile := fields.get("tile"):
+        waves = (*fields.get("waves", (1, 1)), fields.get("k_waves", 1))
+        return any(
+            all(
+                extent % (n * size) == 0 for extent, n, size in zip(tile, waves, shape, strict=True)
+            )
+            for shape in shapes
+        )
+    return bool(shapes)
 
 
 def _decoded_in_registers(command: AnyCommand, target: Target) -> set[str]:

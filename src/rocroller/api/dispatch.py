@@ -78,7 +78,7 @@ class Dispatcher:
     def kernel_of(self, problem: Problem) -> Kernel:
         """One Solution serves a band of M, and one loaded kernel every problem with it."""
         arch = choose_arch(problem.command, self.arch, problem.gpu)
-        problem = as_allowed(problem, arch)
+        problem = as_allowed(problem, arch, self.solution)
         typical = typical_sizes(problem, arch, self.bands)
         launcher = launcher_for(problem, arch, self.name, typical, self.solution)
         return Kernel(launcher, problem.signature)
