@@ -145,3 +145,31 @@ def test_a_longer_argument_block_runs_and_too_few_arguments_are_counted():
     assert out[0] == 5
     with pytest.raises(Error, match="k takes 3 arguments, but 2 were given"):
         emulator.run(code, 1, 1, [out, 2])
+
+
+@pytest.mark.parametrize("field", [{"kernel": 1}, {"kind": None}, {"code": [1]}, {"code": "ab"}])
+def test_a_baseline_entry_of_the_wrong_type_is_an_error(field, tmp_path):
+    document = json.loads(SAMPLE.read_text())
+    document["accepted"][0] |= field
+    (tmp_path / "b.json").write_text(json.dumps(document))
+    with pytest.raises(Error, match="a field has the wrong form"):
+        emulator.Report().check(baseline=tmp_path / "b.json", update_baseline=True)
+
+
+@pytest.mark.parametrize("value", [None, 1.5])
+def test_ignore_must_list_kinds(value):
+    with pytest.raises(Error, match="ignore must list kinds"):
+        emulator.Report().check(ignore=value)
+
+
+def test_a_baseline_must_be_a_path():
+    with pytest.raises(Error, match="baseline must be the path"):
+        emulator.Report().check(baseline=["b.json"])
+
+
+@pytest.mark.parametrize("patience", ["x", None, 0])
+def test_patience_must_be_a_positive_number(patience):
+    with pytest.raises(Error, match="patience must be"):
+        emulator.run(b"", 1, 64, [], patience=patience)
+    with pytest.raises(Error, match="patience must be"), emulator.run_triton(patience=patience):
+        pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rocroller import files
 from rocroller.emulator.causes import Cause, by_cause, count_places
@@ -27,6 +27,8 @@ class Accepted:
         self, ignore: str | Iterable[str], path: files.StrPath | None, update: bool
     ) -> None:
         self._ignored, self._path, self._update = _kinds(ignore), path, update
+        if not (path is None or isinstance(path, str | os.PathLike)):
+            raise Error(f"baseline must be the path of a file, not {path!r:.40}")
         if update and path is None:
             raise Error("there is no baseline to update; name its file too")
         self._places: dict[Cause, int] = {}
@@ -51,6 +53,8 @@ class Accepted:
 
 
 def _kinds(names: str | Iterable[str]) -> set[str]:
+    if not isinstance(names, Iterable):
+        raise Error(f"ignore must list kinds of finding, such as ['hazard'], not {names!r:.40}")
     words = ",".join([names] if isinstance(names, str) else map(str, names))
     kinds = set(words.lower().replace("_", "-").replace(",", " ").split())
     if unknown := kinds - set(KINDS):
@@ -65,10 +69,14 @@ def read(path: files.StrPath) -> dict[Cause, int]:
         if not isinstance(document, dict) or _MARK not in document:
             raise Error(f"{path} is not a baseline of findings; name another file")
         entries = FORMAT.migrated(document, document[_MARK], path)["accepted"]
-        return {
-            Cause(each["kernel"], each["kind"], tuple(sorted(each["code"]))): int(each["places"])
-            for each in entries
-        }
+        return {_cause(each): int(each["places"]) for each in entries}
+
+
+def _cause(entry: dict[str, Any]) -> Cause:
+    kernel, kind, code = entry["kernel"], entry["kind"], entry["code"]
+    if not (isinstance(code, list) and all(isinstance(s, str) for s in (kernel, kind, *code))):
+        raise TypeError  # which `malformed` words
+    return Cause(kernel, kind, tuple(sorted(code)))
 
 
 def _write(path: files.StrPath, places: dict[Cause, int]) -> None:

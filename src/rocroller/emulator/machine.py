@@ -9,6 +9,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ def run(
     executes `patience` instructions without reaching new global memory is taken to be in an
     endless loop. `cluster` counts the workgroups of a gfx1250 cluster, if the metadata does not.
     """
+    check_patience(patience)
     launch = Dispatch(
         programs.load(code_object), kernel, grid, block, args, dynamic_lds, workgroups, cluster
     )
@@ -64,6 +66,11 @@ def run(
         report = EmulatedGpu(launch, sanitize, patience).run()
     Source("", launch.program.code_object.data).locate(report.findings)
     return report
+
+
+def check_patience(patience: object) -> None:
+    if not (isinstance(patience, Real) and float(patience) > 0):
+        raise Error(f"patience must be a positive number of instructions, not {patience!r:.40}")
 
 
 class EmulatedGpu:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rocroller.emulator.isa.chips import chip_named
+from rocroller.emulator.machine import check_patience
 from rocroller.emulator.report import Report
 from rocroller.errors import Error
 
@@ -25,6 +26,7 @@ def run_triton(arch: str = "gfx942", *, patience: int = 500_000) -> Iterator[Rep
     if not isinstance(arch, str):
         raise Error("run_triton takes a chip's name; launch the kernel inside its `with` block")
     chip = chip_named(arch.strip().lower().partition(":")[0])
+    check_patience(patience)
     _check_triton()
     from rocroller.emulator.triton_driver.driver import EmulatedDriver
 
