@@ -107,7 +107,8 @@ def random_program(arch, seed, hot, **options):
     def multiply():
         row = pick.choice(rows)
         tiles = Tiles(k, row.a, row.size, row)
-        operands = tuple(some(tiles.depth * dtype.bits // 32) for dtype in (row.a, row.b))
+        types = (f32, f32) if row.widens else (row.a, row.b)
+        operands = tuple(some(tiles.depth * dtype.bits // 32) for dtype in types)
         into = some(tiles.slots * row.accumulator.bits // 32)
         wave.multiply(row, into, operands, pick.choice([into, some(len(into)), 0]), None)
 
