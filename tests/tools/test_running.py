@@ -218,7 +218,7 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
     git("commit", "--allow-empty", "-m", "The same")
     assert slower("HEAD~", "HEAD") == []
 
-    plant("amd/plan.py", "solution.swizzle)", "False)")
+    plant("amd/operands.py", "solution.swizzle", "False")
     git("commit", "-am", "Bank conflicts")
     assert slower("HEAD~", "HEAD") == ["kernel"]
 
