@@ -16,7 +16,7 @@ from rocroller.torch.compiler.sizes import Size, is_small, largest, tidy, volume
 from rocroller.torch.compiler.values import Address, LeftToPyTorch, TensorStorage
 
 _LONGEST_RUN = 2**30  # well inside what a kernel can index
-_LITTLE_WORK = 2**18  # elements, which take no longer than a launch does
+LITTLE_WORK = 2**18  # elements, which take no longer than a launch does
 
 
 class RepeatedReduction(LeftToPyTorch):
@@ -131,7 +131,7 @@ class Portion:
     def _check_repeats(self, reduction: Node, rows: Sequence[LoopVariable]) -> None:
         own = variables_of([reduction])
         work = volume([*(row.extent for row in rows), self.reduced[reduction].extent])
-        if not own.issuperset(rows) and not is_small(work, _LITTLE_WORK):
+        if not own.issuperset(rows) and not is_small(work, LITTLE_WORK):
             raise RepeatedReduction("its reductions have different rows")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rocroller import settings
 from rocroller.errors import Error, InternalError
-from rocroller.torch.compiler.loops import Portion
+from rocroller.torch.compiler.loops import LITTLE_WORK, Portion
 from rocroller.torch.compiler.products import product_step, share_rows
 from rocroller.torch.compiler.sizes import at_most, is_small, volume
 from rocroller.torch.compiler.steps import KernelStep, PlannedStep
@@ -17,7 +17,6 @@ from rocroller.torch.compiler.values import LeftToPyTorch
 
 _FARTHEST = 12  # steps that a portion may move, since its tensors then stay in memory longer
 _MOST_ACCESSES = 40  # of one launch, each of which has its arguments
-_LITTLE_WORK = 2**18  # elements, which take no longer than a launch does
 _LEAST_SHARE = 4  # every thread runs each portion's code, so a large launch takes no tiny portion
 
 
@@ -81,7 +80,7 @@ def _go_together(portions: Sequence[Portion]) -> bool:
         )
         if settings.get("batch_invariant") or not is_as_wide:
             return False
-    if is_small(whole, _LITTLE_WORK):
+    if is_small(whole, LITTLE_WORK):
         return True
     volumes = [volume(portion.extents.values()) for portion in portions]
     are_alike = all(at_most(whole, _LEAST_SHARE * each) for each in volumes)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from rocroller.api.scaled import Scaled
+from rocroller.api.specs import swapped
 from rocroller.command import Node, node
 from rocroller.dtypes import f32, i32
 from rocroller.torch import operators
@@ -173,10 +173,7 @@ def _flattened(call: OperatorCall, x: LazyTensor) -> Strided:
 
 
 def _transposed(x: Strided) -> Strided:
-    def swapped(items: Sequence[Any]) -> tuple[Any, ...]:
-        return (*items[:-2], items[-1], items[-2])
-
-    return x._replace(shape=swapped(x.shape), strides=swapped(x.strides))
+    return x._replace(shape=swapped(x.shape, -2, -1), strides=swapped(x.strides, -2, -1))
 
 
 def _batch(x: Strided) -> Strided:
