@@ -90,6 +90,15 @@ def test_each_plot_flag_changes_the_page():
     )
 
 
+@pytest.mark.parametrize(("second", "axis"), [("1234567", "commit"), ("abcdef0", "timestamp")])
+def test_plots_name_commits_if_they_differ(second, axis):
+    for name, commit in (("a", "abcdef0"), ("b", second)):
+        make(name)
+        Path(name, "git-commit.txt").write_text(commit * 5)
+    page = run("perf compare a b --format html").out
+    assert f">{axis}<" in page and (f">{second}<" in page) == (axis == "commit")
+
+
 def test_names_stay_text_in_csv_and_markdown():
     first, _ = make("a", label=NASTY), make("b", label=NASTY)
     _, row = csv.reader(io.StringIO(tables.results_csv(first.results, NASTY)))

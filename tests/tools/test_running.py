@@ -209,6 +209,8 @@ def test_autoperf_flags_only_planted_slowdowns(tmp_path):
         # Not "faster": a plant that leaves work out of the generator may well shorten it.
         found = re.findall(r"^slower .* (kernel|generation) ", outcome.out, re.M)
         assert outcome.code == 4 * bool(found), outcome
+        last = r"the working tree" if "--current" in words else r"[0-9a-f]{7} \([\w ]+\)"
+        assert re.search(rf"^{last} against [0-9a-f]{{7}} \([\w ]+\)$", outcome.out, re.M)
         return found
 
     ignored = shutil.ignore_patterns("__pycache__")

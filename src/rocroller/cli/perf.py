@@ -77,7 +77,9 @@ _judging = _all_of(
     _flag("--exclude_boxplot", "Draw no boxes."),
     _flag("--group_results", "Plot the cases of one problem together."),
     click.option(
-        "--x_value", type=click.Choice(["timestamp", "commit"], False), default="timestamp"
+        "--x_value",
+        type=click.Choice(["timestamp", "commit"], False),
+        help="What labels a run in the plots; else its commit, if no other run has the same.",
     ),
 )
 
@@ -194,7 +196,8 @@ def autoperf_(
         documents.mkdir(exist_ok=True)
         for source in sources:
             folder, its = _run(title, chosen, rundir or documents, source)
-            runs.append(results.read(folder))
+            name = autoperf.label(repository, source.commit)
+            runs.append(replace(results.read(folder), name=name))
             if source.commit not in excused:
                 code = code or its
     say(f"\n{tables.console(runs)}", nl=False)
@@ -230,10 +233,9 @@ def codegen_(
     inst_count: int, instructions: str, num_warmup: int, num_runs: int, path: str | None
 ) -> None:
     """Time the assembly back end's passes on made-up instructions."""
-    runs = range(num_warmup + num_runs)
-    times = [codegen.nanoseconds_per_instruction(instructions, inst_count) for _ in runs][
-        num_warmup:
-    ]
+    for _ in range(num_warmup):
+        codegen.nanoseconds_per_instruction(instructions, inst_count)
+    times = [codegen.nanoseconds_per_instruction(instructions, inst_count) for _ in range(num_runs)]
     say(f"{statistics.median(times):,.0f} ns of CPU time for each instruction (measured)")
     if path:
         result = {"client": "CodeGenv00", "instCount": inst_count, "instructions": instructions}

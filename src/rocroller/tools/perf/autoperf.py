@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from rocroller.tools.perf import git
 from rocroller.tools.perf.running import Checkout
 
 CURRENT = "current"
+_SUBJECT_WIDTH = 60
 
 
 def targets(repository: Path, names: Sequence[str], current: bool, ancestral: bool) -> list[str]:
@@ -20,6 +22,12 @@ def targets(repository: Path, names: Sequence[str], current: bool, ancestral: bo
         names = [*names, "HEAD"]
     commits = [git.resolve(repository, name) for name in names]
     return (git.between(repository, commits) if ancestral else commits) + last
+
+
+def label(repository: Path, target: str) -> str:
+    if target == CURRENT:
+        return "the working tree"
+    return f"{target:.7} ({textwrap.shorten(git.subject(repository, target), _SUBJECT_WIDTH)})"
 
 
 @contextmanager

@@ -27,6 +27,11 @@ def resolve(repository: Path, name: str) -> str:
         raise Error(f"{repository} has no commit {name!r}; check its spelling") from None
 
 
+def subject(repository: Path, commit: str) -> str:
+    """The first line of its message."""
+    return _text(repository, "log", "-1", "--no-show-signature", "--format=%s", commit)
+
+
 def head_of_source(source: Path) -> str:
     """The commit of a checkout's `src`, or nothing for an installed package."""
     try:

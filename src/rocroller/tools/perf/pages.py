@@ -30,7 +30,7 @@ class Style:
     plot_min: bool = False
     exclude_boxplot: bool = False
     group_results: bool = False
-    x_value: str = "timestamp"
+    x_value: str | None = None
 
 
 def page(runs: Sequence[PerfRun], style: Style | None) -> str:
@@ -62,13 +62,19 @@ def _plots(runs: Sequence[PerfRun], style: Style) -> Iterator[Html]:
             if result and result.status == OK and (times := getattr(result, metric)):
                 title = result.case.problem if style.group_results else label
                 groups[title, f"{metric}, {times.how}"][label][at] = times
-    names = [run.commit[:7] if style.x_value == "commit" else _date(run.timestamp) for run in runs]
-    x = Axis(style.x_value, -0.5, len(runs) - 0.5, names=names)
+    x = _runs_axis(runs, style.x_value)
     for (title, quantity), series in groups.items():
         coloured = zip(series, itertools.cycle(COLOURS))
         key = [tag("div", f"● {label}", style=f"color:{colour}") for label, colour in coloured]
         plot = _plot(series, x, quantity, style)
         yield tag("figure", tag("h3", title), plot, key if style.group_results else None)
+
+
+def _runs_axis(runs: Sequence[PerfRun], x_value: str | None) -> Axis:
+    commits_differ = len({run.commit for run in runs if run.commit}) == len(runs)
+    x_value = x_value or ("commit" if commits_differ else "timestamp")
+    names = [run.commit[:7] if x_value == "commit" else _date(run.timestamp) for run in runs]
+    return Axis(x_value, -0.5, len(runs) - 0.5, names=names)
 
 
 def _plot(series: dict[str, Series], x: Axis, quantity: str, style: Style) -> Html:
