@@ -45,8 +45,8 @@ _compiled = numba.njit(replay.replay)
 
 
 def compiled_replay(steps, costs, waves):
-    stalls, exposed = np.zeros((2, len(steps)))
-    return *_compiled(steps, costs, waves, stalls, exposed), stalls, exposed
+    exposed = np.zeros(len(steps))
+    return *_compiled(steps, costs, waves, exposed), exposed
 
 
 class Case:

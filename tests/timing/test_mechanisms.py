@@ -111,6 +111,27 @@ def test_counted_waits_hide_latency():
     assert "vmcnt(0)" in max(drained.instructions.values(), key=lambda x: x.stall_cycles).text
 
 
+def test_a_busy_matrix_pipe_is_no_stall():
+    result = estimate(loop(MULTIPLY * 8, 1000), block=512)
+    assert cycles(result, "matrix") > 0.99 * cycles(result)
+    assert not [x.text for x in result.instructions.values() if "mfma" in x.text]
+
+
+def test_stalls_add_up_to_the_time_spent_waiting():
+    body = f"{LOAD} {NEXT} ds_read_b32 v3, v1; s_waitcnt vmcnt(0) lgkmcnt(0); {MULTIPLY} s_barrier"
+    result = estimate(WIDE + loop(body, 100), block=512, lds=4096)
+    stalls = sum(x.stall_cycles for x in result.instructions.values())
+    assert stalls == pytest.approx(cycles(result, "lds", "memory", "barriers"), rel=0.01)
+
+
+def test_the_wait_at_the_end_belongs_to_the_unfinished_stores():
+    seen, *last = (f"global_store_dword v1, v{n}, s[10:11]" for n in (2, 3, 4))
+    result = estimate(f"{seen}; {last[0]}; s_waitcnt vmcnt(1); s_nop 15; {NEXT} {last[1]}")
+    stalls = {x.text: x.stall_cycles for x in result.instructions.values()}
+    assert stalls[last[0]] == stalls[last[1]] > 0
+    assert not {seen, "s_endpgm"} & set(stalls)
+
+
 def test_a_stream_runs_at_memory_speed():
     result = estimate(WIDE + OWN_MEMORY + loop((LOAD + NEXT) * 8, 1000), grid=256)
     size = 256 * 4096 * 8000

@@ -9,6 +9,7 @@ from support.client import BLOCK_FP8, INT4_B, gemm, run
 
 import rocroller as rr
 from rocroller import emulator, toolchain
+from rocroller.amd.asm.text import WINDOW_LEGEND
 from rocroller.tools.report import sections
 from rocroller.tools.report.subject import Subject
 
@@ -41,6 +42,22 @@ def test_the_clients_report_has_its_time_and_the_conflicts():
     gemm("generate --report swizzled.html", SMALL, "--wgts=64x64x64")
     assert number_before("cycles\\.") > 0 == number_before("cycles\\.", "swizzled.html")
     assert gemm("example x.yaml --report k.html").code == 109
+
+
+def test_the_page_opens_with_the_real_cause():
+    product(solution=rr.Solution(tile=(64, 64, 64))).report("k.html")
+    opening = text().partition("LDS bank conflicts")[0]
+    assert re.search(r"largest loss, \d+%, is while waves wait for LDS.*swizzle=False", opening)
+    assert re.search(r"busy CU's timeds_read_b128main loop\d+ and \d+ more", opening)
+    assert "s_endpgm" not in opening and "v_mfma" not in opening
+
+
+def test_time_windows_are_explained_where_they_appear():
+    kernel = product(solution=rr.Solution(tile=(64, 64, 32), prefetch=1, interleave=True))
+    kernel.report("k.html")
+    assert WINDOW_LEGEND in text() and WINDOW_LEGEND in kernel.assembly.partition("\n\n")[0]
+    plain = rr.compile(lambda x: x + 1, np.zeros(64, np.float32), arch="gfx942")
+    assert WINDOW_LEGEND not in plain.assembly
 
 
 def test_a_kernels_report_takes_its_sizes_from_arguments():

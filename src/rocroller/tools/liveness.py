@@ -63,7 +63,7 @@ def chart(lines: Sequence[Line], series: Sequence[str] = tuple(_COLOURS)) -> htm
         "lines": [(line.number, " ".join(line.text.split())) for line in lines],
         "files": counts(lines),
         "colours": {name: _COLOURS[name] for name in series},
-        "sections": _sections(lines),
+        "sections": sections(lines),
     }
     usage = "Point at a place to see its instruction. Drag to zoom; double-click to see all."
     return html.join(html.note(usage), html.widget("liveness", data))
@@ -81,16 +81,17 @@ def draw(lines: Sequence[Line], name: str, path: str) -> None:
         for axes, (file, series) in zip(panels, by_file.items(), strict=True):
             for label, values in series.items():
                 axes.step(numbers, values, where="mid", label=label, color=_COLOURS[label], lw=1.2)
-            for at, _ in _sections(lines):
+            for at, _ in sections(lines):
                 axes.axvline(numbers[at], color="0.8", lw=0.8, zorder=0)
             axes.set(ylabel=file, ylim=(0, None), xmargin=0)
-        for at, title in _sections(lines):
+        for at, title in sections(lines):
             place = {"xy": (numbers[at], 0.04), "xycoords": ("data", "axes fraction")}
             panels[0].annotate(title, **place, rotation=90, ha="left", size=8, color="0.3")
         panels[-1].set_xlabel("line of the assembly")
         figure.legend(handles=panels[0].lines[: len(_COLOURS)], loc="outside lower center", ncols=3)
 
 
-def _sections(lines: Sequence[Line]) -> list[tuple[int, str]]:
+def sections(lines: Sequence[Line]) -> list[tuple[int, str]]:
+    """Where each titled part of our assembly starts among `lines`."""
     texts = enumerate(line.text for line in lines)
     return [(at, text.removeprefix(_SECTION)) for at, text in texts if text.startswith(_SECTION)]

@@ -19,7 +19,11 @@ _WORKGROUP_START_NS = 300  # from one workgroup's end to the next one's start
 
 
 class InstructionCost(NamedTuple):
-    """Cycles of one wave, over the whole launch: held up at an instruction, and lost in LDS."""
+    """What an instruction costs a busy CU, over the whole launch.
+
+    `stall_cycles` is its part of the time in which the matrix pipe is idle because waves wait for
+    LDS, for memory or for each other. `bank_conflict_cycles` is what one wave loses in LDS.
+    """
 
     text: str
     stall_cycles: float

@@ -13,13 +13,13 @@ _COUNTERS, _RING = 6, 64
 _NEVER = 1e30
 
 
-def replay(steps: Any, costs: Any, waves: Any, stalls: Any, exposed: Any) -> tuple[float, float]:
+def replay(steps: Any, costs: Any, waves: Any, exposed: Any) -> tuple[float, float]:
     """The slowest wave's time, and all waves' issue time outside the matrix pipe's shadow.
 
     An event has (pipe, counter, count) in `steps`, and (issue, busy, cycles of L2's port, cycles of
     memory, latency, cycles of the vector registers' ports, weight) in `costs`. A wave is (first
-    event, end, workgroup). Each event's stall is added to `stalls`, and the part of it in which the
-    matrix pipe is idle to `exposed`.
+    event, end, workgroup). The time for which an event holds up its wave while the matrix pipe is
+    idle is added to `exposed`.
     """
     count = len(waves)
     places = [waves[wave][0] for wave in range(count)]
@@ -66,7 +66,6 @@ def replay(steps: Any, costs: Any, waves: Any, stalls: Any, exposed: Any) -> tup
                 finishes[queue * _RING + issued[queue] % _RING] = max(previous, served + latency)
                 issued[queue] += 1
             if start > now:
-                stalls[place] += weight * (start - now)
                 exposed[place] += weight * max(0.0, start - max(now, shadow))
             elapsed[wave] += weight * (start + issue - now)
             now = start + issue

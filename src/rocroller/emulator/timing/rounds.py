@@ -1,6 +1,6 @@
 """The time of one round: of the workgroups that are resident together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,19 +37,19 @@ _LDS_LATENCY, _SCALAR_CACHE_LATENCY = 64, 40  # cycles
 _WHOLE_L2_NS = 200
 _MOST_REPLAYED_EVENTS = 60_000
 
-Replayer = Callable[[Array, Array, Array], tuple[float, float, Array, Array]]
+Replayer = Callable[[Array, Array, Array], tuple[float, float, Array]]
 
 
 class Round(NamedTuple):
     cycles: Array  # by cause
     addresses: Array
-    stalls: Array  # the cycles that a wave waits at each of `addresses`
+    stalls: Array  # the cycles of `lds`, `memory` and `barriers`, dealt to `addresses`
 
 
-def interpreted(steps: Array, costs: Array, waves: Array) -> tuple[float, float, Array, Array]:
-    stalls, exposed = [0.0] * len(steps), [0.0] * len(steps)
-    times = replay.replay(steps.tolist(), costs.tolist(), waves.tolist(), stalls, exposed)
-    return *times, np.array(stalls), np.array(exposed)
+def interpreted(steps: Array, costs: Array, waves: Array) -> tuple[float, float, Array]:
+    exposed = [0.0] * len(steps)
+    times = replay.replay(steps.tolist(), costs.tolist(), waves.tolist(), exposed)
+    return *times, np.array(exposed)
 
 
 class Rounds:
@@ -66,6 +66,7 @@ class Rounds:
             members[0] = work.last_arriver
         e, self._waves = _together(members)
         kind, self._addresses = e["kind"], e["address"]
+        self._final_waits = list(_final_waits(e, self._waves))
 
         pipes = _PIPES[kind]
         is_on_simd = pipes <= replay.MATRIX_PIPE
@@ -112,7 +113,7 @@ class Rounds:
         self._costs[self._global, 1:5] = self._accesses.costs(p, ghz).T
         self._costs[self._whole_l2, 3] = self._whole_l2_ns * ghz
         self._costs[self._far, 4] = p.cache_latency_ns * ghz
-        time, issue, stalls, exposed = replayer(self._steps, self._costs, self._waves)
+        time, issue, exposed = replayer(self._steps, self._costs, self._waves)
         # No replay of a few trips may beat what the busiest pipe needs for all of them.
         least = max(self._least, *self._runs[self._queued] @ self._costs[self._queued, 1:4])
         # The replay starts a unit's workgroups together. Later ones start as places come free,
@@ -120,9 +121,32 @@ class Rounds:
         time = least + max(0, time - least) * (1 - p.drift_overlap * later * self._shares_units)
         shares = np.bincount(self._causes, exposed, len(CAUSES))
         shares[_ISSUE] += issue + 1e-9
-        cycles = shares * ((time - self._matrix) / shares.sum())
+        scale = (time - self._matrix) / shares.sum()
+        cycles = shares * scale
         cycles[_MATRIX] = self._matrix
-        return Round(cycles, self._addresses, stalls / len(self._waves))
+        return Round(cycles, self._addresses, self._stalls(exposed) * scale)
+
+    def _stalls(self, exposed: Array) -> Array:
+        """A wait for a pipe that is computing is no stall, and the end's is that of the stores."""
+        stalls = np.where(self._causes == _ISSUE, 0, exposed)
+        for wait, accesses in self._final_waits:
+            stalls[accesses] += stalls[wait] / len(accesses)
+            stalls[wait] = 0
+        return stalls
+
+
+def _final_waits(events: dict[str, Array], waves: Array) -> Iterator[tuple[int, Array]]:
+    """Each wait of an s_endpgm, with the accesses that no earlier wait has seen finished."""
+    for first, end in np.unique(waves[:, :2], axis=0):
+        is_wait = events["kind"][first:end] == Pipe.WAIT
+        is_final = is_wait & (events["address"][first:end] == events["address"][end - 1])
+        for wait in np.flatnonzero(is_final):
+            is_counted = events["counter"][first:end] == events["counter"][first + wait]
+            is_access, is_earlier_wait = is_counted & ~is_wait, is_counted & is_wait & ~is_final
+            finished = (np.cumsum(is_access) - events["count"][first:end])[is_earlier_wait]
+            accesses = np.flatnonzero(is_access)[finished.max(initial=0) :]
+            if len(accesses):
+                yield first + wait, first + accesses
 
 
 def _together(members: list[Streams]) -> tuple[dict[str, Array], Array]:
@@ -133,7 +157,5 @@ def _together(members: list[Streams]) -> tuple[dict[str, Array], Array]:
         offset = 0 if streams is members[0] else members[0].ends[-1]
         bounds = zip([0, *streams.ends], streams.ends, strict=False)
         waves += [(offset + first, offset + end, workgroup) for first, end in bounds]
-    names = distinct[0].events
-    return {n: np.concatenate([each.events[n] for each in distinct]) for n in names}, np.array(
-        waves
-    )
+    events = {n: np.concatenate([each.events[n] for each in distinct]) for n in distinct[0].events}
+    return events, np.array(waves)

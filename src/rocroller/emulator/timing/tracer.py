@@ -78,9 +78,8 @@ class Tracer:
         self.last_arrival_visit = 0
         self._launch, self._is_survey, self._last_arrivals = launch, is_survey, last_arrivals
         self._tables = tables
-        self._looked_up: dict[
-            int, int
-        ] = {}  # by register: the last visit whose look-up it rests on
+        # By register: the last visit whose look-up it rests on.
+        self._looked_up: dict[int, int] = {}
         self._last_search = -1  # the same, for any branch
         self._registers = launch.start(waves)[0]
         self._pcs = np.full(len(waves), launch.entry)

@@ -16,6 +16,7 @@ from rocroller.tools.plot import COLOURS, Axis, Plot
 from rocroller.tools.report.subject import Subject
 
 _PASS_CYCLES = 4
+_THROTTLED = 0.9  # of the peak clock
 
 
 def roofline(subject: Subject) -> Html | None:
@@ -50,7 +51,15 @@ def roofline(subject: Subject) -> Html | None:
     plot.dot((intensity, speed), COLOURS[1], f"{intensity:,.0f} operations per byte")
     plot.text((intensity, speed), f"{speed:,.4g}, modelled", dx=8, dy=14)
     share = f"{speed:,.4g} TFLOP/s is {speed / min(peak, intensity * bandwidth):.0%} of the roof."
-    return html.join(html.note(f"Modelled: {share} {traffic}"), plot.svg())
+    notes = [html.note(f"Modelled: {share} {traffic}")]
+    if estimate.clock_ghz < _THROTTLED * hardware.peak_ghz:
+        lowered = peak * estimate.clock_ghz / hardware.peak_ghz
+        plot.line([(lowered / bandwidth, lowered), (right, lowered)], "#1c2330", stroke_dasharray=4)
+        clock = f"To keep within its power, the chip slows to {estimate.clock_ghz:.2f} GHz under"
+        notes.append(
+            html.note(f"{clock} this load. The dashed line is the peak then, {lowered:,.0f}.")
+        )
+    return html.join(notes, plot.svg())
 
 
 def _operations_per_cycle(subject: Subject, chip: Chip) -> float:

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator
 
 from rocroller.amd.access_map import loaders
+from rocroller.amd.asm.text import WINDOW, WINDOW_LEGEND
 from rocroller.amd.lower import plan_of
-from rocroller.driver.listing import Line
-from rocroller.emulator.timing import InstructionCost
 from rocroller.kernels import program_for
 from rocroller.program.listing import listing
 from rocroller.target import lookup
 from rocroller.tools import html, liveness
 from rocroller.tools.html import Html, tag
+from rocroller.tools.report.losses import losses
 from rocroller.tools.report.roofline import roofline
 from rocroller.tools.report.subject import Subject
 
-_WORST_LINES = 6
+_DARKEST = 0.05  # the least share of the time for which a line is shaded fully
 _STALL_RGB, _CONFLICT_RGB = "213 94 0", "160 60 200"
-_NO_COST = InstructionCost("", 0, 0)
-_CAUSES = {
-    "matrix": "the matrix pipe works",
-    "issue": "other instructions issue",
-    "lds": "waves wait for LDS",
-    "memory": "waves wait for memory",
-    "barriers": "waves wait for each other",
-    "launch": "the kernel and its workgroups start",
-    "idle": "compute units have no workgroup",
-}
+_COST_LEGEND = (
+    "Both columns are modelled cycles, over the whole launch. A stall is time in which the matrix "
+    "pipe is idle while waves wait at that instruction. Bank conflicts are what one wave loses "
+    "in LDS."
+)
 _RESOURCES = {
     ".vgpr_count": "VGPRs and AGPRs, as allocated",
     ".agpr_count": "AGPRs",
@@ -43,42 +37,6 @@ def page(subject: Subject) -> str:
     links = [tag("a", title, href=f"#{html.anchor(title)}") for title in shown]
     parts = [html.section(title, content) for title, content in shown.items()]
     return html.page(f"{subject.name} for {subject.arch}", tag("nav", links), parts)
-
-
-def _time(subject: Subject) -> Html:
-    estimate = subject.estimate
-    if not estimate:
-        return html.note(subject.why_not)
-    total = estimate.microseconds or 1
-    causes = [
-        (_CAUSES.get(cause, cause), f"{time:,.2f}", _bar(time / total))
-        for cause, time in estimate.breakdown.items()
-    ]
-    sizes = ", ".join(f"{axis} = {size}" for axis, size in subject.sizes.items())
-    headline = [tag("b", f"{estimate.microseconds:,.2f} µs"), f" at {sizes}" * bool(sizes)]
-    headline.append(": modelled, not measured.")
-    if not estimate.calibrated:
-        headline.append(" The model is not calibrated for this chip and these types.")
-    tables = [html.table(("While", "µs", "Share"), causes), _worst_lines(subject)]
-    return html.join(tag("p", headline), tag("div", tables, class_="row"))
-
-
-def _worst_lines(subject: Subject) -> Html:
-    costs = [(_cost(subject, line), line) for line in subject.lines]
-    total = sum(cost.stall_cycles for cost, _ in costs)
-    worst = sorted(costs, key=lambda pair: -pair[0].stall_cycles)[:_WORST_LINES]
-    rows = [
-        (
-            tag("a", line.number, href=f"#L{line.number}"),
-            f"{cost.stall_cycles / total:.0%}",
-            tag("code", textwrap.shorten(cost.text, 52, placeholder=" …")),
-        )
-        for cost, line in worst
-        if cost.stall_cycles
-    ]
-    conflicts = sum(cost.bank_conflict_cycles for cost, _ in costs)
-    lost = html.note(f"LDS bank conflicts cost each wave {conflicts:,.0f} cycles.")
-    return tag("div", html.table(("Line", "Of all stalls", "Instruction"), rows), lost)
 
 
 def _solution(subject: Subject) -> Html | None:
@@ -151,21 +109,26 @@ def _assembly(subject: Subject) -> Html | None:
         text = subject.generated.assembly if subject.generated else ""
         return tag("pre", text, class_="scroll") if text else None
     head = tag("tr", (tag("th", title) for title in ("line", "stall", "bank conflict", "")))
-    legend = "Modelled cycles of one wave, over the whole launch: held up at an instruction, and"
-    legend += " lost there in LDS."
+    notes = [html.note(_COST_LEGEND)] if subject.estimate else []
+    if any(WINDOW.search(line.text) for line in subject.lines):
+        notes.append(
+            html.note(f"A comment names the step that an instruction starts. {WINDOW_LEGEND}")
+        )
     table = tag("table", head, _listing_rows(subject), class_="listing")
-    return html.join(subject.estimate and html.note(legend), tag("div", table, class_="scroll"))
+    return html.join(notes, tag("div", table, class_="scroll"))
 
 
 def _listing_rows(subject: Subject) -> Iterator[Html]:
-    costs = [_cost(subject, line) for line in subject.lines]
+    costs = [subject.cost(line) for line in subject.lines]
     worst = max(max(cost.stall_cycles, cost.bank_conflict_cycles) for cost in costs)
+    if estimate := subject.estimate:  # the worst line of a healthy kernel stays pale
+        worst = max(worst, _DARKEST * 1e3 * estimate.microseconds * estimate.clock_ghz)
     for line, cost in zip(subject.lines, costs, strict=True):
         cells = [
             _shaded(cost.stall_cycles, worst, _STALL_RGB),
             _shaded(cost.bank_conflict_cycles, worst, _CONFLICT_RGB),
         ]
-        text = tag("td", "  " * bool(line.step), line.text, class_=None if line.step else "remark")
+        text = tag("td", f"  {line.text}") if line.step else tag("td", line.text, class_="remark")
         yield tag("tr", tag("td", line.number), cells, text, id=f"L{line.number}")
 
 
@@ -176,18 +139,8 @@ def _shaded(cycles: float, worst: float, rgb: str) -> Html:
     return tag("td", f"{cycles:,.0f}", style=f"background:rgb({rgb} / {opacity:.2f})")
 
 
-def _cost(subject: Subject, line: Line) -> InstructionCost:
-    if subject.estimate and line.step:
-        return subject.estimate.instructions.get(line.step.address, _NO_COST)
-    return _NO_COST
-
-
-def _bar(share: float) -> Html:
-    return html.join(tag("span", class_="bar", style=f"width:{share * 160:.0f}px"), f" {share:.0%}")
-
-
 _SECTIONS = {
-    "Time": _time,
+    "Time": losses,
     "Solution": _solution,
     "Program": _program,
     "Registers and occupancy": _resources,

@@ -8,10 +8,17 @@ from typing import Any
 
 from rocroller import emulator, runtime, toolchain
 from rocroller.driver.listing import Line, listing
-from rocroller.emulator.timing import Estimate
+from rocroller.emulator.timing import Estimate, InstructionCost
 from rocroller.errors import Error
 from rocroller.generated import Generated
 from rocroller.target import lookup
+
+_NOT_MODELLED = (
+    "The timing model does not cover {arch}, so this page cannot say where the time goes. On the "
+    "GPU, `rocroller tune` measures other Solutions of a product or of attention, and NVIDIA's "
+    "Nsight Compute (`ncu --kernel-name {name} python your_program.py`) shows what warps wait for."
+)
+_NO_COST = InstructionCost("", 0, 0)
 
 
 @dataclass(frozen=True)
@@ -28,13 +35,18 @@ class Subject:
     why_not: str = ""
     dynamic_lds: int = 0
 
+    def cost(self, line: Line) -> InstructionCost:
+        if self.estimate and line.step:
+            return self.estimate.instructions.get(line.step.address, _NO_COST)
+        return _NO_COST
+
     @staticmethod
     def of(
         generated: Generated, sizes: Mapping[str, int], launch: Callable[[], runtime.Launch]
     ) -> Subject:
         name, arch = generated.contract.name, generated.arch
         if not lookup(arch).is_amd:
-            why_not = f"The emulator and its timing model do not cover {arch}."
+            why_not = _NOT_MODELLED.format(arch=arch, name=name)
             return Subject(name, arch, generated=generated, why_not=why_not)
         code, estimate, why_not = generated.compiled().code_object, None, ""
         try:
