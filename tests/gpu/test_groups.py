@@ -6,7 +6,7 @@ from support.groups import check_random_sort, check_sort
 from support.hopper import run_random_groups
 
 import rocroller as rr
-from rocroller.command.sorting import chunk_count
+from rocroller.kernels.sorting import chunk_count
 
 pytestmark = pytest.mark.gpu
 

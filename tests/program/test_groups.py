@@ -9,10 +9,10 @@ from support.groups import Grouped, random_grouped
 
 import rocroller as rr
 from rocroller.choose.groups import GroupSizes
-from rocroller.command import Command, Groups, Sorting, Tensor
+from rocroller.command import Command, Groups, Tensor
 from rocroller.command.reference import reference
-from rocroller.command.sorting import NO_SLOT
 from rocroller.kernels import program_for
+from rocroller.kernels.sorting import NO_SLOT, Sorting
 from rocroller.program.interpret import interpret
 from rocroller.program.listing import listing
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rocroller import driver
-from rocroller.command import Command, Groups, Sorting, Tensor, node
+from rocroller.command import Command, Groups, Tensor, node
 from rocroller.command.reference import reference
-from rocroller.command.sorting import NO_SLOT
 from rocroller.command.tensor import GATHERED_ROWS
 from rocroller.dtypes import dtype as dtype_named
 from rocroller.dtypes import f32, i32
+from rocroller.kernels.sorting import NO_SLOT, Sorting
 from rocroller.solution import Solution
 from support.gemms import GUARD, Blocks, Gemm, guarded, random_elements, run
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rocroller import logs
-from rocroller.api import blocks, tables
+from rocroller.api import blocks
 from rocroller.api.arguments import Argument, Array, gathered_order, parts_of
 from rocroller.api.language.terms import Cut
 from rocroller.api.signature import (
@@ -81,7 +81,7 @@ class Binding:
             if use.name:
                 self.views[use.name] = self._input(use, self._cut(use.name, part, use.cuts))
         if not dry and not self.gpu:
-            tables.check(command, self.views, self.sizes)
+            command.check_tables(lambda tensor: _indices(self.views[tensor.name]), self.sizes)
         results = signature.new_results(command, self._extents)
         if outs and len(outs) != len(results):
             raise Error(f"out must be {len(results)} array(s), not {len(outs)}")
@@ -284,6 +284,11 @@ class Binding:
     def _note_copy(self, label: str) -> None:
         if not self._dry:
             logs.write("verbose", f"{label} goes through a copy, since the kernel cannot use it")
+
+
+def _indices(view: View) -> np.ndarray:
+    strides = [stride * view.owner.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(view.owner, view.shape, strides).astype(np.int64)
 
 
 def _repeats_odd_lines(view: View, tensor: Tensor) -> bool:

@@ -5,25 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
-from importlib import import_module
 from typing import Any
 
 from rocroller.choose import direct, ordered_rows, several
 from rocroller.choose.invariance import settled
+from rocroller.choose.makers import rules_of
 from rocroller.choose.order import Order
-from rocroller.command import AnyCommand, Attention, Command, Sorting
+from rocroller.command import AnyCommand, Command, Family
 from rocroller.command.tensor import USUAL_SIZE
 from rocroller.errors import Error, UnsupportedError
+from rocroller.kernels import module_of
 from rocroller.solution.solution import Solution
 from rocroller.target import Target, lookup
 
 _ALL = 1000  # of a short list
 _NO_PIPELINE = {"stages": 1, "prefetch": 0, "lds_prefetch": 0}
-# The families that have a short list of candidates: its module, and the sizes that it needs.
-_LISTED: dict[type, tuple[str, tuple[str, ...]]] = {
-    Attention: ("{maker}.attention", ("b", "h", "kv", "i", "j")),
-    Sorting: ("sorting", ()),
-}
 
 
 def choose(
@@ -34,8 +30,7 @@ def choose(
     fixed = {
         field.name: getattr(given, field.name) for field in fields(given) if field.name in fixed
     }
-    needed = tuple("bmnk") if isinstance(command, Command) else _LISTED[type(command)][1]
-    if missing := [a for a in command.sizes if a in needed and a not in sizes]:
+    if missing := [a for a in command.sizes if a in command.deciding_sizes and a not in sizes]:
         raise Error(
             f"choosing a Solution needs the size of {', '.join(missing)}; add it to `sizes`"
         )
@@ -65,12 +60,10 @@ def shortlist(
     order, fixed = settled(command, target, sizes, fixed or {})
     if not isinstance(command, Command):
         return _listed(command, target, sizes, fixed, order)[:count]
-    if target.is_amd:
-        from rocroller.choose.amd.gemm import check, ranked
-    else:
-        from rocroller.choose.hopper.gemm import check, ranked
-    request = command, target, sizes, fixed, count, most_results
-    return several.ranked(ranked, check, *request) if command.products[1:] else ranked(*request)
+    rules, request = rules_of(target, "gemm"), (command, target, sizes, fixed, count, most_results)
+    if command.products[1:]:
+        return several.ranked(rules.ranked, rules.check, *request)
+    return list(rules.ranked(*request))
 
 
 def fallbacks(
@@ -109,23 +102,30 @@ def fallbacks(
 
 
 def _listed(
-    command: Attention | Sorting,
+    command: Family,
     target: Target,
     sizes: Mapping[str, int],
     fixed: Mapping[str, Any],
     order: Order,
 ) -> list[Solution]:
     """The family's candidates. Those that already have the `fixed` fields come first."""
-    name = _LISTED[type(command)][0].format(maker="amd" if target.is_amd else "hopper")
-    module = import_module(f"rocroller.choose.{name}")
     whole = {name: max(int(sizes.get(name, n)), 1) for name, n in command.usual_sizes.items()}
     if 0 in order.tile:  # its queries are those of a tile for one long sequence
         whole |= {"b": 1, "i": USUAL_SIZE}
-    if not (found := module.candidates(command, target, whole, order)):
+    if listed := getattr(module_of(command.kind), "candidates", None):
+        found = listed(command, target, whole)
+    elif not (found := _planned(command, target, whole, order)):
         raise UnsupportedError(
-            f"no attention kernel fits {target.name}; use smaller heads or pages"
+            f"no {command.kind} kernel fits {target.name}; use smaller heads or pages"
         )
     if fixed.get("split_k", 1) > 1 or fixed.get("persistent"):  # a Solution has only one of them
         fixed = {"split_k": 1, "persistent": False, "workgroups": 0, **fixed}
     found = sorted(found, key=lambda each: replace(each, **fixed) != each)
     return list(dict.fromkeys(replace(each, **fixed) for each in found))
+
+
+def _planned(
+    command: Family, target: Target, sizes: Mapping[str, int], order: Order
+) -> list[Solution]:
+    """From a rule that asks one maker's planner, and so cannot stand beside the Program."""
+    return list(rules_of(target, command.kind).candidates(command, target, sizes, order))

@@ -59,7 +59,7 @@ def choose(
             threads, (m, n, k) = _reducing_tile(command, target, share, accesses, given, members)
             tile = m, n * members, k * members
     fields = {"tile": tile, "waves": (max(threads // target.wave_size, 1), 1)}
-    more = {"group_axis": command.fast_axis, "launch_next": not target.is_amd}
+    more = {"group_axis": command.fast_axis, "launch_next": target.overlaps_launches}
     return Solution.from_dict({**fields, **more, **split, **fixed})
 
 

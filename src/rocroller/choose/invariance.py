@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from rocroller.choose import ordered_rows
+from rocroller.choose.makers import rules_of
 from rocroller.choose.order import FREE, Order
 from rocroller.command import AnyCommand, Attention, Command
 from rocroller.errors import Error
@@ -34,7 +33,7 @@ def order_of(command: AnyCommand, target: Target, sizes: Mapping[str, int]) -> O
     elif not isinstance(command, Command):
         return FREE
     elif any(product.dtype.kind == "float" for product in command.products):
-        order = _rules(target).of_products(command, target)
+        order = rules_of(target, "orders").of_products(command, target)
     elif any(x.source == "add" and x.dtype.kind == "float" for x in command.reductions):
         order = ordered_rows.order_of(command, target, sizes)
     else:
@@ -66,15 +65,11 @@ def in_fixed_order(
     return replace(solution, **settled(command, target, sizes, stated | {"fixed_order": True})[1])
 
 
-def _rules(target: Target) -> ModuleType:
-    return import_module(f"rocroller.choose.{'amd' if target.is_amd else 'hopper'}.orders")
-
-
 def _of_attention(command: Attention, target: Target, sizes: Mapping[str, int]) -> Order:
     """Only decoding is split. A prompt of one token is not decoding, since it may be padded."""
     pages = command.pages
     is_decoding = not pages.query_starts if pages else sizes["i"] == 1 < sizes["j"]
-    fields, tile = _rules(target).of_attention(command, target, is_decoding)
+    fields, tile = rules_of(target, "orders").of_attention(command, target, is_decoding)
     if pages and pages.query_starts and command.window and pages.slots % tile[1][0]:
         # Its blocks of keys count from the page that the tile's first query sees.
         heads = largest_power_of_two(max(sizes["h"] // max(sizes["kv"], 1), 1), _WINDOW_ROWS)

@@ -65,7 +65,7 @@ def choose(
         "tile": (rows, share.step * share.steps, share.step),
         "split_in_cluster": 1 < share.members <= target.largest_cluster,
         "group_axis": "n",
-        "launch_next": not target.is_amd,
+        "launch_next": target.overlaps_launches,
     }
     return Solution.from_dict({**fields, **fixed})
 

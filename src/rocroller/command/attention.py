@@ -6,21 +6,25 @@ and `look_up`.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
+
+import numpy as np
 
 from rocroller import expr
-from rocroller.command.family import OwnFamily
+from rocroller.command.family import Family, check_tensor
 from rocroller.command.node import Node, apply, constant, in_order, node
-from rocroller.command.tensor import USUAL_SIZE, Scalar, Tensor, size
-from rocroller.dtypes import f32, i32
+from rocroller.command.pages import Pages
+from rocroller.command.tensor import USUAL_SIZE, Tensor, size
+from rocroller.dtypes import FP8_TYPES, bf16, bool_, f16, f32, i32
 from rocroller.errors import Error
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
 LARGEST_CAP = 128  # of a soft cap that a kernel may compute the short way
 POSITIONS = ("b", "h", "kv", "i", "j")
 MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16  # of a head's size, and of a page's
+_FUNCTION_TYPES = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
 
 
 def position(axis: str) -> Node:
@@ -43,25 +47,7 @@ def look_up(tensor: Tensor, *positions: Node) -> Node:
 
 
 @dataclass(frozen=True)
-class Pages:
-    """Where each sequence's keys lie, and which queries are its own.
-
-    Attributes:
-        slots: The keys in one page.
-        table: [b, j], with one i32 for each `slots` positions along j.
-        lengths: [b], the keys of each sequence.
-        query_starts: [start], where each sequence's queries start, and where the last one's end.
-            The first is taken for 0. Without it, sequence b has query b.
-    """
-
-    slots: int
-    table: Tensor
-    lengths: Tensor
-    query_starts: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Attention(OwnFamily):
+class Attention(Family):
     """For each query, the values weighted by the softmax of its scores.
 
     Without a `shift`, the last query is aligned with the last key. One that sees no key gives 0.
@@ -102,56 +88,45 @@ class Attention(OwnFamily):
     shift: Tensor | None = None
 
     kind: ClassVar[str] = "attention"
+    written: ClassVar[tuple[str, ...]] = ("out", "lse")
+    deciding_sizes: ClassVar[tuple[str, ...]] = ("b", "h", "kv", "i", "j")
 
     def __post_init__(self) -> None:
         if self.shift and (self.pages or (self.shift.dtype, self.shift.axes) != (i32, ("b",))):
             raise Error(f"{self.shift.name} must be one i32 for each sequence, and have no pages")
+        rows = ("i", "h") if self.pages else ("b", "h", "i")
+        keys = ("page", "slot", "kv") if self.pages else ("b", "kv", "j")
+        check_tensor(self.q, (*rows, "d"), (f16, bf16))
+        check_tensor(self.k, (*keys, "d"), (self.q.dtype, *FP8_TYPES))
+        check_tensor(self.v, (*keys, "e"), (self.q.dtype, *FP8_TYPES))
+        check_tensor(self.out, (*rows, "e"), (f16, bf16, f32))
+        check_tensor(self.lse, rows, [f32])
+        allowed = range(DEPTH_STEP, MAX_DEPTH + 1, DEPTH_STEP)
+        if len(self.depths) != 2 or any(depth not in allowed for depth in self.depths):
+            raise Error(f"a head's sizes must be multiples of {DEPTH_STEP} up to {MAX_DEPTH}")
+        if not 0 <= self.window < 2**30 or (self.pages and not 0 < self.pages.slots < 2**30):
+            raise Error("a window and a page must have under 2^30 keys")
+        for name, dtype in _FUNCTION_TYPES.items():
+            if (function := getattr(self, name)) and function.dtype is not dtype:
+                raise Error(f"the {name} of attention must be {dtype}")
+            if function and name != "score" and SCORE in in_order([function]):
+                raise Error(f"the {name} of attention cannot depend on a score")
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The fields that are set, with those of its Pages in place of `pages`."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        pages = own.pop("pages")
-        return {name: x for name, x in (own | (vars(pages) if pages else {})).items() if x}
+        """With the fields of its Pages in place of `pages`."""
+        own = super().stated
+        pages = own.pop("pages", None)
+        return own | {name: x for name, x in (vars(pages) if pages else {}).items() if x}
 
-    @staticmethod
-    def of_stated(given: dict[str, Any]) -> Attention:
-        """The inverse of `stated`."""
+    @classmethod
+    def of_stated(cls, given: dict[str, Any]) -> Attention:
         paging = {x.name: given.pop(x.name) for x in fields(Pages) if x.name in given}
-        return Attention(**given, pages=Pages(**paging) if paging else None)
+        return cls(**given, pages=Pages(**paging) if paging else None)
 
-    @property
-    def outputs(self) -> tuple[tuple[Tensor, None], ...]:
-        """As a Command's, with no graph of their values."""
-        return tuple((tensor, None) for tensor in (self.out, self.lse) if tensor)
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Those of its functions, each after its arguments."""
-        roots = self.scale, self.mask, self.score, self.sinks, self.out_scale
-        return in_order(root for root in roots if root)
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """The tensors that its functions read."""
-        return tuple(dict.fromkeys(each.source for each in self.nodes if each.op == "gather"))
-
-    @cached_property
-    def arguments(self) -> tuple[Tensor | Scalar, ...]:
-        pages = self.pages
-        tables = (pages.table, pages.lengths, pages.query_starts) if pages else (self.shift,)
-        scalars = [each.source for each in self.nodes if each.op == "scalar"]
-        found = (self.q, self.k, self.v, *tables, *self.inputs, self.out, self.lse, *scalars)
-        return tuple(dict.fromkeys(each for each in found if each))
-
-    @cached_property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(argument for argument in self.arguments if isinstance(argument, Tensor))
-
-    @property
-    def sizes(self) -> tuple[str, ...]:
-        """Those that a launch gives."""
-        return tuple(dict.fromkeys(name for tensor in self.tensors for name in tensor.sizes))
+    @classmethod
+    def stated_types(cls) -> dict[str, Any]:
+        return super().stated_types() | get_type_hints(Pages)
 
     @property
     def usual_sizes(self) -> dict[str, int]:
@@ -169,8 +144,15 @@ class Attention(OwnFamily):
         is_table = self.pages and (tensor, axis) == (self.pages.table, "j")
         return self.pages.slots if self.pages and is_table else 1
 
-    def extent(self, tensor: Tensor, axis: str) -> expr.Int:
-        return expr.ceil_div(tensor.size(axis), self.block(tensor, axis))
+    def check_tables(self, read: Callable[[Tensor], np.ndarray], sizes: Mapping[str, int]) -> None:
+        if self.pages:
+            self.pages.check_tables(read, sizes, self.window)
+
+    def usual_tables(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """A shift aligns the last query with the last key."""
+        if self.shift:
+            return {self.shift.name: np.full(sizes["b"], sizes["j"] - sizes["i"], np.int32)}
+        return self.pages.usual_tables(sizes) if self.pages else {}
 
     @property
     def needs(self) -> dict[str, expr.Int]:

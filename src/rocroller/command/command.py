@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
 from rocroller import expr, files
 from rocroller.command import serialize
-from rocroller.command.attention import Attention
-from rocroller.command.groups import Groups
+from rocroller.command.family import Family, family_named
+from rocroller.command.groups import Groups, check_ends
 from rocroller.command.node import Node, in_order, index
 from rocroller.command.product import Operand, Product
-from rocroller.command.sorting import Sorting
 from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, USUAL_SIZE, Scalar, Tensor, size
 from rocroller.dtypes import i64
 from rocroller.errors import Error
@@ -37,7 +38,7 @@ class Command:
 
     outputs: tuple[tuple[Tensor, Node], ...]
     groups: Groups | None = None
-    kind: ClassVar[str] = "command"
+    deciding_sizes: ClassVar[tuple[str, ...]] = ("b", "m", "n", "k")
 
     def __post_init__(self) -> None:
         if not self.outputs:
@@ -67,6 +68,9 @@ class Command:
             self.groups.check(self.products, self.elementwise)
         if self.products:
             self._check_depths()
+        codes = {side.tensor for side in self.operands}
+        if both := [x.name for side in self.operands for x in side.per_block if x in codes]:
+            raise Error(f"{both[0]} cannot hold both an operand and scales; state two tensors")
 
     def __str__(self) -> str:
         return serialize.listing(self)
@@ -76,11 +80,16 @@ class Command:
         return serialize.to_yaml(self)
 
     @staticmethod
-    def from_yaml(text: str) -> Command | Attention | Sorting:
+    def from_yaml(text: str) -> Command | Family:
         """The Command that `to_yaml` wrote."""
         data = files.parse_yaml(text, "the Command", serialize.MAX_YAML_BYTES)
         with malformed("the Command"):
             return from_data(data)
+
+    @property
+    def kind(self) -> str:
+        """The module under `kernels/` that writes its Program."""
+        return "gemm" if self.products else "rows" if self.reductions else "elementwise"
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -169,6 +178,15 @@ class Command:
         """What the sizes of a launch must be, whichever back end runs it."""
         return {"at least one group": expr.less(0, size("b"))} if self.groups else {}
 
+    def check_tables(self, read: Callable[[Tensor], np.ndarray], sizes: Mapping[str, int]) -> None:
+        """Refuses indices in memory that are surely a mistake. No kernel relies on this."""
+        if self.groups:
+            check_ends(read(self.groups.ends), sizes["m"])
+
+    def usual_tables(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """Indices with which a launch does its usual work, by their tensors' names."""
+        return self.groups.usual_tables(sizes) if self.groups else {}
+
     def extent(self, tensor: Tensor, axis: str) -> expr.Int:
         """The elements that `tensor` has along one of its axes."""
         return expr.ceil_div(tensor.size(axis), self.block(tensor, axis))
@@ -249,13 +267,12 @@ class Command:
         return [each.args[-1] for each in self.nodes if each.op in _AT_POSITIONS]
 
 
-def from_data(data: Mapping[str, Any]) -> Command | Attention | Sorting:
+def from_data(data: Mapping[str, Any]) -> Command | Family:
     """The inverse of `serialize.to_data`."""
     data = serialize.FORMAT.migrated(data, data["format"], "the Command")
-    if "attention" in data:
-        return Attention.of_stated(serialize.attention_from(data))
-    if "sorting" in data:
-        return Sorting(**serialize.sorting_from(data))
+    if kind := serialize.kind_of(data):
+        family = family_named(kind)
+        return family.of_stated(serialize.stated_from(data, kind, family.stated_types()))
     return Command(*serialize.outputs_from(data))
 
 

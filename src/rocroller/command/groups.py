@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from rocroller.command.node import Node, in_order
 from rocroller.command.product import Product
@@ -46,6 +48,15 @@ class Groups:
         if self.rows and (self.rows.dtype is not i32 or not all(map(_follows_rows, leaves))):
             raise Error("the rows to gather must be i32, and depend on nothing but m")
 
+    def usual_tables(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """The groups are equal, and gathered rows are taken in turn."""
+        ends = np.arange(1, sizes["b"] + 1) * sizes["m"] // sizes["b"]
+        rows = np.arange(sizes["m"]) % max(sizes.get(GATHERED_ROWS, 1), 1)
+        leaves = in_order([self.rows] if self.rows else [])
+        read = [each.source for each in leaves if each.op == "load" and each.source.axes]
+        tables = {self.ends: ends} | dict.fromkeys(read, rows)
+        return {tensor.name: values.astype(tensor.dtype.numpy) for tensor, values in tables.items()}
+
     def _check_product(self, product: Product) -> None:
         a, wanted = product.a, (GATHERED_ROWS if self.rows else "m", "k")
         if "b" not in product.b.tensor.axes:
@@ -58,6 +69,16 @@ class Groups:
                 f"groups may start at any row, so those of {a.tensor.name} must be contiguous, "
                 "not shuffled, and share no scales"
             )
+
+
+def check_ends(ends: np.ndarray, rows: int) -> None:
+    starts = np.concatenate([[0], ends[:-1]])
+    for at in np.flatnonzero((ends < starts) | (ends > rows))[:1]:
+        fault = f"past the {rows} rows" if ends[at] > rows else f"below {starts[at]}"
+        raise Error(
+            f"offsets[{at}] is {ends[at]}, which is {fault}; give the row at which each group "
+            "ends, as the running sum of their sizes"
+        )
 
 
 def _follows_rows(leaf: Node) -> bool:

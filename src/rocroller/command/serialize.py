@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from rocroller.command.groups import Groups
 from rocroller.command.node import Node
 from rocroller.command.product import MX_BLOCK, Operand
 from rocroller.command.tensor import Blocking, Scalar, Tensor, axis_of
-from rocroller.dtypes import bool_, f32, i32
+from rocroller.dtypes import f32, i32
 from rocroller.errors import Error
 from rocroller.formats import Format
 
@@ -27,14 +28,7 @@ MAX_YAML_BYTES = 2**20
 _MAX_BLOCK = 2**16
 _XF32_PRODUCT = "xf32_product"
 _PRODUCTS = ("product", _XF32_PRODUCT)
-_ATTENTION_TENSORS = ("q", "k", "v", "out", "lse", "table", "lengths", "query_starts", "shift")
-_ATTENTION_GRAPHS = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
-_ATTENTION_NUMBERS = {
-    "depths": lambda x: tuple(map(int, x)),
-    "causal": bool,
-    "window": int,
-    "slots": int,
-}
+_ONLY_IN_COMMANDS = ("scatter", "load", *_PRODUCTS, "reduce", "reduce_blocks", "encode")
 
 
 def to_data(command: AnyCommand) -> dict[str, Any]:
@@ -62,25 +56,26 @@ def outputs_from(data: Mapping[str, Any]) -> tuple[tuple[tuple[Tensor, Node], ..
     return outputs, Groups(arguments[groups["ends"]], rows, bool(groups["fills"]))
 
 
-def sorting_from(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a Sorting."""
-    arguments, _ = _graph(data, _node)
-    return {k: int(x) if k == "choices" else arguments[x] for k, x in data["sorting"].items()}
+def kind_of(data: Mapping[str, Any]) -> str | None:
+    """The Family under whose name `data` has its fields. A Command has outputs instead."""
+    others = (key for key in data if key not in ("format", "arguments", "operations", "groups"))
+    return None if "outputs" in data else next(others, None)
 
 
-def attention_from(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for an Attention, whose `stated` fields it gives."""
-    (arguments, nodes), stated = _graph(data, _attention_node), {}
-    for name, value in data["attention"].items():
-        if name in _ATTENTION_NUMBERS:
-            stated[name] = _ATTENTION_NUMBERS[name](value)
-        elif name in _ATTENTION_TENSORS and isinstance(arguments[value], Tensor):
-            stated[name] = arguments[value]
-        elif nodes[value].dtype is _ATTENTION_GRAPHS[name]:
-            stated[name] = nodes[value]
-        else:
-            raise ValueError(name)
-    return stated
+def stated_from(data: Mapping[str, Any], kind: str, types: Mapping[str, Any]) -> dict[str, Any]:
+    """A Family's `stated` fields, each of which must have its type."""
+    arguments, nodes = _graph(data, _family_node)
+
+    def field(value: Any, declared: Any) -> Any:
+        type_ = get_args(declared)[0] if isinstance(declared, UnionType) else declared
+        if get_origin(type_) is tuple:
+            return tuple(field(each, get_args(type_)[0]) for each in value)
+        found = nodes[value] if type_ is Node else arguments.get(value, value)
+        if not isinstance(found, type_):
+            raise TypeError(found)
+        return found
+
+    return {name: field(value, types[name]) for name, value in data[kind].items()}
 
 
 def to_yaml(command: AnyCommand) -> str:
@@ -217,24 +212,16 @@ def _node(data: Mapping[str, Any], args: list[Node], arguments: Mapping[str, Any
     raise Error(f"the Command has an operation {op!r:.40} that is unknown or has a wrong source")
 
 
-def _attention_node(data: Mapping[str, Any], args: list[Node], arguments: Any) -> Node:
+def _family_node(data: Mapping[str, Any], args: list[Node], arguments: Any) -> Node:
+    """A Family's functions have leaves of their own: a score, positions and look-ups."""
     op, source = data["op"], data.get("source")
     if op == "score":
         return node.node(op, f32)
-    if op == "index" and source in ("b", "h", "kv", "i", "j"):
+    if op == "index" and any(source in getattr(x, "axes", ()) for x in arguments.values()):
         return node.node(op, i32, (), source)
     if op == "gather" and [arg.dtype for arg in args] == [i32] * len(arguments[source].axes):
         return node.node(op, arguments[source].dtype, tuple(args), arguments[source])
-    if op in (
-        "index",
-        "gather",
-        "scatter",
-        "load",
-        *_PRODUCTS,
-        "reduce",
-        "reduce_blocks",
-        "encode",
-    ):
+    if op in ("index", "gather", *_ONLY_IN_COMMANDS):
         raise ValueError(op)
     return _node(data, args, arguments)
 

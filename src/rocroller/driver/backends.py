@@ -13,8 +13,8 @@ from rocroller.kernels import program_for
 from rocroller.solution import Solution
 from rocroller.target import Target, lookup
 
-# Name -> (package, whether it is for AMD chips). The first that fits a chip is its default.
-_BACKENDS = {"asm": ("amd.asm", True), "rocdl": ("amd.rocdl", True), "ptx": ("hopper", False)}
+# Each maker's back ends and their packages. The first is the default.
+_BACKENDS = {"amd": {"asm": "amd.asm", "rocdl": "amd.rocdl"}, "hopper": {"ptx": "hopper"}}
 
 
 def generate(
@@ -27,12 +27,12 @@ def generate(
     """Generate and assemble one kernel."""
     target = lookup(arch)
     check_name(name, "a kernel")
-    offered = [key for key, (_, for_amd) in _BACKENDS.items() if for_amd == target.is_amd]
-    chosen = str(backend or offered[0]).lower()
+    offered = _BACKENDS[target.maker]
+    chosen = str(backend or next(iter(offered))).lower()
     if chosen not in offered:
         raise Error(f"{target.name} has no back end {backend!r}; use {' or '.join(offered)}")
     with trace.range("generate"):
-        package = import_module(f"rocroller.{_BACKENDS[chosen][0]}")
+        package = import_module(f"rocroller.{offered[chosen]}")
         code = package.generate(program_for(command, solution.tile), solution, target, name)
     needs = (Predicate(holds, need) for need, holds in command.needs.items())
     predicates = (*needs, *code.contract.predicates)

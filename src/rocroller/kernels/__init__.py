@@ -1,24 +1,21 @@
-"""One short tile program for each family of kernels."""
+"""One short tile program for each family of kernels: `program` in the module of its name."""
 
-from rocroller.command import AnyCommand, Attention, Sorting
-from rocroller.kernels.attention import attention
-from rocroller.kernels.elementwise import elementwise
-from rocroller.kernels.gemm import gemm
-from rocroller.kernels.rows import rows
-from rocroller.kernels.sorting import sorting
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from rocroller.command import AnyCommand
 from rocroller.program.ir import Program
 
-__all__ = ["program_for"]
+__all__ = ["module_of", "program_for"]
 
 
 def program_for(command: AnyCommand, tile: tuple[int, int, int]) -> Program:
     """The Program that computes a Command in tiles of a Solution's size."""
-    if isinstance(command, Attention):
-        return attention(command, *tile)
-    if isinstance(command, Sorting):
-        return sorting(command, *tile)
-    if command.products:
-        return gemm(command, *tile)
-    if command.reductions:
-        return rows(command, *tile)
-    return elementwise(command, *tile[:2])
+    program: Program = module_of(command.kind).program(command, *tile)
+    return program
+
+
+@cache
+def module_of(kind: str) -> ModuleType:
+    return import_module(f"{__name__}.{kind}")

@@ -38,9 +38,9 @@ class _Rows(NamedTuple):
     shift: Int
 
 
-def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Program:
-    program, dtype = Builder(), command.q.dtype
-    b, kv, h, i, length, shift = _rows(program, command, tile_i, tile_h)
+def program(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Program:
+    builder, dtype = Builder(), command.q.dtype
+    b, kv, h, i, length, shift = _rows(builder, command, tile_i, tile_h)
     d, e = (
         Span(axis, ceil_div(depth, DEPTH_STEP) * DEPTH_STEP, 0, depth)
         for axis, depth in zip("de", command.depths, strict=True)
@@ -83,7 +83,7 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
 
     init = full(_LOWEST, f32, h, i), full(0, f32, h, i), full(0, f32, h, i, e)
     reach = _reach(command, i, length, shift, tile_j)
-    top, total, o = program.loop(step, init, "j", tile_j, merge=merge, **reach)
+    top, total, o = builder.loop(step, init, "j", tile_j, merge=merge, **reach)
     factor = value_at(command.out_scale, positions) if command.out_scale else None
     if command.sinks:
         sink = value_at(command.sinks, positions) * (_LOG2_E / unit)
@@ -93,12 +93,12 @@ def attention(command: Attention, tile_i: int, tile_j: int, tile_h: int) -> Prog
         factor = factor * fade if factor else fade
     inverse = where(total > 0, apply("rcp", total), 0)
     result = o * (inverse * factor if factor else inverse)
-    program.store(_window(command.out, at), result.astype(command.out.dtype))
+    builder.store(_window(command.out, at), result.astype(command.out.dtype))
     if command.lse:
-        program.store(
+        builder.store(
             _window(command.lse, at), apply("fma", top, unit / _LOG2_E, apply("log", total))
         )
-    return program.finish()
+    return builder.finish()
 
 
 def _gain(command: Attention, positions: dict[str, Any]) -> Tile | None:
@@ -111,7 +111,7 @@ def _gain(command: Attention, positions: dict[str, Any]) -> Tile | None:
     return full(_LOG2_E, f32) if is_capped(command.score) else None
 
 
-def _rows(program: Builder, command: Attention, tile_i: int, tile_h: int) -> _Rows:
+def _rows(builder: Builder, command: Attention, tile_i: int, tile_h: int) -> _Rows:
     """Late queries come first, since under a causal mask they have the most keys."""
     pages, kv_heads = command.pages, maximum(size("kv"), 1)
     starts = pages.query_starts if pages else None
@@ -122,7 +122,7 @@ def _rows(program: Builder, command: Attention, tile_i: int, tile_h: int) -> _Ro
     else:
         blocks = 1 if pages else ceil_div(size("i"), tile_i)
         counts = {"head": size("b") * kv_heads * tiles, "block": blocks}
-    head, block = program.numbered_items(**counts)
+    head, block = builder.numbered_items(**counts)
     block = maximum(counts["block"] - 1 - block, 0) if counts["block"] != 1 else 0
     b, kv = head // tiles // kv_heads, head // tiles % kv_heads
     h = Span("h", tile_h, kv * group + head % tiles * tile_h, kv * group + group)

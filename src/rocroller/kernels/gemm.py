@@ -16,10 +16,10 @@ from rocroller.program.build import Builder, Tile, add, apply, dot, full, load, 
 from rocroller.program.ir import Program, Span
 
 
-def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
+def program(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
     """Equal loads are one value, so an operand that several products share is read once."""
-    program = Builder()
-    tile = items(program, command, m=tile_m, n=tile_n)
+    builder = Builder()
+    tile = items(builder, command, m=tile_m, n=tile_n)
     of_operands = dict(tile)
     if command.groups and command.groups.rows:
         (rows,) = values_at([command.groups.rows], tile, {})
@@ -35,7 +35,7 @@ def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
 
         zeros = [full(0, product.dtype, tile["m"], tile["n"]) for product in products]
         depth, merge = products[0].source.depth, add if may_split else None
-        sums = program.loop(step, zeros, "k", tile_k, over=depth, merge=merge)
+        sums = builder.loop(step, zeros, "k", tile_k, over=depth, merge=merge)
         return dict(zip(products, sums, strict=True))
 
     added = addends(command)
@@ -45,8 +45,8 @@ def gemm(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:
         (start,) = values_at([term], tile, opening)
         sums[product] += apply("neg", start) if is_negated else start
         sums[term] = full(0, term.dtype)
-    store_outputs(program, command.outputs, tile, sums)
-    return program.finish()
+    store_outputs(builder, command.outputs, tile, sums)
+    return builder.finish()
 
 
 def _multiply(product: Product, at: Subscripts, accumulator: Tile) -> Tile:

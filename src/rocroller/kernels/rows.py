@@ -17,11 +17,11 @@ from rocroller.program.build import Builder, Tile, apply, reduce, whole
 from rocroller.program.ir import Program, Span
 
 
-def rows(command: Command, tile_m: int, head_width: int, tail_step: int) -> Program:
-    program = Builder()
-    tile = items(program, command, m=tile_m)
+def program(command: Command, tile_m: int, head_width: int, tail_step: int) -> Program:
+    builder = Builder()
+    tile = items(builder, command, m=tile_m)
     head = {**tile, "n": whole("n", head_width)}
-    over_tail = partial(program.loop, axis="tail", extent=tail_step, over="n", first=head_width)
+    over_tail = partial(builder.loop, axis="tail", extent=tail_step, over="n", first=head_width)
     spread = ("m",) if "m" in tile else ()
     totals: dict[Node, Tile] = {}
 
@@ -39,14 +39,14 @@ def rows(command: Command, tile_m: int, head_width: int, tail_step: int) -> Prog
     for reductions in _rounds(command):
         totals |= zip(reductions, reduce_round(reductions), strict=True)
 
-    store_outputs(program, command.outputs, head, totals)
+    store_outputs(builder, command.outputs, head, totals)
     if whole_rows := [(out, value) for out, value in command.outputs if "n" in out.axes]:
 
         def store_tail(tail: Span) -> None:
-            store_outputs(program, whole_rows, {**tile, "n": tail}, totals)
+            store_outputs(builder, whole_rows, {**tile, "n": tail}, totals)
 
         over_tail(store_tail, [])
-    return program.finish()
+    return builder.finish()
 
 
 def _reduced(reductions: Sequence[Node], at: Subscripts, totals: Mapping[Node, Tile]) -> list[Tile]:

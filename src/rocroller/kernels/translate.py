@@ -15,12 +15,12 @@ from rocroller.program.ir import Span, Window
 Subscripts = Mapping[str, Any]  # for each of the Command's axes, a Span or a position
 
 
-def items(program: Builder, command: Command, **extents: int) -> dict[str, Any]:
+def items(builder: Builder, command: Command, **extents: int) -> dict[str, Any]:
     """An item is one entry of the batch, and a tile along those of these axes that there are."""
     if command.groups:
-        return dict(zip("bmn", program.grouped_items(command.groups, **extents), strict=True))
+        return dict(zip("bmn", builder.grouped_items(command.groups, **extents), strict=True))
     own = {axis: extents.get(axis) for axis in command.axes if axis in ("b", *extents)}
-    return dict(zip(own, program.items(None, **own), strict=True))
+    return dict(zip(own, builder.items(None, **own), strict=True))
 
 
 def window_at(tensor: Tensor, at: Subscripts) -> Window:
@@ -38,7 +38,7 @@ def values_at(roots: Iterable[Node], at: Subscripts, given: Mapping[Node, Tile])
 
 
 def store_outputs(
-    program: Builder,
+    builder: Builder,
     outputs: Iterable[tuple[Tensor, Node]],
     at: Subscripts,
     given: Mapping[Node, Tile],
@@ -48,7 +48,7 @@ def store_outputs(
     values = dict(zip(roots, values_at(roots, at, given), strict=True))
     for tensor, root in outputs:
         value, *position = (values[each] for each in node.stored(root))
-        program.store(window_at(tensor, {**at, TABLE: position[0]} if position else at), value)
+        builder.store(window_at(tensor, {**at, TABLE: position[0]} if position else at), value)
 
 
 def _translated(old: Node, args: tuple[Node, ...], at: Subscripts) -> Node:

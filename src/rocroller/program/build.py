@@ -1,14 +1,14 @@
 """Writing a Program in Python.
 
-program = Builder()
-m, n = program.items(m=128, n=128)
+builder = Builder()
+m, n = builder.items(m=128, n=128)
 
 def step(k, total):
     return [dot(load(window(a, m, k)), load(window(b, n, k)), k, total)]
 
-(total,) = program.loop(step, [full(0, f32, m, n)], "k", 64, merge=add)
-program.store(window(out, m, n), total.astype(bf16))
-program.finish()
+(total,) = builder.loop(step, [full(0, f32, m, n)], "k", 64, merge=add)
+builder.store(window(out, m, n), total.astype(bf16))
+builder.finish()
 """
 
 from __future__ import annotations

@@ -53,6 +53,16 @@ class Target:
         return self.name.startswith("gfx")
 
     @property
+    def maker(self) -> str:
+        """The folder that has its back end, and the one in `choose/` that has its rules."""
+        return "amd" if self.is_amd else "hopper"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the last has ended: a Solution's `launch_next`."""
+        return not self.is_amd
+
+    @property
     def driver(self) -> str:
         """The library that runs its kernels."""
         return "hip" if self.is_amd else "cuda"

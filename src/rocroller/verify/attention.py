@@ -22,24 +22,6 @@ CHECKED_ROWS = 256
 _DRAWN = 1_000_003  # numbers, which repeat. A prime, so that no two rows are alike
 
 
-def full_tables(command: Attention, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Each sequence fills its row of the table with shuffled pages, and has as many queries.
-
-    A shift aligns the last query with the last key.
-    """
-    if command.shift:
-        return {command.shift.name: np.full(sizes["b"], sizes["j"] - sizes["i"], np.int32)}
-    if not (pages := command.pages):
-        return {}
-    batch, entries = sizes["b"], sizes["j"] // pages.slots
-    numbers = np.random.default_rng(0).permutation(batch * entries) % max(sizes["page"], 1)
-    tables: dict[str, np.ndarray] = {pages.table.name: numbers.reshape(batch, entries)}
-    tables[pages.lengths.name] = np.full(batch, sizes["j"])
-    if pages.query_starts:
-        tables[pages.query_starts.name] = np.arange(batch + 1) * sizes["i"] // max(batch, 1)
-    return {name: table.astype(np.int32) for name, table in tables.items()}
-
-
 class AttentionTrial:
     """The kernel has no function but for a soft cap at `cap`, if that is not 0."""
 
@@ -51,7 +33,7 @@ class AttentionTrial:
         self.check_sizes(command, sizes)
         self._command, self._sizes, self._device, self._cap = command, sizes, device, cap
         self._launcher, self._scale = Launcher(kernel), sizes["d"] ** -0.5
-        self._arrays = full_tables(command, sizes)
+        self._arrays = command.usual_tables(sizes)
         for tensor in (command.q, command.k, command.v, command.out):
             self._arrays[tensor.name] = np.zeros(_shape(tensor, sizes), tensor.dtype.numpy)
         self.launch = self._bind(self._arrays)

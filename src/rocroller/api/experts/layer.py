@@ -7,8 +7,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from rocroller import settings
-from rocroller.api import autograd, tables
+from rocroller.api import autograd
 from rocroller.api.experts import activations, parts
 from rocroller.api.experts.operands import LayerArrays, halves
 from rocroller.api.experts.plan import LayerPlan, plan_for
@@ -92,7 +94,7 @@ def run(
             _plans.clear()
         plan = _plans[key] = plan_for(LayerArrays(*args), outs, opened, arch)
     if plan.is_on_host:
-        tables.check_experts(view_of(LayerArrays(*args).experts), plan.expert_count)
+        _check_experts(view_of(LayerArrays(*args).experts).owner, plan.expert_count)
     if plan.parts > 1:
         rest = functools.partial(run, activation=activation, arch=arch, stream=stream)
         return parts.run(rest, LayerArrays(*args), outs, plan.parts)
@@ -116,3 +118,12 @@ def _run_now(args: tuple[Any, ...], outs: Any, activation: Any, arch: Any, strea
 
 
 settings.listeners.append(_plans.clear)
+
+
+def _check_experts(experts: np.ndarray, count: int) -> None:
+    """Only on the host, where it needs no wait for a device."""
+    for at in np.argwhere((experts < -1) | (experts >= count))[:1]:
+        raise Error(
+            f"experts{at.tolist()} is {experts[tuple(at)]}, and there are {count} experts; give 0 "
+            f"to {count - 1}, or -1 for none"
+        )

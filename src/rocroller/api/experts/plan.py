@@ -15,9 +15,9 @@ from rocroller.api.experts.operands import LayerArrays
 from rocroller.api.scaled import Scaled
 from rocroller.api.sequence import KernelCall, KernelSequence
 from rocroller.api.specs import is_array
-from rocroller.command.sorting import chunk_count
 from rocroller.dtypes import DType, f32
 from rocroller.expr import ceil_div
+from rocroller.kernels.sorting import chunk_count
 from rocroller.runtime import View
 from rocroller.target import Target
 

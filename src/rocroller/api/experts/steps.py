@@ -20,9 +20,9 @@ from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, problem_of, state
 from rocroller.api.quantize import quantize
 from rocroller.api.signature import Signature
-from rocroller.command import Command, Sorting, Tensor, node
-from rocroller.command.sorting import NO_SLOT, chunk_count
+from rocroller.command import Command, Tensor, node
 from rocroller.dtypes import DType, f32, i32
+from rocroller.kernels.sorting import NO_SLOT, Sorting, chunk_count
 
 QUANTIZED_BLOCK = (1, 128)  # of activations that meet block-scaled FP8 weights
 

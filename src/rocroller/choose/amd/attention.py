@@ -111,7 +111,7 @@ def candidates(
         return plan_chain(chain, _scheduled(plan, command, shape, order), target).solution
 
     best = first_that_fit(designs, complete, _MOST_CANDIDATES - 1)
-    if shape.group > 1 and command.inputs:  # a mask's heads may lie too far apart for one tile
+    if shape.group > 1 and command.looked_up:  # a mask's heads may lie too far apart for one tile
         with suppress(Error):
             best = [*best, *first_that_fit(designs, lambda design: complete(design, 1), 1)]
     return list(dict.fromkeys([*best, *first_that_fit(designs[::-1], complete, 1)]))

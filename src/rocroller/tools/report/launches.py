@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from rocroller import expr, runtime
-from rocroller.command import AnyCommand, Attention, Groups, Tensor
-from rocroller.command.node import in_order
-from rocroller.command.tensor import GATHERED_ROWS
+from rocroller.command import AnyCommand, Tensor
 from rocroller.errors import Error
 from rocroller.generated import Generated
-from rocroller.verify.attention import full_tables
 from rocroller.verify.inputs import MAX_BYTES
 
 
@@ -23,22 +20,9 @@ def dense(kernel: Generated, sizes: Mapping[str, int]) -> runtime.Launch:
     command = kernel.command
     arguments: dict[str, Any] = {each.name: 1 for each in command.arguments}
     arguments |= {tensor.name: _zeros(command, tensor, sizes) for tensor in command.tensors}
-    if isinstance(command, Attention):
-        arguments |= full_tables(command, sizes)
-    elif command.groups:
-        arguments |= _equal_groups(command.groups, sizes)
+    arguments |= command.usual_tables(sizes)
     device = runtime.emulator_for(kernel.arch)
     return runtime.bind(kernel, arguments, sizes, device=device)
-
-
-def _equal_groups(groups: Groups, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Gathered rows are taken in turn."""
-    ends = np.arange(1, sizes["b"] + 1) * sizes["m"] // sizes["b"]
-    rows = np.arange(sizes["m"]) % max(sizes.get(GATHERED_ROWS, 1), 1)
-    leaves = in_order([groups.rows] if groups.rows else [])
-    read = [each.source for each in leaves if each.op == "load" and each.source.axes]
-    tables = {groups.ends: ends} | dict.fromkeys(read, rows)
-    return {tensor.name: values.astype(tensor.dtype.numpy) for tensor, values in tables.items()}
 
 
 def _zeros(command: AnyCommand, tensor: Tensor, sizes: Mapping[str, int]) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from rocroller.command import Node, Sorting, Tensor, node
-from rocroller.command.sorting import chunk_count
+from rocroller.command import Node, Tensor, node
 from rocroller.dtypes import f32, i32, i64
 from rocroller.expr import INDEX_MAX
+from rocroller.kernels.sorting import Sorting, chunk_count
 from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.elements import apply, cast, select
