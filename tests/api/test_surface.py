@@ -1,15 +1,18 @@
 """What users depend on: the public names, the saved format, and the examples."""
 
 import inspect
+import re
 import runpy
 import tomllib
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rocroller as rr
-from rocroller.cli.main import SUBCOMMANDS
+from rocroller.cli.main import SUBCOMMANDS, subcommand
+from rocroller.client.options import OPTIONS
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -27,9 +30,39 @@ def public_names():
                     yield f"{name}.{member}", item
 
 
+def members():
+    """Of the other classes, just those that docs/api.md promises."""
+    found = {
+        rr.Command: "to_yaml from_yaml",
+        rr.Solution: "choose",
+        rr.emulator.Report: "check",
+        type(rr.jit(abs)): "__call__ precompile kernel",
+    }
+    for owner, names in found.items():
+        yield from ((f"{owner.__name__}.{name}", getattr(owner, name)) for name in names.split())
+
+
+def fields():
+    for name in ("Solution", *(f"emulator.{each}" for each in rr.emulator.__all__)):
+        value = attrgetter(name)(rr)
+        own = getattr(value, "__dataclass_fields__", None) or getattr(value, "_fields", ())
+        yield from (f"{name}[{i}]: {field}" for i, field in enumerate(own) if field[0] != "_")
+
+
+def flags(command, path):
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(inner, f"{path} {name}")
+    named = (x for each in command.params for x in (*each.opts, *each.secondary_opts))
+    yield from (f"{path} {flag}" for flag in named if flag[0] == "-")
+
+
 def surface():
-    lines = []
-    for name, value in public_names():
+    lines = [*fields(), *map(rr.settings.variable, rr.settings.SETTINGS)]
+    lines += [line for name in SUBCOMMANDS for line in flags(subcommand(name), f"rocroller {name}")]
+    lines += [
+        f"rocroller gemm --{x}" for each in OPTIONS.values() for x in (each.name, *each.aliases)
+    ]
+    for name, value in (*public_names(), *members()):
         if inspect.isroutine(value) and callable(value):
             signature = inspect.signature(value)
             bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
@@ -40,6 +73,20 @@ def surface():
 
 def test_the_public_names_are_those_of_the_snapshot():
     assert surface() == SNAPSHOT.read_text(), f"if that is meant, run `python {__file__}`"
+
+
+def test_all_of_release_1_is_still_there():
+    """A function may have gained parameters, but none has moved or gone."""
+
+    def parameters(text):
+        by_position, _, by_name = re.sub(r"=[^,]*", "", text.removesuffix(")")).partition("*")
+        return re.findall(r"\w+", by_position), {*re.findall(r"\w+", by_name)}
+
+    now = dict(line.partition("(")[::2] for line in surface().splitlines())
+    for line in SNAPSHOT.with_name("surface-1.txt").read_text().splitlines():
+        name, _, old = line.partition("(")
+        (places, names), (new_places, new_names) = parameters(old), parameters(now[name])
+        assert new_places[: len(places)] == places and names <= new_names, name
 
 
 def test_public_names_are_documented():

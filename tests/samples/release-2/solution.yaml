@@ -1,0 +1,53 @@
+---
+architecture:
+  ArchString: gfx1250
+  Xnack: false
+  Sramecc: false
+mac_m: 64
+mac_n: 64
+mac_k: 128
+wave_m: 16
+wave_n: 16
+wave_k: 32
+wave_b: 1
+workgroup_size_x: 128
+workgroup_size_y: 2
+workgroupMapping: [-1, -1]
+workgroupRemapXCC: false
+workgroupRemapXCCValue: -1
+unroll_x: 0
+unroll_y: 0
+loadLDS_A: true
+loadLDS_B: true
+storeLDS_D: true
+direct2LDS_A: false
+direct2LDS_B: false
+prefetch: false
+prefetchInFlight: 0
+prefetchLDSFactor: 0
+prefetchMixMemOps: false
+betaInFma: true
+scheduler: Priority
+matchMemoryAccess: true
+trans_A: T
+trans_B: N
+type_A: uint4
+type_B: half
+type_C: float
+type_D: float
+type_acc: float
+scale_A: Separate
+scaleType_A: half
+scale_B: None
+scaleType_B: None
+scaleBlockSize: 128
+loadScaleLDS_A: false
+loadScaleLDS_B: false
+swizzleScale: false
+prefetchScale: false
+streamK: false
+streamKTwoTile: false
+zeroType_A: uint8
+tensor2LDS_B: true
+version: rocroller/1
+...
