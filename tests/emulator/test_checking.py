@@ -147,7 +147,54 @@ def test_a_longer_argument_block_runs_and_too_few_arguments_are_counted():
         emulator.run(code, 1, 1, [out, 2])
 
 
-@pytest.mark.parametrize("field", [{"kernel": 1}, {"kind": None}, {"code": [1]}, {"code": "ab"}])
+def test_an_update_keeps_a_reviewers_notes_and_the_larger_of_two_entries(tmp_path):
+    document, path = json.loads(SAMPLE.read_text()), tmp_path / "b.json"
+    (entry,) = document["accepted"]
+    noted = entry | {"places": 2, "why": "v2 is not used"}
+    path.write_text(json.dumps(document | {"accepted": [noted, entry]}))
+    for count in (1, 3):
+        report, _ = assembly.run("".join(UNWAITED.format(2 + n) for n in range(count)))
+        report.check(baseline=path, update_baseline=True)
+        assert json.loads(path.read_text())["accepted"] == [noted | {"places": max(2, count)}]
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["f16:70000", "bf16:1e99", "b8:1.5", "table:table:null", "a.npy=f32:1" + "x1" * 70],
+    ids=lambda word: word[:16],
+)
+def test_an_argument_that_does_not_fit_is_refused(rocroller, word):
+    write("k.co", "s_nop 0")
+    code, _, error = rocroller(f"check k.co --block 64 {word} null")
+    assert code == 109 and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("launch", "complaint"),
+    [
+        ({"grid": [2**32 - 1] * 3}, "over 2.48 workgroups"),
+        ({"workgroups": 5}, "must list the"),
+        ({"dynamic_lds": [1, 2]}, "whole number of bytes"),
+        ({"args": [[None, [None]], None]}, "is a table of addresses"),
+    ],
+)
+def test_an_absurd_launch_is_refused(launch, complaint):
+    code = emulator.assemble(assembly.source("s_nop 0"), "gfx942")
+    with pytest.raises(Error, match=complaint):
+        emulator.run(code, **{"grid": 1, "block": 64, "args": [None, None]} | launch)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"kernel": 1},
+        {"kind": None},
+        {"kind": "waits"},
+        {"code": [1]},
+        {"code": "ab"},
+        {"places": 2.7},
+    ],
+)
 def test_a_baseline_entry_of_the_wrong_type_is_an_error(field, tmp_path):
     document = json.loads(SAMPLE.read_text())
     document["accepted"][0] |= field
@@ -156,7 +203,7 @@ def test_a_baseline_entry_of_the_wrong_type_is_an_error(field, tmp_path):
         emulator.Report().check(baseline=tmp_path / "b.json", update_baseline=True)
 
 
-@pytest.mark.parametrize("value", [None, 1.5])
+@pytest.mark.parametrize("value", [None, 1.5, b"wait", [["wait"]], np.array("wait")])
 def test_ignore_must_list_kinds(value):
     with pytest.raises(Error, match="ignore must list kinds"):
         emulator.Report().check(ignore=value)

@@ -72,6 +72,7 @@ def test_a_token_runs_and_writes_nothing(token):
         ("suites: {a: [{Mm: 1}]}", "has no 'mm'"),
         ("suites: {a: [sgem]}", "did you mean sgemm"),
         ("suites: {a: [tensile_guidepost]}", "name its code object"),
+        ("suites: {a: [{kind: attention, guidepost: {}}]}", "only a gemm case"),
         ("format: 2\nsuites: {}", "has format 2"),
         ("suites: {a: &x [*x]}", "aliases"),
         ("suites: {{a: [{{M: {0}, N: {0}, K: {0}}}]}}".format([*range(999)]), "over 10,000 cases"),

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from math import isinf, prod
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,10 @@ class LaunchJob(KernelFile):
     def _value(self, word: str) -> Any:
         if word.lower().startswith("table:"):  # a comma before a digit may be part of a shape
             parts = re.split(r",(?!\d+(?:[x,]|$))", word.partition(":")[2])
-            return [self._value(part.strip()) for part in parts]
+            return [self._plain_value(part.strip()) for part in parts]
+        return self._plain_value(word)
+
+    def _plain_value(self, word: str) -> Any:
         parsed = self.arrays.get(word) or _argument(word)  # a word given twice is one array
         if not isinstance(parsed, _Array):
             return parsed
@@ -155,11 +158,15 @@ def _argument(word: str) -> Any:
             return bytes(number)
         if not kind:
             return number
-        value = TYPES[kind].type(number)
-        if kind[0] in "iu" and value != number:
+        with np.errstate(over="ignore"):
+            value = TYPES[kind].type(number)
+        is_rounded = value.dtype.kind in "iu" and value != number
+        if is_rounded or (np.isinf(value) and not isinf(number)):
             raise ValueError
     except (ValueError, OverflowError, KeyError):
-        raise click.UsageError(f"{word!r} is no option, .npy file or value that fits.") from None
+        raise click.UsageError(
+            f"{word!r:.60} is no option, .npy file or value that fits."
+        ) from None
     return value
 
 
@@ -171,9 +178,11 @@ def _load(path: str) -> Any:
 
 
 def _zeros(description: str) -> Any:
-    found = re.fullmatch(r"(\w+):(\d+(?:[x,]\d+)*)", description.lower())
+    found = re.fullmatch(r"(\w+):(\d{1,30}(?:[x,]\d{1,30}){0,31})", description.lower())
     if not found or found[1] not in TYPES:
-        raise click.UsageError(f"{description!r} is not a type and a shape, such as f32:64x128.")
+        raise click.UsageError(
+            f"{description!r:.60} is not a type and a shape, such as f32:64x128."
+        )
     shape, dtype = tuple(map(int, re.split("[x,]", found[2]))), TYPES[found[1]]
     if prod(max(1, size) for size in shape) * dtype.itemsize > _MOST_BYTES:
         raise Error(f"{description} is over the limit of {_MOST_BYTES >> 30} GiB for an array")
@@ -181,7 +190,7 @@ def _zeros(description: str) -> Any:
 
 
 def _sizes(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
-    if text is not None and not re.fullmatch(r"\s*\d+\s*([xX,]\s*\d+\s*){0,2}", text):
+    if text is not None and not re.fullmatch(r"\s*\d{1,30}\s*([xX,]\s*\d{1,30}\s*){0,2}", text):
         raise click.BadParameter("give one to three whole numbers, such as 8,4.")
     return None if text is None else [int(size) for size in re.split("[xX,]", text)]
 
@@ -209,7 +218,7 @@ def runs_main(file: str, args: tuple[str, ...], kernel: str | None, **launch: An
 
 
 def launch_main(file: str, arch: str | None, **launch: Any) -> int:
-    if launch["block"] or launch["grid"] != [1] or launch["dynamic_lds"]:
+    if launch["block"] or launch["grid"] != [1] or launch["dynamic_lds"] or launch["report"]:
         raise click.UsageError(f"{file} launches its own kernels; give --kernel to launch one.")
     run_main(Module(file, arch), click.echo)
     return 0

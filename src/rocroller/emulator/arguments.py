@@ -112,9 +112,9 @@ def _placed(named: dict[str, Any], memory: GlobalMemory) -> dict[str, int]:
 
 
 def _table(entries: list[Any], name: str) -> AddressTable:
-    typed = [_typed(entry, f"{name}[{i}]", {".size": 8}) for i, entry in enumerate(entries)]
-    if not all(isinstance(entry, np.ndarray | np.integer) for entry in typed):
+    if not all(isinstance(entry, np.ndarray | np.integer | int | None) for entry in entries):
         raise Error(f"{name} is a table of addresses, which holds arrays, None and integers")
+    typed = [_typed(entry, f"{name}[{i}]", {".size": 8}) for i, entry in enumerate(entries)]
     plain = [entry if isinstance(entry, np.ndarray) else int(entry) % 2**64 for entry in typed]
     return AddressTable(plain, np.zeros(len(plain), np.uint64))
 
@@ -127,7 +127,7 @@ def _typed(arg: Any, name: str, entry: dict[str, Any] | None) -> Any:
         raise Error(f"{name} is an array of Python objects; give it a numeric dtype")
     if isinstance(arg, np.ndarray | np.generic | bytes | AddressTable) and not isinstance(arg, str):
         return arg
-    if isinstance(arg, list | tuple) and any(isinstance(each, np.ndarray) for each in arg):
+    if isinstance(arg, list | tuple) and any(isinstance(each, np.ndarray | None) for each in arg):
         return _table(list(arg), name)
     if not isinstance(arg, int | float):
         raise Error(

@@ -19,6 +19,8 @@ FORMAT = Format()
 KINDS = ("wait", "hazard", "erratum", "lds-race", "global-race", "bounds", "register", "undefined")
 _MARK = "rocroller_baseline"
 
+Entry = dict[str, Any]  # a cause's fields, its `places`, and any notes that a reviewer has added
+
 
 class Accepted:
     """With `update`, whatever is found and not ignored joins the file at `path`."""
@@ -31,9 +33,9 @@ class Accepted:
             raise Error(f"baseline must be the path of a file, not {path!r:.40}")
         if update and path is None:
             raise Error("there is no baseline to update; name its file too")
-        self._places: dict[Cause, int] = {}
+        self._entries: dict[Cause, Entry] = {}
         if path is not None and os.path.exists(path):
-            self._places = read(path)
+            self._entries = read(path)
         elif path is not None and not update:
             raise Error(
                 f"the baseline {path} does not exist; "
@@ -44,41 +46,47 @@ class Accepted:
         """The rest. A cause that has spread to more places is new at all of them."""
         groups = by_cause(each for each in findings if each.kind not in self._ignored)
         found = {cause: count_places(group) for cause, group in groups.items()}
-        grown = {cause: n for cause, n in found.items() if n > self._places.get(cause, 0)}
+        known = {cause: entry["places"] for cause, entry in self._entries.items()}
+        grown = {cause: n for cause, n in found.items() if n > known.get(cause, 0)}
         if self._update and self._path is not None:
-            self._places |= grown
-            _write(self._path, self._places)
+            for cause, count in grown.items():
+                self._entries.setdefault(cause, cause._asdict())["places"] = count
+            _write(self._path, self._entries)
             return []
         return [finding for cause in grown for finding in groups[cause]]
 
 
 def _kinds(names: str | Iterable[str]) -> set[str]:
-    if not isinstance(names, Iterable):
-        raise Error(f"ignore must list kinds of finding, such as ['hazard'], not {names!r:.40}")
-    words = ",".join([names] if isinstance(names, str) else map(str, names))
+    try:
+        words = names if isinstance(names, str) else ",".join(names)
+    except TypeError:
+        raise Error(
+            f"ignore must list kinds of finding, such as ['hazard'], not {names!r:.40}"
+        ) from None
     kinds = set(words.lower().replace("_", "-").replace(",", " ").split())
     if unknown := kinds - set(KINDS):
-        raise Error(f"{min(unknown)!r} is no kind of finding; the kinds are {', '.join(KINDS)}")
+        raise Error(f"{min(unknown)!r:.40} is no kind of finding; the kinds are {', '.join(KINDS)}")
     return kinds
 
 
-def read(path: files.StrPath) -> dict[Cause, int]:
-    """In how many places each cause is accepted."""
+def read(path: files.StrPath) -> dict[Cause, Entry]:
     with malformed(f"the baseline {path}"):
         document = json.loads(files.read_text(path))
         if not isinstance(document, dict) or _MARK not in document:
             raise Error(f"{path} is not a baseline of findings; name another file")
         entries = FORMAT.migrated(document, document[_MARK], path)["accepted"]
-        return {_cause(each): int(each["places"]) for each in entries}
+        # A merge of two branches can leave a cause twice. The entry with more places counts.
+        return {_cause(each): each for each in sorted(entries, key=lambda each: each["places"])}
 
 
-def _cause(entry: dict[str, Any]) -> Cause:
+def _cause(entry: Entry) -> Cause:
     kernel, kind, code = entry["kernel"], entry["kind"], entry["code"]
-    if not (isinstance(code, list) and all(isinstance(s, str) for s in (kernel, kind, *code))):
+    is_text = isinstance(code, list) and all(isinstance(each, str) for each in (kernel, *code))
+    if not is_text or kind not in KINDS or type(entry["places"]) is not int:
         raise TypeError  # which `malformed` words
     return Cause(kernel, kind, tuple(sorted(code)))
 
 
-def _write(path: files.StrPath, places: dict[Cause, int]) -> None:
-    entries = [cause._asdict() | {"places": count} for cause, count in sorted(places.items())]
-    files.write(path, json.dumps({_MARK: FORMAT.version, "accepted": entries}, indent=2) + "\n")
+def _write(path: files.StrPath, entries: dict[Cause, Entry]) -> None:
+    accepted = [entries[cause] for cause in sorted(entries)]
+    files.write(path, json.dumps({_MARK: FORMAT.version, "accepted": accepted}, indent=2) + "\n")

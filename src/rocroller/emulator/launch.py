@@ -24,6 +24,7 @@ from rocroller.errors import Error
 _MOST_LANES, _MOST_PRIVATE_BYTES = 1024, 1 << 17
 _MOST_IMAGE_BYTES = 1 << 28
 _LARGEST_CLUSTER = 16
+_MOST_WORKGROUPS = 1 << 48
 # With preloaded arguments the hardware skips the code that would load them. gfx1250 has none.
 _PRELOAD_PROLOGUE_BYTES = 256
 # A descriptor of private memory: lanes interleaved, and no limit.
@@ -32,11 +33,11 @@ _PRIVATE_BUFFER = (0, 1 << 31, 0xFFFFFFFF, 1 << 23)
 
 def _triple(value: Any, what: str, fill: int) -> Triple:
     try:
-        items = [operator.index(item) for item in (value if np.iterable(value) else [value])]
+        items = [*map(operator.index, islice(value, 4) if np.iterable(value) else [value])]
     except TypeError:
         items = []
     if not 1 <= len(items) <= 3 or not all(0 <= item < 1 << 32 for item in items):
-        raise Error(f"{what} must be one to three whole numbers below 2^32, not {value!r}")
+        raise Error(f"{what} must be one to three whole numbers below 2^32, not {value!r:.60}")
     x, y, z = items + [fill] * (3 - len(items))
     return x, y, z
 
@@ -59,7 +60,9 @@ class Dispatch:
         self.grid, self.block = _triple(grid, "the grid", 1), _triple(block, "the block", 1)
         declared = self.kernel.metadata.get(".cluster_dims") or 1
         self.cluster = _triple(declared if cluster is None else cluster, "the cluster", 1)
-        self.lds_bytes = self.descriptor.lds_bytes + _triple(dynamic_lds, "dynamic_lds", 0)[0]
+        if not isinstance(dynamic_lds, int | np.integer) or dynamic_lds < 0:
+            raise Error(f"dynamic_lds must be a whole number of bytes, not {dynamic_lds!r:.60}")
+        self.lds_bytes = self.descriptor.lds_bytes + int(dynamic_lds)
         self.lds_stride = self.lds_bytes + -self.lds_bytes % 16  # between workgroups of a batch
         self.waves_per_workgroup = ceil_div(prod(self.block), self.chip.lanes)
         self._sample = None if workgroups is None else self._checked_sample(workgroups)
@@ -72,7 +75,7 @@ class Dispatch:
 
         self.args = arguments.typed(self.kernel, args)  # keeps alive what `memory` points into
         self.memory = GlobalMemory()
-        hidden = arguments.hidden_values(self.grid, self.block, dynamic_lds)
+        hidden = arguments.hidden_values(self.grid, self.block, int(dynamic_lds))
         argument_block = arguments.pack(self.kernel, self.args, self.memory, hidden)
         self._user_words = self._user_scalars(argument_block)
         self.code_base = self.memory.add_constant("the code object", self._image())
@@ -90,6 +93,8 @@ class Dispatch:
         return bool(self._fields.is_wgp_mode)
 
     def _checked_sample(self, workgroups: Sequence[Any]) -> list[Triple]:
+        if not np.iterable(workgroups):
+            raise Error(f"workgroups must list the (x, y, z) to run, not {workgroups!r:.60}")
         sample = list(dict.fromkeys(_triple(each, "a workgroup", 0) for each in workgroups))
         for workgroup in sample:
             if any(map(operator.ge, workgroup, self.grid)):
@@ -105,6 +110,8 @@ class Dispatch:
         required = metadata.get(".reqd_workgroup_size")
         if required and required != list(self.block):
             raise Error(f"{name} requires the block {required}, not {self.block}")
+        if self.workgroup_count > _MOST_WORKGROUPS:
+            raise Error(f"the grid {self.grid} has over 2^48 workgroups, which is the limit")
         largest = _LARGEST_CLUSTER if chip.is_gfx125x else 1
         if not 1 <= prod(self.cluster) <= largest:
             raise Error(

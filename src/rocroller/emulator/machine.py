@@ -9,7 +9,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,7 @@ def run(
 
 
 def check_patience(patience: object) -> None:
-    if not (isinstance(patience, Real) and float(patience) > 0):
+    if not (isinstance(patience, int | float | np.integer | np.floating) and patience > 0):
         raise Error(f"patience must be a positive number of instructions, not {patience!r:.40}")
 
 

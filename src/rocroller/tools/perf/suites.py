@@ -100,6 +100,8 @@ class _Book:
         kind = str(entry.get("kind", "gemm")).lower()
         if kind not in ("gemm", "attention", "codegen"):
             raise Error(f"{where}: kind cannot be {kind!r:.60}; give gemm, attention or codegen")
+        if kind != "gemm" and "guidepost" in entry:
+            raise Error(f"{where}: only a gemm case can have a guidepost; leave it out")
         sources = [self.cases(str(name), depth) for name in _listed(entry.get("from", []))]
         variants = [_mapping(each, where, "each") for each in _listed(entry.get("each", {}))]
         shared = {key: value for key, value in entry.items() if key not in _STRUCTURE}
