@@ -61,6 +61,31 @@ def test_arguments_are_specialised_as_on_a_gpu():
     assert x.tolist() == [2] * 1024 + [1] and report.workgroups == 4 and not report.findings
 
 
+@triton.jit
+def put(y, value: tl.bfloat16):
+    tl.store(y, value.to(tl.float32))
+
+
+def test_a_bf16_scalar_is_cut_short_as_by_tritons_launcher():
+    y = torch.zeros(1)
+    with emulator.run_triton():
+        put[(1,)](y, 1 + 0.75 / 128)
+    assert y.item() == 1
+
+
+def test_launch_hooks_are_called(monkeypatch):
+    calls, y = [], torch.zeros(1)
+    for hook in ("launch_enter_hook", "launch_exit_hook"):
+        monkeypatch.setattr(
+            triton.knobs.runtime, hook, lambda its: calls.append((its.get()["name"], y.item()))
+        )
+    with emulator.run_triton():
+        compiled = put[(1,)](y, 2.0)
+        with pytest.raises(Error, match="takes 2 arguments"):
+            compiled[1, 1, 1](y)
+    assert calls == [("put", 0), ("put", 2)]
+
+
 def test_every_config_is_checked_on_the_same_inputs():
     configs = [triton.Config({"BLOCK": size}, num_warps=1) for size in (64, 128)]
     guess = triton.heuristics({"IS_WHOLE": lambda args: args["n"] % 64 == 0})

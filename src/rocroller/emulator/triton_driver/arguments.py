@@ -40,11 +40,20 @@ def _parts(name: str, kind: Any, value: Any) -> Iterator[TritonArgument]:
     elif kind.startswith("*") and value is None:
         yield TritonArgument(name, None)
     elif kind.startswith("*"):
-        yield TritonArgument(name, _memory(name, value), kind in _WORDS)
-    elif kind in _ONE_BIT:
-        yield TritonArgument(name, np.uint8(bool(value)))
+        memory = _memory(name, value)
+        yield TritonArgument(name, memory, kind in _WORDS and len(memory) % 8 == 0)
     elif kind != "constexpr":
-        yield TritonArgument(name, np.asarray(value).astype(TYPES[kind.replace("fp", "f")])[()])
+        yield TritonArgument(name, _scalar(kind, value))
+
+
+def _scalar(kind: str, value: Any) -> np.generic:
+    """The bits that Triton's launcher passes. It cuts a bf16 short, and does not round it."""
+    if kind in _ONE_BIT:
+        return np.uint8(bool(value))
+    with np.errstate(over="ignore"):
+        if kind == "bf16":
+            return np.uint16(np.float32(value).view(np.uint32) >> 16)
+        return np.asarray(value).astype(TYPES[kind.replace("fp", "f")]).flat[0]
 
 
 def _descriptor(name: str, descriptor: Any) -> list[Any]:

@@ -43,21 +43,20 @@ class EmulatedDriver(DriverBase):
         self.report, self.has_launched = Report(), False
         self._overwritten: list[tuple[Array, Array]] | None = None  # during a trial
         self._seen: dict[object, Finding] = {}
+        self._previous: Any = None  # the driver that was active before
         self.utils = self
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        try:
-            previous = drivers.active
-        except RuntimeError:  # there is no GPU
-            previous = None
+        with suppress(RuntimeError):  # there is no GPU
+            self._previous = drivers.active
         drivers.set_active(self)
         try:
             # Timing the configs here would leave a meaningless winner in the autotuner's caches.
             with mock.patch.object(Autotuner, "run", _run_each_config):
                 yield
         finally:
-            drivers.set_active(previous)
+            drivers.set_active(self._previous)
 
     @classmethod
     def is_active(cls) -> bool:
@@ -104,6 +103,10 @@ class EmulatedDriver(DriverBase):
         spilled = kernel.descriptor.private_bytes // 4
         return None, binary, kernel.metadata[".vgpr_count"], spilled, _MOST_THREADS
 
+    def unload_module(self, module: object) -> None:
+        """A GPU's kernel that is collected inside the block asks whichever driver is active."""
+        self._previous.utils.unload_module(module)
+
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
         return partial(_launch, source.signature, metadata)
 
@@ -113,8 +116,9 @@ class EmulatedDriver(DriverBase):
             return
         # After a kernel's own arguments come Triton's pointers to scratch memory.
         declared = declared_arguments(toolchain.read_code_object(binary).kernel(metadata.name))
-        size = (getattr(metadata, "global_scratch_size", 0) or 0) * prod(grid)
-        scratch = [np.zeros(size, np.uint8) if size else None, None][: len(declared) - len(given)]
+        size = getattr(metadata, "global_scratch_size", 0)
+        pointers = [np.zeros(size * prod(grid), np.uint8) if size else None, None]
+        scratch = pointers[: len(declared) - len(given)]
         given = given + [TritonArgument("scratch memory", each) for each in scratch]
         run = partial(self._run, binary, metadata, grid)
         args, tables = [each.value for each in given], with_tables(given)
@@ -129,7 +133,7 @@ class EmulatedDriver(DriverBase):
     def _run(self, binary: bytes, metadata: Any, grid: Any, args: list[Any]) -> Report:
         if self._overwritten is not None:
             self._overwritten += [(array, array.copy()) for array in _writable(args)]
-        block = metadata.num_warps * self._chip.lanes
+        block = metadata.num_warps * metadata.warp_size
         try:
             return machine.run(
                 binary, grid, block, args, metadata.name, metadata.shared, patience=self._patience
@@ -183,13 +187,22 @@ def _writable(args: list[Any]) -> Iterator[Array]:
 
 def _launch(signature: dict[str, Any], metadata: Any, *launch: Any) -> None:
     """Triton keeps this with the compiled kernel, so it may outlive the driver that made it."""
-    x, y, z, _stream, binary, _packed, _launch_metadata, _enter_hook, _exit_hook, *values = launch
+    x, y, z, _stream, binary, _packed, launch_metadata, enter_hook, exit_hook, *values = launch
     if getattr(metadata, "tensordesc_meta", None):
         raise Error(
             f"{metadata.name} takes a hardware tensor descriptor from the host; "
             "make it in the kernel, with tl.make_tensor_descriptor"
         )
+    if len(values) != len(signature):
+        raise Error(
+            f"{metadata.name} takes {len(signature)} arguments, its constexprs included, "
+            f"but {len(values)} were given"
+        )
+    if enter_hook is not None:
+        enter_hook(launch_metadata)
     drivers.active.launch(binary, metadata, (x, y, z), flattened(signature, values))
+    if exit_hook is not None:
+        exit_hook(launch_metadata)
 
 
 def _run_each_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
