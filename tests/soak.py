@@ -1,76 +1,81 @@
-"""Runs random kernels on the emulator for a while: `python tests/soak.py MINUTES [FIRST_SEED]`.
+"""Runs random kernels of every family for a while, and prints each fault with its seed.
 
-It takes turns among stated Solutions, chosen ones, client flags, expression trees and layouts, over
-all AMD chips. A wrong result, a finding or a traceback is printed with its seed.
+    python tests/soak.py --minutes 60
+
+Chips take turns: AMD's on the emulator with every sanitizer, and Hopper on the tests' simulator.
+With `--arch`, only that chip is tried, on its GPU if the machine has one.
 """
 
+import argparse
 import contextlib
 import io
 import itertools
-import runpy
 import sys
 import time
-from collections import Counter
-from pathlib import Path
+from collections import Counter, defaultdict
 
-from support import gemms
 from support.client import gemm
+from support.ptx import simulated_hopper
 from support.random_flags import random_flags
-from support.random_gemms import AMD_ARCHS, chosen_gemm, random_gemm
+from support.random_kernels import FAMILIES
 
-from rocroller import settings
-from rocroller.errors import Error, InternalError
+import rocroller as rr
+from rocroller.target import CHIPS
 
-LIBRARY = runpy.run_path(str(Path(__file__).with_name("api") / "test_kernels.py"))
-
-
-def stated(seed):
-    case = random_gemm(seed, AMD_ARCHS)
-    try:
-        kernel = gemms.generate(case)
-    except InternalError:
-        raise
-    except Error as refusal:
-        assert "; use " in str(refusal)
-        return "refused"
-    gemms.check(case, kernel)
+OUTCOMES = ("right", "refused", "failed")
 
 
-def chosen(seed):
-    gemms.check(chosen_gemm(seed))
-
-
-def flags(seed):
+def client_flags(seed, arch):
+    """The flags name a chip of their own."""
     outcome = gemm("generate validate", *random_flags(seed))
     assert outcome.correct or outcome.is_refusal, outcome.err
-    return None if outcome.correct else "refused"
+    return outcome.correct
 
 
-KINDS = [
-    stated,
-    chosen,
-    flags,
-    LIBRARY["test_random_expression_trees"],
-    LIBRARY["test_random_layouts_and_broadcasts"],
-]
+def outcome_of(family, seed, arch):
+    is_simulated = not CHIPS[arch].is_amd and not rr.runtime.local_gpu(arch)
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+            if is_simulated:
+                stack.enter_context(simulated_hopper())
+            return "right" if family(seed, arch) else "refused"
+    except rr.UnsupportedError:
+        return "refused"
+    except Exception as error:
+        print(f"{family.__name__}({seed}, {arch!r}): {error!r:.400}", flush=True)
+        return "failed"
 
 
-def main(minutes, first_seed=0):
-    settings.set("cache", False)
-    counts, end = Counter(), time.monotonic() + 60 * float(minutes)
-    for seed in itertools.takewhile(
-        lambda _: time.monotonic() < end, itertools.count(int(first_seed))
-    ):
-        for kind in KINDS:
-            try:
-                with contextlib.redirect_stderr(io.StringIO()):
-                    counts[kind(seed) or "right"] += 1
-            except Exception as error:
-                counts["failed"] += 1
-                print(f"{kind.__name__}({seed}): {error!r:.400}", flush=True)
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("right", "refused", "failed")))
-    return counts["failed"] > 0
+def soak(seeds, arch=None):
+    """For each family, how often each outcome came."""
+    counts, chips = defaultdict(Counter), [arch] if arch else list(CHIPS)
+    for seed in seeds:
+        for number, family in enumerate(FAMILIES if arch else [*FAMILIES, client_flags]):
+            # Families choose by a seed's lowest bit, so that must not decide the chip too.
+            chip = chips[(seed // 2 + number) % len(chips)]
+            counts[family.__name__][outcome_of(family, seed, chip)] += 1
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--seeds", type=int, default=2**30, help="the most to try")
+    parser.add_argument("--arch", choices=CHIPS)
+    options = parser.parse_args()
+    rr.settings.set("cache", False)
+    rr.settings.set("enforce_graph_constraints", True)
+    end = time.monotonic() + 60 * options.minutes
+    every = range(options.seed, options.seed + options.seeds)
+    seeds = itertools.takewhile(lambda _: time.monotonic() < end, every)
+    counts = soak(seeds, options.arch)
+    counts["all"] = sum(counts.values(), Counter())
+    for name, own in counts.items():
+        print(f"{name}: " + ", ".join(f"{own[outcome]} {outcome}" for outcome in OUTCOMES))
+    return counts["all"]["failed"] > 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

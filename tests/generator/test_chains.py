@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.attention import Problem, random_problem
+from support.attention import Problem, random_amd_solution, random_problem
 from support.waves import needs_mlir
 
 from rocroller import Solution, emulator, runtime
@@ -51,30 +51,6 @@ def relaid(problem, name, order):
     problem.command = replace(problem.command, **{name: tensor})
 
 
-def random_solution(pick):
-    rows, columns = pick.choice([(1, 1), (1, 2), (1, 4), (2, 2), (4, 1), (4, 2), *[(8, 1)] * 4])
-    height, heads = rows * pick.choice([16, 16, 32, 32, 48]), pick.choice([1, 2, 4, 16])
-    ping_pong = rows * columns == 8 and pick.random() < 0.7
-    paths = ["lds", "lds", "direct"] if ping_pong else ["lds"]
-    schedules = [{}, {"split_k": pick.randint(2, 11)}, {"persistent": True, "workgroups": 3}]
-    return Solution(
-        (height // heads, pick.choice([32, 32, 64, 64, 128]), heads),
-        (rows, columns),
-        load_a=pick.choice(paths),
-        load_b=pick.choice(paths),
-        stages=2 if ping_pong else pick.randint(1, 2),
-        lds_prefetch=pick.randint(0, 5),
-        ping_pong=ping_pong,
-        store_lds=columns == 1 and pick.random() < 0.4,
-        scheduler=pick.choice(["Priority", "Priority", "Random", "Sequential"]),
-        group_axis=pick.choice("mn"),
-        group_size=pick.choice([0, 1, 3]),
-        xcds=pick.choice([0, 3, 8]),
-        nontemporal_a=pick.random() < 0.3,
-        **pick.choice(schedules),
-    )
-
-
 def run_random_solution(seed):
     """Gives whether any of a few Solutions was accepted for a problem, in any order in memory."""
     pick, arch = random.Random(-seed), CHIPS[seed % len(CHIPS)]
@@ -85,7 +61,7 @@ def run_random_solution(seed):
             relaid(problem, name, pick.sample(range(rank), rank))
     for _ in range(10):
         try:
-            launch = problem.launch(random_solution(pick), arch)
+            launch = problem.launch(random_amd_solution(pick), arch)
         except InternalError:
             raise
         except Error:

@@ -13,6 +13,7 @@ from rocroller.driver import backends
 from rocroller.dtypes import bf16, bool_, f16, f32, fp8, i32
 from rocroller.kernels import program_for
 from rocroller.program.interpret import interpret
+from rocroller.solution import Solution
 
 CAP = 5.0
 
@@ -247,3 +248,27 @@ def random_shifted(seed, longest=300):
     shifts = [pick.choice([*wild, *[pick.randint(0, keys)] * 9]) for _ in range(3)]
     fields = {"queries": (queries,) * 3, "keys": (keys,) * 3, "shifts": tuple(shifts)}
     return replace(problem, causal=problem.causal or pick.random() < 0.7, **fields)
+
+
+def random_amd_solution(pick):
+    rows, columns = pick.choice([(1, 1), (1, 2), (1, 4), (2, 2), (4, 1), (4, 2), *[(8, 1)] * 4])
+    height, heads = rows * pick.choice([16, 16, 32, 32, 48]), pick.choice([1, 2, 4, 16])
+    ping_pong = rows * columns == 8 and pick.random() < 0.7
+    paths = ["lds", "lds", "direct"] if ping_pong else ["lds"]
+    schedules = [{}, {"split_k": pick.randint(2, 11)}, {"persistent": True, "workgroups": 3}]
+    return Solution(
+        (height // heads, pick.choice([32, 32, 64, 64, 128]), heads),
+        (rows, columns),
+        load_a=pick.choice(paths),
+        load_b=pick.choice(paths),
+        stages=2 if ping_pong else pick.randint(1, 2),
+        lds_prefetch=pick.randint(0, 5),
+        ping_pong=ping_pong,
+        store_lds=columns == 1 and pick.random() < 0.4,
+        scheduler=pick.choice(["Priority", "Priority", "Random", "Sequential"]),
+        group_axis=pick.choice("mn"),
+        group_size=pick.choice([0, 1, 3]),
+        xcds=pick.choice([0, 3, 8]),
+        nontemporal_a=pick.random() < 0.3,
+        **pick.choice(schedules),
+    )
