@@ -95,3 +95,27 @@ def test_other_types_on_the_gpu(dtype):
     check("swiglu", (200, 300, 333), [(200, 300, 333)], dtype)
     x, g, u = (np.asfortranarray(each) for each in weights(208, 304, 336, dtype))
     assert_close(run(rr.compile(SWIGLU, x, g, u), x, g, u), PRODUCTS["swiglu"][1], x, g, u)
+
+
+def int4_weights(count):
+    parts = rr.spec((1024, 2048), rr.u8), rr.spec((1024, 32), rr.bf16)
+    return [rr.scaled(*parts, rr.i4, block=(1, 128))] * count
+
+
+@pytest.mark.slow
+def test_four_int4_products_of_many_rows_fall_back_to_a_small_tile():
+    x = rr.spec((2048, 4096), rr.bf16)
+    kernel = rr.compile(
+        lambda x, *w: [x @ each.T for each in w], x, *int4_weights(4), arch="sm_90a"
+    )
+    assert kernel.supports(x, *int4_weights(4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["gfx942", "sm_90a"])
+def test_too_many_products_are_refused_with_a_way_out_that_names_no_solution(chip):
+    x = rr.spec((1, 4096), rr.bf16)
+    with pytest.raises(
+        rr.Error, match=r"no tile .*; (split the function|compile a kernel for each)"
+    ):
+        rr.compile(lambda x, *w: [x @ each.T for each in w], x, *int4_weights(16), arch=chip)

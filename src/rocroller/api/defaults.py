@@ -13,7 +13,7 @@ from rocroller.api.problem import Problem
 from rocroller.command import AnyCommand, Command, Node, node
 from rocroller.command.product import MX_TYPES
 from rocroller.dtypes import DType, xf32
-from rocroller.errors import Error
+from rocroller.errors import Error, OutOfRegistersError
 from rocroller.program.dots import lacks_mx
 from rocroller.runtime import Gpu, choosing, default_arch, target_for
 from rocroller.runtime.launcher import Launcher
@@ -113,7 +113,15 @@ def choose_kernel(
         return build(choosing.stated(given, command, target, problem.sizes))
     tuned = () if given else choosing.tuned(command, target, problem.sizes)
     candidates = chain(tuned, choosing.chosen(command, target, typical, given))
-    return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)
+    try:
+        return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)
+    except OutOfRegistersError as refusal:
+        if "tile" in given:
+            raise
+        cause = str(refusal).partition(";")[0]
+        raise OutOfRegistersError(
+            f"no tile fits: {cause}; split the function into two kernels"
+        ) from None
 
 
 def kernel_name(function: Any) -> str:

@@ -7,7 +7,7 @@ side. So the chooser ranks that one, and the real planner says which of its tile
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from rocroller.solution import Solution
 from rocroller.target import Target
 
 _TRIED = 24  # of the single product's best
+_SMALL = 64  # rows and columns
 
 Rank = Callable[
     [Command, Target, Mapping[str, int], Mapping[str, Any], int, float, tuple[int, int]],
@@ -62,15 +63,30 @@ def ranked(
 
     # A tile too narrow to share out is taken whole by each product, in a ring that has room for it.
     shallow = [replace(solution, stages=min(solution.stages, 3)) for solution in joint]
-    distinct = dict.fromkeys(replace(each, **fixed) for each in [*shared_out, *joint, *shallow])
-    try:
+
+    def smallest() -> Iterator[Solution]:
+        """The last resort: the tiles of one small product, in the shortest ring."""
+        small = {**sizes, "m": min(sizes["m"], _SMALL), "n": min(sizes["n"], _SMALL)}
+        for each in rank(with_one_product(command, 1), target, small, fixed, _TRIED, 0, (1, 1)):
+            yield replace(_without_overlap(each), stages=min(each.stages, 2))
+
+    def fitting(found: Iterable[Solution]) -> list[Solution]:
+        distinct = dict.fromkeys(replace(each, **fixed) for each in found)
         return first_that_fit(distinct, checked, count)
-    except Error as refusal:
-        if isinstance(refusal, UnsupportedError) or len({*map(_formats, main)}) == 1:
+
+    try:
+        return fitting([*shared_out, *joint, *shallow])
+    except UnsupportedError:
+        raise
+    except Error:
+        if "tile" in fixed:
             raise
+    try:
+        return fitting(smallest())
+    except Error:
+        odd = " of different formats" if len({*map(_formats, main)}) > 1 else ""
         raise Error(
-            "found no tile for products whose operands have different formats; compile a kernel "
-            "for each"
+            f"found no tile for {len(main)} products{odd}; compile a kernel for each"
         ) from None
 
 

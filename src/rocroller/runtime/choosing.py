@@ -21,7 +21,6 @@ from rocroller.solution import Solution
 from rocroller.target import Target, lookup
 
 _MAX_CHOICES = 4096
-_TRIES_OF_ONE_TILE = 2  # with its pipeline, and without
 
 
 def tuned(command: AnyCommand, target: Target, sizes: Mapping[str, int]) -> Iterator[Solution]:
@@ -110,9 +109,6 @@ def first_usable(
         logs.write("verbose", f"{solution} is passed over: it needs {needs[0]}")
     if built:
         return built[0]
-    if len(errors) > _TRIES_OF_ONE_TILE and isinstance(errors[-1], OutOfRegistersError):
-        cause = str(errors[-1]).partition(";")[0]
-        raise OutOfRegistersError(f"no tile fits: {cause}; split the function into two kernels")
     raise errors[-1]
 
 
