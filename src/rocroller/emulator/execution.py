@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings, State
+from rocroller.emulator.cohort import Cohort, State
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa import wave_state
 from rocroller.emulator.isa.accesses import cache_controls
 from rocroller.emulator.isa.decode import Operation, Unit, Unknown
@@ -151,7 +152,7 @@ class Executor:
     def _go(self, cohort: Cohort, block: Block, choice: int) -> None:
         """Carry out a block's last operation."""
         (address, operation), launch = block.steps[-1], self._launch
-        name, _, operands, modifiers = operation.instruction[1:]
+        _, name, _, operands, modifiers = operation.instruction
         jumps = name == "s_branch" or (name in BRANCHES and choice)
         cohort.pc = block.target if jumps else block.end
         if name in ("s_getpc_b64", "s_swappc_b64"):

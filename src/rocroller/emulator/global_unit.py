@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from rocroller.emulator.cohort import Findings
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch

@@ -88,6 +88,11 @@ class Dispatch:
         return fields.user_sgprs + fields.workgroup_axes.bit_count() + info
 
     @property
+    def vector_registers(self) -> int:
+        """What a lane takes of the register file."""
+        return self._fields.vgpr_blocks * self.chip.vgpr_block
+
+    @property
     def spans_two_cus(self) -> bool:
         """Whether a workgroup may, as it does in RDNA's WGP mode."""
         return bool(self._fields.is_wgp_mode)
@@ -136,7 +141,7 @@ class Dispatch:
 
     def _allocated_registers(self) -> int:
         chip, fields = self.chip, self._fields
-        total = fields.vgpr_blocks * chip.vgpr_block
+        total = self.vector_registers
         plain, accumulators = total, total if chip.family == "cdna1" else 0
         if chip.shares_register_file:
             plain = min(total, fields.first_accumulator)
@@ -157,10 +162,7 @@ class Dispatch:
         """
         if not self.chip.shares_register_file:
             return 0
-        first, total = (
-            self._fields.first_accumulator,
-            self._fields.vgpr_blocks * self.chip.vgpr_block,
-        )
+        first, total = self._fields.first_accumulator, self.vector_registers
         taken = self.program.accumulators_named(self.kernel) << registers.SCALAR_ROWS + first
         return vectors(0, min(total, registers.FIRST_ACCUMULATOR)) & ~taken
 

@@ -1,13 +1,11 @@
 """The registers that each instruction of a kernel reads, writes and keeps alive, on any path."""
 
 from collections.abc import Iterator
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 from rocroller.emulator.isa import operations, registers, vgpr_banks
 from rocroller.emulator.isa.chips import Chip, chip_named
-from rocroller.emulator.isa.decode import MALFORMED, Unknown, branch_target, decode
+from rocroller.emulator.isa.decode import MALFORMED, Unknown, bits_of, branch_target, decode
 from rocroller.toolchain import CodeObject, Disassembled, KernelSymbol, disassemble
 
 # Each file's first bit in a set of registers, and its size.
@@ -77,7 +75,7 @@ def _effects(code: list[Disassembled], chip: Chip) -> Iterator[tuple[int, int, i
 def _named_in(text: str) -> int:
     """Of an instruction that the emulator does not know, every operand counts as read."""
     try:
-        return reduce(or_, (operand.bits for operand in decode(text).operands), 0)
+        return bits_of(decode(text).operands)
     except ValueError:
         return 0
 

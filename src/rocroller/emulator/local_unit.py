@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rocroller.emulator.cohort import Findings
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array, members
 from rocroller.emulator.launch import Dispatch

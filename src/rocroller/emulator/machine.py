@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from rocroller.emulator import program as programs
-from rocroller.emulator.cohort import Batch, Cohort, Findings, State
+from rocroller.emulator.cohort import Batch, Cohort, State
 from rocroller.emulator.execution import Executor
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.memory import Scratchpad
@@ -81,7 +82,7 @@ class EmulatedGpu:
         self._named_barriers = NamedBarriers(launch, self._findings)
         self._cohorts: list[Cohort] = []
         # A loop that cycles through memory for ever is caught by its length alone.
-        size = sum(region.end - region.start for region in launch.memory.regions)
+        size = sum(region.size for region in launch.memory.regions)
         self._most_steps = 2 * patience + _STEPS_PER_BYTE * size
 
     def run(self) -> Report:

@@ -58,6 +58,10 @@ class Region:
     content: Bytes
     writable: list[tuple[int, int]] = field(default_factory=list)  # ranges of addresses
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
     def spans(self, for_writing: bool) -> list[tuple[int, int]]:
         return self.writable if for_writing else [(self.start, self.end)]
 
@@ -107,8 +111,7 @@ class GlobalMemory:
         region = self.near(address)
         if region is None:
             return f"address {address:#x}, which is in no array"
-        size = region.end - region.start
-        return f"byte {address - region.start} of {region.name}, which has {size}"
+        return f"byte {address - region.start} of {region.name}, which has {region.size}"
 
 
 def _span(array: Array) -> tuple[int, int]:

@@ -7,7 +7,8 @@ has joined it pass one wait. Waves that use them run as cohorts of one.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rocroller.emulator.cohort import Cohort, Findings, State
+from rocroller.emulator.cohort import Cohort, State
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.launch import Dispatch
 from rocroller.emulator.sanitizers import lds_races
 

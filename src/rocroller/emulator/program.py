@@ -9,7 +9,7 @@ from typing import Any
 
 from rocroller.emulator.isa import operations, vgpr_banks
 from rocroller.emulator.isa.chips import Chip, chip_named
-from rocroller.emulator.isa.decode import MALFORMED, Operation, Unit, Unknown, branch_target
+from rocroller.emulator.isa.decode import MALFORMED, Operation, Steps, Unit, Unknown, branch_target
 from rocroller.emulator.report import Site
 from rocroller.errors import Error
 from rocroller.toolchain import KernelSymbol, disassemble, read_code_object
@@ -23,7 +23,7 @@ _INDEXABLE = ("DST", "SRC0", "SRC1", "SRC2")
 class Block:
     """Operations by address, of which only the last can branch, wait at a barrier or end."""
 
-    steps: list[tuple[int, Operation]]
+    steps: Steps
     end: int  # the address after the last
     first_banks: int = 0  # of the VGPRs
     last_banks: int = field(init=False)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.global_unit import GlobalUnit
 from rocroller.emulator.isa.accesses import Access
 from rocroller.emulator.isa.addresses import Places

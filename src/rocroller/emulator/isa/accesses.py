@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +10,6 @@ import numpy as np
 from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa import registers, tensors
 from rocroller.emulator.isa.addresses import (
-    Modifiers,
     Places,
     base_and_records,
     buffer_locator,
@@ -22,7 +19,15 @@ from rocroller.emulator.isa.addresses import (
     unmasked,
 )
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import (
+    DecodedOperand,
+    Instruction,
+    Modifiers,
+    Operation,
+    Unit,
+    Unknown,
+    bits_of,
+)
 from rocroller.emulator.isa.numerics import TYPES
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
@@ -145,8 +150,11 @@ def _async_copy(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> A
         return of_lanes(r, read_global(r), size)._replace(live=locate_in_lds(r).live)
 
     return Access(
-        *("global", kind, size, locate),
-        address_bits=reduce(or_, (each.bits for each in instruction.operands), EXEC_BITS),
+        "global",
+        kind,
+        size,
+        locate,
+        address_bits=bits_of(instruction.operands) | EXEC_BITS,
         is_coherent=_is_coherent(kind, cache_controls(modifiers), chip),
         locate_in_lds=locate_in_lds,
         queue=f"async {kind}",
@@ -156,9 +164,11 @@ def _async_copy(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> A
 def _tensor_copy(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Access:
     kind, groups = instruction.name.split("_")[1], instruction.operands
     return Access(
-        *("global", kind, 16),
+        "global",
+        kind,
+        size=16,
         locate=lambda r: tensors.locate(groups, kind == "load", r)[0],
-        address_bits=reduce(or_, (group.bits for group in groups)),
+        address_bits=bits_of(groups),
         is_coherent=_is_coherent(kind, cache_controls(modifiers), chip),
         locate_in_lds=lambda r: tensors.locate(groups, kind == "load", r)[1],
         queue="tensor",
@@ -198,14 +208,11 @@ def _vector_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         def locate(r: RegisterFile) -> Places:
             return of_lanes(r, address(r), size)
 
-    address_bits = EXEC_BITS
-    for operand in [*operands, _M0] if to_lds else operands:
-        address_bits |= operand.bits
     return Access(
         {"scratch": "private", "flat": "flat"}.get(family, "global"),
         kind,
         locate=locate,
-        address_bits=address_bits,
+        address_bits=bits_of([*operands, _M0] if to_lds else operands) | EXEC_BITS,
         is_coherent=_is_coherent(kind, controls, chip),
         locate_in_lds=lds_target(chip, size, offset) if to_lds else None,
         **fields,
@@ -246,7 +253,7 @@ def _scalar_memory(instruction: Instruction, modifiers: Modifiers, chip: Chip) -
         "global",
         kind,
         locate=locate,
-        address_bits=base.bits | sum(offset.bits for offset in offsets),
+        address_bits=bits_of([base, *offsets]),
         data=() if kind == "load" else (moved,),
         result=moved._replace(count=ceil_div(size, 4)) if returns else None,
         is_coherent=kind == "atomic" or bool(controls & {"glc", "SCOPE_DEV", "SCOPE_SYS"}),
@@ -298,10 +305,7 @@ def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operati
     prefix = instruction.name.partition("_")[0]
     unit, describe = _UNITS.get(prefix, (Unit.VECTOR_MEMORY, _vector_memory))
     access = describe(instruction, modifiers, chip)
-    reads = access.address_bits
-    for operand in access.data:
-        reads |= operand.bits
+    reads = access.address_bits | bits_of(access.data)
     writes = access.result.bits if access.result else 0
-    return Operation(
-        instruction, unit, reads, writes, 0 if access.half is None else writes, access=access
-    )
+    keeps = 0 if access.half is None else writes
+    return Operation(instruction, unit, reads, writes, keeps, access=access)

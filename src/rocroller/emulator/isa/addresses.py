@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import DecodedOperand, Unknown
+from rocroller.emulator.isa.decode import DecodedOperand, Modifiers, Unknown
 from rocroller.emulator.isa.operands import reader, then
 from rocroller.emulator.isa.registers import Array, RegisterFile
 
-Modifiers = dict[str, Any]
 _ADD_THREAD_ID, _GFX9_FORMAT, _RDNA_FORMAT = 1 << 23, 0x78000, 0x7F000  # a descriptor's last word
 _MASK_REACH = 1 << 24  # that of an immediate offset
 _STRIDE_SCALES = np.array([1, 4, 8, 32])

@@ -9,7 +9,15 @@ import numpy as np
 
 from rocroller.emulator.isa import registers
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import (
+    DecodedOperand,
+    Instruction,
+    Modifiers,
+    Operation,
+    Unit,
+    Unknown,
+    bits_of,
+)
 from rocroller.emulator.isa.formulas import Formula, Slot, Table
 from rocroller.emulator.isa.lanes import DppControl
 from rocroller.emulator.isa.numerics import TYPES, flush, fma, pack, wide
@@ -37,7 +45,6 @@ _THIRD_SOURCES = {
 }
 _LANE_NUMBERS = np.arange(64, dtype=np.uint32)[None]
 
-Modifiers = dict[str, Any]
 Compute = Callable[[RegisterFile], Any]
 
 
@@ -142,12 +149,10 @@ def _plain(
             for write, values in zip(writers, results, strict=True):
                 write(r, values, lanes)
 
-    writes = keeps = 0
-    for target, part in zip(targets, parts, strict=True):
-        writes |= target.bits
-        keeps |= target.bits if dpp or (part and part.rest == "keep") else 0
+    pairs = zip(targets, parts, strict=True)
+    keeps = bits_of(target for target, part in pairs if dpp or (part and part.rest == "keep"))
     unit = Unit.VECTOR if is_vector else Unit.SCALAR
-    return Operation(instruction, unit, reads, writes, keeps, run)
+    return Operation(instruction, unit, reads, bits_of(targets), keeps, run)
 
 
 def _implied(slot: Slot, instruction: Instruction, chip: Chip) -> DecodedOperand:
@@ -284,7 +289,7 @@ def _packed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Opera
     def run(r: RegisterFile) -> None:
         write(r, pack(*(half(r).astype(dtype, copy=False) for half in halves)), r.active)
 
-    reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
+    reads = bits_of(sources) | EXEC_BITS
     return Operation(instruction, Unit.VECTOR, reads, target.bits, run=run)
 
 
@@ -319,7 +324,7 @@ def _mixed(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operat
     compute = _computation(Formula((single,), (single,) * 3, fma), readers, modifiers)
     part = None if "mix_" in name else Part(16 if "mixhi" in name else 0, 16)
     write = writer(target, narrow if part else "f32", part)
-    reads = reduce(or_, (source.bits for source in sources), EXEC_BITS)
+    reads = bits_of(sources) | EXEC_BITS
 
     def run(r: RegisterFile) -> None:
         write(r, compute(r), r.active)

@@ -35,6 +35,10 @@ class Chip:
         """It has gfx12's encodings, but its own descriptors, matrix unit and hazards."""
         return self.family == "gfx125x"
 
+    @property
+    def is_cdna3_or_later(self) -> bool:
+        return self.family in ("cdna3", "cdna4")
+
 
 _CDNA1 = Chip(
     "gfx908",

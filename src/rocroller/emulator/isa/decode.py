@@ -1,10 +1,11 @@
 """The disassembler's text as an Instruction, and the Operation that an Instruction becomes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rocroller.emulator.isa import registers
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # Flat addresses with these upper halves mean LDS, and a lane's private memory.
 SHARED_APERTURE, PRIVATE_APERTURE = 1 << 56, 2 << 56
+
+Modifiers = dict[str, Any]  # a builder pops those that it knows, and any that is left is refused
 
 
 class Unknown(Exception):
@@ -51,6 +54,11 @@ class DecodedOperand(NamedTuple):
         return ((1 << self.count) - 1) << first if self.file else 0
 
 
+def bits_of(operands: Iterable[DecodedOperand]) -> int:
+    """The registers of all these, as a set."""
+    return reduce(or_, (operand.bits for operand in operands), 0)
+
+
 class Instruction(NamedTuple):
     """`name` is the mnemonic without `encoding`, a suffix such as `_e32` or `_sdwa`."""
 
@@ -58,7 +66,7 @@ class Instruction(NamedTuple):
     name: str
     encoding: str
     operands: tuple[DecodedOperand, ...]
-    modifiers: dict[str, Any]
+    modifiers: Modifiers
 
 
 class Unit(Enum):
@@ -95,6 +103,8 @@ class Operation:
     def __post_init__(self) -> None:
         self.touches = self.reads | self.writes
 
+
+Steps = list[tuple[int, Operation]]  # each with its address
 
 _SPECIAL = {name: DecodedOperand("s", row) for name, row in registers.NAMED_SCALARS.items()} | {
     "vcc": DecodedOperand("s", registers.VCC, 2),

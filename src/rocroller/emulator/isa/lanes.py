@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import Instruction, Modifiers, Operation, Unit, Unknown, bits_of
 from rocroller.emulator.isa.operands import reader, writer
 from rocroller.emulator.isa.registers import EXEC_BITS, Array, RegisterFile
 
@@ -33,7 +33,7 @@ _DPP: dict[str, Callable[[Array, Any], Array]] = {
 class DppControl:
     """The lane exchange that a DPP instruction applies to its first source."""
 
-    def __init__(self, modifiers: dict[str, Any], chip: Chip) -> None:
+    def __init__(self, modifiers: Modifiers, chip: Chip) -> None:
         control = next((name for name in _DPP if name in modifiers), None)
         if control is None:
             raise Unknown("its DPP control")
@@ -71,7 +71,7 @@ def _of_active(r: RegisterFile, values: Array) -> Array:
 Run = Callable[[RegisterFile], None]
 
 
-def _read_lane(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _read_lane(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, source, *chosen = instruction.operands
     read, write = reader(source), writer(target)
 
@@ -82,13 +82,13 @@ def _read_lane(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     return lambda r: write(r, _pick(r, read(r), lane(r)), None)
 
 
-def _write_lane(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _write_lane(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, source, chosen = instruction.operands
     read, lane, write = reader(source), reader(chosen), writer(target)
     return lambda r: write(r, read(r), np.arange(r.shape[1]) == lane(r) % r.shape[1])
 
 
-def _swap(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _swap(instruction: Instruction, modifiers: Modifiers) -> Run:
     """The upper lanes of the first register change places with the lower lanes of the second."""
     first, second = (operand.first for operand in instruction.operands)
     distance = 16 if "16" in instruction.name else 32
@@ -106,7 +106,7 @@ def _swap(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
     return run
 
 
-def _permute_in_rows(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _permute_in_rows(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, source, *selectors = instruction.operands
     read, write, (low, high) = reader(source), writer(target), map(reader, selectors)
     reads_inactive, reads_zero = modifiers.pop("op_sel", (0, 0))[:2]
@@ -125,14 +125,14 @@ def _permute_in_rows(instruction: Instruction, modifiers: dict[str, Any]) -> Run
     return run
 
 
-def _pull(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _pull(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, address, source = instruction.operands
     read, write, place = reader(source), writer(target), reader(address)
     offset = modifiers.pop("offset", 0)
     return lambda r: write(r, _pick(r, _of_active(r, read(r)), (place(r) + offset) // 4), r.active)
 
 
-def _push(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _push(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, address, source = instruction.operands
     read, write, place = reader(source), writer(target), reader(address)
     offset = modifiers.pop("offset", 0)
@@ -173,7 +173,7 @@ def _swizzled(pattern: int | str) -> Array:
     raise Unknown("its swizzle mode")
 
 
-def _swizzle(instruction: Instruction, modifiers: dict[str, Any]) -> Run:
+def _swizzle(instruction: Instruction, modifiers: Modifiers) -> Run:
     target, source = instruction.operands
     read, write, lanes = reader(source), writer(target), _swizzled(modifiers.pop("offset", 0))
     return lambda r: write(r, _of_active(r, read(r))[:, lanes[: r.shape[1]]], r.active)
@@ -194,12 +194,11 @@ LANE_MOVES = {
 }
 
 
-def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
+def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
     make, results, is_partial = LANE_MOVES[instruction.name]
-    reads, writes = EXEC_BITS, 0
-    for position, operand in enumerate(instruction.operands):
-        writes |= operand.bits if position < results else 0
-        reads |= operand.bits if position > 0 or results == 2 else 0
+    operands = instruction.operands
+    writes = bits_of(operands[:results])
+    reads = bits_of(operands if make is _swap else operands[1:]) | EXEC_BITS
     unit = Unit.LDS if instruction.name.startswith("ds_") else Unit.VECTOR
     keeps = writes if is_partial else 0
     return Operation(instruction, unit, reads, writes, keeps, make(instruction, modifiers))

@@ -11,13 +11,21 @@ import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rocroller.emulator.isa import scales
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import (
+    DecodedOperand,
+    Instruction,
+    Modifiers,
+    Operation,
+    Unit,
+    Unknown,
+    bits_of,
+)
 from rocroller.emulator.isa.numerics import TYPES, decoder, width_of
 from rocroller.emulator.isa.operands import constant_bits, then
 from rocroller.emulator.isa.registers import Array, RegisterFile
@@ -50,7 +58,15 @@ class Shape(NamedTuple):
     a: str
     b: str
     result: str
-    passes: int  # of four cycles each
+    passes: int
+
+    @property
+    def cycles(self) -> int:
+        return 4 * self.passes
+
+    @property
+    def operations_per_cycle(self) -> float:
+        return 2 * self.blocks * self.edge**2 * self.depth / self.cycles
 
 
 class OperandPlaces(NamedTuple):
@@ -118,7 +134,7 @@ def _gfx125x_passes(a: str, b: str, depth: int) -> int:
     return 1 if depth == 64 or a == b == "fp4" else 2
 
 
-def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Shape:
+def shape_of(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Shape:
     found = _NAME.fullmatch(instruction.name)
     if not found:
         raise Unknown("it")
@@ -145,7 +161,7 @@ def shape_of(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) ->
     elif chip.generation > 9:
         passes = (8 if chip.family == "rdna3" else 4) // (2 if width_of(a) < 16 else 1)
         passes *= 2 if chip.family == "rdna3" and width_of(a) == 8 else 1
-    elif chip.family in ("cdna3", "cdna4") and blocks == 1 and a != "f32":
+    elif chip.is_cdna3_or_later and blocks == 1 and a != "f32":
         is_slow = found[4] == "f8f6f4" and 8 in (width_of(a), width_of(b))
         passes //= 1 if is_slow else 2
     return Shape(edge, depth, blocks, a, b, result, passes)
@@ -207,7 +223,7 @@ def _paired(words: Array) -> Array:
 
 
 def _scale_readers(
-    factors: list[DecodedOperand], shape: Shape, modifiers: dict[str, Any], chip: Chip
+    factors: list[DecodedOperand], shape: Shape, modifiers: Modifiers, chip: Chip
 ) -> list[scales.ScaleReader]:
     if chip.is_gfx125x:
         sides = zip(factors, "ab", (shape.blocks, 1), strict=True)
@@ -221,7 +237,7 @@ def _scaled(values: Array, factors: Array) -> Array:
 
 
 def _addend(
-    instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip, half: int
+    instruction: Instruction, shape: Shape, modifiers: Modifiers, chip: Chip, half: int
 ) -> Callable[..., Array]:
     """C, which on gfx1250 can be negated, made absolute, or wider than D."""
     c = instruction.operands[3]
@@ -244,7 +260,7 @@ def _addend(
 
 
 def _product(
-    instruction: Instruction, shape: Shape, modifiers: dict[str, Any], chip: Chip
+    instruction: Instruction, shape: Shape, modifiers: Modifiers, chip: Chip
 ) -> Callable[[RegisterFile], Array]:
     _, a, b, _, *factors = instruction.operands
     groups = _LANE_GROUPS.get(modifiers.pop("blgp", 0), ())
@@ -268,7 +284,7 @@ def _product(
     return lambda r: read_a(r) @ read_b(r)
 
 
-def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
+def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
     shape = shape_of(instruction, modifiers, chip)
     product = _product(instruction, shape, modifiers, chip)
     return accumulating(instruction, shape, product, modifiers, chip)
@@ -278,7 +294,7 @@ def accumulating(
     instruction: Instruction,
     shape: Shape,
     product: Callable[[RegisterFile], Array],
-    modifiers: dict[str, Any],
+    modifiers: Modifiers,
     chip: Chip,
 ) -> Operation:
     """D = `product` + C."""
@@ -306,10 +322,6 @@ def accumulating(
         stored = total.transpose(np.argsort(layout.order)).copy()
         words[...] = stored.reshape(*words.shape[:-1], 1).view(np.uint32)
 
-    reads = 0
-    for source in sources:
-        reads |= source.bits
+    reads, keeps = bits_of(sources), d.bits if is_half else 0
     chosen = {"i32": run_integer, "f64": run_double}.get(shape.result, run)
-    return Operation(
-        instruction, Unit.MATRIX, reads, d.bits, d.bits if is_half else 0, chosen, matrix=shape
-    )
+    return Operation(instruction, Unit.MATRIX, reads, d.bits, keeps, chosen, matrix=shape)

@@ -18,7 +18,7 @@ from rocroller.emulator.isa import (
     wave_state,
 )
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown, decode
+from rocroller.emulator.isa.decode import Instruction, Modifiers, Operation, Unit, Unknown, decode
 from rocroller.emulator.isa.operands import reader, writer
 from rocroller.emulator.isa.registers import ALL_SCALARS, ALL_VECTORS, Array, RegisterFile
 from rocroller.emulator.isa.vgpr_banks import in_banks
@@ -105,7 +105,7 @@ def build(instruction: Instruction, chip: Chip) -> Operation:
     if name.startswith(("s_setreg", "s_getreg")) or name in _MODE_FIELDS:
         return _mode_access(instruction, chip)
     if name.startswith(("v_mfma", "v_wmma")):
-        builder: Callable[[Instruction, dict[str, Any], Chip], Operation] = matrix.build
+        builder: Callable[[Instruction, Modifiers, Chip], Operation] = matrix.build
     elif name.startswith("v_smfmac"):
         builder = sparse.build
     elif vector_conversions.NAME.fullmatch(name):

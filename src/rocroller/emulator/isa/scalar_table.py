@@ -99,11 +99,6 @@ def _bits(table: Table, size: int) -> None:
     define(f"s_ff1_i32_{t} s_ctz_i32_{t}", f"i32 = {t}", numerics.trailing_zeros)
     define(f"s_ff0_i32_{t}", f"i32 = {t}", lambda a: numerics.trailing_zeros(~a))
     define(f"s_flbit_i32_{t} s_clz_i32_{u}", f"i32 = {t}", numerics.leading_zeros)
-    define(
-        f"s_flbit_i32_{i} s_cls_i32_{i}".replace("_i32_i32", "_i32"),
-        f"i32 = {i}",
-        numerics.leading_signs,
-    )
     define(f"s_bitset0_{t}", f"{t} = {t}@dst u32", lambda a, b: a & ~_bit(a, b))
     define(f"s_bitset1_{t}", f"{t} = {t}@dst u32", lambda a, b: a | _bit(a, b))
     define(f"s_bitcmp0_{t}", f"b32@scc = {t} u32", lambda a, b: a & _bit(a, b) == 0)
@@ -144,11 +139,8 @@ def _integers(table: Table) -> None:
     )
     define("s_sext_i32_i8", "i32 = b32", lambda a: a.astype(np.int8))
     define("s_sext_i32_i16", "i32 = b32", _short)
-    define(
-        "s_flbit_i32 s_cls_i32",
-        "i32 = i32",
-        numerics.leading_signs,
-    )
+    define("s_flbit_i32 s_cls_i32", "i32 = i32", numerics.leading_signs)
+    define("s_flbit_i32_i64 s_cls_i32_i64", "i32 = i64", numerics.leading_signs)
     define("s_bfm_b64", "b64 = u32 u32", lambda a, b: ((1 << wide(a & 63)) - 1) << (b & 63))
     define("s_pack_ll_b32_b16", "b32 = b32 b32", lambda a, b: a & 0xFFFF | b << 16)
     define("s_pack_lh_b32_b16", "b32 = b32 b32", lambda a, b: a & 0xFFFF | b & 0xFFFF0000)

@@ -1,12 +1,11 @@
 """The scales of a block-scaled matrix instruction, as [wave, block, row, group of the depth, 1]."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from rocroller.emulator.isa.decode import DecodedOperand
+from rocroller.emulator.isa.decode import DecodedOperand, Modifiers
 from rocroller.emulator.isa.numerics import values_of
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import Array, RegisterFile
@@ -36,9 +35,7 @@ def of_mfma(operand: DecodedOperand, byte: int, edge: int) -> ScaleReader:
     return scales
 
 
-def of_wmma(
-    operand: DecodedOperand, side: str, blocks: int, modifiers: dict[str, Any]
-) -> ScaleReader:
+def of_wmma(operand: DecodedOperand, side: str, blocks: int, modifiers: Modifiers) -> ScaleReader:
     """One lane gives all the scales of a row. Sixteen rows take one half of the wave."""
     values = _FORMATS[modifiers.pop(f"matrix_{side}_scale_fmt", None)]
     first = 16 if modifiers.pop(f"matrix_{side}_scale", None) and blocks == 1 else 0

@@ -4,17 +4,15 @@ The kept elements lie as a dense A of half the depth would. In the same lane, tw
 which of its four it is. D is also the addend.
 """
 
-from typing import Any
-
 import numpy as np
 
 from rocroller.emulator.isa import matrix
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Instruction, Operation
+from rocroller.emulator.isa.decode import Instruction, Modifiers, Operation
 from rocroller.emulator.isa.registers import Array, RegisterFile
 
 
-def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
+def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
     d, a, b, index = instruction.operands
     instruction = instruction._replace(operands=(d, a, b, d, index))  # as a dense one has them
     shape = matrix.shape_of(instruction, modifiers, chip)

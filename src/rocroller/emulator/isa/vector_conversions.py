@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from rocroller.emulator.isa import numerics
 from rocroller.emulator.isa.chips import Chip
 from rocroller.emulator.isa.conversion_table import power_of
-from rocroller.emulator.isa.decode import Instruction, Operation, Unit, Unknown
+from rocroller.emulator.isa.decode import Instruction, Modifiers, Operation, Unit, Unknown
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import EXEC_BITS, SATURATE_NARROW, Array, RegisterFile
 from rocroller.emulator.isa.scales import E8M0
@@ -55,7 +54,7 @@ def _narrowing(instruction: Instruction, source: str, result: str, chip: Chip) -
     return convert
 
 
-def build(instruction: Instruction, modifiers: dict[str, Any], chip: Chip) -> Operation:
+def build(instruction: Instruction, modifiers: Modifiers, chip: Chip) -> Operation:
     found = NAME.fullmatch(instruction.name)
     assert found
     narrows, result_type, source_type = found.groups()

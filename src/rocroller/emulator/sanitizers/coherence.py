@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.accesses import Access
 from rocroller.emulator.isa.registers import Array
 from rocroller.emulator.launch import Dispatch
@@ -98,7 +99,7 @@ class Coherence:
             if access.kind == "load":
                 self._remember(history, event, region)
                 return None
-            history.writers, history.readers = (Stamps(region.end - region.start) for _ in "wr")
+            history.writers, history.readers = Stamps(region.size), Stamps(region.size)
             while history.early_reads:
                 self._stamp(history, history.early_reads.popleft(), False)
         waves = event.waves()

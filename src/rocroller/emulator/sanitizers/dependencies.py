@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Operation, Unit
+from rocroller.emulator.isa.decode import Operation, Steps, Unit
 from rocroller.emulator.isa.registers import (
     ALL_SCALARS,
     ALL_VECTORS,
@@ -20,7 +20,6 @@ from rocroller.emulator.isa.registers import (
 )
 from rocroller.emulator.sanitizers.hazard_rules import is_transcendental
 
-Steps = list[tuple[int, Operation]]
 Found = list[tuple[int, int, str]]  # address, the other instruction's address, message
 
 _VECTOR_UNITS = (Unit.VECTOR, Unit.MATRIX)
@@ -32,7 +31,7 @@ _FIELDS = {"sa_sdst": 0x1, "va_vcc": 0x2, "vm_vsrc": 0x1C, "va_sdst": 0xE00, "va
 
 def alu_waits(operation: Operation) -> dict[str, int]:
     """The count that an instruction waits for on each counter. A field of ones waits for none."""
-    name, _, operands, modifiers = operation.instruction[1:]
+    _, name, _, operands, modifiers = operation.instruction
     if name not in ("s_wait_alu", "s_waitcnt_depctr"):
         return {}
     if not operands:
@@ -204,7 +203,7 @@ def _mode_after_float_atomic(steps: Steps, state: Any) -> tuple[Found, Any]:
     """gfx10: such an atomic reads the denormal mode during the next 3 wait states."""
     found, (other, left) = [], state or (0, 0)
     for address, operation in steps:
-        name, _, operands, _ = operation.instruction[1:]
+        name, operands = operation.instruction.name, operation.instruction.operands
         if left and name == "s_denorm_mode":
             found.append((address, other, f"needs {left} more wait states after {{other}}"))
         left = max(left - (int(operands[0].value) + 1 if name == "s_nop" else 1), 0)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.decode import DecodedOperand, Instruction, Operation
 from rocroller.emulator.isa.operands import reader
 from rocroller.emulator.isa.registers import Array

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.memory import Region
 
 if TYPE_CHECKING:

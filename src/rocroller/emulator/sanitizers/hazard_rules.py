@@ -66,18 +66,18 @@ def profile(operation: Operation, chip: Chip) -> Profile:
 
 def _chain(operation: Operation, accumulator: int, chip: Chip) -> object:
     """Matrix instructions that agree in this pass their accumulator on with no wait."""
-    same_opcode = chip.family in ("cdna3", "cdna4")
-    return accumulator, operation.instruction.name.replace("_scale", "") if same_opcode else ""
+    opcode = operation.instruction.name.replace("_scale", "")
+    return accumulator, opcode if chip.is_cdna3_or_later else ""
 
 
 def _matrix_class(shape: Shape, chip: Chip) -> str:
     if shape.a == "f64":
         return "double"
-    return "single" if shape.a == "f32" and chip.family in ("cdna3", "cdna4") else "xdl"
+    return "single" if shape.a == "f32" and chip.is_cdna3_or_later else "xdl"
 
 
 def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
-    name, encoding, operands = operation.instruction[1:4]
+    _, name, encoding, operands, _ = operation.instruction
     reads, writes, unit = operation.reads, operation.writes, operation.unit
     if operation.matrix:
         a, b, c, *scales = (operand.bits for operand in operands[1:])
@@ -121,7 +121,7 @@ def _roles(operation: Operation, chip: Chip) -> dict[str, int]:
         if unit is Unit.VECTOR_MEMORY:
             roles["memory scalar"] = reads & ALL_SCALARS
             # LLVM pads buffer loads to LDS too. AMD's manual and kernels for these two do not.
-            is_exempt = name.startswith("buffer") and chip.family in ("cdna3", "cdna4")
+            is_exempt = name.startswith("buffer") and chip.is_cdna3_or_later
             roles["LDS base"] = 0 if is_exempt else reads & _M0_BITS
         return roles
     return {}
@@ -145,24 +145,23 @@ def _coexecution_shadows(operation: Operation) -> Iterator[Shadow]:
 
 def _cdna_shadows(operation: Operation, chip: Chip) -> Iterator[Shadow]:
     writes, access = operation.writes, operation.access
-    is_cdna3_or_later = chip.family in ("cdna3", "cdna4")
     yield Shadow("DPP source", writes & ALL_VECTORS, 2)
     if operation.matrix:
         shadows_of = _cdna1_matrix if chip.family == "cdna1" else _matrix
         yield from shadows_of(operation, operation.matrix, chip)
     elif operation.unit is Unit.VECTOR:
-        yield from _vector(operation, chip, is_cdna3_or_later)
+        yield from _vector(operation, chip)
     elif operation.unit is Unit.SCALAR:
         yield Shadow("LDS base", writes & _M0_BITS, 1)
     elif access and operation.unit is Unit.VECTOR_MEMORY and access.data:
         # A store of over 64 bits reads its data late, unless an SGPR offset holds it up anyway.
-        name, _, operands = operation.instruction[1:4]
+        name, operands = operation.instruction.name, operation.instruction.operands
         if access.data[0].count > 2 and not (name.startswith("buffer") and operands[-1].file):
-            yield Shadow("any result", access.data[0].bits, 2 if is_cdna3_or_later else 1)
+            yield Shadow("any result", access.data[0].bits, 2 if chip.is_cdna3_or_later else 1)
 
 
-def _vector(operation: Operation, chip: Chip, is_cdna3_or_later: bool) -> Iterator[Shadow]:
-    name, _, _, modifiers = operation.instruction[1:]
+def _vector(operation: Operation, chip: Chip) -> Iterator[Shadow]:
+    name, modifiers = operation.instruction.name, operation.instruction.modifiers
     scalars, vectors = operation.writes & ALL_SCALARS, operation.writes & ALL_VECTORS
     mask = scalars & EXEC_BITS
     if scalars:
@@ -186,7 +185,7 @@ def _vector(operation: Operation, chip: Chip, is_cdna3_or_later: bool) -> Iterat
             yield Shadow(role, vectors, 3, spares=name)
     if chip.family == "cdna1" or not name.startswith("v_dot"):
         yield Shadow("matrix source", vectors, 2)
-    if is_cdna3_or_later:
+    if chip.is_cdna3_or_later:
         yield Shadow("vector source", scalars, 2)
         yield from (Shadow("lane access", vectors, 1), Shadow("lane access", mask, 4))
         if is_transcendental(operation):

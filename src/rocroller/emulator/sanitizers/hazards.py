@@ -6,15 +6,15 @@ The outcome for a block depends only on what came just before it, so a loop is c
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Operation
+from rocroller.emulator.isa.decode import Operation, Steps
 from rocroller.emulator.isa.registers import EXEC_BITS, name_of
 from rocroller.emulator.program import Block
 from rocroller.emulator.sanitizers import dependencies, interlocks
 from rocroller.emulator.sanitizers.hazard_rules import Profile, profile
 
-Steps = list[tuple[int, Operation]]
 Recent = tuple[tuple[int, Operation, int], ...]  # address, operation, and wait states since
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from rocroller.emulator.isa.chips import Chip
-from rocroller.emulator.isa.decode import Operation, Unit
+from rocroller.emulator.isa.decode import Operation, Steps, Unit
 from rocroller.emulator.isa.operations import FLOW, hardware_field
 from rocroller.emulator.isa.registers import ALL_VECTORS, name_of
-from rocroller.emulator.sanitizers.dependencies import Found, Steps, alu_waits
+from rocroller.emulator.sanitizers.dependencies import Found, alu_waits
 from rocroller.emulator.sanitizers.hazard_rules import is_transcendental
 from rocroller.emulator.sanitizers.waits import counted_as
 
@@ -136,7 +136,7 @@ class _Interlocks:
             self._set_mode(operation)
 
     def _wait(self, operation: Operation) -> None:
-        name, _, operands, _ = operation.instruction[1:]
+        name, operands = operation.instruction.name, operation.instruction.operands
         if operation.waits:
             self._sources.wait(operation.waits)
             in_order = {c: n for c, n in operation.waits.items() if c != "kmcnt" or not n}

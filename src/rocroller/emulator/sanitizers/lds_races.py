@@ -11,7 +11,8 @@ from math import gcd
 
 import numpy as np
 
-from rocroller.emulator.cohort import Cohort, Findings
+from rocroller.emulator.cohort import Cohort
+from rocroller.emulator.findings import Findings
 from rocroller.emulator.integers import ceil_div
 from rocroller.emulator.isa.addresses import Places
 from rocroller.emulator.isa.registers import Array

@@ -21,8 +21,8 @@ class Twin:
 
     @staticmethod
     def beside(real: RegisterFile, undefined: int) -> "Twin":
-        zeros = (np.zeros(file.shape, np.uint32) for file in (real.v, real.s))
-        return Twin(RegisterFile(next(zeros), next(zeros), real.mode), undefined)
+        v, s = (np.zeros(file.shape, np.uint32) for file in (real.v, real.s))
+        return Twin(RegisterFile(v, s, real.mode), undefined)
 
     def of_waves(self, chosen: Array) -> "Twin":
         return Twin(self.registers.of_waves(chosen), self.undefined)

@@ -21,7 +21,8 @@ class Stamps:
         """The stamps under each piece, as [piece, grain], or None if all are 0."""
         if self._page_count == 1:
             return None
-        stamps = self._stamps_at(self._grains(offsets, size))
+        indexes = self._indexes(self._grains(offsets, size))  # this may replace `_stamps`
+        stamps = self._stamps[indexes]
         return stamps if stamps.any() else None
 
     def set(self, offsets: Array, size: int, stamps: Array) -> None:
@@ -48,6 +49,3 @@ class Stamps:
     def _indexes(self, grains: Array) -> Array:
         pages = self._pages[grains >> _PAGE_BITS].astype(np.int64)
         return (pages << _PAGE_BITS | grains & (1 << _PAGE_BITS) - 1) // self._grain
-
-    def _stamps_at(self, grains: Array) -> Array:
-        return self._stamps[self._indexes(grains)]

@@ -51,7 +51,11 @@ def _rdna(cus: int, ghz: float, terabytes: float, l2: int, cache: int, registers
 
 
 _MI300X = Hardware(
-    *(304, 2.1, 5.3, 4 * MIB, 256 * MIB),
+    cus=304,
+    peak_ghz=2.1,
+    peak_terabytes_per_s=5.3,
+    l2_bytes=4 * MIB,
+    infinity_cache_bytes=256 * MIB,
     xcds=8,
     matrix_read_cycles=4,
     best_terabytes_per_s=3.6,

@@ -208,7 +208,7 @@ def _policy(operation: Operation, chip: Chip) -> Policy:
 def _kind_and_cycles(operation: Operation, chip: Chip) -> tuple[Pipe, float]:
     name, unit, hardware = operation.instruction.name, operation.unit, HARDWARE[chip.family]
     if operation.matrix:
-        return Pipe.MATRIX, 4 * operation.matrix.passes
+        return Pipe.MATRIX, operation.matrix.cycles
     if unit is Unit.VECTOR:
         is_double = "f64" in name and chip.family not in ("cdna2", "cdna3", "cdna4")
         slowness = (2 if chip.generation == 9 else 16) if is_double else 1

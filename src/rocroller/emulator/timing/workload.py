@@ -141,8 +141,17 @@ def workload_of(
         leaving = traced(launch, tables, count * waves + np.arange(waves), np.zeros(waves, int))
         spare = streams_of(leaving, range(waves), chip, occupancy, 1)
     return Workload(
-        *(chip.name, chip.family, units, launch.workgroup_count - spare_count, waves, occupancy),
-        *(ordinary, last, last_share, mean_work, mean_traffic),
+        chip=chip.name,
+        family=chip.family,
+        units=units,
+        workgroups=launch.workgroup_count - spare_count,
+        waves=waves,
+        occupancy=occupancy,
+        ordinary=ordinary,
+        last_arriver=last,
+        last_share=last_share,
+        mean_work=mean_work,
+        mean_traffic=mean_traffic,
         reuse=reuse,
         code_bytes=sum(block.end - block.steps[0][0] for block in blocks),
         inputs=_inputs(blocks),
@@ -181,14 +190,13 @@ def _stores(launch: Dispatch, tables: Tables, numbers: Array) -> Array:
 def _inputs(blocks: set[Block]) -> dict[str, float]:
     found: dict[str, float] = {}
     for matrix in (op.matrix for block in blocks for _, op in block.steps if op.matrix):
-        rate = 2 * matrix.blocks * matrix.edge**2 * matrix.depth / (4 * matrix.passes)
+        rate = matrix.operations_per_cycle
         found |= {name: max(rate, found.get(name, 0)) for name in (matrix.a, matrix.b)}
     return found
 
 
 def _occupancy(launch: Dispatch, hardware: Hardware) -> int:
-    registers = launch.chip.vgpr_block * ((launch.descriptor.rsrc1 & 63) + 1)
-    waves = SIMDS * min(hardware.most_waves, hardware.registers // registers)
+    waves = SIMDS * min(hardware.most_waves, hardware.registers // launch.vector_registers)
     by_lds = hardware.lds_bytes // max(launch.lds_bytes, 1)
     return max(1, min(waves // launch.waves_per_workgroup, by_lds))
 

@@ -37,7 +37,7 @@ def profile(case: Case, folder: Path) -> list[str]:
         return _of_attention(case, folder)
     recipe = kernels.recipe(arguments.parse(case.words[1:]).given)
     arch = recipe.options["arch"]
-    if lookup(arch).is_amd and runtime.local_gpu(arch) and (profiler := _profiler()):
+    if profiler := _profiler(arch):
         return [_under(profiler, case, folder)]
     kernel = kernels.generate(recipe)
     lines = [_write_flame(case, flame.of(lambda: kernels.generate(recipe)), folder)]
@@ -51,14 +51,17 @@ def profile(case: Case, folder: Path) -> list[str]:
 
 def _of_attention(case: Case, folder: Path) -> list[str]:
     shape = AttentionShape.of(case.flags)
-    if shape.target.is_amd and runtime.local_gpu(shape.target.arch) and (profiler := _profiler()):
+    if profiler := _profiler(shape.target.arch):
         return [_under(profiler, case, folder)]
     report.of_generated(attention.generate(shape), shape.sizes, folder / "report.html")
     graph = flame.of(lambda: attention.generate(shape))
     return [_write_flame(case, graph, folder), f"Wrote {folder / 'report.html'}"]
 
 
-def _profiler() -> list[str] | None:
+def _profiler(arch: str) -> list[str] | None:
+    """Its command line, if this machine has one, and an AMD GPU of that chip."""
+    if not (lookup(arch).is_amd and runtime.local_gpu(arch)):
+        return None
     rocm = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "bin")
     for name, words in _PROFILERS.items():
         if program := shutil.which(name) or shutil.which(name, path=rocm):

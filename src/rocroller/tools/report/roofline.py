@@ -15,7 +15,6 @@ from rocroller.tools.html import Html
 from rocroller.tools.plot import COLOURS, Axis, Plot
 from rocroller.tools.report.subject import Subject
 
-_PASS_CYCLES = 4
 _THROTTLED = 0.9  # of the peak clock
 
 
@@ -67,9 +66,8 @@ def _operations_per_cycle(subject: Subject, chip: Chip) -> float:
     rates: Counter[float] = Counter()
     for line in subject.lines:
         with suppress(Unknown):
-            if line.step and line.step.text.startswith(("v_mfma", "v_wmma")):
+            if line.step and line.step.text.startswith(("v_mfma", "v_smfmac", "v_wmma")):
                 shape = operations.operation(line.step.text, chip).matrix
                 assert shape
-                work = 2 * shape.edge**2 * shape.depth * shape.blocks
-                rates[work / (shape.passes * _PASS_CYCLES)] += 1
+                rates[shape.operations_per_cycle] += 1
     return rates.most_common(1)[0][0] if rates else 0
