@@ -28,6 +28,11 @@ def test_main_allocates_launches_and_prints():
     assert outcome.out.endswith("[0.5, 1.5, 2.5, 3.5, 4.5, 5.5]\n"), outcome.err
 
 
+def test_a_report_needs_one_kernel_and_is_refused_for_main():
+    outcome = run("run", EXAMPLES / "vector_add.mlir", "--report k.html")
+    assert outcome.code == 109 and "give --kernel" in outcome.err
+
+
 def test_a_kernel_takes_arrays_of_any_size():
     np.save("a.npy", np.arange(100, dtype=np.float32))
     launch = "--arch gfx1201 --grid 2 --block 64 a.npy a.npy sum.npy=f32:100"

@@ -191,9 +191,9 @@ def autoperf_(
     excused = {n if n == autoperf.CURRENT else git.resolve(repository, n) for n in no_fail}
     date = time.strftime("%Y-%m-%d-%H-%M-%S")
     documents, runs, code = Path(clonedir or "", f"doc_{date}"), [], 0
-    documents.parent.mkdir(parents=True, exist_ok=True)
+    files.make_folder(documents.parent)
     with autoperf.checkouts(repository, wanted, clonedir) as sources:
-        documents.mkdir(exist_ok=True)
+        files.make_folder(documents)
         for source in sources:
             folder, its = _run(title, chosen, rundir or documents, source)
             name = autoperf.label(repository, source.commit)

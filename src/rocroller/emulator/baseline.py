@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rocroller import files
@@ -20,6 +20,15 @@ KINDS = ("wait", "hazard", "erratum", "lds-race", "global-race", "bounds", "regi
 _MARK = "rocroller_baseline"
 
 Entry = dict[str, Any]  # a cause's fields, its `places`, and any notes that a reviewer has added
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "kernel": (lambda name: isinstance(name, str), "a name"),
+    "kind": (KINDS.__contains__, f"one of {', '.join(KINDS)}"),
+    "code": (
+        lambda code: isinstance(code, list) and all(isinstance(line, str) for line in code),
+        "a list of strings",
+    ),
+    "places": (lambda count: type(count) is int, "a whole number"),
+}
 
 
 class Accepted:
@@ -75,16 +84,16 @@ def read(path: files.StrPath) -> dict[Cause, Entry]:
         if not isinstance(document, dict) or _MARK not in document:
             raise Error(f"{path} is not a baseline of findings; name another file")
         entries = FORMAT.migrated(document, document[_MARK], path)["accepted"]
-        # A merge of two branches can leave a cause twice. The entry with more places counts.
-        return {_cause(each): each for each in sorted(entries, key=lambda each: each["places"])}
+        found = [(_cause(each, f"entry {n} of {path}"), each) for n, each in enumerate(entries, 1)]
+    # A merge of two branches can leave a cause twice. The entry with more places counts.
+    return dict(sorted(found, key=lambda pair: pair[1]["places"]))
 
 
-def _cause(entry: Entry) -> Cause:
-    kernel, kind, code = entry["kernel"], entry["kind"], entry["code"]
-    is_text = isinstance(code, list) and all(isinstance(each, str) for each in (kernel, *code))
-    if not is_text or kind not in KINDS or type(entry["places"]) is not int:
-        raise TypeError  # which `malformed` words
-    return Cause(kernel, kind, tuple(sorted(code)))
+def _cause(entry: Entry, origin: str) -> Cause:
+    for field, (is_right, wanted) in _FIELDS.items():
+        if not is_right(entry[field]):
+            raise Error(f"in {origin}, a field has the wrong form: {field} must be {wanted}")
+    return Cause(entry["kernel"], entry["kind"], tuple(sorted(entry["code"])))
 
 
 def _write(path: files.StrPath, entries: dict[Cause, Entry]) -> None:

@@ -29,7 +29,7 @@ _PROFILERS = {
 
 def profile(case: Case, folder: Path) -> list[str]:
     """Writes into `folder`, and gives lines for the user."""
-    folder.mkdir(parents=True, exist_ok=True)
+    files.make_folder(folder)
     if case.kind == "codegen":
         work = case.flags.get("instructions", "simple_mi"), case.flags.get("instCount", 40_000)
         return [_write_flame(case, flame.of(lambda: codegen.assembly(*work)), folder)]

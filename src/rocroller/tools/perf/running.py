@@ -46,7 +46,7 @@ class Checkout:
 def new_folder(rundir: files.StrPath, source: Checkout, suite: str) -> Path:
     """`<date>-<commit>-<number>`, with the notes that say what ran where."""
     stem = f"{time.strftime('%Y-%m-%d')}-{source.commit[:7] or 'NO_COMMIT'}"
-    Path(rundir).mkdir(parents=True, exist_ok=True)
+    files.make_folder(rundir)
     for number in itertools.count():
         folder = Path(rundir, f"{stem}-{number:03}")
         try:

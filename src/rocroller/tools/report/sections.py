@@ -45,7 +45,9 @@ def _solution(subject: Subject) -> Html | None:
     solution = subject.generated.solution
     names = dict.fromkeys(["tile", "waves", *solution.changed()])
     fields = html.table((), [(name, str(getattr(solution, name))) for name in names])
-    return tag("div", fields, tag("pre", str(subject.generated.command)), class_="row")
+    legend = "How the kernel works, beside what it computes. Other fields have their defaults."
+    command = tag("pre", str(subject.generated.command))
+    return html.join(html.note(legend), tag("div", fields, command, class_="row"))
 
 
 def _program(subject: Subject) -> Html | None:

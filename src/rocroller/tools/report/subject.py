@@ -16,7 +16,7 @@ from rocroller.target import lookup
 _NOT_MODELLED = (
     "The timing model does not cover {arch}, so this page cannot say where the time goes. On the "
     "GPU, `rocroller tune` measures other Solutions of a product or of attention, and NVIDIA's "
-    "Nsight Compute (`ncu --kernel-name {name} python your_program.py`) shows what warps wait for."
+    "Nsight Compute shows what warps wait for: `ncu --set full -k {name} python program.py`."
 )
 _NO_COST = InstructionCost("", 0, 0)
 
