@@ -116,10 +116,8 @@ def _pattern_of(mask: torch.Tensor, queries: int, keys: int) -> _Pattern | None:
 def _is_causal(masking: Any, options: dict[str, Any]) -> bool:
     """Whether the last query has the last key, and sees just those before it or a window's."""
     sizes = [options.get(name) for name in ("q_offset", "q_length", "kv_offset", "kv_length")]
-    if not all(
-        type(size) is int for size in sizes
-    ):  # a static cache keeps its offset on the device
-        return False
+    if not all(type(size) is int for size in sizes):
+        return False  # a static cache keeps its offset on the device
     plain, window = masking.causal_mask_function, options.get("local_size")
     plain = plain if window is None else masking.sliding_window_causal_mask_function(window)
     is_aligned = sum(sizes[:2]) == sum(sizes[2:])  # type: ignore[arg-type]

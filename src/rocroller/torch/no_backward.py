@@ -33,9 +33,8 @@ def refuse_derivatives(tensors: Sequence[torch.Tensor]) -> None:
     """`torch.func` and forward mode would take a missing derivative for 0."""
     functorch = torch._C._functorch
     for tensor in map(unbatched, tensors):
-        if (functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad) or _has_tangent(
-            tensor
-        ):
+        is_tracked = functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad
+        if is_tracked or _has_tangent(tensor):
             raise Error(NO_BACKWARD)
 
 

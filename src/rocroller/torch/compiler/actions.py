@@ -18,6 +18,7 @@ from rocroller.runtime.launcher import PreparedLaunch
 from rocroller.torch import operators
 from rocroller.torch.compiler.kernels import Evaluate, KernelSource, Sized
 from rocroller.torch.compiler.memory import MemoryPlan
+from rocroller.torch.compiler.sizes import span
 from rocroller.torch.compiler.steps import WIDE, KernelStep, TorchStep
 from rocroller.torch.compiler.values import Strided, TensorStorage
 
@@ -104,10 +105,8 @@ class Actions:
             named = {name: self.getter(each) for name, each in argument.items()}
             return lambda tensors: {name: get(tensors) for name, get in named.items()}
         if isinstance(argument, list | tuple):
-            getters, kind = (
-                [*map(self.getter, argument)],
-                tuple if isinstance(argument, tuple) else list,
-            )
+            getters = [self.getter(each) for each in argument]
+            kind = tuple if isinstance(argument, tuple) else list
             return lambda tensors: kind([get(tensors) for get in getters])
         value = self._evaluate(argument) if isinstance(argument, sympy.Basic) else argument
         return lambda tensors: value
@@ -137,13 +136,15 @@ def dropping(slots: Sequence[int]) -> Action:
 
 def laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """Its elements at an aligned address, with these strides. It is copied only if it must be."""
-    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    if not tensor.numel() or not any(n > 1 and own != wanted for n, own, wanted in pairs):
-        if tensor.data_ptr() % WIDE == 0 or not tensor.numel():
-            return tensor.as_strided(tensor.shape, strides) if tensor.numel() else tensor
-        length = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
-        return tensor.as_strided((length,), (1,)).clone().as_strided(tensor.shape, strides)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    if not tensor.numel():
+        return tensor
+    dims = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if any(n > 1 and own != wanted for n, own, wanted in dims):
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    memory = tensor
+    if tensor.data_ptr() % WIDE:
+        memory = tensor.as_strided((span(tensor.shape, strides),), (1,)).clone()
+    return memory.as_strided(tensor.shape, strides)
 
 
 def _host_view(view: View, address: int, is_written: bool) -> View:

@@ -58,7 +58,8 @@ class MemoryPlan:
                 continue
             if each not in self.slots:
                 self._add_slot(each)
-                self.made[start] += [] if each in of_pytorch else [each]
+                if each not in of_pytorch:
+                    self.made[start].append(each)
             if each not in returned:
                 self.dropped[last[each]].append(self.slots[each].number)
 

@@ -51,10 +51,8 @@ class Runner:
             if tensor.align > tensor.dtype.bytes_for(1)
         }
         self._wide_slots = [FIRST_INPUT + n for n in self.tensor_inputs if plan.inputs[n] in wide]
-        launches, first = (
-            [x for x in plan.steps if isinstance(x, KernelStep)],
-            dict[Any, KernelStep](),
-        )
+        launches = [x for x in plan.steps if isinstance(x, KernelStep)]
+        first: dict[Any, KernelStep] = {}
         self._like = {step: first.setdefault(step.likeness, step) for step in launches}
         self._rest: list[Any] = [None] * (self.memory.count - FIRST_INPUT - len(plan.inputs))
         for storage, constant in plan.constants.items():
@@ -113,6 +111,7 @@ class Runner:
                 actions.append(self._fixed.get(step) or make.launching(step, self._like[step]))
                 if not step.symbols:
                     self._fixed[step] = actions[-1]
-            actions += [dropping(memory.dropped[number])] if memory.dropped[number] else []
+            if memory.dropped[number]:
+                actions.append(dropping(memory.dropped[number]))
         actions += map(make.allocating, memory.made[len(self.plan.steps)])
         return Ready(actions, make.getter(list(self.plan.outputs)))

@@ -123,10 +123,8 @@ def _ours(sample: _Sample, gating: Gating, is_interleaved: bool) -> torch.Tensor
     x, experts, weights = sample.inputs
 
     def product(rows: torch.Tensor, which: int) -> torch.Tensor:
-        sums, bias = (
-            (sample.matrices[which][experts] @ rows[..., None])[..., 0],
-            sample.biases[which],
-        )
+        sums = (sample.matrices[which][experts] @ rows[..., None])[..., 0]
+        bias = sample.biases[which]
         return sums if bias is None else sums + bias[experts]
 
     both = product(x[:, None], 0)

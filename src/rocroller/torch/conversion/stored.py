@@ -105,9 +105,7 @@ def _joined(experts: Sequence[Sequence[Scaled]]) -> Scaled:
             parts = [part.expand(rows, part.shape[-1] if part.ndim else 1) for part in parts]
         return torch.cat(parts).unflatten(0, (len(experts), -1))
 
-    shape, block = (
-        (len(experts), len(experts[0]) * rows, depth),
-        (first.block[0] or 1, first.block[1]),
-    )
+    shape = len(experts), len(experts[0]) * rows, depth
+    block = first.block[0] or 1, first.block[1]
     parts: dict[str, Any] = {name: stacked(name) for name in first._parts}
     return Scaled(dtype=first.dtype, stored_shape=shape, block=block, **parts)

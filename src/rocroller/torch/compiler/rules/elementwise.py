@@ -62,6 +62,10 @@ def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
     return select(apply("lt", threshold, scaled), x, smooth)
 
 
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    return apply("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
 def _whole(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
     return lambda x: function(x) if x.dtype is f32 else x
 
@@ -100,7 +104,7 @@ _CHEAP: dict[str, tuple[int, Callable[..., Node]]] = {
     },
 }
 _COSTLY: dict[str, tuple[int, Callable[..., Node]]] = {
-    "gelu": (1, lambda x, approximate="none": apply("gelu" + "_tanh" * (approximate == "tanh"), x)),
+    "gelu": (1, _gelu),
     "log2": (1, partial(apply, "binary_log")),
     "pow.Tensor_Tensor pow.Scalar": (2, partial(apply, "power")),
     "softplus": (1, _softplus),

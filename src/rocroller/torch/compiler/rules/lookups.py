@@ -27,6 +27,7 @@ from rocroller.torch.compiler.values import (
 )
 
 Where: TypeAlias = Callable[[Nest, Coordinates], Sequence[Affine]]  # in the tensor that is indexed
+_UNSET = {name if "." in name else f"{name}.default" for name in UNSET.split()}
 
 
 @rule("embedding", Locality.FAR, COSTLY)
@@ -125,9 +126,6 @@ def _scatter(
     if 0 not in shape:
         call.storer.write(stores, last=call.node.target.__name__.partition(".")[0])  # type: ignore[union-attr]
     call.result.stored = into
-
-
-_UNSET = {name if "." in name else f"{name}.default" for name in UNSET.split()}
 
 
 def _along(x: LazyTensor, dim: int, ids: LazyTensor, count: int) -> Where:

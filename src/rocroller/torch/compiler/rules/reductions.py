@@ -237,7 +237,8 @@ def _layer_norm(
 def _rms_norm(
     call: OperatorCall, x: LazyTensor, shape: Sequence[Any], weight: Any, eps: float | None
 ) -> list[Compute]:
-    rows, small = _Dims(x, range(-len(shape), 0)), torch.finfo().eps if eps is None else eps
+    rows = _Dims(x, range(-len(shape), 0))
+    small = torch.finfo(torch.float32).eps if eps is None else eps
 
     def inverse(nest: Nest, at: Coordinates) -> Node:
         squares = rows.mean(nest, at, lambda own: _square(rows.floats(nest)(own)))

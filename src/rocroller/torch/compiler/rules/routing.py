@@ -53,7 +53,8 @@ def _top(
             keys = _in_order(nest.exact(x, (*at[:-1], *other))), _in_order(own)
             is_earlier = apply("lt", elements.position(other[0], i32), number)
             wins_tie = apply("and", apply("eq", *keys), is_earlier)
-            return cast(apply("or", apply("lt", *keys[:: -1 if largest else 1]), wins_tie), i32)
+            wins = apply("lt", *reversed(keys)) if largest else apply("lt", *keys)
+            return cast(apply("or", wins, wins_tie), i32)
 
         rank = combined(nest, "add", [width], at, is_before)
         place = (*at[:-1], Affine(((Lookup(rank, call.result.shape[-1]), 1),)))
@@ -82,7 +83,8 @@ def _sort(
     chunks = chunk_count(pairs) if isinstance(pairs, int) else _USUAL_CHUNKS
     counts = _integers((most + 1, chunks)) if chunks > 1 else None
     places = {"keys": keys, "counts": counts, "ends": ends, "slots": slots, "sources": order}
-    for roles in [list(places)[:2], list(places)][not counts :]:
+    launches = [["keys", "counts"], list(places)] if counts else [list(places)]
+    for roles in launches:
         builder = StepBuilder({"p": pairs, "g": most + 1, "c": chunks})
         tensors = {role: _tensor(builder, role, its) for role in roles if (its := places[role])}
         call.storer.launch(builder.finish(Sorting(**tensors), ["sort"]))  # type: ignore[arg-type]

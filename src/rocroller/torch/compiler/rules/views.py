@@ -24,16 +24,17 @@ def _from(x: LazyTensor, where: Callable[[Coordinates], Sequence[Affine]]) -> Co
 
 @rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach")
 def _reshape(call: OperatorCall, x: LazyTensor, *_: Any) -> Compute:
+    shape = call.result.shape
+
     def where(at: Coordinates) -> Coordinates:
         found = [Affine()] * x.rank
-        for new, old in _alike_dims(call.result.shape, x.shape):
+        for new, old in _alike_dims(shape, x.shape):
             rest = weighted((at[dim] for dim in new), dense_strides([shape[dim] for dim in new]))
             for dim in old[:0:-1]:
                 rest, found[dim] = rest.divided(x.shape[dim])
             found[old[0]] = rest
         return tuple(found)
 
-    shape = call.result.shape
     return _from(x, where)
 
 
