@@ -104,6 +104,16 @@ def test_each_released_sample_would_pass_through_a_new_migration(sample, monkeyp
     assert shows(SAMPLES / sample)
 
 
+# These need PyTorch, and are tried in its folder of tests.
+OF_PYTORCH = {
+    "call-1.txt",
+    "state-dict-1.safetensors",
+    "pretrained-1",
+    "module-1.pt",
+    "export-1.pt2",
+}
+
+
 def test_every_first_sample_is_tried():
     first = {path.name for path in SAMPLES.iterdir() if path.stem.endswith("-1")}
-    assert set(READERS) == first - {"call-1.txt"}  # which needs PyTorch, and is tried with it
+    assert set(READERS) == first - OF_PYTORCH

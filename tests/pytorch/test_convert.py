@@ -148,6 +148,48 @@ def test_bad_arguments_are_refused_before_anything_changes():
     assert type(model[0]) is nn.Linear
 
 
+def test_a_device_that_cannot_quantise_is_found_before_anything_changes(monkeypatch):
+    def refuse(*args, **options):
+        raise rr.Error("no such kernel")
+
+    monkeypatch.setattr("rocroller.torch.conversion.weights.quantize", refuse)
+    with pytest.raises(rr.Error, match="no such kernel"):
+        rr.nn.convert(model := mlp(), "fp8")
+    assert type(model[0]) is nn.Linear
+
+
+class Final(nn.Linear):
+    def __init_subclass__(cls):
+        raise TypeError("it is final")
+
+
+class Experts(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 64, 32, device="meta"))
+        self.down_proj = nn.Parameter(torch.empty(count, 32, 32, device="meta"))
+
+    def forward(self, x, experts, weights):
+        return x
+
+
+def test_absurd_layers_are_left_with_a_reason():
+    flat, absent, empty = (nn.Linear(32, 32) for _ in range(3))
+    flat.weight, absent.weight = nn.Parameter(torch.ones(32)), None
+    empty.weight = nn.Parameter(torch.ones(32, 0))
+    for layer, reason in [
+        (flat, "its weight is no matrix"),
+        (absent, "its weight is no matrix"),
+        (empty, "not quantised, since it has no inputs"),
+        (Final(32, 32), "no class can derive"),
+        (Experts(0), "it has no experts"),
+        (Experts(2**40), "more than 4,096"),
+    ]:
+        assert reason in notice_of(layer, "int4")
+    vast = rr.nn.convert(nn.Linear(2**30, 2**30, device="meta"), "int4")
+    assert vast.weight.data.shape == (2**30, 2**29)
+
+
 @pytest.mark.parametrize("weights", [None, "int4"])
 def test_a_model_in_f32_has_pytorchs_types_with_and_without_autocast(device, weights):
     model, twin = with_twin(mlp(device, torch.float32), weights)

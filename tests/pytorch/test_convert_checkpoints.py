@@ -82,6 +82,8 @@ def test_fp8_with_a_layer_for_each_expert_is_loaded_and_saved_again(device, fp8_
     assert_logits(
         by_the_recipe(config, load_file(folder / "again/model.safetensors"), device), twin, device
     )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "again")
+    torch.testing.assert_close(loaded.to(device).state_dict(), model.state_dict(), rtol=0, atol=0)
 
     key = "model.layers.0.self_attn.q_proj.weight"
     tensors[key], tensors[f"{key}_scale_inv"] = tensors[key][:32], tensors[f"{key}_scale_inv"][:1]
@@ -150,6 +152,9 @@ def test_compressed_tensors_by_either_way(device, scheme, tmp_path):
         assert_logits(each, twin, device)
         assert isinstance(each.model.layers[0].mlp.up_proj.weight, rr.Scaled)
     assert_logits(pickle.loads(pickle.dumps(loaded)), twin, device)
+    loaded.save_pretrained(tmp_path / "ours")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").to(device)
+    torch.testing.assert_close(again.state_dict(), loaded.state_dict(), rtol=0, atol=0)
 
 
 class GptqLinear(torch.nn.Module):

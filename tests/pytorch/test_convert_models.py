@@ -48,15 +48,18 @@ def test_logits_and_save_pretrained(device, name, weights, tmp_path):
     assert_near(logits, twin(tokens(device)).logits)
     assert torch.equal(pickle.loads(pickle.dumps(model))(tokens(device)).logits, logits)
 
-    if weights is None:
-        model.save_pretrained(tmp_path)
-        loaded = converted(type(model).from_pretrained(tmp_path).to(device))
-    else:
-        model.save_pretrained(tmp_path)
-        loaded = converted(small_model(name, device))
-        report = loaded.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    model.save_pretrained(tmp_path)
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    if weights:
+        assert repr(loaded) == repr(model)
+        by_hand = converted(small_model(name, device))
+        report = by_hand.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
         assert set(report.missing_keys) <= {"lm_head.weight"} and not report.unexpected_keys
-        loaded = loaded.to(device)
+        assert torch.equal(by_hand(tokens(device)).logits, logits)
+        assert by_hand.config.quantization_config == model.config.quantization_config
+    loaded = loaded.to(device, torch.bfloat16)  # as the model's rotary frequencies are
+    loaded = loaded if weights else converted(loaded)
     assert_near(loaded(tokens(device)).logits, logits, 0 if weights else 0.01)
 
 

@@ -180,9 +180,10 @@ def test_a_state_dict_of_another_format_is_refused():
     state, signed = Experts(own).state_dict(), Experts(own)
     signed.w = rr.scaled(**own, dtype=rr.i4, block=(1, 64))  # the same tensors
     for wrong, reason in [
-        (signed.state_dict(), "the checkpoint has 'i4"),
+        (signed.state_dict(), "the checkpoint has the dtype 'i4'"),
         (state | {"w.scales": own["scales"].bfloat16()}, "scales must be torch.float16"),
-        ({key: x for key, x in state.items() if key != "w.zeros"}, "lacks its zeros"),
+        ({key: x for key, x in state.items() if key != "w.zeros"}, "lacks its w.zeros"),
+        (state | {"w": torch.zeros(N, K)}, "load weights in floats before"),
     ]:
         with pytest.raises(RuntimeError, match=reason):
             model.load_state_dict(wrong, strict=False)

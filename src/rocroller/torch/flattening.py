@@ -7,6 +7,7 @@ together as arguments. Exported programs store that text, so it opens with a ver
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 
 from rocroller import dtypes
-from rocroller.api.scaled import Scaled
+from rocroller.api.scaled import SHUFFLED, Scaled
 from rocroller.api.specs import is_number
 from rocroller.command.product import MX_BLOCK
 from rocroller.errors import Error
-from rocroller.formats import Format
+from rocroller.formats import Format, malformed
 from rocroller.runtime.formulas import as_python
 
 
@@ -31,6 +32,9 @@ def _with_blocks(described: list[Any]) -> list[Any]:
 
 
 FORMAT = Format((_with_blocks,))
+_ORIGIN = "a call in the exported program"
+_KINDS = ("tensor", "whole", "real")
+_LONGEST_TEXT = 2**20
 SCHEMA = "Tensor[] tensors, SymInt[] wholes, float[] reals"
 
 
@@ -58,9 +62,7 @@ def flatten(argument: Any, flat: dict[str, list[Any]]) -> Any:
 
 
 def arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
-    sources: dict[str, Iterator[Any]] = dict(
-        zip(("tensor", "whole", "real"), map(iter, flat), strict=True)
-    )
+    sources: dict[str, Iterator[Any]] = dict(zip(_KINDS, map(iter, flat), strict=True))
 
     def read(part: Any) -> Any:
         if not isinstance(part, list):
@@ -69,10 +71,19 @@ def arguments(form: Sequence[Any], *flat: Sequence[Any]) -> tuple[Any, ...]:
         data, scales, zeros, factor, order, *sizes = map(read, parts)
         # `torch.jit.trace` makes tensors of sizes.
         rows, depth, *shape = [int(n) if isinstance(n, torch.Tensor) else n for n in sizes]
+        if any(type(n) is int and n < 1 for n in (rows, depth)):
+            raise Error(f"{_ORIGIN} is damaged: it has a block of no elements; write it again")
         stored = (dtypes.dtype(dtype), tuple(shape), transposed, shuffled)
         return Scaled(data, scales, *stored, (rows, depth), zeros, factor, order)
 
+    needed = _leaves(form)
+    if [needed.count(kind) for kind in _KINDS] != [len(each) for each in flat]:
+        raise Error(f"{_ORIGIN} is damaged: it has other arguments than it says; write it again")
     return tuple(map(read, form))
+
+
+def _leaves(form: Sequence[Any]) -> list[Any]:
+    return [x for each in form for x in (each[-1] if isinstance(each, list) else [each])]
 
 
 def opened(text: str, *flat: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -84,15 +95,44 @@ def opened(text: str, *flat: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any,
 @functools.lru_cache(maxsize=4096)
 def described(text: str) -> list[Any]:
     """The callee and the form."""
-    version, *parts = ast.literal_eval(text)
-    return FORMAT.migrated(parts, version, "the exported program")
+    if len(text) > _LONGEST_TEXT:
+        raise Error(f"{_ORIGIN} has over {_LONGEST_TEXT:,} characters; write it again")
+    with reading():
+        version, *parts = ast.literal_eval(text)
+        callee, form = FORMAT.migrated(parts, version, _ORIGIN)
+        if not (isinstance(callee, tuple) and isinstance(form, list) and all(map(_is_form, form))):
+            raise ValueError
+    return [callee, form]
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Refuses a text of the wrong form. Python's parser says MemoryError of deep nesting."""
+    with malformed(_ORIGIN):
+        try:
+            yield
+        except (SyntaxError, MemoryError):
+            raise ValueError from None
+
+
+def _is_form(argument: Any) -> bool:
+    """Whether `flatten` or a migration could have given it."""
+    if not isinstance(argument, list):
+        return argument in (None, *_KINDS)
+    _, transposed, shuffled, (data, scales, zeros, factor, order, rows, depth, *shape) = argument
+    sizes = ("whole", "tensor")
+    return (
+        isinstance(transposed, bool)
+        and shuffled in SHUFFLED
+        and data == "tensor"
+        and {scales, factor} <= {None, *_KINDS}
+        and {zeros, order} <= {None, "tensor"}
+        and {rows, depth} <= {None, *sizes, *MX_BLOCK}
+        and bool(shape)
+        and {*shape} <= {*sizes}
+    )
 
 
 def owners(form: Sequence[Any]) -> list[int]:
     """For each tensor, the index of the argument that it is, or is a part of."""
-    return [
-        index
-        for index, argument in enumerate(form)
-        for part in (argument[-1] if isinstance(argument, list) else [argument])
-        if part == "tensor"
-    ]
+    return [index for index, each in enumerate(form) for x in _leaves([each]) if x == "tensor"]

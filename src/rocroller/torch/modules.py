@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from rocroller import dtypes
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import is_number
 from rocroller.errors import Error
 from rocroller.runtime.arrays import as_integers
-
-_FORMAT = "format"
-_DESCRIPTION = re.compile(  # what `_format_of` writes
-    r"(?P<dtype>\w+) (?P<shape>\([\d, ]+\)) block=(?P<block>\([\w, ]+\)) "
-    r"transposed=(?P<transposed>True|False) shuffled=(?P<shuffled>\w+) (?P<parts>data[\w+]*)"
-)
+from rocroller.torch import state_dicts
 
 
 class ScaledModule(torch.nn.Module):
@@ -49,8 +41,7 @@ class ScaledModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, operand in self._scaled_operands().items():
-            for part, tensor in state_of(operand).items():
-                destination[f"{prefix}{name}.{part}"] = tensor
+            destination.update(state_dicts.entries_of(operand, prefix + name))
 
     def _load_from_state_dict(
         self,
@@ -62,16 +53,20 @@ class ScaledModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        assigns = local_metadata.get("assign_to_params_buffers", False)
         for name, operand in self._scaled_operands().items():
-            keys = {part: f"{prefix}{name}.{part}" for part in (*operand._parts, _FORMAT)}
-            given = {part: state_dict.pop(key) for part, key in keys.items() if key in state_dict}
+            key = prefix + name
+            keys = [key, *(f"{key}.{part}" for part in operand._parts)]
+            given = {each: state_dict.pop(each) for each in keys if each in state_dict}
             if not given:
-                missing_keys += keys.values()
-            elif reason := _why_not_loadable(given, operand):
-                error_msgs.append(f"{prefix}{name}: {reason}")
+                missing_keys += keys
+                continue
+            try:
+                _check_loadable(given, key, operand)
+            except Error as refusal:
+                error_msgs.append(str(refusal))
             else:
-                assigns = local_metadata.get("assign_to_params_buffers", False)
-                setattr(self, name, _loaded(given, operand, assigns))
+                setattr(self, name, _loaded(given, key, operand, assigns))
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -88,66 +83,31 @@ def _moved(function: Callable[[Any], Any], tensor: torch.Tensor) -> torch.Tensor
     return moved.view(tensor.dtype) if moved.dtype == integers.dtype else tensor.to(moved.device)
 
 
-def state_of(operand: Scaled) -> dict[str, torch.Tensor]:
-    """Only tensors, which every kind of checkpoint can hold."""
-    state = {
-        name: torch.tensor(x, dtype=torch.float64, device="cpu") if is_number(x) else x.detach()
-        for name, x in operand._parts.items()
-    }
-    text = list(_format_of(operand).encode())
-    return state | {_FORMAT: torch.tensor(text, dtype=torch.uint8, device="cpu")}
+def _check_loadable(state: dict[str, Any], key: str, operand: Scaled) -> None:
+    found, own = state_dicts.saved_description(state, key), state_dicts.description_of(operand)
+    for field, value in own.items():
+        if found.get(field) != value:
+            raise Error(
+                f"{key}: the checkpoint has the {field} {found.get(field)!r:.60}, and the module "
+                f"{value!r}"
+            )
+    parts = state_dicts.entries_of(operand, key)
+    del parts[key]  # whose length may differ between versions
+    for name, tensor in parts.items():
+        given = state_dicts.saved_part(state, name)
+        if (given.shape, given.dtype) != (tensor.shape, tensor.dtype):
+            raise Error(f"{name} must be {tensor.dtype} of shape {tuple(tensor.shape)}, as saved")
 
 
-def _format_of(operand: Scaled) -> str:
-    """What its tensors do not show: the same bytes could be read in many ways. It is stored."""
-    return (
-        f"{operand.dtype} {operand.stored_shape} block={operand.block} "
-        f"transposed={operand.transposed} shuffled={operand.shuffled} {'+'.join(operand._parts)}"
-    )
-
-
-def saved_operand(state_dict: Any, name: str) -> Scaled | None:
-    """The one that a state dict holds under that name, if it is whole."""
-    text = state_dict.get(f"{name}.{_FORMAT}")
-    match = None if text is None else _DESCRIPTION.fullmatch(_as_text(text))
-    keys = {part: f"{name}.{part}" for part in match["parts"].split("+")} if match else {}
-    if not match or not all(key in state_dict for key in keys.values()):
-        return None
-    tensors = {part: state_dict[key] for part, key in keys.items()}
-    parts = {part: x if x.ndim else x.item() for part, x in tensors.items()}
-    shape, block, transposed = map(ast.literal_eval, match.group("shape", "block", "transposed"))
-    shuffled = None if match["shuffled"] == "None" else match["shuffled"]
-    data, scales = parts.pop("data"), parts.pop("scales", None)
-    return Scaled(
-        data, scales, dtypes.dtype(match["dtype"]), shape, transposed, shuffled, block, **parts
-    )
-
-
-def _as_text(codes: torch.Tensor) -> str:
-    return bytes(codes.byte().flatten().tolist()).decode(errors="replace")
-
-
-def _why_not_loadable(given: dict[str, Any], operand: Scaled) -> str | None:
-    own = state_of(operand)
-    if _FORMAT in given and given[_FORMAT].tolist() != own[_FORMAT].tolist():
-        found = _as_text(given[_FORMAT])
-        return f"the checkpoint has {found!r:.160}, and the module {_format_of(operand)!r}"
-    for part, tensor in own.items():
-        if part not in given:
-            return f"the checkpoint lacks its {part}, and a Scaled loads only as a whole"
-        if (given[part].shape, given[part].dtype) != (tensor.shape, tensor.dtype):
-            return f"its {part} must be {tensor.dtype} of shape {tuple(tensor.shape)}, as saved"
-    return None
-
-
-def _loaded(given: dict[str, Any], operand: Scaled, assigns: bool) -> Scaled:
+def _loaded(state: dict[str, Any], key: str, operand: Scaled, assigns: bool) -> Scaled:
     parts: dict[str, Any] = {}
     for name, part in operand._parts.items():
+        given = state[f"{key}.{name}"]
         if is_number(part):
-            parts[name] = given[name].item()
+            parts[name] = given.item()
         elif assigns:
-            parts[name] = given[name]
+            parts[name] = given
         else:  # in place, as a captured graph needs, unless its elements share memory
             parts[name] = part.clone() if 0 in part.stride() else part
-            as_integers(torch, parts[name]).copy_(as_integers(torch, given[name]))
+            as_integers(torch, parts[name]).copy_(as_integers(torch, given))
     return replace(operand, **parts)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import functools
+import inspect
 import zlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +18,14 @@ from rocroller import dtypes
 from rocroller.api import autograd, forms, gemm, kernel, linear, quantize, results
 from rocroller.api.attention import calls as attention
 from rocroller.api.experts import grouped, layer
-from rocroller.api.experts.gating import is_gating
+from rocroller.api.experts.gating import gating_of, is_gating
 from rocroller.api.scaled import let_torch_load
 from rocroller.command.node import CODE_TYPES
 from rocroller.errors import Error
+from rocroller.expr import INDEX_MAX
+from rocroller.files import MAX_BYTES
 from rocroller.runtime.arrays import refuse_subclass
 from rocroller.torch import fakes, flattening, names
-from rocroller.torch.flattening import opened as opened
 from rocroller.torch.gradients.operator import backward, keep_inputs
 from rocroller.torch.no_backward import refuse_derivatives, refuse_out
 
@@ -35,6 +38,7 @@ _FAMILIES = {
     "attention": attention,
     "grouped_matmul": grouped,
 }
+_ARGUMENT_COUNTS = {"matmul": 5, "linear": 3, "quantize": 1, "grouped_matmul": 4, "moe": 9}
 _MARK = torch.uint64  # no kernel has a result of this type
 _VERSION = flattening.FORMAT.version
 _CODE_TYPES = tuple(dtype.name for dtype in (*CODE_TYPES, dtypes.i8))
@@ -129,6 +133,14 @@ def _as_text(token: str) -> str:
     return base64.b64encode(zlib.compress(kernel.find(token)._to_bytes())).decode()
 
 
+def _from_text(stored: str) -> bytes:
+    """No more than a file may hold is unpacked. What is cut short is then refused as damaged."""
+    try:
+        return zlib.decompressobj().decompress(base64.b64decode(stored), MAX_BYTES)
+    except zlib.error:
+        raise Error("the exported kernel is damaged; export the program again") from None
+
+
 _callees: dict[str, _Callee] = {}
 
 
@@ -144,24 +156,52 @@ def run(text: str, stored: str, *flat: Any) -> list[torch.Tensor]:
 
 def _callee(text: str, stored: str) -> _Callee:
     if text not in _callees:
-        (family, *options), form = flattening.described(text)
-        if family == "kernel":
-            found = _kernel(options[0], stored)
-            faked = functools.partial(fakes.results, found.command, found._signature)
-            callee = _Callee(found._run_now, faked, form)
-        elif family == "moe":
-            callee = _of_experts(form, *options)
-        elif family == "jit":
-            callee = _of_jitted(form, *options)
-        else:
-            module = _FAMILIES[family]
-            callee = _Callee(
-                lambda args, outs: module.run(args, outs, *options),
-                functools.partial(fakes.traced, module.dispatcher(*options)),
-                form,
-            )
-        _callees[text] = callee
+        callee, form = flattening.described(text)
+        with flattening.reading():
+            family, *options = callee
+            _check(family, options, form)
+            if family == "kernel":
+                _callees[text] = _of_kernel(form, stored, *options)
+            elif family == "moe":
+                _callees[text] = _of_experts(form, *options)
+            elif family == "jit":
+                _callees[text] = _of_jitted(form, *options)
+            else:
+                _callees[text] = _of_family(form, _FAMILIES[family], *options)
     return _callees[text]
+
+
+def _check(family: str, options: Sequence[Any], form: Sequence[Any]) -> None:
+    """What the families take on trust, since only a damaged program could break it."""
+    if len(form) != _ARGUMENT_COUNTS.get(family, len(form)):
+        raise ValueError
+    if family == "attention" and not all(0 <= each <= INDEX_MAX for each in options[0]):
+        raise ValueError
+    activation = options[0] if family == "linear" else None
+    if family == "moe" and is_gating(options[0]):
+        activation = gating_of(options[0]).name
+    if activation not in (None, *linear.ACTIVATIONS):
+        raise ValueError
+
+
+def _of_family(form: Any, module: ModuleType, *options: Any) -> _Callee:
+    inspect.signature(module.run).bind((), (), *options)
+    return _Callee(
+        lambda args, outs: module.run(args, outs, *options),
+        functools.partial(fakes.traced, module.dispatcher(*options)),
+        form,
+    )
+
+
+def _of_kernel(form: Any, stored: str, token: str) -> _Callee:
+    try:
+        found = kernel.find(token)
+    except Error:
+        if not stored:
+            raise
+        found = kernel._from_bytes(_from_text(stored), "the exported kernel")
+    faked = functools.partial(fakes.results, found.command, found._signature)
+    return _Callee(found._run_now, faked, form)
 
 
 def _of_jitted(form: Any, name: str, call_form: Any, object_names: Sequence[str]) -> _Callee:
@@ -214,15 +254,6 @@ def _regrouped(marked: Sequence[torch.Tensor]) -> list[Any]:
         else:
             others.append(tensor)
     return results.grouped(others, scaled)
-
-
-def _kernel(token: str, stored: str) -> kernel.Kernel:
-    try:
-        return kernel.find(token)
-    except Error:
-        if not stored:
-            raise
-    return kernel._from_bytes(zlib.decompress(base64.b64decode(stored)), "the exported kernel")
 
 
 @torch.library.custom_op("rocroller::call", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")

@@ -1,4 +1,4 @@
-"""Tells transformers of our attention once it is imported, whether before or after rocroller.
+"""Tells transformers of our attention and saved models, whichever of the two is imported first.
 
 Importing it here would take seconds from programs that never use it.
 """
@@ -12,10 +12,28 @@ from types import ModuleType
 from typing import Any
 
 NAME = "rocroller"
-# For a module of transformers: its registry, and the function of `hugging_face` that goes in it.
+
+
+def _for_models(module: Any) -> None:
+    from transformers.quantizers import register_quantization_config, register_quantizer
+
+    from rocroller.torch import hugging_face, pretrained
+
+    module.AttentionInterface.register(NAME, hugging_face.forward)
+    register_quantization_config(NAME)(pretrained.Config)
+    register_quantizer(NAME)(pretrained.Quantizer)
+
+
+def _for_masks(module: Any) -> None:
+    from rocroller.torch import hugging_face
+
+    module.AttentionMaskInterface.register(NAME, hugging_face.make_mask)
+
+
+# For a module of transformers: a registry that its old versions lack, and what to register then.
 _REGISTRIES = {
-    "transformers.modeling_utils": ("AttentionInterface", "forward"),
-    "transformers.masking_utils": ("AttentionMaskInterface", "make_mask"),
+    "transformers.modeling_utils": ("AttentionInterface", _for_models),
+    "transformers.masking_utils": ("AttentionMaskInterface", _for_masks),
 }
 
 
@@ -27,11 +45,9 @@ def start() -> None:
 
 
 def _register(module: ModuleType) -> None:
-    registry, function = _REGISTRIES[module.__name__]
+    registry, register = _REGISTRIES[module.__name__]
     if hasattr(module, registry):
-        from rocroller.torch import hugging_face
-
-        getattr(module, registry).register(NAME, getattr(hugging_face, function))
+        register(module)
 
 
 class _Watcher:

@@ -13,7 +13,8 @@ from rocroller.target import lookup
 from rocroller.torch.compiler.graphs import CompiledGraph
 from rocroller.torch.compiler.rules.attention import kept_whole
 
-_CAPTURES = {"default": False, "reduce-overhead": True}  # by mode
+OPTIONS = ("arch", "mode")
+MODES = ("default", "reduce-overhead")
 
 
 def backend(
@@ -23,12 +24,14 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs, and its backward pass if it has one."""
-    options = dict(options or {})
-    arch, mode = options.pop("arch", None), options.pop("mode", mode)
-    if options:
-        raise Error(f"the back end has no option {min(options)!r:.40}; give only arch or mode")
-    if mode not in _CAPTURES:
-        raise Error(f"the back end has no mode {mode!r:.40}; use {' or '.join(_CAPTURES)}")
+    if not isinstance(options, Mapping | None):
+        raise Error(f"the back end's options are a dict, not a {type(options).__name__}")
+    options = options or {}
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise Error(f"the back end has no option {unknown[0]!r:.40}; give only arch or mode")
+    arch, mode = options.get("arch"), options.get("mode", mode)
+    if mode not in MODES:
+        raise Error(f"the back end has no mode {mode!r:.40}; use {' or '.join(MODES)}")
     target = None if arch is None else lookup(arch).arch
     attention = torch.nn.functional.scaled_dot_product_attention
     for node in module.graph.find_nodes(op="call_function", target=attention):
@@ -40,7 +43,7 @@ def backend(
 
     compile_graph = aot_autograd(
         fw_compiler=compiler(False),
-        inference_compiler=compiler(_CAPTURES[mode]),
+        inference_compiler=compiler(mode == "reduce-overhead"),
         keep_inference_input_mutations=True,
     )
     return compile_graph(module, example_inputs)

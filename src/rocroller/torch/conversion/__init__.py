@@ -39,6 +39,8 @@ def convert(model: _Model, weights: str | None = None, *, arch: str | None = Non
         raise Error(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
     format = formats.format_named(weights)
     arch = None if arch is None else lookup(arch).arch
+    if format:
+        formats.check_devices(model, format, arch)
     survey, probe = Survey(model), ExpertsProbe()
     left, has_any = collections.defaultdict(list), False
     for path, module in list(model.named_modules()):

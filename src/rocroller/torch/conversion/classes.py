@@ -15,11 +15,12 @@ from typing import Any, ClassVar
 import torch
 
 from rocroller.api.experts import layer
-from rocroller.api.scaled import Scaled
-from rocroller.torch import casts
+from rocroller.api.scaled import PARTS, Scaled
+from rocroller.errors import Error
+from rocroller.torch import casts, state_dicts
 from rocroller.torch.conversion import stored
 from rocroller.torch.layers import Linear, LinearLayer
-from rocroller.torch.modules import ScaledModule, saved_operand, state_of
+from rocroller.torch.modules import ScaledModule
 
 STACKS = ("gate_up_proj", "down_proj")
 BIASES = tuple(f"{name}_bias" for name in STACKS)
@@ -93,7 +94,7 @@ class Converted(ScaledModule):
                     copied = functools.partial(torch.Tensor.to, device=own.device, copy=True)
                     weight = weight._mapped(copied)
                 setattr(self, name, weight)
-                state_dict |= {f"{prefix}{name}.{k}": v for k, v in state_of(weight).items()}
+                state_dict |= state_dicts.entries_of(weight, prefix + name)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
         self._lay_out()
 
@@ -106,8 +107,16 @@ class Converted(ScaledModule):
             )
             if weight:
                 return weight.mT if self._is_transposed else weight
-        weight = None if isinstance(own, Scaled) else saved_operand(state_dict, prefix + name)
-        return weight if weight and weight.shape == tuple(own.shape) else None
+        is_quantized = any(f"{prefix}{name}.{part}" in state_dict for part in PARTS)
+        if isinstance(own, Scaled) or not is_quantized:
+            return None
+        weight = state_dicts.saved_operand(state_dict, prefix + name)
+        if weight.shape != tuple(own.shape):
+            raise Error(
+                f"{prefix}{name} has shape {weight.shape} in the checkpoint, and "
+                f"{tuple(own.shape)} in the model; check its config"
+            )
+        return weight
 
 
 class ConvertedLinear(Converted, Linear):
@@ -205,7 +214,10 @@ def converted_class(ours: type[Converted], original: type[torch.nn.Module]) -> A
     """It has the original's name, by which Hugging Face's lists of modules go."""
     if (bases := (ours, original)) not in _classes:
         members = {"_ORIGINAL": original, "_PARAMETERS": parameters_of(original)}
-        _classes[bases] = type(original.__name__, bases, {**members, "__module__": __name__})
+        try:
+            _classes[bases] = type(original.__name__, bases, {**members, "__module__": __name__})
+        except TypeError:
+            raise Error("no class can derive from its class") from None
     return _classes[bases]
 
 

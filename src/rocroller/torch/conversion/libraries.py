@@ -6,13 +6,20 @@ from typing import Any
 
 from torch.nn import Module
 
+from rocroller.formats import Format
 from rocroller.torch.modules import holds_scaled
+from rocroller.torch.registering import NAME
+
+FORMAT = Format()  # of our `quantization_config`
 
 
 def bring_up_to_date(model: Module) -> None:
     for module in model.modules():
         _stop_decompressing(module)
-        _save_under_own_names(module)
+        if hasattr(type(module), "save_pretrained") and "config" in vars(module):
+            _after_loading(module)
+            if _after_loading not in module._load_state_dict_post_hooks.values():
+                module.register_load_state_dict_post_hook(_after_loading)
 
 
 def _stop_decompressing(model: Any) -> None:
@@ -23,9 +30,19 @@ def _stop_decompressing(model: Any) -> None:
         del model.ct_decompress_hook
 
 
-def _save_under_own_names(model: Any) -> None:
-    """transformers would split the parts of a stack as if each were a stack of floats."""
-    if hasattr(type(model), "save_pretrained"):
-        is_awaited = getattr(getattr(model, "config", None), "quantization_config", None)
-        if is_awaited or holds_scaled(model):
-            model._weight_conversions = []
+def _after_loading(model: Any, keys: Any = None) -> None:
+    """Readies a model of transformers for `save_pretrained`, if it has quantised weights by now."""
+    if not holds_scaled(model):
+        return
+    model._weight_conversions = []  # which would split a stack's parts as if they were floats
+    stated = {"quant_method": NAME, "version": FORMAT.version}
+    if source := makers_config(model):
+        stated["source"] = source.to_dict() if hasattr(source, "to_dict") else source
+    model.config.quantization_config = stated
+
+
+def makers_config(model: Module) -> Any:
+    """The `quantization_config` of the checkpoint that it came from, unless that was ours."""
+    stated = getattr(vars(model).get("config"), "quantization_config", None)
+    is_ours = isinstance(stated, dict) and stated.get("quant_method") == NAME
+    return stated.get("source") if stated and is_ours else stated

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from rocroller.torch.conversion.libraries import makers_config
+
 
 class Survey:
     """Taken before anything changes.
@@ -20,7 +22,7 @@ class Survey:
     Attributes:
         adapters: PEFT's own layers, which are small and are trained.
         kept_as_floats: With the reason of each.
-        configs: The `quantization_config` of the nearest model above that has one.
+        configs: The maker's `quantization_config` of the nearest model above that has one.
     """
 
     def __init__(self, model: Module) -> None:
@@ -31,7 +33,7 @@ class Survey:
             for name in getattr(type(module), "adapter_layer_names", ()):
                 if isinstance(adapter := getattr(module, name, None), Module):
                     self.adapters.update(adapter.modules())
-            if config := getattr(vars(module).get("config"), "quantization_config", None):
+            if config := makers_config(module):
                 self.configs |= dict.fromkeys(module.modules(), config)
             self.kept_as_floats |= dict.fromkeys(_read_by(module), "a parent reads its weight")
             self.kept_as_floats |= dict.fromkeys(_routers_in(module), "it routes tokens to experts")

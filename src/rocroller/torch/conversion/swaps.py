@@ -19,6 +19,7 @@ from rocroller.torch.gradients.dequantizing import as_floats
 # What compressed-tensors puts on a layer, by which it would decompress that at the first call.
 _OF_COMPRESSED_TENSORS = ("forward", "quantization_scheme", "quantization_status")
 _LOAD_IT = "load its checkpoint into a converted model instead"
+_MOST_EXPERTS = 4096  # each is tried, by code whose memory grows with their square
 _PROBE_ERROR = 0.03  # relative. A zero point that is off by one makes several times as much.
 
 
@@ -51,6 +52,8 @@ def _swap_linear(module: Module, base: type[Module], ours: type[Converted]) -> N
         raise Error("it has an attribute activation or arch, which ours would take for its own")
     _check_unwrapped(module)
     _check_plain(module, "weight", "bias")
+    if getattr(module.weight, "ndim", 0) != 2:
+        raise Error("its weight is no matrix")
     module.__class__ = classes.converted_class(ours, type(module))
 
 
@@ -117,15 +120,17 @@ def _swap_experts(
         raise Error("it has more tensors than two stacks and their biases")
     if len(classes.parameters_of(type(module))) != 3:
         raise Error("its forward takes other than the tokens, their experts and their weights")
+    if not 0 < len(module.down_proj) <= _MOST_EXPERTS:
+        raise Error(f"it has no experts, or more than {_MOST_EXPERTS:,}")
     gating, is_interleaved, is_transposed = probe.behaviour_of(module, len(module.down_proj))
     floats = {name: getattr(module, name) for name in STACKS}
     by_rows = {name: x.mT if is_transposed else x for name, x in floats.items()} | quantized
     count, hidden, inner = by_rows["down_proj"].shape
     if tuple(by_rows["gate_up_proj"].shape) != (count, 2 * inner, hidden):
         raise Error("the shapes of its stacks do not go together")
+    module.__class__ = classes.converted_class(classes.ConvertedExperts, type(module))
     for key in read:
         delattr(module, key)
-    module.__class__ = classes.converted_class(classes.ConvertedExperts, type(module))
     module._gating, module._is_interleaved = gating.text, is_interleaved
     module._is_transposed = is_transposed
     for name, weight in quantized.items():

@@ -53,7 +53,16 @@ def format_named(name: Any) -> WeightFormat | None:
 def why_too_odd(rows: int, depth: int) -> str | None:
     if rows < _LEAST_ROWS:
         return f"it has fewer than {_LEAST_ROWS} outputs"
+    if not depth:
+        return "it has no inputs"
     return f"its inputs are no multiple of {_DEPTH_STEP}" if depth % _DEPTH_STEP else None
+
+
+def check_devices(model: torch.nn.Module, format: WeightFormat, arch: str | None) -> None:
+    """Raises whatever quantising would raise on the model's devices, while nothing has changed."""
+    for device in {parameter.device for parameter in model.parameters()}:
+        sample = torch.zeros(_LEAST_ROWS, _GROUP, dtype=torch.bfloat16, device=device)
+        quantized(sample, format, arch)
 
 
 def quantized(weight: torch.Tensor, format: WeightFormat, arch: str | None) -> Scaled:

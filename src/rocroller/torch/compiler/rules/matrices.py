@@ -11,7 +11,7 @@ from rocroller.api.scaled import Scaled
 from rocroller.api.specs import swapped
 from rocroller.command import Node, node
 from rocroller.dtypes import f32, i32
-from rocroller.torch import operators
+from rocroller.torch import flattening, operators  # noqa: F401 (it defines rocroller::call)
 from rocroller.torch.compiler import elements
 from rocroller.torch.compiler.dominance import Locality
 from rocroller.torch.compiler.elements import apply
@@ -62,7 +62,9 @@ def _multiply_and_add(
     product = _multiply(call, a, b)
 
     def compute(nest: Nest, at: Coordinates) -> Node:
-        terms = [(product(nest, at), alpha)] + [(operand(nest, c, at, f32), beta)] * bool(beta != 0)
+        terms = [(product(nest, at), alpha)]
+        if beta != 0:  # else not even a NaN in c counts
+            terms.append((operand(nest, c, at, f32), beta))
         return elements.combined("add", (x if n == 1 else apply("mul", x, n) for x, n in terms))
 
     return compute
@@ -94,7 +96,7 @@ def _multiply_groups(
 @rule("rocroller::call", Locality.MEMORY, COSTLY, takes_any_type=True)
 def _our_layer(call: OperatorCall, text: str, stored: str, *flat: Any) -> Compute:
     """`rr.nn.Linear`, whose kernel can then take an epilogue like any product's."""
-    (family, *options), args = operators.opened(text, *flat)
+    (family, *options), args = flattening.opened(text, *flat)
     if family != "linear" or options[1] not in (None, call.storer.arch):
         raise LeftToPyTorch(f"it is rocroller's own {family}, which has its kernels")
     (x, weight, bias), activation = args, options[0]
@@ -117,7 +119,7 @@ def fix_quantised_sizes(graph: torch.fx.Graph) -> None:
     """With `dynamic=True` they are symbols, which a format's blocks cannot be. This guards them."""
     for each in graph.find_nodes(op="call_function", target=torch.ops.rocroller.call.default):
         text, _, *flat = torch.fx.node.map_arg(each.args, lambda arg: arg.meta["val"])
-        for argument in operators.opened(text, *flat)[1]:
+        for argument in flattening.opened(text, *flat)[1]:
             if isinstance(argument, Scaled):
                 parts = [x for x in argument._arrays if isinstance(x, torch.Tensor)]
                 sizes = [n for x in parts for n in (*x.shape, *x.stride(), x.storage_offset())]
