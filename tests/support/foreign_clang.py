@@ -5,6 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from rocroller.toolchain import llvm
 
 FAMILIES = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1012", "gfx1030", "gfx1100", "gfx1201")
@@ -24,18 +26,24 @@ typedef _Float16 f16; typedef float f32; typedef double f64; typedef __bf16 bf16
 """
 
 
+def zig(*command, feed=""):
+    if not llvm.zig():
+        pytest.skip("needs the clang and lld of ziglang, from the `peers` extra")
+    done = subprocess.run([llvm.zig(), *command], input=feed, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:2000]
+    return done.stdout
+
+
+def clang(source, arch, *options):
+    flags = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib"]
+    flags += ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", *options]
+    return zig("clang", *flags, "-x", "c", "-", feed=PRELUDE + source)
+
+
 @functools.cache
 def compile_c(source, arch, optimisation="-O3", *options):
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "k.o"), Path(folder, "k.co")
-        flags = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib", optimisation]
-        flags += ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", *options, "-c", "-x", "c", "-"]
-        for command in (
-            ["clang", *flags, "-o", compiled],
-            ["ld.lld", "-shared", compiled, "-o", linked],
-        ):
-            done = subprocess.run(
-                [llvm.zig(), *command], input=PRELUDE + source, capture_output=True, text=True
-            )
-            assert done.returncode == 0, done.stderr[:2000]
+        clang(source, arch, optimisation, *options, "-c", "-o", compiled)
+        zig("ld.lld", "-shared", compiled, "-o", linked)
         return linked.read_bytes()

@@ -32,6 +32,10 @@ _ON_LAUNCH = CFUNCTYPE(
 def compile_library(source, output, *flags):
     """Build a shared library with the system's C compiler, or else with zig's."""
     compiler = [found] if (found := llvm.find_program("cc")) else [llvm.zig(), "cc"]
+    if not compiler[0]:
+        import pytest  # late, since the stand-in also loads this file outside the tests
+
+        pytest.skip("needs a C compiler")
     command = [*compiler, "-shared", "-fPIC", f"-I{SOURCES}", source, "-o", output, *flags]
     subprocess.run(command, check=True)
     return output

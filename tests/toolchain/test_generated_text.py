@@ -1,24 +1,21 @@
 """The short way from the generator's text to a code object gives what LLVM's programs give."""
 
 import gc
-import io
 import struct
 import subprocess
 import sys
 from functools import cache
 
 import pytest
-from elftools.elf.elffile import ELFFile
 
 import rocroller as rr
 from rocroller import settings, toolchain
 from rocroller.errors import Error
 from rocroller.target import chips
-from rocroller.toolchain import in_process, linker, llvm
+from rocroller.toolchain import llvm, worker
 
-needs_library = pytest.mark.skipif(not in_process._library(), reason="needs LLVM's library")
-# gfx1250 is assembled by a process, since the library encodes some of it wrongly.
-ARCHS = [name for name, target in chips().items() if target.is_amd and name != "gfx1250"]
+needs_library = pytest.mark.skipif(not llvm.library(), reason="needs LLVM's library")
+ARCHS = [name for name, target in chips().items() if target.is_amd]
 ARCHS += ["gfx90a:xnack+", "gfx942:sramecc+:xnack+"]
 
 
@@ -31,54 +28,9 @@ def with_lines(lines):
     return softmax().assembly.replace("  s_endpgm", f"{lines}\n  s_endpgm")
 
 
-def by_lld(text, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(linker, "lone_kernel", lambda _: None)
-        return toolchain.assemble(text, "gfx942")
-
-
-def loaded(data):
-    """All that a loader reads: the file up to its last segment, and those sections' headers."""
-    elf = ELFFile(io.BytesIO(data))
-    end = max(each["p_offset"] + each["p_filesz"] for each in elf.iter_segments())
-    headers = [(each.name, dict(each.header)) for each in elf.iter_sections() if each["sh_addr"]]
-    table = elf.get_section_by_name(".symtab")
-    symbols = [(x.name, x["st_value"], x["st_size"]) for x in table.iter_symbols()]
-    return data[:40], data[48:60], data[64:end], headers, symbols[-2:]
-
-
-@pytest.mark.parametrize("name", ["k", "kernel", "Zz_9" * 100])
-def test_linking_matches_lld_for_any_name(name, monkeypatch):
-    text = softmax().assembly.replace("softmax", name)
-    ours, theirs = toolchain.assemble(text, "gfx942"), by_lld(text, monkeypatch)
-    assert b"LLD" in theirs and b"LLD" not in ours
-    assert loaded(ours) == loaded(theirs)
-
-
-@pytest.mark.parametrize("beyond", [-0x74, -0x70, -8, -4, 0, 4])
-def test_linking_matches_lld_where_the_code_ends_near_a_page(beyond, monkeypatch):
-    code = toolchain.read_code_object(softmax().code_object)
-    end = code.text_address + len(code.sections[code.text_address])
-    words = (beyond - end) % 4096 // 4
-    text = softmax().assembly.replace("\n.rodata", f"\n.fill {words}, 4, 0\n.rodata")
-    assert loaded(toolchain.assemble(text, "gfx942")) == loaded(by_lld(text, monkeypatch))
-
-
-@pytest.mark.parametrize("beyond", [-64, 0, 64])
-def test_linking_matches_lld_where_the_descriptor_ends_near_a_page(beyond, monkeypatch):
-    elf = ELFFile(io.BytesIO(softmax().code_object))
-    size = 4096 + beyond - (elf.get_section_by_name(".rodata")["sh_addr"] + 64)
-    text = f'{softmax().assembly}.section .note,"a",@note\n.long 0, {size - 12}, 1\n'
-    text += f".fill {size - 12}\n"
-    ours = toolchain.assemble(text, "gfx942")
-    assert b"LLD" not in ours
-    assert loaded(ours) == loaded(by_lld(text, monkeypatch))
-
-
 @pytest.mark.parametrize("more", ["a_label:", ".pushsection .data\n.long 7\n.popsection"])
-def test_anything_more_than_a_kernel_goes_to_lld(more):
+def test_the_text_may_hold_more_than_a_kernel(more):
     text = with_lines(more)
-    assert b"LLD" in toolchain.assemble(text, "gfx942")
     assert toolchain.assemble_generated(text, "gfx942") == toolchain.assemble(text, "gfx942")
 
 
@@ -94,13 +46,16 @@ def test_the_library_gives_the_same_bytes_and_starts_no_process(arch, monkeypatc
     text = softmax(arch).assembly
     expected = toolchain.assemble(text, arch)
     monkeypatch.delattr(llvm, "run")
+    monkeypatch.delattr(worker, "ask")
     assert toolchain.assemble_generated(text, arch) == expected
 
 
-def test_without_the_library_the_bytes_are_the_same(monkeypatch):
-    kernel = softmax()
-    monkeypatch.setattr(in_process, "_library", lambda: None)
-    assert toolchain.assemble_generated(kernel.assembly, "gfx942") == kernel.code_object
+@pytest.mark.skipif(not llvm.zig(), reason="needs ziglang, from the `peers` extra")
+@pytest.mark.parametrize("arch", ARCHS)
+def test_without_the_library_the_bytes_are_the_same(arch, monkeypatch):
+    kernel = softmax(arch)
+    monkeypatch.setattr(llvm, "library", lambda: None)
+    assert toolchain.assemble_generated(kernel.assembly, arch) == kernel.code_object
 
 
 def test_a_named_assembler_is_used(tmp_path):

@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from support import assembly
 
 from rocroller import settings, toolchain
 from rocroller.errors import Error
-from rocroller.toolchain import disassembler
+from rocroller.toolchain import disassembler, llvm, worker
 
 BUFFER_LOAD = "buffer_load_dword v2, v1, s[8:11], 0 offen offset:"
 
@@ -33,6 +32,7 @@ def test_round_trip(arch):
         (BUFFER_LOAD + "4096", "gfx942", "at most 4095"),
         ("SIZE = 2048; " + BUFFER_LOAD + "2*SIZE", "gfx942", "offset:4096"),
         ("s_nop 16", "gfx942", "at most 15"),
+        (f".irp n, 1, 9; {BUFFER_LOAD}\\n * 1024 / 2 sc0; .endr", "gfx942", "is offset:4608"),
         ("v_prng_b32 v2, v1", "gfx942", "line 9: instruction not supported"),
         ("", "gfx999", "unknown AMD chip"),
         ("", "gfx1201:xnack+", "no feature"),
@@ -83,14 +83,85 @@ def test_an_error_in_an_expansion_has_its_line(body, complaint, tmp_path, monkey
         assemble(body)
 
 
-needs_library = pytest.mark.skipif(not disassembler._library(), reason="needs LLVM's library")
+@pytest.mark.parametrize("line_info", [False, True])
+def test_an_error_has_the_users_line_on_gfx1250(line_info):
+    text = assembly.source("s_set_vgpr_msb 0x4001; s_set_vgpr_msb 0x10000", "gfx1250")
+    with pytest.raises(Error, match=r"line 10\b"):
+        toolchain.assemble(text, "gfx1250", line_info)
+
+
+LINES = """
+.macro twice  // .rept
+s_nop 0
+s_nop 0
+.endm
+/* .macro */
+twice
+.rept 2
+s_nop 1
+.endr
+.p2align 6
+last: v_mov_b32 v0, 0x12345
+"""
+
+
+def test_each_word_has_the_line_that_it_was_expanded_from():
+    data = toolchain.assemble(assembly.source(LINES), "gfx942", line_info=True)
+    start, lines = toolchain.read_code_object(data).text_address, toolchain.source_lines(data)
+    found = [lines.get(start + 4 * word) for word in range(19)]
+    assert found == [6, 6, 7, 8, 15, 15, 16, 16, *[None] * 8, 20, 20, 21]
+
+
+needs_library = pytest.mark.skipif(not llvm.library(), reason="needs LLVM's library")
+
+
+@needs_library
+def test_the_library_needs_no_program(monkeypatch):
+    monkeypatch.delattr(llvm, "run")
+    assert assemble('.print "to stdout"; .warning "no error"; s_nop 1 + 1') == assemble("s_nop 2")
+
+
+@needs_library
+@pytest.mark.parametrize(
+    ("body", "arch"),
+    [
+        ("s_mov_b32 s0, lit(1)", "gfx942"),
+        ("v_pk_fmac_f16 v2, 1.0, v1", "gfx1201"),
+        (".subsection 1", "gfx1030"),
+        ('.include "part.s"', "gfx942"),
+    ],
+)
+def test_what_the_library_gets_wrong_is_refused(body, arch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(llvm, "zig", lambda: None)
+    Path("part.s").write_text("s_mov_b32 s0, lit(1)\n")
+    assert assemble(f"// {body}", arch)
+    with pytest.raises(Error, match="pip install ziglang"):
+        assemble(body, arch)
+
+
+@needs_library
+def test_a_library_that_does_not_load_is_named(monkeypatch):
+    monkeypatch.setattr(llvm, "library", lambda: Path(__file__))
+    monkeypatch.setattr(llvm, "zig", lambda: None)
+    with pytest.raises(Error, match="does not load; install the system's libz"):
+        assemble()
+
+
+@needs_library
+@pytest.mark.slow
+def test_text_that_ends_the_worker_is_an_error(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Error, match="did not finish in 1 s"):
+        patch.setattr(llvm, "TIME_LIMIT_SECONDS", 1)
+        assemble(".rept 100000; .rept 100000; x = 1; .endr; .endr")
+    assert assemble()
 
 
 @needs_library
 def test_disassembler_outlives_its_worker():
     code_object = assemble()
     listing = toolchain.disassemble(code_object)
-    disassembler._worker(os.getpid())._process.kill()
+    worker._worker(disassembler._library(), "gfx942")._process.kill()
     assert toolchain.disassemble(code_object) == listing
 
 
@@ -99,14 +170,15 @@ import os, signal, sys
 from rocroller import toolchain
 code_object = open(sys.argv[1], "rb").read()
 listing = toolchain.disassemble(code_object)
-worker = toolchain.disassembler._worker(os.getpid())
+current = lambda: toolchain.worker._worker(toolchain.disassembler._library(), "gfx942")
+worker = current()
 signal.signal(signal.SIGINT, lambda *_: None)
 os.killpg(0, signal.SIGINT)  # as a terminal does; this process leads its own group
 if (child := os.fork()) == 0:
     sys.exit(toolchain.disassemble(code_object) != listing)
 assert os.waitpid(child, 0)[1] == 0
 assert toolchain.disassemble(code_object) == listing
-assert toolchain.disassembler._worker(os.getpid()) is worker
+assert current() is worker
 """
 
 
@@ -127,7 +199,8 @@ def test_the_library_of_the_newer_package_is_used_if_it_loads(loads, tmp_path):
     (tmp_path / "k.co").write_bytes(assemble())
     program = (
         "from rocroller.toolchain import disassembler as d\n"
-        f"assert d._library().name == 'libLLVM.so' and bool(d._decoded('gfx942', b'')) == {loads}\n"
+        "assert d._library().name == 'libLLVM.so'\n"
+        f"assert bool(d.worker.ask(d._library(), 'disassemble', 'gfx942', '', b'')) == {loads}\n"
         "assert d.disassemble(open('k.co', 'rb').read())[-1].text == 's_endpgm'"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -20,7 +20,7 @@ from rocroller.emulator.timing import measurements
 from rocroller.errors import Error
 from rocroller.runtime import Gpu, arrays, devices
 from rocroller.target import Target, lookup
-from rocroller.toolchain import llvm
+from rocroller.toolchain import assembler
 from rocroller.tools import model_evidence
 
 _WRONG_RESULT = 2
@@ -66,7 +66,7 @@ def doctor(arch: str | None, compare: bool, output: str | None) -> int:
     _row("packages", ", ".join(map(_version, _PACKAGES)))
     gpu = runtime.local_gpu(arch)
     for_amd = lookup(arch or (gpu.arch if gpu else "gfx942")).is_amd
-    code = _check("assembler", _assembler if for_amd else lambda: "the CUDA driver")
+    code = _check("assembler", assembler.description if for_amd else lambda: "the CUDA driver")
     for driver in devices.DRIVERS:
         found = devices.gpus(driver)
         if not isinstance(found, str):
@@ -110,13 +110,6 @@ def _version(package: str) -> str:
         return f"{package} {metadata.version(package)}"
     except metadata.PackageNotFoundError:
         return f"no {package}"
-
-
-def _assembler() -> str:
-    tools = llvm.chosen_tools()
-    printed = llvm.run([*tools.assembler, "--version"]).stdout.decode(errors="replace")
-    version = next((line.strip() for line in printed.splitlines() if "version" in line), "unknown")
-    return f"{version} ({'the bundled LLVM' if tools.bundled else tools.assembler[0]})"
 
 
 def _cache() -> str:

@@ -6,9 +6,9 @@ from rocroller.toolchain.code_object import (
     Descriptor,
     KernelSymbol,
     read_code_object,
-    source_lines,
 )
 from rocroller.toolchain.disassembler import disassemble
+from rocroller.toolchain.line_table import source_lines
 from rocroller.toolchain.long_instructions import Disassembled
 
 __all__ = [

@@ -157,15 +157,3 @@ def _metadata(sections: list[_Section]) -> dict[str, Any]:
                 return dict(msgpack.unpackb(notes[start : start + size]))
             place = start + (size + 3 & ~3)
     return {}
-
-
-def source_lines(data: bytes) -> dict[int, int]:
-    """The line of each instruction's address, in a code object assembled with `line_info`."""
-    import io
-
-    from elftools.elf.elffile import ELFFile
-
-    debug = ELFFile(io.BytesIO(data)).get_dwarf_info()
-    programs = filter(None, map(debug.line_program_for_CU, debug.iter_CUs()))
-    states = [entry.state for program in programs for entry in program.get_entries()]
-    return {state.address: state.line for state in states if state and not state.end_sequence}

@@ -1,24 +1,19 @@
 """A code object's machine code as text, from LLVM's library where it loads, else llvm-objdump."""
 
-import atexit
-import os
 import re
-import sys
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 from rocroller.errors import Error
-from rocroller.toolchain import llvm, long_instructions
+from rocroller.toolchain import llvm, long_instructions, worker
 from rocroller.toolchain.code_object import CodeObject, read_code_object
 from rocroller.toolchain.long_instructions import Disassembled
 
 # In the `rocm` package: rocm-llvm-python's, and that of its successor rocm-bindings-compiler, which
 # loads only where ROCm is installed.
-_LIBRARIES = ("llvm/librocmllvm.so", "bindings/llvm/libLLVM.so")
-_CANNOT_LOAD = 3  # the worker's exit status
+_LIBRARIES = (llvm.LIBRARY, "bindings/llvm/libLLVM.so")
+_DAMAGED = "the code object's machine code is damaged: LLVM cannot disassemble it"
 _FULL_NUMBER = re.compile(r" /\*v.*?\*/")  # objdump's guess at a VGPR's bank
 
 
@@ -45,11 +40,14 @@ def _listing(
 
 
 def _with_library(code_object: CodeObject, code: bytes) -> list[Disassembled]:
-    items = _decoded(code_object.arch, code) if _library() else None
-    if items is None:
+    library, chip = _library(), code_object.arch
+    answer = worker.ask(library, "disassemble", chip, _features(chip), code) if library else None
+    if answer is None:
         return _with_objdump(code_object, code)
+    if not answer.output:
+        raise Error(_DAMAGED)
     address, instructions = 0, []
-    for item in items:
+    for item in answer.output.decode(errors="replace").split("\t"):
         size, _, text = item.partition(" ")
         instructions.append(Disassembled(address, int(size), text))
         address += int(size)
@@ -94,72 +92,9 @@ def _library() -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
-def _decoded(chip: str, code: bytes) -> list[str] | None:
-    """The worker's answer, or None if the library does not load."""
-    for _ in range(2):  # a worker may have been killed since its last answer
-        worker = _worker(os.getpid())
-        if (answer := worker.decode(chip, code)) is not None:
-            return answer
-        if worker.exit_status == _CANNOT_LOAD:
-            return None
-    raise _failure(worker.exit_status)
-
-
 def _failure(status: int) -> Error:
     import signal
 
     if status < 0 and -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
         return Error("the disassembler was killed; is the memory full?")
-    return Error("the code object's machine code is damaged: LLVM cannot disassemble it")
-
-
-class _Worker:
-    """One child process, kept for later calls: starting it costs more than a kernel's decoding."""
-
-    def __init__(self) -> None:
-        import subprocess
-
-        script = Path(__file__).with_name("disassembler_worker.py")
-        self._lock = threading.Lock()
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(script), str(_library())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
-        )
-        atexit.register(self._stop, os.getpid())
-
-    @property
-    def exit_status(self) -> int:
-        return self._process.returncode
-
-    def decode(self, chip: str, code: bytes) -> list[str] | None:
-        """None if the process has ended. The next call of `_worker` then starts another."""
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests and answers
-        answer = b""
-        with self._lock:
-            try:
-                with suppress(OSError, ValueError):
-                    requests.write(f"{chip} {_features(chip)} {code.hex()}\n".encode())
-                    requests.flush()
-                    answer = answers.readline()
-            finally:
-                if not answer.endswith(b"\n"):  # it ended, or we were interrupted mid-answer
-                    self._stop(os.getpid())
-                    _worker.cache_clear()
-        return answer[:-1].decode(errors="replace").split("\t") if answer.endswith(b"\n") else None
-
-    def _stop(self, owner: int) -> None:
-        if owner == os.getpid():
-            self._process.kill()
-            self._process.wait()
-            with suppress(OSError), self._process:  # leaving it closes the pipes
-                pass
-
-
-@cache
-def _worker(_process_id: int) -> _Worker:
-    """The worker of this process. A forked child must not share its parent's pipes."""
-    return _Worker()
+    return Error(_DAMAGED)

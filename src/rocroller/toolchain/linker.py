@@ -1,214 +1,312 @@
-"""Links an object file that holds one kernel and nothing else, which needs no linker's process.
+"""Links one object file to a code object.
 
-There is one relocation to apply: the descriptor's distance to the code. All that is loaded to the
-device is laid out as `ld.lld -shared` does it, byte for byte, which the tests hold.
+What is loaded to the device is laid out as `ld.lld -shared` does it, byte for byte, which the tests
+hold. Unlike lld it neither merges equal constants nor rewrites `.eh_frame`.
 """
 
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import groupby
 
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-_SECTION, _SEGMENT = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IIQQQQQQ")
-_SYMBOL, _RELOCATION = struct.Struct("<IBBHQQ"), struct.Struct("<QIIq")
-_ET_DYN, _R_AMDGPU_REL64, _STV_PROTECTED = 3, 5, 3
-_GLOBAL_FUNCTION, _GLOBAL_OBJECT = 0x12, 0x11
-_PROGBITS, _SYMTAB, _STRTAB, _HASH, _DYNAMIC, _NOTE, _NOBITS, _DYNSYM = 1, 2, 3, 5, 6, 7, 8, 11
-_GNU_HASH = 0x6FFFFFF6
-_WRITABLE, _ALLOCATED, _EXECUTABLE = 1, 2, 4
+from rocroller.errors import Error
+from rocroller.toolchain import object_file as elf
+from rocroller.toolchain import relocations, symbol_tables
+from rocroller.toolchain.object_file import (
+    ALLOCATED,
+    EXECUTABLE,
+    WRITABLE,
+    ObjectFile,
+    Relocation,
+    Section,
+    Symbol,
+)
+
+_SEGMENT, _TAG = struct.Struct("<IIQQQQQQ"), struct.Struct("<QQ")
+_ET_DYN, _PAGE, _SLOT_BYTES, _LARGEST_FILE = 3, 0x1000, 8, 2**30
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_PHDR = 1, 2, 4, 6
 _PT_GNU_STACK, _PT_GNU_RELRO = 0x6474E551, 0x6474E552
-_R, _RX, _RW = 4, 5, 6
-_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT, _DT_GNU_HASH = 4, 5, 6, 10, 11, 0x6FFFFEF5
-_PAGE, _SEGMENTS, _BLOOM_SHIFT = 0x1000, 8, 26
-_CODE_ALIGNMENT, _DESCRIPTOR_BYTES, _ENTRY_FIELD = 256, 64, 16
-_KNOWN = {".text", ".rodata", ".rela.rodata", ".note", ".symtab", ".strtab"}
-# The sections of the result, from number 1. The last three are not loaded.
-_ORDER = (
-    ".note .dynsym .gnu.hash .hash .dynstr .rodata .text .dynamic .relro_padding "
-    ".symtab .shstrtab .strtab"
-).split()
-_NUMBER = {name: number for number, name in enumerate(_ORDER, 1)}
+_R, _W, _X = 4, 2, 1
+_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_RELAENT = range(4, 10)
+_DT_STRSZ, _DT_SYMENT, _DT_GNU_HASH, _DT_RELACOUNT = 10, 11, 0x6FFFFEF5, 0x6FFFFFF9
+_ARRAY_TAGS = {".init_array": (25, 27), ".fini_array": (26, 28)}  # of its address and its size
+# A section such as `.text.name` joins the first of these that its name starts with.
+_JOINED = (".text", ".rodata", ".data.rel.ro", ".data", ".bss", *_ARRAY_TAGS)
+# Only the loader writes these.
+_RELRO = (".data.rel.ro", *_ARRAY_TAGS, ".dynamic", ".got", ".relro_padding")
+# The linker's own sections: kind, flags and alignment.
+_TABLES = {
+    ".dynsym": (elf.DYNSYM, ALLOCATED, 8),
+    ".gnu.hash": (elf.GNU_HASH, ALLOCATED, 8),
+    ".hash": (elf.HASH, ALLOCATED, 4),
+    ".dynstr": (elf.STRTAB, ALLOCATED, 1),
+    ".rela.dyn": (elf.RELA, ALLOCATED, 8),
+    ".dynamic": (elf.DYNAMIC, ALLOCATED | WRITABLE, 8),
+    ".got": (elf.PROGBITS, ALLOCATED | WRITABLE, 8),
+    ".relro_padding": (elf.NOBITS, ALLOCATED | WRITABLE, 1),
+    ".symtab": (elf.SYMTAB, 0, 8),
+    ".shstrtab": (elf.STRTAB, 0, 1),
+    ".strtab": (elf.STRTAB, 0, 1),
+}
+# The table that each refers to, and the size of its entries.
+_LINKS = {
+    elf.DYNSYM: (".dynstr", elf.SYMBOL.size),
+    elf.GNU_HASH: (".dynsym", 0),
+    elf.HASH: (".dynsym", 4),
+    elf.RELA: (".dynsym", elf.RELOCATION.size),
+    elf.DYNAMIC: (".dynstr", _TAG.size),
+    elf.SYMTAB: (".strtab", elf.SYMBOL.size),
+}
 
 
-class LoneKernel(NamedTuple):
-    """All that such an object file says."""
-
-    identity: bytes  # e_ident
-    machine: int
-    flags: int
-    name: bytes
-    size: int  # of the code, without the padding after it
-    code: bytes
-    descriptor: bytes
-    notes: bytes
+def link(source: ObjectFile) -> bytes:
+    """Its code object. `source` is used up."""
+    return _Linker(source).code_object()
 
 
-class _Section(NamedTuple):
-    kind: int
-    flags: int
-    alignment: int
-    content: bytes
-    link: str = ""
-    entry_size: int = 0
-
-
-def lone_kernel(data: bytes, code_section: str = ".text") -> LoneKernel | None:
-    """The kernel in an assembler's output, or None if there is anything more to link."""
-    identity, _, machine, _, _, _, table, flags, *_, count, names_at = _HEADER.unpack_from(data)
-    headers = list(_SECTION.iter_unpack(data[table : table + count * _SECTION.size]))
-    names = [_string(data, headers[names_at][4] + header[0]).decode() for header in headers]
-    sections = {
-        name: _Section(kind, its_flags, alignment, data[start : start + size])
-        for name, (_, kind, its_flags, _, start, size, _, _, alignment, _) in zip(
-            names, headers, strict=True
+class _Linker:
+    def __init__(self, source: ObjectFile) -> None:
+        self._source = source
+        self._tables = {name: Section(name, *fields) for name, fields in _TABLES.items()}
+        sections, got = _joined(source), self._tables[".got"]
+        wanted = {
+            each.symbol: None
+            for section in sections
+            for each in section.relocations
+            if relocations.uses_slot(each)
+        }
+        in_order = [each for each in source.symbols if each in wanted and each.binding != elf.LOCAL]
+        self._slots = {
+            symbol: _SLOT_BYTES * number
+            for number, symbol in enumerate(dict.fromkeys([*in_order, *wanted]))
+        }
+        got.content += bytes(_SLOT_BYTES * len(self._slots))
+        got.relocations += (
+            Relocation(at, relocations.ABS64, s, 0) for s, at in self._slots.items()
         )
-        if size or its_flags & _ALLOCATED
-    }
-    if sections.keys() != {*_KNOWN, code_section} or len({*names}) < len(names):
-        return None
-    code, descriptor, strings = sections[code_section], sections[".rodata"], sections[".strtab"]
-    symbols: list[tuple[Any, ...]] = [
-        (_string(strings.content, name), *fields)
-        for name, *fields in _SYMBOL.iter_unpack(sections[".symtab"].content[_SYMBOL.size :])
-    ]
-    name, *_, size = symbols[0]
-    in_code, in_rodata = names.index(code_section), names.index(".rodata")
-    expected = [
-        (name, _GLOBAL_FUNCTION, _STV_PROTECTED, in_code, 0, size),
-        (name + b".kd", _GLOBAL_OBJECT, _STV_PROTECTED, in_rodata, 0, _DESCRIPTOR_BYTES),
-    ]
-    to_entry = _RELOCATION.pack(_ENTRY_FIELD, _R_AMDGPU_REL64, 1, _ENTRY_FIELD)
-    is_lone = (
-        symbols == expected
-        and sections[".rela.rodata"].content == to_entry
-        and code.alignment == _CODE_ALIGNMENT
-        and descriptor.alignment == len(descriptor.content) == _DESCRIPTOR_BYTES
-    )
-    contents = code.content, descriptor.content, sections[".note"].content
-    return LoneKernel(identity, machine, flags, name, size, *contents) if is_lone else None
+        self._for_loader = [
+            (section, each)
+            for section in (*sections, got)
+            for each in section.relocations
+            if relocations.is_for_loader(each, section)
+        ]
+        needed = {".got": self._slots, ".rela.dyn": self._for_loader}
+        sections += [table for name, table in self._tables.items() if needed.get(name, True)]
+        self._sections = sorted(sections, key=_rank)
+        self._numbers = {section: number for number, section in enumerate(self._sections, 1)}
+        self._locals = [each for each in source.symbols if not _is_exported(each)]
+        self._exported = [each for each in source.symbols if _is_exported(each)]
 
+    def code_object(self) -> bytes:
+        # No table's size depends on an address, so a first draft settles the layout.
+        self._write_tables()
+        end = self._lay_out()
+        if end > _LARGEST_FILE:
+            raise Error("cannot link the kernel: its code object would take more than 1 GiB")
+        self._write_tables()
+        self._relocate()
+        source, segments, table = self._source, self._segments(), _aligned(end, 8)
+        counts = _SEGMENT.size, len(segments), elf.SECTION.size, len(self._sections) + 1
+        image = bytearray(table)
+        image[: elf.HEADER.size + _SEGMENT.size * len(segments)] = elf.HEADER.pack(
+            *(source.identity, _ET_DYN, source.machine, 1, 0, elf.HEADER.size, table, source.flags),
+            *(elf.HEADER.size, *counts, self._numbers[self._tables[".shstrtab"]]),
+        ) + b"".join(segments)
+        for section in self._sections:
+            image[section.offset : section.offset + len(section.content)] = section.content
+        return bytes(image) + self._section_headers()
 
-def link(kernel: LoneKernel) -> bytes:
-    """Its code object."""
-    # No section's size depends on an address, so a first draft settles the layout.
-    places = _places(_sections(kernel, dict.fromkeys(_ORDER, 0)))
-    sections = _sections(kernel, {name: place.address for name, place in places.items()})
-    table = _aligned(places[".strtab"].offset + places[".strtab"].size, 8)
-    counts = _SEGMENT.size, _SEGMENTS, _SECTION.size, len(_ORDER) + 1, _NUMBER[".shstrtab"]
-    image = _HEADER.pack(
-        *(kernel.identity, _ET_DYN, kernel.machine, 1, 0, _HEADER.size, table, kernel.flags),
-        *(_HEADER.size, *counts),
-    )
-    image += _segments(places)
-    headers, name_at = bytes(_SECTION.size), 1
-    for name, (kind, flags, alignment, content, link, entry_size) in sections.items():
-        address, offset, size = places[name]
-        image = image.ljust(offset, b"\0") + content
-        first_global = int(kind in (_SYMTAB, _DYNSYM))
-        tail = _NUMBER.get(link, 0), first_global, alignment, entry_size
-        headers += _SECTION.pack(name_at, kind, flags, address, offset, size, *tail)
-        name_at += len(name) + 1
-    return image.ljust(table, b"\0") + headers
+    def _write_tables(self) -> None:
+        count = len(self._exported)
+        hashed = sorted(self._exported, key=lambda each: symbol_tables.gnu_bucket(each.name, count))
+        names, everything = [each.name for each in hashed], [*self._locals, *self._exported]
+        dynstr, dynstr_starts = symbol_tables.string_table(each.name for each in self._exported)
+        strtab, strtab_starts = symbol_tables.string_table(each.name for each in everything)
+        for name, content in {
+            ".dynsym": self._symbol_table(hashed, dynstr_starts),
+            ".gnu.hash": symbol_tables.gnu_hash_table(names),
+            ".hash": symbol_tables.hash_table(names),
+            ".dynstr": dynstr,
+            ".rela.dyn": self._loader_relocations(hashed),
+            ".symtab": self._symbol_table(everything, strtab_starts),
+            ".shstrtab": self._section_names()[0],
+            ".strtab": strtab,
+        }.items():
+            self._tables[name].content[:] = content
+        self._tables[".dynamic"].content[:] = b"".join(_TAG.pack(*tag) for tag in self._tags())
 
+    def _symbol_table(self, symbols: list[Symbol], starts: dict[bytes, int]) -> bytes:
+        entries = [bytes(elf.SYMBOL.size)]
+        for each in symbols:
+            info = (each.binding if _is_exported(each) else elf.LOCAL) << 4 | each.kind
+            number = self._numbers[each.section] if each.section else elf.ABSOLUTE
+            place = number, each.address % 2**64, each.size
+            entries.append(elf.SYMBOL.pack(starts[each.name], info, each.visibility, *place))
+        return b"".join(entries)
 
-def _sections(kernel: LoneKernel, at: dict[str, int]) -> dict[str, _Section]:
-    names = kernel.name, kernel.name + b".kd"
-    strings = b"\0".join((b"", *names, b""))
-    function = _GLOBAL_FUNCTION, _STV_PROTECTED, _NUMBER[".text"], at[".text"], kernel.size
-    data = _GLOBAL_OBJECT, _STV_PROTECTED, _NUMBER[".rodata"], at[".rodata"], _DESCRIPTOR_BYTES
-    symbols = bytes(_SYMBOL.size) + _SYMBOL.pack(1, *function)
-    symbols += _SYMBOL.pack(len(kernel.name) + 2, *data)
-    descriptor = bytearray(kernel.descriptor)
-    struct.pack_into("<q", descriptor, _ENTRY_FIELD, at[".text"] - at[".rodata"])
-    tags = {_DT_SYMTAB: at[".dynsym"], _DT_SYMENT: _SYMBOL.size, _DT_STRTAB: at[".dynstr"]}
-    tags |= {_DT_STRSZ: len(strings), _DT_GNU_HASH: at[".gnu.hash"], _DT_HASH: at[".hash"], 0: 0}
-    dynamic = b"".join(struct.pack("<QQ", *tag) for tag in tags.items())
-    return {
-        ".note": _Section(_NOTE, _ALLOCATED, 4, kernel.notes),
-        ".dynsym": _Section(_DYNSYM, _ALLOCATED, 8, symbols, ".dynstr", _SYMBOL.size),
-        ".gnu.hash": _Section(_GNU_HASH, _ALLOCATED, 8, _gnu_hash_table(names), ".dynsym"),
-        ".hash": _Section(_HASH, _ALLOCATED, 4, _hash_table(names), ".dynsym", 4),
-        ".dynstr": _Section(_STRTAB, _ALLOCATED, 1, strings),
-        ".rodata": _Section(_PROGBITS, _ALLOCATED, _DESCRIPTOR_BYTES, bytes(descriptor)),
-        ".text": _Section(_PROGBITS, _ALLOCATED | _EXECUTABLE, _CODE_ALIGNMENT, kernel.code),
-        ".dynamic": _Section(_DYNAMIC, _ALLOCATED | _WRITABLE, 8, dynamic, ".dynstr", 16),
-        ".relro_padding": _Section(_NOBITS, _ALLOCATED | _WRITABLE, 1, b""),
-        ".symtab": _Section(_SYMTAB, 0, 8, symbols, ".strtab", _SYMBOL.size),
-        ".shstrtab": _Section(_STRTAB, 0, 1, "\0".join(("", *_ORDER, "")).encode()),
-        ".strtab": _Section(_STRTAB, 0, 1, strings),
-    }
+    def _loader_relocations(self, hashed: list[Symbol]) -> bytes:
+        """Those that only add the load address come first. The others name their symbol."""
+        numbers = {symbol: number for number, symbol in enumerate(hashed, 1)}
+        entries = [
+            (section.address + offset, relocations.ABS64, numbers[symbol], addend)
+            if _is_preemptible(symbol)
+            else (section.address + offset, relocations.RELATIVE64, 0, symbol.address + addend)
+            for section, (offset, _, symbol, addend) in self._for_loader
+        ]
+        entries.sort(key=lambda entry: (entry[2], entry[0]))
+        return b"".join(elf.RELOCATION.pack(*entry) for entry in entries)
 
+    def _tags(self) -> list[tuple[int, int]]:
+        tables, tags = self._tables, []
+        if self._for_loader:
+            tags += [(_DT_RELA, tables[".rela.dyn"].address)]
+            tags += [(_DT_RELASZ, tables[".rela.dyn"].size), (_DT_RELAENT, elf.RELOCATION.size)]
+        if relative := sum(not _is_preemptible(each.symbol) for _, each in self._for_loader):
+            tags += [(_DT_RELACOUNT, relative)]
+        tags += [(_DT_SYMTAB, tables[".dynsym"].address), (_DT_SYMENT, elf.SYMBOL.size)]
+        tags += [(_DT_STRTAB, tables[".dynstr"].address), (_DT_STRSZ, tables[".dynstr"].size)]
+        tags += [(_DT_GNU_HASH, tables[".gnu.hash"].address), (_DT_HASH, tables[".hash"].address)]
+        for each in self._sections:
+            tags += zip(_ARRAY_TAGS.get(each.name, ()), (each.address, each.size), strict=False)
+        return [*tags, (0, 0)]
 
-class _Place(NamedTuple):
-    address: int
-    offset: int
-    size: int
+    def _loads(self) -> list[list[Section]]:
+        """The sections of each loaded segment."""
+        loaded = [each for each in self._sections if each.flags & ALLOCATED]
+        return [list(sections) for _, sections in groupby(loaded, _protection)]
 
+    def _lay_out(self) -> int:
+        """The file is packed. In memory each segment moves on to a new page. Returns the end."""
+        address = end = elf.HEADER.size + _SEGMENT.size * len(self._segments())
+        for number, sections in enumerate(self._loads()):
+            if number:
+                address = _aligned(address, _PAGE) + address % _PAGE
+                address = _aligned(address, sections[0].alignment)
+                end += (address - end) % _segment_alignment(sections)
+            shift = address - end
+            for section in sections:
+                section.address = _aligned(address, section.alignment)
+                address = section.address + section.size
+                section.offset = end if section.kind == elf.NOBITS else section.address - shift
+                end = section.offset + len(section.content)
+        padding = self._tables[".relro_padding"]
+        padding.zeros = -padding.address % _PAGE
+        for section in self._sections:
+            if not section.flags & ALLOCATED:
+                section.offset = _aligned(end, section.alignment)
+                end = section.offset + len(section.content)
+        return end
 
-def _places(sections: dict[str, _Section]) -> dict[str, _Place]:
-    """The file is packed. In memory, a section with new permissions moves on to a new page."""
-    places, offset, shift, flags = {}, _HEADER.size + _SEGMENTS * _SEGMENT.size, 0, _ALLOCATED
-    for name, section in sections.items():
-        if section.flags != flags and offset % _PAGE:
-            shift += _PAGE
-        offset, flags = _aligned(offset, section.alignment), section.flags
-        size = -offset % _PAGE if section.kind == _NOBITS else len(section.content)
-        places[name] = _Place(offset + shift if flags else 0, offset, size)
-        offset += len(section.content)
-    return places
+    def _relocate(self) -> None:
+        for section in self._sections:
+            for each in section.relocations:
+                if relocations.uses_slot(each):
+                    slot = self._tables[".got"].address + self._slots[each.symbol]
+                    relocations.apply(each, section, slot)
+                elif not relocations.is_for_loader(each, section):
+                    relocations.apply(each, section, each.symbol.address)
 
-
-def _segments(places: dict[str, _Place]) -> bytes:
-    def segment(kind: int, flags: int, place: _Place, alignment: int, padding: int = 0) -> bytes:
-        address, offset, size = place
-        return _SEGMENT.pack(kind, flags, offset, address, address, size, size + padding, alignment)
-
-    dynamic, padding = places[".dynamic"], places[".relro_padding"].size
-    return b"".join(
-        (
-            segment(_PT_PHDR, _R, _Place(_HEADER.size, _HEADER.size, _SEGMENTS * _SEGMENT.size), 8),
-            segment(
-                _PT_LOAD, _R, _Place(0, 0, places[".rodata"].offset + _DESCRIPTOR_BYTES), _PAGE
+    def _segments(self) -> list[bytes]:
+        loads = self._loads()
+        loads[0].insert(0, Section("", elf.PROGBITS, ALLOCATED, 1))  # the file's own header
+        relro = next(sections for sections in loads if self._tables[".dynamic"] in sections)
+        notes = [each for each in loads[0] if each.kind == elf.NOTE]
+        segments = [
+            *(_segment(_PT_LOAD, _protection(s[0])[0], s, _segment_alignment(s)) for s in loads),
+            _segment(_PT_DYNAMIC, _R | _W, [self._tables[".dynamic"]], 8),
+            _segment(_PT_GNU_RELRO, _R, relro, 1),
+            _SEGMENT.pack(_PT_GNU_STACK, _R | _W, 0, 0, 0, 0, 0, 0),
+            *(
+                _segment(_PT_NOTE, _R, list(sections), alignment)
+                for alignment, sections in groupby(notes, lambda each: each.alignment)
             ),
-            segment(_PT_LOAD, _RX, places[".text"], _PAGE),
-            segment(_PT_LOAD, _RW, dynamic, _PAGE, padding),
-            segment(_PT_DYNAMIC, _RW, dynamic, 8),
-            segment(_PT_GNU_RELRO, _R, dynamic, 1, padding),
-            segment(_PT_GNU_STACK, _RW, _Place(0, 0, 0), 0),
-            segment(_PT_NOTE, _R, places[".note"], 4),
+        ]
+        start, size = elf.HEADER.size, _SEGMENT.size * (len(segments) + 1)
+        return [_SEGMENT.pack(_PT_PHDR, _R, start, start, start, size, size, 8), *segments]
+
+    def _section_names(self) -> tuple[bytes, dict[bytes, int]]:
+        return symbol_tables.string_table(each.name.encode() for each in self._sections)
+
+    def _section_headers(self) -> bytes:
+        starts, headers = self._section_names()[1], [bytes(elf.SECTION.size)]
+        first_global = {elf.DYNSYM: 1, elf.SYMTAB: len(self._locals) + 1}
+        for each in self._sections:
+            table, entry_size = _LINKS.get(each.kind, ("", 0))
+            link = self._numbers[self._tables[table]] if table else 0
+            what = starts[each.name.encode()], each.kind, each.flags
+            where = each.address, each.offset, each.size
+            tail = link, first_global.get(each.kind, 0), each.alignment, entry_size
+            headers.append(elf.SECTION.pack(*what, *where, *tail))
+        return b"".join(headers)
+
+
+def _joined(source: ObjectFile) -> list[Section]:
+    """The sections of the result. Symbols and relocations move there with their own."""
+    outputs: dict[str, Section] = {}
+    moves: dict[Section | None, tuple[Section, int]] = {}
+    symbols = {*source.symbols, *(r.symbol for each in source.sections for r in each.relocations)}
+    in_use = {symbol.section for symbol in symbols}
+    for section in (each for each in source.sections if each.size or each in in_use):
+        name = next((n for n in _JOINED if f"{section.name}.".startswith(f"{n}.")), section.name)
+        output = outputs.setdefault(name, Section(name, section.kind, 0, 1))
+        output.flags |= section.flags & (ALLOCATED | WRITABLE | EXECUTABLE)
+        output.alignment = max(output.alignment, section.alignment)
+        start = _aligned(output.size, section.alignment)
+        if section.kind == output.kind == elf.NOBITS:
+            output.zeros = start + section.size
+        elif elf.NOBITS in (section.kind, output.kind):
+            raise Error(f"cannot link the kernel: only some of the sections of {name} are @nobits")
+        else:
+            output.content += bytes(start - output.size) + section.content
+        moved = (r._replace(offset=start + r.offset) for r in relocations.checked(section))
+        output.relocations += moved
+        moves[section] = output, start
+    for symbol in symbols:
+        if symbol.section:
+            symbol.section, start = moves[symbol.section]
+            symbol.value += start
+    return list(outputs.values())
+
+
+def _rank(section: Section) -> tuple[int, ...]:
+    """Read-only sections, with notes and tables first; code; data; and what is not loaded."""
+    if not section.flags & ALLOCATED:
+        return (4,)
+    if section.flags & WRITABLE:
+        return (
+            3,
+            not section.flags & EXECUTABLE,
+            section.name not in _RELRO,
+            section.kind == elf.NOBITS,
         )
-    )
+    if section.flags & EXECUTABLE:
+        return (2,)
+    return 1, section.kind != elf.NOTE, section.name not in _TABLES, section.kind == elf.NOBITS
 
 
-def _hash_table(names: Sequence[bytes]) -> bytes:
-    """System V's, with a bucket for each symbol. The first symbol is the null one."""
-    count = len(names) + 1
-    buckets, chains = [0] * count, [0] * count
-    for number, name in enumerate(names, 1):
-        value = 0
-        for byte in name:
-            value = (value << 4) + byte
-            value = (value ^ value >> 24 & 0xF0) & 0x0FFFFFFF
-        chains[number], buckets[value % count] = buckets[value % count], number
-    return struct.pack(f"<{2 + 2 * count}I", count, count, *buckets, *chains)
+def _protection(section: Section) -> tuple[int, bool]:
+    """Its segment's flags, and whether that becomes read-only once loaded."""
+    flags = _R | _W * bool(section.flags & WRITABLE) | _X * bool(section.flags & EXECUTABLE)
+    return flags, section.name in _RELRO
 
 
-def _gnu_hash_table(names: Sequence[bytes]) -> bytes:
-    """With one bucket, and one word of Bloom filter. A set low bit ends the chain."""
-    bloom, chain = 0, []
-    for name in names:
-        value = 5381
-        for byte in name:
-            value = (value * 33 + byte) % 2**32
-        bloom |= 1 << value % 64 | 1 << (value >> _BLOOM_SHIFT)
-        chain.append(value & ~1)
-    chain[-1] |= 1
-    return struct.pack(f"<4IQI{len(chain)}I", 1, 1, 1, _BLOOM_SHIFT, bloom, 1, *chain)
+def _segment_alignment(sections: list[Section]) -> int:
+    return max(_PAGE, *(each.alignment for each in sections))
 
 
-def _string(table: bytes, start: int) -> bytes:
-    return table[start : table.index(0, start)]
+def _segment(kind: int, flags: int, sections: list[Section], alignment: int) -> bytes:
+    first, last = sections[0], sections[-1]
+    stored = last.offset + len(last.content) - first.offset
+    size = last.address + last.size - first.address
+    place = first.offset, first.address, first.address
+    return _SEGMENT.pack(kind, flags, *place, stored, size, alignment)
+
+
+def _is_exported(symbol: Symbol) -> bool:
+    return symbol.binding != elf.LOCAL and symbol.visibility in (elf.DEFAULT, elf.PROTECTED)
+
+
+def _is_preemptible(symbol: Symbol) -> bool:
+    """Whether the loader may bind it to another definition."""
+    return symbol.binding != elf.LOCAL and symbol.visibility == elf.DEFAULT
 
 
 def _aligned(offset: int, alignment: int) -> int:

@@ -1,11 +1,11 @@
-"""Finding and running LLVM's programs: zig's copy by default, or the one that the user names."""
+"""Finding LLVM: the library that Linux x86-64 installs, zig elsewhere, or the user's own."""
 
 import importlib.util
 import os
 import re
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from rocroller import settings
 from rocroller.errors import Error
@@ -14,19 +14,8 @@ if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
 TRIPLE = "amdgcn-amd-amdhsa"
-_TIME_LIMIT_SECONDS = 120
-
-
-class Tools(NamedTuple):
-    """The commands that start an assembler (clang or llvm-mc) and a linker."""
-
-    assembler: tuple[str, ...]
-    linker: tuple[str, ...]
-    bundled: bool
-
-    @property
-    def is_llvm_mc(self) -> bool:
-        return "llvm-mc" in Path(self.assembler[0]).name
+LIBRARY = "llvm/librocmllvm.so"  # bound to its own symbols, so another LLVM can be loaded too
+TIME_LIMIT_SECONDS = 120
 
 
 def package_folder(name: str) -> Path | None:
@@ -37,27 +26,28 @@ def package_folder(name: str) -> Path | None:
 
 
 @cache
-def zig() -> str:
+def library() -> Path | None:
+    folder = package_folder("rocm")
+    return folder / LIBRARY if folder and (folder / LIBRARY).is_file() else None
+
+
+@cache
+def zig() -> str | None:
     folder = package_folder("ziglang")
-    if folder is None:
-        raise Error("the assembler is missing; run `pip install ziglang`")
-    return str(folder / ("zig.exe" if os.name == "nt" else "zig"))
+    return str(folder / ("zig.exe" if os.name == "nt" else "zig")) if folder else None
 
 
-def chosen_tools() -> Tools:
-    """The tools that the settings ask for. zig links for an assembler with no linker beside it."""
+def named_assembler() -> str | None:
+    """The clang or llvm-mc that the settings ask for in place of the bundled LLVM."""
     named = str(settings.get("debug_assembler_path") or "")
     if not named and str(settings.get("assembler")).lower() != "subprocess":
-        return Tools((zig(), "clang"), (zig(), "ld.lld"), bundled=True)
-    assembler = named or find_program("amdclang", "clang", "llvm-mc")
-    if assembler is None:
-        raise Error(
-            "ROCROLLER_ASSEMBLER=Subprocess found no amdclang, clang or llvm-mc in ROCm or on "
-            "PATH; name one in ROCROLLER_DEBUG_ASSEMBLER_PATH, or unset it to use the bundled LLVM"
-        )
-    beside = Path(assembler).resolve().with_name("ld.lld")
-    linker = (str(beside),) if beside.is_file() else (zig(), "ld.lld")
-    return Tools((assembler,), linker, bundled=False)
+        return None
+    if assembler := named or find_program("amdclang", "clang", "llvm-mc"):
+        return assembler
+    raise Error(
+        "ROCROLLER_ASSEMBLER=Subprocess found no amdclang, clang or llvm-mc in ROCm or on "
+        "PATH; name one in ROCROLLER_DEBUG_ASSEMBLER_PATH, or unset it to use the bundled LLVM"
+    )
 
 
 def find_program(*names: str) -> str | None:
@@ -85,10 +75,10 @@ def run(command: list[str], feed: bytes = b"") -> "CompletedProcess[bytes]":
             command,
             input=feed,
             capture_output=True,
-            timeout=_TIME_LIMIT_SECONDS,
+            timeout=TIME_LIMIT_SECONDS,
             start_new_session=True,  # Ctrl-C is the caller's to handle; `run` then ends the child
         )
     except subprocess.TimeoutExpired:
-        raise Error(f"{command[0]} did not finish in {_TIME_LIMIT_SECONDS} s") from None
+        raise Error(f"{command[0]} did not finish in {TIME_LIMIT_SECONDS} s") from None
     except OSError as error:
         raise Error(f"cannot run {command[0]}: {(error.strerror or '').lower()}") from None

@@ -18,6 +18,8 @@ class Disassembled(NamedTuple):
 
 
 _NOP, _NULL = 0xBF800000, 124
+# What LLVM 22 puts in the fields of the second word that are not used: null, and v0.
+UNUSED_VGPR_OF_TENSOR, UNUSED_SOURCE_OF_PREFIX = _NULL << 24, 256 << 18
 _TENSOR_MASK = 0xFF3FC000
 _TENSORS = {0xD0310000: "tensor_load_to_lds", 0xD0314000: "tensor_store_from_lds"}
 _PREFIXES = {0xCC35: ("scale", 1), 0xCC3A: ("scale16", 2)}  # and the registers of each scale

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import re
-import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rocroller import toolchain
 from rocroller.errors import Error
 from rocroller.generated import MISSING_MLIR
 from rocroller.target import Target
+from rocroller.toolchain.assembler import link
 
 _FORMATS = {"llvm": "llvm", "asm": "isa", "co": "bin"}
 
@@ -71,7 +70,7 @@ def compiled(module: Any, target: Target, form: str) -> dict[str, bytes]:
     binaries = [op for op in copy.regions[0].blocks[0] if op.operation.name == "gpu.binary"]
     names = [ir.StringAttr(op.attributes["sym_name"]).value for op in binaries]
     objects = [gpu.ObjectAttr(op.attributes["objects"][0]).object for op in binaries]
-    return dict(zip(names, objects, strict=True))
+    return dict(zip(names, map(link, objects) if form == "co" else objects, strict=True))
 
 
 def assembly(listing: bytes, target: Target) -> str:
@@ -82,11 +81,10 @@ def assembly(listing: bytes, target: Target) -> str:
 
 @contextmanager
 def _toolkit() -> Iterator[str]:
-    """A folder laid out like ROCm's, in which MLIR finds our linker."""
+    """A folder laid out like ROCm's, whose linker passes the object file on as it is."""
     with tempfile.TemporaryDirectory() as folder:
         linker = Path(folder, "llvm", "bin", "ld.lld")
         linker.parent.mkdir(parents=True)
-        command = shlex.join(toolchain.llvm.chosen_tools().linker)
-        linker.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        linker.write_text('#!/bin/sh\nexec /bin/cp "$2" "$4"\n')  # run as: -shared IN -o OUT
         linker.chmod(0o700)
         yield folder
