@@ -51,7 +51,10 @@ def test_the_library_gives_the_same_bytes_and_starts_no_process(arch, monkeypatc
 
 
 @pytest.mark.skipif(not llvm.zig(), reason="needs ziglang, from the `peers` extra")
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "arch",
+    [pytest.param(arch, marks=() if arch == "gfx942" else pytest.mark.slow) for arch in ARCHS],
+)
 def test_without_the_library_the_bytes_are_the_same(arch, monkeypatch):
     kernel = softmax(arch)
     monkeypatch.setattr(llvm, "library", lambda: None)

@@ -12,7 +12,6 @@ from rocroller.toolchain.object_file import ObjectFile, read_object_file
 _FEATURE_OFF_OR_ON = re.compile(r"([\w-]+)([+-])")
 # File, line, message, the faulty text, and the notes up to the next error.
 _LOCATED_ERROR = re.compile(r"^(.+?):(\d+):\d+: error: (.*)\n(.*)((?:\n(?!.*: error: ).*)*)", re.M)
-
 # Newer LLVMs, such as Triton's, spell the triple as `amdgpu9.42-amd-amdhsa-unknown`.
 _TRIPLE = re.compile(r'((?:\.amdgcn_target|amdhsa\.target:)\s+["\']?)[\w.]+-amd-amdhsa-\w*-')
 

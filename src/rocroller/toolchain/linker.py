@@ -67,17 +67,7 @@ class _Linker:
         self._source = source
         self._tables = {name: Section(name, *fields) for name, fields in _TABLES.items()}
         sections, got = _joined(source), self._tables[".got"]
-        wanted = {
-            each.symbol: None
-            for section in sections
-            for each in section.relocations
-            if relocations.uses_slot(each)
-        }
-        in_order = [each for each in source.symbols if each in wanted and each.binding != elf.LOCAL]
-        self._slots = {
-            symbol: _SLOT_BYTES * number
-            for number, symbol in enumerate(dict.fromkeys([*in_order, *wanted]))
-        }
+        self._slots = _slots(sections, source.symbols)
         got.content += bytes(_SLOT_BYTES * len(self._slots))
         got.relocations += (
             Relocation(at, relocations.ABS64, s, 0) for s, at in self._slots.items()
@@ -264,6 +254,15 @@ def _joined(source: ObjectFile) -> list[Section]:
             symbol.section, start = moves[symbol.section]
             symbol.value += start
     return list(outputs.values())
+
+
+def _slots(sections: list[Section], symbols: list[Symbol]) -> dict[Symbol, int]:
+    """Each symbol's offset in the global offset table. The global ones come first."""
+    uses = (each for section in sections for each in section.relocations)
+    wanted = {each.symbol: None for each in uses if relocations.uses_slot(each)}
+    first = [each for each in symbols if each in wanted and each.binding != elf.LOCAL]
+    in_order = dict.fromkeys([*first, *wanted])
+    return {symbol: _SLOT_BYTES * number for number, symbol in enumerate(in_order)}
 
 
 def _rank(section: Section) -> tuple[int, ...]:

@@ -47,7 +47,7 @@ def ask(library: Path, service: str, chip: str, features: str, given: bytes) -> 
 def _folder() -> str:
     """Where `.include` looks."""
     try:
-        return os.getcwd()
+        return os.getcwd() if os.access(os.curdir, os.X_OK) else os.sep
     except OSError:  # it has been removed
         return os.sep
 
