@@ -111,7 +111,9 @@ def choose_kernel(
     command, target = problem.command, target_for(arch, problem.gpu)
     if isinstance(given, Solution):
         return build(choosing.stated(given, command, target, problem.sizes))
-    tuned = () if given else choosing.tuned(command, target, problem.sizes)
+    tuned: Iterable[Solution] = ()
+    if given.keys() <= {"launch_next"}:  # which suits any entry of the table
+        tuned = (replace(x, **given) for x in choosing.tuned(command, target, problem.sizes))
     candidates = chain(tuned, choosing.chosen(command, target, typical, given))
     try:
         return choosing.first_usable(candidates, build, target, problem.sizes, problem.views)

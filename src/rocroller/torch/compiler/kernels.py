@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,10 @@ from rocroller.api.dispatch import launcher_for
 from rocroller.api.problem import Problem
 from rocroller.errors import Error
 from rocroller.expr import INDEX_MAX
-from rocroller.runtime import View, arrays, choosing, device_for, target_for
+from rocroller.runtime import View, arrays, device_for, target_for
 from rocroller.runtime.device import Device
 from rocroller.runtime.launch import symbol_values
 from rocroller.runtime.launcher import Launcher
-from rocroller.solution import Solution
 from rocroller.torch.compiler.sizes import Size
 from rocroller.torch.compiler.steps import KernelStep
 
@@ -71,17 +69,10 @@ class KernelSource:
             problem = Problem(step.command, None, sizes, self.gpu, views)  # type: ignore[arg-type]
             typical = bands.typical_sizes(problem._replace(sizes=tops), self.arch, bands.fine)
             arch = choose_arch(step.command, self.arch, self.gpu)  # which checks its FP8 types
-            self._launchers[key] = launcher_for(
-                problem, arch, step.name, typical, self._given(problem)
-            )
+            # In a model another kernel always follows, which gains by an early start.
+            given = {} if target_for(arch, self.gpu).is_amd else {"launch_next": True}
+            self._launchers[key] = launcher_for(problem, arch, step.name, typical, given)
         return self._launchers[key]
-
-    def _given(self, problem: Problem) -> Solution | dict[str, Any]:
-        """In a model another kernel always follows, which gains by an early start."""
-        target = target_for(self.arch, self.gpu)
-        fields: dict[str, Any] = {} if target.is_amd else {"launch_next": True}
-        tuned = next(choosing.tuned(problem.command, target, problem.sizes), None)
-        return replace(tuned, **fields) if tuned and fields else fields
 
 
 def gpu_of(device: torch.device) -> Any:
