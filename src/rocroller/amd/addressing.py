@@ -9,7 +9,7 @@ from rocroller.amd.wave import OUT_OF_RANGE, Value, Wave
 from rocroller.compute.machine import Bind
 from rocroller.contract import Argument, Predicate
 from rocroller.expr import Int
-from rocroller.program.ir import Window
+from rocroller.program.values import Window
 
 
 class Addressing:

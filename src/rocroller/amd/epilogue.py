@@ -16,9 +16,9 @@ from rocroller.compute.machine import Element, Machine
 from rocroller.compute.stores import store_all
 from rocroller.expr import ceil_div
 from rocroller.layout import LANE, REGISTER, Digit, SharedLayout, largest_power_of_two
-from rocroller.program.ir import Window
 from rocroller.program.layouts import dealt
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import Window
 
 SWIZZLED_GRANULES = 8  # accesses of 16 bytes that cover 32 banks
 

@@ -13,7 +13,8 @@ from rocroller.dtypes import bf16, e8m0
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import ceil_div
 from rocroller.program.dots import DotLoop, Factor, lacks_mx, needed_types
-from rocroller.program.ir import Program, Window, roots_of
+from rocroller.program.ir import Program, roots_of
+from rocroller.program.values import Window
 from rocroller.solution.solution import LOAD_PATHS, STRAIGHT_TO_LDS, Solution, loops_over_tiles
 from rocroller.target import CHIPS, MatrixInstruction, Target, check_fp8_encoding
 from rocroller.target.record import BANK_REGISTERS

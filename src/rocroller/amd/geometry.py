@@ -12,7 +12,7 @@ from rocroller.amd.fit import lane_groups, matrix_instruction
 from rocroller.command import SCALE_BLOCK, SHUFFLED_SCALES
 from rocroller.layout import REGISTER, WAVE, Digit, Layout, largest_power_of_two
 from rocroller.program.dots import DotLoop, Factor
-from rocroller.program.ir import Window
+from rocroller.program.values import Window
 from rocroller.solution import Solution
 from rocroller.target import MatrixInstruction, Target
 

@@ -23,7 +23,7 @@ from rocroller.compute.indices import Indices
 from rocroller.compute.last_arriver import with_whole_sums
 from rocroller.compute.opening import start_from
 from rocroller.expr import Int, divisor, less, maximum
-from rocroller.program.ir import Place
+from rocroller.program.values import Place
 from rocroller.program.work import Item
 
 

@@ -19,8 +19,8 @@ from rocroller.contract import Predicate
 from rocroller.dtypes import DType
 from rocroller.expr import Int, less
 from rocroller.layout import Layout
-from rocroller.program.ir import Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Window
 
 Deferred: TypeAlias = list[Callable[[], None]]  # each issues one store
 KEPT_MASKS = 8  # with more accesses along the fast axis, their masks are recomputed at each use

@@ -21,7 +21,7 @@ from rocroller.amd.wave import Field, Registers, Wave, bytes_of
 from rocroller.contract import Argument
 from rocroller.dtypes import E8M0_BIAS, e8m0, f32
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Window
+from rocroller.program.values import Window
 
 UNPACK_LEAD = 3  # matrix instructions between the rearranging of a fragment and its first use
 _FEW_PRODUCTS = 2  # of each fragment, which cannot hide its dequantising

@@ -14,7 +14,7 @@ from rocroller.command import Tensor
 from rocroller.expr import ceil_div
 from rocroller.layout import largest_power_of_two
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Span, Window
+from rocroller.program.values import Span, Window
 from rocroller.solution import Solution
 
 FP6_READ_BYTES = 12  # a transposing read of 6-bit elements, which must start on 16 bytes

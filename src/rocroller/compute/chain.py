@@ -22,8 +22,8 @@ from rocroller.compute.teams import Parts
 from rocroller.expr import Int
 from rocroller.layout import LANE
 from rocroller.program.chains import Chain, Link
-from rocroller.program.ir import axes_of
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import axes_of
 
 _PARALLEL_TERMS = 2  # of a row's reduction in one thread, so that no step waits for the last
 _SMALL_CONSTANTS = 64  # those below it fit any instruction

@@ -19,8 +19,8 @@ from rocroller.dtypes import FP8_TYPES, DType, u8, u16, u32
 from rocroller.errors import Error
 from rocroller.expr import Int
 from rocroller.layout import REGISTER, Digit, Layout
-from rocroller.program.ir import Span, Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Span, Window
 
 Access: TypeAlias = Callable[[Window, Layout, Int], Writer]  # for the threads where the Int holds
 _WORDS = {1: u8, 2: u16, 4: u32}  # by their bytes

@@ -31,8 +31,8 @@ from rocroller.dtypes import bool_, u32
 from rocroller.errors import UnsupportedError
 from rocroller.expr import Int, bounds, less, select
 from rocroller.layout import Layout
-from rocroller.program.ir import Place, Span, Window, axes_of, gate_of
 from rocroller.program.runs import Run
+from rocroller.program.values import Place, Span, Window, axes_of, gate_of
 
 _CONSTANT_COST = 4  # the most instructions that it takes to make a constant ready for use
 _BUILT_IN_CONSTANTS = 16  # at most, in the recipes of the primitives

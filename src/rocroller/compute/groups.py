@@ -23,8 +23,9 @@ from rocroller.errors import Error
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
 from rocroller.layout import LANE, REGISTER, Digit, Layout
 from rocroller.program import build
-from rocroller.program.ir import GROUP, GROUP_END, Place, Program, Span, start
+from rocroller.program.ir import Program
 from rocroller.program.runs import Run
+from rocroller.program.values import GROUP, GROUP_END, Place, Span, start
 from rocroller.program.work import Item, WorkSchedule
 from rocroller.solution import Solution
 

@@ -9,8 +9,8 @@ from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element, Elements
 from rocroller.compute.merge import places_of
 from rocroller.compute.streaming import evaluated
-from rocroller.program.ir import axes_of
 from rocroller.program.runs import runs_of
+from rocroller.program.values import axes_of
 
 
 def elements_of(values: Evaluator, root: Node, like: Node) -> list[Element]:

@@ -10,16 +10,8 @@ from rocroller.command.tensor import size
 from rocroller.compute.machine import Element, Gathered, Machine
 from rocroller.expr import Expr, Int
 from rocroller.layout import LANE, THREAD, WORKGROUP, Layout
-from rocroller.program.ir import (
-    FromMemory,
-    Holder,
-    Place,
-    Program,
-    Start,
-    Window,
-    axes_of,
-    start,
-)
+from rocroller.program.ir import Program
+from rocroller.program.values import FromMemory, Holder, Place, Start, Window, axes_of, start
 
 
 class Indices:

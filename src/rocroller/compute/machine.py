@@ -10,8 +10,8 @@ from rocroller.contract import Argument
 from rocroller.dtypes import DType
 from rocroller.expr import Int
 from rocroller.layout import Layout
-from rocroller.program.ir import Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Window
 
 # One element in a thread, in the back end's own form. An int is a constant's bit pattern.
 Element: TypeAlias = Any

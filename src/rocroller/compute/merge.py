@@ -22,8 +22,8 @@ from rocroller.dtypes import DType, i32
 from rocroller.errors import Error
 from rocroller.expr import Int
 from rocroller.layout import LANE, REGISTER, THREAD, WAVE, WORKGROUP, Digit, Layout
-from rocroller.program.ir import Place, axes_of
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import Place, axes_of
 
 Merge: TypeAlias = Callable[[Parts, Parts], Parts]
 

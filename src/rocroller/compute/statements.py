@@ -22,9 +22,10 @@ from rocroller.compute.teams import Parts, Team, WorkspaceTeam
 from rocroller.contract import Predicate
 from rocroller.errors import Error, UnsupportedError
 from rocroller.expr import Int
-from rocroller.program.ir import Loop, Program, Store, Trip, axes_of, roots_of
+from rocroller.program.ir import Loop, Program, Store, Trip, roots_of
 from rocroller.program.layouts import FIXED_LENGTH, MAX_TEAM, thread_layout
 from rocroller.program.runs import runs_of
+from rocroller.program.values import axes_of
 from rocroller.program.work import WorkSchedule
 from rocroller.solution import Solution
 from rocroller.target import Target

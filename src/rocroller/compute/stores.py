@@ -18,8 +18,9 @@ from rocroller.compute.machine import Element
 from rocroller.compute.merge import block_lanes, within_blocks
 from rocroller.compute.streaming import Prepare, evaluated, loaded_ahead
 from rocroller.program.build import Tile, integer, iota, where
-from rocroller.program.ir import Program, Store, axes_of
+from rocroller.program.ir import Program, Store
 from rocroller.program.runs import Run
+from rocroller.program.values import axes_of
 
 
 def store_all(

@@ -13,8 +13,8 @@ from rocroller.compute.budget import MOST_LOADED_WORDS, REGISTERS_PER_LOADED_WOR
 from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.machine import Element
 from rocroller.expr import ceil_div
-from rocroller.program.ir import axes_of
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import axes_of
 
 Prepare: TypeAlias = Callable[[Run], None] | None  # defines a run's elements just before their use
 

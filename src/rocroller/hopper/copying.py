@@ -24,8 +24,8 @@ from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import power_of_two_from
-from rocroller.program.ir import Place, Window
 from rocroller.program.runs import Run, moved
+from rocroller.program.values import Place, Window
 
 _REGISTERS_IN_FLIGHT = 48  # of a thread that copies
 _RUN, _RUNS_IN_FLIGHT = 8, 4  # of one that dequantises

@@ -28,8 +28,8 @@ from rocroller.hopper.vectors import Vectors
 from rocroller.hopper.work import WorkgroupItem, end_of
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import REGISTER, WAVE, Digit, Layout
-from rocroller.program.ir import Place, Window
 from rocroller.program.runs import moved, runs_of
+from rocroller.program.values import Place, Window
 
 
 class Epilogue:

@@ -10,8 +10,8 @@ from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import LANE, REGISTER, WAVE, Digit, Layout
-from rocroller.program.ir import Place, Window
 from rocroller.program.runs import Run, moved
+from rocroller.program.values import Place, Window
 
 
 def wgmma_layout(rows: str, columns: str, width: int) -> Layout:

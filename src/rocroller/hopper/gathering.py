@@ -22,8 +22,8 @@ from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.layout import LANE, REGISTER, Digit, Layout
 from rocroller.program import build
-from rocroller.program.ir import Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Window
 
 
 class GatheredRows:

@@ -15,8 +15,8 @@ from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.registers import even_registers
 from rocroller.layout import Layout
-from rocroller.program.ir import Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Window
 from rocroller.solution import Solution
 
 WARP = 32

@@ -12,8 +12,8 @@ from rocroller.expr import Int
 from rocroller.hopper import arithmetic
 from rocroller.hopper.arithmetic import Packed
 from rocroller.hopper.ptx import Operand, Ptx, vector
-from rocroller.program.ir import Place, Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Place, Window
 
 ASYNC_COPY_BYTES = 4
 

@@ -17,8 +17,8 @@ from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.ring import Ring
 from rocroller.hopper.staging import StagedDot, StagedOperand
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.values import Place
 
 _DEPTH = 4  # of one 16-byte read
 _TURN_DEPTH = 8  # over which the swizzle repeats, if lines run across k

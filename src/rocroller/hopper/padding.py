@@ -21,8 +21,8 @@ from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.staging import PIECE, has_tensor_map
 from rocroller.program.dots import DotLoop, Factor
-from rocroller.program.ir import Span, Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Span, Window
 from rocroller.solution import Solution
 
 COUNTERS = 2  # the workspace's last

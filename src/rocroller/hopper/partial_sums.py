@@ -17,8 +17,8 @@ from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.values import Place
 from rocroller.program.work import WorkSchedule
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side

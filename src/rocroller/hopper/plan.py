@@ -12,7 +12,8 @@ from rocroller.dtypes import f32
 from rocroller.hopper.registers import even_registers, shared_out_registers
 from rocroller.hopper.staging import Panels, aligned, has_tensor_map
 from rocroller.hopper.tiling import ROWS, WARPGROUP, Tiling
-from rocroller.program.ir import Window, roots_of
+from rocroller.program.ir import roots_of
+from rocroller.program.values import Window
 from rocroller.solution.solution import shares_tiles
 
 BARRIER_BYTES = 512

@@ -21,8 +21,8 @@ from rocroller.hopper.tma import TmaTiles, gated
 from rocroller.hopper.weights import interleave
 from rocroller.hopper.work import ClusterSchedule, WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.values import Place
 
 _PREFETCH_STEPS = 4  # between the last prefetch of an input and its load
 

@@ -24,8 +24,8 @@ from rocroller.hopper.tiling import WARPGROUP
 from rocroller.hopper.work import WorkgroupItem
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.layout import power_of_two_from
-from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.values import Place
 
 
 class MisalignedLines:

@@ -14,7 +14,7 @@ from rocroller.expr import Int
 from rocroller.hopper.arithmetic import Packed, PtxAlu, in_register
 from rocroller.hopper.ptx import Ptx
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Place, Window
+from rocroller.program.values import Place, Window
 
 _WIDEST_ACCESS = 16  # bytes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Window
+from rocroller.program.values import Window
 
 PIECE = 16  # bytes that the swizzle moves as one, and that one access can take
 

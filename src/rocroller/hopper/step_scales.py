@@ -12,8 +12,8 @@ from rocroller.hopper.scales import Loaded, ScaleTable, whole_scale
 from rocroller.hopper.tiling import INTERLEAVED_DEPTH
 from rocroller.hopper.workgroup import Workgroup
 from rocroller.program.dots import Factor
-from rocroller.program.ir import Place, Window
 from rocroller.program.runs import moved
+from rocroller.program.values import Place, Window
 
 
 class StepScales:

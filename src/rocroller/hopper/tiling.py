@@ -25,7 +25,7 @@ from rocroller.hopper.staging import (
     is_gathered_whole,
 )
 from rocroller.program.dots import DotLoop, Factor
-from rocroller.program.ir import Window
+from rocroller.program.values import Window
 from rocroller.solution.solution import Solution
 from rocroller.target import Target
 

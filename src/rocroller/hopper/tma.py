@@ -22,8 +22,8 @@ from rocroller.expr import Int
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.ptx import Ptx, vector
 from rocroller.hopper.staging import Panels
-from rocroller.program.ir import GROUP_END, Place, Window, gate_of
 from rocroller.program.runs import moved
+from rocroller.program.values import GROUP_END, Place, Window, gate_of
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _STORE = "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group"

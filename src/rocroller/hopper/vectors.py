@@ -14,8 +14,8 @@ from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.plan import WARP_COLUMNS, HopperPlan
 from rocroller.hopper.ptx import Ptx
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import Place, gate_of
 from rocroller.program.runs import Run, moved
+from rocroller.program.values import Place, gate_of
 
 
 class Vectors:

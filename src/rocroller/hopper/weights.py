@@ -19,8 +19,8 @@ from rocroller.hopper.staging import StagedOperand
 from rocroller.hopper.step_scales import StepScales
 from rocroller.hopper.tiling import CODES_DEPTH, INTERLEAVED_DEPTH
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import Place
 from rocroller.program.runs import moved
+from rocroller.program.values import Place
 
 _RUNS_IN_FLIGHT = 4
 Block = tuple[StagedOperand, int, int]  # one wgmma's share of an operand: its first row and k

@@ -15,8 +15,8 @@ from rocroller.expr import Int
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.workgroup import Workgroup
-from rocroller.program.ir import GROUP_END, Place
 from rocroller.program.runs import moved
+from rocroller.program.values import GROUP_END, Place
 from rocroller.program.work import Item
 
 

@@ -20,7 +20,8 @@ from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
 from rocroller.kernels.scores import cheapened, is_capped, value_at
 from rocroller.program import build
 from rocroller.program.build import Builder, Tile, apply, dot, full, iota, load, reduce, where
-from rocroller.program.ir import Program, Span, Window
+from rocroller.program.ir import Program
+from rocroller.program.values import Span, Window
 
 DEPTH_STEP = 16  # a head's size is padded to a multiple of it
 _LOG2_E = math.log2(math.e)

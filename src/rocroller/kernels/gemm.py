@@ -13,7 +13,8 @@ from rocroller.dtypes import f32, xf32
 from rocroller.kernels.addends import addends
 from rocroller.kernels.translate import Subscripts, items, store_outputs, values_at, window_at
 from rocroller.program.build import Builder, Tile, add, apply, dot, full, load, scalar
-from rocroller.program.ir import Program, Span
+from rocroller.program.ir import Program
+from rocroller.program.values import Span
 
 
 def program(command: Command, tile_m: int, tile_n: int, tile_k: int) -> Program:

@@ -14,7 +14,8 @@ from rocroller.command import Command, Node
 from rocroller.command.node import identity, in_order
 from rocroller.kernels.translate import Subscripts, items, store_outputs, values_at
 from rocroller.program.build import Builder, Tile, apply, reduce, whole
-from rocroller.program.ir import Program, Span
+from rocroller.program.ir import Program
+from rocroller.program.values import Span
 
 
 def program(command: Command, tile_m: int, head_width: int, tail_step: int) -> Program:

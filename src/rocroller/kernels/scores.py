@@ -17,7 +17,7 @@ from rocroller.command.shorthand import add, fma, known, mul, op
 from rocroller.dtypes import f32
 from rocroller.program import build
 from rocroller.program.build import Tile, iota, load
-from rocroller.program.ir import Span
+from rocroller.program.values import Span
 
 
 def value_at(root: Node, positions: dict[str, Any], score: Tile | None = None) -> Tile:

@@ -21,7 +21,8 @@ from rocroller.errors import Error
 from rocroller.expr import INDEX_MAX, Int, at_most, ceil_div, less, maximum
 from rocroller.program import build
 from rocroller.program.build import Builder, Tile, add, apply, full, iota, load, reduce, window
-from rocroller.program.ir import Program, Span
+from rocroller.program.ir import Program
+from rocroller.program.values import Span
 from rocroller.solution import Solution
 from rocroller.target import Target
 

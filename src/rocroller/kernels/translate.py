@@ -10,7 +10,7 @@ from rocroller.command.expand import expand
 from rocroller.command.tensor import TABLE
 from rocroller.dtypes import bool_, u32
 from rocroller.program.build import Builder, Tile, integer, iota, load, reduce_blocks, where, window
-from rocroller.program.ir import Span, Window
+from rocroller.program.values import Span, Window
 
 Subscripts = Mapping[str, Any]  # for each of the Command's axes, a Span or a position
 

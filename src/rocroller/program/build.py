@@ -25,19 +25,15 @@ from rocroller.command.tensor import size
 from rocroller.dtypes import DType, e8m0, i32, i64
 from rocroller.expr import Expr, Int
 from rocroller.program.check import check
-from rocroller.program.ir import (
+from rocroller.program.ir import Loop, Program, Statement, Store, Trip
+from rocroller.program.values import (
     GROUP,
     GROUP_END,
     Carried,
     FromMemory,
     Holder,
-    Loop,
-    Program,
     Reduction,
     Span,
-    Statement,
-    Store,
-    Trip,
     Window,
     axes_of,
     start,

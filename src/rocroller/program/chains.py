@@ -24,7 +24,8 @@ from rocroller.command.node import node as make_node
 from rocroller.dtypes import DType, f32
 from rocroller.errors import UnsupportedError
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
-from rocroller.program.ir import InBlocks, Loop, Program, Span, Store, Trip, Window, axes_of
+from rocroller.program.ir import Loop, Program, Store, Trip
+from rocroller.program.values import InBlocks, Span, Window, axes_of
 
 LEAST_SHARE = 256  # positions of the loop that are worth a workgroup of their own
 FIXED_SHARE = 512  # the same in a fixed order, where even a large batch has to be split
@@ -87,7 +88,9 @@ class Chain:
     def masked(self) -> tuple[Node, Node]:
         """A value of the plain trip, and all that the edge trip has in its place."""
         roots = [[x.weights, x.fade, *x.next.values()] for x in (self.plain, self.edge)]
-        old, new = (next(x.args[0] for x in in_order(its) if x.op == "reduce") for its in roots)
+        reduced = [[x.args[0] for x in in_order(its) if x.op == "reduce"] for its in roots]
+        _need(all(reduced), "a reduction of its scores, such as their maximum")
+        old, new = (its[0] for its in reduced)
 
         def swapped(each: Node, args: tuple[Node, ...]) -> Node:
             return new if each is old else make_node(each.op, each.dtype, args, each.source)

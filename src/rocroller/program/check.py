@@ -10,20 +10,17 @@ from rocroller.command.node import COMPARISONS, PRIMITIVES, REDUCTIONS, in_order
 from rocroller.dtypes import bool_, i32
 from rocroller.errors import InternalError
 from rocroller.expr import Int
-from rocroller.program.ir import (
+from rocroller.program.ir import Loop, Program, Store, roots_of
+from rocroller.program.values import (
     GROUP,
     GROUP_END,
     Carried,
     FromMemory,
-    Loop,
-    Program,
     Reduction,
     Start,
-    Store,
     Window,
     axes_of,
     integers_of,
-    roots_of,
     symbols_of,
 )
 

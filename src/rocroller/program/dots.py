@@ -18,18 +18,8 @@ from rocroller.command.node import constant, in_order
 from rocroller.command.product import MX_BLOCK, ProductTypes, ScaleFormat, Scaling, scale_format
 from rocroller.dtypes import DType, bf16, e5m3, e8m0, xf32
 from rocroller.errors import UnsupportedError
-from rocroller.program.ir import (
-    GROUP,
-    GROUP_END,
-    Loop,
-    Program,
-    Store,
-    Window,
-    axes_of,
-    gate_of,
-    roots_of,
-    start,
-)
+from rocroller.program.ir import Loop, Program, Store, roots_of
+from rocroller.program.values import GROUP, GROUP_END, Window, axes_of, gate_of, start
 from rocroller.target import Target
 
 

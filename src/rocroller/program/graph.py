@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from rocroller import dot_text
 from rocroller.command import Node
 from rocroller.command.node import in_order
-from rocroller.program.ir import Carried, Loop, Program, Store, roots_of
+from rocroller.program.ir import Loop, Program, Store, roots_of
 from rocroller.program.listing import Listing, is_inline
+from rocroller.program.values import Carried
 
 
 def to_dot(program: Program) -> str:

@@ -14,24 +14,20 @@ from rocroller.command import Node
 from rocroller.command.node import identity, in_order
 from rocroller.command.reference import cast, operate, reduced, reduced_in_blocks
 from rocroller.expr import Expr, Int
-from rocroller.program.ir import (
+from rocroller.program.ir import Loop, Program, Store, Trip, roots_of
+from rocroller.program.values import (
     GROUP,
     GROUP_END,
     Blocks,
     FromMemory,
     Holder,
     InBlocks,
-    Loop,
-    Program,
     Reduction,
     Span,
     Start,
-    Store,
     Through,
-    Trip,
     Window,
     gate_of,
-    roots_of,
 )
 
 _Values = dict[Node, np.ndarray]  # each has a dimension for every axis of the Program

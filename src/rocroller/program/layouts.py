@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from rocroller.errors import Error
 from rocroller.layout import REGISTER, THREAD, WORKGROUP, Digit, Layout, largest_power_of_two
-from rocroller.program.ir import Program, axes_of
+from rocroller.program.ir import Program
+from rocroller.program.values import axes_of
 
 ACCESS_BITS = 128  # the widest load or store of one thread
 MAX_THREAD_ELEMENTS = 1024

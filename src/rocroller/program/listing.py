@@ -10,7 +10,8 @@ from rocroller.command import Node
 from rocroller.command.node import in_order
 from rocroller.command.reference import operate
 from rocroller.expr import Int
-from rocroller.program.ir import (
+from rocroller.program.ir import Loop, Program, Store, Trip, roots_of
+from rocroller.program.values import (
     GROUP,
     GROUP_END,
     Blocks,
@@ -18,17 +19,12 @@ from rocroller.program.ir import (
     FromMemory,
     Holder,
     InBlocks,
-    Loop,
-    Program,
     Reduction,
     Span,
     Start,
-    Store,
     Through,
-    Trip,
     Window,
     axes_of,
-    roots_of,
 )
 
 _CARRIED_NAMES = {"state": "%state{}", "result": "%state{}", "left": "%left{}", "right": "%right{}"}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rocroller.layout import Layout, largest_power_of_two
-from rocroller.program.ir import Place
+from rocroller.program.values import Place
 
 
 def moved(place: Place, steps: Place) -> Place:

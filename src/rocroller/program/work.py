@@ -19,7 +19,7 @@ from rocroller import expr
 from rocroller.command.tensor import size
 from rocroller.contract import Predicate
 from rocroller.expr import Int, ceil_div, less, maximum, minimum, select
-from rocroller.program.ir import Place
+from rocroller.program.values import Place
 from rocroller.solution.solution import Solution, loops_over_tiles, shares_tiles
 
 Host = Callable[[str, Int], Int]

@@ -16,7 +16,7 @@ from rocroller.amd.fit import lane_groups
 from rocroller.expr import ceil_div
 from rocroller.layout import LANE, REGISTER, WAVE, Digit, Layout
 from rocroller.program.chains import Chain
-from rocroller.program.ir import Place
+from rocroller.program.values import Place
 from rocroller.target import MatrixInstruction, Target
 
 RUN = 8  # elements of 16 bits in the widest access

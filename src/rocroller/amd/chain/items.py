@@ -16,7 +16,7 @@ from rocroller.compute.evaluate import Evaluator
 from rocroller.compute.indices import item_indices
 from rocroller.expr import Int, ceil_div, less, maximum, select
 from rocroller.program.chains import share_of
-from rocroller.program.ir import Place
+from rocroller.program.values import Place
 from rocroller.program.work import WorkSchedule
 
 

@@ -19,7 +19,7 @@ from rocroller.compute.machine import Element
 from rocroller.contract import COUNTER_BYTES, Predicate
 from rocroller.dtypes import f32
 from rocroller.expr import Int, ceil_div, less
-from rocroller.program.ir import axes_of
+from rocroller.program.values import axes_of
 from rocroller.program.work import WorkSchedule
 
 _PIECE_WORDS = ACCESS_BYTES // 4

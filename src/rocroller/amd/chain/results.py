@@ -13,8 +13,9 @@ from rocroller.compute.stores import store_all
 from rocroller.compute.streaming import evaluated
 from rocroller.expr import Int, less
 from rocroller.layout import LANE, REGISTER, WAVE, Digit, Layout, SharedLayout, largest_power_of_two
-from rocroller.program.ir import Place, Store, axes_of
+from rocroller.program.ir import Store
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import Place, axes_of
 
 
 def can_regroup(geometry: ChainGeometry, store: Store) -> bool:

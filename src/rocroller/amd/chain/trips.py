@@ -37,8 +37,8 @@ from rocroller.compute.streaming import evaluated
 from rocroller.dtypes import f32, u32
 from rocroller.expr import Int, less
 from rocroller.program.chains import Link, Trips
-from rocroller.program.ir import axes_of
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import axes_of
 
 Tiles = dict[tuple[int, int], Registers]  # by their number along an axis, and along the rows
 

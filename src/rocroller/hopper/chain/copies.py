@@ -20,8 +20,8 @@ from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import vector
 from rocroller.hopper.staging import PIECE
 from rocroller.hopper.tiling import WARPGROUP
-from rocroller.program.ir import Window
 from rocroller.program.runs import Run
+from rocroller.program.values import Window
 
 _LINE_THREADS = LINE_BYTES // PIECE
 _LINES_AT_ONCE = WARPGROUP // _LINE_THREADS

@@ -17,7 +17,7 @@ from rocroller.hopper.staging import PIECE, Panels
 from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.layout import WAVE, Digit, Layout
 from rocroller.program.chains import Chain, Paging
-from rocroller.program.ir import Span, Window
+from rocroller.program.values import Span, Window
 from rocroller.solution import Solution
 from rocroller.target import Target
 

@@ -26,8 +26,9 @@ from rocroller.hopper.ptx import vector
 from rocroller.hopper.tiling import ROWS
 from rocroller.hopper.workgroup import Warpgroups
 from rocroller.layout import LANE, REGISTER, WAVE, Digit, Layout, power_of_two_from
-from rocroller.program.ir import Place, Store, axes_of
+from rocroller.program.ir import Store
 from rocroller.program.runs import Run, runs_of
+from rocroller.program.values import Place, axes_of
 
 _PARTS_AT_ONCE = 8
 _QUAD = 4  # lanes that share a row
