@@ -32,9 +32,10 @@ import rocroller as rr
 from rocroller import driver
 from rocroller.api.problem import state
 from rocroller.choose import several
-from rocroller.choose.hopper.cost import Candidate, GemmShape
+from rocroller.choose.hopper.cost import cycles
 from rocroller.choose.hopper.gemm import candidates, check, ranked_by
 from rocroller.choose.hopper.rates import FITTED, FITTED_FILE, Rates
+from rocroller.choose.hopper.shapes import Candidate, GemmShape
 from rocroller.runtime.launcher import Launcher
 from rocroller.target import lookup
 from rocroller.tune import workers
@@ -395,7 +396,7 @@ def offered(problem, times):
 def estimator(problem, solutions):
     """A function from rates to the cycles of each Solution."""
     shape, own = as_ranked(problem, solutions)
-    return lambda rates: np.hstack([shape.cycles(each, rates) for each in own])
+    return lambda rates: np.hstack([cycles(shape, each, rates) for each in own])
 
 
 def fitted(times):

@@ -6,7 +6,7 @@ from support.hopper import run_random_groups
 from support.ptx import simulated_hopper
 
 import rocroller as rr
-from rocroller.choose.hopper.cost import plan_of
+from rocroller.choose.hopper.shapes import plan_of
 from rocroller.target import lookup
 
 SLOW = [pytest.param(first, marks=pytest.mark.slow) for first in range(5, 45, 5)]

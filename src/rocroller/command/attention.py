@@ -22,13 +22,12 @@ from rocroller.errors import Error
 
 SCORE = node("score", f32)  # the product of a query and a key, times the scale
 LARGEST_CAP = 128  # of a soft cap that a kernel may compute the short way
-POSITIONS = ("b", "h", "kv", "i", "j")
 MAX_DEPTH, DEPTH_STEP, MIN_SLOTS = 256, 8, 16  # of a head's size, and of a page's
 _FUNCTION_TYPES = {"scale": f32, "mask": bool_, "score": f32, "sinks": f32, "out_scale": f32}
 
 
 def position(axis: str) -> Node:
-    """A score's sequence, head, head of keys, query or key: one of the POSITIONS.
+    """A score's sequence, head, head of keys, query or key: "b", "h", "kv", "i" or "j".
 
     With pages, a query counts from its sequence's first key, as the keys do.
     """

@@ -15,7 +15,6 @@ from rocroller.expr import Int
 from rocroller.hopper import mbarriers
 from rocroller.hopper.arithmetic import in_register, kind_of
 from rocroller.hopper.machine import WARP, PtxMachine
-from rocroller.hopper.partial_sums import SEND
 
 # A member may be one meeting ahead of another, so meetings take turns at mbarriers and buffers.
 _TURNS = 2
@@ -70,7 +69,7 @@ class ClusterTeam:
                     own = machine.shared + place(dtype, self._rank, start)
                     address, counter = (self._at(receiver, each) for each in (own, mbarrier))
                     value = in_register(ptx, element, dtype)
-                    ptx.emit(f"{SEND}.{kind_of(dtype)}", address, value, counter)
+                    ptx.emit(f"{mbarriers.SEND}.{kind_of(dtype)}", address, value, counter)
         mbarriers.wait(ptx, ptx.at(mbarrier), meeting // _TURNS % 2)
 
         def parts_of(member: Int) -> Parts:

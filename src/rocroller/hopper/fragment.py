@@ -31,7 +31,7 @@ class Fragment:
     def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup) -> None:
         self._ptx, self._plan, self._warp, self._lane = ptx, plan, group.warp, group.lane
         layout = wgmma_layout(plan.row_axis, plan.column_axis, plan.chunk_columns)
-        self._first = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in plan.axes}
+        self._first = group.first_place(layout)
         self._pairs = [
             {axis: layout.position(axis, register=register) for axis in plan.axes}
             for register in range(0, plan.chunk_columns // 2, 2)

@@ -11,6 +11,7 @@ from rocroller.expr import Int
 from rocroller.hopper.ptx import Operand, Ptx
 
 STAGE_BARRIER_BYTES = 16
+SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"  # a store that an mbarrier counts
 
 
 class Stages:

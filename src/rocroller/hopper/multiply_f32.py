@@ -28,8 +28,7 @@ class F32Multiplier:
     def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, ring: Ring) -> None:
         self._ptx, self._plan, self._ring = ptx, plan, ring
         layout = wgmma_layout(plan.row_axis, plan.column_axis, plan.chunk_columns)
-        own = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in plan.axes}
-        self._first = moved(group.corner(group.index_in_tile), own)
+        self._first = moved(group.corner(group.index_in_tile), group.first_place(layout))
         self._places = [
             moved(plan.chunk_corner(chunk), {a: layout.position(a, register=i) for a in plan.axes})
             for chunk in range(plan.chunks)

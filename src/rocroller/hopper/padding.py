@@ -19,7 +19,7 @@ from rocroller.errors import Error
 from rocroller.expr import Int, ceil_div
 from rocroller.hopper.machine import WARP, PtxMachine
 from rocroller.hopper.memory import GlobalAccess
-from rocroller.hopper.staging import PIECE, has_tensor_map
+from rocroller.hopper.staging import LINE_BYTES, PIECE, has_tensor_map
 from rocroller.program.dots import DotLoop, Factor
 from rocroller.program.runs import Run
 from rocroller.program.values import Span, Window
@@ -28,20 +28,22 @@ from rocroller.solution import Solution
 COUNTERS = 2  # the workspace's last
 _CLAIMED, _FINISHED = COUNTER_BYTES - 8, COUNTER_BYTES - 4
 _INCREMENT = "atom.relaxed.gpu.global.inc.u32"
-_LINE_STEP = 128  # bytes, so that no box straddles a cache line
 _PATCH_LINES, _PATCH_ELEMENTS = 8, 8  # that each lane of a warp has on their way at once
 
 
 @dataclass(frozen=True)
 class Padded(Tensor):
-    """The copy of `source` that starts so many bytes into the workspace."""
+    """The copy of `source` that starts so many bytes into the workspace.
+
+    Its lines start where the caches' do, so that no box straddles two of those.
+    """
 
     source: Tensor | None = None
     start: Int = 0
 
     @property
     def address(self) -> Int:
-        return ceil_div(WORKSPACE_ADDRESS + self.start, _LINE_STEP) * _LINE_STEP
+        return ceil_div(WORKSPACE_ADDRESS + self.start, LINE_BYTES) * LINE_BYTES
 
     @property
     def outer_axes(self) -> list[str]:
@@ -50,7 +52,7 @@ class Padded(Tensor):
 
     @property
     def end(self) -> Int:
-        return self.start + self.dtype.bytes_for(self._elements(self.outer_axes)) + _LINE_STEP
+        return self.start + self.dtype.bytes_for(self._elements(self.outer_axes)) + LINE_BYTES
 
     def stride(self, axis: str) -> Int:
         if axis not in self.outer_axes:
@@ -58,7 +60,7 @@ class Padded(Tensor):
         return self._elements(self.outer_axes[: self.outer_axes.index(axis)])
 
     def _elements(self, outer: Sequence[str]) -> Int:
-        step = _LINE_STEP * 8 // self.dtype.bits
+        step = LINE_BYTES * 8 // self.dtype.bits
         line = ceil_div(self.size(str(self.unit)), step) * step
         return functools.reduce(operator.mul, map(self.size, outer), line)
 

@@ -22,7 +22,6 @@ from rocroller.program.values import Place
 from rocroller.program.work import WorkSchedule
 
 _QUAD_BYTES = WARPGROUP * 16  # four sums of each thread, side by side
-SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
 
 
 def finish_in_cluster(
@@ -58,7 +57,7 @@ def finish_in_cluster(
                 ptx.op("mapa.shared::cluster.u32", local, group.peer(plan.k, owner))
                 for local in (address(chunk, own_split), mbarrier)
             )
-            _store(ptx, SEND, remote, part, f"[{barrier}]")
+            _store(ptx, mbarriers.SEND, remote, part, f"[{barrier}]")
 
     with ptx.loop("reduce", owned) as turn:
         owned_chunk = first + turn * splits

@@ -10,7 +10,7 @@ from rocroller.command import Node, Tensor
 from rocroller.command.node import in_order
 from rocroller.dtypes import f32
 from rocroller.hopper.registers import even_registers, shared_out_registers
-from rocroller.hopper.staging import Panels, aligned, has_tensor_map
+from rocroller.hopper.staging import LINE_BYTES, Panels, aligned, has_tensor_map
 from rocroller.hopper.tiling import ROWS, WARPGROUP, Tiling
 from rocroller.program.ir import roots_of
 from rocroller.program.values import Window
@@ -96,7 +96,7 @@ class HopperPlan(Tiling):
     def chunk_layout(self, window: Window) -> Panels:
         extents = {self.row_axis: ROWS, self.column_axis: self.chunk_columns}
         inner, element = str(window.contiguous), window.tensor.dtype.bits // 8
-        span = math.gcd(extents[inner] * element, 128)
+        span = math.gcd(extents[inner] * element, LINE_BYTES)
         panels = extents[inner] * element // span
         outer = self.dots.other_axis(inner)
         return Panels(inner, outer, element, span, extents[outer], panels)

@@ -13,10 +13,9 @@ from rocroller.dtypes import DType, e8m0, f32, i32, u8
 from rocroller.expr import Int
 from rocroller.hopper.arithmetic import Packed, PtxAlu, in_register
 from rocroller.hopper.ptx import Ptx
+from rocroller.hopper.staging import PIECE
 from rocroller.program.dots import Factor
 from rocroller.program.values import Place, Window
-
-_WIDEST_ACCESS = 16  # bytes
 
 
 class ScaleTable(NamedTuple):
@@ -52,12 +51,12 @@ class ScaleTable(NamedTuple):
     @property
     def size(self) -> int:
         size = math.prod(self.counts.values()) * self._entry_bytes
-        return size + -size % _WIDEST_ACCESS
+        return size + -size % PIECE
 
     @property
     def widest_read(self) -> int:
         """In entries."""
-        return math.gcd(self.counts[self.inner], _WIDEST_ACCESS // self._entry_bytes)
+        return math.gcd(self.counts[self.inner], PIECE // self._entry_bytes)
 
     def offset(self, place: Place) -> Int:
         """The byte, from the table's start, of the entry for a place in the tile."""

@@ -8,6 +8,7 @@ from rocroller.program.dots import Factor
 from rocroller.program.values import Window
 
 PIECE = 16  # bytes that the swizzle moves as one, and that one access can take
+LINE_BYTES = 128  # of the widest panel, and of a line of the caches
 
 
 class Panels(NamedTuple):
@@ -41,13 +42,13 @@ class Panels(NamedTuple):
         return line * self.span + (within // self.packing * self.element_bytes ^ swizzle)
 
     def swizzled(self, place: Any) -> Any:
-        return self.offset(place, place[self.outer] % 8 * self.span // 128 * 16)
+        return self.offset(place, place[self.outer] % 8 * self.span // LINE_BYTES * PIECE)
 
     def swizzled_from(self, own: Any, steps: Any) -> Any:
         """Of a thread's `own` place, moved by constant steps that carry out of no line and no group
         of 8 lines. The permutation then splits, and few addresses serve all steps."""
         step = self.swizzled(steps)
-        piece = step % self.span // 16 * 16
+        piece = step % self.span // PIECE * PIECE
         return (self.swizzled(own) ^ piece) + (step - piece)
 
 

@@ -24,8 +24,7 @@ class StepScales:
 
     def __init__(self, ptx: Ptx, plan: HopperPlan, group: Workgroup, start: Int) -> None:
         self._ptx, self._plan, self._start = ptx, plan, start
-        layout = wgmma_layout(plan.row_axis, plan.column_axis, plan.columns)
-        own = {a: layout.position(a, wave=group.warp, lane=group.lane) for a in plan.axes}
+        own = group.first_place(wgmma_layout(plan.row_axis, plan.column_axis, plan.columns))
         own_k = group.lane % 4 * (INTERLEAVED_DEPTH // 4) if plan.interleaves else 0
         self._first = {**moved(group.corner(group.index_in_tile), own), plan.k: own_k}
 

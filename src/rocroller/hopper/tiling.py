@@ -16,6 +16,7 @@ from rocroller.hopper.memory import word_count
 from rocroller.hopper.registers import SPARE_REGISTERS, even_registers, room_for_sums
 from rocroller.hopper.scales import ScaleTable
 from rocroller.hopper.staging import (
+    LINE_BYTES,
     PIECE,
     Panels,
     StagedDot,
@@ -215,7 +216,7 @@ class Tiling:
                 inner, by_tma = self._inner(factor), self._by_tma(factor)
                 outer = axis if inner == self.k else self.k
                 bits = (factor.window.tensor.dtype if by_tma else self.dtype).bits
-                span = math.gcd(one_wgmma[inner] * bits // 8, 128)
+                span = math.gcd(one_wgmma[inner] * bits // 8, LINE_BYTES)
                 panels, packing = self.tile[inner] * bits // (8 * span), max(8 // bits, 1)
                 sizes = bits * packing // 8, span, self.tile[outer], panels, packing
                 layout = Panels(inner, outer, *sizes)

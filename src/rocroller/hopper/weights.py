@@ -97,8 +97,8 @@ class Weights:
         return Pair(word, 4 * j, 4 * j + 16, *scales)
 
     def _adjacent(self, operand: StagedOperand, place: Place) -> str:
-        plan, group, bits = self._plan, self._group, operand.window.tensor.dtype.bits
-        own = {a: self._layout.position(a, wave=group.warp, lane=group.lane) for a in place}
+        plan, bits = self._plan, operand.window.tensor.dtype.bits
+        own = self._group.first_place(self._layout)
         # The swizzle moves whole pieces of 16 bytes, so places in one share an address.
         inside = place[plan.k] % (128 // bits)
         row = self._first_row + own[plan.row_axis]

@@ -9,9 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 from rocroller import expr
 from rocroller.expr import Int
-from rocroller.hopper.machine import PtxMachine
+from rocroller.hopper.machine import WARP, PtxMachine
+from rocroller.hopper.mbarriers import STAGE_BARRIER_BYTES
 from rocroller.hopper.plan import HopperPlan
 from rocroller.hopper.tiling import WARPGROUP
+from rocroller.layout import Layout
 
 _LAST_BARRIER = 15
 
@@ -20,15 +22,19 @@ class Warpgroups:
     """The consumers come first, and the producer last."""
 
     def __init__(self, machine: PtxMachine) -> None:
-        ptx, thread, warps = machine.ptx, machine.thread, machine.threads // 32
+        ptx, thread, warps = machine.ptx, machine.thread, machine.threads // WARP
         self._ptx, self._consumers = ptx, warps // 4 - 1
-        warp = self.common(thread // 32)
-        self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % 32
+        warp = self.common(thread // WARP)
+        self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, thread % WARP
         self.thread = thread % WARPGROUP
         self.shared = machine.shared
 
     def common(self, x: Int) -> Int:
         return expr.symbol(self._ptx.common(x), expr.bounds(x)[1])
+
+    def first_place(self, layout: Layout) -> dict[str, Int]:
+        """Where the thread's first element lies, in a layout of one warpgroup."""
+        return {a: layout.position(a, wave=self.warp, lane=self.lane) for a in layout.digits}
 
     @property
     def is_producer(self) -> Int:
@@ -115,8 +121,8 @@ class Workgroup(Warpgroups):
 
     def mbarrier_address(self, consumer: Int) -> Int:
         """A consumer's own mbarrier, which counts bytes that are sent to it outside the ring."""
-        plan = self._plan
-        return self.shared + consumer * 8 + plan.barriers_start + 16 * plan.solution.stages
+        of_ring = STAGE_BARRIER_BYTES * self._plan.solution.stages
+        return self.shared + consumer * 8 + self._plan.barriers_start + of_ring
 
     def mbarrier(self) -> str:
         return self._ptx.at(self.mbarrier_address(self.warpgroup))

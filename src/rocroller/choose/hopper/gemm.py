@@ -8,19 +8,14 @@ from itertools import product
 from typing import Any
 
 from rocroller.choose.fitting import first_that_fit
-from rocroller.choose.hopper.cost import (
-    LINE_BYTES,
-    RING_STAGES,
-    USABLE,
-    Candidate,
-    GemmShape,
-    plan_of,
-)
+from rocroller.choose.hopper.cost import RING_STAGES, cycles
 from rocroller.choose.hopper.rates import FITTED, Rates
+from rocroller.choose.hopper.shapes import USABLE, Candidate, GemmShape, plan_of
 from rocroller.command import Command
 from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_plan, check_shape
 from rocroller.hopper.plan import BARRIER_BYTES, HopperPlan
+from rocroller.hopper.staging import LINE_BYTES
 from rocroller.hopper.tiling import CODES_DEPTH, ROWS
 from rocroller.layout import largest_power_of_two
 from rocroller.solution.solution import Solution
@@ -47,6 +42,7 @@ _WIDEST = {64: 256, 128: 256, 192: 192, 256: 192}  # by rows, for 16-bit operand
 _FILLINGS = ((4, 1, 1), (1, 2, 1), *((1, 1, rounds) for rounds in range(1, 9)))
 _GROUP_DEVIATIONS = 2.5  # of a group's rows from their mean, which one group in 160 exceeds
 _MOST_GATHERED_ROWS = 192
+_ROOM_FOR_WIDE_TILES = 256  # columns
 _MOST_PADDED_BYTES = 500 * 2**20
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
@@ -84,7 +80,7 @@ def ranked_by(
     )
     every = candidates(problem, fixed, parts)
     small = [each for each in every if each.area <= most_results]
-    in_order = sorted(small or every, key=lambda each: problem.cycles(each, rates))
+    in_order = sorted(small or every, key=lambda each: cycles(problem, each, rates))
     return first_that_fit(in_order, lambda x: complete(x, problem, command, target, fixed), count)
 
 
@@ -214,7 +210,8 @@ def _suits_groups(candidate: Candidate, problem: GemmShape) -> bool:
     (m, n, _), largest = candidate.tile, _largest_group(problem)
     is_too_tall = m > max(2 * largest, ROWS if problem.quantises else 16)
     spills = problem.gathers and m > _MOST_GATHERED_ROWS
-    has_short_lines = problem.by_columns and n * problem.element_bytes < 2 * LINE_BYTES <= problem.n
+    is_narrow = n * problem.element_bytes < 2 * LINE_BYTES
+    has_short_lines = problem.by_columns and is_narrow and problem.n >= _ROOM_FOR_WIDE_TILES
     # Skewed routing makes many small groups, in which all but one workgroup would have no rows.
     idles = candidate.cluster[0] > 1 and problem.m < 3 * m and not problem.gathers
     return not (candidate.ping_pong or is_too_tall or spills or has_short_lines or idles)

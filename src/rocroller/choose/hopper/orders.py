@@ -7,7 +7,7 @@ registers or shared memory. tests/gpu/test_invariant_bits.py checks that on the 
 
 from __future__ import annotations
 
-from rocroller.choose.hopper.cost import plan_of
+from rocroller.choose.hopper.shapes import plan_of
 from rocroller.choose.order import UNSPLIT, Order
 from rocroller.command import Attention, Command
 from rocroller.hopper.multiply import PROMOTION_DEPTH

@@ -14,11 +14,11 @@ from rocroller.compute.machine import Elements
 from rocroller.dtypes import DType
 from rocroller.expr import Int
 from rocroller.hopper import arithmetic
-from rocroller.hopper.chain.plan import LINE, LINE_BYTES, Staged
+from rocroller.hopper.chain.plan import LINE, Staged
 from rocroller.hopper.machine import PtxMachine
 from rocroller.hopper.memory import GlobalAccess
 from rocroller.hopper.ptx import vector
-from rocroller.hopper.staging import PIECE
+from rocroller.hopper.staging import LINE_BYTES, PIECE
 from rocroller.hopper.tiling import WARPGROUP
 from rocroller.program.runs import Run
 from rocroller.program.values import Window

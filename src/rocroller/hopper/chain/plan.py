@@ -13,7 +13,7 @@ from rocroller.expr import ceil_div
 from rocroller.hopper.checks import check_fields
 from rocroller.hopper.fragment import wgmma_layout
 from rocroller.hopper.mbarriers import STAGE_BARRIER_BYTES
-from rocroller.hopper.staging import PIECE, Panels
+from rocroller.hopper.staging import LINE_BYTES, PIECE, Panels
 from rocroller.hopper.tiling import ROWS, WARPGROUP
 from rocroller.layout import WAVE, Digit, Layout
 from rocroller.program.chains import Chain, Paging
@@ -22,7 +22,6 @@ from rocroller.solution import Solution
 from rocroller.target import Target
 
 LINE = "line"  # the axis along a staged tile's lines
-LINE_BYTES = 128
 DEPTH = 16  # of one wgmma
 _MOST_COLUMNS = 256
 _REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32)}  # by the consumers

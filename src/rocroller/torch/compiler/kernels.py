@@ -70,7 +70,7 @@ class KernelSource:
             typical = bands.typical_sizes(problem._replace(sizes=tops), self.arch, bands.fine)
             arch = choose_arch(step.command, self.arch, self.gpu)  # which checks its FP8 types
             # In a model another kernel always follows, which gains by an early start.
-            given = {} if target_for(arch, self.gpu).is_amd else {"launch_next": True}
+            given = {"launch_next": True} if target_for(arch, self.gpu).overlaps_launches else {}
             self._launchers[key] = launcher_for(problem, arch, step.name, typical, given)
         return self._launchers[key]
 
