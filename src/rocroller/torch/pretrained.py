@@ -22,7 +22,7 @@ from rocroller.errors import Error
 _OF_MAKERS = (".qweight", ".weight_packed", "_scale", "_scale_inv", "_blocks")
 
 
-class Config(QuantizationConfigMixin):
+class PretrainedFormat(QuantizationConfigMixin):
     """The `quantization_config` that `rr.nn.convert` gives a model."""
 
     def __init__(self, **fields: Any) -> None:
@@ -37,7 +37,7 @@ class Config(QuantizationConfigMixin):
 class Quantizer(HfQuantizer):
     """It quantises nothing, and leaves no trace: the model is as `rr.nn.convert` returns one."""
 
-    quantization_config: Config
+    quantization_config: PretrainedFormat
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._files = _files_by_key(options.get("checkpoint_files") or ())

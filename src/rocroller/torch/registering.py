@@ -20,7 +20,7 @@ def _for_models(module: Any) -> None:
     from rocroller.torch import hugging_face, pretrained
 
     module.AttentionInterface.register(NAME, hugging_face.forward)
-    register_quantization_config(NAME)(pretrained.Config)
+    register_quantization_config(NAME)(pretrained.PretrainedFormat)
     register_quantizer(NAME)(pretrained.Quantizer)
 
 
