@@ -134,3 +134,14 @@ def test_the_originals_later_files():
     assert gemm("validate --load k.co --loadRunParams run.yaml --yaml out.yaml", SMALL).correct
     result = read("out.yaml")
     assert (result["initMode_A"], result["workgroupMapping"]) == ("Ones", [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("arch", "type_", "is_calibrated"),
+    [("gfx942", "bf16", True), ("gfx942", "float", False), ("gfx90a", "bf16", False)],
+)
+def test_a_modelled_time_says_whether_the_model_is_calibrated(arch, type_, is_calibrated):
+    flags = f"--arch={arch} --type_A={type_} --type_B={type_} --M=32 --N=32 --K=32 --noCheck"
+    assert ("uncalibrated" not in gemm("--yaml result.yaml", flags).out) == is_calibrated
+    assert read("result.yaml")["calibrated"] is is_calibrated
+    assert gemm("example s.yaml --config result.yaml", flags).code == 0

@@ -194,3 +194,10 @@ def test_the_c_header_dispatches_on_shape():
     ).pick
     assert [pick(8, 64, 8192), pick(4096, 1024, 128), pick(16, 64, 4095)] == [0, 1, 2]
     assert len(list(Path("out").glob("*.co"))) == 3
+
+
+@pytest.mark.slow
+def test_each_line_says_whether_the_model_is_calibrated_for_its_types():
+    Path("shapes.csv").write_text("M,N,K,dtype\n32,32,32,bf16\n32,32,32,float")
+    first, second, _ = run("tune shapes.csv --arch=gfx942 --budget 1 -j 1").out.splitlines()
+    assert "us (modelled)," in first and "us (modelled, uncalibrated)," in second

@@ -15,15 +15,16 @@ import numpy as np
 
 import rocroller as rr
 from rocroller import files, runtime, settings
+from rocroller.client.session import WRONG_RESULT
 from rocroller.driver import cache
 from rocroller.emulator.timing import measurements
+from rocroller.emulator.timing.hardware import calibration
 from rocroller.errors import Error
 from rocroller.runtime import Gpu, arrays, devices
 from rocroller.target import Target, lookup
 from rocroller.toolchain import assembler
 from rocroller.tools import model_evidence
 
-_WRONG_RESULT = 2
 _PACKAGES = ("numpy", "ml_dtypes", "rocm-llvm-python", "cuda-bindings", "flydsl", "torch")
 _SHAPES = ((4096, 4096, 4096), (2048, 2048, 2048), (128, 8192, 8192), (1000, 1000, 1000))
 _SHAPES_UNALIGNED = ((1023, 1025, 1027), (17, 4097, 4095))
@@ -101,7 +102,7 @@ def _check(name: str, examine: Callable[[], str]) -> int:
         _row(name, examine())
     except Error as error:
         _row(name, f"FAILED: {error}")
-        return _WRONG_RESULT if isinstance(error, _WrongResultError) else 1
+        return WRONG_RESULT if isinstance(error, _WrongResultError) else 1
     return 0
 
 
@@ -165,7 +166,9 @@ def _compare_with_model(target: Target, gpu: Gpu, path: str) -> int:
         times = f"{measured:8.1f} us measured, {modelled:8.1f} modelled"
         return f"{shape:<16} correct, {times}, {modelled / measured - 1:+.0%}"
 
-    click.echo(f"\nbf16 GEMMs on {gpu.name}, beside the timing model")
+    is_calibrated = rr.bf16.name in calibration(target.name).inputs
+    caveat = "" if is_calibrated else ", which is uncalibrated for this chip"
+    click.echo(f"\nbf16 GEMMs on {gpu.name}, beside the timing model{caveat}")
     code = max(_check(probe.name, partial(examine, probe)) for probe in model_evidence.PROBES)
     if found:
         files.write(path, measurements.dumps(found))

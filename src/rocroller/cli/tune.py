@@ -179,9 +179,10 @@ def _leave_out(origin: str, error: Error) -> None:
 def _line(search: Search, found: Found) -> str:
     solution, microseconds, timing = found.entry
     gain = found.chooser_microseconds / microseconds
+    caveat = ", uncalibrated" if found.is_uncalibrated else ""
     has_epilogue = isinstance(search.shape, Gemm) and search.shape.epilogue.labels
     without = " without its epilogue" if has_epilogue else ""
     return (
-        f"{search}: {microseconds:.4g} us ({timing}){without}, {gain:.2f} x the chooser's speed, "
-        f"checked, of {found.tried} tried: {solution}"
+        f"{search}: {microseconds:.4g} us ({timing}{caveat}){without}, "
+        f"{gain:.2f} x the chooser's speed, checked, of {found.tried} tried: {solution}"
     )

@@ -44,7 +44,8 @@ _SECTIONS = ("types", "problem", "solution", "benchmark")
 # What a result file has besides options, so that one can be given as a config.
 _OUTCOMES = {
     *"client resultType device numWarmUp numOuter numInner kernelGenerate kernelAssemble".split(),
-    *"kernelExecute checked correct rnorm timing sgprCount vgprCount agprCount ldsBytes".split(),
+    *"kernelExecute checked correct rnorm timing calibrated".split(),
+    *"sgprCount vgprCount agprCount ldsBytes".split(),
 }
 
 

@@ -165,7 +165,7 @@ class _Run:
         self._kernel, self._options, self._steps = kernel, options, steps
         self._device = _device(options)
         self._seconds: list[float] = []
-        self._time_label = ""
+        self._estimate: emulator.Estimate | None = None
         self._verdict: Verdict | None = None
 
     def finish(self, nanoseconds: Mapping[str, int]) -> int:
@@ -226,12 +226,10 @@ class _Run:
             say(f"Emulated {count} of {grid} workgroups on the CPU, with no {arch} GPU{part}.")
         if timed:
             launch = trial.launch
-            estimate = emulator.estimate(
+            self._estimate = emulator.estimate(
                 self._kernel.code_object, launch.grid, launch.block, launch.args
             )
-            self._seconds = [estimate.microseconds / 1e6]
-            caveat = "" if estimate.calibrated else ", uncalibrated"
-            self._time_label = f" (modelled, not measured{caveat})"
+            self._seconds = [self._estimate.microseconds / 1e6]
 
     def _list(self, findings: Sequence[emulator.Finding]) -> None:
         file = self._options["load"] or "kernel"
@@ -244,8 +242,12 @@ class _Run:
         if self._seconds:
             seconds = statistics.fmean(self._seconds)
             operations = 2 * math.prod(problem.sizes(self._options).values())
-            say(f"Average runtime (s): {seconds:g}{self._time_label}")
-            say(f"Average GFLOPS:      {operations / seconds / 1e9:g}{self._time_label}")
+            label = ""
+            if self._estimate:
+                caveat = "" if self._estimate.calibrated else ", uncalibrated"
+                label = f" (modelled, not measured{caveat})"
+            say(f"Average runtime (s): {seconds:g}{label}")
+            say(f"Average GFLOPS:      {operations / seconds / 1e9:g}{label}")
         if verdict := self._verdict:
             say(
                 f"Result: {'Correct' if verdict.correct else 'Incorrect'}\nRNorm: {verdict.rnorm:g}"
@@ -265,8 +267,8 @@ class _Run:
             "correct": verdict is None or verdict.correct,
             "rnorm": verdict.rnorm if verdict else UNCHECKED_RNORM,
         }
-        if self._seconds and not isinstance(self._device, Gpu):
-            outcome["timing"] = "modelled"
+        if self._estimate:
+            outcome |= {"timing": "modelled", "calibrated": self._estimate.calibrated}
         resources = {}
         if lookup(self._kernel.arch).is_amd:
             metadata = toolchain.read_code_object(self._kernel.code_object).kernel().metadata

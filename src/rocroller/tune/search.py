@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from rocroller import logs, runtime
 from rocroller.choose.chooser import choose, shortlist
-from rocroller.emulator.timing.hardware import calibration
 from rocroller.errors import Error
 from rocroller.runtime.tuning_table import Entry, key_of
 from rocroller.solution import Solution
@@ -23,6 +22,7 @@ class Found(NamedTuple):
     entry: Entry
     chooser_microseconds: float
     tried: int
+    is_uncalibrated: bool
 
 
 class Search:
@@ -38,8 +38,6 @@ class Search:
             raise Error(f"{self} is empty, so there is nothing to tune; leave it out")
         shape.check_sizes()  # or each candidate would be built to find it out
         self.timing = "measured" if self._gpu else "modelled"
-        if not self._gpu and not calibration(self._target.name).inputs:
-            logs.notice(f"the model of {self._target.name} is uncalibrated; tune on that GPU")
         self.key = key_of(self._command, self._target, self._sizes)
         self._chosen = choose(self._command, self._target, self._sizes, {})
 
@@ -61,9 +59,11 @@ class Search:
             if not any(self._try(each, budget) for each in steps):
                 break
         winner = self._first_correct(sorted(times, key=times.__getitem__))
+        job = Job(self.shape, winner)
+        is_uncalibrated = not (self._gpu or pool.submit(workers.is_calibrated, job).result())
         entry = Entry(winner, round(times[winner], 3), self.timing)
         store.finish(self.key, entry)
-        return Found(entry, times.get(self._chosen, math.inf), len(times))
+        return Found(entry, times.get(self._chosen, math.inf), len(times), is_uncalibrated)
 
     def _try(self, solutions: Iterable[Solution], budget: int) -> bool:
         """Whether any was new."""

@@ -18,7 +18,7 @@ from rocroller.client.attention import AttentionShape
 from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
 from rocroller.generated import Generated
-from rocroller.runtime import Device, Gpu
+from rocroller.runtime import Device, Gpu, Launch
 from rocroller.solution import Solution
 from rocroller.tune.gemm import Gemm
 from rocroller.verify import Trial, Verdict
@@ -53,11 +53,19 @@ def attempt(job: Job, modelled: bool) -> float | bytes | str:
         raise
     except Error as refusal:
         return str(refusal)
-    if not modelled:
-        return saved.dumps(kernel)
+    return _estimate(kernel, launch).microseconds if modelled else saved.dumps(kernel)
+
+
+def is_calibrated(job: Job) -> bool:
+    """Whether the model was fitted to this chip, and to the types that the kernel multiplies."""
+    kernel = job.kernel()
+    return _estimate(kernel, job.trial(kernel).launch).calibrated
+
+
+def _estimate(kernel: Generated, launch: Launch) -> emulator.Estimate:
     return emulator.estimate(
         kernel.code_object, launch.grid, launch.block, launch.args, dynamic_lds=launch.dynamic_lds
-    ).microseconds
+    )
 
 
 def measured(job: Job, kernel: bytes, gpu: Gpu) -> float:
