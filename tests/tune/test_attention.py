@@ -51,6 +51,8 @@ def test_the_library_uses_what_the_tuner_stores_for_just_that_problem():
         ("--attention fp8_cache", "give a page_size"),
         ("--attention page_size=16,causal=no", "always causal"),
         ("--attention batch=9999999,keys=9999999", "use smaller sizes"),
+        ("--attention page_size=1048576", "page_size cannot be"),
+        ("--attention batch=9999999,keys=256,page_size=16", "over 1,048,576 pages"),
         ("--attention keys=9 --hgemm", "is for GEMMs"),
         ("--attention keys=9 --emit out", "writes only GEMMs"),
     ],
@@ -58,6 +60,14 @@ def test_the_library_uses_what_the_tuner_stores_for_just_that_problem():
 def test_a_bad_shape_is_refused(words, message):
     done = run(f"tune -o t.json {words}")
     assert done.code and message in done.err
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "checked"), [(32, 8, (4, 1, 150)), (2**24, 1, (128, 1, 18))]
+)
+def test_the_emulator_checks_a_small_shape(heads, kv_heads, checked):
+    shape = AttentionShape.of({"heads": heads, "kv_heads": kv_heads}).for_checking(True)
+    assert (shape.heads, shape.kv_heads, shape.queries) == checked
 
 
 def test_the_suite_has_prefill_and_decode():

@@ -198,3 +198,8 @@ def test_an_entry_that_does_not_fit_gives_way_to_the_chooser(stand_in):
     d, _ = family.call(drawn(32, 64, dtype=a.dtype), **blas(64, 32, 128), A=a, B=b, alpha_value=1)
     np.testing.assert_array_equal(d, b @ a.T)
     assert "the chooser's is used" in family.outcome.err
+
+
+def test_a_chip_that_has_no_c_header_is_refused_before_it_is_tuned():
+    outcome = run("tune --shape 64x64x64 --hgemm --arch sm_90a -o table.json --emit out")
+    assert outcome.is_refusal and "--emit writes C for HIP" in outcome.err

@@ -61,6 +61,8 @@ def test_a_csv_as_people_save_it(text):
     [
         ("16,64,32\n", "no header"),
         pytest.param("GemmTunableOp_" * 100_000, "not a CSV file", id="one long word"),
+        pytest.param("M,N,K" + "".join(f",c{i}" for i in range(998)), "1,000 columns", id="wide"),
+        ("rocblas-bench -f gemm --a_type u8", "sums cannot be uint8"),
         ("M,N,K\n", "0 shapes"),
         ("M,N,K\n1,2\n", "shapes.csv:2: K is missing"),
         ("M,N,K\n4,096,2,3\n", "shapes.csv:2: 4 cells"),

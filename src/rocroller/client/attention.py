@@ -28,12 +28,14 @@ FLAGS: dict[str, read.Reader] = {
     "causal": read.boolean,
     "window": _COUNT,
     "softcap": read.whole(1, 10**6),
-    "page_size": read.whole(MIN_SLOTS, 2**20),
+    "page_size": read.whole(MIN_SLOTS, 2**14),
     "fp8_cache": read.boolean,
     "arch": read.text,
 }
 # With sizes cut to these, the emulator checks a kernel in seconds.
-_CHECKED = {"batch": 2, "kv_heads": 1, "queries": 150, "keys": 600}
+_CHECKED = {"batch": 2, "kv_heads": 1, "heads": 128, "queries": 150, "keys": 600}
+_CHECKED_ROWS = 2400  # queries times heads
+_MAX_PAGES = 2**20  # the timing model reads no larger table
 
 
 def checked(flags: Mapping[Any, Any], origin: str) -> dict[str, Any]:
@@ -93,6 +95,8 @@ class AttentionShape:
             raise Error("attention with a page_size is always causal; leave causal out")
         if shape.fp8_cache and not is_paged:
             raise Error("only pages may be fp8; give a page_size")
+        if is_paged and shape.sizes["page"] > _MAX_PAGES:
+            raise Error(f"this takes over {_MAX_PAGES:,} pages; use larger pages, or fewer keys")
         return shape
 
     def __str__(self) -> str:
@@ -149,8 +153,10 @@ class AttentionShape:
         """One that the same kernel takes."""
         if not is_emulated:
             return self
-        cut: dict[str, Any] = {name: min(getattr(self, name), n) for name, n in _CHECKED.items()}
-        return replace(self, **cut, heads=self.heads // self.kv_heads * cut["kv_heads"])
+        group = replace(self, heads=self.heads // self.kv_heads)
+        cut: dict[str, Any] = {name: min(getattr(group, name), n) for name, n in _CHECKED.items()}
+        cut["queries"] = min(cut["queries"], _CHECKED_ROWS // cut["heads"])
+        return replace(self, **cut)
 
     def _dense(self, name: str, type_: DType, *axes: str) -> Tensor:
         is_aligned = type_.bytes_for(self.sizes[axes[-1]]) % 16 == 0

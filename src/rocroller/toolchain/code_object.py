@@ -59,7 +59,7 @@ class CodeObject(NamedTuple):
         """The kernel called `name`, or the only one."""
         if name is None and len(self.kernels) == 1:
             return next(iter(self.kernels.values()))
-        if name not in self.kernels:
+        if not isinstance(name, str) or name not in self.kernels:
             problem = "several kernels" if name is None else f"no kernel {name!r}"
             raise Error(f"the code object has {problem}; name one of {', '.join(self.kernels)}")
         return self.kernels[name]

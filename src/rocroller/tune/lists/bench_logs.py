@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -101,11 +102,11 @@ def _commands(line: str, number: int) -> Iterator[Row]:
     _, *parts = _BENCH.split(line)
     for library, words in zip(parts[::2], parts[1::2], strict=True):
         _, *flags = _FLAG.split(_END_OF_COMMAND.split(words)[0])
-        fields: dict[str, str] = {}
+        given = defaultdict(list)
         for name, text in zip(flags[::2], flags[1::2], strict=True):
-            value = text.strip(" \t\"',") or "true"
-            if fields.setdefault(name.lower(), value) != value:
-                fields[name.lower()] += f" {value}"  # which only a harmless flag accepts
+            given[name.lower()].append(text.strip(" \t\"',") or "true")
+        # Only a harmless flag accepts several values.
+        fields = {name: " ".join(dict.fromkeys(values)) for name, values in given.items()}
         if other_file := fields.get("yaml") or fields.get("data"):
             logs.notice(f"a command's problems are in {other_file!r:.100}; give that file too")
         elif not _NO_PROBLEM & fields.keys():

@@ -62,7 +62,7 @@ class Dialect(NamedTuple):
             except ValueError as wanted:
                 raise Refused(f"{name} cannot be {fields[name]!r:.40}; give {wanted}") from None
             except Refused as reason:
-                raise Refused(f"{name} is {fields[name]!r:.40}, but {reason}") from None
+                raise Refused(f"{name:.60} is {fields[name]!r:.40}, but {reason}") from None
         if unknown := [name for name in fields if name not in self.rules]:
             raise Refused(
                 f"{unknown[0]!r:.40} is no field of {self.name} that is known here; "

@@ -84,7 +84,7 @@ def _complete(values: Values, least_strides: str = "") -> Values:
         values["batch"] = None
     if not values["is_extended"]:  # one type for all, the sums too, and C is the output
         require(values, "type_A")
-        values |= types("BCD")(values["type_A"]) | _accumulator(values["type_A"])
+        values |= _accumulator(values["type_A"]) | types("BCD")(values["type_A"])
         values = {name: its for name, its in values.items() if name not in ("ldd", "stride_D")}
         values |= {
             d: values[c] for c, d in (("ldc", "ldd"), ("stride_C", "stride_D")) if c in values

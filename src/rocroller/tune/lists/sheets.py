@@ -14,6 +14,7 @@ from rocroller.tune.lists import aiter, plain
 from rocroller.tune.lists.fields import Row
 
 _MAX_TITLE_LINES = 1000
+_MAX_COLUMNS = 1000
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
 _NOT_A_SHAPE = re.compile(r"```|:?---|(grand )?totals?:?$", re.IGNORECASE)  # Markdown, sums
 _SEPARATORS = ",;\t| "
@@ -37,6 +38,8 @@ def header(line: str, path: str) -> tuple[list[str], str] | None:
     for separator in _SEPARATORS:
         columns = [cell.lower() for _, row in cells([line], separator, path) for cell in row]
         if {"m", "n", "k"} <= set(columns):
+            if sum(map(bool, columns)) > _MAX_COLUMNS:
+                raise Error(f"{path} has over {_MAX_COLUMNS:,} columns; keep those of the problem")
             return columns, separator
     return None
 
@@ -61,7 +64,7 @@ def is_filler(row: list[str]) -> bool:
 
 def check_distinct(columns: Iterable[str], origin: str) -> None:
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
-        raise Error(f"{origin}: the column {twice[0]} stands twice; remove one")
+        raise Error(f"{origin}: the column {twice[0]:.60} stands twice; remove one")
 
 
 def _under(
