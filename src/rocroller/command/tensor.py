@@ -119,6 +119,11 @@ class Tensor:
         if self.blocking and self.unit != "k":
             raise Error(f"{self.name} can be pre-shuffled only with k as its contiguous axis")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 1 lacks `sizes`, which must then follow from the axes."""
+        self.__dict__.update(state)
+        self.__post_init__()
+
     @property
     def address(self) -> expr.Int:
         return expr.symbol(f"{self.name}.address")
