@@ -141,7 +141,7 @@ def _cut(digit: Digit, spelling: Sequence[Digit]) -> Iterator[Digit]:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Lines of bytes in LDS. In each line, granules of `unit` bytes are permuted by an XOR.
+    """Lines of bytes in LDS. In each line, pieces of `granule` bytes are permuted by an XOR.
 
     Each swizzle term (step, count, factor) contributes `line // step % count * factor`.
     """

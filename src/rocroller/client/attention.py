@@ -101,11 +101,16 @@ class AttentionShape:
 
     def __str__(self) -> str:
         depths = "/".join(map(str, dict.fromkeys((self.head_size, self.value_size))))
-        words = [f"attention {self.dtype} {self.batch} of {self.queries}x{self.keys}x{depths}"]
-        words += [f"{self.heads} heads on {self.kv_heads}", *["causal"] * self.causal]
-        counts = {"window": self.window, "softcap": self.softcap, "pages of": self.page_size}
-        words += [f"{name} {count}" for name, count in counts.items() if count]
-        return ", ".join([*words, *["fp8 cache"] * self.fp8_cache])
+        sizes = f"attention {self.dtype} {self.batch} of {self.queries}x{self.keys}x{depths}"
+        traits = {
+            "causal": self.causal,
+            f"window {self.window}": self.window,
+            f"softcap {self.softcap}": self.softcap,
+            f"pages of {self.page_size}": self.page_size,
+            "fp8 cache": self.fp8_cache,
+        }
+        held = [trait for trait, holds in traits.items() if holds]
+        return ", ".join([sizes, f"{self.heads} heads on {self.kv_heads}", *held])
 
     @property
     def target(self) -> Target:

@@ -15,7 +15,8 @@ def kernel_name(options: Options) -> str:
         mode, type_ = options[f"scale_{x}"], options[f"type_{x}"]
         if mode != "Separate":
             return type_ if mode == "None" else f"mx{type_}_stE8M0"
-        return f"{'mx' * scales.are_mx(options, x)}{type_}_{scales.label(options, x)}"
+        prefix = "mx" if scales.are_mx(options, x) else ""
+        return f"{prefix}{type_}_{scales.label(options, x)}"
 
     def when(condition: object, text: str) -> str:
         return text.format(**options) if condition else ""

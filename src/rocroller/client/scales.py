@@ -96,8 +96,10 @@ def unused(options: Options) -> dict[str, str]:
     for x in "AB":
         mode = options[f"scale_{x}"]
         names = [] if x in separate else _describing(options, x)
-        names += [f"scaleType_{x}"] * (mode == "None")
-        names += [f"scaleValue_{x}"] * (mode != "SingleScale")
+        if mode == "None":
+            names.append(f"scaleType_{x}")
+        if mode != "SingleScale":
+            names.append(f"scaleValue_{x}")
         reasons |= dict.fromkeys(names, f"--scale_{x} is {mode}")
     depth = options["scaleBlockSize"]
     if depth > 0 and all(block(options, x)[1] != depth for x in separate):

@@ -187,10 +187,8 @@ class _Run:
         return WRONG_RESULT if self._verdict and not self._verdict.correct else 0
 
     def _prepare(self) -> Trial:
-        options, launch_parameters = (
-            self._options,
-            problem.launch_parameters(self._options, self._kernel),
-        )
+        options = self._options
+        launch_parameters = problem.launch_parameters(options, self._kernel)
         say("Running...\nGenerating input data...")
         try:
             trial = Trial(self._kernel, problem.problem(options, launch_parameters), self._device)

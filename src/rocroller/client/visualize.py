@@ -58,9 +58,8 @@ def _maps(owners: Loaders, in_lds: bool, rows: int, k: int) -> dict[str, np.ndar
     numbers = owners.thread * (owners.element.max() + 1) + owners.element
     items[:height, :depth] = numbers[:rows, :k]
     workgroups[:, :depth] = np.arange(rows)[:, None] // height
-    steps = (np.arange(k) // depth + 1) % max(
-        ceil_div(k, depth), 1
-    )  # the last K tile is taken first
+    trips = max(ceil_div(k, depth), 1)
+    steps = (np.arange(k) // depth + 1) % trips  # the last K tile is taken first
     return {
         "workitem": items,
         "LDS": owners.thread if in_lds else np.full_like(owners.thread, -1),

@@ -198,9 +198,10 @@ def _check_as_stored(operand: Operand) -> None:
     tensor = operand.tensor
     is_wide_enough = tensor.dtype in (*FP8_TYPES, i8) if operand.scale else tensor.dtype.bits >= 8
     if operand.zero or not is_wide_enough:
+        codes = f"{tensor.dtype} with zero points" if operand.zero else tensor.dtype
         raise Error(
-            f"{tensor.name} ({tensor.dtype}{' with zero points' * bool(operand.zero)}) is a format "
-            "for weights alone; multiply it by f16 or bf16, or make both sides fp8, int8 or MX"
+            f"{tensor.name} ({codes}) is a format for weights alone; "
+            "multiply it by f16 or bf16, or make both sides fp8, int8 or MX"
         )
     _check_block(operand, SCALE_BLOCK)
 
@@ -210,11 +211,10 @@ def _check_block(operand: Operand, least_depth: int) -> None:
     rows_fit = rows == 1 or rows % _LEAST_DEPTH == 0
     depth_fits = depth == least_depth or depth % SCALE_BLOCK == 0
     if not (rows_fit and depth_fits and min(rows, depth) > 0):
+        shallow = f", or {least_depth}" if least_depth < SCALE_BLOCK else ""
         raise Error(
             f"{operand.tensor.name} cannot have a scale for each {rows}x{depth} block; use 1 row "
-            f"or a multiple of {_LEAST_DEPTH}, and along K a multiple of {SCALE_BLOCK}"
-            + f", or {least_depth}"
-            * (least_depth < SCALE_BLOCK)
+            f"or a multiple of {_LEAST_DEPTH}, and along K a multiple of {SCALE_BLOCK}{shallow}"
         )
     if max(rows, depth) > _LARGEST_BLOCK:
         raise Error(f"a block of {operand.tensor.name} is over {_LARGEST_BLOCK}; use a smaller one")

@@ -26,7 +26,9 @@ _TALLY, _LOCK = ".bytes", ".lock"
 _ABANDONED_SECONDS = 3600
 _LOCK_SECONDS, _POLL_SECONDS = 20, 0.002
 _SHARE_KEPT = 0.9  # of the limit, so that the larger a cache is, the more rarely it is listed
-_MAKES_NO_CODE = {"__pycache__", "api", "cli", "client", "emulator", "runtime", "tools", "tune"}
+_MAKES_NO_CODE = {
+    *"__pycache__ api choose cli client emulator mlir runtime tools torch tune verify".split()
+}
 _CODE_SETTINGS = ("assembler", "debug_assembler_path", "random_seed")
 
 

@@ -28,9 +28,8 @@ def definition(name: str) -> str | None:
           llvm.return %4 : i64 }}"""
     found = re.fullmatch(r"__ocml_(\w+)_(f16|f32|f64)", name)
     op, type_ = found.groups() if found else ("", "")
-    call = (
-        f"%0 = llvm.intr.{op.removeprefix('r') if op == 'rsqrt' else op}(%x) : ({type_}) -> {type_}"
-    )
+    intrinsic = "sqrt" if op == "rsqrt" else op
+    call = f"%0 = llvm.intr.{intrinsic}(%x) : ({type_}) -> {type_}"
     if op == "rsqrt":
         one = f"%1 = llvm.mlir.constant(1.0 : {type_}) : {type_}"
         body = f"{call}\n{one}\n%2 = llvm.fdiv %1, %0 : {type_}\nllvm.return %2"

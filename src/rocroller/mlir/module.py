@@ -26,18 +26,12 @@ class Module:
         with compiler.parsed(self.text, path) as module:
             gpu_to_rocdl.outline(module, path)
             for device_module in gpu_to_rocdl.device_modules(module):
+                home = gpu_to_rocdl.name_of(device_module)
                 bare = gpu_to_rocdl.takes_bare_pointers(device_module)
                 for op in gpu_to_rocdl.walk(device_module):
                     if op.name == "gpu.func":
-                        types = [
-                            str(type_) for type_ in op.attributes["function_type"].value.inputs
-                        ]
-                        self._parameters[
-                            gpu_to_rocdl.name_of(device_module), gpu_to_rocdl.name_of(op)
-                        ] = (
-                            types,
-                            bare,
-                        )
+                        types = list(map(str, op.attributes["function_type"].value.inputs))
+                        self._parameters[home, gpu_to_rocdl.name_of(op)] = types, bare
         self.binaries: dict[str, Any] = gpu_to_rocdl.lowered(
             self.text, path, arch or runtime.default_arch(), "co"
         )

@@ -10,8 +10,9 @@ import numpy as np
 from rocroller import dtypes
 from rocroller.errors import Error
 
-_NUMPY_NAMES = {"index": "int64", "i1": "bool", "i64": "int64"}
 _OUR_NAMES = {
+    "index": "i64",
+    "i1": "bool",
     "f8E4M3FN": "fp8",
     "f8E5M2": "bf8",
     "f8E4M3FNUZ": "fp8_fnuz",
@@ -20,16 +21,11 @@ _OUR_NAMES = {
 _SHAPED = re.compile(r"(memref|vector)<((?:[\d?*]+x)*)(\w+)[,>]")
 
 
-def scalar_type(name: str) -> np.dtype:
-    if name in _NUMPY_NAMES:
-        return np.dtype(_NUMPY_NAMES[name])
-    return dtypes.dtype(_OUR_NAMES.get(name, name)).numpy
-
-
 def element_type(type_: Any) -> np.dtype:
     """Of a scalar, a vector or a memref."""
     shaped = _SHAPED.match(str(type_))
-    return scalar_type(shaped[3] if shaped else str(type_))
+    name = shaped[3] if shaped else str(type_)
+    return dtypes.dtype(_OUR_NAMES.get(name, name)).numpy
 
 
 def shape(type_: Any) -> list[int | None]:

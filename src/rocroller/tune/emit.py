@@ -22,10 +22,7 @@ from rocroller.tune.gemm import Gemm
 HEADER = "rocroller_gemm.h"
 _RUNNERS_UP = 8
 _MIDDLING_SIZES = {"b": 1, "m": 1024, "n": 1024, "k": 1024}
-_ONE_PASS = {
-    "split_k": 1,
-    "stream_k": "None",
-}  # which needs no workspace, and has no limit on tiles
+_ONE_PASS = {"split_k": 1, "stream_k": "None"}  # needs no workspace, and has no limit on tiles
 _FAMILY = Template("""
 /* $name: the arguments are described in ${first}.h. */
 $includes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -130,7 +129,7 @@ class Storage:
             rows, columns = rows + -rows % blocking.rows, columns + -columns % blocking.k
         self._by_rows = tensor.unit == tensor.axes[-1]
         lines, length = (rows, columns) if self._by_rows else (columns, rows)
-        length += -length % (8 // math.gcd(8, dtype.bits))
+        length += -length % dtype.group
         pitch = line_pitch(tensor, length, leading)
         count = extents["b"] if "b" in tensor.axes else 1
         step = lines * pitch if batch_stride is None else dtype.bytes_for(batch_stride)
@@ -175,7 +174,7 @@ def line_pitch(tensor: Tensor, length: int, leading: int | None) -> int:
     """Bytes between lines of `length` elements, with the leading dimension if one is given."""
     bits = tensor.dtype.bits
     if leading is None:
-        whole = math.lcm(bits, 8) // 8
+        whole = tensor.dtype.bytes_for(tensor.dtype.group)
         least = 0 if tensor.blocking else LEAST_PITCH + -LEAST_PITCH % whole
         return max(tensor.dtype.bytes_for(length), least)
     if leading < length or leading * bits % 8 or tensor.blocking:
