@@ -1,3 +1,4 @@
+import pickle
 import random
 from pathlib import Path
 
@@ -43,3 +44,13 @@ def test_any_edit_gives_a_command_or_an_error():
         except rr.Error:
             refused += 1
     assert refused > 200
+
+
+def test_a_pickle_whose_tensors_have_no_sizes_opens(monkeypatch):
+    """So release 1 wrote them."""
+    command = rr.Command.from_yaml(SAMPLE.read_text())
+    with monkeypatch.context() as patch:
+        for tensor in command.tensors:
+            patch.delitem(vars(tensor), "sizes")
+        old = pickle.dumps(command)
+    assert pickle.loads(old) == command

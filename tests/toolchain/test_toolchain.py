@@ -229,3 +229,8 @@ def test_assembler_that_is_too_old_is_named(tmp_path):
     with settings.override(debug_assembler_path=str(program)), pytest.raises(Error) as caught:
         assemble(arch="gfx950")
     assert f"{program} is LLVM 14, but gfx950 needs LLVM 20" in str(caught.value)
+
+
+def test_a_kernels_name_must_be_text():
+    with pytest.raises(Error, match=r"no kernel \[\]"):
+        toolchain.read_code_object(assemble()).kernel([])

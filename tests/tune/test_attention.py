@@ -27,7 +27,10 @@ def test_the_library_uses_what_the_tuner_stores_for_just_that_problem():
     done = run(
         f"tune --attention {SHAPE} --attention {PAGED} --arch=gfx942 --budget 3 -j 1 -o t.json"
     )
-    assert done.code == 0 and done.out.count("(modelled)") == done.out.count("checked, of 3") == 2
+    assert (
+        done.code == 0
+        and done.out.count("(modelled, uncalibrated)") == done.out.count("checked, of 3") == 2
+    )
     table = json.loads(Path("t.json").read_text())
     for entry in table["entries"]:
         entry["solution"]["split_k"] = 7

@@ -314,3 +314,8 @@ def test_the_rest_is_tuned_if_asked_and_serves_the_library():
     command = rr.compile(lambda x, w: x @ w.T, x, w, arch="gfx942").command
     key = tuning_table.key_of(command, "gfx942", {"m": 64, "n": 32, "k": 128})
     assert list(tuning_table.read(Path("table.json"))) == [key]
+
+
+def test_a_bias_has_the_encoding_of_its_matrix():
+    (gemm,) = read("GemmAndBiasTunableOp_Float8_e4m3fnuz_TN,tn_128_64_128", arch="gfx942")
+    assert described(gemm) == "128x64x128 TN fp8,fp8,fp8 bias[m]:fp8_fnuz"

@@ -82,7 +82,7 @@ def test_a_bad_csv_is_explained(text, words):
 
 def test_the_winner_is_stored_and_not_searched_again():
     first = run("tune --shape 24x64x512 --budget 4 -j 1", TYPES)
-    assert "(modelled)" in first.out and "checked, of 4 tried" in first.out, first.err
+    assert "(modelled, uncalibrated)" in first.out and "checked, of 4 tried" in first.out, first.err
     (entry,) = tuning_table.in_use().values()
     assert repr(entry.solution) in first.out
     assert "1 shape(s) are in the table already" in run("tune --M 24 --N=64 -K 512 -j 1", TYPES).out

@@ -22,6 +22,7 @@ from rocroller.tune.lists.fields import (
     each,
     element_type,
     harmless,
+    matrix_type,
     option,
     require,
     sets,
@@ -102,6 +103,6 @@ def _complete(named: Values, values: Values) -> Values:
         for x, axis in zip("AB", "mn", strict=True):
             vectors.append(FusedVector(f"scale_{x}", (*batch, axis) if is_narrow else ()))
     if values.get("has_bias"):
-        bias_type = values.get("bias_type", dtype(values["type_D"]))
+        bias_type = values.get("bias_type", matrix_type(values, "D"))
         vectors.append(FusedVector("bias", (*batch, "n"), bias_type))
     return values | {"epilogue": Fusion(tuple(vectors))}

@@ -132,6 +132,11 @@ def types(matrices: str) -> Rule:
     return rule
 
 
+def matrix_type(values: Values, x: str) -> DType:
+    """Of A, B, C or D, in the encoding that its row names."""
+    return values.get(f"encoding_{x}") or dtype(values[f"type_{x}"])
+
+
 def chip(text: str) -> Values:
     """Where a time was measured. That chip is tuned for, unless --arch names another."""
     return {"listed_arch": text.partition(":")[0].lower()}

@@ -18,6 +18,7 @@ from rocroller.tune.lists.fields import (
     each,
     element_type,
     harmless,
+    matrix_type,
     refused,
     require,
     sets,
@@ -122,7 +123,7 @@ def _complete_record(values: Values) -> Values:
 
 def _complete(values: Values, least_strides: str) -> Values:
     for x in "AB":
-        own = values.get(f"encoding_{x}") or dtype(values[f"type_{x}"])
+        own = matrix_type(values, x)
         if (converted := values.get(f"converted_{x}")) not in (None, own):
             raise Refused(f"{x} is converted from {own} to {converted}, which no kernel here does")
     values = blas.with_dimensions(values, least_strides) | _block_scales(values)

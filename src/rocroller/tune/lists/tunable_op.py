@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from rocroller.client import flag_readers as read
-from rocroller.dtypes import dtype
 from rocroller.tune.epilogue import FusedVector, Fusion
 from rocroller.tune.lists import blas
 from rocroller.tune.lists.fields import (
@@ -17,6 +16,7 @@ from rocroller.tune.lists.fields import (
     choice,
     each,
     element_type,
+    matrix_type,
     sets,
     types,
 )
@@ -83,7 +83,7 @@ def _complete(values: Values) -> Values:
                 FusedVector(f"scale_{x}", (axis,) if values.get("has_row_scales") else ())
             )
     if values["kind"] == "gemmandbias":
-        vectors.append(FusedVector("bias", ("m",), dtype(values["type_A"])))
+        vectors.append(FusedVector("bias", ("m",), matrix_type(values, "A")))
     elif "bias_type" in values:
         vectors.append(FusedVector("bias", ("m",), values["bias_type"]))
     epilogue = Fusion(tuple(vectors), values.get("activation", "none"))
