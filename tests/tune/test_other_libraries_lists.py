@@ -64,6 +64,8 @@ SHUFFLED_MX = f"{MX} scaleSkipPermlane=PreSwizzleScaleGFX950"
     ("text", "problem"),
     [
         (LT, HALF),
+        (f"\x1b[32m{LT}\x1b[0m", HALF),
+        ("\x1b[1mGemmTunableOp_Half_NN\x1b[0m,nn_64_32_128", HALF),
         ("./hipblaslt-bench -i 5", "128x128x128 NN half,half,half"),
         (f"{LT} -r bf16_r", "64x32x128 NN bf16,bf16,bf16"),
         (f"{LT} --c_type s --d_type s --precision=BF16_R", "64x32x128 NN bf16,bf16,float"),

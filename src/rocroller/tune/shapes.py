@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import click
+
 from rocroller import files, logs, runtime
 from rocroller.client import kernels, problem, scales
 from rocroller.client.options import DEFAULTS, OPTIONS, Options
@@ -79,7 +81,7 @@ def _listed(path: str, flags: Options, refuse: Refusal) -> list[tuple[str, Value
 
 def _rows(path: str) -> Iterator[Row]:
     # Bytes that are not UTF-8 can only be in a title or a name, which are not used.
-    lines = files.read_text(path, errors="replace").split("\n")
+    lines = click.unstyle(files.read_text(path, errors="replace")).split("\n")
     distinct: dict[tuple[object, ...], Row] = {}
     for reader in (bench_logs, sheets):
         for row in reader.rows(lines, path):
