@@ -50,8 +50,9 @@ from rocroller.api.language.value import Value
 from rocroller.api.precompiling import precompile
 from rocroller.api.quantize import quantize
 from rocroller.api.repacking import convert_fp8, shuffle
-from rocroller.api.scaled import Scaled, scaled
+from rocroller.api.scaled import Scaled
 from rocroller.api.specs import spec
+from rocroller.api.wrapping import scaled
 from rocroller.command import Command
 from rocroller.dtypes import (
     DType,

@@ -12,8 +12,9 @@ from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language.quantized import quantized
 from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
-from rocroller.api.scaled import Scaled, _array_view, _like, _numpy, _store, elements_of
+from rocroller.api.scaled import Scaled
 from rocroller.api.schemes import Scheme
+from rocroller.api.stored_arrays import array_view, elements_of, like, stored_like, to_numpy
 from rocroller.dtypes import bf16, f16, f32, fp4
 from rocroller.errors import Error
 
@@ -94,7 +95,7 @@ def _described(array: Any) -> tuple[tuple[Any, ...], Any, bool]:
     elif autograd.tensors_of([array]) and hasattr(array, "is_cuda"):  # which may have no memory
         (shape, dtype), is_on_gpu = elements_of(array), array.is_cuda
     else:
-        view = _array_view(array, "what is quantized")
+        view = array_view(array, "what is quantized")
         shape, dtype, is_on_gpu = view.shape, view.dtype, view.gpu is not None
     if not shape:
         raise Error("what is quantized must be an array with at least one axis")
@@ -116,9 +117,9 @@ def _by_kernel(array: Any, outs: tuple[Any, ...], stream: Any, options: tuple[An
 
 @autograd.unrecorded
 def _on_the_host(array: Any, scheme: Scheme) -> Scaled:
-    _array_view(array, "what is quantized")
-    values = _numpy(array)
+    array_view(array, "what is quantized")
+    values = to_numpy(array)
     parts = quantize_numpy.quantized(values, scheme)
-    data = _store(parts.pop("data"), array)
-    others = {name: _like(part, array) for name, part in parts.items()}
+    data = stored_like(parts.pop("data"), array)
+    others = {name: like(part, array) for name, part in parts.items()}
     return Scaled(data, dtype=scheme.dtype, stored_shape=values.shape, block=scheme.block, **others)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from rocroller.api import autograd, blocks
-from rocroller.api.scaled import SHUFFLED, Scaled, _like, _numpy, _store, padded, scaled
+from rocroller.api.scaled import SHUFFLED, Scaled
 from rocroller.api.specs import Spec, is_array, spec, view_of
+from rocroller.api.stored_arrays import like, padded, stored_like, to_numpy
+from rocroller.api.wrapping import scaled
 from rocroller.command import storage
 from rocroller.command.reference import cast
 from rocroller.dtypes import FP8_TYPES, DType, bf8, bf16, f32, fp8, u8
@@ -45,7 +47,7 @@ def shuffle(operand: Any, parts: str | None = None) -> Scaled:
         else:
             elements = source._on_host(name)
             elements = storage.shuffle(elements, blocking) if blocking else elements
-            changes[name] = _store(elements, source.data)
+            changes[name] = stored_like(elements, source.data)
     return replace(result, **changes)  # type: ignore[arg-type]
 
 
@@ -66,7 +68,7 @@ def convert_fp8(array: Any, arch: str) -> tuple[Any, float]:
     if isinstance(array, Scaled):
         return array if dtype is source else _in_fnuz(array, dtype), 1.0
     factor = 2.0 if source is fp8 and dtype is not fp8 else 1.0
-    return _like(cast(_numpy(array).astype(np.float32) / factor, dtype), array), factor
+    return like(cast(to_numpy(array).astype(np.float32) / factor, dtype), array), factor
 
 
 def _in_fnuz(operand: Scaled, dtype: DType) -> Scaled:

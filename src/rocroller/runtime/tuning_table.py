@@ -136,9 +136,8 @@ def tuned(command: AnyCommand, arch: Target | str, sizes: Mapping[str, int]) -> 
     key = key_of(command, arch, sizes)
     if key in table:
         return table[key].solution
-    if command.groups or not (
-        command.products and lookup(arch).is_amd
-    ):  # nothing else is symmetric
+    is_symmetric = command.products and not command.groups and lookup(arch).is_amd
+    if not is_symmetric:
         return None
     if key.transposed() in table:
         return _transposed(table[key.transposed()].solution)

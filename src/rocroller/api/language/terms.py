@@ -163,9 +163,7 @@ class TraceState:
     slice_steps: dict[tuple[int, int], int | None] = field(default_factory=dict)
     # The scaled and shuffled parameters, each with the dimension that must be K, if one must.
     k_dims: dict[int, int | None] = field(default_factory=dict)
-    with_scales: set[int] = field(
-        default_factory=set
-    )  # whose values are floats, whatever the codes
+    with_scales: set[int] = field(default_factory=set)  # these are floats, whatever their codes
     guards: dict[Node, str] = field(default_factory=dict)
     random_streams: int = 0
     attention: Any = None  # the AttentionCall, once the function has attended
