@@ -207,3 +207,9 @@ def test_an_entry_for_a_part_serves_only_that_part(install, tabulate, capsys, mo
     tabulate(odd, "gfx942", x, x)
     assert rr.compile(project, x, x).solution == odd
     assert "is for 304 compute units, and this GPU has 228" in capsys.readouterr().err
+
+
+def test_an_entry_for_the_transposed_product_swaps_all_that_is_said_of_each_operand():
+    entry = rr.Solution(tile=(16, 64, 64), load_b="registers", nontemporal_b=True)
+    swapped = rr.Solution((64, 16, 64), load_a="registers", nontemporal_a=True, group_axis="n")
+    assert tuning_table._transposed(entry) == swapped

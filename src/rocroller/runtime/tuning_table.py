@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -221,13 +221,12 @@ def _kind(operand: Operand) -> str:
 
 def _transposed(solution: Solution) -> Solution:
     m, n, k = solution.tile
+    swapped = {
+        f"{name[:-2]}_{'b' if name.endswith('_a') else 'a'}": value
+        for name, value in asdict(solution).items()
+        if name.endswith(("_a", "_b"))
+    }
+    other_axis = "n" if solution.group_axis == "m" else "m"
     return replace(
-        solution,
-        tile=(n, m, k),
-        waves=solution.waves[::-1],
-        load_a=solution.load_b,
-        load_b=solution.load_a,
-        load_scale_a=solution.load_scale_b,
-        load_scale_b=solution.load_scale_a,
-        group_axis="n" if solution.group_axis == "m" else "m",
+        solution, tile=(n, m, k), waves=solution.waves[::-1], group_axis=other_axis, **swapped
     )
