@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import rocroller as rr
+from rocroller.api import exporting
 from rocroller.api.arguments import parts_of
 from rocroller.api.binding import Binding
 from rocroller.api.problem import state
@@ -268,7 +269,7 @@ def test_an_order_needs_a_plain_partner():
             state(product, (other, w.operand))
     problem = state(product, (x.operand, w.operand))
     with pytest.raises(rr.Error, match="header cannot apply an operand's order"):
-        problem.signature.in_c(problem.command)
+        exporting.check_exportable(problem.signature)
 
 
 def test_the_low_nibble_comes_first():

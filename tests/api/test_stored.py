@@ -11,12 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from support import bad_records
+from support.bad_calls import outcome
 from support.ptx import simulated_hopper
 
 import rocroller as rr
 from rocroller.client import documents
 from rocroller.errors import InternalError
-from rocroller.runtime import tuning_table
+from rocroller.runtime import Launch, tuning_table
+from rocroller.runtime.view import host_view
 from rocroller.target import overrides
 from rocroller.tools.perf import results, suites
 
@@ -164,6 +167,30 @@ def outcome_of_an_edit(name, seed):
 @pytest.mark.parametrize("name", CASES)
 def test_any_edit_of_a_command_compiles_or_is_refused(name):
     assert {outcome_of_an_edit(name, seed) for seed in range(25)} == {"refused", "compiled"}
+
+
+def stays_inside_the_arrays(launch, *_):
+    """In place of the launch, which would read a GPU's copy of each array by these views."""
+    for view in launch._views.values():
+        whole = host_view(view.owner)
+        assert 0 <= view.address - whole.address <= whole.span - view.span or not view.span
+    assert len(launch.args) == len(launch._launcher.contract.arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_any_edit_of_a_saved_record_keeps_the_host_safe(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(Launch, "_emulate", stays_inside_the_arrays)
+    data, args, pick = (FOLDER / f"{name}.co").read_bytes(), CASES[name][1](), random.Random(name)
+    record, found = bad_records.record_of(data) | {"assembly": ""}, set()
+    for part in ("extra", "extra", "contract") * 40:
+        path = (part, *pick.choice(list(bad_records.paths(record[part]))))
+        value = pick.choice((*bad_records.ABSURD, bad_records.DROPPED))
+        edited = bad_records.with_record(data, bad_records.with_value(record, path, value))
+        (tmp_path / "edited.co").write_bytes(edited)
+        found.add(outcome(lambda: rr.load(tmp_path / "edited.co")(*args)))
+        assert found <= {"accepted", "refused"}, (path, value)
+    assert len(found) == 2
 
 
 def write_sample(name):

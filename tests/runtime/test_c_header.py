@@ -1,14 +1,18 @@
-"""The exported header, under plain compilers and HIP's real headers."""
+"""The exported header: under HIP's real headers, as its reader sees it, and in the example."""
 
+import ctypes
 import os
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from support.stand_in_hip import compile_library
 
 import rocroller as rr
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "c"
 ROOTS = (os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr")  # the second is Debian's libamdhip64-dev
 
 
@@ -24,3 +28,36 @@ def test_it_needs_no_flag_for_the_platform(compiler, platform, tmp_path):
     command = [*compiler.split(), *flags, "-fsyntax-only", "-"]
     done = subprocess.run(command, input=f'#include "{header}"', text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_the_example_runs_and_finds_its_results_right(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["export.py", str(tmp_path)])
+    runpy.run_path(str(EXAMPLE / "export.py"))
+    flags = ("-std=c99", "-Wall", "-Wextra", "-Werror", f"-I{tmp_path}", stand_in.path)
+    program = compile_library(EXAMPLE / "main.c", tmp_path / "main.so", *flags)
+    assert ctypes.CDLL(str(program)).main() == 0 and len(stand_in.launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("sample", "lines"),
+    [
+        ("rows", ["int64_t n; /* x.shape[1] */", "void* out1_data; /* f32[m:1, n/128] */"]),
+        ("blocks", ["const void* w_scales_data; /* f32[n/128, k/128:1] */"]),
+    ],
+)
+def test_each_field_says_what_it_holds(sample, lines, tmp_path):
+    kernel = rr.load(Path(__file__).parents[1] / "samples" / "release-2" / f"{sample}.co")
+    text = kernel.export_c(tmp_path).read_text()
+    assert all(line in text for line in lines)
+
+
+def test_a_kernel_with_no_size_has_a_header(tmp_path):
+    header = rr.compile(lambda x: -x, rr.spec((), rr.f32), arch="gfx942").export_c(tmp_path)
+    compile_library(header, tmp_path / "none.so", "-Werror", "-fsyntax-only")
+
+
+def test_a_hopper_kernel_has_none(tmp_path):
+    kernel = rr.load(Path(__file__).parents[1] / "samples" / "release-2" / "pages.co")
+    with pytest.raises(rr.UnsupportedError, match="launch it from Python"):
+        kernel.export_c(tmp_path)

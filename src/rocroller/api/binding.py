@@ -30,6 +30,8 @@ from rocroller.errors import Error
 from rocroller.runtime import View, arrays
 from rocroller.runtime.launch import common_gpu
 
+_DAMAGED = "if the kernel was loaded, its file is damaged, so save it again"
+
 
 class Binding:
     """With `dry`, nothing is allocated or copied: new arrays are Views at address 0.
@@ -142,7 +144,8 @@ class Binding:
         if declared and part.blocking != declared.blocking:
             way = "pass it through rr.shuffle" if declared.blocking else "compile a kernel for that"
             raise Error(f"{label} is not shuffled as its example was; {way}")
-        if part.k_dim is not None and not is_depth(self._data_dims(use)[part.k_dim]):
+        depths = [at for at, dim in enumerate(self._data_dims(use)) if is_depth(dim)]
+        if part.k_dim is not None and part.k_dim not in depths:
             raise Error(f"{label} must run along K; is a .T missing?")
         shares = use.shares if use.part != "data" else ()
         if shares and not blocks.serves(shares, part.shares, parts["data"].view.shape):
@@ -182,6 +185,8 @@ class Binding:
         return dict.fromkeys(range(rank), 1) | extents
 
     def _cut(self, name: str, whole: Array, cuts: Sequence[Cut | None]) -> Array:
+        if any(cut and cut.length != n for cut, n in zip(cuts, whole.view.shape, strict=False)):
+            raise Error(f"{name} is no slice of the shape {whole.view.shape}; {_DAMAGED}")
         part = whole.cut(cuts)
         self.offsets[name] = part.view.address - whole.view.address
         return part
@@ -189,6 +194,9 @@ class Binding:
     def _input(self, use: Use, part: Array) -> View:
         tensor, signature = self._tensor(use.name), self._signature
         dims, extents = use.dims or (), use.extents(self._extents)
+        pairs = zip(dims, part.view.shape, strict=True)
+        if any(n not in (1, extents.get(dim, 1)) for dim, n in pairs):
+            raise Error(f"{self._label(use)} cannot have shape {part.view.shape}; {_DAMAGED}")
         if use.ordered_by is not None:
             part = self._gathered(part, dims, self._arguments[use.ordered_by]["order"])
         view = signature.collapse(part.view, dims, extents, tensor.sizes, tensor.unit)
@@ -259,7 +267,8 @@ class Binding:
         order = signature.memory_order(dims, tensor.sizes, tensor.unit)
         new = self._allocated(NewArray(shape, order, tensor.dtype), like)
         fitted = signature.collapse(new.view, dims, extents, tensor.sizes, tensor.unit)
-        assert fitted
+        if fitted is None:
+            raise Error(f"no array of shape {shape} can be {tensor.name}; {_DAMAGED}")
         return new.array, fitted
 
     def _allocated(self, result: NewArray, like: Any = None) -> Array:
@@ -273,7 +282,7 @@ class Binding:
         try:
             array = self.allocators[-1]()
         except (MemoryError, ValueError):
-            raise Error(f"{result.shape} elements do not fit in memory; split the work") from None
+            raise arrays.too_large(result.shape) from None
         return Array(array, arrays.view(array)._replace(dtype=result.dtype))
 
     def _tensor(self, name: str | None) -> Tensor:
@@ -288,7 +297,8 @@ class Binding:
 
 def _indices(view: View) -> np.ndarray:
     strides = [stride * view.owner.itemsize for stride in view.strides]
-    return np.lib.stride_tricks.as_strided(view.owner, view.shape, strides).astype(np.int64)
+    with arrays.needing_memory(view.shape):
+        return np.lib.stride_tricks.as_strided(view.owner, view.shape, strides).astype(np.int64)
 
 
 def _repeats_odd_lines(view: View, tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from rocroller.api.specs import whole_numbers
+from rocroller.api.specs import is_number, whole_numbers
 from rocroller.errors import Error
 
 Block: TypeAlias = tuple[int | None, int | None]
@@ -23,14 +23,17 @@ WHOLE_DEPTH = 2**16
 
 def checked(block: Any) -> Block:
     """A user's block, with None in place of -1."""
-    if not isinstance(block, tuple | list) or len(block) != 2 or 0 in block:
-        raise Error(f"block cannot be {block!r:.40}; give (rows, k), with None for all of either")
-    rows, depth = [None if x is None or x == -1 else _whole(x) for x in block]
-    return rows, depth
+    if isinstance(block, tuple | list) and len(block) == 2:
+        rows, depth = [
+            None if x is None or (is_number(x) and x == -1) else _whole(x) for x in block
+        ]
+        if 0 not in (rows, depth):
+            return rows, depth
+    raise Error(f"block cannot be {block!r:.40}; give (rows, k), with None for all of either")
 
 
 def _whole(size: Any) -> int:
-    return size if isinstance(size, int) and size > 0 else whole_numbers([size], "a block")[0]
+    return size if type(size) is int and size > 0 else whole_numbers([size], "a block")[0]
 
 
 def inferred(scales: Sequence[int], data: Sequence[int]) -> Block:

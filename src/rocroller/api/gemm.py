@@ -118,7 +118,10 @@ def _known(array_type: Any) -> dtypes.DType | None:
 
 def _factor(value: Any, neutral: int) -> Any:
     if type(value) is float or isinstance(value, Real):
-        return None if value == neutral else float(value)
+        try:
+            return None if value == neutral else float(value)
+        except OverflowError:
+            raise Error("alpha or beta is too large for any float; use math.inf") from None
     return value
 
 

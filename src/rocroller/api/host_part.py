@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from rocroller.api.arguments import Argument, Array
+from rocroller.api.specs import is_number
 from rocroller.command.node import Node, in_order
 from rocroller.errors import Error
 from rocroller.runtime import formulas
@@ -44,9 +45,16 @@ class HostPart:
                 )
         values = {}
         for leaf in formulas.inputs(self._nodes):
-            data = arguments[leaf.source[0]]["data"]
-            is_size = leaf.op == "size"
-            values[leaf] = data.view.shape[leaf.source[1]] if is_size else formulas.as_python(data)
+            (index, dim), is_size = leaf.source, leaf.op == "size"
+            data = arguments[index].get("data")
+            if is_size and isinstance(data, Array) and 0 <= dim < len(data.view.shape):
+                values[leaf] = data.view.shape[dim]
+            elif not is_size and is_number(data):
+                values[leaf] = formulas.as_python(data)
+            else:
+                raise Error(
+                    f"{names[index]} is not what the kernel was compiled for; compile another"
+                )
         return values
 
     def computed(self, inputs: Mapping[Node, Any]) -> dict[str, Any]:

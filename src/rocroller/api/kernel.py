@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from rocroller import files
-from rocroller.api import autograd, results
+from rocroller.api import autograd, records, results
 from rocroller.api.arguments import Array, parts_of
 from rocroller.api.binding import Binding
 from rocroller.api.fast_path import FastPath, describe
@@ -165,10 +165,10 @@ class Kernel:
 
     def export_c(self, folder: files.StrPath) -> Path:
         """Write `<name>.co`, and `<name>.h` for C or C++ that has only HIP. Returns the header."""
-        from rocroller.runtime.c_header import c_header
+        from rocroller.api import exporting
 
         path = Path(folder, f"{self.name}.h")
-        header = c_header(self._launcher.generated, self._signature.in_c(self.command))
+        header = exporting.header(self._launcher.generated, self._signature)
         files.make_folder(folder)
         files.write_all({path.with_suffix(".co"): self._to_bytes(), path: header})
         return path
@@ -238,7 +238,7 @@ class Kernel:
         assert library
         if gpu := binding.gpu:
             stream = library.stream_finder(gpu.index)()
-        launch.run(arrays.stream_handle(stream or 0))
+        launch.run(arrays.stream_handle(0 if stream is None else stream))
         for out, stand_in in binding.pending:
             library.assign(out, stand_in)
         if gpu and not binding.copied:
@@ -336,6 +336,7 @@ def _from_bytes(data: bytes, origin: str = "the kernel") -> Kernel:
         signature = (
             Signature.from_data(stored) if stored else Signature.of_command(generated.command)
         )
+        records.check(generated.command, generated.contract, signature)
     return Kernel(Launcher(generated), signature)
 
 

@@ -14,9 +14,11 @@ from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
 from rocroller.api.scaled import Scaled
 from rocroller.api.schemes import Scheme
+from rocroller.api.specs import axis_number
 from rocroller.api.stored_arrays import array_view, elements_of, like, stored_like, to_numpy
 from rocroller.dtypes import bf16, f16, f32, fp4
 from rocroller.errors import Error
+from rocroller.runtime import arrays
 
 _KERNELS_TAKE = (f32, f16, bf16)
 
@@ -47,7 +49,7 @@ def quantize(
     """
     dtype = dtypes.dtype(dtype)
     shape, source, is_on_gpu = _described(array)
-    rank = len(shape)
+    rank, axis = len(shape), axis_number(axis)
     if rank > 1 and axis in (-2, rank - 2):
         options = {"block": block, "arch": arch, "out": getattr(out, "mT", out), "stream": stream}
         result = quantize(array.swapaxes(-1, -2), dtype, **options)
@@ -117,9 +119,9 @@ def _by_kernel(array: Any, outs: tuple[Any, ...], stream: Any, options: tuple[An
 
 @autograd.unrecorded
 def _on_the_host(array: Any, scheme: Scheme) -> Scaled:
-    array_view(array, "what is quantized")
-    values = to_numpy(array)
-    parts = quantize_numpy.quantized(values, scheme)
+    with arrays.needing_memory(array_view(array, "what is quantized").shape):
+        values = to_numpy(array)
+        parts = quantize_numpy.quantized(values, scheme)
     data = stored_like(parts.pop("data"), array)
     others = {name: like(part, array) for name, part in parts.items()}
     return Scaled(data, dtype=scheme.dtype, stored_shape=values.shape, block=scheme.block, **others)

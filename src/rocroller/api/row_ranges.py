@@ -59,9 +59,7 @@ def kernels_for_rows(
 
 
 def sizes_in(m: int | Iterable[int]) -> list[int]:
-    if isinstance(m, range) and len(m) > _MAX_SIZES:
-        raise Error(f"m lists over {_MAX_SIZES} sizes; give a shorter range")
-    return sorted(set(whole_numbers(m, "m")))
+    return sorted(set(whole_numbers(m, "m", _MAX_SIZES)))
 
 
 def _visit_each_change(sizes: Sequence[int], outcome: Callable[[int], Any]) -> None:

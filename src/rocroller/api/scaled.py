@@ -26,7 +26,7 @@ from rocroller.command import SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.product import MX_BLOCK, MX_TYPES
 from rocroller.dtypes import E8M0_BIAS, DType
 from rocroller.errors import Error
-from rocroller.runtime import View
+from rocroller.runtime import View, arrays
 
 PARTS = ("data", "scales", "zeros", "global_scale", "order")
 SHUFFLED = {None: (), "data": ("data",), "scales": ("scales",), "both": ("data", "scales")}
@@ -145,7 +145,8 @@ class Scaled:
     @autograd.unrecorded
     def dequantize(self) -> Any:
         """The values as a float32 array, of the data's library and on its device."""
-        values = self._on_host("data").astype(np.float32)
+        with arrays.needing_memory(self.shape):
+            values = self._on_host("data").astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.zeros is not None:
                 values -= self._for_each_element("zeros")

@@ -20,16 +20,14 @@ from rocroller import dtypes
 from rocroller.api.blocks import WHOLE_DEPTH, Shares
 from rocroller.api.host_part import HostPart
 from rocroller.api.language.terms import GROUP, SOURCE_ROW, Cut, K
-from rocroller.api.language.tracing import Piece, identifier
+from rocroller.api.language.tracing import Piece
 from rocroller.api.results import ScaledResult
-from rocroller.command import SCALE_BLOCK, AnyCommand, Scalar, Tensor
+from rocroller.command import SCALE_BLOCK, AnyCommand, Tensor
 from rocroller.command.tensor import TABLE, axis_of
 from rocroller.dtypes import DType, u8
 from rocroller.errors import Error
 from rocroller.expr import ceil_div
 from rocroller.runtime import View
-from rocroller.runtime.c_formulas import CFormulas
-from rocroller.runtime.formulas import formula
 from rocroller.runtime.view import dense_strides
 
 Dim: TypeAlias = int | str | None  # a numbered dimension, a named one, or None for a 1
@@ -138,7 +136,7 @@ class Signature:
         fixed = tuple((int(dim), int(extent)) for dim, extent in data.get("fixed", ()))
         scaled = tuple(
             ScaledResult(
-                int(codes), dtypes.dtype(dtype).name, depth and int(depth), bool(is_swapped)
+                int(codes), dtypes.dtype(dtype).name, _whole_or_none(depth), bool(is_swapped)
             )
             for codes, dtype, depth, is_swapped in data.get("scaled", ())
         )
@@ -199,33 +197,6 @@ class Signature:
 
     def _rank_of(self, index: int) -> int:
         return sum(dim is not None for dim in self.result_dims(index))
-
-    def in_c(self, command: AnyCommand) -> CFormulas:
-        """The host's part, for a header whose caller gives only the Command's sizes."""
-        if self.pieces or self.fixed or any(use.cuts for use in self.uses):
-            raise Error(
-                "a header cannot slice or concatenate; make each part an argument or result"
-            )
-        if any(use.ordered_by is not None for use in self.uses):
-            raise Error(
-                "a header cannot apply an operand's order; compile without it, and gather the "
-                "other operand's columns before each launch"
-            )
-        size_of = {dims[0]: axis for axis, dims in self.groups.items() if len(dims) == 1}
-        axes = {
-            formula("size", source=(use.parameter, index)): size_of[dim]
-            for use in self.uses
-            for index, dim in enumerate(use.dims or ())
-            if use.part == "data" and dim in size_of and not use.shares
-        }
-        formulas = self.host.scalars
-        scalars = {
-            x: formulas[x.name]
-            for x in command.arguments
-            if isinstance(x, Scalar) and x.name in formulas
-        }
-        names = [identifier(name, f"arg{index}") for index, name in enumerate(self.parameters)]
-        return CFormulas(scalars, self.host.guards, names, axes)
 
     def sizes(self, extents: Extents) -> dict[str, int]:
         return {
@@ -301,8 +272,12 @@ def _use_from(
     own = None if dims is None else tuple(dims)
     if shares is None:  # an older file, whose scales are MX's
         shares = [SCALE_BLOCK if is_depth(x) else 1 for x in own or () if part == "scales"]
-    shares = tuple(share and int(share) for share in shares)
+    shares = tuple(map(_whole_or_none, shares))
     return Use(name, int(parameter), str(part), own, _cuts_from(cuts), shares, ordered_by)
+
+
+def _whole_or_none(number: Any) -> int | None:
+    return None if number is None else int(number)
 
 
 def _cuts_from(data: Sequence[Any]) -> tuple[Cut | None, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,8 @@ from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays
 from rocroller.runtime.view import dense_strides
+
+_MAX_AXES = 64  # as in NumPy
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ def is_array(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     """A real Python or NumPy scalar. NumPy counts most of ml_dtypes' floats as of kind "V"."""
-    return isinstance(value, Real) or (isinstance(value, np.generic) and value.dtype.kind in "bfV")
+    if isinstance(value, Real):
+        return True
+    is_scalar = isinstance(value, np.generic) and not isinstance(value, np.void)
+    return is_scalar and value.dtype.kind in "bfV"
 
 
 def subscripted(array: Any, index: tuple[Any, ...]) -> Any:
@@ -81,9 +87,22 @@ def swapped(items: Sequence[Any], first: int, second: int) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def whole_numbers(value: Any, what: str) -> tuple[int, ...]:
+def axis_number(axis: Any) -> int:
     try:
-        numbers = tuple(map(operator.index, value if hasattr(value, "__iter__") else [value]))
+        if abs(number := operator.index(axis)) <= _MAX_AXES:
+            return number
+    except TypeError:
+        pass
+    raise Error(f"axis cannot be {axis!r:.40}; give -1 for the last")
+
+
+def whole_numbers(value: Any, what: str, most: int = _MAX_AXES) -> tuple[int, ...]:
+    """One number, or at `most` so many from an iterable, which may be endless."""
+    is_listed = hasattr(value, "__iter__") and not isinstance(value, str | bytes)
+    try:
+        numbers = tuple(map(operator.index, islice(value, most + 1) if is_listed else [value]))
+        if len(numbers) > most:
+            raise Error(f"{what} lists over {most:,} sizes; give fewer")
         if all(0 <= number < 2**63 for number in numbers):
             return numbers
     except TypeError:

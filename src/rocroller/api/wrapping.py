@@ -22,6 +22,7 @@ from rocroller.command import storage
 from rocroller.command.product import MX_BLOCK, WEIGHT_TYPES
 from rocroller.dtypes import u8
 from rocroller.errors import Error
+from rocroller.runtime import arrays
 
 _NVFP4_DEPTH = 16
 
@@ -59,7 +60,7 @@ def scaled(
     if dtype is None and stored is u8:
         raise Error("the data is plain bytes; say what they hold, as in dtype=rr.fp4")
     dtype = stored if dtype is None else dtypes.dtype(dtype)
-    if shuffled not in SHUFFLED:
+    if not isinstance(shuffled, str | None) or shuffled not in SHUFFLED:
         raise Error(f"shuffled cannot be {shuffled!r:.40}; give 'data', 'scales', 'both' or None")
     if (scales is not None or global_scale is not None) and dtype not in WEIGHT_TYPES:
         raise Error(f"{dtype} has no block scales; use one of {', '.join(map(str, WEIGHT_TYPES))}")
@@ -68,7 +69,7 @@ def scaled(
         extents = (*batch, k * stored.bits // dtype.bits) if shape is None else tuple(shape)
     else:
         if isinstance(data, np.ndarray) and stored.bits < 8 and stored is dtype:
-            shape, data = shape or data.shape, storage.packed(data)
+            shape, data = data.shape if shape is None else shape, storage.packed(data)
         extents = view_as(dtype, data).shape if shape is None else whole_numbers(shape, "shape")
     if zeros is not None and (dtype.kind == "float" or not _is_array(scales, "scales")):
         raise Error("zeros need integer codes and an array of scales; convert the one that is not")
@@ -127,5 +128,10 @@ def _check(operand: Scaled) -> None:
     views = operand._views()
     order: Any = views["order"].owner if "order" in views else None
     is_on_host = isinstance(order, np.ndarray)  # a look at a GPU's would have to wait for it
-    if is_on_host and (np.sort(order) != np.arange(len(order))).any():
+    if is_on_host and not _names_each_once(order):
         raise Error("order must name each column once; for GPTQ's g_idx, give its argsort")
+
+
+def _names_each_once(order: np.ndarray) -> bool:
+    with arrays.needing_memory(order.shape):
+        return bool((np.sort(order) == np.arange(len(order))).all())

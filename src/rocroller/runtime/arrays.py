@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,7 @@ from rocroller.runtime import devices
 from rocroller.runtime.view import View, dense_strides, host_view
 
 _DLPACK_CPU = 1  # kDLCPU
+_MOST_ELEMENTS = 2**56  # beyond any memory. For far more, NumPy raises no MemoryError
 
 
 class Library:
@@ -285,10 +287,25 @@ def as_integers(torch: Any, tensor: Any) -> Any:
     return tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
+def too_large(shape: Sequence[int]) -> Error:
+    return Error(f"{tuple(shape)} elements do not fit in memory; split the work")
+
+
+@contextmanager
+def needing_memory(shape: Sequence[int]) -> Iterator[None]:
+    """For work on the host that allocates in proportion to `shape`, which may be a broadcast's."""
+    if not 0 <= math.prod(shape) <= _MOST_ELEMENTS:
+        raise too_large(shape)
+    try:
+        yield
+    except MemoryError:
+        raise too_large(shape) from None
+
+
 def stream_handle(stream: Any) -> int:
     """The driver's handle of a PyTorch or CuPy stream, or a handle given as an int."""
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) or not 0 <= handle < 2**64:
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise Error(f"stream cannot be {stream!r:.60}; give a PyTorch or CuPy stream, or a handle")
     return handle
 

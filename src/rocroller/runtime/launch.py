@@ -15,6 +15,7 @@ from rocroller.contract import COUNTER_BYTES, Argument
 from rocroller.dtypes import u8
 from rocroller.errors import Error
 from rocroller.generated import Generated
+from rocroller.runtime.arrays import needing_memory
 from rocroller.runtime.device import Device, Emulator, Gpu
 from rocroller.runtime.devices import check_runs, device_for
 from rocroller.runtime.launcher import Launcher, PreparedLaunch
@@ -33,7 +34,8 @@ class Launch:
         block: The workgroup's size along x, y and z.
         dynamic_lds: Bytes of LDS to ask for at launch.
         args: The argument block, in order. An array stands for its address, a NumPy scalar for its
-            value, each at its natural alignment. Scratch is one of the arrays.
+            value, each at its natural alignment. Scratch is one of the arrays. On Hopper, any
+            tensor maps come before these, and only `run` makes them.
         outputs: The arrays that the kernel writes.
     """
 
@@ -112,7 +114,8 @@ class Launch:
             return emulator.run(code, self.name, *geometry, self.args, self.dynamic_lds, **options)
 
     def _new_workspace(self) -> View:
-        view = host_view(np.zeros(self.workspace_bytes, np.uint8))
+        with needing_memory([self.workspace_bytes]):
+            view = host_view(np.zeros(self.workspace_bytes, np.uint8))
         return upload(self._gpu, view) if self._gpu else view
 
 

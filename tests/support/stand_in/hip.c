@@ -90,12 +90,13 @@ int hipFree(void* address) {
     return 0;
 }
 
-int hipMemsetAsync(void* to, int value, size_t size, void* stream) {
+hipError_t hipMemsetAsync(void* to, int value, size_t size, hipStream_t stream) {
     memset(to, value, size);
     return 0;
 }
 
-int hipMemcpyWithStream(void* to, const void* from, size_t size, int kind, void* stream) {
+hipError_t hipMemcpyWithStream(void* to, const void* from, size_t size, hipMemcpyKind kind,
+                               hipStream_t stream) {
     REFUSE_IN_CAPTURE;
     memcpy(to, from, size);
     return kind == 1 || kind == 2 ? 0 : hipErrorInvalidValue;

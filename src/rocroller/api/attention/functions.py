@@ -49,11 +49,9 @@ def check(role: str, function: Any) -> None:
     names = _PARAMETERS[role]
     try:
         inspect.signature(function).bind(*names)
-    except TypeError:
+    except (TypeError, ValueError):  # the latter for a built-in
         kinds = "an array or a function" if role == "mask" else "a function"
         raise Error(f"{role} must be {kinds} of ({', '.join(names)})") from None
-    except ValueError:  # a built-in
-        pass
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from rocroller.api.checkpoints.layer import Layer
 from rocroller.api.repacking import convert_fp8
 from rocroller.api.scaled import Scaled
 from rocroller.dtypes import bf8, fp8
+from rocroller.runtime import arrays
 from rocroller.target import lookup
 
 READERS: dict[str, Callable[[Layer, Config], Scaled]] = {
@@ -49,7 +50,7 @@ def from_checkpoint(tensors: Mapping[str, Any], format: Any, arch: str | None = 
     if arch is None and layer.gpu:
         arch = layer.gpu.arch.partition(":")[0]
     own_types = () if arch is None else lookup(arch).fp8_types
-    with layer.on_its_device():
+    with layer.on_its_device(), arrays.needing_memory(layer.largest_shape):
         weights = READERS[config.format](layer, config)
         layer.check_all_read()
         if arch and own_types and weights.dtype in (fp8, bf8) and weights.dtype not in own_types:

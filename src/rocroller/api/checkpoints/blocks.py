@@ -65,7 +65,15 @@ def block_of(scales: Any, shape: Sequence[int], config: Config) -> Block:
     for height, depth in stated or [_USUAL_BLOCK]:
         if _fits(rows, row_blocks, height) and _fits(k, groups, depth):
             return height, depth
-    return _block_size(rows, row_blocks, config.block_rows), group_size(k, groups, config)
+    # Scales that are stored transposed would pass for those of oblong blocks.
+    size = _block_size(rows, row_blocks, config.block_rows) or group_size(k, groups, config) or 0
+    if stated or not (_fits(rows, row_blocks, size) and _fits(k, groups, size)):
+        blocks = "the config's blocks" if stated else "square blocks"
+        raise Error(
+            f"{row_blocks} x {groups} scales do not suit {blocks} of {rows} x {k} weights; see "
+            "whether either is transposed, and give the model's own quantization_config"
+        )
+    return size, size
 
 
 def group_size(k: int, groups: int, config: Config, divides: bool = False) -> int | None:

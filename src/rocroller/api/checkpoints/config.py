@@ -55,7 +55,7 @@ def config_of(format: Any) -> Config:
         if not method:
             raise Error("the config has no quant_method; give the format's name, such as 'gptq'")
         return _METHODS[method](fields) if method in _METHODS else Config(method)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as fault:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as fault:
         raise Error(f"the config is malformed ({fault!r:.80}); give the format's name") from None
 
 
@@ -66,10 +66,10 @@ def refuse_format(name: str, supported: Iterable[str]) -> NoReturn:
 
 
 def _fp8(fields: _Fields) -> Config:
-    block = _numbers(fields.get("weight_block_size") or ())
+    rows, depth = fields.get("weight_block_size") or (None, None)
     # GPTQModel's weight_scale_inv is the reciprocal of DeepSeek's.
     divides = _word(fields.get("weight_scale_semantics")) == "inverse"
-    return Config("fp8", block_rows=block[:1], block_depths=block[1:], scales_divide=divides)
+    return Config("fp8", (), _numbers([rows]), _numbers([depth]), scales_divide=divides)
 
 
 def _awq(fields: _Fields) -> Config:
@@ -169,7 +169,10 @@ def _word(value: Any) -> str:
 
 
 def _numbers(values: Iterable[Any]) -> tuple[int, ...]:
-    return tuple(int(value) for value in values if value is not None)
+    numbers = [value for value in values if value is not None]
+    if any(int(each) != float(each) for each in numbers):
+        raise ValueError("a count is not whole")
+    return tuple(map(int, numbers))
 
 
 def _everywhere(fields: _Fields, name: str) -> tuple[int, ...]:

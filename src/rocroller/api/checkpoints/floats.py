@@ -85,7 +85,8 @@ def plain_zeros(layer: Layer, scales: Any, shape: tuple[int, ...], config: Confi
     if name not in layer and not config.has_zeros:
         return None
     zeros = layer.take(name, (i8, *FLOAT_SCALES, *FP8_TYPES))
-    if not bool((repack.converted(zeros) != 0).any()):
+    is_lost = config.has_zeros and 0 in zeros.shape
+    if not is_lost and not bool((repack.converted(zeros) != 0).any()):
         return None
     zeros = blocks.with_both_axes(name, zeros, shape)
     blocks.check_shape(name, zeros, scales.shape)

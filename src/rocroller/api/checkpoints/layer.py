@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -60,6 +61,10 @@ class Layer:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        return max((tuple(x.shape) for x in self._tensors.values()), key=math.prod, default=())
 
     def type_of(self, name: str) -> DType | None:
         return arrays.view(self._tensors[name]).dtype if name in self else None
@@ -121,6 +126,8 @@ def _by_last_name(tensors: Any) -> dict[str, Any]:
         if name in _FOREIGN:
             raise Error(f"{key:.80} {_FOREIGN[name]}")
         first_keys.setdefault(prefix, key)
+        if isinstance(tensor, int) and tensor.bit_length() > 128:
+            raise Error(f"{key:.80} is too large for f32; check that the file is whole")
         found[name] = tensor if is_number(tensor) else _plain(key, tensor)
     if len(first_keys) > 1:
         first, second, *_ = first_keys.values()

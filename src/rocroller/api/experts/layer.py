@@ -122,7 +122,9 @@ settings.listeners.append(_plans.clear)
 
 def _check_experts(experts: np.ndarray, count: int) -> None:
     """Only on the host, where it needs no wait for a device."""
-    for at in np.argwhere((experts < -1) | (experts >= count))[:1]:
+    with arrays.needing_memory(experts.shape):
+        strays = np.argwhere((experts < -1) | (experts >= count))
+    for at in strays[:1]:
         raise Error(
             f"experts{at.tolist()} is {experts[tuple(at)]}, and there are {count} experts; give 0 "
             f"to {count - 1}, or -1 for none"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from rocroller.command.groups import INDEX_TYPES
 from rocroller.command.product import ACTIVATION_TYPES, WEIGHT_TYPES
 from rocroller.dtypes import bf16, f16, f32
 from rocroller.errors import Error
+from rocroller.expr import INDEX_MAX
 from rocroller.runtime import Gpu, View
 from rocroller.runtime.launch import common_gpu
 
@@ -62,6 +64,10 @@ def checked(given: LayerArrays, outs: Sequence[Any]) -> tuple[dict[str, View], G
         placed[label] = views[name]
     _check_tokens(views)
     _check_shapes(views, given)
+    sizes = (math.prod(views["experts"].shape), *views["w_out"].shape)
+    for what, size in zip(("tokens times k", "E", "H", "I"), sizes, strict=True):
+        if size > INDEX_MAX:
+            raise Error(f"{what} is {size:,}, and a kernel's sizes are below 2^31; split the work")
     for name in filter(views.get, MATRICES):
         _check_matrix(name, given, views)
     written = [part.view for part in output_parts(outs)]

@@ -26,7 +26,8 @@ def run(layer: Callable[..., Any], given: LayerArrays, outs: Sequence[Any], coun
     rows = {name: reshaped(each, (tokens, each.shape[-1])) for name, each in rows.items()}
     is_direct = bool(outs) and _can_take_parts(view_of(outs[0]), given)
     order = range(len(x.shape))
-    result = outs[0] if is_direct else library.allocator(given.x, x.shape, order, x.dtype)()
+    with arrays.needing_memory(x.shape):
+        result = outs[0] if is_direct else library.allocator(given.x, x.shape, order, x.dtype)()
     flat, step = reshaped(result, (tokens, x.shape[-1])), ceil_div(tokens, count)
     for start in range(0, tokens, step):
         part = slice(start, start + step)

@@ -9,16 +9,17 @@ from typing import Any
 
 from rocroller.api.language import functions, views
 from rocroller.api.language.value import Value, lifted
+from rocroller.api.specs import axis_number
 from rocroller.errors import Error
 
 
 def axis_of(dim: Any, rank: int) -> int:
     """An axis, counted from the first."""
-    if not hasattr(dim, "__index__") or operator.index(dim) not in range(-rank, rank):
+    if (axis := axis_number(dim)) not in range(-rank, rank):
         raise Error(
             f"there is no axis {dim!r:.40} among {rank}; give one from {-rank} to {rank - 1}"
         )
-    return operator.index(dim) % rank
+    return axis % rank
 
 
 def along(x: Value, dim: Any, index: Any) -> Value:

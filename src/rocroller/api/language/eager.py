@@ -56,7 +56,10 @@ def compute(
             raise Error(f"{x} does not fit {type_}; convert the other operand with .astype")
         return module.scalar(x, type_, found[0] if found else None)
 
-    values = [prepared(x, bool_) for x in tests] + [prepared(x, working) for x in operands]
+    try:
+        values = [prepared(x, bool_) for x in tests] + [prepared(x, working) for x in operands]
+    except module.BAD_INPUT as error:
+        raise _refusal(name, error) from error
     result = _run(module, name, values, dtype, **options)
     return result if found else result.item()
 
@@ -73,7 +76,13 @@ def as_floats(x: Any) -> Any:
     x = _taken(x)
     if not _is_array(x):
         return float(x)
-    return x if dtypes.dtype(x.dtype).kind == "float" else _module_for([x]).converted(x, f32)
+    if dtypes.dtype(x.dtype).kind == "float":
+        return x
+    module = _module_for([x])
+    try:
+        return module.converted(x, f32)
+    except module.BAD_INPUT as error:
+        raise arrays.too_large(x.shape) from error
 
 
 def _run(module: Any, name: str, values: Sequence[Any], dtype: DType, **options: Any) -> Any:
@@ -81,8 +90,12 @@ def _run(module: Any, name: str, values: Sequence[Any], dtype: DType, **options:
         with module.quietly():
             return module.converted(module.FUNCTIONS[name](*values, **options), dtype)
     except module.BAD_INPUT as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise Error(f"rr.{name}: {reason}; check the arrays' shapes and devices") from error
+        raise _refusal(name, error) from error
+
+
+def _refusal(name: str, error: Exception) -> Error:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return Error(f"rr.{name}: {reason}; check the arrays' shapes and devices")
 
 
 def _taken(x: Any) -> Any:

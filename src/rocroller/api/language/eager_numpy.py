@@ -12,7 +12,7 @@ import numpy as np
 
 from rocroller.dtypes import DType
 
-BAD_INPUT = (ValueError, IndexError)
+BAD_INPUT = (ValueError, IndexError, OverflowError, MemoryError)
 WIDE_INSIDE: tuple[str, ...] = ()  # the functions that compute narrow floats in f32 by themselves
 quietly = functools.partial(np.errstate, all="ignore")
 

@@ -9,6 +9,7 @@ from typing import Any
 from rocroller.api.language import eager, operations, reductions, views
 from rocroller.api.language.promotion import number_type
 from rocroller.api.language.value import Value, lifted
+from rocroller.api.specs import axis_number
 from rocroller.dtypes import DType, bool_, f32, i32
 from rocroller.errors import Error
 
@@ -167,8 +168,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
         getattr(x, "ndim", 0) for x in arrays or [0]
     ):
         raise Error("concatenate takes a list of one or more arrays, each with an axis")
-    if not hasattr(axis, "__index__"):
-        raise Error(f"axis cannot be {axis!r:.40}; give -1 for the last")
+    axis = axis_number(axis)
     if not _is_traced(*arrays):
         return eager.concatenate(arrays, axis)
     for outsider in (x for x in arrays if not _is_traced(x)):

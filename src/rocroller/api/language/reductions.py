@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,6 +18,7 @@ from rocroller.api.language.terms import (
     Term,
     users_line,
 )
+from rocroller.api.specs import axis_number
 from rocroller.command import Node, node
 from rocroller.dtypes import bool_, i32, i64, u32
 from rocroller.errors import Error
@@ -75,7 +75,7 @@ def reduce(op: str, x: Term, axis: Any, keepdims: bool) -> Term:
 
 def _check_axis(axis: Any, rank: int) -> None:
     axes = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    if not rank or [operator.index(each) for each in axes] not in ([-1], [rank - 1]):
+    if not rank or list(map(axis_number, axes)) not in ([-1], [rank - 1]):
         raise Error("a kernel reduces along the last axis only; give axis=-1, after any transpose")
 
 

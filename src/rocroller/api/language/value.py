@@ -252,7 +252,9 @@ class Value:
 
     def _reduction(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
         axes = () if axis is None and not more else (axis,)
-        return self._method(name)(*axes, *more, **options, **{"keepdims": True} if keepdims else {})
+        if keepdims is not False:
+            options = options | {"keepdims": keepdims}
+        return self._method(name)(*axes, *more, **options)
 
     def _extreme(self, name: str, axis: Any, more: Any, keepdims: bool, options: Any) -> Any:
         is_pair_of_arrays = isinstance(axis, Value) and not axis._held.formula

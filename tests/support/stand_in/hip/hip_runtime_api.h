@@ -15,6 +15,7 @@ typedef enum {
     hipErrorStreamCaptureUnsupported = 900,
 } hipError_t;
 typedef enum { hipDeviceAttributeMultiprocessorCount = 63 } hipDeviceAttribute_t;
+typedef enum { hipMemcpyHostToDevice = 1, hipMemcpyDeviceToHost = 2 } hipMemcpyKind;
 typedef struct ihipModule_t* hipModule_t;
 typedef struct ihipModuleSymbol_t* hipFunction_t;
 typedef struct ihipStream_t* hipStream_t;
@@ -26,6 +27,9 @@ typedef struct ihipStream_t* hipStream_t;
 hipError_t hipGetDevice(int* device);
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device);
 hipError_t hipMalloc(void** address, size_t size);
+hipError_t hipMemsetAsync(void* to, int value, size_t size, hipStream_t stream);
+hipError_t hipMemcpyWithStream(void* to, const void* from, size_t size, hipMemcpyKind kind,
+                               hipStream_t stream);
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image);
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name);
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsigned grid_y,
