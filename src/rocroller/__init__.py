@@ -49,10 +49,10 @@ from rocroller.api.language.functions import (
 from rocroller.api.language.value import Value
 from rocroller.api.precompiling import precompile
 from rocroller.api.quantize import quantize
-from rocroller.api.repacking import convert_fp8, shuffle
+from rocroller.api.quantizing.repacking import convert_fp8, shuffle
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import spec
-from rocroller.api.wrapping import scaled
 from rocroller.command import Command
 from rocroller.dtypes import (
     DType,

@@ -9,9 +9,9 @@ import numpy as np
 
 from rocroller.api.blocks import Shares
 from rocroller.api.language.terms import Cut
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import Scaled
 from rocroller.api.specs import is_array, is_number, swapped, view_of
-from rocroller.api.wrapping import scaled
 from rocroller.command import Blocking
 from rocroller.errors import Error
 from rocroller.runtime import View, arrays

@@ -9,10 +9,10 @@ from rocroller import runtime, trace
 from rocroller.api.arguments import Argument, Array, parts_of
 from rocroller.api.attention.to_attention import ToAttention
 from rocroller.api.binding import Binding
+from rocroller.api.commands.to_command import ToCommand
 from rocroller.api.kernel import output_parts
 from rocroller.api.language import tracing
 from rocroller.api.signature import Signature
-from rocroller.api.to_command import ToCommand
 from rocroller.command import AnyCommand
 from rocroller.command.tensor import ALIGNMENTS
 from rocroller.errors import Error

@@ -6,16 +6,23 @@ import functools
 from typing import Any
 
 from rocroller import dtypes
-from rocroller.api import autograd, bands, quantize_numpy, schemes
+from rocroller.api import autograd, bands
 from rocroller.api.dispatch import Dispatcher
 from rocroller.api.kernel import as_tuple, call_with_a_stream_or_workspace
 from rocroller.api.language.quantized import quantized
 from rocroller.api.language.value import Value
 from rocroller.api.problem import Problem, state
+from rocroller.api.quantizing import quantize_numpy, schemes
+from rocroller.api.quantizing.schemes import Scheme
+from rocroller.api.quantizing.stored_arrays import (
+    array_view,
+    elements_of,
+    like,
+    stored_like,
+    to_numpy,
+)
 from rocroller.api.scaled import Scaled
-from rocroller.api.schemes import Scheme
 from rocroller.api.specs import axis_number
-from rocroller.api.stored_arrays import array_view, elements_of, like, stored_like, to_numpy
 from rocroller.dtypes import bf16, f16, f32, fp4
 from rocroller.errors import Error
 from rocroller.runtime import arrays

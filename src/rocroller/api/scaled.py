@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from rocroller import dtypes
-from rocroller.api import autograd, blocks, scaled_subscripts
+from rocroller.api import autograd, blocks
 from rocroller.api.blocks import Block, Shares
-from rocroller.api.specs import is_array, is_number, subscripted, swapped
-from rocroller.api.stored_arrays import (
+from rocroller.api.quantizing import scaled_subscripts
+from rocroller.api.quantizing.stored_arrays import (
     cropped,
     holds_e8m0,
     like,
@@ -22,6 +22,7 @@ from rocroller.api.stored_arrays import (
     to_numpy,
     view_as,
 )
+from rocroller.api.specs import is_array, is_number, subscripted, swapped
 from rocroller.command import SHUFFLED_SCALES, Blocking, storage
 from rocroller.command.product import MX_BLOCK, MX_TYPES
 from rocroller.dtypes import E8M0_BIAS, DType

@@ -14,11 +14,11 @@ import torch
 
 from rocroller.api import autograd
 from rocroller.api.dispatch import Dispatcher
+from rocroller.api.quantizing.stored_arrays import elements_of
 from rocroller.api.results import ScaledResult
 from rocroller.api.scaled import Scaled
 from rocroller.api.signature import Dim, Signature
 from rocroller.api.specs import spec
-from rocroller.api.stored_arrays import elements_of
 from rocroller.api.variant import Variant
 from rocroller.command import AnyCommand, Node
 from rocroller.dtypes import DType

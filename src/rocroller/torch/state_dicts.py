@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import PARTS, Scaled
 from rocroller.api.specs import is_number
-from rocroller.api.wrapping import scaled
 from rocroller.errors import Error
 from rocroller.formats import Format, malformed
 

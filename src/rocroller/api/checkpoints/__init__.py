@@ -9,7 +9,7 @@ from rocroller.api import autograd
 from rocroller.api.checkpoints import compressed_tensors, floats, integers
 from rocroller.api.checkpoints.config import Config, config_of, refuse_format
 from rocroller.api.checkpoints.layer import Layer
-from rocroller.api.repacking import convert_fp8
+from rocroller.api.quantizing.repacking import convert_fp8
 from rocroller.api.scaled import Scaled
 from rocroller.dtypes import bf8, fp8
 from rocroller.runtime import arrays

@@ -8,8 +8,8 @@ from rocroller.api.checkpoints import blocks, repack
 from rocroller.api.checkpoints.blocks import FLOAT_SCALES, INDEX_TYPES
 from rocroller.api.checkpoints.config import Config
 from rocroller.api.checkpoints.layer import Layer
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import Scaled
-from rocroller.api.wrapping import scaled
 from rocroller.command import SCALE_BLOCK
 from rocroller.dtypes import FP8_TYPES, DType, e8m0, fp4, fp8, i8, i32, u8
 from rocroller.errors import Error

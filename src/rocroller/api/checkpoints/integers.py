@@ -11,8 +11,8 @@ from rocroller.api.checkpoints import blocks, repack
 from rocroller.api.checkpoints.blocks import FLOAT_SCALES, INDEX_TYPES
 from rocroller.api.checkpoints.config import Config
 from rocroller.api.checkpoints.layer import Layer
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import Scaled
-from rocroller.api.wrapping import scaled
 from rocroller.dtypes import i4, i8, i32, u4, u8
 from rocroller.errors import Error
 from rocroller.expr import ceil_div

@@ -6,12 +6,12 @@ import operator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from rocroller.api import schemes
 from rocroller.api.language import operations, reductions, slices
 from rocroller.api.language.promotion import known_to_numpy
 from rocroller.api.language.terms import RowBlocks, Term, users_line
 from rocroller.api.language.value import Size, Value
-from rocroller.api.schemes import Scheme
+from rocroller.api.quantizing import schemes
+from rocroller.api.quantizing.schemes import Scheme
 from rocroller.command import Node, node, quantizing
 from rocroller.dtypes import DType, f32
 from rocroller.errors import Error

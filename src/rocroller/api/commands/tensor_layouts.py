@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from rocroller.api.grouping import Placed
+from rocroller.api.commands.grouping import Placed
 from rocroller.api.language.frames import Frame
 from rocroller.api.language.terms import K
 from rocroller.api.signature import Extents, Signature

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rocroller.api import blocks, schemes
-from rocroller.api.schemes import Scheme
+from rocroller.api import blocks
+from rocroller.api.quantizing import schemes
+from rocroller.api.quantizing.schemes import Scheme
 from rocroller.command.codes import largest
 from rocroller.command.quantizing import LEAST_PEAK, top_exponent
 from rocroller.command.reference import cast

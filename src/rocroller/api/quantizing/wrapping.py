@@ -10,14 +10,14 @@ import numpy as np
 from rocroller import dtypes
 from rocroller.api import autograd, blocks
 from rocroller.api.blocks import Block
-from rocroller.api.scaled import SHUFFLED, Scaled
-from rocroller.api.specs import is_array, is_number, subscripted, whole_numbers
-from rocroller.api.stored_arrays import (
+from rocroller.api.quantizing.stored_arrays import (
     array_view,
     elements_of,
     holds_e8m0,
     view_as,
 )
+from rocroller.api.scaled import SHUFFLED, Scaled
+from rocroller.api.specs import is_array, is_number, subscripted, whole_numbers
 from rocroller.command import storage
 from rocroller.command.product import MX_BLOCK, WEIGHT_TYPES
 from rocroller.dtypes import u8

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rocroller.api import row_groups, scale_places
 from rocroller.api.arguments import Argument, Array, cut_view
 from rocroller.api.blocks import WHOLE_DEPTH
-from rocroller.api.grouping import Grouping, Placed, Places
+from rocroller.api.commands import row_groups, scale_places
+from rocroller.api.commands.grouping import Grouping, Placed, Places
 from rocroller.api.language.frames import Shape
 from rocroller.api.language.terms import GROUP, SOURCE_ROW, K, Placement
 from rocroller.api.language.tracing import Traced

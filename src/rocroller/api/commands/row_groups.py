@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocroller.api import scale_places
 from rocroller.api.arguments import Argument, cut_view
+from rocroller.api.commands import scale_places
 from rocroller.api.language.terms import GROUP, NO_ROW_SLICES, SOURCE_ROW, Placement
 from rocroller.api.signature import Dim
 from rocroller.command import Groups, Node, node

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rocroller.api import scale_places
 from rocroller.api.arguments import Array, gathered_view
-from rocroller.api.arrangement import Arrangement
+from rocroller.api.commands import scale_places
+from rocroller.api.commands.arrangement import Arrangement
+from rocroller.api.commands.tensor_layouts import TensorLayouts
 from rocroller.api.language.numbers import names_of
 from rocroller.api.language.terms import GROUP, SOURCE_ROW, K, Placement
 from rocroller.api.language.tracing import identifier, unused_name
 from rocroller.api.signature import SECOND_K, Use
-from rocroller.api.tensor_layouts import TensorLayouts
 from rocroller.command import Node, Operand, Scalar, Tensor, node
 from rocroller.command.tensor import AXES, GATHERED_ROWS, TABLE, axis_of
 from rocroller.dtypes import DType, e8m0, f32

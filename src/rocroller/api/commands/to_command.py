@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocroller.api import row_groups
 from rocroller.api.arguments import Argument, cut_view
-from rocroller.api.arrangement import Arrangement
-from rocroller.api.grouping import Placed
+from rocroller.api.commands import row_groups
+from rocroller.api.commands.arrangement import Arrangement
+from rocroller.api.commands.grouping import Placed
+from rocroller.api.commands.inputs import Inputs
+from rocroller.api.commands.tensor_layouts import TensorLayouts
 from rocroller.api.host_part import HostPart, kind_of
-from rocroller.api.inputs import Inputs
 from rocroller.api.language.terms import K, Placement, RowBlocks, Rows
 from rocroller.api.language.tracing import Traced
 from rocroller.api.signature import SECOND_K, Signature, Use
-from rocroller.api.tensor_layouts import TensorLayouts
 from rocroller.command import Command, Groups, Node, Scalar, Tensor, node
 from rocroller.command.expand import random_bits
 from rocroller.dtypes import DType, f32, i32, u32

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from rocroller.api import autograd, blocks
+from rocroller.api.quantizing.stored_arrays import like, padded, stored_like, to_numpy
+from rocroller.api.quantizing.wrapping import scaled
 from rocroller.api.scaled import SHUFFLED, Scaled
 from rocroller.api.specs import Spec, is_array, spec, view_of
-from rocroller.api.stored_arrays import like, padded, stored_like, to_numpy
-from rocroller.api.wrapping import scaled
 from rocroller.command import storage
 from rocroller.command.reference import cast
 from rocroller.dtypes import FP8_TYPES, DType, bf8, bf16, f32, fp8, u8

@@ -1,0 +1,1 @@
+"""From a traced function and its examples to a Command, and its Signature."""

@@ -1,0 +1,1 @@
+"""What makes a Scaled, and reads the arrays that it is stored in."""
