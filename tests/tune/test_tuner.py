@@ -203,3 +203,4 @@ def test_each_line_says_whether_the_model_is_calibrated_for_its_types():
     Path("shapes.csv").write_text("M,N,K,dtype\n32,32,32,bf16\n32,32,32,float")
     first, second, _ = run("tune shapes.csv --arch=gfx942 --budget 1 -j 1").out.splitlines()
     assert "us (modelled)," in first and "us (modelled, uncalibrated)," in second
+    assert [entry.is_uncalibrated for entry in tuning_table.in_use().values()] == [False, True]

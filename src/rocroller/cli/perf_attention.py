@@ -36,7 +36,8 @@ def attention(generate: bool, check: bool, path: str | None, **flags: str | None
     if not generate:
         result |= case.timed(shape, kernel)
         microseconds = statistics.median(result["kernelExecute"]) / 1e3
-        click.echo(f"{microseconds:,.1f} us ({result.get('timing', 'measured')})")
+        caveat = "" if result.get("calibrated", True) else ", uncalibrated"
+        click.echo(f"{microseconds:,.1f} us ({result.get('timing', 'measured')}{caveat})")
     if check and not generate:
         verdict = case.verdict(shape, kernel)
         result |= {"correct": verdict.correct, "rnorm": verdict.rnorm}

@@ -180,9 +180,9 @@ def _leave_out(origin: str, error: Error) -> None:
 
 
 def _line(search: Search, found: Found) -> str:
-    solution, microseconds, timing = found.entry
+    solution, microseconds, timing, is_uncalibrated = found.entry
     gain = found.chooser_microseconds / microseconds
-    caveat = ", uncalibrated" if found.is_uncalibrated else ""
+    caveat = ", uncalibrated" if is_uncalibrated else ""
     has_epilogue = isinstance(search.shape, Gemm) and search.shape.epilogue.labels
     without = " without its epilogue" if has_epilogue else ""
     return (

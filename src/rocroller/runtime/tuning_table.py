@@ -52,6 +52,7 @@ class Entry(NamedTuple):
     solution: Solution
     microseconds: float
     timing: str  # "measured" or "modelled"
+    is_uncalibrated: bool = False  # the model was never fitted to this chip or these types
 
 
 class TuningTable(Mapping[Key, Entry]):
@@ -156,10 +157,12 @@ def dumps(table: Mapping[Key, Entry]) -> str:
 
 def as_row(key: Key, entry: Entry) -> Row:
     """With only the fields of the Solution that are set."""
-    solution, microseconds, timing = entry
+    solution = entry.solution
     fields = solution.to_dict()
     chosen = {name: fields[name] for name in ("tile", "waves", *solution.changed())}
-    return {**key._asdict(), "microseconds": microseconds, "timing": timing, "solution": chosen}
+    time = {"microseconds": entry.microseconds, "timing": entry.timing}
+    caveat = {"calibrated": False} if entry.is_uncalibrated else {}
+    return {**key._asdict(), **time, **caveat, "solution": chosen}
 
 
 @lru_cache(4)
@@ -173,7 +176,8 @@ def _entry(data: Row) -> tuple[Key, Entry]:
     if odd := [word for word in words if not re.fullmatch(r"[a-z0-9_, ]+", word)]:
         raise Error(f"{odd[0]!r:.40} is not a name that the tuner writes; tune that shape again")
     key = Key._make([*words[:-1], *(int(data[name]) for name in sizes)])
-    return key, Entry(Solution.from_dict(data["solution"]), float(data["microseconds"]), words[-1])
+    solution, microseconds = Solution.from_dict(data["solution"]), float(data["microseconds"])
+    return key, Entry(solution, microseconds, words[-1], data.get("calibrated") is False)
 
 
 def _attention_key(command: Attention, chip: str, sizes: Mapping[str, int]) -> Key:

@@ -22,7 +22,6 @@ class Found(NamedTuple):
     entry: Entry
     chooser_microseconds: float
     tried: int
-    is_uncalibrated: bool
 
 
 class Search:
@@ -61,9 +60,9 @@ class Search:
         winner = self._first_correct(sorted(times, key=times.__getitem__))
         job = Job(self.shape, winner)
         is_uncalibrated = not (self._gpu or pool.submit(workers.is_calibrated, job).result())
-        entry = Entry(winner, round(times[winner], 3), self.timing)
+        entry = Entry(winner, round(times[winner], 3), self.timing, is_uncalibrated)
         store.finish(self.key, entry)
-        return Found(entry, times.get(self._chosen, math.inf), len(times), is_uncalibrated)
+        return Found(entry, times.get(self._chosen, math.inf), len(times))
 
     def _try(self, solutions: Iterable[Solution], budget: int) -> bool:
         """Whether any was new."""

@@ -40,7 +40,8 @@ def timed(shape: AttentionShape, kernel: Generated) -> dict[str, Any]:
     estimate = emulator.estimate(
         kernel.code_object, its.grid, its.block, its.args, its.name, its.dynamic_lds
     )
-    return {"kernelExecute": [round(estimate.microseconds * 1e3)], "timing": "modelled"}
+    how = {"timing": "modelled", "calibrated": estimate.calibrated}
+    return {"kernelExecute": [round(estimate.microseconds * 1e3)], **how}
 
 
 def verdict(shape: AttentionShape, kernel: Generated) -> Verdict:
