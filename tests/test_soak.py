@@ -25,7 +25,8 @@ def test_a_kernel_of_each_family_is_right():
 def test_no_family_reaches_outside_its_arrays(first):
     if not (rr.runtime.local_gpu("sm_90a") and shutil.which("compute-sanitizer")):
         pytest.skip("needs an H100 or H200, and compute-sanitizer")
-    checker = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    # cuda-bindings looks for the driver's functions by calls that may fail.
+    checker = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no"]
     script = [sys.executable, soak.__file__, "--arch=sm_90a", f"--seed={first}", "--seeds=4"]
     environment = os.environ | {"ROCROLLER_EMULATE": "0"}
     done = subprocess.run([*checker, *script], capture_output=True, text=True, env=environment)

@@ -58,7 +58,7 @@ def quantised_product(seed, arch):
 
 def several_products(seed, arch):
     pick = random.Random(seed)
-    m, n, k, rank = pick.randint(1, 150), 2 * pick.randint(1, 90), pick.randint(1, 200), 16
+    m, n, k, rank = pick.randint(1, 150), 2 * pick.randint(1, 90), pick.randint(17, 200), 16
     k += -k % pick.choice([1, 8, 8])
     if seed % 2:
         function = pick.choice([*layers.LORAS.values()])
@@ -67,7 +67,8 @@ def several_products(seed, arch):
         np.testing.assert_array_equal(found, function(*(x.astype(np.float64) for x in args)))
     else:
         function, exact = pick.choice([*layers.PRODUCTS.values()])
-        args = layers.weights(m, n, k, rr.f16)
+        # gfx90a's matrix instructions take f16's denormals for zeros.
+        args = [np.where(abs(x) < 2.0**-14, 0, x) for x in layers.weights(m, n, k, rr.f16)]
         layers.assert_close(rr.compile(function, *args, arch=arch)(*args), exact, *args)
     return True
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from rocroller.contract import COUNTER_BYTES, Contract
 from rocroller.errors import Error
+from rocroller.expr import ceil_div
 
 Dim3: TypeAlias = tuple[int, int, int]
 Start: TypeAlias = Callable[[int], None]  # queues a prepared launch on the stream with this handle
@@ -121,11 +122,14 @@ class Gpu(ABC):
         return memory.address
 
 
+_PIECE = 16  # bytes. NVIDIA's memory checker takes a copy of a part of one for a read of it all
+
+
 class Memory:
     """Device memory that is freed with this object."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
-        self.size, self.address = size, gpu.allocate(max(size, 1))
+        self.size, self.address = size, gpu.allocate(ceil_div(max(size, 1), _PIECE) * _PIECE)
         weakref.finalize(self, gpu.free, self.address).atexit = False  # type: ignore[misc]
 
 
