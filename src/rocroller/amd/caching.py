@@ -24,7 +24,6 @@ class CacheControls(NamedTuple):
     coherent_load: CacheControl
     coherent_store: CacheControl
     nontemporal_load: CacheControl
-    await_stores: str
 
     def load(self, caching: Caching) -> CacheControl:
         special = {"coherent": self.coherent_load, "nontemporal": self.nontemporal_load}
@@ -36,12 +35,10 @@ class CacheControls(NamedTuple):
 
 _GLC, _SC1 = CacheControl("glc", 1), CacheControl("sc1", 16)
 _DEVICE = CacheControl("scope:SCOPE_DEV", 16)
-_CDNA1 = CacheControls(_GLC, _PLAIN, CacheControl("glc slc", 3), "s_waitcnt vmcnt(0)")
-_CDNA3 = CacheControls(_SC1, _SC1, CacheControl("nt", 2), _CDNA1.await_stores)
-_RDNA1 = CacheControls(
-    CacheControl("glc dlc", 5), _PLAIN, CacheControl("slc", 2), "s_waitcnt_vscnt null, 0"
-)
-_GFX12 = CacheControls(_DEVICE, _DEVICE, CacheControl("th:TH_LOAD_NT", 1), "s_wait_storecnt 0")
+_CDNA1 = CacheControls(_GLC, _PLAIN, CacheControl("glc slc", 3))
+_CDNA3 = CacheControls(_SC1, _SC1, CacheControl("nt", 2))
+_RDNA1 = CacheControls(CacheControl("glc dlc", 5), _PLAIN, CacheControl("slc", 2))
+_GFX12 = CacheControls(_DEVICE, _DEVICE, CacheControl("th:TH_LOAD_NT", 1))
 
 CACHE_CONTROLS = {
     "cdna1": _CDNA1,
@@ -50,7 +47,7 @@ CACHE_CONTROLS = {
     "cdna4": _CDNA3,
     "rdna1": _RDNA1,
     "rdna2": _RDNA1,
-    "rdna3": CacheControls(_GLC, _PLAIN, CacheControl("slc dlc", 6), _RDNA1.await_stores),
+    "rdna3": CacheControls(_GLC, _PLAIN, CacheControl("slc dlc", 6)),
     "rdna4": _GFX12,
     "gfx125x": _GFX12,
 }

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from rocroller.amd.addressing import Addressing
 from rocroller.amd.global_loads import GlobalLoads, TileRequest
-from rocroller.amd.wave import Buffer, Registers, TileShape, Value
+from rocroller.amd.wave import Buffer, Registers, Value
 from rocroller.contract import Predicate
 from rocroller.expr import Int, ceil_div, less, maximum, select
 
@@ -65,9 +65,13 @@ class TensorLoads(GlobalLoads):
         return self._wave.index * self._operand.wave_lines
 
     def _shape(self, lines: Int, bits: Int) -> Registers:
-        operand, own = self._operand, maximum(lines - self._first_line, 0)
-        whole = operand.line_bytes, operand.wave_lines, operand.padding
-        return self._wave.tile_shape(TileShape(*whole, self._stride, ceil_div(bits, 8), own))
+        """For elements of one byte, in a tensor that ends after so many lines of so many bits."""
+        operand = self._operand
+        bytes_inside, lines_inside = ceil_div(bits, 8), maximum(lines - self._first_line, 0)
+        extents = bytes_inside * 2**16, lines_inside * 2**16  # each fits 16 bits
+        tile = operand.line_bytes << 16, operand.wave_lines
+        padding = _padding_word(operand.line_bytes, operand.padding)
+        return self._wave.tile_shape((padding, *extents, *tile, self._stride, 0, 0))
 
     def _sliding(self, start: Value, size: Int) -> Buffer:
         wave = self._wave
@@ -75,3 +79,9 @@ class TensorLoads(GlobalLoads):
 
     def _window(self, exists: Int, more: Int) -> Int:
         return select(exists, 1, 0)
+
+
+def _padding_word(line_bytes: int, padding: int) -> int:
+    """The descriptor's first word, which has LDS skip `padding` bytes after each line."""
+    interval, amount = line_bytes.bit_length() - 4, padding // 4 - 1
+    return 1 << 20 | interval << 22 | amount << 25 if padding else 0

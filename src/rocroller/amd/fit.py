@@ -264,7 +264,7 @@ def _with_usable_path(
     is_narrow = tensor.align < 4 or (moves_elements_singly(window) and tensor.dtype.bits < 32)
     if is_straight and (is_narrow or line_bits % 32):
         reason = "loads that write LDS need rows of whole, aligned dwords"
-    elif is_straight and not target.direct_load_bytes and window.ragged == window.contiguous:
+    elif is_straight and not target.direct_load_bytes and moves_elements_singly(window):
         reason = "a group's rows start anywhere in a line"
     elif is_straight and not target.direct_load_bytes and window.gathered:
         reason = "only buffer loads gather rows"

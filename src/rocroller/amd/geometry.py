@@ -124,7 +124,7 @@ class Geometry:
 
     @property
     def lane_results(self) -> int:
-        return self.instruction.size**2 // self.target.wave_size
+        return self.instruction.lane_results(self.target.wave_size)
 
     @property
     def tile_instructions(self) -> int:
@@ -271,7 +271,7 @@ def deepest_phase(instruction: MatrixInstruction, target: Target, results: Any, 
 
     A sum is scaled at the end of each phase, so deeper phases take less arithmetic.
     """
-    accumulators = results * instruction.size**2 // target.wave_size
+    accumulators = results * instruction.lane_results(target.wave_size)
     words = instruction.k // lane_groups(instruction, target) * instruction.a.bits // 32
     return (MOST_PHASE_REGISTERS - accumulators) // (2 * reads * words)
 

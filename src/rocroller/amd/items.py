@@ -52,7 +52,7 @@ class PipelinedItems:
         self._deferred: DeferredStores | None = None
         self.workspace_bytes: Int = 0
         if self.work.shares_tiles:
-            self.workspace_bytes, counters_fit = self._sums.workspace(self.work)
+            self.workspace_bytes, counters_fit = self._sums.slots.workspace(self.work)
             machine.predicates.append(counters_fit)
 
     def lower(self) -> None:

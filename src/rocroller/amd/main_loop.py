@@ -10,6 +10,7 @@ from rocroller.amd.deferred_stores import DeferredStores
 from rocroller.amd.geometry import Geometry
 from rocroller.amd.multiply import Accumulators, ResultTile, WaveMultiplier
 from rocroller.amd.operand_steps import OperandSteps
+from rocroller.amd.ping_pong import one_turn_apart
 from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import FROM_MEMORY, Action, Step, Steps
 from rocroller.amd.wave import Wave
@@ -53,8 +54,8 @@ class MainLoop:
         wave, unroll = self._wave, self._plan.unroll
         wave.note("main loop")
         self._flush()
-        self._shift_turns(late=True)
-        with wave.loop(hot=True):
+        apart = one_turn_apart(wave, self._geometry.waves)
+        with apart if self._plan.solution.ping_pong else nullcontext(), wave.loop(hot=True):
             if steps.first_trip:
                 self._trip(steps.first_trip)
                 wave.repeat_from_here()
@@ -66,7 +67,6 @@ class MainLoop:
                 self._trip(steps.loop[number * length : (number + 1) * length])
                 if number:  # the first also makes the loop's invariants
                     wave.expect((wave.length - start) * (unroll - number - 1))
-        self._shift_turns(late=False)
 
     def _trip(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -99,13 +99,6 @@ class MainLoop:
     def _flush(self) -> None:
         for operand in self._operands.values():
             operand.loads.flush()
-
-    def _shift_turns(self, late: bool) -> None:
-        """In ping-pong, one more barrier puts half of the waves a turn behind, or back in step."""
-        if self._plan.solution.ping_pong:
-            half, wave = self._geometry.waves // 2, self._wave
-            with wave.when(less(half - 1, wave.index) if late else less(wave.index, half)):
-                wave.barrier([])
 
     def _next(self, done: int) -> None:
         self._wave.deadline(1 - 2 * self._geometry.instruction.cycles / self._geometry.tile_cycles)

@@ -19,7 +19,6 @@ from rocroller.amd.wave import Field, Registers, Wave, words_for
 from rocroller.compute.evaluate import Evaluator
 from rocroller.expr import Int
 from rocroller.program.work import Item
-from rocroller.target.record import BANK_REGISTERS
 
 T = TypeVar("T")
 SAMPLE = 64  # accesses of a step, after which the length of the rest is judged
@@ -42,7 +41,7 @@ def fill_place(buffering: Buffering, thread: Any, piece: int) -> tuple[Any, Any]
 def paced(wave: Wave, step: Step, things: Sequence[T]) -> Iterator[T]:
     """`things`, each falling due in its turn through the step's time."""
     (start, end), length = step.time or (0, 0), wave.length
-    burst = BURST if wave.target.vector_registers > BANK_REGISTERS else 1
+    burst = BURST if wave.target.has_vgpr_banks else 1
     for i, thing in enumerate(things):
         if i == SAMPLE:  # halved, as the first ones also make what the others share
             wave.expect((wave.length - length) * (len(things) - i) // (2 * i))

@@ -14,12 +14,11 @@ from rocroller.amd.geometry import ACCESS_BYTES, Geometry
 from rocroller.amd.main_loop import clear
 from rocroller.amd.multiply import Accumulators
 from rocroller.amd.packing import accumulate
+from rocroller.amd.slots import WaveSlots
 from rocroller.amd.steps import SCRATCH
-from rocroller.amd.wave import Buffer, Registers, Wave
+from rocroller.amd.wave import Registers, Wave
 from rocroller.compute.budget import MOST_LOADED_WORDS
-from rocroller.contract import COUNTER_BYTES, Predicate
 from rocroller.expr import Int, less
-from rocroller.program.work import WorkSchedule
 
 
 class WaveSums:
@@ -28,6 +27,7 @@ class WaveSums:
     def __init__(self, wave: Wave, geometry: Geometry, accumulators: Accumulators) -> None:
         self._wave, self._geometry, self._accumulators = wave, geometry, accumulators
         self._own = wave.index % geometry.storing_waves
+        self.slots = WaveSlots(wave, geometry.storing_waves, self._own, geometry.wave_result_bytes)
         words = ACCESS_BYTES // 4
         pieces = [
             its[i : i + words] for its in accumulators.values() for i in range(0, len(its), words)
@@ -57,29 +57,19 @@ class WaveSums:
             self._add_all(geometry.k_waves - 1, read)
             yield
 
-    def workspace(self, work: WorkSchedule) -> tuple[Int, Predicate]:
-        """Its size in bytes, and the limit that its counters set."""
-        waves = self._geometry.storing_waves
-        most = COUNTER_BYTES // (4 * waves)
-        fits = expr.at_most(work.counter_count, most)
-        size = COUNTER_BYTES + work.slot_count * (waves * self._geometry.wave_result_bytes)
-        return size, Predicate(fits, f"at most {most} tiles that are split along k")
-
     def store(self, slot: Int) -> None:
-        buffer = self._slot(slot, 1)
+        buffer = self.slots.buffer(slot)
         for piece, at in self._pieces:
             self._wave.store(piece, buffer, at, ACCESS_BYTES, coherent=True)
 
     def arrive(self, counter: Int, count: Int) -> Int:
-        own = counter * self._geometry.storing_waves + self._own
-        before = self._wave.arrive(self._wave.offset(self._wave.workspace(), own, 4), count)
-        return expr.equal(before + 1, count)
+        return self.slots.arrive(counter, count)
 
     def clear(self) -> None:
         clear(self._wave, self._accumulators)
 
     def add(self, slots: Sequence[tuple[Int, Int]]) -> None:
-        buffer = cache(lambda number: self._slot(*slots[number]))
+        buffer = cache(lambda number: self.slots.buffer(*slots[number]))
 
         def load(into: Registers, part: int, at: Int) -> None:
             self._wave.load(into, buffer(part), at, ACCESS_BYTES, "coherent")
@@ -99,9 +89,3 @@ class WaveSums:
                     fetched.append((piece, addend))
             for piece, addend in fetched:
                 accumulate(wave, self._geometry.dots.dtype, piece, addend)
-
-    def _slot(self, slot: Int, exists: Int) -> Buffer:
-        wave, size = self._wave, self._geometry.wave_result_bytes
-        start = wave.offset(wave.workspace(), 1, COUNTER_BYTES)
-        index = slot * self._geometry.storing_waves + self._own
-        return wave.buffer(wave.offset(start, index, size), expr.select(exists, size, 0))

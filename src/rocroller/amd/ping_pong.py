@@ -8,10 +8,14 @@ Those around the last phase's products hand over both the buffer just read and t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rocroller.amd.plan import AmdPlan
 from rocroller.amd.steps import INTO_LDS, Action, Interval, Step, Steps
+from rocroller.amd.wave import Wave
+from rocroller.expr import less
 
 
 def take_turns(steps: Steps, plan: AmdPlan) -> Steps:
@@ -32,6 +36,17 @@ def take_turns(steps: Steps, plan: AmdPlan) -> Steps:
             loop.append(step)
     times = (Interval(i / len(loop), (i + 1) / len(loop)) for i in range(len(loop)))
     return replace(steps, loop=tuple(replace(step, time=next(times)) for step in loop))
+
+
+@contextmanager
+def one_turn_apart(wave: Wave, waves: int) -> Iterator[None]:
+    """One more barrier puts half of the waves a turn behind, and another brings them in step."""
+    half = waves // 2
+    with wave.when(less(half - 1, wave.index)):
+        wave.barrier([])
+    yield
+    with wave.when(less(wave.index, half)):
+        wave.barrier([])
 
 
 def _memory_work(loop: tuple[Step, ...], plan: AmdPlan) -> tuple[list[Step], list[Step]]:

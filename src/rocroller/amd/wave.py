@@ -47,25 +47,6 @@ class Field(NamedTuple):
     byte: int
 
 
-class TileShape(NamedTuple):
-    """What a tensor load moves: `lines` of `line_bytes`, each followed in LDS by `padding`."""
-
-    line_bytes: int
-    lines: int
-    padding: int
-    stride: Int
-    bytes_inside: Int  # of a line, before the tensor ends
-    lines_inside: Int
-
-    @property
-    def words(self) -> tuple[Int, ...]:
-        """The descriptor's second group, for elements of one byte. Each extent fits 16 bits."""
-        interval, amount = self.line_bytes.bit_length() - 4, self.padding // 4 - 1
-        padding = 1 << 20 | interval << 22 | amount << 25 if self.padding else 0
-        extents = self.bytes_inside * 2**16, self.lines_inside * 2**16
-        return padding, *extents, self.line_bytes << 16, self.lines, self.stride, 0, 0
-
-
 Value = Registers | int  # of a wide type; an int is a constant's bit pattern
 
 
@@ -173,9 +154,12 @@ class Wave(ABC):
 
     # Integers and addresses
 
-    @abstractmethod
     def materialize(self, value: Int) -> Int:
         """`value` as it is now, kept for as long as it is used. It is taken not to be negative."""
+        if isinstance(value, int):
+            return value
+        # Whatever is held is an index or a count, however loose its computed bounds are.
+        return expr.symbol(self.value(value), min(value.high, expr.INDEX_MAX), max(value.low, 0))
 
     @abstractmethod
     def variable(self, initial: Int) -> Int:
@@ -283,7 +267,8 @@ class Wave(ABC):
     def tile_source(self, pointer: Value, exists: Int) -> Buffer: ...
 
     @abstractmethod
-    def tile_shape(self, shape: TileShape) -> Registers: ...
+    def tile_shape(self, words: Sequence[Int]) -> Registers:
+        """The second group of a tensor load's descriptor."""
 
     @abstractmethod
     def tensor_load(

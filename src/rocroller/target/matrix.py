@@ -63,6 +63,10 @@ class MatrixInstruction:
         )
         return replace(self, scaled=scaled, modifiers=" ".join((self.modifiers, *formats)))
 
+    def lane_results(self, wave_size: int) -> int:
+        """The elements of D that each lane holds."""
+        return self.size**2 // wave_size
+
     def row_of_a(self, lane: Any) -> Any:
         """The one that a lane holds."""
         if self.is_vector:

@@ -71,6 +71,11 @@ class Target:
     def has_matrix_unit(self) -> bool:
         return not self.is_amd or any(not row.is_vector for row in self.instructions)
 
+    @property
+    def has_vgpr_banks(self) -> bool:
+        """Whether a wave has more VGPRs than an instruction can name."""
+        return self.vector_registers > BANK_REGISTERS
+
     def multiplies(self, dtype: DType) -> bool:
         """Whether one of its `instructions` takes operands of this type."""
         return any(row.a is dtype for row in self.instructions)

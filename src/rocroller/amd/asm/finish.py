@@ -92,7 +92,7 @@ def _allocated(code: list[Inst], target: Target) -> tuple[list[Inst], Allocation
     """Each form of the code holds fewer SGPRs than the one before, and is a little slower."""
     for form in (loaded_at_start, list, near_their_uses):
         formed = form(code)
-        allocation = allocate(formed, target.vector_registers > BANK_REGISTERS)
+        allocation = allocate(formed, target.has_vgpr_banks)
         if allocation.used["s"] <= target.scalar_registers:
             break
     return formed, allocation

@@ -41,6 +41,11 @@ class Isa:
     wide_descriptors: bool = False  # whether a buffer's address has 57 bits
     transposing_read: str = "ds_read_b{width}_tr_b{element}"  # each in bits
     aligns_tuples: bool = False  # of VGPRs, to even registers
+    counts_vector_states: bool = False  # if so, no other instruction fills a hazard's gap
+
+    def wait_for_all(self, kind: Kind) -> str:
+        """The instruction that waits until none of a kind is unfinished."""
+        return next(each.wait for each in self.counters if kind in each.kinds).format(0)
 
 
 _LOADS = frozenset({Kind.LOAD, Kind.LOAD_TO_LDS, Kind.ATOMIC})
@@ -110,6 +115,7 @@ _GFX125X = replace(
     wide_descriptors=True,
     transposing_read="ds_load_tr{element}_b{width}",
     aligns_tuples=True,
+    counts_vector_states=True,
 )
 
 FAMILIES = {

@@ -49,7 +49,7 @@ class ChainGeometry:
 
     @property
     def result_words(self) -> int:
-        return self.instruction.size // self.groups
+        return self.instruction.lane_results(self.target.wave_size)
 
     @property
     def lane_k(self) -> int:

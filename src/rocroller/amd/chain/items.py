@@ -40,7 +40,7 @@ class ChainItems:
         self.workspace_bytes: Int = 0
         self._shared = SharedItems(wave, machine, plan, self.work)
         if self.work.shares_tiles:
-            self.workspace_bytes, counters_fit = self._shared.workspace()
+            self.workspace_bytes, counters_fit = self._shared.slots.workspace(self.work)
             machine.predicates.append(counters_fit)
 
     def lower(self) -> None:

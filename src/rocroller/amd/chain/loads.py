@@ -17,6 +17,7 @@ from rocroller.amd.chain.geometry import ELEMENT_BYTES
 from rocroller.amd.chain.tiles import PanelAccess, StreamTile
 from rocroller.amd.dequantise import Dequantiser
 from rocroller.amd.geometry import ACCESS_BYTES
+from rocroller.amd.packing import unpacked
 from rocroller.amd.wave import (
     OUT_OF_RANGE,
     Buffer,
@@ -98,9 +99,9 @@ class StreamLoads:
             first, *others = sources[position // slab]
             self._load(registers, first, position % slab, column)
             for source in others:  # each lane has zeros from all of them but one
-                more, words = wave.registers(len(registers)), _words(registers)
+                more, words = wave.registers(len(registers)), unpacked(u32, registers)
                 self._load(more, source, position % slab, column)
-                wave.compute("or", u32, words, _words(more), into=words)
+                wave.compute("or", u32, words, unpacked(u32, more), into=words)
 
     def lines(self, staged: Staged) -> Iterator[tuple[PanelAccess, Registers]]:
         """What a lane writes to LDS, in the dots' type."""
@@ -210,7 +211,3 @@ class StreamLoads:
         if source is dtype:
             return self._wave.gather(bytes_)
         return Dequantiser(self._wave).dequantised(bytes_, source, dtype, None, None)
-
-
-def _words(registers: Registers) -> list[Registers]:
-    return [registers[i] for i in range(len(registers))]

@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rocroller import expr
 from rocroller.amd.chain.plan import ChainPlan
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.amd.machine import WaveMachine
 from rocroller.amd.packing import packed, unpacked
-from rocroller.amd.wave import Buffer, Wave
+from rocroller.amd.slots import WaveSlots
+from rocroller.amd.wave import Wave
 from rocroller.compute.chain import ChainState
 from rocroller.compute.machine import Element
-from rocroller.contract import COUNTER_BYTES, Predicate
 from rocroller.dtypes import f32
 from rocroller.expr import Int, ceil_div, less
 from rocroller.program.values import axes_of
@@ -31,19 +30,12 @@ class SharedItems:
     def __init__(self, wave: Wave, machine: WaveMachine, plan: ChainPlan, work: WorkSchedule):
         self._wave, self._machine, self._work = wave, machine, work
         geometry, states = plan.geometry, plan.geometry.chain.loop.state
-        self._waves = geometry.waves
         # The accumulator comes first, so that its pieces are whole tuples of registers.
         self._order = sorted(range(len(states)), key=lambda i: -len(axes_of(states[i])))
         self._counts = [geometry.layout.held(axes_of(states[i])) for i in self._order]
         self._words = sum(self._counts)
-        self._slot_bytes = self._words * 4 * wave.target.wave_size
-
-    def workspace(self) -> tuple[Int, Predicate]:
-        """Its size in bytes, and the limit that its counters set."""
-        most = COUNTER_BYTES // (4 * self._waves)
-        fits = expr.at_most(self._work.counter_count, most)
-        size = COUNTER_BYTES + self._work.slot_count * (self._waves * self._slot_bytes)
-        return size, Predicate(fits, f"at most {most} tiles that are split along k")
+        size = self._words * 4 * wave.target.wave_size
+        self.slots = WaveSlots(wave, geometry.waves, wave.index, size)
 
     @contextmanager
     def with_whole(self, state: ChainState, tile: Int, part: Int, sharers: Int) -> Iterator[None]:
@@ -53,12 +45,11 @@ class SharedItems:
         with wave.section("share the tile"), wave.when(less(1, sharers)):
             first = wave.materialize(self._work.peers(tile)[0])
             own = [element for i in self._order for element in state.parts[i]]
-            buffer = self._slot(first + part, 1)
+            buffer = self.slots.buffer(first + part)
             for start, length, offset in self._pieces():
                 data = packed(wave, f32, own[start : start + length])
                 wave.store(data, buffer, offset, 4 * length, coherent=True)
-            counter = wave.offset(wave.workspace(), tile * self._waves + wave.index, 4)
-            is_last = expr.equal(wave.arrive(counter, sharers) + 1, sharers)
+            is_last = self.slots.arrive(tile, sharers)
             wave.assign(is_whole, is_last)
             with wave.when(is_last):
                 self._merge_all(state, first, sharers)
@@ -79,7 +70,7 @@ class SharedItems:
     def _loaded(self, slot: Int, exists: Int) -> list[list[Element]]:
         wave, elements = self._wave, []
         with wave.scope():
-            buffer = self._slot(slot, exists)
+            buffer = self.slots.buffer(slot, exists)
             for _, length, offset in self._pieces():
                 into = wave.registers(length)
                 wave.load(into, buffer, offset, 4 * length, "coherent")
@@ -95,9 +86,3 @@ class SharedItems:
         for start in range(0, self._words, _PIECE_WORDS):
             length = min(_PIECE_WORDS, self._words - start)
             yield start, length, 4 * (start * wave.target.wave_size + wave.lane * length)
-
-    def _slot(self, slot: Int, exists: Int) -> Buffer:
-        wave, size = self._wave, self._slot_bytes
-        start = wave.offset(wave.workspace(), 1, COUNTER_BYTES)
-        start = wave.offset(start, slot * self._waves + wave.index, size)
-        return wave.buffer(start, expr.select(exists, size, 0))

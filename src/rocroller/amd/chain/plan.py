@@ -119,16 +119,13 @@ def _instruction(chain: Chain, solution: Solution, target: Target) -> MatrixInst
     offered = candidates(ProductTypes(chain.dtype, chain.dtype, f32, is_scaled=False), target)
     if solution.instruction is None:
         rows = math.prod(span.extent for span in chain.rows) // solution.waves[0]
-        return max((x for x in offered[:2] if rows % x.size == 0), key=_size, default=offered[0])
+        filled = (each for each in offered[:2] if rows % each.size == 0)
+        return max(filled, key=lambda each: each.size, default=offered[0])
     for instruction in offered:
         if instruction.shape == solution.instruction:
             return instruction
     shapes = " or ".join(dict.fromkeys(str(each.shape) for each in offered))
     raise Error(f"{target.name} has no {solution.instruction} matrix instruction; use {shapes}")
-
-
-def _size(instruction: MatrixInstruction) -> int:
-    return instruction.size
 
 
 def _check_tile(geometry: ChainGeometry) -> None:

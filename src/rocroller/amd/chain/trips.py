@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from rocroller import expr
@@ -27,6 +28,7 @@ from rocroller.amd.chain.loads import SlabSource, Staged, StreamLoads
 from rocroller.amd.chain.plan import ChainPlan
 from rocroller.amd.chain.tiles import StreamTile
 from rocroller.amd.packing import as_factor, packed, unpacked
+from rocroller.amd.ping_pong import one_turn_apart
 from rocroller.amd.wave import Registers, Wave, bytes_of
 from rocroller.command import Node
 from rocroller.compute.chain import ChainState
@@ -125,16 +127,14 @@ class ChainLoop:
     def run(self) -> None:
         wave, chain, trips = self._wave, self._geometry.chain, self._trips
         turn = wave.variable(0)
-        self._stagger(late=True)
-        for link, stop in ((chain.edge, trips.edge), (chain.plain, trips.count)):
-            with wave.when(less(turn, stop)), wave.loop(hot=True):
-                now = wave.materialize(expr.maximum(turn, 0))
-                (self._ping_pong_trip if self._lag else self._plain_trip)(
-                    now, lifted(self._geometry, link)
-                )
-                wave.assign(turn, now + 1)
-                wave.leave_unless(less(turn, stop))
-        self._stagger(late=False)
+        trip = self._ping_pong_trip if self._lag else self._plain_trip
+        with one_turn_apart(wave, self._geometry.waves) if self._lag else nullcontext():
+            for link, stop in ((chain.edge, trips.edge), (chain.plain, trips.count)):
+                with wave.when(less(turn, stop)), wave.loop(hot=True):
+                    now = wave.materialize(expr.maximum(turn, 0))
+                    trip(now, lifted(self._geometry, link))
+                    wave.assign(turn, now + 1)
+                    wave.leave_unless(less(turn, stop))
         lower_again(wave, self._geometry, self._accumulators.values())
 
     def _barrier(self) -> None:
@@ -274,13 +274,6 @@ class ChainLoop:
         self._wave.deadline(1 - pace * (len(self._early) + 0.5), pace)
         for into, place in zip(self._early, self._plan.keys.fragments, strict=False):
             self._first.buffers.read(into, *place)
-
-    def _stagger(self, late: bool) -> None:
-        """One more barrier puts half of the waves a phase behind, or back in step."""
-        if self._lag:
-            half, wave = self._geometry.waves // 2, self._wave
-            with wave.when(less(half - 1, wave.index) if late else less(wave.index, half)):
-                wave.barrier([])
 
     def _fragment_registers(self) -> Registers:
         return self._wave.registers(self._geometry.run * ELEMENT_BYTES // 4, "fragment")

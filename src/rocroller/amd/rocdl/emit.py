@@ -1,4 +1,4 @@
-"""The wave-level operations, as text in the rocdl and llvm dialects.
+"""The Wave of the MLIR back end. To control and memory it adds the operations on data.
 
 LLVM then picks the instructions, their order, the registers, the waits and the wait states.
 """
@@ -6,45 +6,25 @@ LLVM then picks the instructions, their order, the registers, the waits and the 
 from __future__ import annotations
 
 import math
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal, cast
+from typing import Literal
 
-from rocroller import expr
-from rocroller.amd.caching import CACHE_CONTROLS, Caching
 from rocroller.amd.rocdl import lanes, matrix
-from rocroller.amd.rocdl.arithmetic import RocdlAlu
-from rocroller.amd.rocdl.function import STACK, Cells, Function, Words, vector
+from rocroller.amd.rocdl.control import parameter_type
+from rocroller.amd.rocdl.function import LDS, Cells, Words, vector
+from rocroller.amd.rocdl.memory import RocdlMemory
 from rocroller.amd.wave import (
-    ADDRESS_BITS,
-    NO_LDS_ADDRESS,
-    TILE_TYPE,
-    Buffer,
     Field,
     Registers,
-    TileShape,
     Value,
-    Wave,
     words_for,
 )
-from rocroller.contract import Argument, Contract
+from rocroller.contract import Contract
 from rocroller.dtypes import DType
-from rocroller.expr import Expr, Int
 from rocroller.target import MatrixInstruction, Target
 
-_GLOBAL, _LDS, _BUFFER = "!llvm.ptr<1>", "!llvm.ptr<3>", "!llvm.ptr<8>"
-_PARAMETER_TYPES = {"pointer": _GLOBAL, "u32": "i32"}
-# Scratch is the device's own memory. Without these promises LLVM makes a compare-and-swap loop.
-_COUNTING = 'syncscope("agent") monotonic {rocdl.no_fine_grained_memory, rocdl.no_remote_memory}'
-_LOADS_STAY_BEHIND = 'llvm.fence syncscope("wavefront") acquire'  # binds LLVM, and makes no code
 _UNIT_SCALE = 0  # with this for both scales LLVM takes the form without any
-_AWAIT_LOADS = "rocdl.s.waitcnt 3952"  # vmcnt(0), on the chips whose loads can write LDS
-_COPY_COUNTERS = {"async_loads": "asynccnt", "tensor_loads": "tensorcnt"}  # LLVM awaits neither
-_AFTER_WMMA = "\\n".join(["v_nop"] * 8)
-_GFX12 = ("rdna4", "gfx125x")
 _EXPANDED = {"div": 10, "sqrt": 10}  # about so many instructions each
 _LDS_ATTRIBUTES = "{addr_space = 3 : i32, alignment = 256}"
 _MODULE = """\
@@ -57,44 +37,14 @@ module attributes {{gpu.container_module}} {{
 """
 
 
-@dataclass(frozen=True)
-class _Buffer(Buffer):
-    address: str  # a stack slot that holds an i64
-    size: Cells
-
-
-class RocdlWave(Wave):
-    """Its `Registers` are `Words` or `Cells`, but a pointer is the name of an i64."""
-
+class RocdlWave(RocdlMemory):
     def __init__(self, target: Target, block: tuple[int, int, int]) -> None:
         super().__init__(target, block)
-        f = self._f = Function()
-        self._arithmetic = RocdlAlu(f, target.traits)
-        self._controls = CACHE_CONTROLS[target.family]
-        self._known: ChainMap[Expr, str] = ChainMap()
-        self._exits: list[str] = []
-        self._tops: list[str] = []
         self._operations = 0  # arithmetic and matrix instructions: only LLVM knows the rest
-        self._at_loop_top = False  # of a hot loop: nothing has read or filled LDS yet
-        self._top_barrier: int | None = None
-        flat = f.constant(0)
-        for axis, extent in reversed([*zip("xyz", block, strict=True)]):
-            if extent > 1:
-                outer = self._arithmetic.integer("mul", False, flat, f.constant(extent))
-                own = f.let(f"rocdl.workitem.id.{axis} : i32")
-                flat = self._arithmetic.integer("add", False, outer, own)
-        wave = self._arithmetic.integer("div", False, flat, f.constant(target.wave_size))
-        self._ids = {
-            "thread": flat,
-            "wave": f.let(f"rocdl.readfirstlane {wave} : i32"),
-            "workgroup": f.let("rocdl.workgroup.id.x : i32"),
-        }
 
     def module(self, contract: Contract, lds_bytes: int) -> str:
         threads, name = math.prod(self.block), contract.name
-        parameters = [
-            f"%arg_{a.name}: {_PARAMETER_TYPES.get(a.type, a.type)}" for a in contract.arguments
-        ]
+        parameters = [f"%arg_{a.name}: {parameter_type(a)}" for a in contract.arguments]
         attributes = [
             "gpu.kernel",
             "rocdl.kernel",
@@ -108,7 +58,7 @@ class RocdlWave(Wave):
         ]
         if lds_bytes:
             lds = f"@{name}.lds() {_LDS_ATTRIBUTES} : !llvm.array<{lds_bytes} x i8>"
-            address = f"  %lds = llvm.mlir.addressof @{name}.lds : {_LDS}"
+            address = f"  %lds = llvm.mlir.addressof @{name}.lds : {LDS}"
             lines = [f"llvm.mlir.global internal {lds}", *lines, address]
         body = "\n".join(f"    {line}" for line in (*lines, *self._f.text(), "}"))
         return _MODULE.format(name=name, arch=self.target.arch, body=body)
@@ -116,248 +66,6 @@ class RocdlWave(Wave):
     @property
     def length(self) -> int:
         return self._operations
-
-    def section(self, title: str) -> AbstractContextManager[None]:
-        self.note(f"---- {title}")
-        return self.scope()
-
-    def scope(self, closed: bool = True) -> AbstractContextManager[None]:
-        return self._scope() if closed else nullcontext()
-
-    @contextmanager
-    def loop(self, hot: bool = False) -> Iterator[None]:
-        top = self._f.label()
-        self._tops.append(top)
-        self._exits.append(self._f.label())
-        self._jump(top, top)
-        self._at_loop_top = hot
-        with self._scope():
-            yield
-        self._at_loop_top, self._top_barrier = False, None
-        self._jump(self._tops.pop(), self._exits.pop())
-        if hot and self.target.family == "gfx125x":
-            # Across several branches, LLVM may leave a WMMA's result too little time.
-            self._f.do(f'llvm.inline_asm has_side_effects "{_AFTER_WMMA}", "" : () -> ()')
-            self._f.do("rocdl.sched.barrier none")
-
-    def repeat_from_here(self) -> None:
-        top = self._tops[-1] = self._f.label()
-        self._jump(top, top)
-        self._at_loop_top, self._top_barrier = True, None
-
-    def leave_unless(self, test: Int) -> None:
-        self._continue_if(test, self._exits[-1])
-
-    @contextmanager
-    def when(self, test: Int) -> Iterator[None]:
-        end = self._f.label()
-        self._continue_if(test, end)
-        with self._scope():
-            yield
-        self._jump(end, end)
-
-    @contextmanager
-    def high_priority(self) -> Iterator[None]:
-        self._f.do("rocdl.s.setprio 1")
-        yield
-        self._f.do("rocdl.s.setprio 0")
-
-    def note(self, text: str) -> None:
-        self._f.do(f"// {text}")
-
-    def deadline(self, time: float, pace: float = 0) -> None:
-        """LLVM has its own scheduler."""
-
-    def barrier(self, regions: Sequence[Hashable]) -> None:
-        if self._at_loop_top and self._top_barrier is None:
-            # LLVM drops the barrier's own wait if no LDS write is under way on the first trip.
-            wait = "s_wait_dscnt 0" if self.target.family in _GFX12 else "s_waitcnt lgkmcnt(0)"
-            self._f.do(f'llvm.inline_asm has_side_effects "{wait}", "~{{memory}}" : () -> ()')
-            self._top_barrier = self._f.position()
-        for trait, counter in _COPY_COUNTERS.items():
-            if trait in self.target.traits:
-                self._f.do(f"rocdl.s.wait.{counter} 0")
-        self._f.do("rocdl.barrier")
-
-    def order_lanes(self) -> None:
-        self._f.do('llvm.fence syncscope("wavefront") acq_rel')
-        self._f.do("rocdl.wave.barrier")
-
-    def settle_lds(self) -> None:
-        self._f.do('llvm.fence syncscope("workgroup") release')
-
-    def materialize(self, value: Int) -> Int:
-        if isinstance(value, int):
-            return value
-        held = Words((self._index(value),))
-        return expr.symbol(held, min(value.high, expr.INDEX_MAX), max(value.low, 0))
-
-    def variable(self, initial: Int) -> Int:
-        variable = expr.symbol(self.registers(1), expr.INDEX_MAX, -expr.INDEX_MAX)
-        self.assign(variable, initial)
-        return variable
-
-    def assign(self, variable: Int, value: Int) -> None:
-        self._f.put(cast(Expr, variable).args[0], self._index(value), "i32")
-
-    def value(self, source: Int | Argument) -> Value:
-        if not isinstance(source, Argument):
-            return source if isinstance(source, int) else Words((self._index(source),))
-        name, type_ = f"%arg_{source.name}", _PARAMETER_TYPES.get(source.type, source.type)
-        if source.type == "pointer":
-            return self._f.cast("ptrtoint", name, type_, "i64")
-        return self._f.split(name, type_, source.size // 4)
-
-    def uniform(self, word: Registers) -> Int:
-        first_lane = self._f.let(f"rocdl.readfirstlane {self._f.fetch(word, 'i32')} : i32")
-        return expr.symbol(Words((first_lane,)), expr.INDEX_MAX, -expr.INDEX_MAX)
-
-    def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
-        f = self._f
-        step = f.fetch(Words((self._index(stride), self._index(stride_high))), "i64")
-        distance = f.let(f"llvm.mul {self._wide(index)}, {step} : i64")
-        return f.let(f"llvm.add {pointer}, {distance} : i64")
-
-    def buffer(self, pointer: Value, size: Int) -> Buffer:
-        buffer = _Buffer(self._f.slot("i64"), self.registers(1))
-        # LLVM computes some clamps in VGPRs, and would then wrap each access in a loop over lanes.
-        self._point(buffer, pointer, self._f.let(f"rocdl.readfirstlane {self._index(size)} : i32"))
-        return buffer
-
-    def advance(self, buffer: Buffer, step: Int, size: Int) -> None:
-        own = cast(_Buffer, buffer)
-        self._point(own, self.offset(self._address(own), 1, step), self._index(size))
-
-    def return_to(self, buffer: Buffer, home: Buffer, test: Int) -> None:
-        f, own = self._f, cast(_Buffer, buffer)
-        choices = f"{self._address(cast(_Buffer, home))}, {self._address(own)}"
-        address = f.let(f"llvm.select {self._holds(test)}, {choices} : i1, i64")
-        self._point(own, address, f.fetch(own.size, "i32"))
-
-    def registers(self, words: int, name: str = "") -> Cells:
-        return Cells(self._f.slot(f"!llvm.array<{words} x i32>"), range(words))
-
-    def load(
-        self, into: Registers, buffer: Buffer, offset: Int, width: int, caching: Caching = "plain"
-    ) -> None:
-        place = self._in_buffer(buffer, offset)
-        control = self._controls.load(caching).bits
-        value = self._f.let(f"rocdl.raw.ptr.buffer.load {place}, {control} : {_bytes(width)}")
-        self._receive(into, value, width)
-
-    def store(
-        self, data: Registers, buffer: Buffer, offset: Int, width: int, coherent: bool = False
-    ) -> None:
-        operands = f"{self._sent(data, width)}, {self._in_buffer(buffer, offset)}"
-        control = self._controls.store(coherent).bits
-        self._f.do(f"rocdl.raw.ptr.buffer.store {operands}, {control} : {_bytes(width)}")
-
-    def deferred_store(
-        self, data: Registers, buffer: Buffer, offset: Int, width: int
-    ) -> Callable[[], None]:
-        held = self.registers(len(data))
-        self.set(held, [data[i] for i in range(len(data))])
-        return partial(self.store, held, buffer, self.variable(offset), width)
-
-    def load_to_lds(
-        self,
-        address: Int,
-        buffer: Buffer,
-        offset: Int,
-        width: int,
-        region: Hashable,
-        caching: Caching = "plain",
-    ) -> None:
-        f, zero = self._f, self._f.constant(0)
-        # LLVM drops a barrier's wait for these loads if none is under way on the first trip.
-        # It does wait before any read, so only a barrier ahead of the reads is at risk.
-        if self._top_barrier is not None:
-            f.insert(self._top_barrier, _AWAIT_LOADS)
-        self._at_loop_top, self._top_barrier = False, None
-        places = f"{self._resource(buffer)}, {self._in_lds(address)}"
-        sizes = f"{f.constant(width)}, {self._index(offset)}, {zero}, {zero}"
-        f.do(
-            f"rocdl.raw.ptr.buffer.load.lds {places}, {sizes}, {self._controls.load(caching).bits}"
-        )
-
-    def async_source(self, pointer: Value, exists: Int) -> Buffer:
-        return self.buffer(pointer, exists)
-
-    def async_load(
-        self,
-        address: Int,
-        source: Buffer,
-        offset: Int,
-        width: int,
-        region: Hashable,
-        caching: Caching,
-    ) -> None:
-        f, own = self._f, cast(_Buffer, source)
-        in_lds = self._in_lds(expr.select(expr.symbol(own.size), address, NO_LDS_ADDRESS))
-        start = cast(str, self.offset(self._address(own), offset, 1))
-        places = f"{f.cast('inttoptr', start, 'i64', _GLOBAL)}, {in_lds}"
-        op, control = f"global.load.async.to.lds.b{8 * width}", self._controls.load(caching).bits
-        f.do(f"rocdl.{op} {places}, 0, {control} : {_GLOBAL}, {_LDS}")
-
-    def tile_source(self, pointer: Value, exists: Int) -> Buffer:
-        return self.buffer(pointer, exists)
-
-    def tile_shape(self, shape: TileShape) -> Registers:
-        return Words(tuple(map(self._index, shape.words)))
-
-    def tensor_load(
-        self, address: Int, source: Buffer, shape: Registers, region: Hashable, caching: Caching
-    ) -> None:
-        f, own, integer = self._f, cast(_Buffer, source), self._arithmetic.integer
-        low, high = f.split(self._address(own), "i64", 2).names
-        high = integer("and", False, high, f.constant(2 ** (ADDRESS_BITS - 32) - 1))
-        high = integer("or", False, high, f.constant(TILE_TYPE))
-        in_lds = f.cast("ptrtoint", self._in_lds(address), _LDS, "i32")
-        first = Words((f.fetch(own.size, "i32"), in_lds, low, high))
-        groups = [f.fetch(first, vector(4)), f.fetch(shape, vector(8))]
-        groups += [f.at_entry(f"llvm.mlir.zero : {vector(words)}") for words in (4, 4, 8)]
-        control = self._controls.load(caching).bits
-        f.do(f"rocdl.tensor.load.to.lds {', '.join(groups)}, {control} : {vector(4)}, {vector(8)}")
-
-    def lds_read(
-        self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
-    ) -> None:
-        self._at_loop_top = False
-        pointer, type_ = self._in_lds(address), _bytes(width)
-        if transpose_bits:
-            verb = "load" if "paired_transposes" in self.target.traits else "read"
-            op = f"rocdl.ds.{verb}.tr{transpose_bits}.b{8 * width} {pointer}"
-            type_ = vector(width // 2, "i16") if transpose_bits == 16 else type_
-        else:
-            op = f"llvm.load {pointer} {_aligned(width)}"
-        value = self._f.let(f"{op} : {_LDS} -> {type_}")
-        self._receive(into, self._f.cast("bitcast", value, type_, _bytes(width)), width)
-
-    def lds_write(self, data: Registers, address: Int, width: int, region: Hashable) -> None:
-        operands = f"{self._sent(data, width)}, {self._in_lds(address)}"
-        self._f.do(f"llvm.store {operands} {_aligned(width)} : {_bytes(width)}, {_LDS}")
-
-    def arrive(self, counter: Value, count: Int) -> Int:
-        f, before = self._f, self.variable(0)
-        # A fence that waited for the stores would write L2 back too.
-        wait = f'"{self._controls.await_stores}", "~{{memory}}"'
-        f.do(f"llvm.inline_asm has_side_effects {wait} : () -> ()")
-        with self.when(expr.equal(self.lane, 0)):
-            pointer = f.cast("inttoptr", cast(str, counter), "i64", _GLOBAL)
-            operands = f"{pointer}, {self._index(count - 1)}"
-            old = f.let(f"llvm.atomicrmw uinc_wrap {operands} {_COUNTING} : {_GLOBAL}, i32")
-            self.assign(before, expr.symbol(Words((old,))))
-        f.do(_LOADS_STAY_BEHIND)
-        first_lane = f.let(f"rocdl.readfirstlane {self._index(before)} : i32")
-        return expr.symbol(Words((first_lane,)), expr.INDEX_MAX)
-
-    def arrivals(self, counter: Value) -> Int:
-        f = self._f
-        pointer = f.cast("inttoptr", cast(str, counter), "i64", _GLOBAL)
-        how = 'atomic syncscope("agent") monotonic {alignment = 4 : i64}'
-        count = f.let(f"llvm.load {pointer} {how} : {_GLOBAL} -> i32")
-        f.do(_LOADS_STAY_BEHIND)
-        return expr.symbol(Words((f.let(f"rocdl.readfirstlane {count} : i32"),)), expr.INDEX_MAX)
 
     def set(self, into: Registers, words: Sequence[Value]) -> None:
         joined = Words(tuple(self._f.fetch(word, "i32") for word in words))
@@ -441,89 +149,6 @@ class RocdlWave(Wave):
     def narrow(self, dtype: DType, values: Sequence[Value], may_be_nan: bool = True) -> list[Field]:
         return [self._arithmetic.narrow(dtype, value, may_be_nan) for value in values]
 
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
-
-    def _jump(self, target: str, following: str) -> None:
-        self._f.do(f"llvm.br {target}")
-        self._f.begin(following)
-
-    def _continue_if(self, test: Int, otherwise: str) -> None:
-        following = self._f.label()
-        self._f.do(f"llvm.cond_br {self._holds(test)}, {following}, {otherwise}")
-        self._f.begin(following)
-
-    def _holds(self, test: Int) -> str:
-        return self._arithmetic.compare("ne", False, self._index(test), self._f.constant(0))
-
-    def _index(self, x: Int) -> str:
-        if isinstance(x, int):
-            return self._f.constant(x)
-        if x in self._known:
-            return self._known[x]
-        if x.op != "symbol":
-            name = self._evaluate(x)
-        elif isinstance(source := x.args[0], Cells):
-            return self._f.fetch(source, "i32")
-        elif isinstance(source, Argument):
-            name = f"%arg_{source.name}"
-        else:
-            name = self._ids.get(source) or source.names[0]
-        has_variable = any(isinstance(arg, Expr) and arg not in self._known for arg in x.args)
-        if not has_variable:
-            self._known[x] = name
-        return name
-
-    def _evaluate(self, x: Expr) -> str:
-        f, signed = self._f, any(expr.bounds(arg)[0] < 0 for arg in x.args)
-        if x.op == "mulhi":
-            product = f.let(f"llvm.mul {', '.join(map(self._wide, x.args))} : i64")
-            return f.split(product, "i64", 2).names[1]
-        if x.op == "select":
-            test, choices = self._holds(x.args[0]), ", ".join(map(self._index, x.args[1:]))
-            return f.let(f"llvm.select {test}, {choices} : i1, i32")
-        if x.op in ("div", "mod") and (signed or isinstance(x.args[1], Expr)):
-            return self._index(expr.without_division(x, self.magic))
-        a, b = map(self._index, x.args)
-        if x.op in ("lt", "eq"):
-            return f.cast("zext", self._arithmetic.compare(x.op, signed, a, b), "i1", "i32")
-        return self._arithmetic.integer(x.op, signed and x.op != "shr", a, b)
-
-    def _wide(self, x: Int) -> str:
-        return self._f.cast("zext", self._index(x), "i32", "i64")
-
-    def _address(self, buffer: _Buffer) -> str:
-        return self._f.let(f"llvm.load {buffer.address} : {STACK} -> i64")
-
-    def _point(self, buffer: _Buffer, address: Value, size: str) -> None:
-        self._f.do(f"llvm.store {address}, {buffer.address} : i64, {STACK}")
-        self._f.put(buffer.size, size, "i32")
-
-    def _resource(self, buffer: Buffer) -> str:
-        f, own = self._f, cast(_Buffer, buffer)
-        pointer = f.cast("inttoptr", self._address(own), "i64", _GLOBAL)
-        size = f.cast("zext", f.fetch(own.size, "i32"), "i32", "i64")
-        fields = f"{pointer}, {f.constant(0, 16)}, {size}, {f.constant(self.target.buffer_flags)}"
-        return f.let(f"rocdl.make.buffer.rsrc {fields} : {_GLOBAL} to {_BUFFER}")
-
-    def _in_buffer(self, buffer: Buffer, offset: Int) -> str:
-        return f"{self._resource(buffer)}, {self._index(offset)}, {self._f.constant(0)}"
-
-    def _in_lds(self, address: Int) -> str:
-        offset = self._index(address)
-        return self._f.let(f"llvm.getelementptr %lds[{offset}] : ({_LDS}, i32) -> {_LDS}, i8")
-
-    def _receive(self, into: Registers, value: str, width: int) -> None:
-        type_ = vector(len(into))
-        self._f.put(into, self._f.cast("zext", value, _bytes(width), type_), type_)
-
-    def _sent(self, data: Registers, width: int) -> str:
-        type_ = vector(len(data))
-        return self._f.cast("trunc", self._f.fetch(data, type_), type_, _bytes(width))
-
     def _word(self, bytes_: Sequence[Field]) -> str:
         f = self._f
         sources = {word: f.fetch(word, "i32") for word in dict.fromkeys(w for w, _ in bytes_)}
@@ -536,14 +161,6 @@ class RocdlWave(Wave):
             other = f.cast("bitcast", value, "i32", "vector<4xi8>")
             result = f.let(f"llvm.shufflevector {result}, {other} {picks} : vector<4xi8>")
         return f.cast("bitcast", result, "vector<4xi8>", "i32")
-
-
-def _bytes(width: int) -> str:
-    return vector(width // 4) if width >= 4 else f"i{8 * width}"
-
-
-def _aligned(width: int) -> str:
-    return f"{{alignment = {1 << (width - 1).bit_length()}}}"
 
 
 def _adjacent(bytes_: Sequence[Field]) -> Cells | None:

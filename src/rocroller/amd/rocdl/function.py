@@ -9,7 +9,7 @@ from rocroller.amd.wave import Registers, Value
 from rocroller.errors import Error
 
 MAX_LINES = 1_000_000
-STACK = "!llvm.ptr<5>"
+GLOBAL, LDS, STACK = "!llvm.ptr<1>", "!llvm.ptr<3>", "!llvm.ptr<5>"
 
 
 @dataclass(frozen=True)

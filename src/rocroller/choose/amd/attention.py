@@ -92,8 +92,7 @@ def candidates(
     )
     keys = most_keys(command, target)
     fitting = (x._replace(keys=min(x.keys, keys)) for x in offered if x.rows <= rows)
-    in_order = (_in_order(design, order) for design in fitting)
-    designs = list(dict.fromkeys(in_order))
+    designs = list(dict.fromkeys(_in_order(design, order) for design in fitting))
 
     def complete(design: _Design, group: int = shape.group) -> Solution:
         solution = _solution(design, shape._replace(group=group))

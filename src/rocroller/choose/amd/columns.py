@@ -27,6 +27,12 @@ class Columns:
         return _mapped(self, lambda x: x if x.dtype == bool else x.astype(np.float32))
 
 
+def divides(divisor: int, values: Column) -> Column:
+    """NumPy's remainder is many times slower."""
+    quotients = values / divisor
+    return quotients == np.floor(quotients)
+
+
 def _mapped(value: Any, change: Callable[[Column], Column]) -> Any:
     if isinstance(value, np.ndarray):
         return change(value)

@@ -107,6 +107,10 @@ class Designs(Divisions):
     pair_skips_lds: Column  # 1 if an operand that two waves share is loaded by both
     instruction: MatrixInstruction
 
+    def repeats(self, axis: str) -> Column:
+        """A wave's matrix instructions along m or n."""
+        return self.extent(axis) / (self.waves_along(axis) * self.instruction.size)
+
 
 def every_tile(request: Request) -> Tiles:
     """Those that a wave on each SIMD can share and hold, and that take whole shuffled blocks."""

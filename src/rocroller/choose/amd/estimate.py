@@ -14,19 +14,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rocroller.amd.asm.accumulators import FEW_WORDS
 from rocroller.amd.deferred_stores import STORES_PER_TRIP
 from rocroller.amd.fit import lane_groups
 from rocroller.amd.geometry import ACCESS_BYTES
 from rocroller.choose.amd.candidates import Candidates
 from rocroller.choose.amd.columns import Column
 from rocroller.choose.amd.constants import Constants
+from rocroller.choose.amd.families import ASSUMPTIONS
 from rocroller.choose.amd.request import LINE_BYTES, OperandPath, Request
-from rocroller.choose.amd.resources import VGPRS, store_run
+from rocroller.choose.amd.resources import store_run
 from rocroller.choose.amd.schedules import compute_units
 from rocroller.solution.solution import STRAIGHT_TO_LDS
 
 _L1_CYCLES = 16  # of one wave's load: 1 KiB at 64 bytes a cycle, or the look-up of 16 rows' lines
-_L1_LINES = 256
 _STRADDLED = 0.75  # more lines that a run touches, on average, if it is not whole ones
 _MATRIX_READ_CYCLES = 8  # at most, for which a matrix instruction holds up vector ones
 _RDNA_ISSUE_CYCLES = 2  # between two instructions of one wave, in the timing model
@@ -98,7 +99,7 @@ def _instructions(candidates: Candidates, c: Constants) -> _Instructions:
     prologue = setup + resources.accesses * (1 + c.filling * buffers)
 
     # The back end puts many accumulators in AGPRs, and each use of one then takes a move.
-    moves = _where((resources.accumulators > VGPRS // 4) & (designs.waves_per_simd == 1), 1)
+    moves = _where((resources.accumulators > FEW_WORDS) & (designs.waves_per_simd == 1), 1)
     operations = c.result_operation * len(request.epilogue)
     wave_sums = 2 * (designs.k_waves - 1)  # a read from LDS and an addition
     epilogue = c.epilogue + resources.accumulators * (operations + moves + wave_sums)
@@ -188,8 +189,7 @@ def _refetched(candidates: Candidates, operand: OperandPath, c: Constants) -> Co
     else:
         per_line = LINE_BYTES / (ACCESS_BYTES * lane_groups(designs.instruction, target))
         again, lines = c.refetched * (per_line - 1), designs.instruction.size * designs.waves
-    # Older chips have half the L1, and on RDNA up to twice as many workgroups share it.
-    room = _L1_LINES if target.family in ("cdna3", "cdna4") else _L1_LINES / 2
+    room = ASSUMPTIONS[target.family].l1_lines
     in_lds = candidates.resources.in_lds.get(operand.field, np.True_)
     return _where((lines * candidates.schedules.concurrent > room) & ~in_lds, again)
 

@@ -16,6 +16,7 @@ from rocroller.choose.amd.columns import Column
 from rocroller.choose.amd.constants import FITTED, Constants
 from rocroller.choose.amd.designs import Designs, Tiles, designs_for, every_tile, ideal_designs
 from rocroller.choose.amd.estimate import cycles
+from rocroller.choose.amd.families import ASSUMPTIONS
 from rocroller.choose.amd.request import Request
 from rocroller.choose.amd.resources import Resources, ideal_resources, resources_of
 from rocroller.choose.amd.schedules import schedules_of, useful_splits
@@ -25,7 +26,6 @@ from rocroller.solution.solution import Solution
 from rocroller.target import Target
 
 SHORTLIST = 12  # tiles that get real designs
-_GFX12 = ("rdna4", "gfx125x")
 _EVEN_WEIGHT = 0.75  # of the time with equal groups, beside that with random ones
 
 
@@ -93,10 +93,9 @@ def _usable(request: Request, designs: Designs, resources: Resources) -> Column:
         registers = resources.registers * designs.waves_per_simd
         nearest = np.lexsort((registers, resources.lds > request.target.lds_bytes))[0]
         return np.arange(len(fits)) == nearest
-    # The timing model lets other workgroups hide a single buffer's second barrier almost wholly.
-    # Nothing measured on gfx12 bears that out, so there two buffers come first.
     double_buffered = fits & ((designs.stages > 1) | (resources.lds_traffic == 0))
-    if request.target.family in _GFX12 and (double_buffered & (resources.lds_traffic > 0)).any():
+    wants_two = ASSUMPTIONS[request.target.family].wants_two_buffers
+    if wants_two and (double_buffered & (resources.lds_traffic > 0)).any():
         fits = double_buffered
     as_asked = fits & (resources.scale_tiles == request.fixed.get("scale_tiles", 0))
     return as_asked if as_asked.any() else fits

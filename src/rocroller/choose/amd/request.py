@@ -153,7 +153,8 @@ def _operands(
         whole = data.blocking or data.align == 16
         path = "direct" if 16 in target.direct_load_bytes and whole and not padded else "lds"
         is_plain = whole and not (padded or data.blocking or (is_gathered and axis == "m"))
-        path = "tensor" if is_plain and "tensor" in load_paths(target) else path
+        if is_plain and "tensor" in load_paths(target):
+            path = "tensor"
         if dtype := bf16 if lacks_mx(product.types, target) else product.dequantised(operand):
             scale, zero = (x.dtype if x else None for x in (operand.scale, operand.zero))
             cost = _dequantising(target, data.dtype, dtype, scale, zero)
