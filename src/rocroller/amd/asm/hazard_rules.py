@@ -208,6 +208,8 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "gfx125x": (
         Rule(_MATRIX, ("v",), _VALU, _beside_wmma(0), second_operands=_touched),
         Rule(_MATRIX, ("v",), _VALU, _beside_wmma(0), _factors, _written),
+        # LLVM lacks this rule, and is reported to miscompile for want of it.
+        Rule(_MATRIX, ("v",), _VALU, _beside_wmma(0), _separate_addend, _written),
         Rule(_MATRIX, ("v",), _MATRIX, _beside_wmma(1), second_operands=_factors),
         Rule(_only(K.TRANSCENDENTAL), ("v",), _PLAIN_VALU | _MATRIX, 1, _written, _read_or_kept),
         Rule(_only(K.TRANSCENDENTAL), ("v",), _PLAIN_VALU | _MATRIX, 1, _read, _written),

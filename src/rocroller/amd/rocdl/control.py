@@ -19,8 +19,6 @@ from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 from rocroller.target import Target
 
-_AFTER_WMMA = "\\n".join(["v_nop"] * 8)
-
 
 class RocdlControl(Wave):
     """Its `Registers` are `Words` or `Cells`, but a pointer is the name of an i64."""
@@ -65,10 +63,6 @@ class RocdlControl(Wave):
             yield
         self._at_loop_top, self._top_barrier = False, None
         self._jump(self._tops.pop(), self._exits.pop())
-        if hot and self.target.family == "gfx125x":
-            # Across several branches, LLVM may leave a WMMA's result too little time.
-            self._f.do(f'llvm.inline_asm has_side_effects "{_AFTER_WMMA}", "" : () -> ()')
-            self._f.do("rocdl.sched.barrier none")
 
     def repeat_from_here(self) -> None:
         top = self._tops[-1] = self._f.label()

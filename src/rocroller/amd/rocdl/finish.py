@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ def finish(wave: RocdlWave, contract: Contract, lds_bytes: int) -> RocdlCode:
                 f"{contract.name} needs so many registers that LLVM spills one while no lane is "
                 "active, and loses it; use a smaller tile"
             )
-        if (padded := hazards.padded(assembly, target)) != assembly:
-            return RocdlCode(padded, assemble_true16(padded, target.arch), text)
+        budget = target.register_budget(math.prod(wave.block))
+        mended = hazards.with_spare_vgpr(hazards.padded(assembly, target), budget)
+        if mended != assembly:
+            return RocdlCode(mended, assemble_true16(mended, target.arch), text)
         return RocdlCode(assembly, compiler.compiled(module, target, "co")["kernels"], text)
