@@ -11,7 +11,7 @@ from support.client import gemm, run
 
 from rocroller import settings
 from rocroller.errors import Error
-from rocroller.target import CHIPS, chips, lookup, overrides
+from rocroller.target import CHIPS, chips, isa_xml, lookup, overrides
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "architectures-1.yaml"
 XML = """<Spec><ISA><Architecture><ArchitectureName>AMD CDNA 3</ArchitectureName></Architecture>
@@ -84,6 +84,9 @@ def test_the_originals_schema(tmp_path):
         ("targets: {gfx942: {lds_bytes: many}}", "not a positive whole number"),
         ("targets: {gfx942: {wave_size: 32}}", "cannot be changed"),
         ("targets: {gfx9999: {}}", "like"),
+        ("targets: {gfx942: {buffer_flags: []}}", "32 bits"),
+        ("targets: {gfx942: {buffer_flags: 4294967296}}", "32 bits"),
+        ("targets: {gfx942: {features: 3}}", "gfx942:xnack"),
         ("format: 2", "upgrade"),
     ],
 )
@@ -106,12 +109,32 @@ def test_import_keeps_only_the_listed_instructions(tmp_path):
         assert not lookup("gfx942").traits
 
 
+def test_import_knows_the_transposing_reads_of_gfx1250(tmp_path):
+    (tmp_path / "isa.xml").write_text(XML.replace("V_MFMA_F32_16X16X16_F16", "DS_LOAD_TR16_B128"))
+    found = isa_xml.imported(str(tmp_path / "isa.xml"), lookup("gfx1250"))
+    assert found.target.transposing_read_bits == (16,)
+
+
+def test_a_file_cannot_change_how_an_instruction_behaves(tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("targets: {gfx1250: {traits: []}, gfx950: {traits: [paired_transposes]}}")
+    read = overrides.read(str(path))
+    assert read["gfx1250"].traits == {"paired_transposes"} and not read["gfx950"].traits
+
+
+def test_a_new_chip_has_the_maker_of_the_one_it_is_like(tmp_path):
+    (tmp_path / "a.yaml").write_text("targets: {mi300a: {like: gfx942}}")
+    assert overrides.read(str(tmp_path / "a.yaml"))["mi300a"].maker == "amd"
+
+
 def test_list_and_show():
     assert all(name in run("arch list").out for name in CHIPS)
     assert yaml.safe_load(run("arch show gfx950").out)["lds_bytes"] == 163840
 
 
-@pytest.mark.parametrize("change", [{"cycles": 2**31}, {"mnemonic": ""}, {"k_groups": 1e999}])
+@pytest.mark.parametrize(
+    "change", [{"cycles": 2**31}, {"mnemonic": ""}, {"k_groups": 1e999}, {"k_groups": -1}, {"k": 1}]
+)
 def test_an_absurd_instruction_is_refused(tmp_path, change):
     row = overrides.to_data(lookup("gfx942"))["instructions"][0] | change
     path = tmp_path / "chips.yaml"

@@ -261,12 +261,13 @@ def _with_usable_path(
         what = "tensor loads" if path == "tensor" else "loads that write LDS"
         raise UnsupportedError(f"{target.name} has no {what}; load through registers")
     is_straight = path in STRAIGHT_TO_LDS
+    is_copied = path == "tensor" or (is_straight and "async_loads" in target.traits)
     is_narrow = tensor.align < 4 or (moves_elements_singly(window) and tensor.dtype.bits < 32)
     if is_straight and (is_narrow or line_bits % 32):
         reason = "loads that write LDS need rows of whole, aligned dwords"
-    elif is_straight and not target.direct_load_bytes and moves_elements_singly(window):
+    elif is_copied and moves_elements_singly(window):
         reason = "a group's rows start anywhere in a line"
-    elif is_straight and not target.direct_load_bytes and window.gathered:
+    elif is_copied and window.gathered:
         reason = "only buffer loads gather rows"
     elif path == "tensor" and (blocking or max(line_bits // 8, extent, depth) > _LONGEST_TILE):
         reason = "tensor loads take plain tiles, with lines of under 64 KiB"

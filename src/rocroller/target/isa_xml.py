@@ -17,8 +17,12 @@ _TRAITS = {
     "pack_f16": "v_cvt_pk_f16_f32",
     "nan_minmax": "v_maximum3_f32",
 }
+# By an element's bits, as CDNA4 and gfx1250 name them.
 _TRANSPOSING_READS = {
-    bits: f"ds_read_b{96 if bits == 6 else 64}_tr_b{bits}" for bits in (16, 8, 6, 4)
+    16: ("ds_read_b64_tr_b16", "ds_load_tr16_b128"),
+    8: ("ds_read_b64_tr_b8", "ds_load_tr8_b64"),
+    6: ("ds_read_b96_tr_b6", "ds_load_tr6_b96"),
+    4: ("ds_read_b64_tr_b4", "ds_load_tr4_b64"),
 }
 
 
@@ -55,7 +59,7 @@ def imported(path: str, base: Target) -> Imported:
         instructions=rows,
         traits=base.traits - set(_TRAITS) | {t for t, name in _TRAITS.items() if name in names},
         transposing_read_bits=tuple(
-            bits for bits, name in _TRANSPOSING_READS.items() if name in names
+            bits for bits, its in _TRANSPOSING_READS.items() if not names.isdisjoint(its)
         ),
     )
     used = {name for row in rows for name in (row.mnemonic, row.scaled)}

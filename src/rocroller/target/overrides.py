@@ -21,6 +21,8 @@ _MOST_CYCLES = 1024
 _SUFFIXES = (".yaml", ".yml", ".msgpack")
 # The generator's code depends on these.
 _FIXED = ("family", "wave_size", "accumulators", "vector_registers", "largest_cluster")
+# Traits that say how a chip's instructions behave, so a file can neither give them nor take them.
+_QUIRKS = frozenset({"flushes_16_bit_operands", "paired_transposes"})
 _CAPABILITIES = {
     "DefaultWavefrontSize": "wave_size",
     "MaxLdsSize": "lds_bytes",
@@ -104,6 +106,12 @@ def _positive(value: Any) -> int:
     return value
 
 
+def _flags(value: Any) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**32:
+        raise ValueError(f"{value!r:.40} is not a word of 32 bits")
+    return int(value)
+
+
 def _word(value: Any) -> str:
     """Such text goes into assembly."""
     if not isinstance(value, str) or not all(c.isalnum() or c in "_:[], " for c in value):
@@ -117,7 +125,8 @@ def _instruction(data: Mapping[str, Any]) -> MatrixInstruction:
     readers |= dict.fromkeys(("mnemonic", "modifiers", "scaled"), _word) | {"k_groups": int}
     given = {_INSTRUCTION_FIELDS.get(k, k): readers.get(k, _positive)(v) for k, v in data.items()}
     row = MatrixInstruction(**given)
-    if row.size not in (16, 32) or row.k.bit_count() != 1 or row.row_run not in (1, 4, 8):
+    is_known = row.size in (16, 32) and row.row_run in (1, 4, 8) and row.k_groups in (0, 1, 2, 4)
+    if not is_known or row.k.bit_count() != 1:
         raise ValueError(f"{row.mnemonic} has a layout that the generator does not know")
     if not row.mnemonic.startswith("v_") or row.cycles > _MOST_CYCLES:
         raise ValueError(f"{row.mnemonic!r} of {row.cycles} cycles is no matrix instruction")
@@ -130,7 +139,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lds_quad_groups": lambda groups: tuple(tuple(int(q) % 8 for q in its) for its in groups),
     "direct_load_bytes": lambda widths: tuple(map(_positive, widths)),
     "transposing_read_bits": lambda bits: tuple(map(_positive, bits)),
-    "buffer_flags": lambda flags: flags and _positive(flags),
+    "buffer_flags": _flags,
     "fp8_types": lambda names: tuple(map(dtype, names)),
     "traits": lambda names: frozenset(map(_word, names)),
     "optional_features": lambda names: tuple(map(_word, names)),
@@ -143,10 +152,17 @@ def _changed(name: str, data: Mapping[str, Any]) -> Target:
     base = CHIPS.get(data.get("like", name))
     if base is None:
         raise ValueError(f"{name} is a new chip, and does not say which it is `like`")
+    if "features" in data:
+        raise ValueError(f"features go in a chip's name, as in {name}:xnack+")
     changes = {key: _READERS.get(key, _positive)(its) for key, its in data.items() if key != "like"}
     for key in _FIXED:
         if changes.get(key, getattr(base, key)) != getattr(base, key):
             raise ValueError(f"the {key} of {name} is {getattr(base, key)}, and cannot be changed")
+    if "traits" in changes:
+        changes["traits"] = changes["traits"] - _QUIRKS | base.traits & _QUIRKS
+    for row in changes.get("instructions", ()):
+        if row.k < (row.k_groups or base.wave_size // row.size):
+            raise ValueError(f"the k of {row.mnemonic} leaves some lanes with no element")
     return replace(base, name=_word(name), **changes)
 
 

@@ -50,7 +50,7 @@ class Target:
 
     @property
     def is_amd(self) -> bool:
-        return self.name.startswith("gfx")
+        return self.family != "hopper"
 
     @property
     def maker(self) -> str:

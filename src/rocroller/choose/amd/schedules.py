@@ -40,7 +40,7 @@ class Schedules(Columns):
 
 def compute_units(target: Target) -> int:
     """A pair of RDNA's counts as one, since a workgroup spreads over both."""
-    return target.compute_units * target.simds // WORKGROUP_SIMDS
+    return max(target.compute_units * target.simds // WORKGROUP_SIMDS, 1)
 
 
 def useful_splits(request: Request, designs: Designs) -> tuple[Column, Column]:
