@@ -93,6 +93,15 @@ def test_the_mlir_back_end_takes_a_chain(arch, slots):
     problem.check()
 
 
+@slow
+@needs_mlir
+def test_the_mlir_back_end_awaits_the_loads_of_the_item_before():
+    problem = Problem(queries=(270,), keys=(300,), causal=True)
+    solution = replace(PING_PONG, load_a="direct", persistent=True, workgroups=1)
+    problem.launch(solution, "gfx950", "rocdl").run()
+    problem.check()
+
+
 @pytest.mark.parametrize(
     ("arch", "solution"),
     [("gfx942", PING_PONG), ("gfx950", replace(DIRECT, persistent=True, store_lds=True))],

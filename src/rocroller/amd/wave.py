@@ -148,10 +148,6 @@ class Wave(ABC):
     def order_lanes(self) -> None:  # noqa: B027 (hardware keeps a wave's LDS accesses in order)
         """Keeps LDS accesses before this ahead of those after it, for all lanes of the wave."""
 
-    def settle_lds(self) -> None:  # noqa: B027 (our own barriers wait for what they guard)
-        """Ends the LDS accesses that a barrier early in a loop's next trip must guard. LLVM drops
-        that barrier's wait, since none is under way on the first trip."""
-
     # Integers and addresses
 
     def materialize(self, value: Int) -> Int:

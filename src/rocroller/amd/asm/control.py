@@ -11,18 +11,8 @@ from rocroller import expr
 from rocroller.amd.asm import flow
 from rocroller.amd.asm.builder import InstBuilder, Operand, Scope
 from rocroller.amd.asm.indices import IndexSelector
-from rocroller.amd.asm.mir import (
-    SCC,
-    Inst,
-    Kind,
-    Reg,
-    Tag,
-    branch,
-)
-from rocroller.amd.wave import (
-    Registers,
-    Wave,
-)
+from rocroller.amd.asm.mir import SCC, Inst, Kind, Reg, Tag, branch
+from rocroller.amd.wave import Registers, Wave
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 from rocroller.target import Target

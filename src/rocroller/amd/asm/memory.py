@@ -14,24 +14,9 @@ from rocroller.amd.asm.descriptors import (
     TileSource,
     WideBufferDescriptor,
 )
-from rocroller.amd.asm.mir import (
-    BARRIER_ORDER,
-    EXEC,
-    M0,
-    Inst,
-    Kind,
-    Reg,
-    Var,
-    new,
-)
+from rocroller.amd.asm.mir import BARRIER_ORDER, EXEC, M0, Inst, Kind, Reg, Var, new
 from rocroller.amd.caching import CACHE_CONTROLS, Caching
-from rocroller.amd.wave import (
-    IMMEDIATE_LIMIT,
-    LDS_OFFSET_LIMIT,
-    Buffer,
-    Registers,
-    Value,
-)
+from rocroller.amd.wave import IMMEDIATE_LIMIT, LDS_OFFSET_LIMIT, Buffer, Registers, Value
 from rocroller.errors import OutOfRegistersError
 from rocroller.expr import Int
 from rocroller.target import Target

@@ -9,17 +9,8 @@ from rocroller.amd.asm.arithmetic import AsmAlu, Into, Vector
 from rocroller.amd.asm.builder import Operand
 from rocroller.amd.asm.lanes import Lanes
 from rocroller.amd.asm.memory import AsmMemory
-from rocroller.amd.asm.mir import (
-    Inst,
-    Kind,
-    Reg,
-    new,
-)
-from rocroller.amd.wave import (
-    Field,
-    Registers,
-    Value,
-)
+from rocroller.amd.asm.mir import Inst, Kind, Reg, new
+from rocroller.amd.wave import Field, Registers, Value
 from rocroller.dtypes import DType, u32
 from rocroller.target import MatrixInstruction, Target
 

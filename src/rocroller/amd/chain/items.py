@@ -80,8 +80,6 @@ class ChainItems:
                 with wave.scope():
                     loop.prologue()
                 loop.run()
-                if work.loops:
-                    wave.settle_lds()
                 wave.note("")
                 loop.state.finish_sums()
                 with (

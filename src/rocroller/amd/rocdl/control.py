@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import cast
 
 from rocroller import expr
 from rocroller.amd.rocdl.arithmetic import RocdlAlu
 from rocroller.amd.rocdl.function import GLOBAL, Cells, Function, Words
-from rocroller.amd.wave import (
-    Registers,
-    Value,
-    Wave,
-)
+from rocroller.amd.wave import Registers, Value, Wave
 from rocroller.contract import Argument
 from rocroller.expr import Expr, Int
 from rocroller.target import Target
+
+
+@dataclass
+class TripStart:
+    """The start of a loop's trip, until it loads to LDS, or reads LDS before any barrier.
+
+    LLVM drops a barrier's waits if nothing is under way on the first trip, though a later trip
+    inherits accesses from the one before. So the first barrier here gets waits of its own.
+    """
+
+    barrier: int | None = None  # its position in the Function
 
 
 class RocdlControl(Wave):
@@ -30,8 +38,7 @@ class RocdlControl(Wave):
         self._known: ChainMap[Expr, str] = ChainMap()
         self._exits: list[str] = []
         self._tops: list[str] = []
-        self._at_loop_top = False  # of a hot loop: nothing has read or filled LDS yet
-        self._top_barrier: int | None = None
+        self._top: TripStart | None = None
         flat = f.constant(0)
         for axis, extent in reversed([*zip("xyz", block, strict=True)]):
             if extent > 1:
@@ -58,16 +65,16 @@ class RocdlControl(Wave):
         self._tops.append(top)
         self._exits.append(self._f.label())
         self._jump(top, top)
-        self._at_loop_top = hot
+        self._top = TripStart()
         with self._scope():
             yield
-        self._at_loop_top, self._top_barrier = False, None
+        self._top = None
         self._jump(self._tops.pop(), self._exits.pop())
 
     def repeat_from_here(self) -> None:
         top = self._tops[-1] = self._f.label()
         self._jump(top, top)
-        self._at_loop_top, self._top_barrier = True, None
+        self._top = TripStart()
 
     def leave_unless(self, test: Int) -> None:
         self._continue_if(test, self._exits[-1])

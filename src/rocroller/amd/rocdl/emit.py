@@ -14,12 +14,7 @@ from rocroller.amd.rocdl import lanes, matrix
 from rocroller.amd.rocdl.control import parameter_type
 from rocroller.amd.rocdl.function import LDS, Cells, Words, vector
 from rocroller.amd.rocdl.memory import RocdlMemory
-from rocroller.amd.wave import (
-    Field,
-    Registers,
-    Value,
-    words_for,
-)
+from rocroller.amd.wave import Field, Registers, Value, words_for
 from rocroller.contract import Contract
 from rocroller.dtypes import DType
 from rocroller.target import MatrixInstruction, Target

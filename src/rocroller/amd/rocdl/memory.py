@@ -13,14 +13,7 @@ from rocroller.amd.asm.mir import Kind
 from rocroller.amd.caching import CACHE_CONTROLS, Caching
 from rocroller.amd.rocdl.control import RocdlControl
 from rocroller.amd.rocdl.function import GLOBAL, LDS, STACK, Cells, Words, vector
-from rocroller.amd.wave import (
-    ADDRESS_BITS,
-    NO_LDS_ADDRESS,
-    TILE_TYPE,
-    Buffer,
-    Registers,
-    Value,
-)
+from rocroller.amd.wave import ADDRESS_BITS, NO_LDS_ADDRESS, TILE_TYPE, Buffer, Registers, Value
 from rocroller.expr import Int
 from rocroller.target import Target
 
@@ -44,10 +37,9 @@ class RocdlMemory(RocdlControl):
         self._controls, self._isa = CACHE_CONTROLS[target.family], FAMILIES[target.family]
 
     def barrier(self, regions: Sequence[Hashable]) -> None:
-        if self._at_loop_top and self._top_barrier is None:
-            # LLVM drops the barrier's own wait if no LDS write is under way on the first trip.
+        if self._top and self._top.barrier is None:
             self._wait_for_all(Kind.LDS)
-            self._top_barrier = self._f.position()
+            self._top.barrier = self._f.position()
         for trait, counter in _COPY_COUNTERS.items():
             if trait in self.target.traits:
                 self._f.do(f"rocdl.s.wait.{counter} 0")
@@ -56,9 +48,6 @@ class RocdlMemory(RocdlControl):
     def order_lanes(self) -> None:
         self._f.do('llvm.fence syncscope("wavefront") acq_rel')
         self._f.do("rocdl.wave.barrier")
-
-    def settle_lds(self) -> None:
-        self._f.do('llvm.fence syncscope("workgroup") release')
 
     def offset(self, pointer: Value, index: Int, stride: Int, stride_high: Int = 0) -> Value:
         f = self._f
@@ -114,11 +103,9 @@ class RocdlMemory(RocdlControl):
         caching: Caching = "plain",
     ) -> None:
         f, zero = self._f, self._f.constant(0)
-        # LLVM drops a barrier's wait for these loads if none is under way on the first trip.
-        # It does wait before any read, so only a barrier ahead of the reads is at risk.
-        if self._top_barrier is not None:
-            f.insert(self._top_barrier, _AWAIT_LOADS)
-        self._at_loop_top, self._top_barrier = False, None
+        if self._top and self._top.barrier is not None:
+            f.insert(self._top.barrier, _AWAIT_LOADS)
+        self._top = None
         places = f"{self._resource(buffer)}, {self._in_lds(address)}"
         sizes = f"{f.constant(width)}, {self._index(offset)}, {zero}, {zero}"
         f.do(
@@ -167,7 +154,8 @@ class RocdlMemory(RocdlControl):
     def lds_read(
         self, into: Registers, address: Int, width: int, region: Hashable, transpose_bits: int = 0
     ) -> None:
-        self._at_loop_top = False
+        if self._top and self._top.barrier is None:  # LLVM does wait before a read
+            self._top = None
         pointer, type_ = self._in_lds(address), _bytes(width)
         if transpose_bits:
             verb = "load" if "paired_transposes" in self.target.traits else "read"
