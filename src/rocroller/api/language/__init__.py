@@ -1,1 +1,1 @@
-"""The tracing language. It gives what NumPy gives, but for the departures in docs/library.md."""
+"""The tracing language. It gives what NumPy gives, but for the departures in docs/language.md."""
