@@ -1,4 +1,4 @@
-"""The bounds in docs/library.md's table, with instructions as wrong as their manuals allow."""
+"""The bounds in docs/language.md's table, with instructions as wrong as their manuals allow."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from rocroller.command.expand import call, expand
 from rocroller.command.reference import cast, operate
 from rocroller.dtypes import f16, f32, f64
 
-PAGE = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, np.inf, -np.inf, np.nan]
 
 
