@@ -52,6 +52,17 @@ class TensorMap:
     def rank(self) -> int:
         return len(self.fields) // 2
 
+    @property
+    def element_type(self) -> str:
+        """By the driver's name for it, as is the swizzle."""
+        return f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self.element_bytes}"
+
+    @property
+    def swizzle(self) -> str:
+        """It is as wide as a line of the box."""
+        span = self.box[0] * self.element_bytes
+        return f"CU_TENSOR_MAP_SWIZZLE_{span}B" if span > 16 else "CU_TENSOR_MAP_SWIZZLE_NONE"
+
     def described(self, values: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T], tuple[Any, ...]]:
         """The address, extents, strides and box that these values of the fields mean."""
         box = (self.box[0], values[-1], *self.box[2:], *[1] * (self.rank - len(self.box)))

@@ -55,9 +55,3 @@ def test_each_field_says_what_it_holds(sample, lines, tmp_path):
 def test_a_kernel_with_no_size_has_a_header(tmp_path):
     header = rr.compile(lambda x: -x, rr.spec((), rr.f32), arch="gfx942").export_c(tmp_path)
     compile_library(header, tmp_path / "none.so", "-Werror", "-fsyntax-only")
-
-
-def test_a_hopper_kernel_has_none(tmp_path):
-    kernel = rr.load(Path(__file__).parents[1] / "samples" / "release-2" / "pages.co")
-    with pytest.raises(rr.UnsupportedError, match="launch it from Python"):
-        kernel.export_c(tmp_path)

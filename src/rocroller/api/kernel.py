@@ -164,7 +164,7 @@ class Kernel:
         files.write(path, self._to_bytes())
 
     def export_c(self, folder: files.StrPath) -> Path:
-        """Write `<name>.co`, and `<name>.h` for C or C++ that has only HIP. Returns the header."""
+        """Write `<name>.co`, and `<name>.h`, which needs only HIP or CUDA. Returns the header."""
         from rocroller.api import exporting
 
         path = Path(folder, f"{self.name}.h")

@@ -191,18 +191,12 @@ def await_stores(ptx: Ptx, pending: int) -> None:
 
 
 def predicates(maps: list[TensorMap]) -> list[Predicate]:
-    found = [
-        Predicate(
-            expr.less(
-                functools.reduce(expr.maximum, tensor_map.described(tensor_map.fields)[2]),
-                _STRIDE_LIMIT,
-            ),
-            f"the strides of {tensor_map.name} below 2^40 bytes",
-        )
-        for tensor_map in maps
-    ]
+    found = []
     for each in maps:
         _, extents, strides, _ = each.described(each.fields)
+        longest = functools.reduce(expr.maximum, dict.fromkeys(strides))
+        need = f"the strides of {each.name} below 2^40 bytes"
+        found.append(Predicate(expr.less(longest, _STRIDE_LIMIT), need))
         if extents[1] == _FAR:
             fits = expr.at_most(extents[2], _FAR) * expr.less(strides[0], 2**64 // _FAR)
             found.append(

@@ -70,7 +70,11 @@ class CudaGpu(Gpu):
         values = iter(map_fields)
         with self._current():
             maps = [
-                _encode(each.element_bytes, *each.described((*islice(values, len(each.fields)),)))
+                _encode(
+                    each.element_type,
+                    each.swizzle,
+                    *each.described((*islice(values, len(each.fields)),)),
+                )
                 for each in contract.tensor_maps
             ]
         block = ctypes.create_string_buffer(b"".join([*maps, arguments]))
@@ -175,18 +179,17 @@ def _configuration(shape: tuple[Dim3, Dim3, int], stream: int) -> Any:
 
 @lru_cache(maxsize=4096)
 def _encode(
-    element_bytes: int,
+    element_type: str,
+    swizzle: str,
     address: int,
     extents: Sequence[int],
     strides: Sequence[int],
     box: Sequence[int],
 ) -> bytes:
-    """A tensor map. Its swizzle is as wide as a line of its box."""
-    span = box[0] * element_bytes
-    swizzle = f"{span}B" if span > 16 else "NONE"
+    """A tensor map."""
     encoded = _call(
         driver.cuTensorMapEncodeTiled,
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
+        getattr(driver.CUtensorMapDataType, element_type),
         len(extents),
         address,
         [driver.cuuint64_t(extent) for extent in extents],
@@ -194,7 +197,7 @@ def _encode(
         [driver.cuuint32_t(extent) for extent in box],
         [driver.cuuint32_t(1)] * len(extents),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        getattr(driver.CUtensorMapSwizzle, swizzle),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
