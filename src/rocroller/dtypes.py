@@ -109,7 +109,7 @@ def dtype(spec: Any) -> DType:
     name = np.dtype(spec).name if isinstance(spec, type) else str(spec)
     found = _BY_NAME.get(name.strip().lower().removeprefix("torch."))
     if found is None:
-        raise Error(f"no element type {name!r}; use one of {', '.join(t.name for t in ALL)}")
+        raise Error(f"no element type {name!r:.40}; use one of {', '.join(t.name for t in ALL)}")
     return found
 
 

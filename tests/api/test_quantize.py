@@ -107,6 +107,16 @@ def test_integer_weights_are_within_half_a_step(dtype):
     assert (q.zeros is None) == (dtype is rr.i4)
 
 
+@pytest.mark.parametrize("source", [rr.f16, rr.bf16], ids=str)
+@pytest.mark.parametrize("dtype", [rr.i4, rr.u4], ids=str)
+def test_4_bit_weights_from_16_bits_have_scales_of_that_type_with_adjacent_rows(dtype, source):
+    w = normal(5, 256, dtype=source.numpy)
+    q, wide = (rr.quantize(x, dtype, block=BLOCK) for x in (w, w.astype(np.float32)))
+    np.testing.assert_array_equal(q.data, wide.data)
+    np.testing.assert_array_equal(q.scales, wide.scales.astype(source.numpy), strict=True)
+    assert q.scales.flags.f_contiguous and (q.zeros is None or q.zeros.flags.f_contiguous)
+
+
 def test_nvfp4_has_a_scale_for_each_block_and_one_for_each_matrix():
     w = normal(2, 4, 48) * np.float32([1, 1000])[:, None, None]
     w[0, 0] = 0

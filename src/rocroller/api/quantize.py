@@ -50,8 +50,8 @@ def quantize(
         dtype: The codes' type.
         axis: The one that is K: either of the last two.
         block: The rows and k that share a scale, with None for all of either. The scales are f32,
-            and unsigned codes get zero points. Without it, the format is OCP's MX. For fp4,
-            (1, 16) is NVFP4.
+            or for 4-bit integers those of an f16 or bf16 array have its type. Unsigned codes get
+            zero points. Without it, the format is OCP's MX. For fp4, (1, 16) is NVFP4.
         out: An earlier result, for a kernel to overwrite.
     """
     dtype = dtypes.dtype(dtype)

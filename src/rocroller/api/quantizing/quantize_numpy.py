@@ -16,7 +16,7 @@ from rocroller.api.quantizing.schemes import Scheme
 from rocroller.command.codes import largest
 from rocroller.command.quantizing import LEAST_PEAK, top_exponent
 from rocroller.command.reference import cast
-from rocroller.dtypes import E8M0_BIAS, E8M0_NAN, DType, fp8
+from rocroller.dtypes import E8M0_BIAS, E8M0_NAN, DType, bf16, f16, fp8, i4, u4
 
 Parts = dict[str, np.ndarray]  # by the names that a Scaled gives them; "data" is not yet packed
 
@@ -26,9 +26,14 @@ def quantized(values: np.ndarray, scheme: Scheme) -> Parts:
     with np.errstate(over="ignore", under="ignore"):
         tiled = _Tiled(values.astype(np.float64 if is_wide else np.float32, order="C"), scheme)
         parts = _BY_KIND[scheme.kind](tiled, scheme.dtype)
-    if scheme.kind == schemes.SYMMETRIC and scheme.block[0] == 1 and scheme.block[1]:
+    if scheme.dtype in (i4, u4) and values.dtype in (f16.numpy, bf16.numpy):
+        # A kernel applies such a scale to two weights at once, which is far faster.
+        parts["scales"] = parts["scales"].astype(values.dtype)
+    is_linear = scheme.kind in (schemes.SYMMETRIC, schemes.WITH_ZEROS)
+    if is_linear and scheme.block[0] == 1 and scheme.block[1]:
         # Adjacent rows have adjacent scales, which is how a product loads them fastest.
-        parts["scales"] = np.moveaxis(np.moveaxis(parts["scales"], -1, 0).copy(), 0, -1)
+        for name in parts.keys() - {"data"}:
+            parts[name] = np.moveaxis(np.moveaxis(parts[name], -1, 0).copy(), 0, -1)
     return parts
 
 
