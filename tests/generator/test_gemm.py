@@ -200,3 +200,9 @@ def test_the_chooser_leaves_room_for_six_bit_operands():
     sizes = dict.fromkeys("mnk", 4096)
     solution = Solution.choose(case.command(), case.arch, sizes, tile=(128, 192, 256))
     gemms.check(replace(case, solution=solution))
+
+
+@pytest.mark.parametrize("field", ["stagger", "fixed_order"])
+def test_an_array_is_no_value_of_a_field(field):
+    with pytest.raises(Error, match=f"{field} cannot be"):
+        Solution(**{field: np.zeros(2)})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -204,7 +205,7 @@ def _checked(name: str, value: Any) -> Any:
         if len(entries) in lengths and all(_is_whole(x) and 1 <= x <= high for x in entries):
             return tuple(map(int, entries))
         wanted = f"{' or '.join(map(str, lengths))} whole numbers from 1 to {high}"
-    elif value in (True, False):
+    elif _is_single(value) and value in (True, False):
         return bool(value)
     else:
         wanted = "True or False"
@@ -212,4 +213,8 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _is_whole(value: Any) -> bool:
-    return hasattr(value, "__index__")
+    return hasattr(value, "__index__") and _is_single(value)
+
+
+def _is_single(value: Any) -> bool:
+    return math.prod(getattr(value, "shape", ())) == 1
