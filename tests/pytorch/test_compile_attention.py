@@ -71,7 +71,7 @@ def test_masks(name, device):
         pytest.skip("PyTorch's kernels differ among themselves there")
     plans = check(function, *operands(), torch.tensor(11), pad, device=device)
     command = only_attention(plans).command
-    assert (command.causal, command.window, bool(command.shift), bool(command.inputs)) == wanted
+    assert (command.causal, command.window, bool(command.shift), bool(command.looked_up)) == wanted
 
 
 @pytest.mark.parametrize("queries", [1, QUERIES, KEYS])
