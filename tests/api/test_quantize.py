@@ -110,10 +110,13 @@ def test_integer_weights_are_within_half_a_step(dtype):
 @pytest.mark.parametrize("source", [rr.f16, rr.bf16], ids=str)
 @pytest.mark.parametrize("dtype", [rr.i4, rr.u4], ids=str)
 def test_4_bit_weights_from_16_bits_have_scales_of_that_type_with_adjacent_rows(dtype, source):
-    w = normal(5, 256, dtype=source.numpy)
-    q, wide = (rr.quantize(x, dtype, block=BLOCK) for x in (w, w.astype(np.float32)))
-    np.testing.assert_array_equal(q.data, wide.data)
-    np.testing.assert_array_equal(q.scales, wide.scales.astype(source.numpy), strict=True)
+    w, limits = normal(5, 256, dtype=source.numpy), ml_dtypes.finfo(source.numpy)
+    w[0], w[1], w[2, ::2] = limits.max, 1e-7, -limits.max
+    q = rr.quantize(w, dtype, block=BLOCK)
+    values, steps = q.dequantize().astype(float), q.scales.astype(float).repeat(128, 1)
+    errors = abs(values - w.astype(float)) / steps
+    assert q.scales.dtype == source.numpy and abs(values).max() <= limits.max
+    assert values[1].all() and errors[[1, 3, 4]].max() <= 0.5 and errors.max() <= 1
     assert q.scales.flags.f_contiguous and (q.zeros is None or q.zeros.flags.f_contiguous)
 
 

@@ -44,8 +44,7 @@ def test_the_codes_are_those_of_quantize_on_the_host(device, weights, monkeypatc
     ).weight
     assert (found.dtype, found.block, found.device.type) == (dtype, wanted.block, device)
     assert torch.equal(as_bytes(found.data), as_bytes(wanted.data))
-    scales = wanted.scales.to(bf16) if weights == "int4" else wanted.scales
-    torch.testing.assert_close(found.scales.cpu(), scales, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found.scales.cpu(), wanted.scales, rtol=0, atol=0, equal_nan=True)
     assert weights == "mxfp4" or found.scales.stride(0) == 1
 
 

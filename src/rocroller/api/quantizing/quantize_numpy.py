@@ -23,12 +23,12 @@ Parts = dict[str, np.ndarray]  # by the names that a Scaled gives them; "data" i
 
 def quantized(values: np.ndarray, scheme: Scheme) -> Parts:
     is_wide = scheme.kind == schemes.MX and values.itemsize > 4
+    # A kernel applies a 16-bit scale to two weights at once, which is far faster.
+    has_narrow_scales = scheme.dtype in (i4, u4) and values.dtype in (f16.numpy, bf16.numpy)
     with np.errstate(over="ignore", under="ignore"):
-        tiled = _Tiled(values.astype(np.float64 if is_wide else np.float32, order="C"), scheme)
+        wide = values.astype(np.float64 if is_wide else np.float32, order="C")
+        tiled = _Tiled(wide, scheme, values.dtype if has_narrow_scales else np.dtype(np.float32))
         parts = _BY_KIND[scheme.kind](tiled, scheme.dtype)
-    if scheme.dtype in (i4, u4) and values.dtype in (f16.numpy, bf16.numpy):
-        # A kernel applies such a scale to two weights at once, which is far faster.
-        parts["scales"] = parts["scales"].astype(values.dtype)
     is_linear = scheme.kind in (schemes.SYMMETRIC, schemes.WITH_ZEROS)
     if is_linear and scheme.block[0] == 1 and scheme.block[1]:
         # Adjacent rows have adjacent scales, which is how a product loads them fastest.
@@ -46,7 +46,8 @@ class _Tiled:
         peak: Each block's largest magnitude, of those values.
     """
 
-    def __init__(self, values: np.ndarray, scheme: Scheme) -> None:
+    def __init__(self, values: np.ndarray, scheme: Scheme, scale_type: np.dtype) -> None:
+        self._scale_type = scale_type
         self._shares = blocks.for_each_dim(scheme.block, values.ndim)
         self._shape = values.shape
         peak = self.reduced(np.maximum, np.abs(values))
@@ -71,7 +72,21 @@ class _Tiled:
         return per_block
 
     def or_nan(self, scales: np.ndarray) -> np.ndarray:
-        return np.where(self.is_finite, scales, np.float32("nan"))
+        return np.where(self.is_finite, scales, np.float32("nan")).astype(self._scale_type)
+
+    def rounded_up(self, scales: np.ndarray) -> np.ndarray:
+        """To the type in which they are stored, so that none becomes 0 and no code is too large."""
+        nearest = scales.astype(self._scale_type)
+        above = np.nextafter(nearest, np.array(np.inf, self._scale_type))
+        return np.where(nearest.astype(np.float32) < scales, above, nearest).astype(np.float32)
+
+    def steps(self, scales: np.ndarray) -> np.ndarray:
+        """The nearest whole number of them in each value, short of what would overflow."""
+        import ml_dtypes
+
+        most = np.floor(float(ml_dtypes.finfo(self._scale_type).max) / scales.astype(np.float64))
+        most = self.spread(most.clip(max=2**8).astype(np.float32))
+        return np.rint(self.values / self.spread(scales)).clip(-most, most)
 
 
 def _mx(tiled: _Tiled, dtype: DType) -> Parts:
@@ -85,9 +100,12 @@ def _mx(tiled: _Tiled, dtype: DType) -> Parts:
 
 
 def _symmetric(tiled: _Tiled, dtype: DType) -> Parts:
-    scales = _step(tiled.peak, largest(dtype))
-    ratios = tiled.values / tiled.spread(scales)
-    codes = cast(ratios if dtype.kind == "float" else np.rint(ratios), dtype)
+    scales = tiled.rounded_up(_step(tiled.peak, largest(dtype)))
+    if dtype is i4:
+        codes = cast(tiled.steps(scales), dtype)
+    else:  # as a kernel does it
+        ratios = tiled.values / tiled.spread(scales)
+        codes = cast(ratios if dtype.kind == "float" else np.rint(ratios), dtype)
     return {"data": codes, "scales": tiled.or_nan(scales)}
 
 
@@ -96,9 +114,9 @@ def _with_zeros(tiled: _Tiled, dtype: DType) -> Parts:
     top = largest(dtype)
     low = np.minimum(tiled.reduced(np.minimum, tiled.values), 0)
     high = np.maximum(tiled.reduced(np.maximum, tiled.values), 0)
-    scales = _step(high.astype(np.float64) - low, top)
+    scales = tiled.rounded_up(_step(high.astype(np.float64) - low, top))
     zeros = np.rint(-low / scales).clip(0, top)
-    codes = (np.rint(tiled.values / tiled.spread(scales)) + tiled.spread(zeros)).clip(0, top)
+    codes = (tiled.steps(scales) + tiled.spread(zeros)).clip(0, top)
     parts = {"data": cast(codes, dtype), "zeros": zeros.astype(np.uint8)}
     return {**parts, "scales": tiled.or_nan(scales)}
 

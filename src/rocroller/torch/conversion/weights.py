@@ -91,11 +91,14 @@ def _empty(weight: torch.Tensor, format: WeightFormat) -> Scaled:
     if format.dtype.bits == 8:  # code that takes `.data` for the weights could add to mere bytes
         data = data.view(getattr(torch, format.dtype.numpy_name))
     (groups,) = blocks.counts([depth], format.block[1:])
-    half = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
-    scales = weight.new_empty(*stack, rows, groups, dtype=format.scale_type or half)
+    scales = weight.new_empty(*stack, rows, groups, dtype=format.scale_type or _scale_type(weight))
     if format.block != MX_BLOCK:  # a product loads them fastest if the rows' are adjacent
         scales = scales.view(*stack, groups, rows).mT
     return Scaled(data, scales, format.dtype, shape, block=format.block)
+
+
+def _scale_type(weight: torch.Tensor) -> torch.dtype:
+    return torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
 
 
 def _codes_and_scales(values: torch.Tensor, dtype: DType, block: Block) -> tuple[Any, Any]:
@@ -112,6 +115,10 @@ def _int4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     peaks = groups.abs().amax(-1, keepdim=True)
     # On a GPU, a division by a plain number would be a product with its reciprocal.
     scales = peaks.clamp(min=LEAST_PEAK) / peaks.new_full((1,), largest(i4))
+    nearest = scales.to(half := _scale_type(values))
+    scales = (nearest.view(torch.int16) + (nearest < scales)).view(half).float()  # rounded up
     scales = scales.where(peaks.isfinite(), torch.nan)
-    codes = (groups / scales).round_().nan_to_num_(0).to(torch.int8).flatten(-2)[..., :depth]
+    most = (peaks.new_full((1,), torch.finfo(half).max) / scales).floor_()
+    steps = (groups / scales).round_().clamp_(-most, most)
+    codes = steps.nan_to_num_(0).to(torch.int8).flatten(-2)[..., :depth]
     return codes[..., 0::2] & 15 | codes[..., 1::2] << 4, scales[..., 0]
