@@ -551,3 +551,11 @@ def test_a_split_that_is_asked_for_takes_the_place_of_persistent_workgroups(arch
     options = {"arch": arch, "solution": {"split_k": 2}}
     kernel = rr.compile(lambda q: rr.attention(q, q, q, causal=True), q, **options)
     assert (kernel.solution.split_k, kernel.solution.persistent) == (2, False)
+
+
+@pytest.mark.slow
+def test_the_report_says_that_a_mask_skips_no_work(tmp_path):
+    q = rr.spec((1, 8, 512, 64), rr.f16)
+    kernel = rr.compile(lambda q: rr.attention(q, q, q, mask=lambda b, h, i, j: j <= i), q)
+    kernel.report(tmp_path / "k.html", q)
+    assert "A mask skips no work" in (tmp_path / "k.html").read_text()

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support import stand_in_hip
 from support.stand_in_hip import compile_library
 
 import rocroller as rr
@@ -55,3 +57,27 @@ def test_each_field_says_what_it_holds(sample, lines, tmp_path):
 def test_a_kernel_with_no_size_has_a_header(tmp_path):
     header = rr.compile(lambda x: -x, rr.spec((), rr.f32), arch="gfx942").export_c(tmp_path)
     compile_library(header, tmp_path / "none.so", "-Werror", "-fsyntax-only")
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs GCC")
+def test_a_field_that_was_forgotten_is_named(tmp_path):
+    def margin(z, y):
+        return z.max(-1, keepdims=True) - np.take_along_axis(z, y, -1) + z
+
+    args = rr.spec((4, 64), rr.f32), rr.spec((4, 1), rr.i32)
+    header = rr.compile(margin, *args, arch="gfx942").export_c(tmp_path)
+    assert "z_2_data; /* the array of z_data again, as f32[" in header.read_text()
+    fields = ".m = 4, .n = 64, .t = 64, .z_data = p, .y_data = p, .out_data = p"
+    (tmp_path / "ask.c").write_text(
+        f'#include "{header}"\n'
+        "const char* ask(void* p, void* second, long stride) {\n"
+        f"  margin_args args = {{{fields}, .z_2_data = second, .out_stride_m = stride}};\n"
+        "  return margin_why_not(&args);\n}\n"
+    )
+    include = f"-I{Path(stand_in_hip.__file__).with_name('stand_in')}"
+    subprocess.run(["gcc", "-shared", "-fPIC", include, "ask.c"], cwd=tmp_path, check=True)
+    ask = ctypes.CDLL(str(tmp_path / "a.out")).ask
+    ask.restype, ask.argtypes = ctypes.c_char_p, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
+    assert ask(256, None, 64) == b"z_2_data, which is NULL"
+    assert ask(256, 256, 0) == b"out_stride_m, which is 0"
+    assert ask(256, 256, 64) is None

@@ -18,7 +18,18 @@ def header(generated: Generated, signature: Signature) -> str:
     check_exportable(signature)
     names = [identifier(name, f"arg{index}") for index, name in enumerate(signature.parameters)]
     sizes = {size: _in_python(dims, signature, names) for size, dims in signature.groups.items()}
-    return c_header(generated, _formulas(generated.command, signature, names), sizes)
+    host = _formulas(generated.command, signature, names)
+    return c_header(generated, host, sizes | _repeats(signature))
+
+
+def _repeats(signature: Signature) -> dict[str, str]:
+    """An array that the function reads in two ways is two tensors of the Command."""
+    first: dict[tuple[int, str], str] = {}
+    found = {}
+    for use in signature.uses:
+        if use.name and (same := first.setdefault((use.parameter, use.part), use.name)) != use.name:
+            found[f"{use.name}_data"] = f"the array of {same}_data again"
+    return found
 
 
 def check_exportable(signature: Signature) -> None:

@@ -95,7 +95,7 @@ def c_header(
 ) -> str:
     """Declares NAME_args, NAME_supports, NAME_why_not, NAME_workspace_bytes and NAME_launch.
 
-    `meanings` has a comment for each size.
+    `meanings` has a comment for each size, and for some of the pointers.
     """
     target, contract, command = lookup(generated.arch), generated.contract, generated.command
     host = host or CFormulas()
@@ -109,6 +109,7 @@ def c_header(
     checks, holds = _evaluation((predicate.holds for predicate in contract.predicates), symbols)
     for value, predicate in zip(holds, contract.predicates, strict=True):
         checks.append(f"if (!{value}) return {_string(predicate.need)};")
+    checks += _forgotten_fields(command)
     functions = [
         host.function(contract.name, f"scalar_{scalar.name}", root, C_TYPES[scalar.dtype.name])
         for scalar, root in host.scalars.items()
@@ -166,12 +167,29 @@ def _fields(
             symbols[f"{each.name}.bits"] = f"{prefix}_bits(&{field}, sizeof {field})"
             continue
         pointer = "void*" if each in written else "const void*"
-        lines.append(_noted(f"{pointer} {each.name}_data;", _contents(each, command)))
+        notes = filter(None, (meanings.get(f"{each.name}_data"), _contents(each, command)))
+        lines.append(_noted(f"{pointer} {each.name}_data;", ", as ".join(notes)))
         symbols[f"{each.name}.address"] = f"(int64_t)(uintptr_t)args->{each.name}_data"
         for axis in (axis for axis in each.axes if axis != each.unit):
             lines.append(f"int64_t {each.name}_stride_{axis};")
             symbols[f"{each.name}.stride_{axis}"] = f"args->{each.name}_stride_{axis}"
     return lines + [f"{type_} {name};" for type_, name in host.fields.values()], symbols
+
+
+def _forgotten_fields(command: AnyCommand) -> list[str]:
+    """Checks for fields that were left at 0. An array that beta = 0 skips may be NULL."""
+    may_be_skipped = {node.source for node in command.nodes if node.op == "load" and node.args}
+    checks = []
+    for tensor in (each for each in command.tensors if each not in may_be_skipped):
+        tests = [f"!args->{tensor.name}_data", *(f"args->{size}" for size in tensor.sizes)]
+        checks.append(f'if ({" && ".join(tests)}) return "{tensor.name}_data, which is NULL";')
+    for tensor, _ in command.outputs:
+        for axis, size in zip(tensor.axes, tensor.sizes, strict=True):
+            if axis != tensor.unit:
+                stride, block = f"{tensor.name}_stride_{axis}", command.block(tensor, axis)
+                test = f"!args->{stride} && args->{size} > {block}"
+                checks.append(f'if ({test}) return "{stride}, which is 0";')
+    return checks
 
 
 def _contents(tensor: Tensor, command: AnyCommand) -> str:

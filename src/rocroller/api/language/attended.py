@@ -12,7 +12,10 @@ from rocroller.dtypes import DType
 from rocroller.errors import Error
 from rocroller.runtime.formulas import Guard
 
-_NOTHING_ELSE = "a kernel that attends does nothing else; return its result, or that and the lse"
+_NOTHING_ELSE = (
+    "a kernel that attends does nothing else; return its result, or that and the lse, and do the "
+    "rest in a second kernel"
+)
 
 
 class AttentionCall(NamedTuple):

@@ -23,7 +23,8 @@ def matmul(a: Any, b: Any) -> Term:
         if operand.node.op != "argument":
             raise Error(
                 "an operand of @ must be an argument, a slice or a transpose of one, since only "
-                "what follows a product fuses with it; compute this one in a kernel of its own"
+                "what follows a product fuses with it; compute this one in a kernel of its own, "
+                "or for softmax(q @ k.mT) @ v, call rr.attention"
             )
     tracer, a_rank, b_rank = tracer_of((a, b)), len(a.extents), len(b.extents)
     rows, columns = a.extents[-2:-1], b.extents[-1:] if b_rank > 1 else ()

@@ -76,7 +76,10 @@ def reduce(op: str, x: Term, axis: Any, keepdims: bool) -> Term:
 def _check_axis(axis: Any, rank: int) -> None:
     axes = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     if not rank or list(map(axis_number, axes)) not in ([-1], [rank - 1]):
-        raise Error("a kernel reduces along the last axis only; give axis=-1, after any transpose")
+        raise Error(
+            "a kernel reduces along the last axis only; give axis=-1, after any transpose, and "
+            "reduce further axes in a second kernel"
+        )
 
 
 def without_last_axis(terms: Sequence[Term]) -> list[bool]:

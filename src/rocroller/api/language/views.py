@@ -115,8 +115,9 @@ def _whole(item: Any) -> int:
     except (TypeError, Error):
         pass
     raise Error(
-        "a subscript is an array of integers that is an argument, or a number or a slice that is "
-        "known while tracing, from constants and shapes; slice the array before the call"
+        "a subscript must be a number or a slice that is known while tracing, or an integer array "
+        "among the arguments; index before the call, or for one element of each row, use "
+        "np.take_along_axis"
     )
 
 

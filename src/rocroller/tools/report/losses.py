@@ -15,6 +15,10 @@ from rocroller.tools.report.subject import Subject
 _MOST_STALLS = 6
 _SMALL_LOSS, _SMALL_STALL = 0.10, 0.005  # shares of the time
 _WAITS = ("lds", "memory", "barriers")  # the causes that instructions' stalls add up to
+_OF_A_MASK = (
+    "A mask skips no work: every score is computed, and then masked. Where causal= or window= can "
+    "say the same, whole blocks of keys are skipped."
+)
 
 
 class _Cause(NamedTuple):
@@ -92,6 +96,8 @@ def _verdict(subject: Subject, shares: dict[str, float]) -> Html:
         busy = f"The matrix pipe works for {shares['matrix']:.0%} of the time"
         return html.join(tag("b", busy), f", and no one loss reaches {_SMALL_LOSS:.0%}.")
     largest = tag("b", f"The largest loss, {shares[name]:.0%}, is while {cause.words}.")
+    if generated and getattr(generated.command, "mask", None):
+        return html.join(largest, f" {cause.advice} {_OF_A_MASK}")
     if not (generated and generated.command.product and cause.fields):
         return html.join(largest, f" {cause.advice}")
     values = (tag("code", f"{each}={getattr(generated.solution, each)}") for each in cause.fields)
