@@ -172,7 +172,7 @@ def other_function_value():
         (lambda x, w: (x @ w) @ w, "operand of @ must be an argument"),
         (lambda x, w: rr.relu(x) @ w, "operand of @ must be an argument"),
         (lambda x, w: x.prod(), "no .prod"),
-        (lambda x, w: x[[0, 1]], "slice the array before"),
+        (lambda x, w: x[[0, 1]], "index before the call"),
         (lambda x, w: x if x > 0 else w, "rr.where"),
         (lambda x, w: x + np.ones(4), "make it an argument"),
         (lambda x, w: np.ones((4, 4)) @ x, "make it an argument"),
