@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rocroller as rr
+from rocroller.runtime import arrays
 
 
 class Foreign:
@@ -28,3 +29,10 @@ def test_gpu_arrays_are_told_the_way():
     x = Foreign(np.ones((16, 16), np.float32), device_type=10)
     with pytest.raises(rr.Error, match=r"torch\.from_dlpack"):
         rr.matmul(x, x)
+
+
+def test_a_numpy_scalar_that_speaks_dlpack_is_no_array():
+    class Scalar(np.float32):
+        __dlpack__ = Foreign.__dlpack__
+
+    assert arrays.library(Scalar(1)) is None

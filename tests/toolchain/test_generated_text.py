@@ -1,6 +1,7 @@
 """The short way from the generator's text to a code object gives what LLVM's programs give."""
 
 import gc
+import importlib.util
 import struct
 import subprocess
 import sys
@@ -121,7 +122,7 @@ generate("f16")
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("module", ["triton._C.libtriton", "flydsl._mlir.ir"])
 def test_another_llvm_can_share_the_process(module, order, monkeypatch):
-    if not llvm.package_folder(package := module.partition(".")[0]):
+    if not importlib.util.find_spec(package := module.partition(".")[0]):
         pytest.skip(f"needs {package}")
     monkeypatch.setenv("ROCROLLER_CACHE", "0")
     subprocess.run([sys.executable, "-c", BESIDE, module, order], check=True)

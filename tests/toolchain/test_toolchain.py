@@ -234,3 +234,14 @@ def test_assembler_that_is_too_old_is_named(tmp_path):
 def test_a_kernels_name_must_be_text():
     with pytest.raises(Error, match=r"no kernel \[\]"):
         toolchain.read_code_object(assemble()).kernel([])
+
+
+@pytest.mark.parametrize("stray", ["rocm.py", "rocm/__init__.py", "rocm/lib/other.so"])
+def test_files_called_rocm_do_not_hide_the_library(stray, tmp_path, monkeypatch):
+    installed, own = tmp_path / "site/rocm" / llvm.LIBRARY, tmp_path / "work" / stray
+    for path in (installed, own):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "work")
+    assert llvm.package_file("rocm", llvm.LIBRARY) == installed

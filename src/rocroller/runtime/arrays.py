@@ -315,4 +315,6 @@ def library_of_type(type_: type) -> Library | None:
     for name, (array_class, handler) in _LIBRARIES.items():
         if (module := sys.modules.get(name)) and issubclass(type_, getattr(module, array_class)):
             return handler(module)
-    return _DLPack(np) if hasattr(type_, "__dlpack__") else None
+    # From NumPy 2.6 on, its scalars speak DLPack too.
+    is_array = hasattr(type_, "__dlpack__") and not issubclass(type_, np.generic)
+    return _DLPack(np) if is_array else None

@@ -87,9 +87,7 @@ def _features(chip: str) -> str:
 
 @cache
 def _library() -> Path | None:
-    folder = llvm.package_folder("rocm")
-    paths = (folder / name for name in _LIBRARIES) if folder else ()
-    return next((path for path in paths if path.is_file()), None)
+    return llvm.package_file("rocm", *_LIBRARIES)
 
 
 def _failure(status: int) -> Error:

@@ -1,8 +1,8 @@
 """Finding LLVM: the library that Linux x86-64 installs, zig elsewhere, or the user's own."""
 
-import importlib.util
 import os
 import re
+import sys
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,23 +18,24 @@ LIBRARY = "llvm/librocmllvm.so"  # bound to its own symbols, so another LLVM can
 TIME_LIMIT_SECONDS = 120
 
 
-def package_folder(name: str) -> Path | None:
-    """Where a Python package lies, without importing it."""
-    spec = importlib.util.find_spec(name)
-    places = list(spec.submodule_search_locations or ()) if spec else []
-    return Path(places[0]) if places else None
+def package_file(package: str, *names: str) -> Path | None:
+    """The first of these files that a package has installed.
+
+    Python's finder would not do: it stops at any script or folder that is also called `rocm`.
+    """
+    paths = (Path(entry, package, name) for entry in sys.path for name in names)
+    return next((path.absolute() for path in paths if os.path.isfile(path)), None)
 
 
 @cache
 def library() -> Path | None:
-    folder = package_folder("rocm")
-    return folder / LIBRARY if folder and (folder / LIBRARY).is_file() else None
+    return package_file("rocm", LIBRARY)
 
 
 @cache
 def zig() -> str | None:
-    folder = package_folder("ziglang")
-    return str(folder / ("zig.exe" if os.name == "nt" else "zig")) if folder else None
+    program = package_file("ziglang", "zig.exe" if os.name == "nt" else "zig")
+    return str(program) if program else None
 
 
 def named_assembler() -> str | None:
