@@ -173,6 +173,11 @@ FUSED = {
         lambda: [torch.randn(3, 7, 20), torch.randn(20)],
         3,
     ),
+    "a norm of values so small that its default eps counts": (
+        lambda x: torch.ops.aten._fused_rms_norm(x, [20], None, None)[0],
+        lambda: [half(3, 20) * 1e-3],
+        1,
+    ),
     "softmax": (
         lambda x: (x.softmax(-1), x.log_softmax(0), x[:, :5].softmax(1), F.normalize(x)),
         lambda: [torch.randn(19, 33)],
