@@ -67,6 +67,11 @@ def test_random_views_on_each_chip(seeds):
     assert_mostly_right(seeds, lambda seed: compiled_for(CHIPS[seed % len(CHIPS)]))
 
 
+def test_a_short_vector_may_meet_its_own_reduction_on_another_axis():
+    """The first tiles that are tried have too many rows for a thread's registers."""
+    assert random_views.check(100246, compiled_for("gfx950"))["right"]
+
+
 @slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("first", range(0, 800, 100))
