@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import foreign_aiter, foreign_triton
 from support.foreign_clang import FAMILIES, compile_c
+from support.triton_versions import need_triton_for
 
 from rocroller import emulator
 
@@ -111,6 +112,7 @@ TRITON = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype", "trans", "edge"), TRITON)
 def test_triton_gemm(arch, dtype, trans, edge):
+    need_triton_for(arch)
     tile = {"mxfp4": "64x64x256", "fp8": "64x128x128"}.get(dtype, "128x64x64")
     compiled = foreign_triton.compile_gemm(arch, dtype, tile, trans, edge)
     report, got, expected = foreign_triton.run_gemm(

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import foreign_aiter_gfx1250 as aiter
+from support.triton_versions import need_triton_for
 
 from rocroller import emulator, toolchain
 from rocroller.emulator.isa import operations
@@ -17,7 +18,7 @@ TILE = {"BM": 64, "BN": 64, "BK": 64}
 
 @pytest.fixture
 def triton():
-    pytest.importorskip("triton")
+    need_triton_for("gfx1250")
     from support import foreign_triton_gfx1250
 
     return foreign_triton_gfx1250

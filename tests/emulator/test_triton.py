@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from support.triton_versions import need_triton_for
 
 from rocroller import Error, emulator
 from rocroller.cli import main
@@ -117,6 +118,7 @@ def attend(q, k, v, out, n, D: tl.constexpr, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("arch", CHIPS)
 def test_attention_passing_over_a_config_that_does_not_compile(arch):
+    need_triton_for(arch)
     tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], ["n"])(attend)
     q, k, v = torch.randn(3, 75, 32, generator=torch.Generator().manual_seed(0)).half()
     out = torch.empty(75, 32)
