@@ -72,11 +72,12 @@ def test_a_field_that_was_forgotten_is_named(tmp_path):
         f'#include "{header}"\n'
         "const char* ask(void* p, void* second, long stride) {\n"
         f"  margin_args args = {{{fields}, .z_2_data = second, .out_stride_m = stride}};\n"
-        "  return margin_why_not(&args);\n}\n"
+        '  if (margin_forgotten(&args) && margin_launch(&args, 0, 0) != 1) return "launched";\n'
+        '  return margin_supports(&args) ? margin_forgotten(&args) : "not supported";\n}\n'
     )
-    include = f"-I{Path(stand_in_hip.__file__).with_name('stand_in')}"
-    subprocess.run(["gcc", "-shared", "-fPIC", include, "ask.c"], cwd=tmp_path, check=True)
-    ask = ctypes.CDLL(str(tmp_path / "a.out")).ask
+    build = stand_in_hip.compile_library
+    hip = build(stand_in_hip.SOURCES / "hip.c", tmp_path / "hip.so")
+    ask = ctypes.CDLL(str(build(tmp_path / "ask.c", tmp_path / "ask.so", hip))).ask
     ask.restype, ask.argtypes = ctypes.c_char_p, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
     assert ask(256, None, 64) == b"z_2_data, which is NULL"
     assert ask(256, 256, 0) == b"out_stride_m, which is 0"

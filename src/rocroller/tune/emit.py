@@ -64,8 +64,8 @@ $sizes
     return 0;
 }
 
-/* Gives hipErrorInvalidValue if ${name}_why_not has a reason,
- * or if `workspace` is NULL and ${name}_workspace_bytes is not 0. */
+/* Gives hipErrorInvalidValue if ${name}_why_not has a reason, if a pointer or an output's
+ * stride was left at 0, or if `workspace` is NULL and ${name}_workspace_bytes is not 0. */
 static inline hipError_t ${name}_launch(
     const ${name}_args* args, void* workspace, hipStream_t stream) {
     switch (${name}_pick(args)) {
