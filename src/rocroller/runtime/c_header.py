@@ -225,15 +225,16 @@ def _launch(contract: Contract, symbols: Mapping[str, str]) -> tuple[list[str], 
     roots = [*contract.grid, *(argument.value for argument in contract.arguments)]
     fields = [field for each in contract.tensor_maps for field in each.fields]
     lines, values = _evaluation([*roots, *fields], symbols)
+    grid, passed = values[:3], values[3 : len(roots)]
     variables = dict(zip(fields, values[len(roots) :], strict=True))
     for index, each in enumerate(contract.tensor_maps):
         lines += _encoding(index, each, [variables[field] for field in each.fields]).splitlines()
-    lines.append(f"const unsigned grid[] = {{{', '.join(f'(unsigned){x}' for x in values[:3])}}};")
+    lines.append(f"const unsigned grid[] = {{{', '.join(f'(unsigned){x}' for x in grid)}}};")
     types = [f"uint{8 * argument.size}_t" for argument in contract.arguments]
     lines += ["struct {", *(f"    {type_} a{i};" for i, type_ in enumerate(types)), "} block;"]
     lines.append("memset(&block, 0, sizeof block);")
     size = 0
-    for index, (argument, value) in enumerate(zip(contract.arguments, values[3:], strict=False)):
+    for index, (argument, value) in enumerate(zip(contract.arguments, passed, strict=True)):
         lines.append(f"block.a{index} = ({types[index]}){value};")
         size += -size % argument.size + argument.size
     return lines, size
