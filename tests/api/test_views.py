@@ -68,8 +68,20 @@ def test_random_views_on_each_chip(seeds):
 
 
 def test_a_short_vector_may_meet_its_own_reduction_on_another_axis():
-    """The first tiles that are tried have too many rows for a thread's registers."""
     assert random_views.check(100246, compiled_for("gfx950"))["right"]
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(300, 2), (3, 5000)])
+def test_threads_share_a_vector_that_every_row_reduces(rows, width, is_invariant, arch):
+    def shifted(x, y):
+        return x[..., None] - y[:, None, :].sum(-1, keepdims=True)
+
+    x, y = whole_numbers(2, rows, dtype=rr.f32), whole_numbers(2, width, dtype=rr.f32)
+    with rr.settings.override(batch_invariant=is_invariant):
+        kernel = rr.compile(shifted, x, y, arch=arch)
+    assert_equal(run(kernel, x, y), shifted(x, y))
+    assert len(kernel.assembly.splitlines()) < 1000  # one thread would take several thousand
 
 
 @slow

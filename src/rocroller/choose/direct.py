@@ -73,10 +73,6 @@ def smaller(solution: Solution, command: Command) -> Iterator[Solution]:
         while m * n > max(USUAL_THREADS, command.longest_block) * solution.split_k:
             m, n = (m, 1 << (n - 1).bit_length() - 1) if n > m else (m // 2, n)
             yield replace(solution, tile=(m, n, min(k, n)))
-        # Where the reduced tensor lacks the rows' axis, every thread holds every row.
-        yield from (
-            replace(solution, tile=(m >> i, n, min(k, n))) for i in range(1, m.bit_length())
-        )
         return
     lines, length = (n, m) if command.fast_axis == "m" else (m, n)
     while lines % 2 == 0:

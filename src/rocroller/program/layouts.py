@@ -93,7 +93,12 @@ def _apart_from_fast_axis(program: Program) -> list[str]:
 
 def _apart(program: Program, axes: Sequence[str]) -> list[str]:
     """The first axis, and those that no value has beside it. They can use the same threads."""
-    shapes = _shapes(program)
+    # Each row has threads of its own, also where all rows reduce the same vector.
+    shapes = _shapes(program) | {
+        frozenset({*program.items, node.source.span.axis})
+        for node in program.nodes
+        if node.op == "reduce"
+    }
     found: list[str] = []
     for axis in axes:
         if not any(axis in shape and not shape.isdisjoint(found) for shape in shapes):
