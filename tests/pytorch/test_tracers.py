@@ -76,6 +76,8 @@ def with_make_fx(function, x, **options):
 
 
 def with_jit(function, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch no longer has torch.jit.trace")
     traced = torch.jit.trace(Module(function), (x,), check_trace=False)
     return reloaded(torch.jit.save, torch.jit.load, traced)
 
