@@ -97,7 +97,7 @@ def axis_number(axis: Any) -> int:
 
 
 def whole_numbers(value: Any, what: str, most: int = _MAX_AXES) -> tuple[int, ...]:
-    """One number, or at `most` so many from an iterable, which may be endless."""
+    """One number, or up to `most` of them from an iterable, which may be endless."""
     is_listed = hasattr(value, "__iter__") and not isinstance(value, str | bytes)
     try:
         numbers = tuple(map(operator.index, islice(value, most + 1) if is_listed else [value]))

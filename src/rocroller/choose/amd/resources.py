@@ -88,10 +88,8 @@ def resources_of(request: Request, designs: Designs) -> Resources:
         # If fragments move to AGPRs, so do those that skip LDS, and the deferred results too.
         moved = sum(np.where(use.in_lds, use.fragments, use.carried) for use in uses.values())
         idle, idle_agprs = (np.minimum(x, BANK_REGISTERS - moved) for x in (idle, idle_agprs))
-        idle_agprs, resident = (
-            np.maximum(idle_agprs, 0),
-            np.where(moved <= BANK_REGISTERS, resident, 0),
-        )
+        idle_agprs = np.maximum(idle_agprs, 0)
+        resident = np.where(moved <= BANK_REGISTERS, resident, 0)
 
     return Resources(
         accumulators=accumulators,
