@@ -1,7 +1,6 @@
 """The exported header of a Hopper kernel launches what Python would: recorded, and on the card."""
 
 import ctypes
-import importlib.util
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import cuda_c
 from support.attention_calls import operands, paged
 from support.layers import normal
 
@@ -27,17 +27,6 @@ CASES = {  # the function, its arguments, and fields of its Solution
     "attention": (lambda q, k, v: rr.attention(q, k, v, True), operands(queries=200, keys=200), {}),
     "pages": (lambda *args: rr.paged_attention(*args), paged([1, 1], [40, 900])[:5], {}),
 }
-
-
-@pytest.fixture
-def compiler():
-    triton = importlib.util.find_spec("triton")
-    folders = [Path("/usr/local/cuda/include")]
-    folders += [Path(triton.origin).parent / "backends/nvidia/include"] if triton else []
-    found = [folder for folder in folders if (folder / "cuda.h").exists()]
-    if not found or not shutil.which("gcc"):
-        pytest.skip("needs GCC, and cuda.h from CUDA's toolkit or from Triton")
-    return ["gcc", "-Wall", "-Werror", "-isystem", found[0]]
 
 
 def exported(name, args, folder):
@@ -60,7 +49,8 @@ def caller(header, values):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_it_gives_the_driver_what_python_would(name, compiler, tmp_path):
+def test_it_gives_the_driver_what_python_would(name, tmp_path):
+    compiler = cuda_c.gcc()
     kernel, header = exported(name, CASES[name][1], tmp_path)
     values, contract = kernel.bind(*CASES[name][1])._values, kernel._launcher.contract
     sizes = [*(0 for _ in contract.tensor_maps), *(each.size for each in contract.arguments), -1]
@@ -87,7 +77,7 @@ def test_it_gives_the_driver_what_python_would(name, compiler, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_it_gives_pythons_bits_on_the_card(name, compiler, tmp_path):
+def test_it_gives_pythons_bits_on_the_card(name, tmp_path):
     if not rr.runtime.local_gpu("sm_90a"):
         pytest.skip("needs an H100 or H200")
     torch = pytest.importorskip("torch")
@@ -95,10 +85,8 @@ def test_it_gives_pythons_bits_on_the_card(name, compiler, tmp_path):
     kernel, header = exported(name, args, tmp_path)
     launch = kernel.bind(*args)
     (tmp_path / "call.c").write_text(caller(header, launch._values))
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # wherever it lies, it then has the symbols
-    subprocess.run([*compiler, "-shared", "-fPIC", "call.c", "-ocall.so"], cwd=tmp_path, check=True)
     workspace = torch.zeros(max(launch.workspace_bytes, 1), dtype=torch.uint8, device="cuda")
-    call = ctypes.CDLL(str(tmp_path / "call.so")).call
+    call = cuda_c.loaded(tmp_path / "call.c").call
     for _ in range(2):
         launch.outputs[0].fill_(torch.nan)
         assert call(ctypes.c_void_p(workspace.data_ptr())) == 0

@@ -1,13 +1,16 @@
-"""Emitted kernels, called through their C on the stand-in HIP, against plain NumPy."""
+"""Emitted kernels, called through their C on the stand-in HIP or on Hopper, against plain NumPy."""
 
 import ctypes
 import re
+import subprocess
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from support import cuda_c
 from support.client import run
+from support.ptx import simulated_hopper
 from support.stand_in_hip import StandIn, compile_library, fake_cupy
 
 import rocroller as rr
@@ -19,39 +22,67 @@ CALLER = """
 #include "rocroller_gemm.h"
 int pick(const NAME_args* args) { return NAME_pick(args); }
 const char* why_not(const NAME_args* args) { return NAME_why_not(args); }
-int launch(const NAME_args* args) {
-    void* workspace = NULL;
-    size_t size = NAME_workspace_bytes(args);
-    if (size && !hipMalloc(&workspace, size)) memset(workspace, 0, size);
-    return NAME_launch(args, workspace, 0);
-}
+size_t workspace_bytes(const NAME_args* args) { return NAME_workspace_bytes(args); }
+int launch(const NAME_args* args, void* workspace) { return NAME_launch(args, workspace, 0); }
 """
 C_TYPES = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "void*": ctypes.c_void_p}
 
 
+class OnHip:
+    chip = "gfx942"
+
+    def __init__(self, folder):
+        self._stand_in = StandIn(folder)
+        self.cupy = fake_cupy(self._stand_in)
+
+    def loaded(self, source):
+        strict = ("-std=c99", "-Wall", "-Wextra", "-Werror", self._stand_in.path)
+        return ctypes.CDLL(str(compile_library(source, Path("caller.so").resolve(), *strict)))
+
+
+class OnHopper:
+    chip, loaded = "sm_90a", staticmethod(cuda_c.loaded)
+
+    def __init__(self):
+        self.cupy = pytest.importorskip("cupy")
+
+
 @pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    return StandIn(tmp_path_factory.mktemp("hip"))
+def on_hip(tmp_path_factory):
+    return OnHip(tmp_path_factory.mktemp("hip"))
+
+
+@pytest.fixture
+def stand_in(on_hip, monkeypatch):
+    monkeypatch.setenv("ROCROLLER_EMULATE", "1")
+    return on_hip
+
+
+@pytest.fixture(params=["stand_in", pytest.param("hopper", marks=pytest.mark.gpu)])
+def machine(request):
+    if request.param == "stand_in":
+        return request.getfixturevalue("stand_in")
+    if not rr.runtime.local_gpu("sm_90a"):
+        pytest.skip("needs an H100 or H200")
+    return OnHopper()
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ROCROLLER_EMULATE", "1")
 
 
 class Emitted:
     """The one family of a list, compiled."""
 
-    def __init__(self, stand_in, text, name, file="list.txt"):
+    def __init__(self, machine, text, name, file="list.txt"):
         Path(file).write_text(text)
-        chip = name.split("_")[1]
+        chip = re.match(r"gemm_(\w+?)_[NT]{2}_", name)[1]
         self.outcome = run(f"tune {file} --arch {chip} --budget 1 -j 1 -o table.json --emit out")
         assert self.outcome.code == 0, self.outcome.err
         Path("out/caller.c").write_text(CALLER.replace("NAME", name))
-        strict = ("-std=c99", "-Wall", "-Wextra", "-Werror", stand_in.path)
-        built = compile_library("out/caller.c", Path("caller.so").resolve(), *strict)
-        self.library, self._cupy = ctypes.CDLL(str(built)), fake_cupy(stand_in)
+        self.library, self._cupy = machine.loaded(Path("out/caller.c")), machine.cupy
+        self.library.workspace_bytes.restype = ctypes.c_size_t
         self.library.why_not.restype = ctypes.c_char_p
         body = re.search(r"typedef struct \{(.*?)\}", Path(f"out/{name}_0.h").read_text(), re.S)[1]
         declared = re.findall(r"(\S+) ([\w, ]+);", body.replace("const ", ""))
@@ -67,7 +98,9 @@ class Emitted:
                 name, value = f"{name}_data", there[name].data.ptr
             setattr(args, name, value)
         pointer = ctypes.byref(args)
-        assert self.library.launch(pointer) == 0, self.library.why_not(pointer)
+        scratch = self._cupy.asarray(np.zeros(self.library.workspace_bytes(pointer) + 1, np.uint8))
+        status = self.library.launch(pointer, ctypes.c_void_p(scratch.data.ptr))
+        assert status == 0, self.library.why_not(pointer)
         assert self.library.why_not(pointer) is None
         return there["D"].get().astype(float), self.library.pick(pointer)
 
@@ -86,12 +119,11 @@ def blas(m, n, k):
     return {"m": m, "n": n, "k": k, **strides}
 
 
-def test_bias_activation_and_scales_at_the_listed_size_and_any_other(stand_in):
+def test_bias_activation_and_scales_at_the_listed_size_and_any_other(machine):
     flags = "--bias_vector --activation_type gelu --scaleA 2 --scaleB 1 --scaleC --scaleD"
-    name = (
-        "gemm_gfx942_TN_half_half_half_scaleAvec_scaleB_scalealphavec_scaleC_scaleD_bias_f16_gelu"
-    )
-    family = Emitted(stand_in, f"{LINE} {flags} --scaleAlpha_vector", name)
+    epilogue = "scaleAvec_scaleB_scalealphavec_scaleC_scaleD_bias_f16_gelu"
+    name = f"gemm_{machine.chip}_TN_half_half_half_{epilogue}"
+    family = Emitted(machine, f"{LINE} {flags} --scaleAlpha_vector", name)
     for (m, n, k), kernel in {(64, 32, 128): 0, (37, 19, 51): 1, (1, 3, 1): 1}.items():
         a, b, c, bias = (drawn(*s, dtype=np.float16) for s in ((m, k), (n, k), (n, m), (m,)))
         scales = {"scale_A": drawn(m), "scale_alpha": drawn(m), "scale_B": np.float32([0.5])}
@@ -103,7 +135,7 @@ def test_bias_activation_and_scales_at_the_listed_size_and_any_other(stand_in):
         assert picked == kernel
     misplaced = family.Args(**blas(8, 8, 8), A_data=1)
     assert b"address and strides of A" in family.library.why_not(ctypes.byref(misplaced))
-    assert family.library.launch(ctypes.byref(misplaced)) == 1
+    assert family.library.launch(ctypes.byref(misplaced), None) == 1
 
 
 @pytest.mark.slow
@@ -160,9 +192,11 @@ def test_swizzled_block_scales(stand_in):
 
 
 @pytest.mark.slow
-def test_int4_weights_at_the_tuned_size_and_another(stand_in):
+def test_int4_weights_at_the_tuned_size_and_another(machine):
     text = "M,N,K,trans_A,type_A,type_B,out,scaleType_A,zeroType_A\n64,32,128,T,u4,f16,f32,f32,u8"
-    family = Emitted(stand_in, text, "gemm_gfx942_TN_uint4_half_float_A_stfloat_bs32_ztuint8")
+    family = Emitted(
+        machine, text, f"gemm_{machine.chip}_TN_uint4_half_float_A_stfloat_bs32_ztuint8"
+    )
     for m, n, k in ((64, 32, 128), (21, 5, 70)):
         blocks = (m, -(-k // 32))
         codes, zeros = RNG.integers(0, 256, (m, k // 2), "u1"), RNG.integers(0, 16, blocks, "u1")
@@ -176,9 +210,9 @@ def test_int4_weights_at_the_tuned_size_and_another(stand_in):
 
 
 @pytest.mark.slow
-def test_a_batch_that_shares_its_weights(stand_in):
+def test_a_batch_that_shares_its_weights(machine):
     text = f"{LINE} -r s --batch_count 2 --stride_a 0 --any_stride --bias_vector"
-    family = Emitted(stand_in, text, "gemm_gfx942_TN_float_float_float_batched_bias_f32")
+    family = Emitted(machine, text, f"gemm_{machine.chip}_TN_float_float_float_batched_bias_f32")
     a, b, bias = drawn(64, 128), drawn(2, 32, 128), drawn(64)
     sizes = blas(64, 32, 128) | {"b": 2, "B_stride_b": 32 * 128, "D_stride_b": 32 * 64}
     d, _ = family.call(drawn(2, 32, 64), **sizes, A=a, B=b, bias=bias, alpha_value=1)
@@ -200,6 +234,12 @@ def test_an_entry_that_does_not_fit_gives_way_to_the_chooser(stand_in):
     assert "the chooser's is used" in family.outcome.err
 
 
-def test_a_chip_that_has_no_c_header_is_refused_before_it_is_tuned():
-    outcome = run("tune --shape 64x64x64 --hgemm --arch sm_90a -o table.json --emit out")
-    assert outcome.is_refusal and "--emit writes C for HIP" in outcome.err
+@pytest.mark.slow
+def test_hoppers_header_needs_only_cudas_driver():
+    compiler = cuda_c.gcc()
+    with simulated_hopper() as gpu:
+        gpu.time = lambda work, stream: 1e-3  # it has no clock
+        outcome = run("tune --shape 64x64x64 --hgemm --arch sm_90a --budget 1 -o t.json --emit out")
+    assert outcome.code == 0, outcome.err
+    Path("out/caller.c").write_text(CALLER.replace("NAME", "gemm_sm_90a_NN_half_half_half"))
+    subprocess.run([*compiler, "-std=c99", "-fsyntax-only", "out/caller.c"], check=True)

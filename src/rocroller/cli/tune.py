@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rocroller import logs
 from rocroller.client import arguments, attention, flag_readers
 from rocroller.client.options import MAX_SIZE, OPTIONS, PROBLEM, TYPES, Options
-from rocroller.errors import Error, UnsupportedError
+from rocroller.errors import Error
 from rocroller.runtime import tuning_table
 from rocroller.tune import shapes, workers
 from rocroller.tune.emit import Winner, emit
@@ -76,10 +76,7 @@ def tune(
     refuse = _leave_out if skip_refused else shapes.stop
     if folder and attentions:
         raise click.UsageError("--emit writes only GEMMs; export attention with Kernel.export_c.")
-    stated = _shapes(sizes, lists, attentions, words, refuse)
-    if folder and (others := [shape.target for shape in stated if not shape.target.is_amd]):
-        raise UnsupportedError(f"--emit writes C for HIP, not for {others[0].name}; leave it out")
-    listed = _searches(stated, refuse)
+    listed = _searches(_shapes(sizes, lists, attentions, words, refuse), refuse)
     searches: dict[tuning_table.Key, Search] = {}
     for search in listed:
         searches.setdefault(search.key, search)

@@ -16,6 +16,7 @@ from rocroller.driver import saved
 from rocroller.errors import Error, InternalError
 from rocroller.generated import Generated
 from rocroller.runtime import c_header
+from rocroller.runtime.c_drivers import BY_DRIVER
 from rocroller.solution import Solution
 from rocroller.tune.gemm import Gemm
 
@@ -64,14 +65,14 @@ $sizes
     return 0;
 }
 
-/* Gives hipErrorInvalidValue if ${name}_why_not has a reason, if a pointer or an output's
+/* Gives $refusal if ${name}_why_not has a reason, if a pointer or an output's
  * stride was left at 0, or if `workspace` is NULL and ${name}_workspace_bytes is not 0. */
-static inline hipError_t ${name}_launch(
-    const ${name}_args* args, void* workspace, hipStream_t stream) {
+static inline $status ${name}_launch(
+    const ${name}_args* args, void* workspace, $stream stream) {
     switch (${name}_pick(args)) {
 $launches
     }
-    return hipErrorInvalidValue;
+    return $refusal;
 }
 """)
 _OPENING = """\
@@ -143,6 +144,7 @@ class _Family:
             return "\n".join(line.format(i=i, kernel=kernel) for i, kernel in enumerate(names))
 
         return _FAMILY.substitute(
+            BY_DRIVER[self._first.target.driver]._asdict(),
             name=self._name,
             first=names[0],
             count=len(names),
