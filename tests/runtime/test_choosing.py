@@ -1,11 +1,14 @@
 """Solutions that nobody named: they suit the real device, and never cost a working call."""
 
+import contextlib
 import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import gemms
 from support.client import gemm
+from support.random_gemms import chosen_gemm, quantised_gemm
 
 import rocroller as rr
 from rocroller import driver, runtime
@@ -213,3 +216,23 @@ def test_an_entry_for_the_transposed_product_swaps_all_that_is_said_of_each_oper
     entry = rr.Solution(tile=(16, 64, 64), load_b="registers", nontemporal_b=True)
     swapped = rr.Solution((64, 16, 64), load_a="registers", nontemporal_a=True, group_axis="n")
     assert tuning_table._transposed(entry) == swapped
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "arch"), [(700087, "gfx1012"), (800259, "gfx942")])
+def test_block_scales_that_overfill_the_first_pick_get_a_smaller_tile(seed, arch):
+    case, target = chosen_gemm(seed, [arch], quantised_gemm), lookup(arch)
+    command, sizes = case.command(), {"b": 1, **dict(zip("mnk", case.sizes, strict=True))}
+    for solution in (case.solution, *fallbacks(case.solution, command, target, sizes, {})):
+        with contextlib.suppress(OutOfRegistersError):
+            kernel = driver.build(command, solution, arch)
+            break
+    gemms.check(replace(case, solution=kernel.solution), kernel)
+
+
+@pytest.mark.parametrize(("depth", "ending"), [(64, "such as 256x256x32"), (48, "smaller tile")])
+def test_a_refusal_suggests_only_a_depth_of_whole_instructions(depth, ending):
+    x = bf16(512, 512)
+    solution = rr.Solution((256, 256, depth), waves=(4, 2), instruction=(16, 16, 16), prefetch=4)
+    with pytest.raises(OutOfRegistersError, match=f"{ending}$"):
+        rr.compile(project, x, x, arch="gfx942", solution=solution)

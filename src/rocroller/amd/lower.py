@@ -36,6 +36,7 @@ class Lowered(Generic[W]):
     contract: Contract
     lds_bytes: int
     passes: tuple[tuple[str, Steps], ...]  # only a loop of dots has any
+    k_steps: int  # matrix instructions along k in one K tile of that loop, or 1
 
 
 def plan_of(program: Program, solution: Solution, target: Target) -> AmdPlan | None:
@@ -95,7 +96,8 @@ def lower(
         workspace_bytes,
         launch_parameters=work.launch_parameters,
     )
-    return Lowered(wave, contract, lds_bytes, tuple(stages))
+    k_steps = planned.geometry.k_steps if planned else 1
+    return Lowered(wave, contract, lds_bytes, tuple(stages), k_steps)
 
 
 def _alignments(program: Program, planned: AmdPlan | None) -> list[Predicate]:

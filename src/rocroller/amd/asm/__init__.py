@@ -14,8 +14,7 @@ from rocroller.target import Target
 def generate(program: Program, solution: Solution, target: Target, name: str) -> Code:
     lowered = lower(program, solution, target, name, AmdWave)
     m, n, k = solution.tile
-    can_halve_k = lowered.passes and k % 32 == 0
-    smaller = f"{m}x{n}x{k // 2}" if can_halve_k else f"{m}x{max(n // 2, 1)}x{k}"
+    example = f" such as {m}x{n}x{k // 2}" if lowered.k_steps % 2 == 0 else ""
     finished = finish(
         lowered.wave,
         lowered.contract,
@@ -23,7 +22,7 @@ def generate(program: Program, solution: Solution, target: Target, name: str) ->
         scheduler=solution.scheduler,
         about=repr(solution),
         subject=f"the {m}x{n}x{k} tile",
-        remedy=f"use less prefetch, or a smaller tile such as {smaller}",
+        remedy=f"use less prefetch, or a smaller tile{example}",
     )
     text, binary = finished.assembly, finished.code_object
     return Code(lowered.contract, text, binary, lowered.passes, holdings=finished.holdings)
