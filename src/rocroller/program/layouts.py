@@ -94,11 +94,9 @@ def _apart_from_fast_axis(program: Program) -> list[str]:
 def _apart(program: Program, axes: Sequence[str]) -> list[str]:
     """The first axis, and those that no value has beside it. They can use the same threads."""
     # Each row has threads of its own, also where all rows reduce the same vector.
-    shapes = _shapes(program) | {
-        frozenset({*program.items, node.source.span.axis})
-        for node in program.nodes
-        if node.op == "reduce"
-    }
+    rows = [axis for axis, extent in program.items.items() if extent][:1]
+    reduced = {node.source.span.axis for node in program.nodes if node.op == "reduce"}
+    shapes = _shapes(program) | {frozenset({*rows, axis}) for axis in reduced}
     found: list[str] = []
     for axis in axes:
         if not any(axis in shape and not shape.isdisjoint(found) for shape in shapes):
