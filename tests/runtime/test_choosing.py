@@ -1,6 +1,5 @@
 """Solutions that nobody named: they suit the real device, and never cost a working call."""
 
-import contextlib
 import math
 from dataclasses import replace
 
@@ -223,10 +222,13 @@ def test_an_entry_for_the_transposed_product_swaps_all_that_is_said_of_each_oper
 def test_block_scales_that_overfill_the_first_pick_get_a_smaller_tile(seed, arch):
     case, target = chosen_gemm(seed, [arch], quantised_gemm), lookup(arch)
     command, sizes = case.command(), {"b": 1, **dict(zip("mnk", case.sizes, strict=True))}
-    for solution in (case.solution, *fallbacks(case.solution, command, target, sizes, {})):
-        with contextlib.suppress(OutOfRegistersError):
-            kernel = driver.build(command, solution, arch)
-            break
+
+    def build(solution):
+        return Launcher(driver.build(command, solution, arch))
+
+    candidates = [case.solution, *fallbacks(case.solution, command, target, sizes, {})]
+    kernel = first_usable(candidates, build, target, sizes, {}).generated
+    assert math.prod(kernel.solution.tile[:2]) < math.prod(case.solution.tile[:2])
     gemms.check(replace(case, solution=kernel.solution), kernel)
 
 
